@@ -1,0 +1,2 @@
+# NVIDIA A100 SXM, 80 GB.
+backend: cuda

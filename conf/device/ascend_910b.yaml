@@ -1,0 +1,2 @@
+# Huawei Ascend 910B.
+backend: npu

@@ -1,0 +1,2 @@
+# The accelerator that torch finds, or else the CPU.
+backend: auto

@@ -1,0 +1,2 @@
+# NVIDIA B200.
+backend: cuda

@@ -1,0 +1,2 @@
+# An NVIDIA GPU.
+backend: cuda

@@ -1,0 +1,2 @@
+# NVIDIA H100 SXM, 80 GB.
+backend: cuda

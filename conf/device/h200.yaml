@@ -1,0 +1,2 @@
+# NVIDIA H200 SXM.
+backend: cuda

@@ -1,0 +1,3 @@
+# AMD Instinct MI300X.
+backend: rocm
+arch: gfx942

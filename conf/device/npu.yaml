@@ -1,0 +1,2 @@
+# A Huawei Ascend NPU, through torch_npu.
+backend: npu

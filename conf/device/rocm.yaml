@@ -1,0 +1,2 @@
+# An AMD GPU.
+backend: rocm

@@ -1,0 +1,2 @@
+# An Intel GPU.
+backend: xpu

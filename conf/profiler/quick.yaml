@@ -1,0 +1,4 @@
+# The shortest useful window.
+wait: 1
+warmup: 1
+active: 2

@@ -1,0 +1,80 @@
+"""A network's inputs: making them for given axis sizes, and recognising them in a call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: list[int | str]
+    dtype: str
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tensors: list[TensorSpec]
+    channels_last: bool = False
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(size for spec in self.tensors for size in spec.shape if isinstance(size, str)))
+
+    def empty(self, sizes: Mapping[str, Any], device: torch.device) -> list[torch.Tensor]:
+        return [
+            torch.empty(
+                [sizes[size] if isinstance(size, str) else size for size in spec.shape],
+                dtype=getattr(torch, spec.dtype),
+                device=device,
+                memory_format=self._memory_format(spec),
+            )
+            for spec in self.tensors
+        ]
+
+    def random(self, sizes: Mapping[str, int], device: torch.device, seed: int) -> list[torch.Tensor]:
+        """Leaves torch's global generator alone. Whole numbers are 0 or 1, which any embedding and any mask takes."""
+        generator = torch.Generator().manual_seed(seed)
+        tensors = self.empty(sizes, torch.device("cpu"))
+        for tensor in tensors:
+            if tensor.is_floating_point():
+                tensor.normal_(generator=generator)
+            else:
+                tensor.random_(0, 2, generator=generator)
+                # A row that is masked whole has no defined attention.
+                (tensor[..., :1] if tensor.dim() else tensor).fill_(1)
+        return [tensor.to(device) for tensor in tensors]
+
+    def call(self, function: Any, tensors: Sequence[torch.Tensor]) -> Any:
+        given = list(zip(self.tensors, tensors, strict=True))
+        keywords = {spec.name: tensor for spec, tensor in given if spec.name}
+        return function(*(tensor for spec, tensor in given if not spec.name), **keywords)
+
+    def sizes_of(self, tensors: Sequence[Any], device: torch.device) -> dict[str, int] | str:
+        """The axis sizes that these tensors have, or in what they differ from such inputs."""
+        sizes: dict[str, int] = {}
+        for spec, tensor in zip(self.tensors, tensors, strict=True):
+            if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.device != device:
+                return f"an input that is not a plain tensor on {device}"
+            if tensor.dtype != getattr(torch, spec.dtype):
+                return f"an input that is not {spec.dtype}"
+            if tensor.dim() != len(spec.shape):
+                return "a shape outside the package"
+            for wanted, size in zip(spec.shape, tensor.shape, strict=True):
+                if size != (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted):
+                    return "a shape outside the package"
+            if not tensor.is_contiguous(memory_format=self._memory_format(spec)):
+                return "an input with other strides"
+        return sizes
+
+    def _memory_format(self, spec: TensorSpec) -> torch.memory_format:
+        formats = _CHANNELS_LAST if self.channels_last else {}
+        return formats.get(len(spec.shape), torch.contiguous_format)

@@ -1,0 +1,161 @@
+"""The commands about runs that exist: runs, show, logs, stop, resume and compare."""
+
+import argparse
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from runner import typed
+from runner.commands.start import carry_out, print_outcome
+from runner.config.arguments import Parser
+from runner.config.jobs import Composed
+from runner.config.overrides import parse_override
+from runner.config.work import load_work
+from runner.errors import EXIT_FAILED, EXIT_OK, Refused
+from runner.files import absolute
+from runner.records import LOG_FILE, read_record, settle
+from runner.report import terminal
+from runner.report.blocks import Table
+from runner.report.commands import short_path
+from runner.report.comparison import compare
+from runner.report.figures import figure
+from runner.report.page import write_page
+from runner.report.run_files import read_run
+from runner.runs import interrupts
+from runner.runs.directory import find_run, list_runs, outputs_root
+from runner.runs.execute import open_run, reason_to_redo
+from runner.runs.stopping import stop_run
+
+NAMES = ("runs", "show", "logs", "stop", "resume", "compare")
+_FOLLOW_POLL_S = 0.1
+
+
+def run_command(words: list[str]) -> int:
+    parser = Parser(prog="python -m runner")
+    commands = parser.add_subparsers()
+
+    def command(name: str, action: Callable[[argparse.Namespace], int], takes_run: bool = True) -> Parser:
+        own = commands.add_parser(name, description=action.__doc__)
+        own.set_defaults(action=action)
+        if takes_run:
+            own.add_argument("run", metavar="RUN", type=find_run, help="a path, `latest`, or the end of a run's name")
+        return own
+
+    command("runs", _runs, takes_run=False).add_argument("folder", nargs="?", help="outputs/ if not given")
+    command("show", _show)
+    command("logs", _logs).add_argument("-f", "--follow", action="store_true", help="go on until the run has ended")
+    command("stop", _stop)
+    command("resume", _resume).add_argument("switch", nargs="?", metavar="background=true")
+    command("compare", _compare).add_argument("others", metavar="RUN", type=find_run, nargs="+")
+    arguments = parser.parse_args(words)
+    return int(arguments.action(arguments))
+
+
+def _runs(arguments: argparse.Namespace) -> int:
+    """List runs, oldest first."""
+    root = absolute(arguments.folder) if arguments.folder else outputs_root()
+    if arguments.folder and not root.is_dir():
+        raise Refused(f"{root} is not a folder")
+    rows, damaged = [], []
+    for directory in list_runs(root):
+        try:
+            record = read_record(directory)
+        except Refused as refusal:
+            damaged.append(str(refusal))
+            continue
+        name = record.name if record.kind == "job" else f"{record.name} ({record.kind})"
+        took = figure("duration_s", record.duration_s)
+        rows.append([record.started_at, _handle(directory), name, record.status, took])
+    if rows:
+        cells = [[handle, started[:19].replace("T", " "), *rest] for started, handle, *rest in sorted(rows)]
+        terminal.draw([Table(["run", "started", "name", "status", "time"], cells)])
+    else:
+        terminal.line(f"There are no runs in {root}.")
+    for problem in damaged:
+        terminal.error(problem)
+    return EXIT_FAILED if damaged else EXIT_OK
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    """Print a run's true outcome and summary, and draw its report again."""
+    directory = arguments.run
+    record = read_record(directory)
+    terminal.line(f"{record.name}, started {record.started_at[:19].replace('T', ' ')}", "bold")
+    for warning in record.warnings:
+        terminal.warn(warning)
+    if record.status != "running" and os.access(directory, os.W_OK):
+        settle(directory)
+        write_page(directory)
+    print_outcome(directory)
+    return EXIT_OK
+
+
+def _logs(arguments: argparse.Namespace) -> int:
+    """Print a run's log."""
+    path = arguments.run / LOG_FILE
+    if not path.is_file():
+        raise Refused(f"{path} does not exist")
+    with path.open("rb") as log:
+        while True:
+            going_on = arguments.follow and read_record(arguments.run).status == "running"
+            while block := log.read(65536):
+                sys.stdout.buffer.write(block)
+            sys.stdout.buffer.flush()
+            if not going_on:
+                return EXIT_OK
+            time.sleep(_FOLLOW_POLL_S)
+
+
+def _stop(arguments: argparse.Namespace) -> int:
+    """End a run and all its processes."""
+    was_running = read_record(arguments.run).status == "running"
+    stop_run(arguments.run)
+    status = read_record(arguments.run).status
+    terminal.line(f"{short_path(arguments.run)} {'is stopped' if was_running else 'was not running'}: {status}")
+    return EXIT_OK
+
+
+def _resume(arguments: argparse.Namespace) -> int:
+    """Go on with a job, recipe or sweep, skipping finished work that still stands."""
+    directory = arguments.run
+    switch = parse_override(arguments.switch or "background=false")
+    if switch.key != "background":
+        raise Refused(f"resume keeps a run's settings; to change {switch.key}, replay it with job= or recipe=")
+    background = typed.build(bool, switch.value, switch.key)
+    record = read_record(directory)
+    if record.status == "running":
+        raise Refused(f"{directory} is still running")
+    started_in = Path(record.provenance.get("working_dir", "."))
+    if started_in.is_dir():
+        # The run's relative paths and the user's modules are found from there.
+        os.chdir(started_in)
+    else:
+        terminal.warn(f"{started_in}, where the run was started, is gone: its relative paths now start here")
+    work = load_work(directory)
+    if isinstance(work, Composed):
+        reason = reason_to_redo(work, directory)
+        terminal.line(f"running it again: {reason}" if reason else "finished before, and nothing has changed")
+        if not reason:
+            print_outcome(directory)
+            return EXIT_OK
+    with interrupts.deferred():
+        return carry_out(work, open_run(work, directory), background)
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    """Show the settings, versions and results in which runs differ."""
+    directories = [arguments.run, *arguments.others]
+    terminal.draw(compare([read_run(directory) for directory in directories], list(map(_handle, directories))))
+    return EXIT_OK
+
+
+def _handle(directory: Path) -> str:
+    """The shortest handy way to name a run in a command."""
+    if directory.is_relative_to(outputs_root()):
+        parts = directory.relative_to(outputs_root()).parts
+        if len(parts) > 1 and (suffix := re.fullmatch(r"\d\d-\d\d-\d\d_.*_([0-9a-f]{8})", parts[1])):
+            return "/".join([suffix[1], *parts[2:]])
+    return short_path(directory)

@@ -1,0 +1,1 @@
+"""From YAML and overrides to checked dataclasses. The only place that composes with Hydra."""

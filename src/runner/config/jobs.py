@@ -1,0 +1,159 @@
+"""Composing one job: Hydra picks the groups, values are merged over them as data, and the result is checked."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner import typed
+from runner.config import interpolation, trees, yaml_files
+from runner.config.catalog import Catalog
+from runner.config.groups import compose_groups
+from runner.config.job_files import FORMAT, expand_job
+from runner.config.overrides import Override, text_of
+from runner.errors import Refused, suggest
+from runner.redaction import variable_for_secret
+from runner.stages import JOB_TYPES
+from runner.stages.job import Job
+from runner.workload.profiler_settings import ProfilerSettings
+
+# Every section that some stage reads. One that this job's stage does not is still checked for mistakes.
+_SECTIONS: dict[str, Any] = {
+    "profiler": ProfilerSettings,
+    **{
+        name: kind
+        for job_type in JOB_TYPES.values()
+        for name, kind in typed.field_types(job_type).items()
+        if dataclasses.is_dataclass(kind)
+    },
+}
+LAUNCH_KEYS = ("dry_run", "background", "hydra")
+
+
+@dataclass(frozen=True)
+class Composed:
+    job: Job
+    # For each setting that was given and has no effect, the reason.
+    unread: dict[str, str]
+    # The user's job files that went into it, the one named first.
+    files: list[Path]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A job whose settings are merged, but not yet resolved or checked."""
+
+    job_type: type[Job]
+    tree: dict[str, Any]
+    given: list[Override]
+    files: list[Path]
+    # `dry_run`, `background` and `hydra` settings, which say how to launch it and are no part of the job.
+    launch: list[Override]
+
+    def resolve(self, context: Mapping[str, Any]) -> dict[str, Any]:
+        """The sections that the stage reads. `context` adds names for `${...}`, such as a recipe's `results`."""
+        tree = interpolation.resolve(self.tree, {**_defaults(self.job_type), **context})
+        own = typed.field_types(self.job_type)
+        for name in tree.keys() - own.keys():
+            typed.build(_SECTIONS[name], tree[name] or {}, name)
+        # A section's heading with nothing under it reads as null.
+        return {key: value for key, value in tree.items() if key in own and (value is not None or key not in _SECTIONS)}
+
+    def finish(self, context: Mapping[str, Any]) -> Composed:
+        job = typed.build(self.job_type, self.resolve(context))
+        return Composed(job, self.unread(job), self.files)
+
+    def unread(self, job: Job | None) -> dict[str, str]:
+        reasons = {}
+        for override in self.given:
+            if override.key.partition(".")[0] not in typed.field_types(self.job_type):
+                reasons[override.key] = f"the {self.tree['stage']} stage does not read it"
+            elif job and not isinstance(override.value, dict) and (reason := job.why_unread(override.key)):
+                reasons[override.key] = reason
+        return reasons
+
+
+def draft_job(overrides: list[Override], catalog: Catalog, fallback_name: str = "job") -> Draft:
+    """Later overrides win."""
+    overrides, files = expand_job(overrides, catalog)
+    launch = [override for override in overrides if is_launch_setting(override)]
+    chosen = {override.key: override for override in overrides if is_choice(override, catalog)}
+    edits = [
+        override
+        for override in overrides
+        if not is_launch_setting(override) and not is_choice(override, catalog) and not _outranked(override, chosen)
+    ]
+    tree = compose_groups({group: _option(choice) for group, choice in chosen.items()}, catalog)
+    del tree["hydra"]
+    shipped_job = chosen.pop("job", None)
+    name = files[0].stem if files else shipped_job.value if shipped_job else fallback_name
+    tree.setdefault("name", typed.escape_interpolation(name))
+    for edit in edits:
+        if not edit.removes:
+            trees.assign(tree, edit.key, edit.value)
+        elif not trees.remove(tree, edit.key) and not trees.remove(_defaults(_job_type(tree)), edit.key):
+            raise Refused(f"~{edit.key}: there is no such setting to remove")
+    job_type = _job_type(tree)
+    _refuse_unknown_keys(tree, job_type)
+    return Draft(job_type, tree, [*chosen.values(), *edits], files, launch)
+
+
+def warnings_for(unread: Mapping[str, str]) -> list[str]:
+    return [f"{key} has no effect: {reason}" for key, reason in unread.items()]
+
+
+def is_launch_setting(override: Override) -> bool:
+    return re.split("[./]", override.key)[0] in LAUNCH_KEYS
+
+
+def is_choice(override: Override, catalog: Catalog) -> bool:
+    return override.key in {"job", *catalog.groups()} and not isinstance(override.value, dict | list)
+
+
+def _option(choice: Override) -> str | None:
+    return None if choice.value is None else text_of(choice.value)
+
+
+def _outranked(edit: Override, chosen: Mapping[str, Override]) -> bool:
+    """A replayed job holds a whole `device` block, which must not beat `device=cpu` on the shell."""
+    choice = chosen.get(edit.key.partition(".")[0])
+    return choice is not None and choice.rank > edit.rank
+
+
+def _job_type(tree: Mapping[str, Any]) -> type[Job]:
+    if "stage" not in tree:
+        _refuse_unknown_keys(tree, Job)
+        raise Refused("no job is named: give job=NAME or job=FILE, and in a file `stage:` or `job:`")
+    stage = text_of(tree["stage"])
+    if stage not in JOB_TYPES:
+        raise Refused(f"unknown stage '{stage}'{suggest(stage, JOB_TYPES)}")
+    return JOB_TYPES[stage]
+
+
+def _refuse_unknown_keys(tree: Mapping[str, Any], job_type: type) -> None:
+    known = {*typed.field_types(job_type), *_SECTIONS}
+    for key in tree.keys() - known:
+        homes = [name for name, kind in _SECTIONS.items() if key in typed.field_types(kind)]
+        hint = f"; did you mean '{homes[0]}.{key}'?" if homes else suggest(key, {*known, *LAUNCH_KEYS, "job", "recipe"})
+        raise Refused(f"unknown setting '{key}'{hint}")
+
+
+def _defaults(job_type: type[Job]) -> dict[str, Any]:
+    return {"seed": job_type.seed, **{name: dataclasses.asdict(kind()) for name, kind in _SECTIONS.items()}}
+
+
+def stored_form(job: Job) -> dict[str, Any]:
+    """The job as config.yaml holds it: resolved, but with a reference to a variable in place of each secret."""
+    stored: dict[str, Any] = trees.map_text(dataclasses.asdict(job), stored_text)
+    return stored
+
+
+def stored_text(path: trees.Path, text: str) -> str:
+    variable = variable_for_secret(path, text)
+    return f"${{oc.env:{variable}}}" if variable else typed.escape_interpolation(text)
+
+
+def config_text(settings: Mapping[str, Any]) -> str:
+    return yaml_files.dump({"format": FORMAT, **settings})

@@ -1,0 +1,138 @@
+"""A recipe: named steps in order, all checked before the first one starts."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner import typed
+from runner.config import references, trees
+from runner.config.catalog import Catalog
+from runner.config.job_files import as_overrides, read_config_file
+from runner.config.jobs import Composed, Draft, draft_job, is_launch_setting, stored_form, stored_text
+from runner.config.overrides import STEP, Override, text_of
+from runner.errors import Refused, suggest
+from runner.stages.job import Job
+
+MOST_STEPS = 100
+_STEP_NAME = re.compile(r"\w[\w-]{0,59}")
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    draft: Draft
+    # None if its settings wait for an earlier step's result.
+    job: Job | None
+    # As config.yaml holds it: resolved, but for those results.
+    stored: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    path: Path
+    steps: list[Step]
+    unread: dict[str, str]
+    launch: list[Override]
+
+    def compose(self, step: Step, results: Mapping[str, Any]) -> Composed:
+        known = trees.map_text(dict(results), lambda _, text: typed.escape_interpolation(text))
+        with about_step(step.name):
+            composed = step.draft.finish({**_context(self.path), "results": known})
+        # The recipe has warned of these already.
+        return dataclasses.replace(composed, unread={})
+
+
+@contextmanager
+def about_step(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        raise Refused(f"step '{name}': {refusal}") from refusal
+
+
+def compose_recipe(path: Path, shell: list[Override], catalog: Catalog) -> Recipe:
+    """From weakest to strongest: the file's top level, the file's step, the shell, and the shell's `steps.<name>.`."""
+    mapping = read_config_file(path)
+    bodies = _step_bodies(mapping.pop("steps", None), mapping, path)
+    name, launch, shared = path.stem, [], []
+    for override in (*as_overrides(mapping, STEP), *shell):
+        if override.key == "name":
+            name = text_of(override.value)
+        elif is_launch_setting(override):
+            launch.append(override)
+        else:
+            shared.append(override)
+    aimed = _aimed_at_steps([one for one in shared if one.key.partition(".")[0] == "steps"], bodies)
+    shared = [one for one in shared if one.key.partition(".")[0] != "steps"]
+
+    steps: list[Step] = []
+    for step_name, own in aimed.items():
+        overrides = [*(one for one in shared if one.rank == STEP), *as_overrides(bodies[step_name], STEP)]
+        overrides += [one for one in own if one.rank == STEP]
+        overrides += [one for one in (*shared, *own) if one.rank != STEP]
+        with about_step(step_name):
+            steps.append(_check_step(step_name, draft_job(overrides, catalog, step_name), steps, path))
+    return Recipe(name, path, steps, _unread(steps, {one.key for one in shared}), launch)
+
+
+def _step_bodies(steps: Any, rest: Mapping[str, Any], path: Path) -> dict[str, dict[str, Any]]:
+    if steps is None and ("stage" in rest or "job" in rest or "defaults" in rest):
+        raise Refused(f"{path} is a job: run it with job=, not recipe=")
+    if not isinstance(steps, dict) or not steps:
+        raise Refused(f"{path} needs `steps:`, with a name and a job for each, as in `warm: {{job: warm_mineru}}`")
+    if len(steps) > MOST_STEPS:
+        raise Refused(f"{path} has {len(steps)} steps, and the limit is {MOST_STEPS}")
+    for name, body in steps.items():
+        # The name becomes a folder, and part of a reference.
+        if not _STEP_NAME.fullmatch(name):
+            raise Refused(f"{path}: a step cannot be named '{name}': use up to 60 letters, digits, _ and -")
+        if not isinstance(body, dict):
+            raise Refused(f"{path}: step '{name}' must be a mapping, as in {{job: warm_mineru}}")
+    return steps
+
+
+def _aimed_at_steps(overrides: list[Override], bodies: Mapping[str, Any]) -> dict[str, list[Override]]:
+    aimed: dict[str, list[Override]] = {name: [] for name in bodies}
+    for override in overrides:
+        name, _, key = override.key.removeprefix("steps").lstrip(".").partition(".")
+        if name not in aimed:
+            raise Refused(f"{override.key}: the recipe has no step '{name}'{suggest(name, aimed)}")
+        if key:
+            aimed[name].append(dataclasses.replace(override, key=key))
+        elif override.removes and len(aimed) > 1:
+            del aimed[name]
+        elif isinstance(override.value, dict):
+            aimed[name] += as_overrides(override.value, override.rank)
+        else:
+            raise Refused(f"{override.key} needs a setting after it, as in {override.key}.seed=1")
+    return aimed
+
+
+def _check_step(name: str, draft: Draft, earlier: list[Step], path: Path) -> Step:
+    if draft.launch:
+        raise Refused(f"{draft.launch[0].key} is for the whole recipe, not for one step")
+    hidden = references.hide_references(draft.tree, {step.name: step.draft.job_type.result_type for step in earlier})
+    settings = dataclasses.replace(draft, tree=hidden).resolve(_context(path))
+    job = typed.build(draft.job_type, references.mark_pending(settings))
+    if not isinstance(job, typed.Pending):
+        return Step(name, draft, job, stored_form(job))
+    stored = trees.map_text(settings, lambda where, text: references.restore(stored_text(where, text)))
+    return Step(name, draft, None, {"seed": draft.job_type.seed, **stored})
+
+
+def _context(path: Path) -> dict[str, Any]:
+    return {"recipe_dir": typed.escape_interpolation(str(path.parent))}
+
+
+def _unread(steps: list[Step], shared_keys: set[str]) -> dict[str, str]:
+    """A setting for all steps is worth a warning only if none of them reads it."""
+    each = {step.name: step.draft.unread(step.job) for step in steps}
+    found = {key: "no step reads it" for key in sorted(shared_keys) if all(key in unread for unread in each.values())}
+    for name, unread in each.items():
+        found.update({f"steps.{name}.{key}": reason for key, reason in unread.items() if key not in shared_keys})
+    return found

@@ -1,0 +1,64 @@
+"""Editing nested dictionaries and lists by dotted key."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from runner.errors import Refused
+
+Path = tuple[str, ...]
+
+
+def merged(base: Any, update: Any) -> Any:
+    if not isinstance(base, dict) or not isinstance(update, dict):
+        return copy.deepcopy(update)
+    # One class's arguments mean nothing to another.
+    if update.get("_target_", base.get("_target_")) != base.get("_target_", update.get("_target_")):
+        return copy.deepcopy(update)
+    return {**base, **{key: merged(base.get(key), value) for key, value in update.items()}}
+
+
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    holder, last = _holder(tree, key)
+    holder[last] = merged(holder[last] if isinstance(holder, list) else holder.get(last), value)
+
+
+def remove(tree: dict[str, Any], key: str) -> bool:
+    holder, last = _holder(tree, key)
+    present = isinstance(holder, list) or last in holder
+    if present:
+        del holder[last]
+    return present
+
+
+def _holder(tree: dict[str, Any], key: str) -> tuple[Any, Any]:
+    holder: Any = tree
+    parts = key.split(".")
+    for depth, part in enumerate(parts, start=1):
+        step: Any = part
+        if isinstance(holder, list):
+            if not part.isdecimal() or int(part) >= len(holder):
+                raise Refused(f"{key}: {'.'.join(parts[: depth - 1])} is a list of {len(holder)}, with no '{part}'")
+            step = int(part)
+        if depth == len(parts):
+            break
+        if not isinstance(holder[step] if isinstance(holder, list) else holder.get(step), dict | list):
+            holder[step] = {}
+        holder = holder[step]
+    return holder, step
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(tree, dict | list):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(value, (*path, str(key)))
+    else:
+        yield path, tree
+
+
+def map_text(tree: Any, change: Callable[[Path, str], Any], path: Path = ()) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_text(value, change, (*path, key)) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [map_text(item, change, (*path, str(index))) for index, item in enumerate(tree)]
+    return change(path, tree) if isinstance(tree, str) else tree

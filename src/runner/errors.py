@@ -1,0 +1,39 @@
+"""The errors that users see, and the exit codes that go with them."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_OK = 0
+EXIT_FAILED = 1
+EXIT_REFUSED = 2
+
+
+class Refused(Exception):
+    """Input that cannot be used. The message names the cause and is shown without a traceback."""
+
+
+class Failed(Exception):
+    """The work ran and failed, wholly or in part. `result` holds what it found all the same."""
+
+    def __init__(self, message: str, result: object = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class CacheMismatch(Exception):
+    """The cache holds no package for this module on this machine. The message names the difference."""
+
+
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """The end of a message about an unknown word: the nearest choice, or else all of them."""
+    known = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    if nearest:
+        return f"; did you mean '{prefix}{nearest[0]}'?"
+    return f"; choose from {', '.join(known)}" if known else ""
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__

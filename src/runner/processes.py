@@ -1,0 +1,53 @@
+"""Finding and ending every process of a run, also those that left its group or lost their parent."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+# Every descendant inherits this variable. A run inside a run adds its own mark to it.
+MARK_VARIABLE = "ACCEL_RUNNER_MARKS"
+_POLL_S = 0.02
+
+
+def new_mark() -> str:
+    return os.urandom(8).hex()
+
+
+def end_processes(mark: str, session: int | None, grace_s: float) -> None:
+    """Ask those with the mark or in the session to stop, and kill what is left after `grace_s`. Spares the caller."""
+    deadline = time.monotonic() + grace_s
+    asked: set[psutil.Process] = set()
+    # A process stuck in a driver call outlives even SIGKILL, so the wait has an end.
+    while (alive := _find(mark, session, asked)) and time.monotonic() < deadline + 10:
+        late = time.monotonic() >= deadline
+        for process in alive if late else alive - asked:
+            # psutil checks the start time, so a PID that has been used again is never signalled.
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                process.send_signal(signal.SIGKILL if late else signal.SIGTERM)
+        asked |= alive
+        time.sleep(_POLL_S)
+
+
+def any_marked(mark: str) -> bool:
+    return bool(_find(mark, None, set()))
+
+
+def _find(mark: str, session: int | None, known: set[psutil.Process]) -> set[psutil.Process]:
+    found, parents = set(), {}
+    for process in psutil.process_iter():
+        # Others' processes cannot be looked into, and any process may end meanwhile.
+        with suppress(psutil.Error, OSError), process.oneshot():
+            if process.status() != psutil.STATUS_ZOMBIE:
+                parents[process] = process.ppid()
+                if process in known or os.getsid(process.pid) == session or _has_mark(process, mark):
+                    found.add(process)
+    while children := {child for child in parents.keys() - found if parents[child] in {one.pid for one in found}}:
+        found |= children
+    return {process for process in found if process.pid != os.getpid()}
+
+
+def _has_mark(process: psutil.Process, mark: str) -> bool:
+    return mark in process.environ().get(MARK_VARIABLE, "").split()

@@ -1,0 +1,15 @@
+"""Shell lines that a summary offers."""
+
+import shlex
+from pathlib import Path
+
+from runner.records import CONFIG_FILE
+
+
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def replay_command(directory: Path, overrides: list[str]) -> str:
+    config = short_path(directory / CONFIG_FILE).replace(",", "\\,")
+    return shlex.join(["python", "-m", "runner", f"job={config}", *overrides])

@@ -1,0 +1,48 @@
+"""report.html: one file that opens offline."""
+
+import importlib
+import shlex
+from pathlib import Path
+
+import jinja2
+
+from runner.files import write_text
+from runner.records import REPORT_FILE, Record
+from runner.redaction import redact, redact_data
+from runner.report.blocks import Table
+from runner.report.figures import figure, setting
+from runner.report.run_files import flatten, read_run
+from runner.report.summary import plots, summarise
+from runner.report.terminal import is_figure_column
+
+
+def write_page(directory: Path, record: Record | None = None) -> None:
+    run = read_run(directory, record)
+    provenance = redact_data(run.record.provenance)
+    for name in {"command", "resumed_by"} & provenance.keys():
+        provenance[name] = shlex.join(provenance[name])
+    drawn = plots(run)
+    drawing = importlib.import_module("runner.report.drawing") if drawn else None
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(redact=redact, kind=lambda block: type(block).__name__)
+    page = templates.get_template("page.html").render(
+        record=run.record,
+        took=figure("duration_s", run.record.duration_s),
+        blocks=summarise(run),
+        plots=[(plot.title, drawing.data_uri(plot)) for plot in drawn if drawing],
+        parts=[name for name in run.parts() if (directory / name / REPORT_FILE).exists()],
+        settings=_listing("setting", run.config),
+        provenance=_listing("fact", provenance),
+        is_figure_column=is_figure_column,
+    )
+    write_text(directory / REPORT_FILE, page)
+
+
+def _listing(noun: str, data: dict[str, object]) -> Table:
+    return Table([noun, "value"], [[key, setting(value)] for key, value in flatten(data).items()])

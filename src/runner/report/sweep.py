@@ -1,0 +1,130 @@
+"""A sweep's swept settings against its main results: as a table, as summary.csv and as plots."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.files import csv_text, write_json, write_text
+from runner.records import RESULT_FILE, RESULT_FORMAT, SUMMARY_FILE
+from runner.report.blocks import Block, Paragraph, Plot, Table
+from runner.report.figures import figure, title_of, unit_of
+from runner.report.run_files import NOT_STARTED, RunFiles, flatten, read_run
+from runner.typed import Spelt, read_scalar
+
+_ERRORS_SHOWN = 10
+_LINES_NAMED = 10
+
+
+@dataclass(frozen=True)
+class _Row:
+    point: str
+    values: dict[str, str]
+    run: RunFiles | None
+
+    @property
+    def status(self) -> str:
+        return self.run.record.status if self.run else NOT_STARTED
+
+    @functools.cached_property
+    def jobs(self) -> dict[str, RunFiles]:
+        """Those that have a result, by the prefix of their columns."""
+        if self.run is None:
+            return {}
+        parts = {f"{name}.": step for name, step in self.run.parts().items()} or {"": self.run}
+        return {prefix: job for prefix, job in parts.items() if job and job.result}
+
+    @functools.cached_property
+    def main(self) -> dict[str, Any]:
+        figures = {"duration_s": self.run.record.duration_s if self.run else None}
+        for prefix, job in self.jobs.items():
+            figures.update({prefix + name: value for name, value in job.stage_report().headline(job.result).items()})
+        return figures
+
+    def everything(self) -> dict[str, Any]:
+        fields = {"point": int(self.point), **self.values, "status": self.status, **self.main}
+        for prefix, job in self.jobs.items():
+            plain = {name: value for name, value in job.result.items() if not isinstance(value, dict | list)}
+            fields.update({prefix + name: value for name, value in plain.items() if name != "format"})
+        return {**fields, "error": self.run.record.error if self.run else None}
+
+
+def _rows(sweep: RunFiles) -> list[_Row]:
+    parts = zip(sweep.parts().items(), sweep.config["points"], strict=True)
+    return [_Row(name, flatten(values), run) for (name, run), values in parts]
+
+
+def _main_fields(rows: list[_Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name, value in row.main.items() if value is not None))
+
+
+def write_summary_table(directory: Path) -> list[str]:
+    """Write summary.csv and the sweep's result.json. Returns each point's status."""
+    rows = [row.everything() for row in _rows(read_run(directory))]
+    columns = [*dict.fromkeys(name for row in rows for name in row if name != "error"), "error"]
+    write_text(directory / SUMMARY_FILE, csv_text([columns, *([row.get(name) for name in columns] for row in rows)]))
+    write_json(directory / RESULT_FILE, {"format": RESULT_FORMAT, "points": rows})
+    return [row["status"] for row in rows]
+
+
+def summarise(sweep: RunFiles) -> Iterator[Block]:
+    rows = _rows(sweep)
+    fields = _main_fields(rows)
+    titles = ["time" if field == "duration_s" else title_of(field) for field in fields]
+    cells = [
+        [row.point, *row.values.values(), row.status, *(figure(field, row.main.get(field)) for field in fields)]
+        for row in rows
+    ]
+    yield Table(["#", *_short_names(list(rows[0].values)), "status", *titles], cells)
+    by_stage = defaultdict(list)
+    for job in (job for row in rows for job in row.jobs.values()):
+        by_stage[job.stage_report()].append(job)
+    for report, jobs in by_stage.items():
+        yield from map(Paragraph, report.sweep_notes(jobs))
+    errors = [f"Point {row.point}: {row.run.record.error}" for row in rows if row.run and row.run.record.error]
+    yield from map(Paragraph, errors[:_ERRORS_SHOWN])
+
+
+def _short_names(keys: list[str]) -> list[str]:
+    """The last word of each key is enough, unless two share it."""
+    last = [key.rpartition(".")[2] for key in keys]
+    return last if len(set(last)) == len(last) else keys
+
+
+def plots(sweep: RunFiles) -> Iterator[Plot]:
+    rows = _rows(sweep)
+    fields = [name for name in _main_fields(rows) if any(type(row.main.get(name)) in (int, float) for row in rows)]
+    if len(rows) > 1 and fields:
+        key = max(rows[0].values, key=lambda name: len({row.values[name] for row in rows}))
+        height = 2.6 * math.ceil(len(fields) / 3)
+        yield Plot(f"Results against {key}", functools.partial(_draw, rows, fields, key), height)
+
+
+def _draw(rows: list[_Row], fields: list[str], key: str, canvas: Any) -> None:
+    labels = list(dict.fromkeys(row.values[key] for row in rows))
+    numbers = [read_scalar(label) for label in labels]
+    numeric = all(isinstance(number, Spelt) and not isinstance(number.value, bool) for number in numbers)
+    place = {label: float(label) if numeric else index for index, label in enumerate(labels)}
+    lines = defaultdict(list)
+    for row in sorted(rows, key=lambda row: place[row.values[key]]):
+        lines[" ".join(f"{name}={value}" for name, value in row.values.items() if name != key)].append(row)
+    for number, field in enumerate(fields, start=1):
+        axes = canvas.add_subplot(math.ceil(len(fields) / 3), min(len(fields), 3), number)
+        for name, members in lines.items():
+            values = [row.main.get(field) if row.status == "ok" else None for row in members]
+            heights = [value if type(value) in (int, float) else math.nan for value in values]
+            axes.plot([place[row.values[key]] for row in members], heights, "o-" if numeric else "o", label=name)
+        bad = [place[row.values[key]] for row in rows if row.status != "ok"]
+        if bad:
+            style = {"color": "crimson", "clip_on": False, "transform": axes.get_xaxis_transform()}
+            axes.plot(bad, [0] * len(bad), "x", label="not ok", **style)
+        if not numeric or len(labels) <= 8:
+            axes.set_xticks(list(place.values()), [label[-20:] for label in labels], rotation=0 if numeric else 20)
+        unit = unit_of(field).replace("pct", "%")
+        axes.set(title=title_of(field) + (f" ({unit})" if unit else ""), xlabel=key)
+        axes.set_ylim(min(0, axes.dataLim.y0), max(axes.dataLim.y1 * 1.1, 0) or 1)
+        if number == 1 and (bad or len(lines) > 1) and len(lines) <= _LINES_NAMED:
+            axes.legend(fontsize="small")

@@ -1,0 +1,1 @@
+"""Running work: directories, the child process, and the record of what happened."""

@@ -1,0 +1,139 @@
+"""Running one job in a child process, and saying truly how it ended."""
+
+import dataclasses
+import json
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.errors import EXIT_FAILED
+from runner.interpreter import python_command
+from runner.processes import end_processes
+from runner.runs import interrupts
+from runner.stages.job import Job
+
+_POLL_S = 0.1
+_GRACE_S = 3.0
+_LONGEST_LINE = 2**20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    error: str | None = None
+
+    @property
+    def status(self) -> str:
+        return "ok" if self.exit_code == 0 else "interrupted" if self.exit_code > 128 else "failed"
+
+
+def interruption() -> Outcome | None:
+    number = interrupts.received()
+    return Outcome(128 + number, f"stopped by {signal.Signals(number).name}") if number else None
+
+
+def run_child(
+    job: Job,
+    directory: Path,
+    environment: Mapping[str, str],
+    mark: str,
+    on_event: Callable[[dict[str, Any]], None],
+    on_output: Callable[[str], None],
+) -> Outcome:
+    reported: list[Outcome] = []
+
+    def read_event(line: str) -> None:
+        # A child that is killed while it writes leaves half a line.
+        if line.endswith("\n"):
+            event = json.loads(line)
+            if event["kind"] == "outcome":
+                reported.append(Outcome(event["exit_code"], event["error"]))
+            else:
+                on_event(event)
+
+    events_out, events_in = os.pipe()
+    command = python_command("runner.worker", str(directory), str(events_in), mark)
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    # A session of its own: the terminal's Ctrl-C reaches only us, and we decide how the child ends.
+    child = subprocess.Popen(command, env=environment, pass_fds=[events_in], start_new_session=True, bufsize=0, **pipes)
+    os.close(events_in)
+    assert child.stdin and child.stdout
+    with child, _Lines({events_out: read_event, os.dup(child.stdout.fileno()): on_output}) as lines:
+        try:
+            # The job goes through a pipe because it may hold secrets. The pipe stays open: its end tells of our death.
+            with suppress(BrokenPipeError), os.fdopen(os.dup(child.stdin.fileno()), "w") as job_pipe:
+                job_pipe.write(json.dumps(dataclasses.asdict(job)) + "\n")
+            cut_short = _wait(child, lines, job.timeout_s)
+        finally:
+            end_processes(mark, child.pid, _GRACE_S)
+        lines.drain()
+    return cut_short or _judge(child.returncode, reported)
+
+
+def _wait(child: "subprocess.Popen[bytes]", lines: "_Lines", timeout_s: float | None) -> Outcome | None:
+    started = time.monotonic()
+    while child.poll() is None:
+        if stopped := interruption():
+            return stopped
+        if timeout_s and time.monotonic() - started > timeout_s:
+            return Outcome(EXIT_FAILED, f"stopped at its time limit (timeout_s={timeout_s:g})")
+        lines.read(_POLL_S)
+    # Slurm signals the child at the same moment as us.
+    return interruption() if child.returncode else None
+
+
+def _judge(returncode: int, reported: list[Outcome]) -> Outcome:
+    """Only the child's own word makes a run ok: user code can end a process with exit code 0."""
+    if reported and (reported[0].exit_code or returncode == 0):
+        return reported[0]
+    if returncode >= 0:
+        return Outcome(EXIT_FAILED, f"the child process ended with exit code {returncode} before the stage was done")
+    hint = ", as the kernel does when memory runs out" if returncode == -signal.SIGKILL else ""
+    name = next((known.name for known in signal.Signals if known == -returncode), f"signal {-returncode}")
+    return Outcome(EXIT_FAILED, f"the child process was killed by {name}{hint}")
+
+
+class _Lines:
+    """Hands whole lines from several pipes to their readers, and closes the pipes."""
+
+    def __init__(self, readers: Mapping[int, Callable[[str], None]]) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._pending = dict.fromkeys(readers, b"")
+        for descriptor, reader in readers.items():
+            self._selector.register(descriptor, selectors.EVENT_READ, reader)
+
+    def __enter__(self) -> "_Lines":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._selector.close()
+        for descriptor in self._pending:
+            os.close(descriptor)
+
+    def read(self, timeout_s: float) -> bool:
+        if not self._selector.get_map():
+            # Both pipes have ended, so the child is about to.
+            time.sleep(min(timeout_s, 0.002))
+            return False
+        ready = self._selector.select(timeout_s)
+        for key, _ in ready:
+            chunk = os.read(key.fd, 65536)
+            lines = (self._pending[key.fd] + chunk).splitlines(keepends=True)
+            unfinished = chunk and not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < _LONGEST_LINE
+            self._pending[key.fd] = lines.pop() if unfinished else b""
+            for line in lines:
+                key.data(line.decode(errors="replace"))
+            if not chunk:
+                self._selector.unregister(key.fd)
+        return bool(ready)
+
+    def drain(self) -> None:
+        while self.read(0):
+            pass

@@ -1,0 +1,145 @@
+"""Waiting for points that a launcher runs elsewhere, such as on Slurm.
+
+Hydra's launcher gives up at the first point that was killed, and without Slurm's accounting it waits for that point for
+ever. So it runs in a thread, and the points' own records and Slurm's queue say when the sweep is over.
+"""
+
+import logging
+import os
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from runner.config.launchers import launch_points
+from runner.errors import Refused, one_line
+from runner.processes import MARK_VARIABLE, any_marked, end_processes
+from runner.records import RECORD_FILE, read_record
+from runner.runs import interrupts
+from runner.runs.recording import Run
+
+_POLL_S = 0.2
+# Slurm's controller serves everyone, so it is asked ever less often, down to this.
+_LONGEST_PAUSE_S = 30.0
+_GRACE_S = 15.0
+
+
+def uses_slurm(launcher: dict[str, Any]) -> bool:
+    return str(launcher["_target_"]).endswith(".SlurmLauncher")
+
+
+def check_launcher(launcher: dict[str, Any]) -> None:
+    if uses_slurm(launcher) and not shutil.which("sbatch"):
+        raise Refused("the launcher needs Slurm, and sbatch is not on PATH")
+
+
+def run_elsewhere(launcher: dict[str, Any], run: Run, count: int, task: Callable[[Any], None]) -> str | None:
+    """Returns when no point is waiting or running any more: with the launcher's complaint, if that explains a gap."""
+    check_launcher(launcher)
+    mark = run.record.process["mark"]
+    folder = run.directory / ".submitit" / mark
+    if "submitit_folder" in launcher:
+        launcher = {**launcher, "submitit_folder": str(folder / "%j")}
+    os.environ[MARK_VARIABLE] = run.marks
+
+    # Its complaints about a missing sacct would repeat for as long as the sweep lasts.
+    def to_log_only(entry: logging.LogRecord) -> bool:
+        run.log(f"submitit: {entry.getMessage()}")
+        return False
+
+    logging.getLogger("submitit").addFilter(to_log_only)
+    errors: list[str] = []
+
+    def launch() -> None:
+        try:
+            launch_points(launcher, run.directory, count, task)
+        except Exception as error:  # noqa: BLE001 - reported by the caller, once every point has ended
+            errors.append(one_line(error))
+
+    thread = threading.Thread(target=launch, daemon=True)
+    thread.start()
+    watcher, queue = _Watcher(run, count), _Queue(run, folder) if uses_slurm(launcher) else None
+    while not interrupts.received():
+        submitted = queue is not None and queue.job_ids()
+        if queue and submitted:
+            busy = (thread.is_alive() or bool(errors)) and queue.is_busy()
+        else:
+            busy = thread.is_alive() or (bool(errors) and any_marked(mark))
+        watcher.report()
+        if not busy:
+            break
+        time.sleep(_POLL_S)
+    if interrupts.received():
+        if queue:
+            queue.cancel()
+        end_processes(mark, None, _GRACE_S)
+    watcher.report()
+    unstarted = len(watcher.statuses) < count and not interrupts.received()
+    return f"not every point started: {errors[0] if errors else f'see the logs in {folder}'}" if unstarted else None
+
+
+def cancel_jobs(job_ids: list[str]) -> None:
+    cancelled = subprocess.run(["scancel", *job_ids], capture_output=True, text=True)
+    if cancelled.returncode:
+        raise Refused(f"scancel {' '.join(job_ids)} failed: {cancelled.stderr.strip()}")
+
+
+def queued(job_ids: list[str]) -> list[str] | None:
+    """Those of the jobs that wait or run, or None if Slurm does not answer."""
+    command = ["squeue", "--noheader", "--all", "--format=%F", f"--user={os.getuid()}"]
+    listing = subprocess.run(command, capture_output=True, text=True)
+    return None if listing.returncode else [job for job in job_ids if job in listing.stdout.split()]
+
+
+class _Queue:
+    def __init__(self, run: Run, folder: Path) -> None:
+        self._run, self._folder = run, folder
+        self._ids: list[str] = []
+        self._pause_s, self._asked = 0.5, time.monotonic()
+
+    def job_ids(self) -> list[str]:
+        if not self._ids and (found := next(self._folder.glob("*/*_submitted.pkl"), None)):
+            # All points are one job, or one array.
+            self._ids = self._run.record.process["slurm_jobs"] = [found.name.partition("_")[0]]
+            self._run.save()
+            self._run.say(f"submitted as Slurm job {self._ids[0]}")
+        return self._ids
+
+    def is_busy(self) -> bool:
+        if time.monotonic() - self._asked < self._pause_s:
+            return True
+        self._pause_s, self._asked = min(self._pause_s * 1.1, _LONGEST_PAUSE_S), time.monotonic()
+        return queued(self._ids) != []
+
+    def cancel(self) -> None:
+        deadline = time.monotonic() + _GRACE_S
+        # The signal may have come while sbatch was at work.
+        while not self.job_ids() and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        if self._ids:
+            cancel_jobs(self._ids)
+        while self._ids and queued(self._ids) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+
+
+class _Watcher:
+    """Says when a point starts and ends."""
+
+    def __init__(self, run: Run, count: int) -> None:
+        self._run, self._count = run, count
+        self.statuses: dict[int, tuple[str, str]] = {}
+        self._changed: dict[int, int] = {}
+
+    def report(self) -> None:
+        for index in range(self._count):
+            path = self._run.directory / str(index) / RECORD_FILE
+            changed = path.stat().st_mtime_ns if path.exists() else None
+            if changed and (changed != self._changed.get(index) or self.statuses[index][0] == "running"):
+                self._changed[index] = changed
+                record = read_record(path.parent)
+                if self.statuses.get(index) != (record.status, record.started_at):
+                    self.statuses[index] = (record.status, record.started_at)
+                    self._run.say(f"point {index}: {record.status}" + (f": {record.error}" if record.error else ""))

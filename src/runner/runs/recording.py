@@ -1,0 +1,99 @@
+"""Keeping a run's record and log true from its start to its end, whatever ends it."""
+
+import os
+import time
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+
+from runner.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused, one_line
+from runner.processes import MARK_VARIABLE, new_mark
+from runner.records import LOG_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE, Record, take_lock
+from runner.redaction import redact
+from runner.report import terminal
+from runner.report.page import write_page
+from runner.runs.child import Outcome
+
+
+class Run:
+    """Holds the directory's lock from its creation until `finish` returns."""
+
+    def __init__(self, directory: Path, record: Record, parent: "Run | None" = None) -> None:
+        """A step or a point that runs in its `parent`'s process also writes to the parent's log."""
+        self.directory = directory
+        self.record = record
+        self._parent = parent
+        self._lock = take_lock(directory)
+        self._log = (directory / LOG_FILE).open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+        self._started = time.monotonic()
+        record.started_at = _now()
+        record.process = {"mark": new_mark(), "shared": parent is not None}
+        self.adopt()
+        # What an earlier attempt concluded no longer holds.
+        for name in (RESULT_FILE, REPORT_FILE, SUMMARY_FILE):
+            (directory / name).unlink(missing_ok=True)
+
+    @property
+    def marks(self) -> str:
+        """The value of the variable by which this run's processes, and so its parent's, are found."""
+        inherited = self._parent.marks if self._parent else os.environ.get(MARK_VARIABLE, "")
+        return f"{inherited} {self.record.process['mark']}".strip()
+
+    def adopt(self) -> None:
+        """Name this process as the one that runs it."""
+        self.record.process.update(pid=os.getpid(), **process_identity(os.getpid()))
+        self.save()
+
+    def save(self) -> None:
+        self.record.write(self.directory)
+
+    def say(self, text: str, style: str = "") -> None:
+        self.log(text)
+        terminal.line(text, style)
+
+    def warn(self, text: str) -> None:
+        self.record.warnings.append(text)
+        self.log(f"warning: {text}")
+        terminal.warn(text)
+
+    def log(self, text: str) -> None:
+        self.log_output(f"{datetime.now():%H:%M:%S} {text}\n")
+
+    def log_output(self, text: str) -> None:
+        self._log.write(redact(text))
+        if self._parent:
+            self._parent.log_output(text)
+
+    def finish(self, work: Callable[["Run"], Outcome]) -> Record:
+        outcome = Outcome(EXIT_FAILED, "the runner itself was cut short")
+        try:
+            outcome = work(self)
+        except Refused as error:
+            outcome = Outcome(EXIT_REFUSED, str(error))
+        except Failed as error:
+            outcome = Outcome(EXIT_FAILED, str(error))
+        except Exception as error:
+            outcome = Outcome(EXIT_FAILED, f"the runner failed: {one_line(error)}")
+            raise
+        finally:
+            record = self.record
+            record.status, record.exit_code, record.error = outcome.status, outcome.exit_code, outcome.error
+            record.ended_at, record.duration_s = _now(), round(time.monotonic() - self._started, 3)
+            with self._lock, self._log:
+                try:
+                    self.log(f"{record.name} {record.status}" + (f": {record.error}" if record.error else ""))
+                    # The page comes first, so that whoever sees a finished record finds it.
+                    write_page(self.directory, record)
+                finally:
+                    self.save()
+        return self.record
+
+
+def process_identity(pid: int) -> dict[str, str]:
+    """What tells this process from a later one with its PID. In ticks since boot: the wall clock can be set."""
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    return {"boot_id": Path("/proc/sys/kernel/random/boot_id").read_text().strip(), "start_ticks": ticks}
+
+
+def _now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="milliseconds")

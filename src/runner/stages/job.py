@@ -1,0 +1,47 @@
+"""What every job has, and what the runner may ask of one without running it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from runner.typed import require_at_least
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(ABC):
+    """A stage's job adds a field for each section of the config that the stage reads."""
+
+    result_type: ClassVar[type]
+
+    stage: str
+    name: str = "job"
+    seed: int = 0
+    timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "seed")
+        if self.seed >= 2**32:
+            raise ValueError(f"seed must be below {2**32}, not {self.seed}")
+        if self.timeout_s is not None and self.timeout_s <= 0:
+            raise ValueError(f"timeout_s must be above 0, not {self.timeout_s:g}")
+
+    @abstractmethod
+    def describe(self) -> list[str]:
+        """The plan in a few lines. Raises `Refused` if there can be none."""
+
+    def input_files(self) -> dict[str, Path]:
+        """The files and folders that the job reads, by the setting that names them."""
+        return {}
+
+    def may_write(self, path: Path) -> bool:
+        """Whether a later step's input, absent now, could come from this job."""
+        return False
+
+    def why_unread(self, key: str) -> str | None:
+        """Why this job ignores a setting of one of its own sections, if it does."""
+        return None
+
+    def environment(self) -> dict[str, str | None]:
+        """Variables to set, or with None to remove, before the child starts."""
+        return {}

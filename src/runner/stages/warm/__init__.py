@@ -1,0 +1,1 @@
+"""The warm stage: pay for kernel search and compiling ahead of time."""

@@ -1,0 +1,55 @@
+"""`warm.mode=coverage`: the plan's convolution problems against a find-db, with no accelerator."""
+
+from pathlib import Path
+
+from runner.caches import miopen
+from runner.errors import Refused
+from runner.stages.warm.context import Context
+from runner.stages.warm.find_db import FindDb, system_db_folders
+from runner.stages.warm.plan import Shape
+from runner.stages.warm.problems import list_all
+
+
+def report_coverage(context: Context) -> None:
+    result = context.result
+    folder = context.job.chosen_cache_dir(context.run_dir) or miopen.user_db_folder()
+    if context.job.warm.cache_dir and not context.job.warm.fresh and not folder.exists():
+        raise Refused(f"warm.cache_dir: {folder} does not exist")
+    candidates = _read_find_dbs(folder, context.job.device.arch)
+    listings, planned = list_all(context, beyond_plan=bool(candidates))
+    # Results for another GPU or release are never used, so files are not added up.
+    path, find_db = max(candidates.items(), key=lambda entry: entry[1].count(planned), default=(None, None))
+    find_db = find_db or FindDb(set(), set())
+    result.cache_dir = str(folder)
+    result.conv_problems_cached = find_db.count(planned)
+    others = f", the best of {len(candidates)} files" if len(candidates) > 1 else ""
+    result.notes.append(f"Counted against {path}{others}." if path else f"There is no MIOpen find-db in {folder}.")
+    if result.backend != "rocm":
+        result.notes.append(f"These are the problems in the types used on {result.backend}; MIOpen's need device=rocm.")
+    for network, plan in context.work:
+        listing, counts = listings[network.name], result.networks[network.name]
+        cached: list[Shape] = []
+        missing: list[Shape] = []
+        for shape in plan:
+            if shape in listing.errors:
+                context.table.add(plan, [shape], "failed", listing.errors[shape])
+                counts.shapes_failed += 1
+            else:
+                (cached if find_db.holds(listing, shape) else missing).append(shape)
+        context.table.add(plan, cached, "cached")
+        context.table.add(plan, missing, "missing")
+        counts.shapes_cached = len(cached)
+        counts.shapes_covered = sum(find_db.holds(listing, shape) for shape in plan.possible_shapes())
+        if context.job.warm.check and missing:
+            context.failures.append(f"{len(missing):,} shapes of {network.name} are not in the find-db")
+
+
+def _read_find_dbs(folder: Path, arch: str | None) -> dict[Path, FindDb]:
+    paths = [folder] if folder.is_file() else sorted(folder.rglob("*fdb.txt"))
+    found = {}
+    for path in paths:
+        if path.name.startswith(arch or ""):
+            gpu = path.name.partition(".")[0]
+            shipped = [file for place in system_db_folders() if (file := place / f"{gpu}.HIP.fdb.txt").is_file()]
+            found[path] = FindDb(miopen.keys_in([path]), miopen.keys_in(shipped[:1]))
+    return found

@@ -1,0 +1,175 @@
+"""`warm.mode=eager`: run every shape, so that the vendor's library searches and compiles now."""
+
+import logging
+import math
+import os
+import statistics
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from runner import events
+from runner.caches import miopen
+from runner.errors import Refused, one_line
+from runner.stages.warm import find_db, stores
+from runner.stages.warm.context import Context
+from runner.stages.warm.first_call import is_gain, time_first_calls
+from runner.stages.warm.plan import Plan, Shape
+from runner.stages.warm.problems import list_all
+from runner.stages.warm.timing import timed
+from runner.units import count, duration
+from runner.workload.networks import Network
+
+_log = logging.getLogger(__name__)
+# Shapes of each network that run first, drawn from all over its plan, to estimate the time from.
+_ESTIMATE_FROM = 5
+
+
+def warm_eagerly(context: Context, store: stores.Store | None) -> None:
+    result, check = context.result, context.job.warm.check
+    on_rocm = context.device.backend == "rocm"
+    if check and not on_rocm:
+        raise Refused(f"warm.check cannot see what an eager pass left on {context.device.backend}; use warm.mode=aot")
+    with ExitStack() as held:
+        if store:
+            result.cache_dir, result.cache_variables = str(store.root), store.variables
+            result.cache_folders = [str(folder) for folder in store.folders.values()]
+            if on_rocm:
+                stores.refuse_if_warming_is_defeated(store)
+            if not check:
+                stores.ensure_store_writable(store)
+                held.enter_context(stores.only_writer(next(iter(store.folders.values())) / ".accel-runner.lock"))
+        warmed = _fill_miopen(context, store) if store and on_rocm else _fill_unseen_store(context)
+    if not on_rocm:
+        for _, plan in context.work:
+            result.networks[plan.network].shapes_covered = len(warmed[plan.network] & set(plan.possible_shapes()))
+    _check_in_fresh_process(context, store, warmed)
+
+
+def _fill_unseen_store(context: Context) -> dict[str, set[Shape]]:
+    list_all(context, beyond_plan=False)
+    return _run_shapes(context, {plan.network: list(plan) for _, plan in context.work})
+
+
+def _fill_miopen(context: Context, store: stores.Store) -> dict[str, set[Shape]]:
+    result = context.result
+    target, db_folder = stores.miopen_target(context.device), store.folders[miopen.USER_DB_VARIABLE]
+    listings, planned = list_all(context, beyond_plan=True)
+    before = find_db.read_for(target, db_folder)
+    if before.own and not any(store.folders[miopen.KERNELS_VARIABLE].rglob(f"{target.gpu}.ukdb")):
+        result.notes.append(
+            "MIOpen's search results were there but its compiled kernels were not, so none was skipped."
+        )
+        before = find_db.FindDb(set(), set())
+    cached, todo = {}, {}
+    for _, plan in context.work:
+        name = plan.network
+        cached[name] = {shape for shape in plan if before.holds(listings[name], shape)}
+        todo[name] = [shape for shape in plan if shape not in cached[name]]
+        context.table.add(plan, sorted(cached[name]), "cached")
+        result.networks[name].shapes_warmed = result.networks[name].shapes_cached = len(cached[name])
+        if context.job.warm.check:
+            context.table.add(plan, todo[name], "missing", "not in MIOpen's caches")
+            result.networks[name].shapes_failed, todo[name] = len(todo[name]), []
+    ran = _run_shapes(context, todo)
+    after = find_db.read_for(target, db_folder)
+    result.conv_problems_cached = after.count(planned)
+    events.produced(*target.user_dbs(db_folder), *store.folders[miopen.KERNELS_VARIABLE].rglob(f"{target.gpu}.ukdb"))
+    for _, plan in context.work:
+        name, listing = plan.network, listings[plan.network]
+        result.networks[name].shapes_covered = sum(after.holds(listing, shape) for shape in plan.possible_shapes())
+        needed = set[str]().union(*(listing.problems.get(shape, ()) for shape in ran[name]))
+        if unrecorded := len(needed) - after.count(needed):
+            finding = f"{name}: {unrecorded:,} of the {len(needed):,} problems that ran are not in {db_folder}"
+            (context.failures if after.own.isdisjoint(needed) else result.notes).append(f"{finding} for {target.gpu}")
+    return {name: ran[name] | cached[name] for name in ran}
+
+
+def _run_shapes(context: Context, todo: dict[str, list[Shape]]) -> dict[str, set[Shape]]:
+    """Returns the shapes that ran well."""
+    early, late = [], []
+    for network, plan in context.work:
+        shapes = todo[plan.network]
+        # Spread evenly, after the first shape, which also pays for starting the libraries.
+        picked = set(shapes[:: max(1, math.ceil(len(shapes) / _ESTIMATE_FROM))] + shapes[len(shapes) // 2 :][:1])
+        early += [(network, plan, shape) for shape in shapes if shape in picked]
+        late += [(network, plan, shape) for shape in shapes if shape not in picked]
+    pace = _Pace(todo)
+    done: dict[str, set[Shape]] = {name: set() for name in todo}
+    task = events.Task("warming", len(early) + len(late)) if early else None
+    for position, (network, plan, shape) in enumerate(early + late, start=1):
+        seconds = _run_shape(context, network, plan, shape)
+        if seconds is not None:
+            done[plan.network].add(shape)
+        pace.add(plan.network, shape, seconds)
+        if position == len(early) and late:
+            events.say(f"{count(len(late), 'more shape')} will take about {duration(pace.left_s())}")
+        if task:
+            task.advance(pace.left_s())
+    return done
+
+
+def _run_shape(context: Context, network: Network, plan: Plan, shape: Shape) -> float | None:
+    counts, device = context.result.networks[plan.network], context.device
+    try:
+        with torch.inference_mode():
+            tensors = network.inputs.random(plan.named(shape), device.handle, context.job.seed)
+            first, repeat = (timed(device, lambda: network.inputs.call(network.module, tensors))[1] for _ in range(2))
+    except Exception as error:  # noqa: BLE001 - recorded as the failure of this shape, and the rest go on
+        _log.warning("%s failed at %s", plan.network, plan.named(shape), exc_info=counts.shapes_failed < 3)
+        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+        context.table.add(plan, [shape], "out_of_memory" if exhausted else "failed", one_line(error))
+    else:
+        context.table.add(plan, [shape], "ok", first_call_s=first, repeat_call_s=repeat)
+        counts.shapes_warmed += 1
+        return first + repeat
+    # Only now that the exception is gone are the failed call's tensors free.
+    counts.shapes_failed += 1
+    device.release_memory()
+    return None
+
+
+class _Pace:
+    """Time left, from a line through each network's times against size: searching is flat, computing grows."""
+
+    def __init__(self, todo: dict[str, list[Shape]]) -> None:
+        self._shapes_left = {name: len(shapes) for name, shapes in todo.items()}
+        self._size_left = {name: sum(map(math.prod, shapes)) for name, shapes in todo.items()}
+        self._seen: dict[str, list[tuple[int, float]]] = {name: [] for name in todo}
+
+    def add(self, network: str, shape: Shape, seconds: float | None) -> None:
+        self._shapes_left[network] -= 1
+        self._size_left[network] -= math.prod(shape)
+        if seconds is not None:
+            self._seen[network].append((math.prod(shape), seconds))
+
+    def left_s(self) -> float:
+        total = 0.0
+        for network, seen in self._seen.items():
+            if recent := (seen[1:] or seen)[-200:]:
+                sizes, times = zip(*recent, strict=True)
+                slope = statistics.linear_regression(sizes, times).slope if len(set(sizes)) > 1 else 0.0
+                slope = min(max(slope, 0.0), sum(times) / sum(sizes))
+                flat = (sum(times) - slope * sum(sizes)) / len(recent)
+                total += flat * self._shapes_left[network] + slope * self._size_left[network]
+        return total
+
+
+def _check_in_fresh_process(context: Context, store: stores.Store | None, warmed: dict[str, set[Shape]]) -> None:
+    shapes = {name: sorted(done)[len(done) // 2] for name, done in warmed.items() if done}
+    if not shapes:
+        return
+    first = cold = time_first_calls(context, shapes)
+    if store:
+        with tempfile.TemporaryDirectory() as empty:
+            elsewhere = {name: str(Path(empty, str(index))) for index, name in enumerate(store.folders)}
+            for folder in elsewhere.values():
+                Path(folder).mkdir()
+            cold = time_first_calls(context, shapes, environment={**os.environ, **elsewhere})
+        events.produced(*store.folders.values())
+        context.result.persistent = is_gain(sum(cold.values()), sum(first.values()))
+    for name in shapes:
+        context.result.networks[name].first_call_s = first[name]
+        context.result.networks[name].cold_call_s = cold[name]

@@ -1,0 +1,61 @@
+"""What a warm run found: the fields of its result.json."""
+
+from dataclasses import dataclass, field
+
+SHAPES_FILE = "shapes.csv"
+PROBLEMS_FILE = "conv_problems.txt"
+
+
+@dataclass
+class NetworkResult:
+    class_name: str
+    shapes_planned: int
+    # How many shapes `coverage_pct` is a share of: all that the application can send, or else the plan.
+    shapes_possible: int
+    shapes_warmed: int = 0
+    # Of those warmed, how many were in the cache before this run.
+    shapes_cached: int = 0
+    shapes_failed: int = 0
+    # Of those possible, how many the cache serves now.
+    shapes_covered: int = 0
+    # A first call with nothing cached: for a package, its build and a call.
+    cold_call_s: float | None = None
+    # A first call in a fresh process after warming: for a package, `runner.load` and a call.
+    first_call_s: float | None = None
+    # How many times faster the package ran than eager, over the shapes that it was checked on.
+    speedup: float | None = None
+
+
+@dataclass
+class WarmResult:
+    mode: str
+    backend: str
+    networks: dict[str, NetworkResult]
+    # Whether a fresh process was seen to gain from the cache.
+    persistent: bool = False
+    cache_dir: str | None = None
+    # What another process needs in order to find the cache.
+    cache_folders: list[str] = field(default_factory=list)
+    cache_variables: dict[str, str] = field(default_factory=dict)
+    shapes_planned: int = 0
+    shapes_warmed: int = 0
+    shapes_cached: int = 0
+    shapes_failed: int = 0
+    coverage_pct: dict[str, float] = field(default_factory=dict)
+    conv_problems: int | None = None
+    conv_problems_cached: int | None = None
+    cold_call_s: float | None = None
+    first_call_s: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def add_up(self) -> None:
+        """Fill in the run's totals from its networks."""
+        networks = self.networks.values()
+        for name in ("shapes_planned", "shapes_warmed", "shapes_cached", "shapes_failed"):
+            setattr(self, name, sum(getattr(network, name) for network in networks))
+        self.coverage_pct = {
+            name: 100 * one.shapes_covered / one.shapes_possible for name, one in self.networks.items()
+        }
+        for name in ("cold_call_s", "first_call_s"):
+            times = [getattr(network, name) for network in networks if getattr(network, name) is not None]
+            setattr(self, name, sum(times) if times else None)

@@ -1,0 +1,22 @@
+"""The `device` group."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from runner.typed import require_at_least
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    backend: Literal["auto", "cpu", "cuda", "rocm", "npu", "xpu"] = "auto"
+    index: int = 0
+    # Set before torch is imported; null takes a variable away.
+    env: dict[str, str | None] = field(default_factory=dict)
+    # An AMD architecture such as gfx1100: whose find-db `warm.mode=coverage` reads.
+    arch: str | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "index")
+        for name, value in self.env.items():
+            if not name or "=" in name or "\0" in name + (value or ""):
+                raise ValueError(f"env cannot set a variable named {name!r}")

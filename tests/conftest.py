@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import Shell
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_shell(tmp_path_factory):
+    return Shell(tmp_path_factory.mktemp("shared"))
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    folder = Path(os.environ.get("RUNNER_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+    if not folder.is_dir():
+        pytest.skip(f"no reference data in {folder}; RUNNER_TEST_DATA names another folder")
+    return folder
