@@ -18,11 +18,11 @@ class Small(nn.Module):
         self.norm = nn.BatchNorm2d(width)
         self.down = nn.Conv2d(width, 2, 3, stride=2, padding=1)
         self.register_buffer("offset", torch.rand(2, 1, 1), persistent=False)
-        self.factor = factor
+        self.factor, self.plain = factor, torch.rand(2, 1, 1)
 
     def forward(self, image):
         features = self.norm(self.conv(image)).relu()
-        maps = self.down(features) * torch.tensor([2.0, 3.0]).view(2, 1, 1) * self.factor + self.offset
+        maps = self.down(features) * torch.tensor([2.0, 3.0]).view(2, 1, 1) * self.factor + self.offset + self.plain
         return {"maps": maps, "extra": (features.mean((2, 3)), True)}
 
 

@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ SWEEP = ["-m", *network("misbehave"), "warm.mode=coverage", "model.networks.main
 
 SLURM_CONF = """\
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
@@ -26,14 +25,17 @@ SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000
 PartitionName=main Nodes=ALL Default=YES
 """
 
 # Runs in a network namespace of its own, where there is nothing but loopback.
 WITH_SLURM = """\
 set -e
+hostname localhost
 ip link set lo up
+# The resolver gives no IPv4 answer while 127.0.0.1 is the only address.
+ip address add 127.0.0.2/8 dev lo
 head -c 128 /dev/urandom > munge.key && chmod 600 munge.key && mkdir state spool
 trap 'kill $(jobs -p); wait' EXIT
 munged -F -f --socket="$PWD/munge.socket" --key-file=munge.key --pid-file=munge.pid --seed-file=munge.seed 2>munge.log &
@@ -58,13 +60,13 @@ def test_submitit_on_this_machine(shell):
 def test_a_real_slurm_with_a_failed_point(shell):
     for program in ("slurmctld", "slurmd", "munged", "ip"):
         need_program(program)
-    if os.getuid() or subprocess.run(["unshare", "-n", "true"]).returncode:
+    if os.getuid() or subprocess.run(["unshare", "-nu", "true"]).returncode:
         pytest.skip("a private Slurm needs root and a network namespace")
     conf = shell.write(
-        "slurm.conf", SLURM_CONF.format(host=socket.gethostname().partition(".")[0], folder=shell.folder)
+        "slurm.conf", SLURM_CONF.format(folder=shell.folder)
     )
     launcher = ["hydra/launcher=slurm", "hydra.launcher.gpus_per_node=null", "hydra.launcher.cpus_per_task=1"]
-    command = ["unshare", "-n", "timeout", "300", "bash", "-c", WITH_SLURM, "-", sys.executable, "-m", "runner"]
+    command = ["unshare", "-nu", "timeout", "150", "bash", "-c", WITH_SLURM, "-", sys.executable, "-m", "runner"]
     environment = {**shell.env, "SLURM_CONF": str(conf), "PATH": f"{shell.env['PATH']}:/usr/sbin"}
     done = subprocess.run(
         [*command, *SWEEP, *launcher], cwd=shell.folder, env=environment, capture_output=True, text=True

@@ -8,7 +8,6 @@ from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
-from omegaconf import open_dict
 
 from runner.config import trees
 from runner.config.catalog import Catalog
@@ -24,9 +23,7 @@ def launch_points(settings: dict[str, Any], directory: Path, count: int, task: C
     words = [f"hydra.sweep.dir={quoted(escape_interpolation(str(directory)))}", "hydra.output_subdir=null"]
     words += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
     with hydra_session(words, Catalog()) as config:
-        with open_dict(config):
-            del config.hydra.launcher
-            config.hydra.launcher = trees.map_text(settings, lambda _, text: escape_interpolation(text))
+        config.hydra.launcher = trees.map_text(settings, lambda _, text: escape_interpolation(text))
         context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
         launcher = Plugins.instance().instantiate_launcher(context, task, config)
     for returned in launcher.launch([[f"+point={index}"] for index in range(count)], initial_job_idx=0):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch._inductor.config
 from torch.export import Dim
+from torch.export.graph_signature import InputKind
 from torch.utils.cpp_extension import CUDA_HOME, ROCM_HOME
 
 from runner.caches import fingerprint, outputs, packages, weights
@@ -71,6 +72,7 @@ class Export:
             self._program = torch.export.export(
                 _Flat(network), examples, dynamic_shapes=(tuple(dynamic),), strict=False
             )
+        _keep_literals_named(self._program)
         if network.device.type == "cpu":
             speed_up_for_cpu(self._program)
         self._facts: dict[str, Any] = {
@@ -142,6 +144,17 @@ class Export:
                 name.encode() + literal.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
             )
         return digest.hexdigest()[:16]
+
+
+def _keep_literals_named(program: torch.export.ExportedProgram) -> None:
+    """Inductor numbers the tensors that are neither parameters nor buffers, and then they could not be bound."""
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is InputKind.CONSTANT_TENSOR:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+    for node in program.graph.nodes:
+        if node.target is torch.ops.aten.lift_fresh_copy.default:
+            node.target = torch.ops.aten.clone.default
+    program.graph_module.recompile()
 
 
 def _dim(axis: str, lowest: int, highest: int, multiple: int) -> Any:
