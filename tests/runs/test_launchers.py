@@ -62,9 +62,7 @@ def test_a_real_slurm_with_a_failed_point(shell):
         need_program(program)
     if os.getuid() or subprocess.run(["unshare", "-nu", "true"]).returncode:
         pytest.skip("a private Slurm needs root and a network namespace")
-    conf = shell.write(
-        "slurm.conf", SLURM_CONF.format(folder=shell.folder)
-    )
+    conf = shell.write("slurm.conf", SLURM_CONF.format(folder=shell.folder))
     launcher = ["hydra/launcher=slurm", "hydra.launcher.gpus_per_node=null", "hydra.launcher.cpus_per_task=1"]
     command = ["unshare", "-nu", "timeout", "150", "bash", "-c", WITH_SLURM, "-", sys.executable, "-m", "runner"]
     environment = {**shell.env, "SLURM_CONF": str(conf), "PATH": f"{shell.env['PATH']}:/usr/sbin"}

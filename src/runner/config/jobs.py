@@ -17,18 +17,17 @@ from runner.errors import Refused, suggest
 from runner.redaction import variable_for_secret
 from runner.stages import JOB_TYPES
 from runner.stages.job import Job
-from runner.workload.profiler_settings import ProfilerSettings
 
 # Every section that some stage reads. One that this job's stage does not is still checked for mistakes.
 _SECTIONS: dict[str, Any] = {
-    "profiler": ProfilerSettings,
-    **{
-        name: kind
-        for job_type in JOB_TYPES.values()
-        for name, kind in typed.field_types(job_type).items()
-        if dataclasses.is_dataclass(kind)
-    },
+    name: kind
+    for job_type in JOB_TYPES.values()
+    for name, kind in typed.field_types(job_type).items()
+    if dataclasses.is_dataclass(kind)
 }
+# Hydra's mark for a setting that the user has to give.
+_NEEDED = "???"
+_LATEST = re.compile(r"(\./)?outputs/latest(?=/|$)")
 LAUNCH_KEYS = ("dry_run", "background", "hydra")
 
 
@@ -54,7 +53,16 @@ class Draft:
 
     def resolve(self, context: Mapping[str, Any]) -> dict[str, Any]:
         """The sections that the stage reads. `context` adds names for `${...}`, such as a recipe's `results`."""
+        if needed := [".".join(path) for path, value in trees.leaves(self.tree) if value == _NEEDED]:
+            raise Refused(f"this job needs {needed[0]}: add {needed[0]}=...")
         tree = interpolation.resolve(self.tree, {**_defaults(self.job_type), **context})
+        # By the time that the stage looks, the link points at its own run.
+        tree = trees.map_text(
+            tree,
+            lambda _, text: (
+                _LATEST.sub(lambda link: str(Path(link[0]).resolve()), text, 1) if _LATEST.match(text) else text
+            ),
+        )
         own = typed.field_types(self.job_type)
         for name in tree.keys() - own.keys():
             typed.build(_SECTIONS[name], tree[name] or {}, name)

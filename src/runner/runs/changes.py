@@ -71,7 +71,8 @@ def why_not_reusable(
     found += [f"{path} is new" for path in now["inputs"] if path not in then.get("inputs", {})]
     found += [f"its output {path} is gone" for path in record.outputs if not (directory / path).exists()]
     if not found and device and "device" in then:
-        found = differences("device ", then["device"], _probe(device))
+        here = _probe(device) or {}
+        found = differences("device ", then["device"], {key: here.get(key) for key in then["device"]})
     return found[0] if found else None
 
 

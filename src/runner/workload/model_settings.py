@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from runner.errors import suggest
+from runner.files import absolute
 from runner.workload.grid_settings import Axis, check_axis
 
 FloatType = Literal["float32", "float16", "bfloat16", "float64"]
@@ -65,6 +67,12 @@ class NetworkSettings:
 @dataclass(frozen=True)
 class ModelSettings:
     networks: dict[str, NetworkSettings] = field(default_factory=dict)
+    # A Hugging Face model: a hub id, a folder or a config.json.
+    id: str | None = None
+    # The hub's branch, tag or commit.
+    revision: str | None = None
+    # A transformer in the words of a config.json. With `id`, these replace the file's values.
+    config: dict[str, Any] = field(default_factory=dict)
     # The program that builds these networks for itself, and so cannot be handed a package.
     application: str | None = None
     # The shape_grid option that holds all that the networks receive.
@@ -74,3 +82,20 @@ class ModelSettings:
         for name in self.networks:
             if not re.fullmatch(r"\w[\w-]{0,59}", name):
                 raise ValueError(f"networks cannot have the name '{name}': use up to 60 letters, digits, _ and -")
+
+    @property
+    def is_transformer(self) -> bool:
+        return bool(self.id or self.config)
+
+    def config_file(self) -> Path | None:
+        """None if `id` is absent or is the hub's."""
+        if not self.id:
+            return None
+        path = absolute(self.id)
+        is_local = path.exists() or self.id.startswith(("/", ".", "~")) or self.id.endswith(".json")
+        return None if not is_local else path / "config.json" if path.is_dir() else path
+
+    def input_files(self) -> dict[str, Path]:
+        weights = {name: network.weights for name, network in self.networks.items()}
+        files = {f"model.networks.{name}.weights": absolute(path) for name, path in weights.items() if path}
+        return {**files, "model.id": config} if (config := self.config_file()) else files

@@ -14,7 +14,16 @@ class ProfilerSettings:
     record_shapes: bool = False
     profile_memory: bool = False
     with_stack: bool = False
+    # The ranks to record; all if not given.
+    ranks: list[int] | None = None
 
     def __post_init__(self) -> None:
         require_at_least(self, 0, "wait", "warmup")
         require_at_least(self, 1, "active", "repeat")
+        if self.ranks is not None and (not self.ranks or min(self.ranks) < 0):
+            raise ValueError("ranks must list at least one rank, counted from 0")
+
+    @property
+    def updates_needed(self) -> int:
+        """The schedule starts after the first optimizer step."""
+        return 1 + (self.wait + self.warmup + self.active) * self.repeat

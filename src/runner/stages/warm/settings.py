@@ -61,11 +61,7 @@ class WarmJob(Job):
         return lines
 
     def input_files(self) -> dict[str, Path]:
-        return {
-            f"model.networks.{name}.weights": absolute(network.weights)
-            for name, network in self.model.networks.items()
-            if network.weights
-        }
+        return self.model.input_files()
 
     def why_unread(self, key: str) -> str | None:
         used = {axis for network in self.model.networks.values() for axis in network.axes}

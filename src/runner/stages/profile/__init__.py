@@ -1,0 +1,1 @@
+"""The profile stage: record training under accelerate, and say where the time goes."""

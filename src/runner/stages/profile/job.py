@@ -1,0 +1,89 @@
+"""A profile job, and what can be said of it without running it."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runner.errors import Refused
+from runner.files import absolute
+from runner.stages.job import Job
+from runner.stages.profile.launch import Launch, plan_launch, script_file
+from runner.stages.profile.lerobot import config_file
+from runner.stages.profile.result import ProfileResult
+from runner.stages.profile.settings import ProfileSettings
+from runner.workload.device_settings import DeviceSettings
+from runner.workload.grid_settings import GridSettings
+from runner.workload.model_settings import ModelSettings
+from runner.workload.profiler_settings import ProfilerSettings
+
+_FOR_ANALYSIS = ("profile.traces", "profile.baseline", "profile.max_regression_pct", "name", "timeout_s", "stage")
+_FOR_THE_LOOP = ("model", "shape_grid", "profile.mbs", "profile.microbatches", "profile.seq_len")
+_FOR_SCRIPTS = ("profile.args", "profile.python", "profile.project_dir", "profile.keep_going")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileJob(Job):
+    result_type = ProfileResult
+
+    device: DeviceSettings = field(default_factory=DeviceSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    shape_grid: GridSettings = field(default_factory=GridSettings)
+    profiler: ProfilerSettings = field(default_factory=ProfilerSettings)
+    profile: ProfileSettings = field(default_factory=ProfileSettings)
+
+    def launch(self, run_dir: Path, port: str) -> Launch:
+        return plan_launch(self.profile, self.profiler, self.device, run_dir, port)
+
+    def describe(self) -> list[str]:
+        settings, profiler = self.profile, self.profiler
+        if settings.traces:
+            return [f"analyse {absolute(settings.traces)}"]
+        if not (settings.script or self.model.networks or self.model.is_transformer):
+            raise Refused("there is nothing to profile: give profile.script, profile.traces or a model")
+        if beyond := [rank for rank in profiler.ranks or () if rank >= settings.world_size]:
+            raise Refused(f"profiler.ranks has {beyond[0]}, but the ranks are 0 to {settings.world_size - 1}")
+        if not chosen_ranks(self):
+            raise Refused("profiler.ranks names no rank of this machine")
+        window = f"wait {profiler.wait}, warm up {profiler.warmup}, record {profiler.active}, {profiler.repeat}×"
+        lines = [f"{window}: {profiler.updates_needed} optimizer steps on {settings.world_size} process(es)"]
+        if not settings.script:
+            return lines
+        launch = self.launch(Path("RUN"), str(settings.port or "FREE_PORT"))
+        variables = [f"{name}={shlex.quote(value)}" for name, value in launch.variables.items() if value is not None]
+        return [*lines, *launch.notes, *variables, shlex.join(launch.command)]
+
+    def input_files(self) -> dict[str, Path]:
+        settings = self.profile
+        named = {
+            "traces": settings.traces,
+            "baseline": settings.baseline,
+            "accelerate_config": settings.accelerate_config,
+        }
+        found: dict[str, Path | None] = {name: absolute(path) for name, path in named.items() if path}
+        found.update(
+            script=script_file(settings), config=config_file(settings) if settings.trainer == "lerobot" else None
+        )
+        own = {f"profile.{name}": path for name, path in found.items() if path}
+        return own if settings.traces or settings.script else {**own, **self.model.input_files()}
+
+    def why_unread(self, key: str) -> str | None:
+        settings = self.profile
+        if settings.traces:
+            return None if key.startswith(_FOR_ANALYSIS) else "nothing is run when traces are given"
+        if settings.trainer != "lerobot" and key in ("profile.config", "profile.resume"):
+            return "only LeRobot's trainer reads it; a script's own arguments follow --"
+        if not settings.script:
+            return "the built-in loop does not read it" if key.startswith(_FOR_SCRIPTS) else None
+        if key.startswith(_FOR_THE_LOOP) or (key == "profile.recompute_layers" and settings.trainer != "lerobot"):
+            return "only the built-in loop (job=profile_model) reads it"
+        return None
+
+    def environment(self) -> dict[str, str | None]:
+        return self.device.env
+
+
+def chosen_ranks(job: ProfileJob) -> list[int]:
+    """Those of this machine that are recorded."""
+    first = job.profile.machine_rank * job.profile.nproc
+    local = range(first, first + job.profile.nproc)
+    return [rank for rank in local if job.profiler.ranks is None or rank in job.profiler.ranks]

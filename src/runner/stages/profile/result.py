@@ -1,0 +1,65 @@
+"""What a profile run found: the fields of its result.json."""
+
+from dataclasses import dataclass, field
+
+STEPS_FILE = "steps.csv"
+RANKS_FILE = "ranks.csv"
+KERNELS_FILE = "kernels.csv"
+MEMORY_FILE = "memory.csv"
+DIFF_FILE = "diff.csv"
+
+
+@dataclass
+class RankResult:
+    rank: int
+    steps: int
+    # The mean, or None if the trace marks no steps.
+    step_us: float | None
+    # The next four add up to the span.
+    span_us: float
+    compute_us: float
+    exposed_comm_us: float
+    exposed_copy_us: float
+    idle_us: float
+    comm_us: float
+    # None without communication.
+    overlap_pct: float | None
+    data_loading_pct: float
+
+
+@dataclass
+class Finding:
+    kind: str
+    share_pct: float
+    evidence: str
+    advice: str
+
+
+@dataclass
+class Change:
+    # "category", "kernel" or "operator".
+    kind: str
+    name: str
+    baseline_us: float
+    now_us: float
+
+
+@dataclass
+class ProfileResult:
+    # The file or folder that was analysed.
+    traces: str
+    world_size: int
+    ranks: list[RankResult]
+    # False if the traces hold host events only.
+    on_device: bool
+    # A step's time by category, as the mean over steps and ranks.
+    mean_step: dict[str, float]
+    straggler: int | None = None
+    peak_memory_gib: float | None = None
+    findings: list[Finding] = field(default_factory=list)
+    events_mended: int = 0
+    events_lost: int = 0
+    # How much longer a step is than the baseline's, and what changed most.
+    regression_pct: float | None = None
+    changes: list[Change] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,91 @@
+"""The `profile` section."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Literal
+
+from runner.typed import require_at_least
+
+
+@dataclass(frozen=True)
+class DdpSettings:
+    """Each replaces what the script gives DistributedDataParallel; null leaves that alone."""
+
+    find_unused_parameters: bool | None = None
+    static_graph: bool | None = None
+    gradient_as_bucket_view: bool | None = None
+    bucket_cap_mb: int | None = None
+
+
+@dataclass(frozen=True)
+class ProfileSettings:
+    # A file or folder to analyse, instead of capturing.
+    traces: str | None = None
+    # A file or a module's name. Without it the built-in loop trains the `model` group's model.
+    script: str | None = None
+    # The script's arguments, split as a shell would. What follows `--` on the command line goes here.
+    args: str = ""
+    # An interpreter, an environment's folder or a conda environment's name. It needs only torch and accelerate.
+    python: str | None = None
+    # The script runs here, with its `src` first on PYTHONPATH. `script` and `config` are relative to it.
+    project_dir: str | None = None
+    # Variables for the script.
+    env: dict[str, str | None] = field(default_factory=dict)
+    # A script with its own profiler reads <prefix>_WAIT, _WARMUP, _ACTIVE, _REPEAT and _DIR.
+    variable_prefix: str = "PROFILER"
+    # With `lerobot`, the script's arguments follow from `config`, `resume` and `recompute_layers`.
+    trainer: Literal["any", "lerobot"] = "any"
+    # LeRobot's training config: a file, or a name in src/lerobot/configs.
+    config: str | None = None
+    # A LeRobot checkpoint to go on from, or true for the config's newest.
+    resume: bool | str = False
+    # Processes on each machine.
+    nproc: int = 1
+    # Run the same job on each machine, with its own `machine_rank`.
+    machines: int = 1
+    machine_rank: int = 0
+    # Where machine 0 is reached.
+    main_address: str = "127.0.0.1"
+    # A free one if not given.
+    port: int | None = None
+    mixed_precision: Literal["no", "fp16", "bf16", "fp8"] = "no"
+    ddp: DdpSettings = field(default_factory=DdpSettings)
+    # An accelerate config, such as one for FSDP. accelerate's default config is never read.
+    accelerate_config: str | None = None
+    # Let the script go on after the last window.
+    keep_going: bool = False
+    # The built-in loop's micro-batch, micro-batches a step, and tokens in a sequence.
+    mbs: int = 4
+    microbatches: int = 1
+    seq_len: int = 256
+    # Checkpoint the first N layers, or `all`. LeRobot takes only `all` or 0.
+    recompute_layers: int | Literal["all"] | None = None
+    # Another profile run's directory, or traces, to compare with.
+    baseline: str | None = None
+    # Fail if a step is more than this much longer than the baseline's.
+    max_regression_pct: float | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "nproc", "machines", "port", "mbs", "microbatches")
+        require_at_least(self, 2, "seq_len")
+        require_at_least(self, 0, "machine_rank", "max_regression_pct")
+        if self.recompute_layers != "all":
+            require_at_least(self, 0, "recompute_layers")
+        if self.traces and self.script:
+            raise ValueError("traces are analysed without running anything: leave out profile.script")
+        if self.machine_rank >= self.machines:
+            raise ValueError(f"machine_rank must be below profile.machines ({self.machines})")
+        if self.machines > 1 and self.port is None:
+            raise ValueError("port is needed with several machines, since all of them must use the same")
+        if (self.port or 0) > 65535:
+            raise ValueError(f"port must be at most 65535, not {self.port}")
+        if self.max_regression_pct is not None and not self.baseline:
+            raise ValueError("max_regression_pct needs a profile.baseline")
+        try:
+            shlex.split(self.args)
+        except ValueError as error:
+            raise ValueError(f"args cannot be split: {error}") from error
+
+    @property
+    def world_size(self) -> int:
+        return self.nproc * self.machines

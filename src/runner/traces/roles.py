@@ -1,0 +1,80 @@
+"""What each event of a trace is, across the profilers' generations and vendors."""
+
+import re
+from enum import IntEnum
+
+import numpy as np
+
+from runner.traces.columns import Trace
+from runner.traces.intervals import Ints
+
+
+class Role(IntEnum):
+    OTHER = 0
+    KERNEL = 1
+    COLLECTIVE = 2
+    COPY = 3
+    LAUNCH = 4
+    OPERATOR = 5
+    HOST_COLLECTIVE = 6
+    STEP = 7
+    LOADER = 8
+    OPTIMIZER = 9
+    # Ascend's own verdict on when its device computed and communicated.
+    VENDOR_COMPUTE = 10
+    VENDOR_COMMUNICATION = 11
+
+
+STEP_NAME = re.compile(r"ProfilerStep#(\d{1,18})")
+_COLLECTIVE = re.compile(r"nccl|rccl|mscclpp|oneccl|xccl|deep_ep|cross_device_reduce", re.IGNORECASE)
+# ROCm 7.1 labels its copies as kernels.
+_COPY_KERNEL = re.compile(r"__amd_rocclr_copyBuffer|MEMORY_COPY_")
+_HOST_COLLECTIVE = re.compile(r"(gloo|nccl|hccl|xccl|mpi):|c10d::|_c10d_functional::|record_param_comms")
+_ASCEND_NOT_WORK = re.compile(r"notify|event_|write value|memcpy|sdma|rdma|profiling_|reducesum\d|hcom_", re.IGNORECASE)
+_HOST_CATEGORIES = ("cpu_op", "operator", "user_annotation")
+_LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime", "xpu_runtime", "xpu_driver", "privateuse1_runtime")
+
+
+def roles_of(trace: Trace) -> Ints:
+    roles: Ints = np.array([_role(*label) for label in trace.labels], np.int8)[trace.label]
+    # Ascend's device events have no category, and are told by their process.
+    for process in {"Ascend Hardware", "Overlap Analysis", "HCCL", "Communication", "CANN"} & {
+        *trace.processes.values()
+    }:
+        inside = np.array([trace.processes.get(pid) == process for pid, _ in trace.threads])[trace.thread]
+        roles[inside] = np.array([_ascend_role(process, name) for _, name in trace.labels])[trace.label[inside]]
+    return roles
+
+
+def _role(category: str, name: str) -> Role:
+    if category == "kernel":
+        # A collective's name says so before its arguments, which may mention anything.
+        is_collective = _COLLECTIVE.search(re.split("[<(]", name.replace("(anonymous namespace)", ""))[0])
+        return Role.COLLECTIVE if is_collective else Role.COPY if _COPY_KERNEL.match(name) else Role.KERNEL
+    if category in ("gpu_memset", "memset"):
+        return Role.KERNEL
+    if category in ("gpu_memcpy", "memcpy"):
+        return Role.COPY
+    if category in _LAUNCH_CATEGORIES:
+        return Role.LAUNCH
+    if category not in _HOST_CATEGORIES:
+        return Role.OTHER
+    if STEP_NAME.fullmatch(name):
+        return Role.STEP
+    if name.startswith(("enumerate(DataLoader)#", "enumerate(DataPipe)#")):
+        return Role.LOADER
+    if name.startswith("Optimizer.step#"):
+        return Role.OPTIMIZER
+    if _HOST_COLLECTIVE.match(name):
+        return Role.HOST_COLLECTIVE
+    return Role.OTHER if category == "user_annotation" else Role.OPERATOR
+
+
+def _ascend_role(process: str, name: str) -> Role:
+    if process == "Overlap Analysis":
+        return {"Computing": Role.VENDOR_COMPUTE, "Communication": Role.VENDOR_COMMUNICATION}.get(name, Role.OTHER)
+    if process == "Ascend Hardware":
+        return Role.OTHER if _ASCEND_NOT_WORK.match(name) else Role.KERNEL
+    if process == "CANN":
+        return Role.LAUNCH if name == "Node@launch" else Role.OTHER
+    return Role.COLLECTIVE if name.startswith("hcom_") else Role.OTHER

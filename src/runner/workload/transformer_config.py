@@ -1,0 +1,47 @@
+"""A transformer's `config.json`: from a file, a folder or the hub, with `model.config` over it. Needs no torch."""
+
+import importlib
+import json
+from pathlib import Path
+from typing import Any
+
+from runner import events
+from runner.errors import Refused, one_line
+from runner.text_files import read_text
+from runner.workload.model_settings import ModelSettings
+
+_MOST_BYTES = 16 * 2**20
+
+
+def read_config(model: ModelSettings) -> dict[str, Any]:
+    config = {**(_read(model.config_file() or _download(model)) if model.id else {}), **model.config}
+    if not isinstance(config.get("model_type"), str):
+        raise Refused(f"{model.id or 'model.config'} has no model_type, such as llama")
+    return config
+
+
+def _download(model: ModelSettings) -> Path:
+    hub = importlib.import_module("huggingface_hub")
+    try:
+        path = Path(hub.hf_hub_download(model.id, "config.json", revision=model.revision))
+    except Exception as error:
+        # The hub's client raises its own types, and those of whichever HTTP library it uses.
+        raise Refused(f"model.id: '{model.id}' is no file or folder, and the hub says {one_line(error)}") from error
+    events.record(hub_revisions={model.id: path.parent.name})
+    return path
+
+
+def _read(path: Path) -> dict[str, Any]:
+    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        merged = dict(pairs)
+        if clash := [key for key, value in pairs if merged[key] is not value and merged[key] != value]:
+            raise Refused(f"{path} gives '{clash[0]}' twice, with different values")
+        return merged
+
+    try:
+        config = json.loads(read_text(path, _MOST_BYTES), object_pairs_hook=refuse_repeats)
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"{path} is not JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise Refused(f"{path} holds no settings")
+    return config

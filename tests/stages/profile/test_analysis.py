@@ -1,0 +1,77 @@
+import pytest
+from made_traces import steps, text
+from support import read_table
+
+from runner.stages.profile.analysis import Analysis
+
+
+def test_the_reference_traces(reference_data):
+    rows = read_table(reference_data / "traces" / "expected.csv")
+    assert len(rows) == 9
+    for row in rows:
+        (rank,) = Analysis(reference_data / "traces" / row.pop("file")).result().ranks
+        assert {name: getattr(rank, name) for name in row} == pytest.approx(
+            {k: float(v) for k, v in row.items()}, rel=1e-4
+        )
+
+
+def test_ascends_own_figures(reference_data):
+    folder = reference_data / "traces" / "ascend_two_ranks"
+    names = {"compute_us": "Computing", "exposed_comm_us": "Communication(Not Overlapped)", "idle_us": "Free"}
+    names.update(comm_us="Communication", span_us="Stage")
+    ranks = Analysis(folder).result().ranks
+    assert [rank.rank for rank in ranks] == [0, 1]
+    for rank in ranks:
+        (vendor,) = read_table(next(folder.glob(f"rank{rank.rank}*/*/step_trace_time.csv")))
+        for ours, theirs in names.items():
+            assert getattr(rank, ours) == pytest.approx(float(vendor[theirs]), rel=1e-3)
+
+
+def test_the_slow_loader_and_a_healthy_trace(reference_data):
+    slow = Analysis(reference_data / "traces" / "v100_slow_loader_2021.json.gz").result()
+    assert (slow.ranks[0].steps, round(slow.ranks[0].step_us), round(slow.ranks[0].data_loading_pct, 1)) == (
+        6,
+        177592,
+        33.4,
+    )
+    assert slow.findings[0].evidence.startswith("33% of the step waits for data")
+    healthy = Analysis(reference_data / "traces" / "h100_qwen.json.gz").result()
+    assert not healthy.findings and healthy.peak_memory_gib > 0.9
+
+
+@pytest.mark.parametrize(("name", "rank"), [("cpu_only", 34), ("no_rank", 0)])
+def test_host_events_get_the_same_split(reference_data, name, rank):
+    (found,) = Analysis(reference_data / "traces" / f"{name}.json.gz").result().ranks
+    assert found.rank == rank and found.comm_us > 0
+    assert found.compute_us + found.exposed_comm_us + found.idle_us == pytest.approx(found.span_us)
+
+
+def test_windows_ranks_and_the_straggler_without_torch(shell):
+    for rank, (kernel, comm) in enumerate([(4000, 5500), (9000, 500), (4100, 5400)]):
+        for first in (0, 10):
+            shell.write(f"traces/{rank}_{first}.json", text(steps(2, comm=comm, kernel=kernel, first=first), rank))
+    shell.write("traces/notes.json", "{}")
+    shell.write("poison/torch.py", "raise SystemExit(99)")
+    done = shell.run("job=analyze_traces", "profile.traces=traces", env={"PYTHONPATH": str(shell.folder / "poison")})
+    result = done.result
+    assert (result["world_size"], result["straggler"], [rank["steps"] for rank in result["ranks"]]) == (4, 1, [4, 4, 4])
+    assert [finding["kind"] for finding in result["findings"]] == ["straggler"]
+    assert "1 file left out" in done.out and len(done.table("steps.csv")) == 12
+
+
+def test_a_baseline_gives_a_diff_and_can_fail_the_run(shell):
+    shell.write("before.json", text(steps()))
+    shell.write("after.json", text(steps(kernel=10820)))
+    assert not shell.run("job=analyze_traces", "profile.traces=before.json").result["findings"]
+    words = ["job=analyze_traces", "profile.traces=after.json"]
+    done = shell.run(*words, "profile.baseline=outputs/latest", "profile.max_regression_pct=19", code=1)
+    assert "20.0% longer" in done.err
+    assert {"kind": "kernel", "name": "gemm", "baseline_us": 9000, "now_us": 10820} in done.result["changes"]
+    shell.run(*words, "profile.baseline=before.json", "profile.max_regression_pct=21")
+
+
+def test_refusals(shell):
+    assert "needs profile.traces" in shell.refused("job=analyze_traces")
+    assert "not a profiler trace" in shell.refused(
+        "job=analyze_traces", f"profile.traces={shell.write('a.json', 'hi')}"
+    )
