@@ -43,12 +43,13 @@ def shifted(event, copy, length):
 def write_repeated(trace, path, rank, least_bytes):
     events = trace["traceEvents"]
     times = [event["ts"] for event in events if event["ph"] == "X"]
+    length = max(times) - min(times) + 1000
     header = {**{key: value for key, value in trace.items() if key != "traceEvents"}, "distributedInfo": {"rank": rank}}
     with path.open("w") as file:
         file.write(json.dumps(header)[:-1] + ', "traceEvents": [\n')
         copy = 0
         while copy == 0 or file.tell() < least_bytes:
-            lines = (json.dumps(shifted(event, copy, max(times) - min(times) + 1000)) for event in events)
+            lines = (json.dumps(shifted(event, copy, length)) for event in events)
             file.write((",\n" if copy else "") + ",\n".join(lines))
             copy += 1
         file.write("]}")

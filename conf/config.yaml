@@ -5,6 +5,7 @@ defaults:
   - model: null
   - shape_grid: square
   - profiler: default
+  - memory: megatron
   - job: null
 
 hydra:

@@ -86,6 +86,12 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
+def shipped(folder: str) -> Path:
+    """`conf` or `recipes`. An installed package holds these folders itself; a checkout has them at its top."""
+    package = Path(__file__).resolve().parent
+    return package / folder if (package / folder).is_dir() else package.parents[1] / folder
+
+
 def hash_path(path: Path) -> str | None:
     """SHA-256 of a file, or of a folder's names and contents. None for what is absent or is no plain file."""
     digest = hashlib.sha256()

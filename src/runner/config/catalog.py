@@ -4,16 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import Refused, suggest
-from runner.files import absolute
+from runner.files import absolute, shipped
 
 _SUFFIXES = (".yaml", ".yml")
-
-
-def shipped(folder: str) -> Path:
-    """An installed package holds these folders itself; a checkout has them at its top."""
-    package = Path(__file__).resolve().parents[1]
-    checkout = package.parents[1] / folder
-    return package / folder if (package / folder).is_dir() else checkout
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import yaml_files
-from runner.config.catalog import Catalog, shipped
+from runner.config.catalog import Catalog
 from runner.errors import Refused, suggest
+from runner.files import shipped
 
 
 def compose_groups(choices: Mapping[str, str | None], catalog: Catalog) -> dict[str, Any]:

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.config import yaml_files
-from runner.config.catalog import Catalog, shipped
+from runner.config.catalog import Catalog
 from runner.config.overrides import FILE, Override, text_of
 from runner.errors import Refused
+from runner.files import shipped
 from runner.typed import plain
 
 FORMAT = 1

@@ -38,7 +38,11 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     yield Table(["", "time", "share"], rows, what + ("" if result["on_device"] else ", from host events"))
     yield from _changes(result) if result["changes"] else _largest(run)
     if result["peak_memory_gib"]:
-        yield Paragraph(f"Peak tensor memory: {figure('peak_memory_gib', result['peak_memory_gib'])}.")
+        text = f"Peak tensor memory: {figure('peak_memory_gib', result['peak_memory_gib'])}"
+        if predicted := run.config["profile"]["predicted_memory_gib"]:
+            off = 100 * (predicted / result["peak_memory_gib"] - 1)
+            text += f" measured, {figure('predicted_gib', predicted)} predicted ({off:+.1f}%)"
+        yield Paragraph(f"{text}.")
     yield from map(Paragraph, result["notes"])
     if not run.config["profile"]["traces"]:
         yield Paragraph(f"Perfetto opens the traces in {short_path(Path(result['traces']))}")

@@ -87,7 +87,7 @@ def _whole(numbers: list[Any]) -> Ints:
         return np.array(numbers, np.int64)
     except OverflowError:
         # Some tools write ids as unsigned.
-        return (np.array(numbers, object) % 2**63).astype(np.int64)
+        return np.asarray(np.array(numbers, object) % 2**63, np.int64)
 
 
 def _times(events: list[Event]) -> Ints:

@@ -60,6 +60,8 @@ class ProfileSettings:
     seq_len: int = 256
     # Checkpoint the first N layers, or `all`. LeRobot takes only `all` or 0.
     recompute_layers: int | Literal["all"] | None = None
+    # What a plan predicted as the peak, for the summary to compare.
+    predicted_memory_gib: float | None = None
     # Another profile run's directory, or traces, to compare with.
     baseline: str | None = None
     # Fail if a step is more than this much longer than the baseline's.

@@ -1,0 +1,5 @@
+# Plain PyTorch on one device or under DDP, as job=profile_model trains. Measured on fake tensors, not by formulas.
+framework: torch
+parallelism: []
+zero: [0]
+recompute: [none, partial, full]

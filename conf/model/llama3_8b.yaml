@@ -1,0 +1,10 @@
+# Meta's Llama 3 8B.
+config:
+  model_type: llama
+  num_hidden_layers: 32
+  hidden_size: 4096
+  intermediate_size: 14336
+  num_attention_heads: 32
+  num_key_value_heads: 8
+  vocab_size: 128256
+  max_position_embeddings: 8192

@@ -1,0 +1,11 @@
+# Mistral's Mixtral 8x7B.
+config:
+  model_type: mixtral
+  num_hidden_layers: 32
+  hidden_size: 4096
+  intermediate_size: 14336
+  num_attention_heads: 32
+  num_key_value_heads: 8
+  num_local_experts: 8
+  num_experts_per_tok: 2
+  vocab_size: 32000

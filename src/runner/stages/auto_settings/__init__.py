@@ -1,0 +1,1 @@
+"""The auto-settings stage: the fastest parallel layout and recompute count that fit in memory."""

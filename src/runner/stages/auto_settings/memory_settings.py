@@ -1,0 +1,57 @@
+"""The `memory` group: what a training framework offers, and how it spends memory. The defaults are Megatron's."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from runner.typed import require_at_least
+
+Recompute = Literal["none", "selective", "partial", "full"]
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    framework: Literal["megatron", "mindspeed", "nanotron", "fsdp", "torch"] = "megatron"
+    # What the allocator may reserve on one device: the device's memory less `runtime_gib` if not given.
+    cap_gib: float | None = None
+    # The share of the cap that is kept free.
+    margin: float = 0.05
+    # What the driver's context and the collectives' buffers take outside the allocator.
+    runtime_gib: float = 3.0
+    # A file that `calibrate` wrote.
+    calibration: str | None = None
+    # The kinds of parallelism on offer, beside data parallelism.
+    parallelism: list[Literal["tp", "sp", "pp", "vpp", "cp", "ep"]] = field(
+        default_factory=lambda: ["tp", "sp", "pp", "vpp", "cp", "ep"]
+    )
+    # The ZeRO stages on offer. A table with no such column takes the first.
+    zero: list[int] = field(default_factory=lambda: [1, 0])
+    recompute: list[Recompute] = field(default_factory=lambda: ["none", "selective", "partial", "full"])
+    # Whether one count serves every stage's chunks, or each stage is given its own.
+    recompute_count: Literal["shared", "per_stage"] = "shared"
+    # `ends`: stages are equal but for the first and last. `cost`: the framework cuts by cumulative cost.
+    stage_split: Literal["ends", "cost"] = "ends"
+    # Bytes for each parameter. The optimizer's include the float32 copy of the weights.
+    weight_bytes: float = 2
+    gradient_bytes: float = 4
+    optimizer_bytes: float = 12
+    # What the optimizer's step takes for a moment, for each parameter that it updates.
+    optimizer_step_bytes: float = 0
+    # Bytes for each logit at the loss's peak, before calibration.
+    logit_bytes: float = 4
+    # Without it the attention scores are kept, unless they are recomputed.
+    flash_attention: bool = True
+    # For `memory=torch`: autocast over float32 weights, as `profile.mixed_precision` does.
+    mixed_precision: Literal["no", "bf16"] = "no"
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "runtime_gib", "weight_bytes", "gradient_bytes", "optimizer_bytes")
+        require_at_least(self, 0, "margin", "optimizer_step_bytes")
+        require_at_least(self, 1, "logit_bytes")
+        if self.margin >= 1:
+            raise ValueError(f"margin is a share of the cap, such as 0.05, so it cannot be {self.margin:g}")
+        if self.cap_gib is not None and self.cap_gib <= 0:
+            raise ValueError(f"cap_gib must be above 0, not {self.cap_gib:g}")
+        if not self.zero or not set(self.zero) <= {0, 1, 2, 3}:
+            raise ValueError("zero must list stages from 0 to 3")
+        if not self.recompute:
+            raise ValueError("recompute must list at least one kind")

@@ -1,0 +1,153 @@
+"""The peak memory of plain PyTorch training, from running the real model on fake tensors.
+
+Three short models are run. Within one phase of a step, memory is linear in the number of recomputed and of kept layers,
+so each phase is extended to the whole model by itself; the peak moves between phases and could not be.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers.masking_utils
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from runner.errors import Refused, one_line
+from runner.workload import training
+
+# Recomputed and kept layers of the three short models. Two of a kind show both ends of a stretch of them.
+_SHORT = ((2, 2), (3, 2), (2, 3))
+_PARAMETERS = "parameters"
+
+
+class _Watcher(TorchDispatchMode):
+    """Adds up the storages that are alive, and keeps the highest sum of each phase."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.phase = "setting up"
+        self.peaks: dict[str, float] = defaultdict(float)
+        self._alive: dict[int, int] = {}
+        self._total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        for tensor in pytree.tree_leaves(output):
+            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._alive:
+                self._alive[id(storage)] = storage.nbytes()
+                self._total += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage))
+        self.enter(self.phase)
+        return output
+
+    def enter(self, phase: str) -> None:
+        self.phase = phase
+        self.peaks[phase] = max(self.peaks[phase], self._total)
+
+    def _free(self, key: int) -> None:
+        self._total -= self._alive.pop(key)
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """For each phase: bytes with no layers, and for each recomputed and each kept layer."""
+
+    planes: dict[str, Any]
+
+    def parameters(self, layers: int) -> int:
+        return round(float(self.planes[_PARAMETERS] @ (1, 0, layers)))
+
+    def highest(self, recomputed: int, kept: int, microbatches: int) -> tuple[float, str]:
+        """The peak and its phase. A later micro-batch finds the gradients there already."""
+        absent = {"recomputed": not recomputed, "kept": not kept, "later": microbatches == 1, _PARAMETERS: True}
+        return max(
+            (float(plane @ (1, recomputed, kept)), phase)
+            for phase, plane in self.planes.items()
+            if not any(absent.get(word) for word in phase.split())
+        )
+
+
+def layer_count(config: dict[str, Any]) -> int:
+    with torch.device("meta"):
+        layers = training.layers_of(training.LanguageModel(config))
+    if len({sum(weight.numel() for weight in layer.parameters()) for layer in layers}) != 1:
+        raise Refused("memory=torch needs a model whose layers are all of one size")
+    return len(layers)
+
+
+def measure(config: dict[str, Any], mbs: int, seq_len: int, autocast: bool) -> Peaks:
+    try:
+        runs = [_run(config, recomputed, kept, mbs, seq_len, autocast) for recomputed, kept in _SHORT]
+    except (RuntimeError, NotImplementedError) as error:
+        raise Refused(
+            f"this model cannot run on fake tensors, as one that routes by its data cannot: {one_line(error)}"
+        ) from error
+    solve = np.linalg.inv([(1, *counts) for counts in _SHORT])
+    return Peaks(
+        {
+            phase: solve @ [run[phase] for run in runs]
+            for phase in runs[0]
+            if "setting" not in phase and "middle" not in phase
+        }
+    )
+
+
+def _run(
+    config: dict[str, Any], recomputed: int, kept: int, mbs: int, seq_len: int, autocast: bool
+) -> dict[str, float]:
+    count = recomputed + kept
+    short = {name: value for name, value in config.items() if name not in ("n_layer", "layer_types")}
+    with _no_packing_check(), FakeTensorMode(allow_non_fake_inputs=True), _Watcher() as watcher:
+        model = training.LanguageModel({**short, "num_hidden_layers": count}).train()
+        training.recompute_first_layers(model, recomputed)
+        optimizer, batch = training.make_optimizer(model, torch.device("cpu")), model.batch(mbs, seq_len)
+        for weight in model.parameters():
+            weight.grad = torch.empty_like(weight)
+        optimizer.step()
+        optimizer.zero_grad()
+        names = ["bottom recomputed", *["middle"] * (recomputed - 2), "top recomputed"]
+        names += ["bottom kept", *["middle"] * (kept - 2), "top kept"]
+        for turn in ("first", "later"):
+            with _phases_marked(training.layers_of(model), [f"{turn} {name}" for name in names], turn, watcher):
+                watcher.enter(f"{turn} forward")
+                with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                    loss = model(batch)
+                watcher.enter(f"{turn} loss backward")
+                loss.backward()
+                del loss
+        watcher.enter("optimizer")
+        optimizer.step()
+        return {**watcher.peaks, _PARAMETERS: sum(weight.numel() for weight in model.parameters())}
+
+
+@contextmanager
+def _phases_marked(layers: list[torch.nn.Module], names: list[str], turn: str, watcher: _Watcher) -> Iterator[None]:
+    """A layer's backward pass begins when its output's gradient arrives."""
+
+    def on_gradient(tensors: Any, phase: str) -> None:
+        first = next(leaf for leaf in pytree.tree_leaves(tensors) if torch.is_tensor(leaf))
+        first.register_hook(lambda _: watcher.enter(phase))
+
+    hooks = [
+        layer.register_forward_hook(lambda _, __, output, name=name: on_gradient(output, name))
+        for layer, name in zip(layers, names, strict=True)
+    ]
+    hooks.append(layers[0].register_forward_pre_hook(lambda _, inputs: on_gradient(inputs, f"{turn} embedding")))
+    hooks.append(layers[-1].register_forward_hook(lambda *_: watcher.enter(f"{turn} loss")))
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _no_packing_check() -> Any:
+    """On fake tensors transformers cannot rule out packed sequences, and builds a mask that a real run does without."""
+    return mock.patch.object(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None, create=True)
