@@ -1,6 +1,7 @@
 """Reading a table that a person typed or a spreadsheet saved."""
 
 import csv
+import functools
 import io
 import itertools
 import math
@@ -41,6 +42,19 @@ class Table:
         if repeated := [name for name in self.columns if name and self.columns.count(name) > 1]:
             raise Refused(f"{path}, line {self._header_line + 1}: the column '{repeated[0]}' stands twice")
 
+    @functools.cached_property
+    def _decimal_mark(self) -> str:
+        """As the table's unambiguous numbers show it, if they do."""
+        if self._delimiter == ",":
+            return "."
+        cells = (cell.strip() for _, row in itertools.islice(self, 10_000) for cell in row)
+        marks = {
+            found[1]
+            for cell in cells
+            if not _GROUPED.fullmatch(cell) and (found := re.fullmatch(r"\d+([.,])\d+", cell))
+        }
+        return marks.pop() if len(marks) == 1 else ""
+
     def _cells(self, source: io.StringIO) -> Iterator[list[str]]:
         return csv.reader(source, delimiter=self._delimiter, skipinitialspace=True)
 
@@ -75,9 +89,11 @@ class Table:
         text = cell.strip()
         if text.lower() in _EMPTY:
             return None
-        if re.fullmatch(r"\d{1,3}[.,]000", text) and (text[-4], self._delimiter) != (",", ","):
-            raise self.refusal(line, column, cell, "which may mean ones or thousands; write it with no separator")
-        number = self.number(line, column, re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text)
+        if _GROUPED.fullmatch(text) and text[-4] != self._decimal_mark:
+            if re.fullmatch(r"\d+[.,]000", text) and not self._decimal_mark:
+                raise self.refusal(line, column, cell, "which may mean ones or thousands; write it with no separator")
+            text = re.sub(r"\D", "", text)
+        number = self.number(line, column, text)
         if number is None or not number.is_integer() or not lowest <= number < 2**31:
             raise self.refusal(line, column, cell, f"not a whole number from {lowest} to {2**31 - 1}")
         return int(number)
@@ -86,8 +102,10 @@ class Table:
         text = cell.strip()
         if text.lower() in _EMPTY:
             return None
-        if self._delimiter == "," and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-            raise self.refusal(line, column, cell, "whose comma may mark decimals or thousands; use a point or neither")
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text) and text[-4] != (self._decimal_mark or "."):
+            raise self.refusal(
+                line, column, cell, "which may have decimals or thousands; write it as the other numbers"
+            )
         # Where both marks stand, the last one is the decimal one.
         whole, mark, decimals = re.sub(r"[ \u00a0\u202f]", "", text).replace(",", ".").rpartition(".")
         text = (whole.replace(".", "") if _GROUPED.fullmatch(whole) else whole) + mark + decimals

@@ -1,6 +1,7 @@
 """Where MIOpen keeps its search results and compiled kernels, and what stops it from keeping them."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,21 @@ def user_db_folder() -> Path:
 
 def kernels_folder() -> Path:
     return absolute(os.environ.get(KERNELS_VARIABLE) or "~/.cache/miopen")
+
+
+def kernels_folder_for(release: str) -> Path:
+    return kernels_folder() if os.environ.get(KERNELS_VARIABLE) else kernels_folder() / release
+
+
+def release_of(find_db_name: str) -> str:
+    """`3.5.0.abc` for `gfx1100_48.HIP.3_5_0_abc.ufdb.txt`; empty for another kind of name."""
+    found = re.search(r"\.HIP\.(\d+_\d+_\d+[^/]*)\.ufdb\.txt$", find_db_name)
+    return found[1].replace("_", ".", 3) if found else ""
+
+
+def releases_in(folder: Path) -> list[str]:
+    """The one used last comes first."""
+    return [release_of(path.name) for path in sorted(folder.glob("*.ufdb.txt"), key=lambda path: -path.stat().st_mtime)]
 
 
 def system_db_folders(torch_folder: Path) -> list[Path]:

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
-from runner.caches import fingerprint, weights
+from runner.caches import fingerprint, folders, weights
 from runner.caches.domain import Domain
 from runner.caches.inputs import Inputs, TensorSpec
 from runner.errors import CacheMismatch, Refused
 from runner.files import hash_path, read_versioned_json, write_json
 
 FORMAT = 1
-FOLDER = "packages"
-MANIFEST = "manifest.json"
+FOLDER = folders.PACKAGES
+MANIFEST = folders.PACKAGE_MANIFEST
 CODE = "model.pt2"
 # Tensors that the forward pass makes for itself, which no module holds.
 CONSTANTS = "constants.pt"

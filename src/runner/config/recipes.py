@@ -13,7 +13,7 @@ from runner.config import references, trees
 from runner.config.catalog import Catalog
 from runner.config.job_files import as_overrides, read_config_file
 from runner.config.jobs import Composed, Draft, draft_job, is_launch_setting, stored_form, stored_text
-from runner.config.overrides import STEP, Override, text_of
+from runner.config.overrides import SHELL, STEP, Override, text_of
 from runner.errors import Refused, suggest
 from runner.stages.job import Job
 
@@ -71,13 +71,25 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog) -> Recip
     shared = [one for one in shared if one.key.partition(".")[0] != "steps"]
 
     steps: list[Step] = []
+    given: dict[str, list[Override]] = {}
     for step_name, own in aimed.items():
-        overrides = [*(one for one in shared if one.rank == STEP), *as_overrides(bodies[step_name], STEP)]
-        overrides += [one for one in own if one.rank == STEP]
-        overrides += [one for one in (*shared, *own) if one.rank != STEP]
         with about_step(step_name):
-            steps.append(_check_step(step_name, draft_job(overrides, catalog, step_name), steps, path))
+            given[step_name] = _step_overrides(bodies[step_name], shared, own, given)
+            steps.append(_check_step(step_name, draft_job(given[step_name], catalog, step_name), steps, path))
     return Recipe(name, path, steps, _unread(steps, {one.key for one in shared}), launch)
+
+
+def _step_overrides(
+    body: dict[str, Any], shared: list[Override], own: list[Override], earlier: Mapping[str, list[Override]]
+) -> list[Override]:
+    written = as_overrides({key: value for key, value in body.items() if key != "extends"}, STEP)
+    if "extends" not in body:
+        in_file = [*(one for one in shared if one.rank == STEP), *written, *(one for one in own if one.rank == STEP)]
+        return in_file + [one for one in (*shared, *own) if one.rank != STEP]
+    if (base := text_of(body["extends"])) not in earlier:
+        raise Refused(f"extends names no earlier step{suggest(base, earlier)}")
+    # What it changes about that step is its whole point, so only the shell's word for this very step beats it.
+    return [*earlier[base], *(dataclasses.replace(one, rank=SHELL) for one in written), *own]
 
 
 def _step_bodies(steps: Any, rest: Mapping[str, Any], path: Path) -> dict[str, dict[str, Any]]:

@@ -1,9 +1,11 @@
 """Shell lines that a summary offers."""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from runner.records import CONFIG_FILE
+from runner.report.blocks import Code
 
 
 def short_path(path: Path) -> str:
@@ -13,3 +15,7 @@ def short_path(path: Path) -> str:
 def replay_command(directory: Path, overrides: list[str]) -> str:
     config = short_path(directory / CONFIG_FILE).replace(",", "\\,")
     return shlex.join(["python", "-m", "runner", f"job={config}", *overrides])
+
+
+def export_lines(variables: Mapping[str, str]) -> Code:
+    return Code("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))

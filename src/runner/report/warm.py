@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.report.blocks import Block, Code, Paragraph, Table
-from runner.report.commands import replay_command
+from runner.report.commands import export_lines, replay_command
 from runner.report.run_files import RunFiles
 from runner.report.warm_plots import plots
 from runner.units import duration, percent
@@ -119,8 +119,7 @@ def _eager_gain(run: RunFiles) -> Iterator[Block]:
         application = run.config["model"]["application"] or "program"
         if result["cache_variables"]:
             yield Paragraph(f"{gained} Start your {application} with:")
-            variables = result["cache_variables"].items()
-            yield Code("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables))
+            yield export_lines(result["cache_variables"])
             yield Paragraph("In a container, also mount:")
         else:
             yield Paragraph(f"{gained} Your {application} gains as it is, if this user runs it. In a container, mount:")

@@ -4,11 +4,12 @@ import importlib
 import importlib.util
 import json
 import sys
+import sysconfig
 from dataclasses import dataclass
 
 import torch
 
-from runner.caches.fingerprint import processor_name
+from runner.caches.fingerprint import fingerprint, processor_name
 from runner.errors import Refused, one_line
 from runner.workload.device_settings import DeviceSettings
 
@@ -23,6 +24,16 @@ class Device:
         """What provenance keeps of it."""
         runtime = (torch.version.hip or torch.version.cuda) if self.handle.type == "cuda" else None
         return {"backend": self.backend, "name": self.name, **({"runtime": runtime} if runtime else {})}
+
+    def fingerprint(self) -> dict[str, str]:
+        """What a whole cache depends on: more than a package does, since it may hold the vendors' kernels too."""
+        facts = {**fingerprint(torch, self.handle), "backend": self.backend, "python": sysconfig.get_python_version()}
+        if self.handle.type == "cuda":
+            library = "miopen" if self.backend == "rocm" else "cudnn"
+            facts.update({"runtime": self.facts()["runtime"], library: str(torch.backends.cudnn.version())})
+        elif self.backend == "npu":
+            facts["torch_npu"] = str(importlib.import_module("torch_npu").__version__)
+        return facts
 
     def synchronize(self) -> None:
         if self.handle.type != "cpu":

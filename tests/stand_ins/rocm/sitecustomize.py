@@ -34,7 +34,7 @@ def convolution(source, weight, bias=None, stride=(1, 1), padding=(0, 0), dilati
 
 def search(key):
     results = Path(os.environ.get("MIOPEN_USER_DB_PATH") or Path.home() / ".config/miopen")
-    kernels = Path(os.environ.get("MIOPEN_CUSTOM_CACHE_DIR") or Path.home() / ".cache/miopen/3.5.0")
+    kernels = Path(os.environ.get("MIOPEN_CUSTOM_CACHE_DIR") or Path.home() / ".cache/miopen/3.5.0.abc")
     find_db = results / "gfx1100_48.HIP.3_5_0_abc.ufdb.txt"
     if os.environ.get("MIOPEN_FIND_MODE") == "FAST" or (find_db.exists() and f"\n{key}=" in f"\n{find_db.read_text()}"):
         return

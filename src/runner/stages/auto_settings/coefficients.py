@@ -36,6 +36,8 @@ def priors(memory: MemorySettings) -> dict[str, dict[str, Prior]]:
             "fixed_slack_gib": Prior(0.5, 2.0),
         },
         "time": {
+            # For what slows everything alike, such as a power limit.
+            "step_scale": Prior(1.0, 1.5),
             "matmul_efficiency": Prior(0.75, 1.2, 1.0),
             "attention_efficiency": Prior(0.5, 1.3, 1.0),
             "activation_passes": Prior(4.0, 1.5),

@@ -78,7 +78,7 @@ def step_time(
     step["optimizer_s"] = (
         stages.worst(updated) * _OPTIMIZER_TRAFFIC * c["optimizer_scale"] / ((device.memory_gb_s or 0) * 1e9)
     )
-    return step
+    return {name: c["step_scale"] * seconds for name, seconds in step.items()}
 
 
 def _micro_batch(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from runner import events
 from runner.caches import packages
+from runner.caches.folders import default_cache_dir, only_writer
 from runner.caches.packages import Manifest
 from runner.errors import CacheMismatch, Failed, one_line
 from runner.files import ensure_writable
@@ -19,8 +20,6 @@ from runner.stages.warm.first_call import is_gain, time_first_calls
 from runner.stages.warm.package_check import Checked, check_package
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.problems import list_all
-from runner.stages.warm.settings import default_cache_dir
-from runner.stages.warm.stores import only_writer
 from runner.units import duration
 from runner.workload.networks import Network
 

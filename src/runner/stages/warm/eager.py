@@ -12,6 +12,7 @@ import torch
 
 from runner import events
 from runner.caches import miopen
+from runner.caches.folders import LOCK, only_writer
 from runner.errors import Refused, one_line
 from runner.stages.warm import find_db, stores
 from runner.stages.warm.context import Context
@@ -40,7 +41,7 @@ def warm_eagerly(context: Context, store: stores.Store | None) -> None:
                 stores.refuse_if_warming_is_defeated(store)
             if not check:
                 stores.ensure_store_writable(store)
-                held.enter_context(stores.only_writer(next(iter(store.folders.values())) / ".accel-runner.lock"))
+                held.enter_context(only_writer(next(iter(store.folders.values())) / LOCK))
         warmed = _fill_miopen(context, store) if store and on_rocm else _fill_unseen_store(context)
     if not on_rocm:
         for _, plan in context.work:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from runner import events
+from runner.caches.folders import write_stamp
 from runner.errors import Failed, Refused
 from runner.stages.warm.aot import build_packages
 from runner.stages.warm.compiling import missing_compiler
@@ -61,6 +62,8 @@ def run(job: WarmJob, run_dir: Path) -> WarmResult:
     except Failed as error:
         context.failures.append(str(error))
     result.add_up()
+    if result.cache_dir and result.shapes_warmed and not job.warm.check:
+        write_stamp(Path(result.cache_dir), device.fingerprint())
     if result.shapes_failed:
         share = f"{result.shapes_failed:,} of {result.shapes_planned:,} shapes failed"
         context.failures.insert(0, f"{share}, first {context.table.first_failure}")

@@ -1,11 +1,11 @@
 """A warm job's settings, and what can be said of it without torch."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from runner.caches.folders import default_cache_dir
 from runner.files import absolute
 from runner.stages.job import Job
 from runner.stages.warm.plan import Plan, make_plans
@@ -87,7 +87,3 @@ class WarmJob(Job):
         if self.warm.fresh:
             return run_dir / "fresh_cache"
         return absolute(self.warm.cache_dir) if self.warm.cache_dir else None
-
-
-def default_cache_dir() -> Path:
-    return absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "accel-runner" / "warm"

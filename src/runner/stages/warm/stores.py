@@ -1,22 +1,16 @@
 """The vendors' caches that an eager pass fills, and the checks that filling them can gain anything."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 
-from runner import events
 from runner.caches import miopen
+from runner.caches.folders import MIOPEN_RESULTS, VARIABLES, default_cache_dir
 from runner.errors import Refused
 from runner.files import absolute, ensure_writable
-from runner.stages.warm.settings import default_cache_dir
 from runner.workload.hardware import Device
-
-_VARIABLES = {"npu": "ACL_OP_COMPILER_CACHE_DIR", "xpu": "NEO_CACHE_DIR"}
 
 
 @dataclass(frozen=True)
@@ -38,9 +32,9 @@ def store_for(device: Device, chosen: Path | None) -> Store | None:
     if device.backend == "rocm":
         # MIOpen adds no version to a folder that it is given, and must not load another release's kernels.
         version = ".".join(map(str, miopen_target(device).version))
-        folders = {miopen.USER_DB_VARIABLE: root / "miopen/db", miopen.KERNELS_VARIABLE: root / "miopen" / version}
-    elif device.backend in _VARIABLES:
-        name = _VARIABLES[device.backend]
+        folders = {miopen.USER_DB_VARIABLE: root / MIOPEN_RESULTS, miopen.KERNELS_VARIABLE: root / "miopen" / version}
+    elif device.backend in VARIABLES:
+        name = VARIABLES[device.backend]
         if chosen is None and os.environ.get(name):
             root = absolute(os.environ[name])
             folders = {name: root}
@@ -87,17 +81,3 @@ def ensure_store_writable(store: Store) -> None:
         for database in (*folder.rglob("*.ukdb"), *folder.glob("*.ufdb.txt")):
             if not os.access(database, os.W_OK):
                 raise Refused(f"cannot write to {database}, which another user may own; warm.cache_dir chooses another")
-
-
-@contextmanager
-def only_writer(lock_file: Path) -> Iterator[None]:
-    lock = FileLock(lock_file)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        events.say(f"another run is writing to {lock_file.parent}; waiting for it")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

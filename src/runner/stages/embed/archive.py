@@ -1,0 +1,141 @@
+"""A bundle: a reproducible .tar.gz whose first member lists the others with their checksums."""
+
+import gzip
+import hashlib
+import io
+import json
+import re
+import tarfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner import typed
+from runner.errors import Refused
+from runner.files import hash_path, replacing
+from runner.stages.embed.result import Item
+from runner.units import count
+
+FORMAT = 1
+_MANIFEST = "bundle.json"
+_FILES = "cache/"
+_MOST_MANIFEST_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Member:
+    size_bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    fingerprint: dict[str, str]
+    # By their path in a cache folder.
+    files: dict[str, Member]
+
+    def items(self) -> list[Item]:
+        sizes: Counter[str] = Counter()
+        files: Counter[str] = Counter()
+        for name, member in self.files.items():
+            part = "/".join(name.split("/")[: 2 if name.startswith(("packages/", "miopen/")) else 1])
+            sizes[part] += member.size_bytes
+            files[part] += 1
+        return [Item(part, sizes[part], count(files[part], "file")) for part in sorted(files)]
+
+
+def write_bundle(folder: Path, fingerprint: dict[str, str], output: Path) -> Manifest:
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    manifest = Manifest(
+        FORMAT, fingerprint, {name: Member(path.stat().st_size, hash_path(path) or "") for name, path in paths.items()}
+    )
+    listing = json.dumps(manifest, default=vars, indent=1, sort_keys=True).encode()
+    # No time, owner or file name gets in, so the same cache gives the same bytes.
+    with (
+        replacing(output) as scratch,
+        scratch.open("wb") as file,
+        gzip.GzipFile("", "wb", 6, file, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w", format=tarfile.PAX_FORMAT) as archive,
+    ):
+        archive.addfile(_entry(_MANIFEST, len(listing), 0o644), io.BytesIO(listing))
+        for name, path in paths.items():
+            with path.open("rb") as content:
+                archive.addfile(_entry(_FILES + name, manifest.files[name].size_bytes, path.stat().st_mode), content)
+    return manifest
+
+
+def _entry(name: str, size: int, mode: int) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(name)
+    entry.size, entry.mode = size, _plain_mode(mode)
+    return entry
+
+
+def _plain_mode(mode: int) -> int:
+    return 0o755 if mode & 0o100 else 0o644
+
+
+def read_bundle(path: Path, into: Path | None = None) -> Manifest:
+    """Check every member against the manifest, and write them `into` an empty folder if one is given."""
+    with _members(path) as (archive, members):
+        manifest = _manifest(path, archive, next(members, None))
+        left = dict(manifest.files)
+        for member in members:
+            name = member.name.removeprefix(_FILES)
+            expected = left.pop(name, None)
+            if expected is None or not member.isreg() or member.size != expected.size_bytes:
+                raise Refused(f"{path}: '{member.name}' is not the plain file that the manifest lists")
+            if _read_member(archive, member, into and into / name) != expected.sha256:
+                raise Refused(f"{path}: '{name}' does not match its checksum")
+        if left:
+            raise Refused(f"{path} lacks '{next(iter(left))}', which its manifest lists")
+    return manifest
+
+
+@contextmanager
+def _members(path: Path) -> Iterator[tuple[tarfile.TarFile, Iterator[tarfile.TarInfo]]]:
+    try:
+        with gzip.open(path) as packed, tarfile.open(fileobj=packed, mode="r|") as archive:
+            yield archive, iter(archive)
+            # gzip's own checksum comes after the archive's end.
+            packed.read(2**20)
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, IsADirectoryError) as error:
+        raise Refused(f"{path} is not a whole bundle: {error}") from error
+
+
+def _manifest(path: Path, archive: tarfile.TarFile, first: tarfile.TarInfo | None) -> Manifest:
+    fits = first and first.name == _MANIFEST and first.isreg() and first.size <= _MOST_MANIFEST_BYTES
+    content = archive.extractfile(first) if first and fits else None
+    if content is None:
+        raise Refused(f"{path} is not a bundle: it does not begin with {_MANIFEST}")
+    try:
+        data = json.load(content)
+        if data["format"] > FORMAT:
+            raise Refused(f"{path} has format {data['format']}, which needs a newer accel-runner")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise Refused(f"{path}: its {_MANIFEST} is damaged") from error
+    manifest = typed.build(Manifest, data, f"{path}: {_MANIFEST}")
+    for name in manifest.files:
+        parts = name.split("/")
+        inside_a_file = any("/".join(parts[:depth]) in manifest.files for depth in range(1, len(parts)))
+        if inside_a_file or any(re.fullmatch(r"\.{0,2}|.*\0.*", part, re.DOTALL) for part in parts):
+            raise Refused(f"{path}: '{name}' is not a path inside a cache")
+    return manifest
+
+
+def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path | None) -> str:
+    digest = hashlib.sha256()
+    with ExitStack() as files:
+        content = archive.extractfile(member)
+        if target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            copy = files.enter_context(target.open("xb"))
+            target.chmod(_plain_mode(member.mode))
+        while content and (block := content.read(2**20)):
+            digest.update(block)
+            if target:
+                copy.write(block)
+    return digest.hexdigest()

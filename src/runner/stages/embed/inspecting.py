@@ -1,0 +1,84 @@
+"""`job=inspect_cache`: what a dump, header or bundle holds, and extracting it."""
+
+import struct
+from pathlib import Path
+
+from runner import events
+from runner.caches import megengine
+from runner.errors import Refused
+from runner.files import csv_text, ensure_writable, replacing, write_text
+from runner.stages.embed.archive import read_bundle
+from runner.stages.embed.declarations import content_of, find_declarations, mapped
+from runner.stages.embed.result import EmbedResult, Item
+from runner.stages.embed.settings import EmbedSettings
+
+
+def inspect(settings: EmbedSettings, output: Path | None) -> EmbedResult:
+    result = EmbedResult(str(output) if output else None, changed=output is not None)
+    if output:
+        ensure_writable(output, "what is extracted; embed.output chooses another")
+        if any(output.iterdir()):
+            raise Refused(f"embed.output: {output} is not empty; job=restore_cache merges a bundle into a cache")
+        events.produced(output)
+    files = settings.header_inputs()
+    for path in files:
+        folder = output and (output / path.name if len(files) > 1 else output)
+        if folder:
+            folder.mkdir(exist_ok=True)
+        with path.open("rb") as file:
+            opening = file.read(4096)
+        # A dump's first bytes are a small count, and no text holds a NUL.
+        look = _bundle if opening.startswith(b"\x1f\x8b\x08") else _dump if b"\0" in opening or not opening else _header
+        for item in look(path, folder, result):
+            result.items.append(
+                Item(f"{path.name}: {item.name}", item.size_bytes, item.detail) if len(files) > 1 else item
+            )
+    return result
+
+
+def _bundle(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
+    manifest = read_bundle(path)
+    result.fingerprint = manifest.fingerprint
+    return (read_bundle(path, folder) if folder else manifest).items()
+
+
+def _dump(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
+    categories, trailing = megengine.parse(path.read_bytes(), str(path))
+    result.notes += [f"{trailing:,} bytes follow the dump in {path.name}, which MegEngine ignores."] * bool(trailing)
+    if folder:
+        rows = [
+            [megengine.readable(name), key.hex(), value.hex(), _cost_us(name, value)]
+            for name, entries in categories
+            for key, value in entries
+        ]
+        write_text(folder / "entries.csv", csv_text([["category", "key_hex", "value_hex", "cost_us"], *rows]))
+    return [
+        Item(
+            megengine.readable(name), sum(len(key) + len(value) for key, value in entries), f"{len(entries):,} entries"
+        )
+        for name, entries in categories
+    ]
+
+
+def _cost_us(category: bytes, value: bytes) -> float | None:
+    is_cost = category.startswith(b"layout_transform_profile") and len(value) == 4
+    return struct.unpack("<f", value)[0] if is_cost else None
+
+
+def _header(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
+    items = []
+    with mapped(path) as text:
+        for declaration in find_declarations(text, path):
+            content = content_of(text, declaration, path)
+            try:
+                categories = megengine.parse(content, "its content")[0]
+                holds = f"a dump of {sum(len(entries) for _, entries in categories):,} entries"
+            except Refused:
+                holds = "not a whole dump"
+            items.append(Item(declaration.name, len(content), f"{declaration.kind}, {holds}"))
+            if folder:
+                with replacing(folder / f"{declaration.name}.cache") as scratch:
+                    scratch.write_bytes(content)
+    if not items:
+        raise Refused(f"{path} is no dump, no bundle, and no header with arrays")
+    return items

@@ -1,0 +1,21 @@
+"""The embed stage: one of its four tasks."""
+
+from pathlib import Path
+
+from runner.files import absolute
+from runner.stages.embed.bundling import bundle
+from runner.stages.embed.header import write_header
+from runner.stages.embed.inspecting import inspect
+from runner.stages.embed.restoring import restore
+from runner.stages.embed.result import EmbedResult
+from runner.stages.embed.settings import EmbedJob
+
+
+def run(job: EmbedJob, run_dir: Path) -> EmbedResult:
+    settings = job.embed
+    output = absolute(settings.output) if settings.output else None
+    if settings.task == "header":
+        return write_header(settings, output or run_dir / "cache_data.h")
+    if settings.task == "bundle":
+        return bundle(job, output or run_dir / "bundle.tar.gz")
+    return restore(job) if settings.task == "restore" else inspect(settings, output)

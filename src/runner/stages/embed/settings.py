@@ -1,0 +1,113 @@
+"""An embed job's settings, and what can be said of it without running it."""
+
+import glob
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from runner.caches.folders import default_cache_dir
+from runner.errors import Refused
+from runner.files import absolute
+from runner.stages.embed.names import array_names
+from runner.stages.embed.result import EmbedResult
+from runner.stages.job import Job
+from runner.units import count
+from runner.workload.device_settings import DeviceSettings
+
+_READ_BY = {
+    "header": ("format", "strip_platform", "append", "raw", "on_conflict", "check"),
+    "bundle": ("force", "device"),
+    "restore": ("force", "on_conflict", "device"),
+    "inspect": (),
+}
+
+
+@dataclass(frozen=True)
+class EmbedSettings:
+    task: Literal["header", "bundle", "restore", "inspect"] = "header"
+    # Files, folders or globs.
+    inputs: str | list[str] = field(default_factory=list)
+    # A header or bundle goes into the run's directory if this is not given, and a restore to warm's default folders.
+    output: str | None = None
+    format: Literal["string", "vector", "array", "incbin"] = "string"
+    # Take the device out of a dump's layout categories, so that any GPU finds them.
+    strip_platform: bool = True
+    # Keep what else the header holds.
+    append: bool = True
+    # Embed any file as it is.
+    raw: bool = False
+    # Which value wins where two devices disagree. In a restore the cache's own wins, unless this is `last`.
+    on_conflict: Literal["error", "first", "last"] = "error"
+    # Write nothing, and fail if the header is out of date.
+    check: bool = False
+    # Bundle or restore whatever the fingerprints say. A restore then looks for no device.
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        if self.output == "":
+            raise ValueError("output is empty; give a path, or null for the default")
+        if self.check and self.task == "header" and not self.output:
+            raise ValueError("check needs the header to check, as embed.output")
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.inputs] if isinstance(self.inputs, str) else self.inputs
+
+    def paths(self) -> list[Path]:
+        """A pattern that matches nothing stays as it is, to be reported as absent."""
+        found = []
+        for pattern in self.patterns:
+            path = absolute(pattern)
+            matches = [] if path.exists() else glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
+            found += sorted(map(absolute, matches)) or [path]
+        return list(dict.fromkeys(found))
+
+    def header_inputs(self) -> list[Path]:
+        """A folder stands for its dumps, or with `raw` for all its files but the output."""
+        files, output = [], absolute(self.output or "")
+        for path in self.paths():
+            inside = sorted(file for file in path.rglob("*" if self.raw else "*.cache") if file.is_file())
+            if path.is_dir() and not inside:
+                raise Refused(f"embed.inputs: {path} holds no {'file' if self.raw else '.cache file'}")
+            files += [file for file in inside if file != output] if path.is_dir() else [path]
+        if output in files:
+            raise Refused(f"embed.output would overwrite the input {output}")
+        return list(dict.fromkeys(files))
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedJob(Job):
+    result_type = EmbedResult
+
+    device: DeviceSettings = field(default_factory=DeviceSettings)
+    embed: EmbedSettings = field(default_factory=EmbedSettings)
+
+    def describe(self) -> list[str]:
+        settings = self.embed
+        if not settings.patterns or not all(settings.patterns):
+            raise Refused("embed.inputs is needed: files, folders or globs")
+        if settings.task in ("header", "bundle") and settings.output and absolute(settings.output).is_dir():
+            raise Refused(f"embed.output: {absolute(settings.output)} is a folder; name the {settings.task}'s file")
+        if settings.task == "header":
+            arrays = count(len(array_names(settings.header_inputs())), "array")
+            verb, where = "check" if settings.check else "write", settings.output or "the run's directory"
+            return [f"{verb} {arrays} as {settings.format} in {where}"]
+        return [f"{settings.task} {path}" for path in settings.paths()]
+
+    def input_files(self) -> dict[str, Path]:
+        paths = self.embed.paths()
+        return {f"embed.inputs.{index}" if len(paths) > 1 else "embed.inputs": path for index, path in enumerate(paths)}
+
+    def may_write(self, path: Path) -> bool:
+        default = default_cache_dir() if self.embed.task == "restore" else None
+        output = absolute(self.embed.output) if self.embed.output else default
+        return output is not None and path.is_relative_to(output)
+
+    def why_unread(self, key: str) -> str | None:
+        name = key.removeprefix("embed.").partition(".")[0]
+        if name not in _READ_BY[self.embed.task] and any(name in names for names in _READ_BY.values()):
+            return f"the task '{self.embed.task}' does not read it"
+        return "raw files are not parsed" if self.embed.raw and name in ("strip_platform", "on_conflict") else None
+
+    def environment(self) -> dict[str, str | None]:
+        return self.device.env
