@@ -21,6 +21,8 @@ ROOT = Path(__file__).parents[1]
 PROGRAMS = Path(__file__).parent / "programs"
 STAND_INS = Path(__file__).parent / "stand_ins"
 
+ROCM = ["device=rocm", f"device.env.PYTHONPATH={STAND_INS / 'rocm'}:{PROGRAMS}"]
+
 
 @dataclass
 class Finished:

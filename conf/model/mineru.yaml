@@ -5,6 +5,7 @@ full_grid: mineru_full
 networks:
   detector:
     build: {_target_: runner.workload.mineru.detector}
+    classes: [BaseModel, PPOCRV6SmallDetForObjectDetection]
     inputs:
       - shape: [batch, 3, height, width]
     multiple_of: {height: 32, width: 32}
@@ -14,6 +15,7 @@ networks:
       width: {min: 32, max: 960, step: 32}
   recognizer:
     build: {_target_: runner.workload.mineru.recognizer}
+    classes: [BaseModel, PPOCRV6SmallRecForTextRecognition]
     inputs:
       - shape: [lines, 3, 48, line_width]
     receives:

@@ -5,10 +5,12 @@ from typing import Any
 
 from runner.errors import CacheMismatch
 
-__all__ = ["CacheMismatch", "load"]
+__all__ = ["CacheMismatch", "load", "warm_up"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "load":
         return import_module("runner.caches.loading").load
+    if name == "warm_up":
+        return import_module("runner.warming_up").warm_up
     raise AttributeError(f"module 'runner' has no attribute {name!r}")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import re
+import shlex
 import types
 import typing
 from collections.abc import Mapping
@@ -158,6 +159,13 @@ def require_at_least(owner: object, lowest: int, *names: str) -> None:
         value = getattr(owner, name)
         if value is not None and value < lowest:
             raise ValueError(f"{name} must be at least {lowest}, not {value}")
+
+
+def require_splittable(args: str) -> None:
+    try:
+        shlex.split(args)
+    except ValueError as error:
+        raise ValueError(f"args cannot be split: {error}") from error
 
 
 def escape_interpolation(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -24,6 +24,8 @@ class TensorSpec:
 class Inputs:
     tensors: list[TensorSpec]
     channels_last: bool = False
+    # Whether the sizes inside the network are formulas of the axes.
+    has_formulas: ClassVar[bool] = True
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -52,6 +54,9 @@ class Inputs:
                 # A row that is masked whole has no defined attention.
                 (tensor[..., :1] if tensor.dim() else tensor).fill_(1)
         return [tensor.to(device) for tensor in tensors]
+
+    def is_channels_last(self, tensors: Sequence[Any]) -> bool:
+        return self.channels_last
 
     def call(self, function: Any, tensors: Sequence[torch.Tensor]) -> Any:
         given = list(zip(self.tensors, tensors, strict=True))

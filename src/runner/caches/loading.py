@@ -3,8 +3,7 @@
 import inspect
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -177,28 +176,13 @@ class PackagedModule(nn.Module):
         """Returns eager's output, which later outputs take their structure from."""
         device = self._kernels.device
         inputs = self._manifest.inputs
-        with torch.no_grad(), torch.autocast(device.type, enabled=False), _evaluating(self._parts):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), weights.evaluating(self.module):
             expected = inputs.call(self.module, inputs.random(self._manifest.probe, device, seed=0))
             actual = self._kernels(inputs.random(self._manifest.probe, device, seed=0))
         problem = parity.compare(outputs.flatten(expected), actual, weights.float_types(self.module)).problem
         if problem:
             raise CacheMismatch(f"the comparison with eager failed: {problem}")
         return expected
-
-
-@contextmanager
-def _evaluating(parts: list[nn.Module]) -> Iterator[None]:
-    before = {part: part.training for part in parts}
-    _set_training(dict.fromkeys(parts, False))
-    try:
-        yield
-    finally:
-        _set_training(before)
-
-
-def _set_training(modes: Mapping[nn.Module, bool]) -> None:
-    for part, training in modes.items():
-        part.training = training
 
 
 def _device_of(module: nn.Module, manifest: Manifest) -> torch.device:

@@ -10,7 +10,7 @@ from pathlib import Path
 from runner.errors import Refused
 from runner.files import replacing
 
-_LINE_DATABASES = ("fdb.txt", ".udb.txt")
+_LINE_DATABASES = ("fdb.txt", ".udb.txt", ".warmed.txt")
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _BUSY_S = 60
 

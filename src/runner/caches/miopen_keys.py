@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 DEFAULT_LAYOUTS = {2: "NCHW", 3: "NCDHW"}
+CHANNELS_LAST_LAYOUTS = {2: "NHWC-NHWC-NHWC", 3: "NDHWC-NDHWC-NDHWC"}
+TORCH_TYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
 
 
 def _pattern(dimensions: int) -> re.Pattern[str]:
@@ -49,6 +51,11 @@ class ConvProblem(NamedTuple):
         layout, dtype, direction, groups, suffix = match.groups()[10:]
         geometry = (channels, size, kernel, out_channels, out_size, batch, padding, stride, dilation, bias)
         return cls(*geometry, layout, dtype, direction, int(groups or 1), suffix)
+
+    def input_and_output(self) -> list[tuple[int, tuple[int, ...]]]:
+        """The channels and size of the forward convolution's own input and output, whatever the direction."""
+        ends = [(self.in_channels, self.in_size), (self.out_channels, self.out_size)]
+        return ends if self.direction == "F" else ends[::-1]
 
     def key(self) -> str:
         fields = [self.in_channels, *self.in_size, _crossed(self.kernel), self.out_channels, *self.out_size, self.batch]

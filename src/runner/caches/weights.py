@@ -72,3 +72,16 @@ def calibrating_norms(module: nn.Module) -> Iterator[None]:
     finally:
         for hook in hooks:
             hook.remove()
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Each part gets its own mode back, which `train()` would not do."""
+    before = {part: part.training for part in module.modules()}
+    for part in before:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part, training in before.items():
+            part.training = training

@@ -12,7 +12,7 @@ from runner.config import interpolation, trees, yaml_files
 from runner.config.catalog import Catalog
 from runner.config.groups import compose_groups
 from runner.config.job_files import FORMAT, expand_job
-from runner.config.overrides import Override, text_of
+from runner.config.overrides import SCRIPT_ARGS, Override, text_of
 from runner.errors import Refused, suggest
 from runner.redaction import variable_for_secret
 from runner.stages import JOB_TYPES
@@ -98,7 +98,10 @@ def draft_job(overrides: list[Override], catalog: Catalog, fallback_name: str = 
     shipped_job = chosen.pop("job", None)
     name = files[0].stem if files else shipped_job.value if shipped_job else fallback_name
     tree.setdefault("name", typed.escape_interpolation(name))
-    for edit in edits:
+    for place, edit in enumerate(edits):
+        if edit.key == SCRIPT_ARGS:
+            section = "warm" if tree.get("stage") == "warm" else "profile"
+            edit = edits[place] = dataclasses.replace(edit, key=f"{section}.args")
         if not edit.removes:
             trees.assign(tree, edit.key, edit.value)
         elif not trees.remove(tree, edit.key) and not trees.remove(_defaults(_job_type(tree)), edit.key):

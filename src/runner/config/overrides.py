@@ -17,6 +17,8 @@ from runner.typed import Spelt, read_scalar
 SHELL, STEP, FILE = 2, 1, 0
 
 MOST_POINTS = 10_000
+# The key of what follows `--`, until the stage is known whose `args` it is.
+SCRIPT_ARGS = "--"
 _FORM = re.compile(r"(\+{0,2}|~)([\w./@-]+)(?:=(.*))?", re.DOTALL)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)")
 _SIMPLE = re.compile(r"[\w./-]+")

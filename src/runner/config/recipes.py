@@ -13,7 +13,7 @@ from runner.config import references, trees
 from runner.config.catalog import Catalog
 from runner.config.job_files import as_overrides, read_config_file
 from runner.config.jobs import Composed, Draft, draft_job, is_launch_setting, stored_form, stored_text
-from runner.config.overrides import SHELL, STEP, Override, text_of
+from runner.config.overrides import SCRIPT_ARGS, SHELL, STEP, Override, text_of
 from runner.errors import Refused, suggest
 from runner.stages.job import Job
 
@@ -76,7 +76,11 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog) -> Recip
         with about_step(step_name):
             given[step_name] = _step_overrides(bodies[step_name], shared, own, given)
             steps.append(_check_step(step_name, draft_job(given[step_name], catalog, step_name), steps, path))
-    return Recipe(name, path, steps, _unread(steps, {one.key for one in shared}), launch)
+    return Recipe(name, path, steps, _unread(steps, {key for one in shared for key in _keys(one)}), launch)
+
+
+def _keys(override: Override) -> list[str]:
+    return ["warm.args", "profile.args"] if override.key == SCRIPT_ARGS else [override.key]
 
 
 def _step_overrides(

@@ -9,7 +9,7 @@ from runner.config.arguments import Arguments
 from runner.config.catalog import Catalog
 from runner.config.jobs import Composed, warnings_for
 from runner.config.launch import Switches, read_launch
-from runner.config.overrides import Override, parse_override, text_of
+from runner.config.overrides import SCRIPT_ARGS, Override, parse_override, text_of
 from runner.config.work import Sweep, Work, compose_work, name_of, stored_work
 from runner.errors import Refused
 from runner.files import absolute
@@ -73,4 +73,4 @@ def _sweeper_params(overrides: list[Override]) -> list[Override]:
 def _script_args(arguments: Arguments) -> list[Override]:
     if not arguments.script_args:
         return []
-    return [Override("profile.args", escape_interpolation(shlex.join(arguments.script_args)))]
+    return [Override(SCRIPT_ARGS, escape_interpolation(shlex.join(arguments.script_args)))]

@@ -9,6 +9,8 @@ from runner.report.blocks import Block, Code, Paragraph, Table
 from runner.report.commands import export_lines, replay_command
 from runner.report.run_files import RunFiles
 from runner.report.warm_plots import plots
+from runner.report.warm_usage import recorded, usage
+from runner.stages.warm.settings import CompileSettings
 from runner.units import duration, percent
 
 __all__ = ["headline", "plots", "summarise", "sweep_notes"]
@@ -19,20 +21,27 @@ _CLEARLY_FASTER = 1.1
 
 def summarise(run: RunFiles) -> Iterator[Block]:
     result = run.result
-    yield _networks_table(result)
+    if result["mode"] == "record":
+        yield from recorded(run)
+        return
+    if result["networks"]:
+        yield _networks_table(result)
     if result["conv_problems"]:
         cached = result["conv_problems_cached"]
         held = "" if cached is None else f", and MIOpen's find-db holds {cached:,} of them"
         yield Paragraph(f"The plan has {result['conv_problems']:,} convolution problems{held}.")
     yield from map(Paragraph, result["notes"])
     if result["first_call_s"] is not None:
-        yield from _package_gain(run) if result["mode"] == "aot" else _eager_gain(run)
+        yield from {"aot": _package_gain, "compile": _compile_gain, "eager": _eager_gain}[result["mode"]](run)
+    yield from usage(run)
     yield from _coverage(run)
 
 
 def headline(result: dict[str, Any]) -> dict[str, Any]:
     """The main results by their path in result.json."""
-    figures = {name: result[name] for name in ("shapes_warmed", "shapes_cached")}
+    if result["mode"] == "record":
+        return {"calls_recorded": result["calls_recorded"]}
+    figures = {name: result[name] for name in ("shapes_warmed", "shapes_cached", "calls_covered_pct")}
     figures.update({f"coverage_pct.{name}": share for name, share in result["coverage_pct"].items()})
     return {**figures, "first_call_s": result["first_call_s"]}
 
@@ -46,7 +55,7 @@ def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
         yield "Cached shapes were there before the point ran, and cost less. warm.fresh=true starts each point empty."
     if not all(network["receives"] for point in points for network in point.config["model"]["networks"].values()):
         yield "Where a network does not say what it `receives`, coverage is of the point's own plan: compare shapes."
-    if not any(result["persistent"] or result["mode"] == "coverage" for result in results):
+    if not any(result["persistent"] or result["mode"] in ("coverage", "record") for result in results):
         yield "No point left anything that a fresh process was seen to gain from."
 
 
@@ -126,6 +135,20 @@ def _eager_gain(run: RunFiles) -> Iterator[Block]:
         yield Code(" ".join(f"-v {shlex.quote(_mount(folder, result))}" for folder in result["cache_folders"]))
 
 
+def _compile_gain(run: RunFiles) -> Iterator[Block]:
+    result, settings = run.result, CompileSettings(**run.config["warm"]["compile"])
+    first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
+    graphs = ", ".join(f"{name} {one['graphs']}" for name, one in result["networks"].items() if one["graphs"])
+    yield Paragraph(f"Graphs in one process, against Dynamo's limit of {settings.recompile_limit}: {graphs}.")
+    if not result["persistent"]:
+        yield Paragraph(f"No gain was seen: a first result took {first} in a fresh process, and {cold} before.")
+        return
+    yield Paragraph(f"Gained: a fresh process has its first result in {first}, where it took {cold}. Start it with:")
+    yield export_lines(result["cache_variables"])
+    yield Paragraph(f"It must use as many threads, and call this in eval mode under torch.{settings.grad_mode}():")
+    yield Code(f"torch.compile({', '.join(['module', *(f'{k}={v!r}' for k, v in settings.arguments().items())])})")
+
+
 def _mount(folder: str, result: dict[str, Any]) -> str:
     """MIOpen's own folders are under the home folder, which in a container is root's."""
     if folder in result["cache_variables"].values():
@@ -135,12 +158,15 @@ def _mount(folder: str, result: dict[str, Any]) -> str:
 
 def _coverage(run: RunFiles) -> Iterator[Block]:
     result, model = run.result, run.config["model"]
-    described = {name: one for name, one in result["networks"].items() if model["networks"][name]["receives"]}
+    described = {
+        name: one for name, one in result["networks"].items() if model["networks"].get(name, {}).get("receives")
+    }
     if not described:
         return
     shares = (f"{name} {one['shapes_covered']:,} of {one['shapes_possible']:,}" for name, one in described.items())
     text = f"Coverage of the shapes that {model['application'] or 'the application'} can send: {', '.join(shares)}."
     worth_closing = model["full_grid"] and (result["persistent"] or result["mode"] == "coverage")
+    worth_closing = worth_closing and not run.config["shape_grid"]["file"] and run.config["warm"]["shards"] == 1
     gap = worth_closing and any(one["shapes_covered"] < one["shapes_possible"] for one in described.values())
     yield Paragraph(text + (" To close the gap:" if gap else ""))
     if gap:

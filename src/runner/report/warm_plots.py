@@ -28,11 +28,18 @@ def plots(run: RunFiles) -> Iterator[Plot]:
                 "shapes in the find-db" if run.result["mode"] == "coverage" else "first call by shape"
             )
             yield Plot(title, functools.partial(_draw_map, own, axes), 4.4 if axes[0] == "height" else 2.8)
+    for name, network in run.result["networks"].items():
+        for axis, buckets in network["buckets"].items():
+            yield Plot(
+                f"{name}: padding along {axis} against the number of buckets",
+                functools.partial(_draw_waste, buckets),
+                2.6,
+            )
     timed = {name: one for name, one in run.result["networks"].items() if one["first_call_s"] and one["cold_call_s"]}
     if timed and run.result["cache_folders"]:
         draw = functools.partial(_draw_cold_and_warm, timed, run.result["mode"])
         yield Plot("A first call, cold against warm", draw, 1.1 + 0.7 * len(timed))
-    elif ran := [row for row in rows if row["repeat_call_s"]]:
+    elif ran := [row for row in rows if row.get("repeat_call_s")]:
         yield Plot(
             "Each shape's first call against its second, in the same process", functools.partial(_draw_repeats, ran)
         )
@@ -97,4 +104,13 @@ def _draw_repeats(rows: list[dict[str, str]], canvas: Any) -> None:
     axes.scatter(repeat, first, s=12, rasterized=len(rows) > 500, label="a shape")
     axes.axline((0, 0), slope=1, color="grey", linewidth=1, label="equal")
     axes.set(xlabel="second call (ms)", ylabel="first call (ms)")
+    axes.legend(frameon=False)
+
+
+def _draw_waste(buckets: dict[str, Any], canvas: Any) -> None:
+    axes, waste = canvas.add_subplot(), buckets["waste_pct_by_count"]
+    axes.plot(range(1, len(waste) + 1), waste, ".-")
+    axes.plot(len(buckets["sizes"]), buckets["waste_pct"], "o", color="crimson", label="chosen")
+    axes.locator_params(axis="x", integer=True)
+    axes.set(xlabel="buckets", ylabel="padding (%)", ylim=(0, None))
     axes.legend(frameon=False)

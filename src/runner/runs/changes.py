@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.errors import Refused
 from runner.interpreter import python_command
-from runner.records import CONFIG_FILE, RECORD_FILE, Record, read_record
+from runner.records import CONFIG_FILE, RECORD_FILE, Record, read_record, read_result
 from runner.runs import provenance
 
 
@@ -65,6 +65,8 @@ def why_not_reusable(
     then = record.provenance
     if record.status != "ok":
         return f"it {'was interrupted' if record.status == 'interrupted' else record.status}"
+    if (read_result(directory) or {}).get("budget_used_up"):
+        return "its budget ended before its work did"
     if then.get("config_sha256") != now["config_sha256"]:
         return "its config has changed"
     found = changed_inputs(then.get("inputs", {})) + differences("", then.get("versions"), now["versions"])

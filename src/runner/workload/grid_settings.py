@@ -1,11 +1,13 @@
 """The `shape_grid` group: the sizes that each named axis takes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from runner.typed import require_at_least
 
 LARGEST_SIZE = 2**31 - 1
+_RANGE_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -13,17 +15,25 @@ class Span:
     min: int
     max: int
     step: int = 1
+    # The size that matters most. With it, a long range is sampled instead of walked.
+    opt: int | None = None
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "min", "step")
         if self.max < self.min:
             raise ValueError(f"max ({self.max}) is below min ({self.min}), so the grid is empty")
+        if self.opt is not None and not self.min <= self.opt <= self.max:
+            raise ValueError(f"opt ({self.opt}) must lie between min ({self.min}) and max ({self.max})")
 
 
 Axis = int | list[int] | Span
 
 
-def sizes(axis: Axis) -> Sequence[int]:
+def sizes(axis: Axis, multiple: int = 1) -> Sequence[int]:
+    """A range with an `opt` is sampled at sizes that are a `multiple`."""
+    if isinstance(axis, Span) and axis.opt:
+        whole = range(axis.min + -axis.min % multiple, axis.max + 1, math.lcm(axis.step, multiple))
+        return sorted({axis.min, axis.opt, axis.max, *whole[:: -(-len(whole) // _RANGE_SAMPLES) or 1]})
     if isinstance(axis, Span):
         return range(axis.min, axis.max + 1, axis.step)
     return [axis] if isinstance(axis, int) else sorted(set(axis))
@@ -52,6 +62,8 @@ class GridSettings:
     batch: Axis = field(default_factory=lambda: [1])
     # More axes by name. `height`, `width` or `batch` here replaces the built-in one.
     axes: dict[str, Axis] = field(default_factory=dict)
+    # Shapes to warm instead of the grid: a shape file, a MIOpen command log or a find-db.
+    file: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "min_side", "step")

@@ -13,7 +13,17 @@ FloatType = Literal["float32", "float16", "bfloat16", "float64"]
 InputType = Literal["float32", "float16", "bfloat16", "float64", "int64", "int32", "uint8", "bool"]
 
 # Names that shapes.csv and shape files use for columns of their own.
-_RESERVED_AXES = {"network", "count", "outcome", "error", "first_call_s", "repeat_call_s", "eager_call_s", "difference"}
+_RESERVED_AXES = {
+    "network",
+    "count",
+    "problem",
+    "outcome",
+    "error",
+    "first_call_s",
+    "repeat_call_s",
+    "eager_call_s",
+    "difference",
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,8 @@ class NetworkSettings:
     multiple_of: dict[str, int] = field(default_factory=dict)
     # Every size that the application can send along each axis. Coverage is the share of these; else of the plan.
     receives: dict[str, Axis] = field(default_factory=dict)
+    # The names of its class in a recorded program, where `_target_` is not that class.
+    classes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not isinstance(self.build.get("_target_"), str):
@@ -60,6 +72,10 @@ class NetworkSettings:
                 check_axis(f"{setting}.{name}", axis)
 
     @property
+    def class_names(self) -> set[str]:
+        return {*self.classes, self.build["_target_"].rpartition(".")[2]}
+
+    @property
     def axes(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(size for spec in self.inputs for size in spec.shape if isinstance(size, str)))
 
@@ -71,6 +87,8 @@ class ModelSettings:
     id: str | None = None
     # The hub's branch, tag or commit.
     revision: str | None = None
+    # The transformers class to warm, such as AutoModel; else the one that the config names.
+    auto_class: str | None = None
     # A transformer in the words of a config.json. With `id`, these replace the file's values.
     config: dict[str, Any] = field(default_factory=dict)
     # The program that builds these networks for itself, and so cannot be handed a package.

@@ -32,6 +32,11 @@ class LanguageModel(nn.Module):
         return self.model(input_ids=tokens, labels=tokens).loss
 
 
+def is_causal(config: dict[str, Any]) -> bool:
+    """A config that names no class is taken for a language model's."""
+    return all(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
+
+
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """The stack of layers that holds the most weights."""
     stacks = [part for part in model.modules() if isinstance(part, nn.ModuleList | nn.Sequential)]

@@ -7,7 +7,7 @@ import tarfile
 from contextlib import closing
 
 import pytest
-from support import PROGRAMS, STAND_INS, job, network
+from support import ROCM, job, network
 
 from runner.caches import folders, merging
 from runner.errors import Refused
@@ -165,11 +165,7 @@ def test_a_mismatch_is_named_and_an_image_build_restores_to_miopens_own_folders_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "device",
-    [["device=cpu"], ["device=rocm", f"device.env.PYTHONPATH={STAND_INS / 'rocm'}:{PROGRAMS}"]],
-    ids=["package", "miopen"],
-)
+@pytest.mark.parametrize("device", [["device=cpu"], ROCM], ids=["package", "miopen"])
 def test_shipping(shell, device):
     small = [f"steps.warm.{word}" for word in ("model=null", *network("Small")[1:])]
     done = shell.run("recipe=ship_mineru", *device, *small)

@@ -1,9 +1,7 @@
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import PROGRAMS, STAND_INS, network
-
-ROCM = ["device=rocm", f"device.env.PYTHONPATH={STAND_INS / 'rocm'}:{PROGRAMS}"]
+from support import ROCM, network
 
 
 def test_failed_shapes_are_recorded_and_the_rest_go_on(shell):
@@ -50,12 +48,16 @@ def test_a_users_module_with_weights_and_several_inputs_and_no_compiler(shell):
     assert "no C++ compiler" in done.out
 
 
+@pytest.mark.slow
 def test_rocm_fills_miopens_own_folders_and_skips_what_they_hold(shell):
     first = shell.run(*network("Small"), *ROCM)
     result = first.result
     assert (result["mode"], result["persistent"]) == ("eager", True)
     assert result["conv_problems"] == result["conv_problems_cached"] == 8
     assert ".config/miopen:/root/.config/miopen" in first.out and ".cache/miopen:/root/.cache/miopen" in first.out
+
+    times = {way["setting"]: way["first_call_s"] for way in result["alternatives"]}
+    assert len(times) == 3 and max(times, key=times.get) == "as it is" and "served best by" in first.out
 
     wider = shell.run(*network("Small"), *ROCM, "shape_grid.max_side=24")
     assert sorted(row["outcome"] for row in wider.table("shapes.csv")) == ["cached"] * 4 + ["ok"] * 5
@@ -64,6 +66,7 @@ def test_rocm_fills_miopens_own_folders_and_skips_what_they_hold(shell):
     assert (counted["conv_problems"], counted["conv_problems_cached"]) == (32, 18)
 
 
+@pytest.mark.slow
 def test_rocm_fails_when_nothing_reaches_the_find_db(shell):
     done = shell.run(*network("Small"), *ROCM, "device.env.STAND_IN_FORGETS=1", "warm.cache_dir=cache", code=1)
     assert "8 of the 8 problems that ran are not in" in done.err

@@ -1,5 +1,6 @@
 """`job=profile_model`: training the `model` group's model on synthetic batches. Runs in each rank."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,7 +13,7 @@ from torch.utils import _pytree as pytree
 from runner import events, typed
 from runner.errors import Refused
 from runner.stages.profile.job import ProfileJob
-from runner.workload import training
+from runner.workload import hub_networks, training
 from runner.workload.grid_settings import sizes
 from runner.workload.model_settings import NetworkSettings
 from runner.workload.networks import Network, build_network
@@ -51,6 +52,11 @@ def _peak_bytes(watcher: Any) -> int:
 def _prepare(job: ProfileJob, accelerator: Accelerator, backend: str) -> Callable[[], None]:
     settings, device = job.profile, accelerator.device
     torch.manual_seed(job.seed)
+    if not job.model.networks and not training.is_causal(read_config(job.model)):
+        described, grid = hub_networks.described(job.model, job.shape_grid)
+        job = dataclasses.replace(
+            job, model=described, shape_grid=dataclasses.replace(grid, axes={**grid.axes, "sequence": settings.seq_len})
+        )
     if job.model.networks:
         networks = [
             # Weights stay in float32, as in any mixed-precision training.

@@ -1,10 +1,9 @@
 """The `profile` section."""
 
-import shlex
 from dataclasses import dataclass, field
 from typing import Literal
 
-from runner.typed import require_at_least
+from runner.typed import require_at_least, require_splittable
 
 
 @dataclass(frozen=True)
@@ -83,10 +82,7 @@ class ProfileSettings:
             raise ValueError(f"port must be at most 65535, not {self.port}")
         if self.max_regression_pct is not None and not self.baseline:
             raise ValueError("max_regression_pct needs a profile.baseline")
-        try:
-            shlex.split(self.args)
-        except ValueError as error:
-            raise ValueError(f"args cannot be split: {error}") from error
+        require_splittable(self.args)
 
     @property
     def world_size(self) -> int:

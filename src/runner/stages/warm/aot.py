@@ -16,7 +16,7 @@ from runner.errors import CacheMismatch, Failed, one_line
 from runner.files import ensure_writable
 from runner.stages.warm.compiling import Export
 from runner.stages.warm.context import Context
-from runner.stages.warm.first_call import is_gain, time_first_calls
+from runner.stages.warm.fresh_process import call_in_fresh_process, is_gain
 from runner.stages.warm.package_check import Checked, check_package
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.problems import list_all
@@ -42,21 +42,22 @@ def build_packages(context: Context) -> None:
     probes = {}
     for network, plan in context.work:
         try:
-            probes[network.name] = _provide_package(context, network, plan, cache_dir / packages.FOLDER)
+            if probe := _provide_package(context, network, plan, cache_dir / packages.FOLDER):
+                probes[network.name] = probe
         except Exception as error:  # noqa: BLE001 - recorded as the failure of this network, and the next goes on
             _log.exception("no package for %s", network.name)
             cause = str(error) if isinstance(error, Failed | CacheMismatch) else f"the build failed: {one_line(error)}"
             context.table.add(plan, list(plan), "failed", cause)
             result.networks[network.name].shapes_failed = len(plan)
     if probes:
-        for name, seconds in time_first_calls(context, probes, packages=cache_dir).items():
-            result.networks[name].first_call_s = seconds
+        for name, calls in call_in_fresh_process(context, probes, "package").items():
+            result.networks[name].first_call_s = calls.seconds[0]
         timed = [result.networks[name] for name in probes]
         result.persistent = all(is_gain(one.cold_call_s or 0.0, one.first_call_s or 0.0) for one in timed)
 
 
-def _provide_package(context: Context, network: Network, plan: Plan, root: Path) -> Shape:
-    """Find or build the package and check it. Returns a shape that it serves."""
+def _provide_package(context: Context, network: Network, plan: Plan, root: Path) -> list[Shape]:
+    """Find or build the package and check it. Returns a shape that it serves, unless the budget left no time."""
     task = events.Task(f"{network.name}: exporting", 1)
     export = Export(network, plan)
     task.advance()
@@ -69,6 +70,8 @@ def _provide_package(context: Context, network: Network, plan: Plan, root: Path)
             events.say(f"{network.name}: the cache has its package, so nothing is built")
         elif only_check:
             raise Failed(f"{root.parent} has no package for this network, range and machine")
+        elif not context.budget.allows(_expected_build_s(network)):
+            return []
         else:
             manifest = _build(export, network, folder)
         try:
@@ -81,7 +84,7 @@ def _provide_package(context: Context, network: Network, plan: Plan, root: Path)
             manifest.warmed_at = time.time()
             manifest.write(folder)
     events.produced(*folder.iterdir())
-    return _record(context, plan, manifest, checked, cached)
+    return [_record(context, plan, manifest, checked, cached)]
 
 
 def _existing(context: Context, folder: Path) -> Manifest | None:

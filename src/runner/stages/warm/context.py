@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.stages.warm.budget import Budget
 from runner.stages.warm.plan import Plan
 from runner.stages.warm.result import WarmResult
 from runner.stages.warm.settings import WarmJob
@@ -19,5 +20,6 @@ class Context:
     work: list[tuple[Network, Plan]]
     table: ShapeTable
     result: WarmResult
+    budget: Budget
     # Failed checks other than failed shapes.
     failures: list[str]

@@ -1,5 +1,6 @@
 """Seeing which convolution problems a forward pass hands to MIOpen."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +8,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from runner.caches.miopen_keys import DEFAULT_LAYOUTS, ConvProblem
+from runner.caches.miopen_keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
 
-_TYPE_NAMES = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
-_CHANNELS_LAST_LAYOUTS = {2: "NHWC-NHWC-NHWC", 3: "NDHWC-NDHWC-NDHWC"}
+_TYPE_NAMES = {getattr(torch, name): key for key, name in TORCH_TYPES.items()}
 _CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten._convolution.default)
 NHWC_VARIABLE = "PYTORCH_MIOPEN_SUGGEST_NHWC"
 
@@ -23,16 +23,21 @@ class ConvRecorder(TorchDispatchMode):
         self.problems: list[ConvProblem] = []
         # Without this variable torch turns channels-last tensors back before it calls MIOpen.
         suggested = channels_last and os.environ.get(NHWC_VARIABLE) == "1"
-        self._layouts = _CHANNELS_LAST_LAYOUTS if suggested else DEFAULT_LAYOUTS
+        self._layouts = CHANNELS_LAST_LAYOUTS if suggested else DEFAULT_LAYOUTS
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if func in _CONVOLUTIONS:
-            self._record(args, output)
+            # A transposed convolution is the backward pass of a plain one.
+            self._record(args, output, "B" if args[6] else "F")
+        elif func is torch.ops.aten.convolution_backward.default:
+            gradient, source, *rest = args
+            for direction in itertools.compress("BW", args[-1]):
+                self._record([gradient, *rest], source, direction)
         return output
 
-    def _record(self, args: Sequence[Any], output: torch.Tensor) -> None:
-        source, weight, _, stride, padding, dilation, transposed, _, groups = args[:9]
+    def _record(self, args: Sequence[Any], output: torch.Tensor, direction: str) -> None:
+        source, weight, _, stride, padding, dilation, _, _, groups = args[:9]
         # torch keeps other types, and dilated grouped convolutions, for its own kernels.
         if source.dtype not in _TYPE_NAMES or (groups > 1 and any(step != 1 for step in dilation)):
             return
@@ -56,8 +61,7 @@ class ConvRecorder(TorchDispatchMode):
             bias=0,
             layout=self._layouts[max(dimensions, 2)],
             dtype=_TYPE_NAMES[source.dtype],
-            # A transposed convolution is the backward pass of a plain one.
-            direction="B" if transposed else "F",
+            direction=direction,
             groups=groups,
         )
         self.problems.append(problem)

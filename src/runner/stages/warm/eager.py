@@ -1,10 +1,12 @@
 """`warm.mode=eager`: run every shape, so that the vendor's library searches and compiles now."""
 
+import functools
 import logging
 import math
 import os
 import statistics
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from runner.caches.folders import LOCK, only_writer
 from runner.errors import Refused, one_line
 from runner.stages.warm import find_db, stores
 from runner.stages.warm.context import Context
-from runner.stages.warm.first_call import is_gain, time_first_calls
+from runner.stages.warm.fresh_process import call_in_fresh_process, is_gain
+from runner.stages.warm.ledger import Ledger
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.problems import list_all
 from runner.stages.warm.timing import timed
@@ -42,16 +45,31 @@ def warm_eagerly(context: Context, store: stores.Store | None) -> None:
             if not check:
                 stores.ensure_store_writable(store)
                 held.enter_context(only_writer(next(iter(store.folders.values())) / LOCK))
-        warmed = _fill_miopen(context, store) if store and on_rocm else _fill_unseen_store(context)
+        warmed = _fill_miopen(context, store) if store and on_rocm else _fill_unseen_store(context, store)
     if not on_rocm:
         for _, plan in context.work:
             result.networks[plan.network].shapes_covered = len(warmed[plan.network] & set(plan.possible_shapes()))
     _check_in_fresh_process(context, store, warmed)
 
 
-def _fill_unseen_store(context: Context) -> dict[str, set[Shape]]:
+def _fill_unseen_store(context: Context, store: stores.Store | None) -> dict[str, set[Shape]]:
     list_all(context, beyond_plan=False)
-    return _run_shapes(context, {plan.network: list(plan) for _, plan in context.work})
+    ledgers = {network.name: Ledger(context, network, *store.folders.values()) for network, _ in context.work if store}
+    earlier = {name: ledger.read() for name, ledger in ledgers.items()}
+    todo = {
+        plan.network: _skip(context, plan, earlier.get(plan.network, set()).__contains__) for _, plan in context.work
+    }
+    ran = _run_shapes(context, todo, ledgers)
+    return {name: ran[name] | earlier.get(name, set()) for name in ran}
+
+
+def _skip(context: Context, plan: Plan, is_cached: Callable[[Shape], bool]) -> list[Shape]:
+    """Records the shapes that are cached, and returns the others."""
+    cached = dict.fromkeys(filter(is_cached, plan))
+    context.table.add(plan, list(cached), "cached")
+    counts = context.result.networks[plan.network]
+    counts.shapes_warmed = counts.shapes_cached = len(cached)
+    return [shape for shape in plan if shape not in cached]
 
 
 def _fill_miopen(context: Context, store: stores.Store) -> dict[str, set[Shape]]:
@@ -64,17 +82,14 @@ def _fill_miopen(context: Context, store: stores.Store) -> dict[str, set[Shape]]
             "MIOpen's search results were there but its compiled kernels were not, so none was skipped."
         )
         before = find_db.FindDb(set(), set())
-    cached, todo = {}, {}
+    todo = {}
     for _, plan in context.work:
         name = plan.network
-        cached[name] = {shape for shape in plan if before.holds(listings[name], shape)}
-        todo[name] = [shape for shape in plan if shape not in cached[name]]
-        context.table.add(plan, sorted(cached[name]), "cached")
-        result.networks[name].shapes_warmed = result.networks[name].shapes_cached = len(cached[name])
+        todo[name] = _skip(context, plan, functools.partial(before.holds, listings[name]))
         if context.job.warm.check:
             context.table.add(plan, todo[name], "missing", "not in MIOpen's caches")
             result.networks[name].shapes_failed, todo[name] = len(todo[name]), []
-    ran = _run_shapes(context, todo)
+    ran = _run_shapes(context, todo, {})
     after = find_db.read_for(target, db_folder)
     result.conv_problems_cached = after.count(planned)
     events.produced(*target.user_dbs(db_folder), *store.folders[miopen.KERNELS_VARIABLE].rglob(f"{target.gpu}.ukdb"))
@@ -85,28 +100,33 @@ def _fill_miopen(context: Context, store: stores.Store) -> dict[str, set[Shape]]
         if unrecorded := len(needed) - after.count(needed):
             finding = f"{name}: {unrecorded:,} of the {len(needed):,} problems that ran are not in {db_folder}"
             (context.failures if after.own.isdisjoint(needed) else result.notes).append(f"{finding} for {target.gpu}")
-    return {name: ran[name] | cached[name] for name in ran}
+    return context.table.served
 
 
-def _run_shapes(context: Context, todo: dict[str, list[Shape]]) -> dict[str, set[Shape]]:
+def _run_shapes(context: Context, todo: dict[str, list[Shape]], ledgers: dict[str, Ledger]) -> dict[str, set[Shape]]:
     """Returns the shapes that ran well."""
-    early, late = [], []
+    queue = []
     for network, plan in context.work:
         shapes = todo[plan.network]
         # Spread evenly, after the first shape, which also pays for starting the libraries.
         picked = set(shapes[:: max(1, math.ceil(len(shapes) / _ESTIMATE_FROM))] + shapes[len(shapes) // 2 :][:1])
-        early += [(network, plan, shape) for shape in shapes if shape in picked]
-        late += [(network, plan, shape) for shape in shapes if shape not in picked]
+        ranks = {shape: -plan.calls[shape] if plan.listed else shape not in picked for shape in shapes}
+        queue += [(ranks[shape], network, plan, shape) for shape in shapes]
+    queue.sort(key=lambda entry: entry[0])
     pace = _Pace(todo)
     done: dict[str, set[Shape]] = {name: set() for name in todo}
-    task = events.Task("warming", len(early) + len(late)) if early else None
-    for position, (network, plan, shape) in enumerate(early + late, start=1):
+    task = events.Task("warming", len(queue)) if queue else None
+    for position, (_, network, plan, shape) in enumerate(queue, start=1):
+        if not context.budget.allows(pace.expected_s(plan.network, shape)):
+            break
         seconds = _run_shape(context, network, plan, shape)
         if seconds is not None:
             done[plan.network].add(shape)
+            if ledgers:
+                ledgers[plan.network].add(shape)
         pace.add(plan.network, shape, seconds)
-        if position == len(early) and late:
-            events.say(f"{count(len(late), 'more shape')} will take about {duration(pace.left_s())}")
+        if position == (_ESTIMATE_FROM + 1) * len(todo) < len(queue):
+            events.say(f"{count(len(queue) - position, 'more shape')} will take about {duration(pace.left_s())}")
         if task:
             task.advance(pace.left_s())
     return done
@@ -147,30 +167,44 @@ class _Pace:
             self._seen[network].append((math.prod(shape), seconds))
 
     def left_s(self) -> float:
-        total = 0.0
-        for network, seen in self._seen.items():
-            if recent := (seen[1:] or seen)[-200:]:
-                sizes, times = zip(*recent, strict=True)
-                slope = statistics.linear_regression(sizes, times).slope if len(set(sizes)) > 1 else 0.0
-                slope = min(max(slope, 0.0), sum(times) / sum(sizes))
-                flat = (sum(times) - slope * sum(sizes)) / len(recent)
-                total += flat * self._shapes_left[network] + slope * self._size_left[network]
-        return total
+        return sum(self._time(name, self._shapes_left[name], self._size_left[name]) for name in self._seen)
+
+    def expected_s(self, network: str, shape: Shape) -> float:
+        return self._time(network, 1, math.prod(shape))
+
+    def _time(self, network: str, shapes: int, size: int) -> float:
+        seen = self._seen[network]
+        if not seen:
+            return 0.0
+        sizes, times = zip(*seen[max(len(seen) - 200, min(len(seen) - 1, 1)) :], strict=True)
+        slope = statistics.linear_regression(sizes, times).slope if len(set(sizes)) > 1 else 0.0
+        slope = min(max(slope, 0.0), sum(times) / sum(sizes))
+        return float((sum(times) - slope * sum(sizes)) / len(times) * shapes + slope * size)
 
 
 def _check_in_fresh_process(context: Context, store: stores.Store | None, warmed: dict[str, set[Shape]]) -> None:
-    shapes = {name: sorted(done)[len(done) // 2] for name, done in warmed.items() if done}
+    shapes = {name: [sorted(done)[len(done) // 2]] for name, done in warmed.items() if done}
     if not shapes:
         return
-    first = cold = time_first_calls(context, shapes)
+    first = cold = _first_calls(context, shapes)
     if store:
         with tempfile.TemporaryDirectory() as empty:
             elsewhere = {name: str(Path(empty, str(index))) for index, name in enumerate(store.folders)}
             for folder in elsewhere.values():
                 Path(folder).mkdir()
-            cold = time_first_calls(context, shapes, environment={**os.environ, **elsewhere})
+            cold = _first_calls(context, shapes, {**os.environ, **elsewhere})
         events.produced(*store.folders.values())
         context.result.persistent = is_gain(sum(cold.values()), sum(first.values()))
     for name in shapes:
         context.result.networks[name].first_call_s = first[name]
         context.result.networks[name].cold_call_s = cold[name]
+
+
+def _first_calls(
+    context: Context, shapes: dict[str, list[Shape]], environment: dict[str, str] | None = None
+) -> dict[str, float]:
+    label = "first call in a fresh process" + (", with no cache" if environment else "")
+    return {
+        name: calls.seconds[0]
+        for name, calls in call_in_fresh_process(context, shapes, "eager", environment, label).items()
+    }

@@ -38,7 +38,7 @@ def list_problems(network: Network, plan: Plan, shapes: Sequence[Shape]) -> List
     """The formulas of one trace are used wherever its guards hold, and elsewhere only after a check by tracing."""
     listing = Listing()
     unlisted = list(shapes)
-    formulas = _formulas(network, plan) if len(shapes) > _FEW_SHAPES else None
+    formulas = _formulas(network, plan) if len(shapes) > _FEW_SHAPES and network.inputs.has_formulas else None
     if formulas:
         unlisted = []
         alike: dict[tuple[int, ...], list[Shape]] = defaultdict(list)
@@ -120,7 +120,11 @@ def trace_problems(network: Network, sizes: Mapping[str, int]) -> frozenset[str]
 
 
 def _record(network: Network, fakes: Sequence[torch.Tensor]) -> list[Any]:
-    with torch.no_grad(), _attributes_restored(network.module), ConvRecorder(network.inputs.channels_last) as recorder:
+    with (
+        torch.no_grad(),
+        _attributes_restored(network.module),
+        ConvRecorder(network.inputs.is_channels_last(fakes)) as recorder,
+    ):
         network.inputs.call(network.module, fakes)
     return list(recorder.problems)
 

@@ -1,17 +1,21 @@
-"""Which shapes each network is warmed on. Pure arithmetic, so the parent can refuse or describe a plan."""
+"""The shapes that one network is warmed on. Pure arithmetic, so the parent can refuse or describe a plan."""
 
+import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from runner.errors import Refused, suggest
+from runner.stages.warm.result import Buckets
 from runner.units import count
 from runner.workload.grid_settings import Axis, GridSettings, Span, bounds, sizes
-from runner.workload.model_settings import ModelSettings, NetworkSettings
+from runner.workload.model_settings import NetworkSettings
 
 MOST_SHAPES = 1_000_000
+# The one axis of a list of convolutions.
+PROBLEM_AXIS = "problem"
 
 # One size for each of a network's axes, in the network's order.
 Shape = tuple[int, ...]
@@ -23,21 +27,49 @@ class Plan:
     axes: dict[str, Sequence[int]]
     # What a package is built for, along each axis: lowest, highest, and what sizes are a multiple of.
     ranges: dict[str, list[int]]
-    # All that the network can be sent, which coverage is measured against.
-    possible: dict[str, Sequence[int]]
     left_out: list[str]
+    # All that the network can be sent, which coverage is measured against; else that is the whole plan.
+    possible: dict[str, Sequence[int]] | None = None
+    # The size that matters most along an axis, where the user named one.
+    favoured: dict[str, int] = field(default_factory=dict)
+    # The shapes, most frequent first, if they are not the product of the axes; and how often each was recorded.
+    listed: list[Shape] | None = None
+    calls: dict[Shape, int] = field(default_factory=dict)
+    buckets: dict[str, Buckets] = field(default_factory=dict)
+    # This shard's shapes.
+    part: list[Shape] | None = None
+
+    @classmethod
+    def listing(
+        cls,
+        network: str,
+        names: Sequence[str],
+        calls: dict[Shape, int],
+        left_out: list[str],
+        multiples: Sequence[int] = (1,),
+    ) -> "Plan":
+        axes: dict[str, Sequence[int]] = {name: sorted({shape[at] for shape in calls}) for at, name in enumerate(names)}
+        ranges = {name: [own[0], own[-1], step] for (name, own), step in zip(axes.items(), multiples, strict=True)}
+        return cls(network, axes, ranges, left_out, listed=list(calls), calls=calls)
+
+    @property
+    def is_replay(self) -> bool:
+        return PROBLEM_AXIS in self.axes
 
     def __len__(self) -> int:
-        return _product_size(self.axes)
+        return len(self.part or self.listed or ()) or _product_size(self.axes)
 
     def __iter__(self) -> Iterator[Shape]:
-        return itertools.product(*self.axes.values())
+        return iter(self.part or self.listed or itertools.product(*self.axes.values()))
 
     def possible_shapes(self) -> Iterator[Shape]:
-        return itertools.product(*self.possible.values())
+        return itertools.product(*self.possible.values()) if self.possible else iter(self._whole())
 
     def possible_count(self) -> int:
-        return _product_size(self.possible)
+        return _product_size(self.possible) if self.possible else len(self._whole())
+
+    def _whole(self) -> "Plan":
+        return dataclasses.replace(self, part=None)
 
     def named(self, shape: Shape) -> dict[str, int]:
         return dict(zip(self.axes, shape, strict=True))
@@ -46,51 +78,60 @@ class Plan:
         return random.Random(seed).sample(list(self), min(number, len(self)))
 
     def corners(self) -> list[Shape]:
+        """Of a list, the shapes that reach furthest along each axis."""
+        if self.listed:
+            return sorted(
+                {end(self, key=lambda shape: shape[at]) for at in range(len(self.axes)) for end in (min, max)}
+            )
         return sorted(set(itertools.product(*((values[0], values[-1]) for values in self.axes.values()))))
 
     def typical(self) -> Shape:
         """A shape from the middle, with sizes above 1 where there are any: tracing treats a size of 1 as fixed."""
-        return tuple(values[len(values) // 2] for values in self.axes.values())
+        middle = {axis: values[len(values) // 2] for axis, values in self.axes.items()}
+        return tuple({**middle, **{axis: size for axis, size in self.favoured.items() if size > 1}}.values())
 
     def widest_typical(self) -> Shape:
         """The same, but an axis that the plan holds at 1 is free too if the network can be sent more."""
-        sizes_possible = (values[len(values) // 2] for values in self.possible.values())
-        return tuple(size if size > 1 else other for size, other in zip(self.typical(), sizes_possible, strict=True))
+        others = (values[len(values) // 2] for values in (self.possible or self.axes).values())
+        return tuple(size if size > 1 else other for size, other in zip(self.typical(), others, strict=True))
 
     def describe(self) -> str:
+        if self.is_replay:
+            return f"{count(len(self), 'convolution')} to replay, with no model"
         axes = ", ".join(f"{name} {_span(values)}" for name, values in self.axes.items())
         return f"{self.network}: {count(len(self), 'shape')}" + (f" ({axes})" if axes else "")
 
 
-def make_plans(model: ModelSettings, grid: GridSettings) -> list[Plan]:
-    if not model.networks:
-        raise Refused("there is nothing to warm: choose a model (model=mineru) or describe model.networks")
-    return [_make_plan(name, network, grid) for name, network in model.networks.items()]
-
-
-def _make_plan(name: str, network: NetworkSettings, grid: GridSettings) -> Plan:
-    defined = grid.all_axes()
-    for axis in network.axes:
+def grid_axes(name: str, network: NetworkSettings, grid: GridSettings, skip: Collection[str] = ()) -> dict[str, Axis]:
+    defined, wanted = grid.all_axes(), [axis for axis in network.axes if axis not in skip]
+    for axis in wanted:
         if axis not in defined and axis not in network.receives:
             raise Refused(f"network '{name}' has an axis '{axis}' that shape_grid.axes lacks{suggest(axis, defined)}")
     # A grid that is silent about an axis, as `square` is about MinerU's line width, gets that axis by its own step.
-    chosen = {axis: defined[axis] if axis in defined else _by_step(network, axis, grid) for axis in network.axes}
-    _refuse_if_huge(f"the grid of network '{name}'", {axis: sizes(spec) for axis, spec in chosen.items()})
+    return {axis: defined[axis] if axis in defined else _by_step(network, axis, grid) for axis in wanted}
+
+
+def grid_plan(name: str, network: NetworkSettings, grid: GridSettings) -> Plan:
+    chosen = grid_axes(name, network, grid)
+    refuse_if_huge(f"the grid of network '{name}'", _product_size({axis: sizes(spec) for axis, spec in chosen.items()}))
     axes: dict[str, Sequence[int]] = {}
-    ranges, left_out = {}, []
+    ranges, left_out, favoured = {}, [], {}
     for axis, spec in chosen.items():
         multiple = network.multiple_of.get(axis, 1)
-        axes[axis] = [size for size in sizes(spec) if size % multiple == 0]
+        offered = sizes(spec, multiple)
+        axes[axis] = [size for size in offered if size % multiple == 0]
         rule = f"takes only a {axis} that is a multiple of {multiple}"
         if not axes[axis]:
             raise Refused(f"the grid is empty for network '{name}', which {rule}")
-        if dropped := len(sizes(spec)) - len(axes[axis]):
+        if dropped := len(offered) - len(axes[axis]):
             left_out.append(f"{name} {rule}: {count(dropped, 'other size')} left out of its plan")
         lowest, highest = bounds(spec)
         ranges[axis] = [lowest + -lowest % multiple, highest - highest % multiple, multiple]
+        if isinstance(spec, Span) and spec.opt and spec.opt in axes[axis]:
+            favoured[axis] = spec.opt
     possible = {axis: sizes(network.receives[axis]) if axis in network.receives else axes[axis] for axis in axes}
-    _refuse_if_huge(f"model.networks.{name}.receives", possible)
-    return Plan(name, axes, ranges, possible, left_out)
+    refuse_if_huge(f"model.networks.{name}.receives", _product_size(possible))
+    return Plan(name, axes, ranges, left_out, possible, favoured)
 
 
 def _by_step(network: NetworkSettings, axis: str, grid: GridSettings) -> Axis:
@@ -99,9 +140,9 @@ def _by_step(network: NetworkSettings, axis: str, grid: GridSettings) -> Axis:
     return Span(*bounds(received), grid.step) if many else received
 
 
-def _refuse_if_huge(what: str, axes: Mapping[str, Sequence[int]]) -> None:
-    if _product_size(axes) > MOST_SHAPES:
-        raise Refused(f"{what} has {_product_size(axes):,} shapes, and the limit is {MOST_SHAPES:,}")
+def refuse_if_huge(what: str, shapes: int) -> None:
+    if shapes > MOST_SHAPES:
+        raise Refused(f"{what} has {shapes:,} shapes, and the limit is {MOST_SHAPES:,}")
 
 
 def _product_size(axes: Mapping[str, Sequence[int]]) -> int:

@@ -7,6 +7,23 @@ PROBLEMS_FILE = "conv_problems.txt"
 
 
 @dataclass
+class Buckets:
+    sizes: list[int]
+    # The padding as a share of the recorded sizes' sum: with these, and with the best 1, 2, 3... buckets.
+    waste_pct: float
+    waste_pct_by_count: list[float]
+
+
+@dataclass
+class Alternative:
+    """One way to serve shapes that were not warmed, with its mean times."""
+
+    setting: str
+    first_call_s: float
+    repeat_call_s: float
+
+
+@dataclass
 class NetworkResult:
     class_name: str
     shapes_planned: int
@@ -24,6 +41,9 @@ class NetworkResult:
     first_call_s: float | None = None
     # How many times faster the package ran than eager, over the shapes that it was checked on.
     speedup: float | None = None
+    # The graphs that Dynamo needs for the whole plan in one process.
+    graphs: int | None = None
+    buckets: dict[str, Buckets] = field(default_factory=dict)
 
 
 @dataclass
@@ -46,6 +66,12 @@ class WarmResult:
     conv_problems_cached: int | None = None
     cold_call_s: float | None = None
     first_call_s: float | None = None
+    # What `record_shapes` wrote.
+    shape_file: str | None = None
+    calls_recorded: int | None = None
+    calls_covered_pct: float | None = None
+    budget_used_up: bool = False
+    alternatives: list[Alternative] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def add_up(self) -> None:

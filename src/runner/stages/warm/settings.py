@@ -1,15 +1,23 @@
 """A warm job's settings, and what can be said of it without torch."""
 
+import os
 import re
+import shlex
+import shutil
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from runner.caches.folders import default_cache_dir
+from runner.caches.miopen_logs import read_problems
+from runner.errors import Refused
 from runner.files import absolute
 from runner.stages.job import Job
-from runner.stages.warm.plan import Plan, make_plans
+from runner.stages.warm.plan import Plan
+from runner.stages.warm.planning import make_plans
 from runner.stages.warm.result import WarmResult
+from runner.typed import require_at_least, require_splittable
 from runner.units import count, duration
 from runner.workload.device_settings import DeviceSettings
 from runner.workload.grid_settings import GridSettings
@@ -17,23 +25,91 @@ from runner.workload.model_settings import ModelSettings
 
 # What a MinerU user on a Radeon 7900 XTX reports for each new detector shape.
 _ROCM_SEARCH_S = 1.0
+_MOST_SHARDS = 10_000
+_MOST_BUCKETS = 1000
+_FOR_RECORDING = ("warm.script", "warm.args", "warm.budget_s")
+
+
+@dataclass(frozen=True)
+class CompileSettings:
+    """How the program calls `torch.compile`. All of it is part of the cache's key."""
+
+    backend: str = "inductor"
+    mode: str | None = None
+    dynamic: bool | None = True
+    fullgraph: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    # What the program calls the module under.
+    grad_mode: Literal["no_grad", "inference_mode"] = "no_grad"
+    # The program's `torch._dynamo.config.recompile_limit`.
+    recompile_limit: int = 8
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "recompile_limit")
+
+    def arguments(self) -> dict[str, Any]:
+        """Those that differ from torch's defaults."""
+        defaults: dict[str, Any] = {
+            "backend": "inductor",
+            "mode": None,
+            "dynamic": None,
+            "fullgraph": False,
+            "options": {},
+        }
+        return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
 
 
 @dataclass(frozen=True)
 class WarmSettings:
-    mode: Literal["auto", "eager", "aot", "coverage"] = "auto"
+    mode: Literal["auto", "eager", "aot", "compile", "coverage"] = "auto"
     # MIOpen's own folders for an eager pass on ROCm if not given, else a folder under $XDG_CACHE_HOME/accel-runner.
     cache_dir: str | None = None
     # Use an empty cache inside the run's directory, for timing.
     fresh: bool = False
     # Build nothing, and fail if anything is missing.
     check: bool = False
+    # Start no shape or build that would end later than this after the first. Set-up and the closing check are extra.
+    budget_s: float | None = None
+    # Take one part of the plan, counted from 0.
+    shard: int = 0
+    shards: int = 1
+    # For an axis: the number of sizes to pad to.
+    buckets: dict[str, int] = field(default_factory=dict)
+    compile: CompileSettings = field(default_factory=CompileSettings)
+    # Record this program instead of warming: a Python file, a command or a module's name.
+    script: str | None = None
+    # Its arguments, split as a shell would. What follows `--` on the command line goes here.
+    args: str = ""
 
     def __post_init__(self) -> None:
+        require_at_least(self, 1, "shards")
+        require_splittable(self.args)
+        if not 0 <= self.shard < self.shards <= _MOST_SHARDS:
+            raise ValueError(
+                f"shard must be from 0 to one below warm.shards, which is {self.shards} of at most {_MOST_SHARDS:,}"
+            )
+        if self.budget_s is not None and self.budget_s <= 0:
+            raise ValueError(f"budget_s must be above 0, not {self.budget_s:g}")
+        if self.budget_s and self.check:
+            raise ValueError("budget_s would leave part of warm.check undone: set one of them")
+        if not all(1 <= number <= _MOST_BUCKETS for number in self.buckets.values()):
+            raise ValueError(f"buckets must give an axis from 1 to {_MOST_BUCKETS:,} sizes")
         if self.fresh and self.check:
             raise ValueError("check would find nothing in the empty cache of warm.fresh: set one of them")
         if self.cache_dir == "":
             raise ValueError("cache_dir is empty; give a folder, or null for the default")
+
+    def script_file(self) -> Path | None:
+        """None if there is no script, or if it is a command's or a module's name."""
+        is_file = self.script and ("/" in self.script or self.script.endswith(".py") or absolute(self.script).is_file())
+        return absolute(self.script) if self.script and is_file else None
+
+    def program(self) -> list[str]:
+        if file := self.script_file():
+            return [str(file)] if file.suffix != ".py" and os.access(file, os.X_OK) else [sys.executable, str(file)]
+        beside_python = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
+        command = shutil.which(str(self.script), path=beside_python)
+        return [command] if command else [sys.executable, "-m", str(self.script)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,26 +121,52 @@ class WarmJob(Job):
     shape_grid: GridSettings = field(default_factory=GridSettings)
     warm: WarmSettings = field(default_factory=WarmSettings)
 
+    @property
+    def needs_its_config(self) -> bool:
+        """A Hugging Face model's inputs are known only once the child has read its config."""
+        replays = self.shape_grid.file and read_problems(absolute(self.shape_grid.file))
+        return self.model.is_transformer and not self.model.networks and not replays
+
     def plans(self) -> list[Plan]:
-        return make_plans(self.model, self.shape_grid)
+        plans = make_plans(self.model, self.shape_grid, self.warm.buckets)
+        if plans[0].is_replay and self.warm.mode in ("aot", "compile"):
+            raise Refused(f"warm.mode={self.warm.mode} needs a model, and shape_grid.file lists only convolutions")
+        return plans
 
     def describe(self) -> list[str]:
+        if self.warm.script:
+            return [f"record {shlex.join([*self.warm.program(), *shlex.split(self.warm.args)])}"]
+        part = f", shard {self.warm.shard} of {self.warm.shards}" if self.warm.shards > 1 else ""
+        lines = [f"warm.mode={self.warm.mode} on device {self.device.backend}{part}"]
+        if self.needs_its_config or (self.shape_grid.file and not absolute(self.shape_grid.file).exists()):
+            return [*lines, f"the plan follows from {self.shape_grid.file or self.model.id or 'model.config'}"]
         plans = self.plans()
-        lines = [f"warm.mode={self.warm.mode} on device {self.device.backend}"]
         for plan in plans:
             lines += [plan.describe(), *plan.left_out]
         if self.device.backend == "rocm" and self.warm.mode in ("auto", "eager") and not self.warm.check:
-            shapes = sum(len(plan) for plan in plans)
+            shapes = sum(len(plan) for plan in plans) // self.warm.shards
             lines.append(
                 f"{count(shapes, 'new shape')} take about {duration(shapes * _ROCM_SEARCH_S)} at a second each"
             )
         return lines
 
     def input_files(self) -> dict[str, Path]:
-        return self.model.input_files()
+        if self.warm.script:
+            return {"warm.script": file} if (file := self.warm.script_file()) else {}
+        listed = {"shape_grid.file": absolute(self.shape_grid.file)} if self.shape_grid.file else {}
+        return {**self.model.input_files(), **listed}
 
     def why_unread(self, key: str) -> str | None:
+        if self.warm.script:
+            return (
+                "recording does not read it"
+                if key.startswith(("shape_grid", "warm.")) and key not in _FOR_RECORDING
+                else None
+            )
+        if key == "warm.args" or (key.startswith("warm.compile") and self.warm.mode != "compile"):
+            return "only job=record_shapes reads it" if key == "warm.args" else "only warm.mode=compile reads it"
         used = {axis for network in self.model.networks.values() for axis in network.axes}
+        used |= {"batch", "height", "width", "sequence"} if self.model.is_transformer and not used else set()
         axis = re.fullmatch(r"shape_grid\.(?:axes\.(\w+)|(batch))(\..*)?", key)
         if axis and (axis[1] or axis[2]) not in used:
             return f"no network has an axis '{axis[1] or axis[2]}'"

@@ -1,0 +1,65 @@
+"""What a warm run says of real traffic: recorded calls, the budget, buckets, and shapes outside the plan."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.files import read_csv
+from runner.report.blocks import Block, Code, Paragraph, Table
+from runner.report.commands import short_path
+from runner.report.run_files import RunFiles
+from runner.stages.warm.result import SHAPES_FILE
+from runner.units import count, duration, percent
+
+_COUNTS_SHOWN = 8
+
+
+def recorded(run: RunFiles) -> Iterator[Block]:
+    result, path = run.result, run.directory / SHAPES_FILE
+    rows = read_csv(path) if path.exists() else []
+    shapes, calls = Counter(row["network"] for row in rows), Counter[str]()
+    for row in rows:
+        calls[row["network"]] += int(row["count"])
+    yield Table(["network", "shapes", "calls"], [[name, f"{shapes[name]:,}", f"{calls[name]:,}"] for name in shapes])
+    yield from map(Paragraph, result["notes"])
+    if rows:
+        yield Paragraph("To warm them, most frequent first, add this to the job that builds the model:")
+        yield Code(shlex.quote(f"shape_grid.file={short_path(Path(result['shape_file']))}"))
+
+
+def usage(run: RunFiles) -> Iterator[Block]:
+    result = run.result
+    if result["calls_covered_pct"] is not None:
+        padded = ", once they are padded" if any(one["buckets"] for one in result["networks"].values()) else ""
+        share = percent(result["calls_covered_pct"])
+        yield Paragraph(f"These shapes are {share} of the {count(result['calls_recorded'], 'recorded call')}{padded}.")
+    if result["budget_used_up"]:
+        later = "The same job goes on from here." if result["cache_folders"] else "A later run would start over."
+        yield Paragraph(f"The budget of {duration(run.config['warm']['budget_s'])} is used up. {later}")
+    for name, network in result["networks"].items():
+        for axis, buckets in network["buckets"].items():
+            yield from _buckets(name, axis, buckets)
+    if result["alternatives"]:
+        yield from _alternatives(result["alternatives"])
+
+
+def _buckets(network: str, axis: str, buckets: dict[str, Any]) -> Iterator[Block]:
+    waste, chosen = buckets["waste_pct_by_count"], len(buckets["sizes"])
+    shown = sorted({chosen, len(waste), *(2**power for power in range(len(waste).bit_length()))})[-_COUNTS_SHOWN:]
+    cells = ["padding", *(f"{waste[number - 1]:.1f}%" for number in shown)]
+    yield Table(["buckets", *map(str, shown)], [cells], f"{network}: padding along {axis}")
+    yield Paragraph(f"{count(chosen, 'bucket')} add {buckets['waste_pct']:.1f}%. Pad {axis} up to the next of them:")
+    yield Code(f"sizes = {buckets['sizes']}\npadded = next((size for size in sizes if size >= {axis}), {axis})")
+
+
+def _alternatives(ways: list[dict[str, Any]]) -> Iterator[Block]:
+    rows = [[way["setting"], duration(way["first_call_s"]), duration(way["repeat_call_s"])] for way in ways]
+    yield Table(["", "first call", "repeat"], rows, "Shapes outside the plan")
+    new, repeated = (min(ways, key=lambda way: way[field]) for field in ("first_call_s", "repeat_call_s"))
+    text = f"A new shape is served best by: {new['setting']}."
+    if (slower := new["repeat_call_s"] - repeated["repeat_call_s"]) > 0:
+        calls = (repeated["first_call_s"] - new["first_call_s"]) / slower
+        text += f" One that comes back more than {calls:,.0f} times is served better by: {repeated['setting']}."
+    yield Paragraph(text)

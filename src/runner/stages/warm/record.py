@@ -1,0 +1,132 @@
+"""`job=record_shapes`: running a program as it is, and writing the shapes that reached its networks."""
+
+import json
+import os
+import shlex
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner import events
+from runner.errors import Failed
+from runner.files import csv_text, write_text
+from runner.stages.warm.result import SHAPES_FILE, WarmResult
+from runner.stages.warm.settings import WarmJob
+from runner.units import count
+from runner.workload.model_settings import ModelSettings, NetworkSettings
+
+# A module's class, and its tensors: each one's keyword, if it had one, and its shape.
+Call = tuple[str, tuple[tuple[str | None, tuple[int, ...]], ...]]
+
+# Without a model to name them, the first tensor's axes go by their number.
+_USUAL_AXES = {
+    2: ("batch", "sequence"),
+    3: ("batch", "channels", "length"),
+    4: ("batch", "channels", "height", "width"),
+    5: ("batch", "channels", "depth", "height", "width"),
+}
+_SAVE_EVERY_S = 2.0
+
+
+def record(job: WarmJob, run_dir: Path) -> WarmResult:
+    path, budget_s = run_dir / SHAPES_FILE, job.warm.budget_s
+    result = WarmResult("record", job.device.backend, {}, shape_file=str(path))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        hook = str(Path(__file__).with_name("recorder"))
+        paths = os.pathsep.join(filter(None, [hook, os.environ.get("PYTHONPATH")]))
+        environment = {**os.environ, "ACCEL_RUNNER_RECORD": scratch, "PYTHONPATH": paths}
+        program = subprocess.Popen([*job.warm.program(), *shlex.split(job.warm.args)], env=environment)
+        deadline, notes = time.monotonic() + (budget_s or float("inf")), _Notes(Path(scratch))
+        while program.returncode is None and not result.budget_used_up:
+            with suppress(subprocess.TimeoutExpired):
+                program.wait(max(min(_SAVE_EVERY_S, deadline - time.monotonic()), 0))
+            result.budget_used_up = program.returncode is None and time.monotonic() >= deadline
+            # As it goes, so that Ctrl-C on a server keeps what was seen.
+            rows, others = _name_axes(notes.read(), job.model)
+            _write(path, rows)
+        program.terminate()
+    events.produced(path)
+    result.calls_recorded = sum(rows.values())
+    result.notes += [
+        f"{count(calls, 'call')} of {name} fit no network, and are left out." for name, calls in others.items()
+    ]
+    if program.returncode and not result.budget_used_up:
+        raise Failed(f"{job.warm.script} ended with exit code {program.returncode}; run.log has its output", result)
+    if not rows:
+        raise Failed("no call reached a network. A server that was running before the program is not seen", result)
+    return result
+
+
+class _Notes:
+    """Reads on from where it stopped in each file. A line is a new kind of call, or the number of a known one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[Path, tuple[int, list[Call]]] = {}
+        self._calls: Counter[Call] = Counter()
+
+    def read(self) -> Counter[Call]:
+        for path in self._folder.iterdir():
+            offset, known = self._files.get(path, (0, []))
+            with path.open("rb") as file:
+                file.seek(offset)
+                text = file.read()
+            text = text[: text.rfind(b"\n") + 1]
+            for line in text.splitlines():
+                if line.isdigit():
+                    self._calls[known[int(line)]] += 1
+                else:
+                    name, inputs = json.loads(line)
+                    known.append((name, tuple((keyword, tuple(shape)) for keyword, shape in inputs)))
+            self._files[path] = (offset + len(text), known)
+        return self._calls
+
+
+def _name_axes(calls: Counter[Call], model: ModelSettings) -> tuple[Counter[Any], Counter[str]]:
+    """Calls by network and sizes, and those of other modules by class."""
+    rows: Counter[Any] = Counter()
+    others: Counter[str] = Counter()
+    classes = {name for name, _ in calls}
+    for call, times in calls.items():
+        # A builder may be a function, whose name says nothing of the class.
+        fitting = [
+            (len(sizes), name, sizes)
+            for name, network in model.networks.items()
+            if call[0] in network.class_names or not (network.classes or classes & network.class_names)
+            if (sizes := _fit(call, network)) is not None
+        ]
+        if fitting:
+            # The network with the fewest free sizes is the surest match.
+            _, name, sizes = min(fitting, key=lambda one: one[0])
+            rows[name, tuple(sizes.items())] += times
+        elif not model.networks and call[1] and all(shape := call[1][0][1]) and shape:
+            axes = _USUAL_AXES.get(len(shape)) or ("batch", *(f"axis{at}" for at in range(1, len(shape))))
+            rows[call[0], tuple(zip(axes, shape, strict=True))] += times
+        else:
+            others[call[0]] += times
+    return rows, others
+
+
+def _fit(call: Call, network: NetworkSettings) -> dict[str, int] | None:
+    by_name = {name: shape for name, shape in call[1] if name}
+    named = {spec.name for spec in network.inputs}
+    in_order = iter(shape for name, shape in call[1] if not name or name not in named)
+    sizes: dict[str, int] = {}
+    for spec in network.inputs:
+        shape = by_name[spec.name] if spec.name in by_name else next(in_order, None)
+        if shape is None or len(shape) != len(spec.shape) or not all(shape):
+            return None
+        for wanted, size in zip(spec.shape, shape, strict=True):
+            if size != (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted):
+                return None
+    return None if any(sizes[axis] % step for axis, step in network.multiple_of.items()) else sizes
+
+
+def _write(path: Path, rows: Counter[Any]) -> None:
+    axes = list(dict.fromkeys(axis for _, sizes in sorted(rows) for axis, _ in sizes))
+    table = ([name, *map(dict(sizes).get, axes), times] for (name, sizes), times in rows.most_common())
+    write_text(path, csv_text([["network", *axes, "count"], *table]))
