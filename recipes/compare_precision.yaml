@@ -1,4 +1,4 @@
-# Profile in float32 and in bfloat16, then show the difference.
+# Profile in float32 and bfloat16, then show the difference.
 #   python -m runner recipe=compare_precision
 steps:
   float32: {job: profile_model, profiler: quick}

@@ -1,4 +1,4 @@
-# Plan under a tight memory cap, train that way, and compare the peaks.
+# Plan under a tight cap, train so, and compare the peaks.
 #   python -m runner recipe=fit_and_profile
 model: tiny_llama
 steps:

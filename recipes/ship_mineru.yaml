@@ -1,4 +1,4 @@
-# Warm MinerU, bundle it, and prove that the restored copy serves.
+# Warm MinerU, bundle and restore it, and check the copy.
 #   python -m runner recipe=ship_mineru
 steps:
   warm: {job: warm_mineru}

@@ -142,13 +142,13 @@ def _wrong_type(kind: Any, data: Any, path: str) -> Refused:
         found = HIDDEN
     else:
         found = "null" if data is None else repr(data.text if isinstance(data, Spelt) else data)
-    return Refused(f"{path} must be {_describe(kind)}, not {found}")
+    return Refused(f"{path} must be {describe(kind)}, not {found}")
 
 
-def _describe(kind: Any) -> str:
+def describe(kind: Any) -> str:
     origin = typing.get_origin(kind)
     if origin in (types.UnionType, typing.Union):
-        return " or ".join(dict.fromkeys(_describe(option) for option in typing.get_args(kind)))
+        return " or ".join(dict.fromkeys(describe(option) for option in typing.get_args(kind)))
     if dataclasses.is_dataclass(kind) or origin is dict:
         return "a mapping"
     return "a list" if origin is list else _NAMES.get(kind, "text")

@@ -9,6 +9,7 @@ python -m runner recipe=NAME|FILE [key=value ...]  run a recipe's steps in order
 python -m runner -m job=NAME key=a,b,c             sweep
 python -m runner runs | show RUN | logs [-f] RUN | stop RUN | resume RUN
 python -m runner compare RUN RUN...    RUN is a path, `latest` or a name's end
+python -m runner cache-warmer | run-profiling | embed-cache   old scripts' flags
 
 dry_run=true checks and prints the plan; --cfg job prints the settings.
 Also: background=true, timeout_s=3600, seed=0, hydra.run.dir=FOLDER.

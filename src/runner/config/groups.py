@@ -60,13 +60,14 @@ def hydra_session(words: list[str], catalog: Catalog) -> Iterator[DictConfig]:
 def ask_hydra(overrides: list[str], flags: list[str]) -> None:
     """Hand a question about Hydra itself, such as `--info`, to its own command line."""
     # Hydra knows the groups and its own settings. Values, and files from elsewhere, are merged after it is done.
-    known = re.compile(r"[+~]*(hydra[./].*|(job|device|model|shape_grid|profiler|memory|install|uninstall|query)=\w+)")
-    sys.argv[1:] = [*filter(known.fullmatch, overrides), *flags]
+    known = re.compile(r"[+~]*(hydra[./].*|(job|device|model|shape_grid|profiler|memory|install|uninstall)=\w+)")
+    sys.argv[:] = ["accel-runner", *filter(known.fullmatch, overrides), *flags]
     hydra.main(str(shipped("conf")), "config", version_base="1.3")(lambda _: None)()
 
 
-def quoted(text: str) -> str:
-    return text if text.isascii() and text.isidentifier() else QuotedString(text, Quote.single).with_quotes()
+def quoted(text: str, always: bool = False) -> str:
+    is_word = text.isascii() and text.isidentifier()
+    return text if is_word and not always else QuotedString(text, Quote.single).with_quotes()
 
 
 def _first_sentences(error: Exception) -> str:

@@ -19,7 +19,7 @@ from runner.stages import JOB_TYPES
 from runner.stages.job import Job
 
 # Every section that some stage reads. One that this job's stage does not is still checked for mistakes.
-_SECTIONS: dict[str, Any] = {
+SECTIONS: dict[str, Any] = {
     name: kind
     for job_type in JOB_TYPES.values()
     for name, kind in typed.field_types(job_type).items()
@@ -65,9 +65,9 @@ class Draft:
         )
         own = typed.field_types(self.job_type)
         for name in tree.keys() - own.keys():
-            typed.build(_SECTIONS[name], tree[name] or {}, name)
+            typed.build(SECTIONS[name], tree[name] or {}, name)
         # A section's heading with nothing under it reads as null.
-        return {key: value for key, value in tree.items() if key in own and (value is not None or key not in _SECTIONS)}
+        return {key: value for key, value in tree.items() if key in own and (value is not None or key not in SECTIONS)}
 
     def finish(self, context: Mapping[str, Any]) -> Composed:
         job = typed.build(self.job_type, self.resolve(context))
@@ -144,15 +144,15 @@ def _job_type(tree: Mapping[str, Any]) -> type[Job]:
 
 
 def _refuse_unknown_keys(tree: Mapping[str, Any], job_type: type) -> None:
-    known = {*typed.field_types(job_type), *_SECTIONS}
+    known = {*typed.field_types(job_type), *SECTIONS}
     for key in tree.keys() - known:
-        homes = [name for name, kind in _SECTIONS.items() if key in typed.field_types(kind)]
+        homes = [name for name, kind in SECTIONS.items() if key in typed.field_types(kind)]
         hint = f"; did you mean '{homes[0]}.{key}'?" if homes else suggest(key, {*known, *LAUNCH_KEYS, "job", "recipe"})
         raise Refused(f"unknown setting '{key}'{hint}")
 
 
 def _defaults(job_type: type[Job]) -> dict[str, Any]:
-    return {"seed": job_type.seed, **{name: dataclasses.asdict(kind()) for name, kind in _SECTIONS.items()}}
+    return {"seed": job_type.seed, **{name: dataclasses.asdict(kind()) for name, kind in SECTIONS.items()}}
 
 
 def stored_form(job: Job) -> dict[str, Any]:

@@ -30,7 +30,9 @@ _OPEN = ("hydra.launcher.additional_parameters", "hydra.sweeper.params", "hydra.
 
 @dataclass(frozen=True)
 class Switches:
+    # Check and print the plan, and write nothing.
     dry_run: bool = False
+    # Detach once the config is checked.
     background: bool = False
 
 

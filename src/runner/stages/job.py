@@ -14,9 +14,12 @@ class Job(ABC):
 
     result_type: ClassVar[type]
 
+    # warm, profile, auto_settings or embed.
     stage: str
+    # Part of the run's directory; the job file's name if not given.
     name: str = "job"
     seed: int = 0
+    # The job fails at this time limit.
     timeout_s: float | None = None
 
     def __post_init__(self) -> None:

@@ -56,6 +56,7 @@ def check_axis(name: str, axis: Axis) -> None:
 
 @dataclass(frozen=True)
 class GridSettings:
+    # Height and width run from here to `max_side`, by `step`.
     min_side: int = 64
     max_side: int = 960
     step: int = 32

@@ -7,6 +7,7 @@ from runner.typed import require_at_least
 
 @dataclass(frozen=True)
 class ProfilerSettings:
+    # Steps to skip, to record and discard, and to keep; all three `repeat` times.
     wait: int = 12
     warmup: int = 5
     active: int = 3

@@ -36,7 +36,11 @@ def test_every_shipped_key_replays_as_itself_or_is_counted(reference_data, monke
         assert trace_problems(network, {"problem": number}) == {problem.key()}
     rest = [problem for problem in found.calls if why_not_replayable(problem)]
     assert len(problems) + len(rest) == len(path.read_text().splitlines())
-    assert all(problem.dtype == "INT8" for problem in rest)
+    for problem in (problem for problem in rest if problem.dtype != "INT8"):
+        (channels, size), (out_channels, _) = problem.input_and_output()
+        convolution = torch.nn.Conv2d(channels, out_channels, problem.kernel, problem.stride, problem.padding)
+        with pytest.raises(RuntimeError, match="Kernel size can't be greater"):
+            convolution(torch.zeros(1, channels, *size))
     assert sum(int(note.split()[0]) for note in replay_plan(found).left_out) == len(rest)
 
 

@@ -21,8 +21,7 @@ _FOR_TABLES = ("auto_settings.runs", "auto_settings.devices_per_node", "auto_set
 
 @dataclass(frozen=True)
 class Pin:
-    """Whatever is given here is not searched."""
-
+    # Whatever is pinned is not searched.
     dp: int | None = None
     tp: int | None = None
     pp: int | None = None

@@ -8,8 +8,7 @@ from runner.typed import require_at_least, require_splittable
 
 @dataclass(frozen=True)
 class DdpSettings:
-    """Each replaces what the script gives DistributedDataParallel; null leaves that alone."""
-
+    # Each of these replaces what the script gives DistributedDataParallel; null leaves that alone.
     find_unused_parameters: bool | None = None
     static_graph: bool | None = None
     gradient_as_bucket_view: bool | None = None

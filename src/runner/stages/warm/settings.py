@@ -34,6 +34,7 @@ _FOR_RECORDING = ("warm.script", "warm.args", "warm.budget_s")
 class CompileSettings:
     """How the program calls `torch.compile`. All of it is part of the cache's key."""
 
+    # These five are `torch.compile`'s arguments in the program.
     backend: str = "inductor"
     mode: str | None = None
     dynamic: bool | None = True
@@ -61,6 +62,7 @@ class CompileSettings:
 
 @dataclass(frozen=True)
 class WarmSettings:
+    # `auto` is eager on ROCm, Ascend and XPU, and aot elsewhere.
     mode: Literal["auto", "eager", "aot", "compile", "coverage"] = "auto"
     # MIOpen's own folders for an eager pass on ROCm if not given, else a folder under $XDG_CACHE_HOME/accel-runner.
     cache_dir: str | None = None

@@ -1,0 +1,59 @@
+"""Writes settings.md from the dataclasses and the comments above their fields.
+
+python docs/write_settings.py
+"""
+
+import dataclasses
+import inspect
+import itertools
+import json
+import re
+from pathlib import Path
+
+from runner import typed
+from runner.config.catalog import Catalog, purpose
+from runner.config.schema import all_settings
+
+PAGE = Path(__file__).with_name("settings.md")
+OPENING = """\
+# Settings
+
+Written by `python docs/write_settings.py`, and checked by a test. A group's option may change these defaults;
+`--cfg job` prints a job's own. An axis is a size, a list of sizes, `{min, max, step}` or `{min, opt, max}`.
+"""
+
+
+def comment(setting):
+    source = inspect.getsource(setting.owner)
+    above = re.search(rf"((?:^    # .*\n)*)^    {setting.field.name}:", source, re.MULTILINE)
+    return " ".join(line.strip("# ") for line in above[1].splitlines()).replace("<", "\\<")
+
+
+def default(field):
+    if field.default is dataclasses.MISSING is field.default_factory:
+        return "needed"
+    value = field.default_factory() if field.default is dataclasses.MISSING else field.default
+    return f"`{value if isinstance(value, str) and value else json.dumps(value)}`"
+
+
+def row(setting):
+    words = [word for word in setting.choices() if word not in ("true", "false")]
+    takes = ", ".join(f"`{word}`" for word in words) or typed.describe(setting.kind).removesuffix(" or null")
+    return f"| `{setting.key}` | {takes} | {default(setting.field)} | {comment(setting)} |"
+
+
+def page():
+    catalog, lines = Catalog(), [OPENING]
+    for section, settings in itertools.groupby(
+        all_settings(), lambda one: one.key.partition(".")[0] if "." in one.key else ""
+    ):
+        lines += [f"## {section or 'Every job'}", ""]
+        if section in catalog.groups():
+            options = (f"| `{name}` | {purpose(path)} |" for name, path in catalog.options(section).items())
+            lines += ["| Option | |", "|---|---|", *options, ""]
+        lines += ["| Setting | Takes | Default | |", "|---|---|---|---|", *map(row, settings), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
