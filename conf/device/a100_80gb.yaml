@@ -1,4 +1,6 @@
-# NVIDIA A100 SXM, 80 GB. Figures: NVIDIA's A100 datasheet, and a DGX A100's 200 Gb/s port for each GPU.
+# NVIDIA A100 SXM, 80 GB.
+# The maker's peak, bandwidth and link figures, as tabulated in llmbook.apartsin.com, appendix G.1.
+# Assumed: a 200 Gb/s network port for each GPU.
 name: a100_80gb
 backend: cuda
 memory_gib: 80.0

@@ -1,4 +1,6 @@
-# Huawei Ascend 910B3, 64 GB. Figures: as commonly reported for the Atlas 800T A2; other 910B bins differ.
+# Huawei Ascend 910B, 64 GB.
+# Public reports disagree (256 to 320 TFLOP/s on jishuzhan.net and boardor.com), and its bins differ. These figures are
+# assumptions for a 910B3 in an eight-NPU server with 200 Gb/s ports: replace them with your own card's.
 name: ascend_910b
 backend: npu
 memory_gib: 64.0

@@ -1,4 +1,6 @@
-# NVIDIA B200, 180 GB. Figures: NVIDIA's DGX B200 datasheet, for one of its eight GPUs.
+# NVIDIA B200, 180 GB.
+# The maker's peak, bandwidth and link figures, as tabulated in llmbook.apartsin.com, appendix G.1.
+# Its memory is from rooflinenotes.dev/accelerators. Assumed: a 400 Gb/s network port for each GPU.
 name: b200
 backend: cuda
 memory_gib: 179.0

@@ -1,4 +1,6 @@
-# NVIDIA H100 SXM, 80 GB. Figures: NVIDIA's H100 datasheet, and a DGX H100's 400 Gb/s port for each GPU.
+# NVIDIA H100 SXM, 80 GB.
+# The maker's peak, bandwidth and link figures, as tabulated in llmbook.apartsin.com, appendix G.1.
+# Assumed: a 400 Gb/s network port for each GPU.
 name: h100_80gb
 backend: cuda
 memory_gib: 79.6

@@ -1,4 +1,6 @@
-# NVIDIA H200 SXM, 141 GB. Figures: NVIDIA's H200 datasheet, and a DGX H200's 400 Gb/s port for each GPU.
+# NVIDIA H200 SXM, 141 GB.
+# The maker's peak, bandwidth and link figures, as tabulated in llmbook.apartsin.com, appendix G.1.
+# Assumed: a 400 Gb/s network port for each GPU.
 name: h200
 backend: cuda
 memory_gib: 140.4

@@ -1,4 +1,6 @@
-# AMD Instinct MI300X. Figures: AMD's MI300X platform datasheet, with a 400 Gb/s port for each GPU assumed.
+# AMD Instinct MI300X, 192 GB.
+# The maker's peak, bandwidth and link figures, as tabulated in llmbook.apartsin.com, appendix G.1.
+# Assumed: a 400 Gb/s network port for each GPU.
 name: mi300x
 backend: rocm
 memory_gib: 192.0

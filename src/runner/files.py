@@ -1,6 +1,7 @@
 """Writing files so that a reader, or a crash, never meets half of one."""
 
 import csv
+import fnmatch
 import hashlib
 import io
 import json
@@ -84,6 +85,13 @@ def ensure_writable(folder: Path, purpose: str) -> None:
 def absolute(path: str | os.PathLike[str]) -> Path:
     """A user's path with `~` expanded, relative to the working directory. Links stay as the user wrote them."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def overlaps(pattern: Path, path: Path) -> bool:
+    """Whether one lies inside the other, if the pattern's wildcards match."""
+    return all(
+        part == own or fnmatch.fnmatchcase(own, part) for part, own in zip(pattern.parts, path.parts, strict=False)
+    )
 
 
 def shipped(folder: str) -> Path:

@@ -15,7 +15,7 @@ from runner.errors import Refused
 from runner.files import absolute
 from runner.workload.shape_files import read_shape_file
 
-_USUAL_AXES = ("batch", "channels", "depth", "height", "width", "length", "sequence")
+_USUAL_AXES = ("batch", "channels", "depth", "height", "width", "sequence", "axis1", "axis2")
 
 
 def warm_up(

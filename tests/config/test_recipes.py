@@ -48,3 +48,12 @@ def test_every_step_is_checked_before_the_first_starts(shell, override, message)
 def test_bad_recipes(shell, content, message):
     with pytest.raises(Refused, match=message):
         request(f"recipe={shell.write('bad.yaml', content)}")
+
+
+def test_a_step_may_read_what_an_earlier_one_will_write(shell):
+    shards = shell.folder / "shards"
+    text = f"steps:\n  warm: {{job: warm_mineru, warm.cache_dir: {shards}/0}}\n  pack: {{job: bundle_cache}}\n"
+    words = [f"recipe={shell.write('two.yaml', text)}"]
+    assert check_work(request(*words, f"steps.pack.embed.inputs={shards}/*").work)
+    with pytest.raises(Refused, match="does not exist"):
+        check_work(request(*words, f"steps.pack.embed.inputs={shards}/1").work)

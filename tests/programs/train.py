@@ -34,6 +34,12 @@ seen = {"arguments": others, "static_graph": getattr(model, "static_graph", None
 Path(f"seen{rank}.json").write_text(json.dumps(seen))
 optimizer, second = (torch.optim.SGD(model.parameters(), lr=0) for _ in range(2))
 own = None
+if arguments.fault == "habits":
+    dist.init_process_group("gloo")
+    smoke_test = torch.optim.SGD(model.parameters(), lr=0)
+    smoke_test.step()
+    with torch.profiler.profile(with_flops=True):
+        model(torch.ones(128))
 for step, batch in enumerate(torch.utils.data.DataLoader(Data(), batch_size=2), start=1):
     with torch.profiler.record_function('the "forward" pass'):
         loss = model(batch).sum()
@@ -44,15 +50,19 @@ for step, batch in enumerate(torch.utils.data.DataLoader(Data(), batch_size=2), 
         if arguments.fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
     loss.backward()
-    optimizer.step()
+    try:
+        optimizer.step()
+    except BaseException:
+        if arguments.fault != "habits":
+            raise
     second.step()
     Path(f"step{rank}").write_text(str(step))
     if own:
         own.step()
-    elif arguments.fault == "own profiler" and step == 3:
+    elif arguments.fault.startswith("own profiler") and step == 3:
         schedule = {
             name: int(os.environ[f"PROFILER_{name.upper()}"]) for name in ("wait", "warmup", "active", "repeat")
         }
-        save = torch.profiler.tensorboard_trace_handler("my traces")
+        save = torch.profiler.tensorboard_trace_handler("my traces") if arguments.fault == "own profiler" else print
         own = torch.profiler.profile(schedule=torch.profiler.schedule(**schedule), on_trace_ready=save)
         own.start()

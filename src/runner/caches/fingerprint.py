@@ -12,6 +12,9 @@ _INSTRUCTION_SET = re.compile(
     r"avx.*|amx.*|ss+e.*|fma.*|f16c|bmi.*|popcnt|movbe|gfni|asimd.*|sve.*|sme.*|bf16|i8mm|fphp|atomics"
 )
 
+# The vendors' kernels run on the device, whatever host sends them there.
+HOST_FIELDS = ("machine", "processor", "processor_features", "python")
+
 
 @functools.cache
 def _cpu_info() -> dict[str, str]:

@@ -1,7 +1,7 @@
 """A network's inputs: making them for given axis sizes, and recognising them in a call."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -24,6 +24,8 @@ class TensorSpec:
 class Inputs:
     tensors: list[TensorSpec]
     channels_last: bool = False
+    # Keywords that the module takes and never reads.
+    ignored: list[str] = field(default_factory=list)
     # Whether the sizes inside the network are formulas of the axes.
     has_formulas: ClassVar[bool] = True
 

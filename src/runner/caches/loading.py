@@ -117,6 +117,7 @@ class PackagedModule(nn.Module):
         self._reported: set[str] = set()
         parameters = inspect.signature(module.forward).parameters.values()
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._none_by_default = {p.name for p in parameters if p.default is None}
         positions = iter(range(len(manifest.inputs.tensors)))
         self._slots = [spec.name or self._slot(next(positions)) for spec in manifest.inputs.tensors]
         try:
@@ -127,8 +128,9 @@ class PackagedModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given: dict[str | int, Any] = {self._slot(position): value for position, value in enumerate(args)}
-        given.update(kwargs.items())
-        same_arguments = len(args) + len(kwargs) == len(self._slots) and given.keys() == set(self._slots)
+        read = {name: value for name, value in kwargs.items() if not self._changes_nothing(name, value)}
+        given.update(read.items())
+        same_arguments = len(args) + len(read) == len(self._slots) and given.keys() == set(self._slots)
         tensors = [given.get(slot) for slot in self._slots]
         reason = self._reason_for_eager(tensors) if same_arguments else "other arguments"
         if reason is None:
@@ -145,6 +147,9 @@ class PackagedModule(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             return getattr(super().__getattr__("module"), name)
+
+    def _changes_nothing(self, name: str, value: Any) -> bool:
+        return name in self._manifest.inputs.ignored or (value is None and name in self._none_by_default)
 
     def _slot(self, position: int) -> str | int:
         return self._positional[position] if position < len(self._positional) else position

@@ -58,7 +58,9 @@ def release_of(find_db_name: str) -> str:
 
 def releases_in(folder: Path) -> list[str]:
     """The one used last comes first."""
-    return [release_of(path.name) for path in sorted(folder.glob("*.ufdb.txt"), key=lambda path: -path.stat().st_mtime)]
+    return [
+        release_of(path.name) for path in sorted(folder.rglob("*.ufdb.txt"), key=lambda path: -path.stat().st_mtime)
+    ]
 
 
 def system_db_folders(torch_folder: Path) -> list[Path]:

@@ -45,7 +45,7 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         try:
             data = read_versioned_json(folder / MANIFEST, FORMAT)
-            inputs = Inputs([TensorSpec(**spec) for spec in data["inputs"]["tensors"]], data["inputs"]["channels_last"])
+            inputs = Inputs(**{**data["inputs"], "tensors": [TensorSpec(**spec) for spec in data["inputs"]["tensors"]]})
             fields = {field.name: data[field.name] for field in dataclasses.fields(cls)}
             return cls(**{**fields, "inputs": inputs, "domain": Domain(**data["domain"])})
         except Refused as error:

@@ -16,7 +16,7 @@ from runner.config.overrides import parse_override
 from runner.config.work import load_work
 from runner.errors import EXIT_FAILED, EXIT_OK, Refused
 from runner.files import absolute
-from runner.records import LOG_FILE, read_record, settle
+from runner.records import LOG_FILE, RECORD_FILE, read_record, settle
 from runner.report import terminal
 from runner.report.blocks import Table
 from runner.report.commands import short_path
@@ -25,6 +25,7 @@ from runner.report.figures import figure
 from runner.report.page import write_page
 from runner.report.run_files import read_run
 from runner.runs import interrupts
+from runner.runs.changes import changed_inputs
 from runner.runs.directory import find_run, list_runs, outputs_root
 from runner.runs.execute import open_run, reason_to_redo
 from runner.runs.stopping import stop_run
@@ -134,6 +135,17 @@ def _resume(arguments: argparse.Namespace) -> int:
         os.chdir(started_in)
     else:
         terminal.warn(f"{started_in}, where the run was started, is gone: its relative paths now start here")
+    if (directory.parent / RECORD_FILE).exists():
+        terminal.warn(
+            f"this is a part of {short_path(directory.parent)}; resume that too, to bring its summary up to date"
+        )
+    sources = {
+        path: digest
+        for path, digest in record.provenance.get("config_files", {}).items()
+        if Path(path).parent != directory
+    }
+    for change in changed_inputs(sources, {}):
+        terminal.warn(f"{change}, but resume keeps the settings that the run began with")
     work = load_work(directory)
     if isinstance(work, Composed):
         reason = reason_to_redo(work, directory)

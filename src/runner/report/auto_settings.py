@@ -82,7 +82,7 @@ def _plan(run: RunFiles) -> Iterator[Block]:
         for row in shown
     ]
     yield Table(
-        [*names, "recompute", "reserved", "step", "MFU"], cells, "The fastest" if result["best"] else "The nearest miss"
+        [*names, "recompute", "reserved", "step", "MFU"], cells, "The best" if result["best"] else "The nearest miss"
     )
     yield _stages(result, first)
     if result["best"] and first["step_s"]:

@@ -23,7 +23,9 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     result = run.result
     for finding in result["findings"]:
         yield Paragraph(f"{finding['evidence']}: {finding['advice']}.")
-    if not result["findings"]:
+    if result["cut_off"]:
+        yield Paragraph("A trace is cut off, so the figures are of what survives, and nothing is concluded from them.")
+    elif not result["findings"]:
         yield Paragraph("No finding: nothing but computing takes a large share of the time.")
     yield _ranks(result)
     whole = result["mean_step"]["step_us"]

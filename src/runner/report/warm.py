@@ -11,7 +11,7 @@ from runner.report.run_files import RunFiles
 from runner.report.warm_plots import plots
 from runner.report.warm_usage import recorded, usage
 from runner.stages.warm.settings import CompileSettings
-from runner.units import duration, percent
+from runner.units import count, duration, percent
 
 __all__ = ["headline", "plots", "summarise", "sweep_notes"]
 
@@ -29,7 +29,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     if result["conv_problems"]:
         cached = result["conv_problems_cached"]
         held = "" if cached is None else f", and MIOpen's find-db holds {cached:,} of them"
-        yield Paragraph(f"The plan has {result['conv_problems']:,} convolution problems{held}.")
+        yield Paragraph(f"The plan has {count(result['conv_problems'], 'convolution problem')}{held}.")
     yield from map(Paragraph, result["notes"])
     if result["first_call_s"] is not None:
         yield from {"aot": _package_gain, "compile": _compile_gain, "eager": _eager_gain}[result["mode"]](run)

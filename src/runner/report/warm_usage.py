@@ -14,6 +14,8 @@ from runner.stages.warm.result import SHAPES_FILE
 from runner.units import count, duration, percent
 
 _COUNTS_SHOWN = 8
+# Three shapes are few, so only a large difference means anything.
+_CLEARLY_FASTER = 1.3
 
 
 def recorded(run: RunFiles) -> Iterator[Block]:
@@ -36,7 +38,11 @@ def usage(run: RunFiles) -> Iterator[Block]:
         share = percent(result["calls_covered_pct"])
         yield Paragraph(f"These shapes are {share} of the {count(result['calls_recorded'], 'recorded call')}{padded}.")
     if result["budget_used_up"]:
-        later = "The same job goes on from here." if result["cache_folders"] else "A later run would start over."
+        later = (
+            "The same job goes on from here."
+            if result["cache_folders"] and not run.config["warm"]["fresh"]
+            else "A later run would start over."
+        )
         yield Paragraph(f"The budget of {duration(run.config['warm']['budget_s'])} is used up. {later}")
     for name, network in result["networks"].items():
         for axis, buckets in network["buckets"].items():
@@ -58,8 +64,11 @@ def _alternatives(ways: list[dict[str, Any]]) -> Iterator[Block]:
     rows = [[way["setting"], duration(way["first_call_s"]), duration(way["repeat_call_s"])] for way in ways]
     yield Table(["", "first call", "repeat"], rows, "Shapes outside the plan")
     new, repeated = (min(ways, key=lambda way: way[field]) for field in ("first_call_s", "repeat_call_s"))
+    if new["first_call_s"] * _CLEARLY_FASTER > ways[0]["first_call_s"]:
+        yield Paragraph("A new shape is served best as it is: no setting is clearly quicker.")
+        return
     text = f"A new shape is served best by: {new['setting']}."
-    if (slower := new["repeat_call_s"] - repeated["repeat_call_s"]) > 0:
-        calls = (repeated["first_call_s"] - new["first_call_s"]) / slower
+    if new["repeat_call_s"] > repeated["repeat_call_s"] * _CLEARLY_FASTER:
+        calls = (repeated["first_call_s"] - new["first_call_s"]) / (new["repeat_call_s"] - repeated["repeat_call_s"])
         text += f" One that comes back more than {calls:,.0f} times is served better by: {repeated['setting']}."
     yield Paragraph(text)

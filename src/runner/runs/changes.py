@@ -23,9 +23,13 @@ def differences(label: str, then: Mapping[str, Any] | None, now: Mapping[str, An
     ]
 
 
-def changed_inputs(recorded: Mapping[str, str | None]) -> list[str]:
-    now = provenance.hashes([Path(path) for path in recorded])
-    return [f"{path} {'has changed' if now[path] else 'is gone'}" for path in recorded if now[path] != recorded[path]]
+def changed_inputs(recorded: Mapping[str, str | None], named: Mapping[str, str | None]) -> list[str]:
+    """`named` holds the hashes of what the job names today. The record also has the modules that it imported."""
+    now = {**provenance.hashes([Path(path) for path in recorded if path not in named]), **named}
+    changed = [
+        f"{path} {'has changed' if now[path] else 'is gone'}" for path in recorded if now[path] != recorded[path]
+    ]
+    return changed + [f"{path} is new" for path in named if path not in recorded]
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Replay:
         return cls.of(config.parent) if is_stored else None
 
     def changes_at_start(self, now: Mapping[str, Any]) -> list[str]:
-        found = changed_inputs(self.then.get("inputs", {}))
+        found = changed_inputs(self.then.get("inputs", {}), now["inputs"])
         for section, label in (("versions", ""), ("environment", "$"), ("git", "git ")):
             found += differences(label, self.then.get(section), now.get(section))
         found += differences(
@@ -69,8 +73,9 @@ def why_not_reusable(
         return "its budget ended before its work did"
     if then.get("config_sha256") != now["config_sha256"]:
         return "its config has changed"
-    found = changed_inputs(then.get("inputs", {})) + differences("", then.get("versions"), now["versions"])
-    found += [f"{path} is new" for path in now["inputs"] if path not in then.get("inputs", {})]
+    found = changed_inputs(then.get("inputs", {}), now["inputs"]) + differences(
+        "", then.get("versions"), now["versions"]
+    )
     found += [f"its output {path} is gone" for path in record.outputs if not (directory / path).exists()]
     if not found and device and "device" in then:
         here = _probe(device) or {}

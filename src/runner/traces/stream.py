@@ -114,7 +114,7 @@ class EventStream:
                 return head[start.end() :], b"traceEvents" not in start[0]
             if len(head) > _MOST_PENDING_BYTES or not head.lstrip().startswith(b"{"):
                 break
-        raise NotATrace(f"{self.path} is not a profiler trace: it has no traceEvents")
+        raise NotATrace(f"{self.path} is not a profiler trace: {'it has no traceEvents' if head else 'it is empty'}")
 
     def _read_distributed(self, outside: bytes) -> None:
         text = outside.decode(errors="replace")

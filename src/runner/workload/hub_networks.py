@@ -26,9 +26,13 @@ def described(model: ModelSettings, grid: GridSettings) -> tuple[ModelSettings, 
     if config.is_encoder_decoder or kind.main_input_name not in ("input_ids", "pixel_values"):
         raise Refused(f"{kind.__name__} is no plain text or image model, so describe its inputs in model.networks")
     inputs = _text_inputs(kind, config) if kind.main_input_name == "input_ids" else _image_inputs(config)
+    # Tokenizers give these also to a model that has no such input.
+    ignored = sorted({"token_type_ids"} - inspect.signature(kind.forward).parameters.keys())
     build = {"_target_": f"{__name__}.build", "class_name": kind.__name__, "config": model.config}
     source = str(file.parent) if (file := model.config_file()) else model.id
-    network = NetworkSettings({**build, "source": source, "revision": model.revision}, inputs, classes=[kind.__name__])
+    network = NetworkSettings(
+        {**build, "source": source, "revision": model.revision}, inputs, ignores=ignored, classes=[kind.__name__]
+    )
     if "sequence" in network.axes and "sequence" not in grid.axes:
         longest = min(getattr(config, "max_position_embeddings", _LONGEST_BY_DEFAULT), _LONGEST_BY_DEFAULT)
         grid = dataclasses.replace(grid, axes={**grid.axes, "sequence": Span(2, longest, opt=min(128, longest))})

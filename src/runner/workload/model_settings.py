@@ -57,6 +57,8 @@ class NetworkSettings:
     multiple_of: dict[str, int] = field(default_factory=dict)
     # Every size that the application can send along each axis. Coverage is the share of these; else of the plan.
     receives: dict[str, Axis] = field(default_factory=dict)
+    # Keywords that callers pass and the module never reads, so that a package serves such calls too.
+    ignores: list[str] = field(default_factory=list)
     # The names of its class in a recorded program, where `_target_` is not that class.
     classes: list[str] = field(default_factory=list)
 

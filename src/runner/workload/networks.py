@@ -48,7 +48,7 @@ def build_network(name: str, settings: NetworkSettings, backend: str, device: to
         layout = torch.channels_last_3d if three_dimensional else torch.channels_last
         module.to(memory_format=layout)  # type: ignore[call-overload]
     specs = [TensorSpec(spec.shape, spec.dtype or input_dtype, spec.name) for spec in settings.inputs]
-    return Network(name, module, Inputs(specs, channels_last), device)
+    return Network(name, module, Inputs(specs, channels_last, settings.ignores), device)
 
 
 def _instantiate(name: str, build: dict[str, Any]) -> torch.nn.Module:

@@ -1,5 +1,6 @@
 """A shape file: a table with a column for each axis, and optional `network` and `count` columns."""
 
+import difflib
 import functools
 from collections import Counter
 from pathlib import Path
@@ -25,6 +26,10 @@ def read_shape_file(path: Path, axes: tuple[str, ...]) -> list[Row]:
 def _read(path: Path, axes: tuple[str, ...], _changed: int) -> list[Row]:
     named = {column_name(axis): axis for axis in axes}
     table = Table(path, lambda names: bool(names & named.keys()), f"a column for any of the axes {', '.join(axes)}")
+    for name in table.columns:
+        absent = named.keys() - set(table.columns)
+        if name not in named and (near := difflib.get_close_matches(name, absent, 1, 0.8)):
+            raise Refused(f"{path} has a column '{name}'; did you mean '{near[0]}'?")
     # A log of calls repeats its rows, so each distinct one is read once.
     repeats: Counter[tuple[str, ...]] = Counter()
     lines: dict[tuple[str, ...], int] = {}

@@ -47,6 +47,7 @@ def test_tables_as_spreadsheets_save_them(shell, saved):
         ("1.25", '"1,250"', "line 2: step_s .* decimals or thousands"),
         ("14336", "wide", "line 3: ffn is 'wide'"),
         (",8,1,1,2", ",0,1,1,2", "dp is '0'"),
+        (",8,1,1,2", ",8,7,1,2", "tp=7 does not divide"),
         ("oom", "crashed", "line 4: status"),
         ("vocab", "words", "lacks the column vocab"),
         ("1.25", "1,25", "line 2: 16 cells"),
@@ -109,3 +110,9 @@ def test_the_shipped_coefficients_are_what_calibrate_gives(reference_data, tmp_p
         assert errors.oom_called_fit_pct <= 2 and errors.regret_median_pct <= 8 and errors.regret_mean_pct <= 18
     elif device == "b200":
         assert errors.columns["allocated_gib"]["worst_pct"] <= 4
+
+
+def test_a_useless_fit_is_a_failure(shell):
+    shell.write("runs.csv", CLEAN.replace("1.25", "1250").replace("0.875", "875"))
+    done = shell.run("job=calibrate", "device=b200", "auto_settings.runs=runs.csv", code=1)
+    assert "check that column's unit" in done.err and not (done.directory / "calibration.json").exists()

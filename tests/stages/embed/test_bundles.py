@@ -172,3 +172,13 @@ def test_shipping(shell, device):
     verified = done.json("verify/result.json")
     assert verified["cache_dir"].startswith(str(done.directory))
     assert (verified["shapes_cached"], verified["shapes_planned"], verified["persistent"]) == (4, 4, True)
+
+
+def test_miopens_files_are_known_wherever_they_lie_and_no_other_file_is_dropped(shell):
+    cache = make_cache(shell, "theirs", "a")
+    (cache / "miopen").rename(cache / "volume")
+    restore(bundle(cache), shell.folder / "ours")
+    assert entries(shell.folder / "ours") == ["a=theirs"]
+    shell.write("theirs/engine.plan", "one")
+    with pytest.raises(Refused, match="can hold only one"):
+        bundle(cache, shell.write("other/engine.plan", "two").parent)

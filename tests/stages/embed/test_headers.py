@@ -191,7 +191,38 @@ def test_embedding_and_extracting_from_the_shell_without_torch(shell):
     environment = {"PYTHONPATH": str(shell.folder / "poison")}
     header = shell.run("job=embed_cache", "embed.inputs=dumps/*.cache", env=environment).result["output"]
     shown = shell.run("job=inspect_cache", f"embed.inputs={header}", "embed.output=back", env=environment)
-    assert "a dump of 1 entries" in shown.out
+    assert "a dump of 1 entry" in shown.out
     assert (shell.folder / "back/net.cache").read_bytes() == megengine.serialise([Category(LAYOUT, [(b"k", b"cost")])])
     assert "dev=T4" in shell.run("job=inspect_cache", "embed.inputs=dumps").out
     assert "offset 0" in shell.refused("job=embed_cache", "embed.inputs=poison/torch.py")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"// fine\n/* open", "line 2: a comment is never closed"),
+        (b"std::vector<uint8_t> a = {1, 2", "does not end"),
+        (b'std::vector<uint8_t> a = [] { "\\q" }();', "three octal digits"),
+    ],
+)
+def test_a_damaged_header_is_refused(shell, text, message):
+    with pytest.raises(Refused, match=message):
+        arrays(shell.write("data.h", text))
+
+
+def test_a_new_array_goes_under_no_condition_but_the_include_guard(shell):
+    old = "#ifndef H\n#define H\n#if CUDA\nstd::vector<uint8_t> a = {1};\n#endif\n"
+    header = shell.write("data.h", f"{old}#endif\n")
+    embed([shell.write("b", b"\2")], header, raw=True, format="vector")
+    assert header.read_text() == f"{old}\nstatic const std::vector<uint8_t> b = {{\n2}};\n#endif\n"
+
+
+def test_a_check_is_done_again_when_the_header_changed_and_a_replay_sees_a_new_input(shell):
+    shell.write("in [1]/a.bin", "a")
+    words = ["job=embed_cache", "embed.inputs=in [1]/*.bin", "embed.raw=true", "embed.output=data.h"]
+    first = shell.run(*words)
+    shell.run(*words, "embed.check=true")
+    shell.write("data.h", "")
+    assert "out of date" in shell.run("resume", "latest", code=1).err
+    shell.write("in [1]/b.bin", "b")
+    assert "b.bin is new" in shell.run(f"job={first.directory}").err

@@ -75,3 +75,12 @@ def test_refusals(shell):
     assert "not a profiler trace" in shell.refused(
         "job=analyze_traces", f"profile.traces={shell.write('a.json', 'hi')}"
     )
+
+
+def test_nothing_is_concluded_from_a_cut_off_trace(shell):
+    whole = text(steps(4, loading=9000))
+    shell.write("whole.json", whole)
+    shell.write("cut.json", whole[:-500])
+    done = shell.run("job=analyze_traces", "profile.traces=cut.json")
+    assert done.result["cut_off"] and not done.result["findings"] and "No finding" not in done.out
+    assert "cut off" in shell.refused("job=analyze_traces", "profile.traces=whole.json", "profile.baseline=cut.json")

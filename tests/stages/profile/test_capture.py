@@ -55,8 +55,14 @@ def test_ctrl_c_leaves_no_worker(shell):
     assert not shell.processes()
 
 
-def test_a_script_that_starts_its_own_profiler_inside_our_window(shell):
-    done = shell.run(*SCRIPT, "--", "--fault", "own profiler")
+def test_a_script_that_counts_flops_tries_an_optimizer_expects_torchrun_and_catches_everything(shell):
+    result = shell.run(*SCRIPT, "--", "--fault", "habits").result
+    assert result["ranks"][0]["steps"] == 2 and int((shell.folder / "step0").read_text()) < 30
+
+
+@pytest.mark.parametrize("fault", ["own profiler", "own profiler that only prints"])
+def test_a_script_that_starts_its_own_profiler_inside_our_window(shell, fault):
+    done = shell.run(*SCRIPT, "--", "--fault", fault)
     assert done.result["ranks"][0]["steps"] == 2 and "its own profiler" in done.out
 
 

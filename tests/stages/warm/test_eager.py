@@ -83,3 +83,10 @@ def test_two_runs_on_one_cache_search_each_problem_once(shell):
     assert all("export MIOPEN_USER_DB_PATH=" in shell.finish(process).out for process in runs)
     (find_db,) = shell.folder.glob("cache/miopen/db/*.ufdb.txt")
     assert len(find_db.read_text().splitlines()) == 8
+
+
+@pytest.mark.slow
+def test_rocm_remembers_a_network_that_leaves_no_line_in_the_find_db(shell):
+    words = [word.replace("nets.Small", "torch.nn.PReLU") for word in (*network("Small"), *ROCM)]
+    assert "has no convolution" in shell.run(*words).out
+    assert shell.run(*words, "warm.check=true").result["shapes_cached"] == 4

@@ -38,9 +38,18 @@ def test_a_shape_file_is_warmed_most_frequent_first(shell, text):
     assert (list(recognizer), recognizer.ranges["line_width"]) == ([(6, 320), (1, 777)], [320, 777, 1])
 
 
+def test_calls_of_another_network_are_counted_and_named(shell):
+    detector, _ = plans(shell, RECORDED + "layout,1,800,800,,,40\n")
+    assert detector.unplaced_calls == 40 and "40 calls of layout" in detector.left_out[0]
+
+
 def test_a_typed_table_takes_the_missing_axes_from_the_grid(shell):
     (detector,) = plans(shell, "height  width\n64      96\n100     100\n", "shape_grid.batch=[1,2]")
-    assert list(detector) == [(1, 64, 96), (2, 64, 96)] and "2 other shapes left out" in detector.left_out[0]
+    assert (
+        list(detector) == [(1, 64, 96), (2, 64, 96)]
+        and "2 other shapes left out" in detector.left_out[1]
+        and "no batch" in detector.left_out[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -49,6 +58,8 @@ def test_a_typed_table_takes_the_missing_axes_from_the_grid(shell):
         ("a,b\n1,2\n", "no header line"),
         ("height,width\n64,wide\n", "line 2: width is 'wide'"),
         ("height,width\n64,96\n64,\n", "leaves an axis"),
+        ("hieght,width\n64,64\n", "did you mean 'height'"),
+        (RECORDED.replace("recognizer", "recogniser"), "did you mean 'recognizer'"),
         ("height,width\n", "lists no shape"),
         ("network,height,width\nlayout,64,64\n", "no shape for detector or recognizer"),
     ],

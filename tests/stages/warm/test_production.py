@@ -26,6 +26,7 @@ def test_a_model_names_the_axes_and_a_failed_program_keeps_its_record(shell):
     done = shell.run(*RECORD, network("Small", shape="[lines, 3, rows, 8]")[1], "--", "1", "fail", code=1)
     assert done.table("shapes.csv")[0] == {"network": "main", "lines": "1", "rows": "8", "count": "2"}
     assert "exit code 1" in done.err and "1 call of Linear fit no network" in done.out
+    assert shell.run("resume", "latest", code=1).table("shapes.csv")[0]["count"] == "4"
 
 
 def test_a_program_that_calls_no_network_fails(shell):

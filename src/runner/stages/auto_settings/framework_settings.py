@@ -12,6 +12,8 @@ from runner.stages.auto_settings.settings import AutoSettingsJob
 def framework_settings(job: AutoSettingsJob, model: Architecture, layout: Layout) -> str:
     if job.memory.framework == "fsdp":
         batches = f"# Batches of {layout.mbs}, {layout.microbatches} a step, each one synced (sync_each_batch=True)."
+        if layout.dp > job.auto_settings.devices_per_node:
+            batches += "\n# Launch with each machine's --machine_rank and --main_process_ip."
         return f"{batches}\n{_yaml(_accelerate(job, layout))}"
     if job.memory.framework == "nanotron":
         return _yaml(_nanotron(job, layout))

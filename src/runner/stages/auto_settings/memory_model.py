@@ -1,5 +1,7 @@
 """Each stage's peak memory, and the fewest layers to recompute so that it fits."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,13 +34,15 @@ class StageMemory:
     chunks: Array
     chunks_in_flight: Array
     # The allocator's slack: a share of what comes and goes, a share of what stays, and a fixed part.
-    slack: tuple[Array, float, float]
+    passing_slack: Array
+    lasting_slack: float
+    fixed_slack: float
 
-    @property
+    @functools.cached_property
     def chunk_layers(self) -> Array:
-        return np.asarray(self.layers // self.chunks)
+        return np.asarray(self.layers / self.chunks)
 
-    @property
+    @functools.cached_property
     def lasting(self) -> Array:
         return np.asarray(self.weights + self.gradients + self.optimizer + self.buffers)
 
@@ -64,17 +68,26 @@ class StageMemory:
         return np.asarray(self.lasting + self.passing(count))
 
     def reserved(self, count: Array) -> Array:
-        passing, lasting, fixed = self.slack
-        return np.asarray(self.lasting * (1 + lasting) + self.passing(count) * (1 + passing) + fixed)
+        passing = self.passing(count) * (1 + self.passing_slack)
+        return np.asarray(self.lasting * (1 + self.lasting_slack) + passing + self.fixed_slack)
 
     def fewest_that_fit(self, limit: float) -> Array:
         """By bisection, since the peak never grows with the count. All layers where nothing fits."""
-        low, high = np.zeros_like(self.layers), self.chunk_layers
+        fewest = np.zeros_like(self.layers)
+        # Most stages of most layouts fit as they are, and drop out here.
+        short = np.flatnonzero(self.reserved(fewest) > limit)
+        own = self._only(short)
+        low, high = fewest[short], own.chunk_layers
         while (low < high).any():
-            middle = (low + high) // 2
-            fits = self.reserved(middle) <= limit
+            middle = np.floor((low + high) / 2)
+            fits = own.reserved(middle) <= limit
             low, high = np.where(fits, low, np.minimum(middle + 1, high)), np.where(fits, middle, high)
-        return np.asarray(high)
+        fewest[short] = high
+        return fewest
+
+    def _only(self, stages: Array) -> "StageMemory":
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return StageMemory(**{name: value[stages] if np.ndim(value) else value for name, value in values.items()})
 
     def parts(self, count: Array) -> dict[str, Array]:
         """What each stage holds at its peak."""
@@ -118,11 +131,9 @@ def stage_memory(held: Footprint, coefficients: Coefficients) -> StageMemory:
         chunks=stages.vpp,
         chunks_in_flight=stages.chunks_in_flight,
         # A tensor that a collective used is freed only when its stream has caught up.
-        slack=(
-            c["activation_slack"] + c["collective_slack"] * (stages.tp > 1),
-            c["state_slack"],
-            c["fixed_slack_gib"] * GIB,
-        ),
+        passing_slack=c["activation_slack"] + c["collective_slack"] * (stages.tp > 1),
+        lasting_slack=c["state_slack"],
+        fixed_slack=c["fixed_slack_gib"] * GIB,
     )
 
 

@@ -14,7 +14,7 @@ from runner.stages.auto_settings.architecture import Architecture
 from runner.stages.auto_settings.coefficients import Coefficients
 from runner.stages.auto_settings.pricing import Prices, footprint
 from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult, Layout
-from runner.stages.auto_settings.search import candidates
+from runner.stages.auto_settings.search import candidates, why_no_layout
 from runner.stages.auto_settings.settings import AutoSettingsJob, Pin
 
 _MOST_ROWS = 5000
@@ -46,22 +46,21 @@ def rank_by_formulas(
     return Ranking(layouts, len(found), int(prices.fits.sum()), prices.stages(order[0]), time)
 
 
+def no_layout(job: AutoSettingsJob, model: Architecture | None) -> Refused:
+    pins = "".join(f" {name}={value}" for name, value in job.auto_settings.pin.given().items())
+    return Refused(f"there is no layout{' with' * bool(pins)}{pins}: {why_no_layout(job, model)}")
+
+
 def conclude(
     job: AutoSettingsJob,
-    ranking: Ranking | None,
+    ranking: Ranking,
     fits: Callable[[AutoSettingsJob], bool] | None,
     result: AutoSettingsResult,
     run_dir: Path,
 ) -> Layout:
     """Fill in the result and return the best layout. `fits` says whether anything fits a changed job."""
-    settings = job.auto_settings
-    if ranking is None:
-        pins = " with " + " ".join(f"{name}={value}" for name, value in settings.pin.given().items())
-        raise Refused(
-            f"no layout{pins if settings.pin.given() else ''} divides {settings.devices} devices and a batch of "
-            f"{settings.global_batch}: dp × tp × cp × pp must equal the devices, dp × mbs must divide the batch, "
-            "tp the key and value heads, vpp each stage's layers, and ep both the experts and dp × cp"
-        )
+    if job.cap_gib > (job.device.memory_gib or math.inf):
+        result.notes.append(f"memory.cap_gib is more than the {job.device.memory_gib:g} GiB that the device has.")
     rows = [
         [" ".join(map(str, cell)) if isinstance(cell, list) else cell for cell in vars(one).values()]
         for one in ranking.layouts

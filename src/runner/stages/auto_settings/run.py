@@ -3,16 +3,19 @@
 import importlib
 from pathlib import Path
 
+from runner.errors import Failed
 from runner.files import absolute, hash_path, write_json
 from runner.stages.auto_settings import coefficients
 from runner.stages.auto_settings.families import architecture_of
 from runner.stages.auto_settings.framework_settings import framework_settings
-from runner.stages.auto_settings.plan import conclude, rank_by_formulas
+from runner.stages.auto_settings.plan import conclude, no_layout, rank_by_formulas
 from runner.stages.auto_settings.result import CALIBRATION_FILE, AutoSettingsResult
 from runner.stages.auto_settings.runs_table import read_runs
 from runner.stages.auto_settings.scoring import Predictor, errors_of, write_predictions
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.transformer_config import read_config
+
+_USELESS_ERROR_PCT = 75
 
 
 def run(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
@@ -49,7 +52,9 @@ def _plan(job: AutoSettingsJob, fitted: coefficients.Coefficients, result: AutoS
         ranking = rank_by_formulas(changed, model, fitted, rows=1)
         return bool(ranking and ranking.fitting)
 
-    best = conclude(job, rank_by_formulas(job, model, fitted), fits, result, run_dir)
+    if not (ranked := rank_by_formulas(job, model, fitted)):
+        raise no_layout(job, model)
+    best = conclude(job, ranked, fits, result, run_dir)
     result.framework_settings = framework_settings(job, model, best)
 
 
@@ -60,6 +65,13 @@ def _calibrate(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     runs = read_runs(path, job.memory)
     predictions, how = calibrating.predict_left_out(job, runs.rows)
     write_predictions(runs, predictions, run_dir)
+    errors = errors_of(runs.rows, predictions)
+    result = AutoSettingsResult(False, job.cap_gib, job.limit_gib, errors=errors, notes=[how, *runs.notes])
+    result.layouts_priced, result.layouts_fitting = len(runs.rows), int(predictions["fits"].sum())
+    for column, off in errors.columns.items():
+        if off["median_pct"] > _USELESS_ERROR_PCT:
+            problem = f"the fit is {off['median_pct']:.0f}% off in {column}, so none is written"
+            raise Failed(f"{problem}; check that column's unit, the device and the framework", result)
     stored: dict[str, object] = {
         "format": coefficients.FORMAT,
         "framework": job.memory.framework,
@@ -67,13 +79,5 @@ def _calibrate(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     }
     stored.update(runs=sum(bool(row.measured) for row in runs.rows), table=path.name, table_sha256=hash_path(path))
     write_json(run_dir / CALIBRATION_FILE, {**stored, "coefficients": calibrating.fit(job, runs.rows)})
-    return AutoSettingsResult(
-        calibrated=True,
-        cap_gib=job.cap_gib,
-        limit_gib=job.limit_gib,
-        layouts_priced=len(runs.rows),
-        layouts_fitting=int(predictions["fits"].sum()),
-        errors=errors_of(runs.rows, predictions),
-        calibration=str(run_dir / CALIBRATION_FILE),
-        notes=[how, *runs.notes],
-    )
+    result.calibrated, result.calibration = True, str(run_dir / CALIBRATION_FILE)
+    return result

@@ -11,6 +11,7 @@ from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.memory_settings import MemorySettings
 from runner.stages.auto_settings.splits import default_split
 from runner.tables import Table
+from runner.units import count
 
 MEASURED = ("allocated_gib", "reserved_gib", "stage0_reserved_gib", "step_s")
 _NEEDED = ("layers", "hidden", "ffn", "heads", "vocab", "seq", "dp", "tp", "pp", "mbs", "microbatches")
@@ -66,7 +67,14 @@ def read_runs(path: Path, memory: MemorySettings) -> Runs:
         for name in (table.columns[index] for index in kept)
         if name not in _KNOWN and (near := difflib.get_close_matches(name, {*_KNOWN} - {*table.columns}, 1, 0.75))
     ]
+    if odd := sum(_is_unusual(row.candidate, memory) for row in rows):
+        notes.append(f"{count(odd, 'row')} priced as given, though {memory.framework} takes no such zero or vpp.")
     return Runs([table.titles[index] for index in kept], rows, notes)
+
+
+def _is_unusual(one: Candidate, memory: MemorySettings) -> bool:
+    stages = len(one.split)
+    return one.zero not in memory.zero or (one.vpp > 1 and (stages == 1 or one.microbatches % stages > 0))
 
 
 def _value(table: Table, line: int, name: str, cell: str) -> Any:
@@ -100,6 +108,8 @@ def _run(cells: list[str], row: dict[str, Any], memory: MemorySettings) -> Measu
     split = default_split(model, row["pp"], vpp, memory.stage_split)
     if split is None or any(count % vpp for count in split):
         raise ValueError(f"{model.layers} layers do not fill {row['pp']} stages of {vpp} chunks")
+    if model.heads % row["tp"]:
+        raise ValueError(f"tp={row['tp']} does not divide the {model.heads} heads")
     if zero > 3:
         raise ValueError(f"zero must be from 0 to 3, not {zero}")
     if model.experts % ep or row["dp"] * cp % ep:

@@ -43,7 +43,7 @@ def candidates(job: AutoSettingsJob, model: Architecture) -> list[Candidate]:
         experts = _choices(job, "ep", divisors(math.gcd(dp * cp, model.experts or 1)))
         # With one replica there is nothing to shard.
         zero = _pinned(pin.zero, memory.zero)[: None if dp * cp > 1 else 1]
-        sequence = sequence if tp == 1 else _pinned(pin.sp, sequence)
+        sequence = _pinned(pin.sp, sequence)
         for (vpp, split), (mbs, microbatches) in itertools.product(_pipelines(job, model, pp), batch_splits(job, dp)):
             if vpp == 1 or microbatches % pp == 0:
                 found += [
@@ -105,3 +105,24 @@ def _recomputing(job: AutoSettingsJob, model: Architecture, vpp: int) -> list[tu
     layers = "partial" if "partial" in offered or {"none", "full"} <= {*offered} else offered[0]
     # Flash attention keeps no scores, so recomputing them alone would only cost time.
     return [fixed[layers]] + [fixed["selective"]] * ("selective" in offered and not job.memory.flash_attention)
+
+
+def why_no_layout(job: AutoSettingsJob, model: Architecture | None) -> str:
+    """The first rule that nothing meets. Without a `model` there is only data parallelism."""
+    settings = job.auto_settings
+    pin, devices, batch = settings.pin, settings.devices, settings.global_batch
+    replicas = sorted({dp for *_, dp in _meshes(job, model)}) if model else _pinned(pin.dp, [devices])
+    if model and pin.tp and model.kv_heads % pin.tp:
+        return f"tp must divide the model's {model.kv_heads} key and value heads"
+    if not replicas:
+        return f"dp × tp × cp × pp must be {devices}, with tp dividing the MLP and 2 × cp the sequence"
+    if not any(batch_splits(job, dp) for dp in replicas):
+        each = replicas[0] * (pin.mbs or 1)
+        nearest = each * (pin.microbatches or max(round(batch / each), 1))
+        return f"dp × mbs × microbatches must be the batch of {batch}; try auto_settings.global_batch={nearest}"
+    if model and pin.vpp and model.layers % pin.vpp:
+        return f"vpp must divide the model's {model.layers} layers"
+    return (
+        "sp needs tp above 1, ep must divide the experts and dp × cp, and vpp needs a pipeline whose length divides "
+        "the micro-batches and must itself divide each stage's layers"
+    )

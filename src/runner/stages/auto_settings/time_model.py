@@ -23,7 +23,7 @@ class _Links:
 
     def _local(self, size: Array, stride: Array | float) -> Array:
         """How many of a group's members share a node."""
-        return np.asarray(np.clip(self._per_node // stride, 1, size))
+        return np.asarray(np.minimum(np.maximum(np.floor(self._per_node / stride), 1), size))
 
     def gather(self, size_bytes: Array, size: Array, stride: Array | float, calls: Array | float = 1) -> Array:
         """One all-gather or reduce-scatter round a ring, which is half an all-reduce. Each member adds a port."""
@@ -64,7 +64,7 @@ def step_time(
     one_byte = [
         (held.shared, held.replicas, stages.tp),
         (held.experts, held.replicas / stages.ep, stages.tp * stages.ep),
-    ]
+    ][: 2 if held.model.experts else 1]
     gradients, weights = (
         sum(links.gather(width * count, size, stride, calls) * (count > 0) for count, size, stride in one_byte)
         for width, calls in ((memory.gradient_bytes, 1), (memory.weight_bytes, stages.layers))
@@ -123,7 +123,7 @@ def _micro_batch(
     collectives = c["tp_launch_s"] * (stages.tp > 1)
     launching = (layers + stages.expert_layers * c["expert_launch_scale"]) * (c["layer_launch_s"] + collectives)
     busy = on_device + tp + cp + ep
-    waiting = (busy**4 + launching**4) ** 0.25 - busy
+    waiting = np.sqrt(np.hypot(busy * busy, launching * launching)) - busy
     # A forward pass is a third of the computing and half of the communication.
     again = counts * stages.vpp / np.maximum(layers, 1) * ((on_device + waiting) / 3 + (tp + cp + ep) / 2)
     return {

@@ -10,7 +10,7 @@ from runner.stages.auto_settings.coefficients import Coefficients
 from runner.stages.auto_settings.families import FAMILIES, architecture_of
 from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.memory_model import GIB
-from runner.stages.auto_settings.plan import Ranking, conclude
+from runner.stages.auto_settings.plan import Ranking, conclude, no_layout
 from runner.stages.auto_settings.pricing import Prices, footprint, recompute_kind
 from runner.stages.auto_settings.result import MEMORY_PARTS, AutoSettingsResult, Layout
 from runner.stages.auto_settings.search import batch_splits
@@ -24,8 +24,10 @@ def plan(job: AutoSettingsJob, coefficients: Coefficients, result: AutoSettingsR
     settings, config = job.auto_settings, read_config(job.model)
     layers = torch_memory.layer_count(config)
     splits = batch_splits(job, settings.devices) if settings.pin.dp in (None, settings.devices) else []
+    if not splits:
+        raise no_layout(job, None)
     found: list[tuple[Layout, dict[str, float], dict[str, float]]] = []
-    task = events.Task("measuring on fake tensors", len(splits)) if splits else None
+    task = events.Task("measuring on fake tensors", len(splits))
     for mbs, microbatches in splits:
         # Where even full recomputing does not fit, a larger micro-batch will not either.
         if not found or found[-1][0].fits:
@@ -33,8 +35,7 @@ def plan(job: AutoSettingsJob, coefficients: Coefficients, result: AutoSettingsR
             result.parameters = peaks.parameters(layers)
             layout, stage = _fewest_that_fit(job, peaks, layers, (mbs, microbatches), coefficients)
             found.append((layout, stage, _add_time(job, config, layout, coefficients)))
-        if task:
-            task.advance()
+        task.advance()
     # With no figures for the device: the least recomputing, and then the fewest passes.
     found.sort(
         key=lambda one: (
@@ -44,10 +45,9 @@ def plan(job: AutoSettingsJob, coefficients: Coefficients, result: AutoSettingsR
         )
     )
     layouts = [layout for layout, _, _ in found]
-    ranking = (
-        Ranking(layouts, len(found), sum(one.fits for one in layouts), [found[0][1]], found[0][2]) if found else None
-    )
-    timed = "time rests on assumptions alone" if found and layouts[0].step_s else "time is not predicted"
+    ranking = Ranking(layouts, len(found), sum(one.fits for one in layouts), [found[0][1]], found[0][2])
+    untimed = "time is predicted only for a known family on a device with figures, with memory.mixed_precision=bf16"
+    timed = "time rests on assumptions alone" if layouts[0].step_s else untimed
     result.notes = [f"Memory was measured on fake tensors, with the CPU's kernels and fused AdamW; {timed}."]
     best = conclude(job, ranking, None, result, run_dir)
     chosen = {"nproc": best.dp, "mbs": best.mbs, "microbatches": best.microbatches, "seq_len": settings.seq_len}

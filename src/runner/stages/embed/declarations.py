@@ -57,6 +57,8 @@ def find_declarations(text: Any, path: Path) -> list[Declaration]:
     found, position = [], 0
     while start := _START.search(text, position):
         position = start.end()
+        if start[0].startswith(b"/*") and not start[0][2:].endswith(b"*/"):
+            raise Refused(f"{path}, line {_line(text, start.start())}: a comment is never closed")
         if kind := next((name for name in ("vector", "array", "incbin") if start[name]), None):
             name, kind = start[kind].decode(), "string" if start["lambda"] else kind
             # A list ends at its first brace. Looking further would take other code for part of the array.
@@ -66,12 +68,15 @@ def find_declarations(text: Any, path: Path) -> list[Declaration]:
                 else _ENDS[kind].match(text, _closing(text, position))
             )
             if not end:
-                line = text[: start.start()].count(b"\n") + 1
-                raise Refused(f"{path}, line {line}: the array {name} does not end as an array does")
+                raise Refused(f"{path}, line {_line(text, start.start())}: the array {name} does not end as one does")
             size = int(end["size"]) if kind in ("array", "incbin") else None
             found.append(Declaration(name, kind, start.start(), end.end(), slice(position, end.start()), size))
             position = end.end()
     return found
+
+
+def _line(text: Any, position: int) -> int:
+    return int(text[:position].count(b"\n")) + 1
 
 
 def _closing(text: Any, position: int) -> int:

@@ -125,4 +125,8 @@ def decode_numbers(body: bytes) -> bytes:
 
 
 def decode_literals(body: bytes) -> bytes:
-    return b"".join(re.findall(rb'"([^"]*)"', body)).decode("unicode_escape").encode("latin-1")
+    """Raises ValueError for an escape that we do not write."""
+    text = b"".join(re.findall(rb'"([^"]*)"', body))
+    if re.search(rb"\\(?![0-3][0-7]{2})", text):
+        raise ValueError("it holds an escape that is not three octal digits")
+    return text.decode("unicode_escape").encode("latin-1")

@@ -71,7 +71,7 @@ def _payload(name: str, path: Path, settings: EmbedSettings, result: EmbedResult
             categories = megengine.strip_devices(categories, settings.on_conflict, str(path))
             data = megengine.serialise(categories)
             result.notes += [f"{count(trailing, 'byte')} after the dump in {path.name} left out."] * bool(trailing)
-        payload, detail = Payload(name, data), f"{sum(len(category.entries) for category in categories):,} entries"
+        payload, detail = Payload(name, data), count(sum(len(category.entries) for category in categories), "entry")
     result.items.append(Item(name, payload.size, detail))
     return payload
 
@@ -121,12 +121,20 @@ def _preamble(text: Any, found: list[Declaration], kind: str) -> bytes:
 
 
 def _place_for_more(text: Any, found: list[Declaration]) -> int:
-    """Inside whatever include guard or namespace the other arrays are in."""
+    """Inside the namespace that the other arrays are in, and the include guard, but under no other condition."""
+    guarded = bool(re.search(rb"#ifndef (\w+)\s+#define \1\b", text[: found[0].start if found else len(text)]))
     if not found:
-        guard = re.search(rb"(?m)^#endif\b.*\s*\Z", text) if re.search(rb"#ifndef (\w+)\s+#define \1\b", text) else None
+        guard = re.search(rb"(?m)^#endif\b.*\s*\Z", text) if guarded else None
         return guard.start() if guard else len(text)
     rest_of_line = re.compile(rb"[ \t]*(//[^\n]*)?\r?\n").match(text, found[-1].end)
-    return rest_of_line.end() if rest_of_line else found[-1].end
+    place = rest_of_line.end() if rest_of_line else found[-1].end
+    # The ends of the conditions that are open here, innermost first.
+    ends, depth = [place], 0
+    for line in re.compile(rb"(?m)^[ \t]*#[ \t]*(if|endif).*\n?").finditer(text, place):
+        depth += 1 if line[1] == b"if" else -1
+        if depth < 0:
+            depth, ends = 0, [*ends, line.end()]
+    return int(ends[max(len(ends) - 1 - guarded, 0)])
 
 
 def _copy(text: Any, start: int, end: int) -> Iterator[bytes]:

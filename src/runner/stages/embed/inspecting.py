@@ -11,6 +11,7 @@ from runner.stages.embed.archive import read_bundle
 from runner.stages.embed.declarations import content_of, find_declarations, mapped
 from runner.stages.embed.result import EmbedResult, Item
 from runner.stages.embed.settings import EmbedSettings
+from runner.units import count
 
 
 def inspect(settings: EmbedSettings, output: Path | None) -> EmbedResult:
@@ -54,7 +55,7 @@ def _dump(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
         write_text(folder / "entries.csv", csv_text([["category", "key_hex", "value_hex", "cost_us"], *rows]))
     return [
         Item(
-            megengine.readable(name), sum(len(key) + len(value) for key, value in entries), f"{len(entries):,} entries"
+            megengine.readable(name), sum(len(key) + len(value) for key, value in entries), count(len(entries), "entry")
         )
         for name, entries in categories
     ]
@@ -72,7 +73,7 @@ def _header(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
             content = content_of(text, declaration, path)
             try:
                 categories = megengine.parse(content, "its content")[0]
-                holds = f"a dump of {sum(len(entries) for _, entries in categories):,} entries"
+                holds = f"a dump of {count(sum(len(entries) for _, entries in categories), 'entry')}"
             except Refused:
                 holds = "not a whole dump"
             items.append(Item(declaration.name, len(content), f"{declaration.kind}, {holds}"))

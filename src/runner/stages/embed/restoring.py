@@ -19,8 +19,6 @@ from runner.stages.embed.settings import EmbedJob
 
 _STAGING = ".restoring"
 _VENDOR_FILES = re.compile(r"(miopen|npu|xpu)/.*|.*(fdb\.txt|\.udb(\.txt)?|\.ukdb)")
-# The vendors' kernels run on the device, whatever host sends them there.
-_HOST_FIELDS = ("machine", "processor", "processor_features", "python")
 _OVERRIDE = "embed.force=true to restore it unchecked, as in an image build"
 
 
@@ -75,7 +73,7 @@ def restore(job: EmbedJob) -> EmbedResult:
 
 def _refuse_mismatch(manifests: dict[Path, Manifest], here: dict[str, str]) -> None:
     for path, manifest in manifests.items():
-        ignored = _HOST_FIELDS if all(map(_VENDOR_FILES.fullmatch, manifest.files)) else ()
+        ignored = fingerprint.HOST_FIELDS if all(map(_VENDOR_FILES.fullmatch, manifest.files)) else ()
         then, now = (
             {name: facts[name] for name in facts if name not in ignored} for facts in (manifest.fingerprint, here)
         )

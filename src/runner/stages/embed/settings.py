@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from runner.caches import miopen
 from runner.caches.folders import default_cache_dir
 from runner.errors import Refused
-from runner.files import absolute
+from runner.files import absolute, overlaps
+from runner.records import RECORD_FILE, read_result
 from runner.stages.embed.names import array_names
 from runner.stages.embed.result import EmbedResult
 from runner.stages.job import Job
@@ -58,7 +60,10 @@ class EmbedSettings:
         found = []
         for pattern in self.patterns:
             path = absolute(pattern)
-            matches = [] if path.exists() else glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
+            # Brackets in a folder that exists are part of its name.
+            base = next(folder for folder in (path, *path.parents) if folder.exists())
+            wild = Path(glob.escape(str(base)), path.relative_to(base))
+            matches = glob.glob(str(wild), recursive=True)  # noqa: PTH207
             found += sorted(map(absolute, matches)) or [path]
         return list(dict.fromkeys(found))
 
@@ -69,10 +74,25 @@ class EmbedSettings:
             inside = sorted(file for file in path.rglob("*" if self.raw else "*.cache") if file.is_file())
             if path.is_dir() and not inside:
                 raise Refused(f"embed.inputs: {path} holds no {'file' if self.raw else '.cache file'}")
-            files += [file for file in inside if file != output] if path.is_dir() else [path]
+            files += [file for file in inside if not _belongs_to(file, output)] if path.is_dir() else [path]
         if output in files:
             raise Refused(f"embed.output would overwrite the input {output}")
         return list(dict.fromkeys(files))
+
+
+def with_companions(path: Path) -> list[Path]:
+    """A warm run stands for its cache, and MIOpen's results are of little use without its kernels."""
+    if (path / RECORD_FILE).is_file():
+        cache = (read_result(path) or {}).get("cache_dir")
+        if not cache or not Path(cache).exists():
+            raise Refused(f"embed.inputs: the run {path} left no cache, or that is gone")
+        path = Path(cache)
+    has_kernels = path == miopen.user_db_folder() and miopen.kernels_folder().is_dir()
+    return [path, miopen.kernels_folder()] if has_kernels else [path]
+
+
+def _belongs_to(file: Path, header: Path) -> bool:
+    return file == header or (str(file).startswith(f"{header}.") and file.suffix == ".bin")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,12 +116,18 @@ class EmbedJob(Job):
 
     def input_files(self) -> dict[str, Path]:
         paths = self.embed.paths()
+        if self.embed.task == "bundle":
+            paths = [folder for path in paths for folder in with_companions(path)]
+        elif self.embed.task == "header" and self.embed.check:
+            # What a check reads is an input too. An absent header is the check's to find.
+            header = absolute(self.embed.output or "")
+            paths += sorted(file for file in header.parent.glob("*") if _belongs_to(file, header))
         return {f"embed.inputs.{index}" if len(paths) > 1 else "embed.inputs": path for index, path in enumerate(paths)}
 
     def may_write(self, path: Path) -> bool:
         default = default_cache_dir() if self.embed.task == "restore" else None
         output = absolute(self.embed.output) if self.embed.output else default
-        return output is not None and path.is_relative_to(output)
+        return output is not None and overlaps(path, output)
 
     def why_unread(self, key: str) -> str | None:
         name = key.removeprefix("embed.").partition(".")[0]

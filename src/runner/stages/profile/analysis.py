@@ -103,7 +103,8 @@ class Analysis:
     def result(self) -> ProfileResult:
         steps = {number: rank.steps for number, rank in self.ranks.items()}
         means = [mean_step(own) for own in steps.values()]
-        straggler = find_straggler(steps)
+        cut_off = any(stream.cut_off for stream in self.damaged)
+        straggler = None if cut_off else find_straggler(steps)
         return ProfileResult(
             traces=str(self.source),
             world_size=max(self._world_size, max(self.ranks) + 1),
@@ -112,7 +113,8 @@ class Analysis:
             mean_step={name: fmean(mean[name] for mean in means) for name in means[0]},
             straggler=straggler,
             peak_memory_gib=self._peak_bytes / 2**30 or None,
-            findings=find(steps, straggler, self._on_device, self.step_time_by_name()),
+            cut_off=cut_off,
+            findings=[] if cut_off else find(steps, straggler, self._on_device, self.step_time_by_name()),
             events_mended=sum(stream.mended for stream in self.damaged),
             events_lost=sum(stream.lost for stream in self.damaged),
             notes=list(self.notes),

@@ -18,24 +18,38 @@ class Baseline:
     mean_step: dict[str, float]
     by_name: Names
     has_steps: bool
+    on_device: bool
+    cut_off: bool
 
 
 def read_baseline(path: Path) -> Baseline:
     if not (path / RECORD_FILE).exists():
         analysis = Analysis(path)
         found = analysis.result()
-        return Baseline(found.mean_step, analysis.step_time_by_name(), bool(found.ranks[0].steps))
+        return Baseline(
+            found.mean_step, analysis.step_time_by_name(), bool(found.ranks[0].steps), found.on_device, found.cut_off
+        )
     stored = read_result(path) or {}
     if "mean_step" not in stored or not (path / KERNELS_FILE).is_file():
         raise Refused(f"profile.baseline: {path} is not a finished profile run; for a recipe or sweep name one part")
     rows = (row for row in read_csv(path / KERNELS_FILE) if row["rank"] == "all")
     by_name = {(row["kind"], row["name"]): float(row["step_us"]) for row in rows}
-    return Baseline(stored["mean_step"], by_name, bool(stored["ranks"][0]["steps"]))
+    return Baseline(
+        stored["mean_step"], by_name, bool(stored["ranks"][0]["steps"]), stored["on_device"], stored["cut_off"]
+    )
 
 
 def compare(baseline: Baseline, by_name: Names, result: ProfileResult, directory: Path) -> None:
     if baseline.has_steps != bool(result.ranks[0].steps) or not baseline.mean_step["step_us"]:
         raise Refused("profile.baseline: only one of the two marks steps, so their times cannot be compared")
+    if baseline.cut_off or result.cut_off:
+        raise Refused(
+            f"{'profile.baseline' if baseline.cut_off else 'a trace'} is cut off, so a comparison would mislead"
+        )
+    if baseline.on_device != result.on_device:
+        result.notes.append(
+            "Only one of this run and the baseline has device events, so their categories differ in kind."
+        )
     result.regression_pct = 100 * (result.mean_step["step_us"] / baseline.mean_step["step_us"] - 1)
     categories = [
         Change("category", name, baseline.mean_step.get(name, 0), now) for name, now in result.mean_step.items()

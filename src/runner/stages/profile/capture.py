@@ -130,6 +130,8 @@ def _raise_if_crashed(job: ProfileJob, statuses: Statuses, code: int, output: st
     causes = [f"rank {rank} was killed by {signal.Signals(number).name}" for rank, number in killed[:1]]
     errors = sorted((status["failed_at"], rank) for rank, status in statuses.items() if status.get("error"))
     causes += [f"rank {rank} failed: {statuses[rank]['error']} (run.log has its traceback)" for _, rank in errors[:1]]
+    if causes and job.profile.world_size == 1 and re.search(r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'", causes[0]):
+        causes.append("a single process is not given that variable: set it in profile.env, or use profile.nproc=2")
     if code and causes:
         raise Failed("; ".join(causes))
     if code:
@@ -146,6 +148,11 @@ def _raise_if_unrecorded(job: ProfileJob, statuses: Statuses) -> None:
             raise Failed(
                 f"rank {rank} ran in a world of {status['world_size']}, not {world_size}: "
                 "the script joined no process group, so its processes trained apart"
+            )
+        if not status["updates"] and not status["recorded"]:
+            raise Failed(
+                f"rank {rank} made 0 optimizer steps, and the schedule needs {needed}. Steps are not seen in processes "
+                "that the script starts itself (use profile.nproc), nor without a torch.optim.Optimizer"
             )
         if status["updates"] < needed and not (status["own_profiler"] and status["recorded"]):
             raise Failed(

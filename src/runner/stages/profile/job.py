@@ -50,6 +50,7 @@ class ProfileJob(Job):
             return lines
         launch = self.launch(Path("RUN"), str(settings.port or "FREE_PORT"))
         variables = [f"{name}={shlex.quote(value)}" for name, value in launch.variables.items() if value is not None]
+        lines.append("RUN stands for the run's directory" + ", FREE_PORT for a port" * ("FREE_PORT" in launch.command))
         return [*lines, *launch.notes, *variables, shlex.join(launch.command)]
 
     def input_files(self) -> dict[str, Path]:

@@ -14,6 +14,7 @@ import os
 import platform
 import runpy
 import shutil
+import socket
 import sys
 import time
 import traceback
@@ -21,6 +22,11 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+# How often the schedule starts over after a short use of the script's own profiler, before that counts as its way.
+_MOST_RESTARTS = 3
+# Another optimizer is followed once it has made this many steps while the first made none.
+_STEPS_TO_TAKE_OVER = 20
 
 
 class WindowOver(SystemExit):
@@ -36,8 +42,10 @@ class Recorder:
         self.status.update(own_profiler=False, recorded=False)
         self._profiler: Any = None
         self._theirs: Any = None
+        self._last_exported: Any = None
         self._exported: list[Path] = []
-        self._in_our_call = self._over = False
+        self._in_our_call = self._theirs_ended = self.over = False
+        self._restarts = self._updates_before_theirs = 0
         self._saved_at = 0.0
 
     def save(self) -> None:
@@ -78,17 +86,28 @@ class Recorder:
     def tick(self) -> None:
         """Call after each optimizer step. The first one starts the schedule, so that set-up is never in it."""
         status, needed = self.status, self.plan["updates_needed"]
+        if self.over:
+            # The script caught our exit, as one that skips bad batches does.
+            self.finish()
+            self.leave(0)
         status["updates"] += 1
         if status["updates"] == 1:
             self._note_world()
         if self.rank in self.plan["chosen"] and not status["own_profiler"] and status["updates"] <= needed:
             self._ours(self._advance)
         if status["updates"] >= needed and not self.job["profile"]["keep_going"]:
-            self._over = self._over or self._all_agree(not status["own_profiler"] or self._their_traces_exist())
-            if self._over:
+            self.over = self._all_agree(not status["own_profiler"] or self._theirs_is_done())
+            if self.over:
                 raise WindowOver(0)
         if time.monotonic() - self._saved_at > 1 and not self._is_recording():
             self.save()
+
+    def _stop_ours(self) -> None:
+        """And drop what it has written."""
+        if self._profiler is not None:
+            self._ours(self._profiler.stop)
+            self._profiler = None
+            shutil.rmtree(self.folder)
 
     def _is_recording(self) -> bool:
         return self._profiler is not None and "RECORD" in str(getattr(self._profiler, "current_action", ""))
@@ -146,7 +165,7 @@ class Recorder:
         """The public post hook fires inside torch's own range of the step, and twice under ZeRO."""
         optimizers = self.torch.optim.Optimizer
         add_range = optimizers.profile_hook_step
-        state: dict[str, Any] = {"depth": 0, "first": lambda: None}
+        state: dict[str, Any] = {"depth": 0, "first": lambda: None, "passed_over": 0}
 
         def add_tick(step: Callable[..., Any]) -> Callable[..., Any]:
             ranged = add_range(step)
@@ -158,9 +177,14 @@ class Recorder:
                     value = ranged(optimizer, *args, **kwargs)
                 finally:
                     state["depth"] -= 1
-                if state["depth"] == 0 and state["first"]() in (None, optimizer):
-                    state["first"] = weakref.ref(optimizer)
-                    self.tick()
+                if state["depth"] == 0:
+                    state["passed_over"] += 1
+                    if state["passed_over"] > _STEPS_TO_TAKE_OVER and not self.status["own_profiler"]:
+                        self._stop_ours()
+                        state["first"], self.status["updates"] = lambda: None, 0
+                    if state["first"]() in (None, optimizer):
+                        state.update(first=weakref.ref(optimizer), passed_over=0)
+                        self.tick()
                 return value
 
             return ticking
@@ -170,34 +194,69 @@ class Recorder:
     def force_ddp_options(self) -> None:
         forced = {name: value for name, value in self.job["profile"]["ddp"].items() if value is not None}
         if forced:
-            _before(
-                self.torch.nn.parallel.DistributedDataParallel, "__init__", lambda _, __, given: given.update(forced)
-            )
+            _watch(self.torch.nn.parallel.DistributedDataParallel, "__init__", lambda _, given: given.update(forced))
+
+    def stand_in_for_torchrun(self) -> None:
+        """A single process gets no rendezvous variables. Set sooner, they would change what accelerate does."""
+
+        def alone(*_: Any) -> None:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = str(probe.getsockname()[1])
+            defaults = {
+                "RANK": "0",
+                "LOCAL_RANK": "0",
+                "WORLD_SIZE": "1",
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": port,
+            }
+            os.environ.update({**defaults, **os.environ})
+
+        if "RANK" not in os.environ and self.torch.distributed.is_available():
+            _watch(self.torch.distributed, "init_process_group", before=alone)
 
     def give_way_to_other_profilers(self) -> None:
         """One profiler started inside another crashes Python."""
-
-        def starting(profiler: Any, *_: Any) -> None:
-            if not self._in_our_call and getattr(profiler, "enabled", True):
-                if self._profiler is not None:
-                    self._ours(self._profiler.stop)
-                    self._profiler = None
-                    shutil.rmtree(self.folder)
-                self.status["own_profiler"] = self.status["updates"] < self.plan["updates_needed"]
-                self._theirs = profiler
-
-        def exporting(_: Any, args: Any, kwargs: Any) -> None:
-            if not self._in_our_call:
-                self._exported.append(Path(args[0] if args else kwargs["path"]).absolute())
-
         for kind in {self.api.profile, self.torch.profiler.profile}:
-            _before(kind, "start", starting)
-            _before(kind, "export_chrome_trace", exporting)
-        _before(self.torch.autograd.profiler.profile, "__enter__", starting)
+            _watch(kind, "start", before=self._starting)
+            _watch(kind, "stop", after=self._stopped)
+            _watch(kind, "export_chrome_trace", before=self._exporting)
+        _watch(self.torch.profiler.profile, "_trace_ready", after=self._cycle_ended)
+        _watch(self.torch.autograd.profiler.profile, "__enter__", before=self._starting)
+        _watch(self.torch.autograd.profiler.profile, "__exit__", after=self._stopped)
 
-    def _their_traces_exist(self) -> bool:
+    def _starting(self, args: Any, _: Any) -> None:
+        unfinished = self.status["updates"] < self.plan["updates_needed"]
+        if not self._in_our_call and getattr(args[0], "enabled", True) and (unfinished or self.status["own_profiler"]):
+            self._stop_ours()
+            self.status["own_profiler"], self._theirs, self._theirs_ended = True, args[0], False
+            self._updates_before_theirs = self.status["updates"]
+
+    def _stopped(self, args: Any, _: Any) -> None:
+        if args[0] is not self._theirs:
+            return
+        self._theirs_ended = True
+        # It saw no training, as when it counts a model's FLOPs at the start.
+        if self.status["updates"] == self._updates_before_theirs and self._restarts < _MOST_RESTARTS:
+            self._restarts += 1
+            self.status.update(own_profiler=False, updates=0)
+            self._theirs, self._exported = None, []
+
+    def _exporting(self, args: Any, kwargs: Any) -> None:
+        if args[0] is self._theirs:
+            self._exported.append(Path(args[1] if len(args) > 1 else kwargs["path"]).absolute())
+            self._last_exported = getattr(args[0], "profiler", None)
+
+    def _cycle_ended(self, args: Any, _: Any) -> None:
+        """A handler that only prints a table saves nothing, and the next cycle would overwrite this one."""
+        theirs = args[0]
+        trained = self.status["updates"] > self._updates_before_theirs
+        if theirs is self._theirs and trained and theirs.on_trace_ready and theirs.profiler is not self._last_exported:
+            self.folder.mkdir(exist_ok=True)
+            theirs.export_chrome_trace(str(self.folder / f"cycle{len(self._exported)}.trace.json"))
+
+    def _theirs_is_done(self) -> bool:
         in_folder = [path for path in self.folder.rglob("*.json*") if "trace" in path.name]
-        return max(len(self._exported), len(in_folder)) >= int(self.job["profiler"]["repeat"])
+        return self._theirs_ended or max(len(self._exported), len(in_folder)) >= int(self.job["profiler"]["repeat"])
 
     def finish(self) -> None:
         if self._profiler is not None:
@@ -218,16 +277,28 @@ class Recorder:
             self._theirs.export_chrome_trace(str(self.folder / "trace.json"))
         self.status["recorded"] = bool(self._exported) or any(self.folder.iterdir())
 
+    def leave(self, code: int) -> None:
+        """For a script that was cut short, and would wait for ever on threads that it never told to end."""
+        self.save()
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(code)
 
-def _before(kind: Any, name: str, look: Callable[[Any, Any, Any], None]) -> None:
-    method = getattr(kind, name)
 
-    @functools.wraps(method)
-    def watched(instance: Any, *args: Any, **kwargs: Any) -> Any:
-        look(instance, args, kwargs)
-        return method(instance, *args, **kwargs)
+def _watch(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
+    """Each of the two is given a call's positional and keyword arguments."""
+    function = getattr(owner, name)
 
-    setattr(kind, name, watched)
+    @functools.wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if before:
+            before(args, kwargs)
+        value = function(*args, **kwargs)
+        if after:
+            after(args, kwargs)
+        return value
+
+    setattr(owner, name, watched)
 
 
 def _train(recorder: Recorder, script: str | None) -> None:
@@ -236,6 +307,7 @@ def _train(recorder: Recorder, script: str | None) -> None:
         importlib.import_module("runner.stages.profile.builtin_loop").train(recorder)
         return
     recorder.follow_optimizer()
+    recorder.stand_in_for_torchrun()
     recorder.give_way_to_other_profilers()
     if Path(script).is_absolute():
         runpy.run_path(script, run_name="__main__")
@@ -270,11 +342,8 @@ def main() -> int:
         status.update(error=f"{type(error).__name__}: {cause}", failed_at=time.time())
     recorder.save()
     code = 1 if status.get("error") or status["refused"] else 0
-    if code or recorder._over:
-        # The script was cut short, and would wait for ever on threads that it never told to end.
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
-        os._exit(code)
+    if code or recorder.over:
+        recorder.leave(code)
     return code
 
 

@@ -59,6 +59,8 @@ class ProfileResult:
     findings: list[Finding] = field(default_factory=list)
     events_mended: int = 0
     events_lost: int = 0
+    # Kernels come late in a file, so a cut makes the device look idle. There are no findings then.
+    cut_off: bool = False
     # How much longer a step is than the baseline's, and what changed most.
     regression_pct: float | None = None
     changes: list[Change] = field(default_factory=list)

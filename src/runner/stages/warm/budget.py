@@ -6,13 +6,18 @@ import time
 class Budget:
     def __init__(self, seconds: float | None) -> None:
         self._seconds = seconds
-        self._started: float | None = None
+        self._started = self._asked = 0.0
         self.used_up = False
 
     def allows(self, expected_s: float) -> bool:
         """Whether a piece of work would end in time. The clock starts at the first question, after the set-up."""
-        self._started = self._started or time.monotonic()
+        self._asked = time.monotonic()
+        self._started = self._started or self._asked
         if self._seconds is not None and time.monotonic() - self._started + expected_s > self._seconds:
             self.used_up = True
             return False
         return True
+
+    def refund(self) -> None:
+        """The work since the last question was done by an earlier run, and must not keep this one from going on."""
+        self._started += time.monotonic() - self._asked

@@ -1,8 +1,5 @@
 """`warm.mode=compile`: filling the cache folder of a program that calls `torch.compile` itself."""
 
-import dataclasses
-import hashlib
-import json
 import logging
 import os
 import shutil
@@ -11,12 +8,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from runner import events
-from runner.caches import folders, weights
+from runner.caches import folders
 from runner.errors import Failed, one_line
 from runner.files import ensure_writable, read_versioned_json, write_json
 from runner.stages.warm import dynamo
 from runner.stages.warm.context import Context
 from runner.stages.warm.fresh_process import Calls, call_in_fresh_process, is_gain
+from runner.stages.warm.ledger import network_key
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.timing import timed
 from runner.units import count
@@ -78,11 +76,11 @@ def _starts(network: Network, plan: Plan, dynamic: bool | None) -> list[list[Sha
 
 def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
     settings, counts, device = context.job.warm.compile, context.result.networks[network.name], context.device
-    task, failures, last_s, seen = events.Task(f"{network.name}: compiling", len(plan)), 0, 0.0, _entries(folder)
+    task, failures, seen = events.Task(f"{network.name}: compiling", len(plan)), 0, _entries(folder)
     for shapes in _starts(network, plan, settings.dynamic):
         compiled, graphs, is_new = dynamo.compile_anew(network.module, settings), 0, False
         for shape in shapes:
-            if not context.budget.allows(last_s):
+            if not context.budget.allows(0):
                 return
             try:
                 if failures >= _MOST_FAILURES_IN_A_ROW:
@@ -104,6 +102,8 @@ def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
                 context.table.add(plan, [shape], "ok" if is_new else "cached", first_call_s=last_s)
                 counts.shapes_warmed += 1
                 counts.shapes_cached += not is_new
+                if not is_new:
+                    context.budget.refund()
                 failures = 0
             task.advance()
 
@@ -156,9 +156,7 @@ def _check(context: Context, folder: Path) -> dict[str, Calls]:
 
 
 def _timing_file(context: Context, network: Network, folder: Path) -> Path:
-    facts = [network.class_name, weights.signature(network.module), dataclasses.asdict(context.job.warm.compile)]
-    key = hashlib.sha256(json.dumps([*facts, context.device.fingerprint()]).encode()).hexdigest()[:16]
-    return folder / f"cold-{network.name}-{key}.json"
+    return folder / f"cold-{network.name}-{network_key(context, network, vars(context.job.warm.compile))}.json"
 
 
 def _cold_call_s(context: Context, network: Network, folder: Path) -> float:

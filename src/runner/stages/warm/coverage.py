@@ -22,8 +22,11 @@ def report_coverage(context: Context) -> None:
     find_db = find_db or FindDb(set(), set())
     result.cache_dir = str(folder)
     result.conv_problems_cached = find_db.count(planned)
+    for_arch = f" for {arch}" if (arch := context.job.device.arch) else ""
     others = f", the best of {len(candidates)} files" if len(candidates) > 1 else ""
-    result.notes.append(f"Counted against {path}{others}." if path else f"There is no MIOpen find-db in {folder}.")
+    result.notes.append(
+        f"Counted against {path}{others}." if path else f"There is no MIOpen find-db{for_arch} in {folder}."
+    )
     if result.backend != "rocm":
         result.notes.append(f"These are the problems in the types used on {result.backend}; MIOpen's need device=rocm.")
     for network, plan in context.work:

@@ -77,25 +77,33 @@ def _fill_miopen(context: Context, store: stores.Store) -> dict[str, set[Shape]]
     target, db_folder = stores.miopen_target(context.device), store.folders[miopen.USER_DB_VARIABLE]
     listings, planned = list_all(context, beyond_plan=True)
     before = find_db.read_for(target, db_folder)
-    if before.own and not any(store.folders[miopen.KERNELS_VARIABLE].rglob(f"{target.gpu}.ukdb")):
+    kernels_are_there = not before.own or any(store.folders[miopen.KERNELS_VARIABLE].rglob(f"{target.gpu}.ukdb"))
+    if not kernels_are_there:
         result.notes.append(
             "MIOpen's search results were there but its compiled kernels were not, so none was skipped."
         )
         before = find_db.FindDb(set(), set())
+    ledgers = {network.name: Ledger(context, network, db_folder) for network, _ in context.work}
     todo = {}
     for _, plan in context.work:
         name = plan.network
-        todo[name] = _skip(context, plan, functools.partial(before.holds, listings[name]))
+        ran_before = ledgers[name].read() if kernels_are_there else set()
+        todo[name] = _skip(context, plan, functools.partial(before.holds, listings[name], ran=ran_before))
         if context.job.warm.check:
             context.table.add(plan, todo[name], "missing", "not in MIOpen's caches")
             result.networks[name].shapes_failed, todo[name] = len(todo[name]), []
-    ran = _run_shapes(context, todo, {})
+    ran = _run_shapes(context, todo, ledgers)
     after = find_db.read_for(target, db_folder)
     result.conv_problems_cached = after.count(planned)
     events.produced(*target.user_dbs(db_folder), *store.folders[miopen.KERNELS_VARIABLE].rglob(f"{target.gpu}.ukdb"))
     for _, plan in context.work:
         name, listing = plan.network, listings[plan.network]
-        result.networks[name].shapes_covered = sum(after.holds(listing, shape) for shape in plan.possible_shapes())
+        ever = ledgers[name].read()
+        result.networks[name].shapes_covered = sum(
+            after.holds(listing, shape, ever) for shape in plan.possible_shapes()
+        )
+        if listing.problems and not any(listing.problems.values()):
+            result.notes.append(f"{name} has no convolution, so MIOpen has nothing to keep for it.")
         needed = set[str]().union(*(listing.problems.get(shape, ()) for shape in ran[name]))
         if unrecorded := len(needed) - after.count(needed):
             finding = f"{name}: {unrecorded:,} of the {len(needed):,} problems that ran are not in {db_folder}"

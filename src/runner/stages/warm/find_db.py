@@ -1,6 +1,6 @@
 """What MIOpen's search results hold, against what a plan needs."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,10 +20,15 @@ class FindDb:
     def count(self, problems: Iterable[str]) -> int:
         return sum(problem in self.own or problem in self.shipped for problem in problems)
 
-    def holds(self, listing: Listing, shape: Shape) -> bool:
-        """Whether this shape was run here before: no problem is missing, and not all of them came with MIOpen."""
-        problems = listing.problems.get(shape, frozenset())
-        return not self.own.isdisjoint(problems) and self.count(problems) == len(problems)
+    def holds(self, listing: Listing, shape: Shape, ran: Container[Shape] = ()) -> bool:
+        """Whether this shape was run here before, and no problem is missing.
+
+        One whose problems all came with MIOpen, or that has none, leaves no line of its own: only `ran` can tell.
+        """
+        problems = listing.problems.get(shape)
+        if problems is None or self.count(problems) < len(problems):
+            return False
+        return shape in ran or not self.own.isdisjoint(problems)
 
 
 def system_db_folders() -> list[Path]:

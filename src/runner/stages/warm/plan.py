@@ -35,6 +35,8 @@ class Plan:
     # The shapes, most frequent first, if they are not the product of the axes; and how often each was recorded.
     listed: list[Shape] | None = None
     calls: dict[Shape, int] = field(default_factory=dict)
+    # The file's calls that belong to no network. The first plan holds them.
+    unplaced_calls: int = 0
     buckets: dict[str, Buckets] = field(default_factory=dict)
     # This shard's shapes.
     part: list[Shape] | None = None

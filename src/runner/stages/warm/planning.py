@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import difflib
 import heapq
 import itertools
 import math
@@ -33,8 +34,10 @@ def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, i
     for axis in buckets.keys() - set(axes):
         raise Refused(f"warm.buckets.{axis}: no network has that axis{suggest(axis, axes)}")
     if grid.file:
-        calls = _calls_by_network(absolute(grid.file), axes, model, grid)
-        return [_listed_plan(name, model.networks[name], calls[name], buckets) for name in calls]
+        notes: list[str] = []
+        calls, unused = _calls_by_network(absolute(grid.file), axes, model, grid, notes)
+        first, *others = (_listed_plan(name, model.networks[name], calls[name], buckets) for name in calls)
+        return [dataclasses.replace(first, left_out=notes + first.left_out, unplaced_calls=unused), *others]
     plans = [grid_plan(name, network, grid) for name, network in model.networks.items()]
     # Without a record, each shape of the grid counts as one call.
     return [
@@ -46,8 +49,9 @@ def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, i
 
 
 def _calls_by_network(
-    path: Path, axes: tuple[str, ...], model: ModelSettings, grid: GridSettings
-) -> dict[str, Counter[Shape]]:
+    path: Path, axes: tuple[str, ...], model: ModelSettings, grid: GridSettings, notes: list[str]
+) -> tuple[dict[str, Counter[Shape]], int]:
+    """Also the number of calls that belong to no network."""
     rows = read_shape_file(path, axes)
     filled = {axis for row in rows for axis in row.sizes}
     calls: dict[str, Counter[Shape]] = {}
@@ -60,21 +64,31 @@ def _calls_by_network(
         refuse_if_huge(
             f"{path} with the grid's {' and '.join(others) or 'sizes'}", len(own) * math.prod(map(len, others.values()))
         )
+        notes += [f"the file has no {' or '.join(others)}, so {name} takes that from the grid"] * bool(others)
         for row in own:
             used.add(id(row))
             for shape in itertools.product(*(others.get(axis) or [row.sizes[axis]] for axis in network.axes)):
                 calls.setdefault(name, Counter())[shape] += row.calls
-    for row in rows:
-        if id(row) not in used and row.sizes and row.network in ("", *model.networks):
+    unused: Counter[str] = Counter()
+    for row in (row for row in rows if id(row) not in used and row.sizes):
+        if row.network in ("", *model.networks):
             raise Refused(f"{path}: the row with {row.sizes} leaves an axis of its network empty")
+        if near := difflib.get_close_matches(row.network.lower(), model.networks, 1, 0.8):
+            raise Refused(f"{path} names a network '{row.network}'; did you mean '{near[0]}'?")
+        unused[row.network] += row.calls
     if not calls:
         raise Refused(f"{path} has no shape for {' or '.join(model.networks)}")
-    return calls
+    notes += [f"{count(times, 'call')} of {name} fit no network, and are left out" for name, times in unused.items()]
+    return calls, sum(unused.values())
 
 
 def _rows_of(name: str, network: NetworkSettings, rows: list[Row], model: ModelSettings, path: Path) -> list[Row]:
     """A record made without the model calls each network by its class."""
-    named = [row for row in rows if row.network.lower() in ("", name.lower()) or row.network in network.class_names]
+    # A class that two networks share does not tell their rows apart.
+    own = network.class_names.difference(
+        *(other.class_names for other in model.networks.values() if other is not network)
+    )
+    named = [row for row in rows if row.network.lower() in ("", name.lower()) or row.network in own]
     strangers = sorted({row.network for row in rows if row.network not in model.networks})
     if named or len(model.networks) > 1:
         return named

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from runner import events
-from runner.errors import Failed
-from runner.files import csv_text, write_text
+from runner.errors import Failed, Refused
+from runner.files import csv_text, read_csv, write_text
 from runner.stages.warm.result import SHAPES_FILE, WarmResult
 from runner.stages.warm.settings import WarmJob
 from runner.units import count
@@ -25,7 +25,8 @@ Call = tuple[str, tuple[tuple[str | None, tuple[int, ...]], ...]]
 # Without a model to name them, the first tensor's axes go by their number.
 _USUAL_AXES = {
     2: ("batch", "sequence"),
-    3: ("batch", "channels", "length"),
+    # Whether channels come second or last cannot be told, so these names must match no model by chance.
+    3: ("batch", "axis1", "axis2"),
     4: ("batch", "channels", "height", "width"),
     5: ("batch", "channels", "depth", "height", "width"),
 }
@@ -35,11 +36,15 @@ _SAVE_EVERY_S = 2.0
 def record(job: WarmJob, run_dir: Path) -> WarmResult:
     path, budget_s = run_dir / SHAPES_FILE, job.warm.budget_s
     result = WarmResult("record", job.device.backend, {}, shape_file=str(path))
+    earlier = _read(path)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         hook = str(Path(__file__).with_name("recorder"))
         paths = os.pathsep.join(filter(None, [hook, os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, "ACCEL_RUNNER_RECORD": scratch, "PYTHONPATH": paths}
-        program = subprocess.Popen([*job.warm.program(), *shlex.split(job.warm.args)], env=environment)
+        try:
+            program = subprocess.Popen([*job.warm.program(), *shlex.split(job.warm.args)], env=environment)
+        except OSError as error:
+            raise Refused(f"warm.script: cannot start {job.warm.script}: {error.strerror}") from error
         deadline, notes = time.monotonic() + (budget_s or float("inf")), _Notes(Path(scratch))
         while program.returncode is None and not result.budget_used_up:
             with suppress(subprocess.TimeoutExpired):
@@ -47,6 +52,7 @@ def record(job: WarmJob, run_dir: Path) -> WarmResult:
             result.budget_used_up = program.returncode is None and time.monotonic() >= deadline
             # As it goes, so that Ctrl-C on a server keeps what was seen.
             rows, others = _name_axes(notes.read(), job.model)
+            rows += earlier
             _write(path, rows)
         program.terminate()
     events.produced(path)
@@ -102,10 +108,10 @@ def _name_axes(calls: Counter[Call], model: ModelSettings) -> tuple[Counter[Any]
         if fitting:
             # The network with the fewest free sizes is the surest match.
             _, name, sizes = min(fitting, key=lambda one: one[0])
-            rows[name, tuple(sizes.items())] += times
+            rows[name, frozenset(sizes.items())] += times
         elif not model.networks and call[1] and all(shape := call[1][0][1]) and shape:
             axes = _USUAL_AXES.get(len(shape)) or ("batch", *(f"axis{at}" for at in range(1, len(shape))))
-            rows[call[0], tuple(zip(axes, shape, strict=True))] += times
+            rows[call[0], frozenset(zip(axes, shape, strict=True))] += times
         else:
             others[call[0]] += times
     return rows, others
@@ -126,7 +132,16 @@ def _fit(call: Call, network: NetworkSettings) -> dict[str, int] | None:
     return None if any(sizes[axis] % step for axis, step in network.multiple_of.items()) else sizes
 
 
+def _read(path: Path) -> Counter[Any]:
+    """What an attempt that this one resumes has recorded."""
+    rows: Counter[Any] = Counter()
+    for row in read_csv(path) if path.exists() else ():
+        name, calls = row.pop("network"), int(row.pop("count"))
+        rows[name, frozenset((axis, int(size)) for axis, size in row.items() if size)] += calls
+    return rows
+
+
 def _write(path: Path, rows: Counter[Any]) -> None:
-    axes = list(dict.fromkeys(axis for _, sizes in sorted(rows) for axis, _ in sizes))
+    axes = sorted({axis for _, sizes in rows for axis, _ in sizes})
     table = ([name, *map(dict(sizes).get, axes), times] for (name, sizes), times in rows.most_common())
     write_text(path, csv_text([["network", *axes, "count"], *table]))

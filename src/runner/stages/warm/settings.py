@@ -6,13 +6,15 @@ import shlex
 import shutil
 import sys
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from runner.caches import miopen
 from runner.caches.folders import default_cache_dir
 from runner.caches.miopen_logs import read_problems
 from runner.errors import Refused
-from runner.files import absolute
+from runner.files import absolute, overlaps
 from runner.stages.job import Job
 from runner.stages.warm.plan import Plan
 from runner.stages.warm.planning import make_plans
@@ -111,7 +113,14 @@ class WarmSettings:
             return [str(file)] if file.suffix != ".py" and os.access(file, os.X_OK) else [sys.executable, str(file)]
         beside_python = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
         command = shutil.which(str(self.script), path=beside_python)
-        return [command] if command else [sys.executable, "-m", str(self.script)]
+        if command:
+            return [command]
+        package = str(self.script).partition(".")[0]
+        if not package.isidentifier() or not (
+            absolute(f"{package}.py").exists() or absolute(package).is_dir() or find_spec(package)
+        ):
+            raise Refused(f"warm.script: '{self.script}' is no file, command or module")
+        return [sys.executable, "-m", str(self.script)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +157,7 @@ class WarmJob(Job):
         if self.device.backend == "rocm" and self.warm.mode in ("auto", "eager") and not self.warm.check:
             shapes = sum(len(plan) for plan in plans) // self.warm.shards
             lines.append(
-                f"{count(shapes, 'new shape')} take about {duration(shapes * _ROCM_SEARCH_S)} at a second each"
+                f"about {duration(shapes * _ROCM_SEARCH_S)} for {count(shapes, 'new shape')}, at a second each"
             )
         return lines
 
@@ -185,7 +194,10 @@ class WarmJob(Job):
         return self.device.env
 
     def may_write(self, path: Path) -> bool:
-        return path.is_relative_to(absolute(self.warm.cache_dir) if self.warm.cache_dir else default_cache_dir())
+        defaults = [default_cache_dir(), miopen.user_db_folder(), miopen.kernels_folder()]
+        return any(
+            overlaps(path, folder) for folder in ([absolute(self.warm.cache_dir)] if self.warm.cache_dir else defaults)
+        )
 
     def chosen_cache_dir(self, run_dir: Path) -> Path | None:
         if self.warm.fresh:

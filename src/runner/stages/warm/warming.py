@@ -81,7 +81,7 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         context.failures.append(str(error))
     result.add_up()
     result.budget_used_up = context.budget.used_up
-    if job.shape_grid.file and (recorded := sum(sum(plan.calls.values()) for plan in whole)):
+    if job.shape_grid.file and (recorded := sum(sum(plan.calls.values()) + plan.unplaced_calls for plan in whole)):
         covered = sum(plan.calls[shape] for plan in plans for shape in table.served[plan.network])
         result.calls_recorded, result.calls_covered_pct = recorded, 100 * covered / recorded
     if result.cache_dir and result.shapes_warmed and not job.warm.check:
