@@ -23,7 +23,7 @@ def is_sqlite(path: Path) -> bool:
 @contextmanager
 def _database(path: Path, options: str = "") -> Iterator[sqlite3.Connection]:
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", _BUSY_S, uri=True)) as connection:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", timeout=_BUSY_S, uri=True)) as connection:
             yield connection
     except sqlite3.Error as error:
         raise Refused(f"cannot use the database {path}: {error}") from error

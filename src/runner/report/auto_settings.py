@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.files import read_csv
 from runner.report.auto_settings_plots import plots
 from runner.report.blocks import Block, Code, Paragraph, Table
 from runner.report.commands import short_path
@@ -63,8 +62,7 @@ def _plan(run: RunFiles) -> Iterator[Block]:
     limit = figure("limit_gib", result["limit_gib"])
     priced = count(result["layouts_priced"], "layout")
     yield Paragraph(f"{size} parameters. Of {priced}, {result['layouts_fitting']:,} fit in {limit}.")
-    path = run.directory / LAYOUTS_FILE
-    rows = (row for row in (read_csv(path) if path.exists() else ()) if row["fits"] == str(first["fits"]).lower())
+    rows = (row for row in run.table(LAYOUTS_FILE) if row["fits"] == str(first["fits"]).lower())
     shown = list(itertools.islice(rows, _LAYOUTS_SHOWN if result["best"] else 1))
     names = [
         name

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from runner.files import read_csv
 from runner.report.blocks import Plot
 from runner.report.figures import title_of, unit_of
 from runner.report.run_files import RunFiles
@@ -16,9 +15,7 @@ def plots(run: RunFiles) -> Iterator[Plot]:
     result = run.result
     if result["stages"]:
         yield Plot("Memory by stage against the cap", functools.partial(_draw_stages, result))
-    layouts, predictions = (
-        read_csv(path) if (path := run.directory / name).exists() else [] for name in (LAYOUTS_FILE, PREDICTIONS_FILE)
-    )
+    layouts, predictions = run.table(LAYOUTS_FILE), run.table(PREDICTIONS_FILE)
     if layouts and layouts[0]["step_s"]:
         yield Plot("Speed against memory", functools.partial(_draw_layouts, layouts, result["limit_gib"]), 3.6)
     if predictions and result["errors"]["columns"]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.files import read_csv
 from runner.report.blocks import Block, Paragraph, Table
 from runner.report.commands import short_path
 from runner.report.figures import figure
@@ -93,8 +92,7 @@ def _ranks(result: dict[str, Any]) -> Table:
 
 
 def _largest(run: RunFiles) -> Iterator[Table]:
-    path = run.directory / KERNELS_FILE
-    overall = [row for row in read_csv(path) if row["rank"] == "all"] if path.exists() else []
+    overall = [row for row in run.table(KERNELS_FILE) if row["rank"] == "all"]
     for kind, time in (("kernel", "time"), ("operator", "self time")):
         rows = [
             [_short(row["name"]), _us(float(row["step_us"])), f"{float(row['step_calls']):,.0f}"]

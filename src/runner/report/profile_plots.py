@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from runner.files import read_csv
 from runner.report.blocks import Plot
 from runner.report.run_files import RunFiles
 from runner.stages.profile.result import MEMORY_FILE, STEPS_FILE
@@ -26,9 +25,7 @@ _MOST_LINES = 8
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:
-    steps, memory = (
-        read_csv(path) if (path := run.directory / name).exists() else [] for name in (STEPS_FILE, MEMORY_FILE)
-    )
+    steps, memory = run.table(STEPS_FILE), run.table(MEMORY_FILE)
     bars = [(f"rank {row['rank']}" + (f", step {row['step']}" if row["step"] else ""), [row]) for row in steps]
     if len(bars) > _MOST_BARS:
         bars = [(f"rank {rank}, mean", list(rows)) for rank, rows in itertools.groupby(steps, lambda row: row["rank"])]

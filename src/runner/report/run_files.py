@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from runner.errors import Refused
+from runner.files import read_csv
 from runner.records import CONFIG_FILE, RECORD_FILE, Record, read_record, read_result
 
 NOT_STARTED = "not started"
@@ -29,6 +30,10 @@ class RunFiles:
             name: read_run(self.directory / name) if (self.directory / name / RECORD_FILE).exists() else None
             for name in names
         }
+
+    def table(self, name: str) -> list[dict[str, str]]:
+        """No rows if the run left no such file."""
+        return read_csv(self.directory / name) if (self.directory / name).exists() else []
 
     def stage_report(self) -> ModuleType:
         """Each stage has a module here, with `summarise`, `plots`, `headline` and `sweep_notes`."""

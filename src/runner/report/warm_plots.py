@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from runner.files import read_csv
 from runner.report.blocks import Plot
 from runner.report.run_files import RunFiles
 from runner.stages.warm.result import SHAPES_FILE
@@ -15,8 +14,7 @@ _MOST_TICKS = 10
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:
-    path = run.directory / SHAPES_FILE
-    rows = read_csv(path) if path.exists() else []
+    rows = run.table(SHAPES_FILE)
     for name in run.result["networks"]:
         own = [row for row in rows if row["network"] == name]
         columns = list(own[0])[1 : list(own[0]).index("outcome")] if own else []

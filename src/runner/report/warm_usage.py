@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.files import read_csv
 from runner.report.blocks import Block, Code, Paragraph, Table
 from runner.report.commands import short_path
 from runner.report.run_files import RunFiles
@@ -19,8 +18,7 @@ _CLEARLY_FASTER = 1.3
 
 
 def recorded(run: RunFiles) -> Iterator[Block]:
-    result, path = run.result, run.directory / SHAPES_FILE
-    rows = read_csv(path) if path.exists() else []
+    result, rows = run.result, run.table(SHAPES_FILE)
     shapes, calls = Counter(row["network"] for row in rows), Counter[str]()
     for row in rows:
         calls[row["network"]] += int(row["count"])

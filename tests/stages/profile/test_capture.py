@@ -5,7 +5,7 @@ import venv
 
 import pytest
 import torch
-from support import PROGRAMS, Shell, wait_until
+from support import PROGRAMS, STAND_INS, Shell, wait_until
 
 SCRIPT = ["job=profile_script", f"profile.script={PROGRAMS / 'train.py'}", "profiler=quick", "device=cpu"]
 TWO = [*SCRIPT, "profile.nproc=2"]
@@ -119,3 +119,11 @@ def test_the_built_in_loop_trains_a_network(shell):
     calls = {row["name"]: float(row["step_calls"]) for row in done.table("kernels.csv")}
     assert calls["aten::convolution"] == 2 * (9 + 1)
     assert done.result["peak_memory_gib"] > 0 and done.table("memory.csv")
+
+
+@pytest.mark.slow
+def test_ascends_profiler_is_believed_only_by_its_files(shell):
+    words = [*SCRIPT, "device=npu", f"profile.env.PYTHONPATH={STAND_INS / 'npu'}"]
+    result = shell.run(*words).result
+    assert (result["ranks"][0]["compute_us"], result["on_device"], result["peak_memory_gib"]) == (180, True, 1)
+    assert "left no readable trace" in shell.run(*words, "profile.env.STAND_IN_FORGETS=1", code=1).err

@@ -21,7 +21,7 @@ from runner.workload.transformer_config import read_config
 
 
 def train(recorder: Any) -> None:
-    """`recorder` is rank_program's, which ends the loop when the window is over."""
+    """`recorder` is this rank's, which ends the loop when the window is over."""
     job = typed.build(ProfileJob, recorder.job)
     accelerator = Accelerator(gradient_accumulation_steps=job.profile.microbatches)
     on_cpu = accelerator.device.type == "cpu"

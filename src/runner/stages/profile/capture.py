@@ -22,7 +22,7 @@ from runner.errors import Failed, Refused
 from runner.stages.profile.job import ProfileJob, chosen_ranks
 from runner.stages.profile.launch import TRACES_FOLDER
 
-# rank_program.py reads this, and cannot import it.
+# rank/program.py reads this, and cannot import it.
 _PLAN_VARIABLE = "ACCEL_RUNNER_CAPTURE"
 # How the launcher reports a process that a signal ended: one of several, or the only one.
 _KILLED = re.compile(r"\(local_rank: (\d+)\)\s+exitcode\s*: -(\d+)|died with <Signals\.\w+: (\d+)")

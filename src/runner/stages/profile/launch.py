@@ -54,7 +54,7 @@ def plan_launch(
         if file and file.name != Path(settings.script).name:
             notes.append(f"{Path(settings.script).name} is not there, so LeRobot's own {file.name} is profiled")
         program = [
-            str(_HERE / "rank_program.py"),
+            str(_HERE / "rank" / "start.py"),
             str(file or settings.script),
             *arguments,
             *shlex.split(settings.args),
@@ -66,7 +66,7 @@ def plan_launch(
             inherited = variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder / "src"), inherited]))
     else:
-        python, program = sys.executable, [str(_HERE / "rank_program.py")]
+        python, program = sys.executable, [str(_HERE / "rank" / "start.py")]
     command = [python, "-m", "accelerate.commands.launch", *_flags(settings, device, port), *program]
     return Launch(command, variables, folder, notes)
 

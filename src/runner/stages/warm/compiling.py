@@ -35,9 +35,13 @@ _INDUCTOR_SETTINGS = {
 }
 # The wrapper only calls kernels, and optimising it is a third of the build. Older releases lack the setting.
 _QUICK_WRAPPER = "aot_inductor.compile_wrapper_opt_level"
+# Before this, a loader copies the weights that it is given, and takes no device.
+_OLDEST_TORCH = "2.8"
 
 
-def missing_compiler(device: Device) -> str | None:
+def why_no_packages(device: Device) -> str | None:
+    if torch.__version__ < _OLDEST_TORCH:
+        return f"packages need torch {_OLDEST_TORCH} or later, and this is {torch.__version__}"
     compiler = os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
         return f"there is no C++ compiler ({compiler} is not on PATH; CXX names another)"

@@ -4,7 +4,6 @@ import functools
 import logging
 import math
 import os
-import statistics
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,6 +19,7 @@ from runner.stages.warm import find_db, stores
 from runner.stages.warm.context import Context
 from runner.stages.warm.fresh_process import call_in_fresh_process, is_gain
 from runner.stages.warm.ledger import Ledger
+from runner.stages.warm.pace import Pace
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.problems import list_all
 from runner.stages.warm.timing import timed
@@ -56,10 +56,10 @@ def _fill_unseen_store(context: Context, store: stores.Store | None) -> dict[str
     list_all(context, beyond_plan=False)
     ledgers = {network.name: Ledger(context, network, *store.folders.values()) for network, _ in context.work if store}
     earlier = {name: ledger.read() for name, ledger in ledgers.items()}
-    todo = {
+    pending = {
         plan.network: _skip(context, plan, earlier.get(plan.network, set()).__contains__) for _, plan in context.work
     }
-    ran = _run_shapes(context, todo, ledgers)
+    ran = _run_shapes(context, pending, ledgers)
     return {name: ran[name] | earlier.get(name, set()) for name in ran}
 
 
@@ -84,15 +84,15 @@ def _fill_miopen(context: Context, store: stores.Store) -> dict[str, set[Shape]]
         )
         before = find_db.FindDb(set(), set())
     ledgers = {network.name: Ledger(context, network, db_folder) for network, _ in context.work}
-    todo = {}
+    pending = {}
     for _, plan in context.work:
         name = plan.network
         ran_before = ledgers[name].read() if kernels_are_there else set()
-        todo[name] = _skip(context, plan, functools.partial(before.holds, listings[name], ran=ran_before))
+        pending[name] = _skip(context, plan, functools.partial(before.holds, listings[name], ran=ran_before))
         if context.job.warm.check:
-            context.table.add(plan, todo[name], "missing", "not in MIOpen's caches")
-            result.networks[name].shapes_failed, todo[name] = len(todo[name]), []
-    ran = _run_shapes(context, todo, ledgers)
+            context.table.add(plan, pending[name], "missing", "not in MIOpen's caches")
+            result.networks[name].shapes_failed, pending[name] = len(pending[name]), []
+    ran = _run_shapes(context, pending, ledgers)
     after = find_db.read_for(target, db_folder)
     result.conv_problems_cached = after.count(planned)
     events.produced(*target.user_dbs(db_folder), *store.folders[miopen.KERNELS_VARIABLE].rglob(f"{target.gpu}.ukdb"))
@@ -111,18 +111,18 @@ def _fill_miopen(context: Context, store: stores.Store) -> dict[str, set[Shape]]
     return context.table.served
 
 
-def _run_shapes(context: Context, todo: dict[str, list[Shape]], ledgers: dict[str, Ledger]) -> dict[str, set[Shape]]:
+def _run_shapes(context: Context, pending: dict[str, list[Shape]], ledgers: dict[str, Ledger]) -> dict[str, set[Shape]]:
     """Returns the shapes that ran well."""
     queue = []
     for network, plan in context.work:
-        shapes = todo[plan.network]
+        shapes = pending[plan.network]
         # Spread evenly, after the first shape, which also pays for starting the libraries.
         picked = set(shapes[:: max(1, math.ceil(len(shapes) / _ESTIMATE_FROM))] + shapes[len(shapes) // 2 :][:1])
         ranks = {shape: -plan.calls[shape] if plan.listed else shape not in picked for shape in shapes}
         queue += [(ranks[shape], network, plan, shape) for shape in shapes]
     queue.sort(key=lambda entry: entry[0])
-    pace = _Pace(todo)
-    done: dict[str, set[Shape]] = {name: set() for name in todo}
+    pace = Pace(pending)
+    done: dict[str, set[Shape]] = {name: set() for name in pending}
     task = events.Task("warming", len(queue)) if queue else None
     for position, (_, network, plan, shape) in enumerate(queue, start=1):
         if not context.budget.allows(pace.expected_s(plan.network, shape)):
@@ -133,7 +133,7 @@ def _run_shapes(context: Context, todo: dict[str, list[Shape]], ledgers: dict[st
             if ledgers:
                 ledgers[plan.network].add(shape)
         pace.add(plan.network, shape, seconds)
-        if position == (_ESTIMATE_FROM + 1) * len(todo) < len(queue):
+        if position == (_ESTIMATE_FROM + 1) * len(pending) < len(queue):
             events.say(f"{count(len(queue) - position, 'more shape')} will take about {duration(pace.left_s())}")
         if task:
             task.advance(pace.left_s())
@@ -158,36 +158,6 @@ def _run_shape(context: Context, network: Network, plan: Plan, shape: Shape) -> 
     counts.shapes_failed += 1
     device.release_memory()
     return None
-
-
-class _Pace:
-    """Time left, from a line through each network's times against size: searching is flat, computing grows."""
-
-    def __init__(self, todo: dict[str, list[Shape]]) -> None:
-        self._shapes_left = {name: len(shapes) for name, shapes in todo.items()}
-        self._size_left = {name: sum(map(math.prod, shapes)) for name, shapes in todo.items()}
-        self._seen: dict[str, list[tuple[int, float]]] = {name: [] for name in todo}
-
-    def add(self, network: str, shape: Shape, seconds: float | None) -> None:
-        self._shapes_left[network] -= 1
-        self._size_left[network] -= math.prod(shape)
-        if seconds is not None:
-            self._seen[network].append((math.prod(shape), seconds))
-
-    def left_s(self) -> float:
-        return sum(self._time(name, self._shapes_left[name], self._size_left[name]) for name in self._seen)
-
-    def expected_s(self, network: str, shape: Shape) -> float:
-        return self._time(network, 1, math.prod(shape))
-
-    def _time(self, network: str, shapes: int, size: int) -> float:
-        seen = self._seen[network]
-        if not seen:
-            return 0.0
-        sizes, times = zip(*seen[max(len(seen) - 200, min(len(seen) - 1, 1)) :], strict=True)
-        slope = statistics.linear_regression(sizes, times).slope if len(set(sizes)) > 1 else 0.0
-        slope = min(max(slope, 0.0), sum(times) / sum(sizes))
-        return float((sum(times) - slope * sum(sizes)) / len(times) * shapes + slope * size)
 
 
 def _check_in_fresh_process(context: Context, store: stores.Store | None, warmed: dict[str, set[Shape]]) -> None:

@@ -16,7 +16,7 @@ from runner.stages.warm.aot import build_packages
 from runner.stages.warm.budget import Budget
 from runner.stages.warm.building import network_for
 from runner.stages.warm.compile_cache import fill_compile_cache
-from runner.stages.warm.compiling import missing_compiler
+from runner.stages.warm.compiling import why_no_packages
 from runner.stages.warm.context import Context
 from runner.stages.warm.coverage import report_coverage
 from runner.stages.warm.eager import warm_eagerly
@@ -107,7 +107,7 @@ def _mode(job: WarmJob, device: Device, plans: list[Plan], notes: list[str]) -> 
         return job.warm.mode
     if job.warm.mode == "auto" and (device.backend in _EAGER_LASTS or plans[0].is_replay):
         return "eager"
-    lacking = None if job.warm.check else missing_compiler(device)
+    lacking = None if job.warm.check else why_no_packages(device)
     if lacking and job.warm.mode == "aot":
         raise Refused(f"warm.mode=aot cannot build: {lacking}")
     if lacking:

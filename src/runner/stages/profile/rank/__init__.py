@@ -1,0 +1,1 @@
+"""What runs in each rank. That is the training environment, so this imports only the standard library and torch."""

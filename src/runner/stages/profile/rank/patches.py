@@ -1,0 +1,84 @@
+"""What is changed in torch, so that the script need not be."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .recorder import Recorder
+
+# Another optimizer is followed once it has made this many steps while the first made none.
+_STEPS_TO_TAKE_OVER = 20
+
+
+def watch(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
+    """Each of the two is given a call's positional and keyword arguments."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if before:
+            before(args, kwargs)
+        value = function(*args, **kwargs)
+        if after:
+            after(args, kwargs)
+        return value
+
+    setattr(owner, name, watched)
+
+
+def follow_optimizer(recorder: Recorder) -> None:
+    """The public post hook fires inside torch's own range of the step, and twice under ZeRO."""
+    optimizers = recorder.torch.optim.Optimizer
+    add_range = optimizers.profile_hook_step
+    state: dict[str, Any] = {"depth": 0, "first": lambda: None, "passed_over": 0}
+
+    def stepped(optimizer: Any) -> None:
+        state["passed_over"] += 1
+        if state["passed_over"] > _STEPS_TO_TAKE_OVER and not recorder.status["own_profiler"]:
+            recorder.discard()
+            state["first"], recorder.status["updates"] = lambda: None, 0
+        if state["first"]() in (None, optimizer):
+            state.update(first=weakref.ref(optimizer), passed_over=0)
+            recorder.tick()
+
+    def add_tick(step: Callable[..., Any]) -> Callable[..., Any]:
+        ranged = add_range(step)
+
+        @functools.wraps(ranged)
+        def ticking(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            state["depth"] += 1
+            try:
+                value = ranged(optimizer, *args, **kwargs)
+            finally:
+                state["depth"] -= 1
+            if state["depth"] == 0:
+                stepped(optimizer)
+            return value
+
+        return ticking
+
+    optimizers.profile_hook_step = staticmethod(add_tick)
+
+
+def force_ddp_options(recorder: Recorder) -> None:
+    forced = {name: value for name, value in recorder.job["profile"]["ddp"].items() if value is not None}
+    if forced:
+        watch(recorder.torch.nn.parallel.DistributedDataParallel, "__init__", lambda _, given: given.update(forced))
+
+
+def stand_in_for_torchrun(recorder: Recorder) -> None:
+    """A single process gets no rendezvous variables. Set sooner, they would change what accelerate does."""
+
+    def alone(*_: Any) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        defaults = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        os.environ.update({**defaults, **os.environ})
+
+    if "RANK" not in os.environ and recorder.torch.distributed.is_available():
+        watch(recorder.torch.distributed, "init_process_group", before=alone)

@@ -1,0 +1,83 @@
+"""Giving way to a profiler that the script starts itself, and collecting its traces: two at once crash Python."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from .patches import watch
+from .recorder import Recorder
+
+# How often our schedule starts over after a short use of theirs, before that counts as the script's way.
+_MOST_RESTARTS = 3
+
+
+class ScriptProfiler:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._status, self._folder = recorder, recorder.status, recorder.folder
+        self._profiler: Any = None
+        self._last_exported: Any = None
+        self._exported: list[Path] = []
+        self._ended = False
+        self._restarts = self._updates_before = 0
+        torch = recorder.torch
+        for kind in {recorder.api.profile, torch.profiler.profile}:
+            watch(kind, "start", before=self._starting)
+            watch(kind, "stop", after=self._stopped)
+            watch(kind, "export_chrome_trace", before=self._exporting)
+        watch(torch.profiler.profile, "_trace_ready", after=self._cycle_ended)
+        watch(torch.autograd.profiler.profile, "__enter__", before=self._starting)
+        watch(torch.autograd.profiler.profile, "__exit__", after=self._stopped)
+
+    def _starting(self, args: Any, _: Any) -> None:
+        matters = self._status["own_profiler"] or self._status["updates"] < self._recorder.plan["updates_needed"]
+        if matters and not self._recorder.in_our_call and getattr(args[0], "enabled", True):
+            self._recorder.discard()
+            self._status["own_profiler"], self._profiler, self._ended = True, args[0], False
+            self._updates_before = self._status["updates"]
+
+    def _saw_training(self) -> bool:
+        return bool(self._status["updates"] > self._updates_before)
+
+    def _stopped(self, args: Any, _: Any) -> None:
+        if args[0] is not self._profiler:
+            return
+        self._ended = True
+        # As when it counts a model's FLOPs at the start.
+        if not self._saw_training() and self._restarts < _MOST_RESTARTS:
+            self._restarts += 1
+            self._status.update(own_profiler=False, updates=0)
+            self._profiler, self._exported = None, []
+
+    def _exporting(self, args: Any, kwargs: Any) -> None:
+        if args[0] is self._profiler:
+            self._exported.append(Path(args[1] if len(args) > 1 else kwargs["path"]).absolute())
+            self._last_exported = getattr(args[0], "profiler", None)
+
+    def _cycle_ended(self, args: Any, _: Any) -> None:
+        """A handler that only prints a table saves nothing, and the next cycle would overwrite this one."""
+        own = args[0]
+        if (
+            own is self._profiler
+            and self._saw_training()
+            and own.on_trace_ready
+            and own.profiler is not self._last_exported
+        ):
+            self._folder.mkdir(exist_ok=True)
+            own.export_chrome_trace(str(self._folder / f"cycle{len(self._exported)}.trace.json"))
+
+    def is_done(self) -> bool:
+        in_folder = [path for path in self._folder.rglob("*.json*") if "trace" in path.name]
+        return self._ended or max(len(self._exported), len(in_folder)) >= int(self._recorder.job["profiler"]["repeat"])
+
+    def collect(self) -> None:
+        self._folder.mkdir(exist_ok=True)
+        for index, path in enumerate(dict.fromkeys(self._exported)):
+            if path.is_file() and self._folder.parent not in path.parents:
+                shutil.copyfile(path, self._folder / f"{index}.trace.json{'.gz' if path.suffix == '.gz' else ''}")
+        results = getattr(getattr(self._profiler, "profiler", self._profiler), "kineto_results", None)
+        if not self._exported and results is not None:
+            # The script only printed a table.
+            self._profiler.export_chrome_trace(str(self._folder / "trace.json"))
+        self._status["recorded"] = bool(self._exported) or any(self._folder.iterdir())
