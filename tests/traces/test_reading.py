@@ -110,3 +110,9 @@ def test_intervals_behave_as_sets(one, other):
     (a, a_set), (b, b_set) = both(one), both(other)
     for intervals, points in ((a | b, a_set | b_set), (a - b, a_set - b_set), (a & b, a_set & b_set)):
         assert list(intervals.totals_between(np.arange(51))) == [at in points for at in range(50)]
+
+
+def test_only_sound_numbers_are_taken_from_the_header(read, tmp_path):
+    trace = read(text(steps(), rank=3).replace(b'"world_size": 4', b'"world_size": "\\ud800"'))
+    stream.write_mended(trace.stream.path, tmp_path / "mended.gz")
+    assert read_trace(tmp_path / "mended.gz").stream.distributed == {"rank": 3}

@@ -66,7 +66,7 @@ class EventStream:
         self.mended = 0
         self.lost = 0
         self.cut_off = False
-        self.distributed: dict[str, Any] = {}
+        self.distributed: dict[str, int] = {}
         self._careful = careful
         self._closed = False
 
@@ -121,7 +121,11 @@ class EventStream:
         if found := re.search(r'"distributedInfo"\s*:\s*(?=\{)', text):
             # Without it the rank comes from the file's name.
             with suppress(ValueError, RecursionError):
-                self.distributed = _LENIENT.raw_decode(text, found.end())[0]
+                stated = _LENIENT.raw_decode(text, found.end())[0]
+                numbers = {name: stated.get(name) for name in ("rank", "world_size")}
+                self.distributed = {
+                    name: value for name, value in numbers.items() if type(value) is int and 0 <= value < 2**31
+                }
 
     def _quickly(self, pending: bytes) -> tuple[list[Event], bytes, bytes] | None:
         """Cut after what looks like the last whole event. That the piece decodes proves the cut right."""

@@ -56,8 +56,7 @@ class Analysis:
                     raise
                 skipped.append(str(refusal))
             else:
-                stated = stream.distributed.get("rank")
-                rank = stated if type(stated) is int and stated >= 0 else rank_from_path(path, self.source)
+                rank = stream.distributed.get("rank", rank_from_path(path, self.source))
                 self._add(ranks[(window.process,) if rank is None else rank], stream, window)
             task.advance()
         if not ranks:
@@ -78,8 +77,7 @@ class Analysis:
                 rank.calls[name] += window.calls[name]
         self._time_us.update(window.time_us)
         self._calls.update(window.calls)
-        stated = stream.distributed.get("world_size")
-        self._world_size = max(self._world_size, stated if type(stated) is int else 1)
+        self._world_size = max(self._world_size, stream.distributed.get("world_size", 1))
         self._on_device |= window.on_device
         self._peak_bytes = max(self._peak_bytes, window.peak_device_bytes or 0)
         if stream.mended or stream.lost or stream.cut_off:
