@@ -112,7 +112,8 @@ def _stages(result: dict[str, Any], layout: dict[str, Any]) -> Table:
         if min(index, len(stages) - 1 - index) < _STAGES_SHOWN / 2
     ]
     columns = ["stage", "layers", "recomp", "weights", "grads", "optim", "activ", "logits", "buffer", "reserved"]
-    return Table(columns, rows, f"Its stages at their peaks, in {unit}")
+    which = "Its stages" if len(rows) == len(stages) else "Its first and last stages"
+    return Table(columns, rows, f"{which} at their peaks, in {unit}")
 
 
 def _errors(run: RunFiles) -> Iterator[Block]:

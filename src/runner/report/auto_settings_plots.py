@@ -68,6 +68,7 @@ def _draw_layouts(rows: list[dict[str, str]], limit_gib: float, canvas: Any) -> 
             axes.scatter(memory, speed, label=label, rasterized=len(members) > 300, **style)
     axes.axvline(limit_gib, color="black", linewidth=1, linestyle="--")
     axes.set(xlabel="reserved on the worst stage (GiB)", ylabel="tokens a second")
+    axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 

@@ -34,7 +34,7 @@ def usage(run: RunFiles) -> Iterator[Block]:
     if result["calls_covered_pct"] is not None:
         padded = ", once they are padded" if any(one["buckets"] for one in result["networks"].values()) else ""
         share = percent(result["calls_covered_pct"])
-        yield Paragraph(f"These shapes are {share} of the {count(result['calls_recorded'], 'recorded call')}{padded}.")
+        yield Paragraph(f"Covered: {share} of the {count(result['calls_recorded'], 'recorded call')}{padded}.")
     if result["budget_used_up"]:
         later = (
             "The same job goes on from here."
@@ -54,7 +54,7 @@ def _buckets(network: str, axis: str, buckets: dict[str, Any]) -> Iterator[Block
     shown = sorted({chosen, len(waste), *(2**power for power in range(len(waste).bit_length()))})[-_COUNTS_SHOWN:]
     cells = ["padding", *(f"{waste[number - 1]:.1f}%" for number in shown)]
     yield Table(["buckets", *map(str, shown)], [cells], f"{network}: padding along {axis}")
-    yield Paragraph(f"{count(chosen, 'bucket')} add {buckets['waste_pct']:.1f}%. Pad {axis} up to the next of them:")
+    yield Paragraph(f"With {count(chosen, 'bucket')}, padding adds {buckets['waste_pct']:.1f}%. In your program:")
     yield Code(f"sizes = {buckets['sizes']}\npadded = next((size for size in sizes if size >= {axis}), {axis})")
 
 

@@ -20,13 +20,15 @@ def framework_settings(job: AutoSettingsJob, model: Architecture, layout: Layout
     flags = " \\\n".join(_megatron(job, model, layout))
     counts = [count // layout.vpp for count in layout.recompute_layers]
     if job.memory.recompute_count == "shared" or len(set(counts)) == 1:
-        return f"{flags} \\\n{_recompute(max(counts))}" if any(counts) else flags
-    own = (f"# ranks of stage {stage} add: {_recompute(count)}" for stage, count in enumerate(counts) if count)
+        return " \\\n".join([flags, *_recompute(max(counts))]) if any(counts) else flags
+    own = (
+        f"# ranks of stage {stage} add: {' '.join(_recompute(count))}" for stage, count in enumerate(counts) if count
+    )
     return "\n".join([flags, *own])
 
 
-def _recompute(count: int) -> str:
-    return f"--recompute-granularity full --recompute-method block --recompute-num-layers {count}"
+def _recompute(count: int) -> list[str]:
+    return ["--recompute-granularity full --recompute-method block", f"--recompute-num-layers {count}"]
 
 
 def _megatron(job: AutoSettingsJob, model: Architecture, layout: Layout) -> list[str]:

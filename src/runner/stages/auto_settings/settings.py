@@ -114,7 +114,7 @@ class AutoSettingsJob(Job):
             raise Refused("auto-settings needs a transformer: model=llama3_8b, model=hf model.id=..., or model.config")
         self._check_pins()
         batch = f"{settings.global_batch:,} sequences of {settings.seq_len:,} tokens"
-        return [f"{where} × {settings.devices:,}, {batch} a step, within {self.limit_gib:.3g} GiB"]
+        return [f"{where} × {settings.devices:,}, within {self.limit_gib:.3g} GiB each", f"{batch} a step"]
 
     def _check_pins(self) -> None:
         pins, memory = self.auto_settings.pin.given(), self.memory
