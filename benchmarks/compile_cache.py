@@ -16,6 +16,7 @@ import pathlib, sys, time, torch
 from runner.workload.mineru import detector
 module, image, artifacts = detector(), torch.randn(1, 3, 544, 672), pathlib.Path(sys.argv[2])
 start = time.perf_counter()
+torch._dynamo.config.specialize_float = sys.argv[3] == "True"
 if sys.argv[1] == "artifacts":
     torch.compiler.load_cache_artifacts(artifacts.read_bytes())
 with torch.no_grad():
@@ -26,20 +27,23 @@ if sys.argv[1] == "cold":
 """
 
 
-def main():
+def compare(specialize_float):
+    """All three ways run the same program."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "shapes.csv").write_text("height,width\n640,480\n544,672\n")
         words = ["job=warm_mineru", "warm.mode=compile", "shape_grid.file=shapes.csv", "warm.cache_dir=warmed"]
+        words.append(f"warm.compile.specialize_float={specialize_float}")
         subprocess.run([*RUNNER, *words], cwd=scratch, check=True, stdout=subprocess.DEVNULL)
         times = {}
         for way in ("cold", "artifacts", "warmed"):
             environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/{way}/inductor"}
-            output = subprocess.check_output([sys.executable, "-c", PROGRAM, way, f"{scratch}/saved"], env=environment)
-            times[way] = float(output.split()[-1])
-    print(", ".join(f"{way} {seconds:.1f} s" for way, seconds in times.items()))
+            command = [sys.executable, "-c", PROGRAM, way, f"{scratch}/saved", str(specialize_float)]
+            times[way] = float(subprocess.check_output(command, env=environment).split()[-1])
+    print(f"{specialize_float=}:", ", ".join(f"{way} {seconds:.1f} s" for way, seconds in times.items()))
     cold, artifacts = (times[way] / times["warmed"] for way in ("cold", "artifacts"))
-    print(f"{cold:.1f}x sooner than cold (target 4), {artifacts:.1f}x than with load_cache_artifacts (target 1)")
+    print(f"  {cold:.1f}x sooner than cold (target 4), {artifacts:.1f}x than with load_cache_artifacts (target 1)")
 
 
 if __name__ == "__main__":
-    main()
+    compare(specialize_float=True)
+    compare(specialize_float=False)

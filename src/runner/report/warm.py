@@ -146,7 +146,9 @@ def _compile_gain(run: RunFiles) -> Iterator[Block]:
     yield Paragraph(f"Gained: a fresh process has its first result in {first}, where it took {cold}. Start it with:")
     yield export_lines(result["cache_variables"])
     yield Paragraph(f"It must use as many threads, and call this in eval mode under torch.{settings.grad_mode}():")
-    yield Code(f"torch.compile({', '.join(['module', *(f'{k}={v!r}' for k, v in settings.arguments().items())])})")
+    lines = [f"torch._dynamo.config.{name} = {value!r}" for name, value in settings.dynamo_config().items()]
+    arguments = [f"{name}={value!r}" for name, value in settings.arguments().items()]
+    yield Code("\n".join([*lines, f"torch.compile({', '.join(['module', *arguments])})"]))
 
 
 def _mount(folder: str, result: dict[str, Any]) -> str:

@@ -125,5 +125,13 @@ def test_each_stage_gets_its_own_count_unless_the_framework_takes_one():
     assert priced(candidate(), 48, recompute=["none", "full"]).recompute_layers == [8] * 4
 
 
+def test_what_awaits_collectives_needs_tensor_parallelism_and_ends_with_the_launch_queue():
+    def slack(layers, tp):
+        model = dataclasses.replace(MODEL, layers=layers)
+        return stage_memory(footprint(JOB, model, [candidate((layers,), tp=tp)]), assumed(JOB.memory)).fixed_slack[0]
+
+    assert slack(8, 1) == slack(64, 1) < slack(8, 4) < slack(64, 4) == slack(128, 4)
+
+
 def test_the_margin_is_kept_free():
     assert priced(candidate(), 48).reserved_gib > 48 * 0.9 >= priced(candidate(), 48, margin=0.1).reserved_gib

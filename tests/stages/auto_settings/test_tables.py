@@ -107,6 +107,7 @@ def test_the_shipped_coefficients_are_what_calibrate_gives(reference_data, tmp_p
     assert all(errors.columns[column]["median_pct"] <= limit for column, limit in most.items())
     assert errors.fits_right_pct >= 97 and len(read_table(tmp_path / "predictions.csv")) == len(read_table(path))
     if framework == "nanotron":
+        assert errors.columns["stage0_reserved_gib"]["p90_pct"] <= 22
         assert errors.oom_called_fit_pct <= 2 and errors.regret_median_pct <= 8 and errors.regret_mean_pct <= 18
     elif device == "b200":
         assert errors.columns["allocated_gib"]["worst_pct"] <= 4

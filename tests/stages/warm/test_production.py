@@ -99,6 +99,14 @@ def test_a_compile_cache_serves_a_program_whatever_shape_comes_first(shell):
     assert compiled_files(shell) == before
 
 
+@pytest.mark.parametrize("specialize_float", [False, True])
+def test_tracing_twice_over_floats_is_pointed_out(shell, specialize_float):
+    """A norm's epsilon is such a float."""
+    words = ["warm.mode=compile", "warm.compile.backend=aot_eager", f"warm.compile.{specialize_float=}"]
+    notes = shell.run(*network("Small"), "shape_grid.max_side=8", "device=cpu", *words).result["notes"]
+    assert any("traced twice" in note for note in notes) != specialize_float
+
+
 def test_more_graphs_than_dynamos_limit_is_a_failure(shell):
     options = ["warm.compile.backend=eager", "warm.compile.dynamic=false", "warm.compile.recompile_limit=3"]
     done = shell.run(*network("Small"), "device=cpu", "warm.mode=compile", *options, code=1)

@@ -11,6 +11,8 @@ from runner.stages.auto_settings.footprint import BYTES, Footprint
 from runner.stages.auto_settings.layouts import FEWEST, Array
 
 GIB = 2**30
+# How far the host can run ahead of the device: a queue of about a thousand launches, at some thirty a layer.
+_MOST_QUEUED_LAYERS = 32
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,10 @@ class StageMemory:
     dense_layers: Array
     chunks: Array
     chunks_in_flight: Array
-    # The allocator's slack: a share of what comes and goes, a share of what stays, and a fixed part.
-    passing_slack: Array
+    # The allocator's slack: a share of what comes and goes, a share of what stays, and a part that no count moves.
+    passing_slack: float
     lasting_slack: float
-    fixed_slack: float
+    fixed_slack: Array
 
     @functools.cached_property
     def chunk_layers(self) -> Array:
@@ -130,11 +132,20 @@ def stage_memory(held: Footprint, coefficients: Coefficients) -> StageMemory:
         dense_layers=stages.dense_layers,
         chunks=stages.vpp,
         chunks_in_flight=stages.chunks_in_flight,
-        # A tensor that a collective used is freed only when its stream has caught up.
-        passing_slack=c["activation_slack"] + c["collective_slack"] * (stages.tp > 1),
+        passing_slack=c["activation_slack"],
         lasting_slack=c["state_slack"],
-        fixed_slack=c["fixed_slack_gib"] * GIB,
+        fixed_slack=c["fixed_slack_gib"] * GIB + c["collective_slack"] * _awaiting_collectives(held),
     )
+
+
+def _awaiting_collectives(held: Footprint) -> Array:
+    """A tensor that a collective used is freed only once the device has got there, recomputed or not.
+
+    The host is furthest ahead after the pipeline's warm-up, whose forward passes wait for no other stage.
+    """
+    stages = held.stages
+    queued = np.minimum(stages.layers / stages.vpp * np.maximum(stages.chunks_in_flight - 1, 1), _MOST_QUEUED_LAYERS)
+    return np.asarray((1 - 1 / stages.tp) * queued * held.saved(bool(held.model.experts)))
 
 
 def recompute_counts(held: Footprint, memory: StageMemory, limit: float) -> Array:

@@ -48,6 +48,11 @@ def fill_compile_cache(context: Context) -> None:
                 _walk(context, network, plan, folder)
             calls = _until_nothing_is_new(context, folder)
         events.produced(folder)
+        if dynamo.traced_twice_over_floats():
+            result.notes.append(
+                "Dynamo traced twice to find that floats are constants, and every start will: no cache saves tracing. "
+                "warm.compile.specialize_float=true spares that, with one more line in the program."
+            )
     for network, plan in context.work:
         counts = result.networks[network.name]
         counts.shapes_covered = len(context.table.served[network.name] & set(plan.possible_shapes()))

@@ -19,7 +19,7 @@ def compile_anew(module: torch.nn.Module, settings: CompileSettings) -> Any:
     config = importlib.import_module("torch._dynamo.config")
     # Past its limit Dynamo would run eagerly without a word.
     changes = {"cache_size_limit": settings.recompile_limit, "fail_on_cache_limit_hit": True}
-    for name, value in changes.items():
+    for name, value in {**changes, "specialize_float": settings.specialize_float}.items():
         setattr(config, name, value)
     try:
         return torch.compile(module, **settings.arguments())
@@ -35,3 +35,9 @@ def graphs_so_far() -> int:
     """Of the function that has most, since the limit is for each function."""
     counts = importlib.import_module("torch._dynamo.convert_frame").FRAME_COMPILE_COUNTER
     return int(max(counts.values(), default=0))
+
+
+def traced_twice_over_floats() -> bool:
+    """Dynamo first takes floats for variables, and starts again once it finds that they are constants."""
+    compiled = importlib.import_module("torch._dynamo.utils").get_compilation_metrics()
+    return any(getattr(one, "tensorify_float_failure", None) is not None for one in compiled)

@@ -46,6 +46,8 @@ class CompileSettings:
     grad_mode: Literal["no_grad", "inference_mode"] = "no_grad"
     # The program's `torch._dynamo.config.recompile_limit`.
     recompile_limit: int = 8
+    # The program's `torch._dynamo.config.specialize_float`.
+    specialize_float: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "recompile_limit")
@@ -59,6 +61,13 @@ class CompileSettings:
             "fullgraph": False,
             "options": {},
         }
+        return self._other_than(defaults)
+
+    def dynamo_config(self) -> dict[str, Any]:
+        """What the program sets in `torch._dynamo.config`."""
+        return self._other_than({"recompile_limit": 8, "specialize_float": False})
+
+    def _other_than(self, defaults: dict[str, Any]) -> dict[str, Any]:
         return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
 
 
