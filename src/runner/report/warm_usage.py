@@ -36,17 +36,20 @@ def usage(run: RunFiles) -> Iterator[Block]:
         share = percent(result["calls_covered_pct"])
         yield Paragraph(f"Covered: {share} of the {count(result['calls_recorded'], 'recorded call')}{padded}.")
     if result["budget_used_up"]:
-        later = (
-            "The same job goes on from here."
-            if result["cache_folders"] and not run.config["warm"]["fresh"]
-            else "A later run would start over."
-        )
-        yield Paragraph(f"The budget of {duration(run.config['warm']['budget_s'])} is used up. {later}")
+        yield Paragraph(f"The budget of {duration(run.config['warm']['budget_s'])} is used up. {_next_run(run)}")
     for name, network in result["networks"].items():
         for axis, buckets in network["buckets"].items():
             yield from _buckets(name, axis, buckets)
     if result["alternatives"]:
         yield from _alternatives(result["alternatives"])
+
+
+def _next_run(run: RunFiles) -> str:
+    result = run.result
+    if result["shapes_warmed"] == result["shapes_cached"] and not result["shapes_failed"]:
+        return "Nothing new was warmed in it, so raise warm.budget_s."
+    lasts = result["cache_folders"] and not run.config["warm"]["fresh"]
+    return "The same job goes on from here." if lasts else "A later run would start over."
 
 
 def _buckets(network: str, axis: str, buckets: dict[str, Any]) -> Iterator[Block]:

@@ -70,7 +70,10 @@ def _provide_package(context: Context, network: Network, plan: Plan, root: Path)
             events.say(f"{network.name}: the cache has its package, so nothing is built")
         elif only_check:
             raise Failed(f"{root.parent} has no package for this network, range and machine")
-        elif not context.budget.allows(_expected_build_s(network)):
+        elif not context.budget.allows(expected_s := _expected_build_s(network)):
+            context.result.notes.append(
+                f"{network.name} was not built: that takes about {duration(expected_s)}, and cannot be done in parts."
+            )
             return []
         else:
             manifest = _build(export, network, folder)
