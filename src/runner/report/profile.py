@@ -95,7 +95,7 @@ def _largest(run: RunFiles) -> Iterator[Table]:
     overall = [row for row in run.table(KERNELS_FILE) if row["rank"] == "all"]
     for kind, time in (("kernel", "time"), ("operator", "self time")):
         rows = [
-            [_short(row["name"]), _us(float(row["step_us"])), f"{float(row['step_calls']):,.0f}"]
+            [_short(row["name"]), _us(float(row["step_us"])), _calls(float(row["step_calls"]))]
             for row in overall
             if row["kind"] == kind
         ]
@@ -131,3 +131,8 @@ def _us(microseconds: float | None) -> str:
 
 def _share(part: float, whole: float) -> str:
     return f"{100 * part / whole:.1f}%" if whole else "-"
+
+
+def _calls(mean: float) -> str:
+    """Something that only some steps call must not read as never called."""
+    return f"{mean:,.0f}" if mean >= 10 else f"{mean:.2g}"

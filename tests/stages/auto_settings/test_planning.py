@@ -3,6 +3,7 @@ import math
 import shlex
 
 import pytest
+import yaml
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.utils.launch import prepare_multi_gpu_env
 from support import job, read_table
@@ -90,6 +91,20 @@ def test_accelerates_own_parser_takes_the_fsdp_config(tmp_path):
         "true",
         "true",
     ]
+
+
+@pytest.mark.parametrize(("recompute", "key"), [("none", {}), ("full", {"recompute_layer": True})])
+def test_nanotron_gets_its_recompute_key_only_where_it_is_needed(tmp_path, recompute, key):
+    words = ["job=auto_settings", "model=tiny_llama", "memory=nanotron", "auto_settings.pin={dp: 4, tp: 2, sp: true}"]
+    settings = yaml.safe_load(plan(tmp_path, *words, f"auto_settings.pin.recompute={recompute}").framework_settings)
+    assert settings["parallelism"] == {
+        "dp": 4,
+        "tp": 2,
+        "pp": 1,
+        "pp_engine": "1f1b",
+        "tp_mode": "REDUCE_SCATTER",
+        **key,
+    }
 
 
 def test_when_nothing_fits_each_remedy_works(tmp_path):

@@ -47,6 +47,12 @@ def test_a_budget_stops_in_time_and_a_later_run_goes_on(shell):
     assert second["shapes_cached"] == len(rows) < second["shapes_warmed"]
 
 
+def test_a_budget_too_small_for_a_build_does_not_promise_progress(shell):
+    done = shell.run(*network("Small"), "device=cpu", "warm.mode=aot", "warm.budget_s=1")
+    assert (done.result["shapes_warmed"], done.result["budget_used_up"]) == (0, True)
+    assert "cannot be done in parts" in done.out and "raise warm.budget_s" in done.out
+
+
 @pytest.mark.slow
 def test_the_shards_bundles_give_the_coverage_of_an_unsharded_run(shell):
     words = [*network("Small"), *ROCM, "shape_grid.max_side=24"]

@@ -79,8 +79,10 @@ def _accelerate(job: AutoSettingsJob, layout: Layout) -> dict[str, Any]:
 def _nanotron(job: AutoSettingsJob, layout: Layout) -> dict[str, Any]:
     mode = "REDUCE_SCATTER" if layout.sp else "ALL_REDUCE"
     parallelism = {"dp": layout.dp, "tp": layout.tp, "pp": layout.pp, "pp_engine": "1f1b", "tp_mode": mode}
+    # Only where it is needed, since release 0.4 has no such key.
+    recomputing = {"recompute_layer": True} if layout.recompute == "full" else {}
     return {
-        "parallelism": {**parallelism, "recompute_layer": layout.recompute == "full"},
+        "parallelism": {**parallelism, **recomputing},
         "optimizer": {"zero_stage": layout.zero, "accumulate_grad_in_fp32": True},
         "tokens": {
             "micro_batch_size": layout.mbs,
