@@ -102,17 +102,20 @@ def shipped(folder: str) -> Path:
 
 def hash_path(path: Path) -> str | None:
     """SHA-256 of a file, or of a folder's names and contents. None for what is absent or is no plain file."""
-    digest = hashlib.sha256()
     if path.is_dir():
-        for file in sorted(entry for entry in path.rglob("*") if entry.is_file()):
-            digest.update(os.fsencode(f"{file.relative_to(path)}\0{hash_path(file)}\n"))
-    elif path.is_file():
-        try:
-            with path.open("rb") as content:
-                while block := content.read(2**20):
-                    digest.update(block)
-        except OSError as error:
-            raise Refused(f"cannot read {path}: {error.strerror}") from error
-    else:
+        files = sorted(entry for entry in path.rglob("*") if entry.is_file())
+        return hash_blocks(os.fsencode(f"{file.relative_to(path)}\0{hash_path(file)}\n") for file in files)
+    if not path.is_file():
         return None
+    try:
+        with path.open("rb") as content:
+            return hash_blocks(iter(lambda: content.read(2**20), b""))
+    except OSError as error:
+        raise Refused(f"cannot read {path}: {error.strerror}") from error
+
+
+def hash_blocks(blocks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
     return digest.hexdigest()

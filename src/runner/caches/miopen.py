@@ -34,9 +34,6 @@ class MiopenTarget:
         start = f"{self.gpu}.HIP.{'_'.join(map(str, self.version))}"
         return sorted([*folder.glob(f"{start}.ufdb.txt"), *folder.glob(f"{start}[_-]*.ufdb.txt")])
 
-    def system_dbs(self, folders: Iterable[Path]) -> list[Path]:
-        return [path for folder in folders if (path := folder / f"{self.gpu}.HIP.fdb.txt").is_file()][:1]
-
 
 def user_db_folder() -> Path:
     return absolute(os.environ.get(USER_DB_VARIABLE) or "~/.config/miopen")
@@ -67,6 +64,11 @@ def system_db_folders(torch_folder: Path) -> list[Path]:
     if os.environ.get(SYSTEM_DB_VARIABLE):
         return [absolute(os.environ[SYSTEM_DB_VARIABLE])]
     return [prefix / "share/miopen/db" for prefix in (torch_folder, Path(os.environ.get("ROCM_PATH", "/opt/rocm")))]
+
+
+def system_dbs(gpu: str, folders: Iterable[Path]) -> list[Path]:
+    """The first that there is, if any."""
+    return [path for folder in folders if (path := folder / f"{gpu}.HIP.fdb.txt").is_file()][:1]
 
 
 def read_find_db(path: Path) -> dict[str, str]:

@@ -25,6 +25,8 @@ SECTIONS: dict[str, Any] = {
     for name, kind in typed.field_types(job_type).items()
     if dataclasses.is_dataclass(kind)
 }
+# Where what follows `--` goes, for each stage that runs a program.
+ARGS_KEYS = {name: f"{name}.args" for name, kind in SECTIONS.items() if "args" in typed.field_types(kind)}
 # Hydra's mark for a setting that the user has to give.
 _NEEDED = "???"
 _LATEST = re.compile(r"(\./)?outputs/latest(?=/|$)")
@@ -100,8 +102,9 @@ def draft_job(overrides: list[Override], catalog: Catalog, fallback_name: str = 
     tree.setdefault("name", typed.escape_interpolation(name))
     for place, edit in enumerate(edits):
         if edit.key == SCRIPT_ARGS:
-            section = "warm" if tree.get("stage") == "warm" else "profile"
-            edit = edits[place] = dataclasses.replace(edit, key=f"{section}.args")
+            # Any other stage gets the warning for a section that it does not read.
+            key = ARGS_KEYS.get(text_of(tree.get("stage")), min(ARGS_KEYS.values()))
+            edit = edits[place] = dataclasses.replace(edit, key=key)
         if not edit.removes:
             trees.assign(tree, edit.key, edit.value)
         elif not trees.remove(tree, edit.key) and not trees.remove(_defaults(_job_type(tree)), edit.key):

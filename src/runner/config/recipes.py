@@ -12,7 +12,7 @@ from runner import typed
 from runner.config import references, trees
 from runner.config.catalog import Catalog
 from runner.config.job_files import as_overrides, read_config_file
-from runner.config.jobs import Composed, Draft, draft_job, is_launch_setting, stored_form, stored_text
+from runner.config.jobs import ARGS_KEYS, Composed, Draft, draft_job, is_launch_setting, stored_form, stored_text
 from runner.config.overrides import SCRIPT_ARGS, SHELL, STEP, Override, text_of
 from runner.errors import Refused, suggest
 from runner.stages.job import Job
@@ -80,7 +80,7 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog) -> Recip
 
 
 def _keys(override: Override) -> list[str]:
-    return ["warm.args", "profile.args"] if override.key == SCRIPT_ARGS else [override.key]
+    return list(ARGS_KEYS.values()) if override.key == SCRIPT_ARGS else [override.key]
 
 
 def _step_overrides(

@@ -1,7 +1,7 @@
 """A decoder-only transformer by its sizes, and its parameters by how they are sharded."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Weights(NamedTuple):
@@ -63,6 +63,10 @@ class Architecture:
     @property
     def v_dim(self) -> int:
         return self.v_head_dim or self.head_dim
+
+    def takes_all_to_all(self, tp: Any, cp: Any) -> Any:
+        """Context parallelism splits the heads, where they can be split; else keys and values travel round a ring."""
+        return (cp > 1) & (self.kv_heads % (tp * cp) == 0)
 
     def weights(self, with_experts: bool) -> Weights:
         hidden, queries = self.hidden, self.heads * self.qk_dim

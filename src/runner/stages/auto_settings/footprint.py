@@ -28,12 +28,12 @@ class Footprint:
         # Those of them whose state a device keeps once ZeRO shards it.
         self.replicas = stages.dp * stages.cp
         self.sharded = (self.shared + self.experts * stages.ep) / self.replicas
+        self.updated = np.where(stages.zero >= 1, self.sharded, self.shared + self.experts)
 
         # Bytes of one micro-batch. What lies between the tensor-parallel blocks is split only by sequence parallelism.
         self.outside_tokens = stages.tokens / np.where(stages.sp, stages.tp, 1)
         self.layer_input = BYTES * model.hidden * self.outside_tokens
-        # All-to-all splits the heads, where they can be split; else keys and values travel round a ring.
-        self.all_to_all = (stages.cp > 1) & (model.kv_heads % (stages.tp * stages.cp) == 0)
+        self.all_to_all = model.takes_all_to_all(stages.tp, stages.cp)
         self.qkv = (
             BYTES
             * stages.tokens

@@ -43,7 +43,7 @@ def _megatron(job: AutoSettingsJob, model: Architecture, layout: Layout) -> list
         chunks = "|".join(f"t*{count // layout.vpp}" for count in split * layout.vpp)
         flags.append(f"--pipeline-model-parallel-layout 'E{chunks},L'")
     if layout.cp > 1:
-        all_to_all = model.kv_heads % (layout.tp * layout.cp) == 0
+        all_to_all = model.takes_all_to_all(layout.tp, layout.cp)
         if job.memory.framework == "mindspeed":
             how = f"--context-parallel-algo {'ulysses_cp_algo' if all_to_all else 'megatron_cp_algo'}"
         else:

@@ -109,7 +109,6 @@ class StageMemory:
 def stage_memory(held: Footprint, coefficients: Coefficients) -> StageMemory:
     stages, memory, c = held.stages, held.memory, coefficients
     everything = held.shared + held.experts
-    updated = np.where(stages.zero >= 1, held.sharded, everything)
     dense, routed = c["activation_scale"] * held.saved(False), c["expert_activation_scale"] * held.saved(True)
     mlp = held.mlp_bytes(bool(held.model.experts))
     # ZeRO-3 gathers the running layer and the next. From stage 2 on, a layer's gradient is whole until it is scattered.
@@ -120,9 +119,9 @@ def stage_memory(held: Footprint, coefficients: Coefficients) -> StageMemory:
     return StageMemory(
         weights=memory.weight_bytes * gathered,
         gradients=memory.gradient_bytes * np.where(stages.zero >= 2, held.sharded, everything),
-        optimizer=memory.optimizer_bytes * updated,
+        optimizer=memory.optimizer_bytes * held.updated,
         buffers=unscattered + c["weight_buffer_scale"] * dummies,
-        optimizer_step=memory.optimizer_step_bytes * updated,
+        optimizer_step=memory.optimizer_step_bytes * held.updated,
         logits=c["logit_bytes"] * held.logits + stages.is_last * 2 * held.layer_input,
         working=c["working_scale"] * (mlp + held.scores) * (stages.layers > 0),
         dense_saved=np.maximum(dense, held.layer_input),

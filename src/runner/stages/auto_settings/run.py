@@ -9,9 +9,9 @@ from runner.stages.auto_settings import coefficients
 from runner.stages.auto_settings.families import architecture_of
 from runner.stages.auto_settings.framework_settings import framework_settings
 from runner.stages.auto_settings.plan import conclude, no_layout, rank_by_formulas
-from runner.stages.auto_settings.result import CALIBRATION_FILE, AutoSettingsResult
-from runner.stages.auto_settings.runs_table import read_runs
-from runner.stages.auto_settings.scoring import Predictor, errors_of, write_predictions
+from runner.stages.auto_settings.result import CALIBRATION_FILE, AutoSettingsResult, Errors
+from runner.stages.auto_settings.runs_table import Runs, read_runs
+from runner.stages.auto_settings.scoring import Predictions, Predictor, errors_of, write_predictions
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.transformer_config import read_config
 
@@ -25,11 +25,7 @@ def run(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     result = AutoSettingsResult(calibration.calibrated, job.cap_gib, job.limit_gib, notes=calibration.notes)
     if job.auto_settings.task == "score":
         runs = read_runs(absolute(job.auto_settings.runs or ""), job.memory)
-        predictions = Predictor(job, runs.rows)(calibration.coefficients)
-        write_predictions(runs, predictions, run_dir)
-        result.layouts_priced, result.layouts_fitting = len(runs.rows), int(predictions["fits"].sum())
-        result.errors = errors_of(runs.rows, predictions)
-        result.notes += runs.notes
+        _score(runs, Predictor(job, runs.rows)(calibration.coefficients), result, run_dir)
     elif job.memory.framework == "torch":
         # The one part of the stage that needs torch.
         importlib.import_module("runner.stages.auto_settings.torch_plan").plan(
@@ -58,17 +54,22 @@ def _plan(job: AutoSettingsJob, fitted: coefficients.Coefficients, result: AutoS
     result.framework_settings = framework_settings(job, model, best)
 
 
+def _score(runs: Runs, predictions: Predictions, result: AutoSettingsResult, run_dir: Path) -> Errors:
+    write_predictions(runs, predictions, run_dir)
+    result.layouts_priced, result.layouts_fitting = len(runs.rows), int(predictions["fits"].sum())
+    result.errors = errors_of(runs.rows, predictions)
+    result.notes += runs.notes
+    return result.errors
+
+
 def _calibrate(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     # scipy takes longer to import than a search takes to run.
     calibrating = importlib.import_module("runner.stages.auto_settings.calibrating")
     path = absolute(job.auto_settings.runs or "")
     runs = read_runs(path, job.memory)
     predictions, how = calibrating.predict_left_out(job, runs.rows)
-    write_predictions(runs, predictions, run_dir)
-    errors = errors_of(runs.rows, predictions)
-    result = AutoSettingsResult(False, job.cap_gib, job.limit_gib, errors=errors, notes=[how, *runs.notes])
-    result.layouts_priced, result.layouts_fitting = len(runs.rows), int(predictions["fits"].sum())
-    for column, off in errors.columns.items():
+    result = AutoSettingsResult(False, job.cap_gib, job.limit_gib, notes=[how])
+    for column, off in _score(runs, predictions, result, run_dir).columns.items():
         if off["median_pct"] > _USELESS_ERROR_PCT:
             problem = f"the fit is {off['median_pct']:.0f}% off in {column}, so none is written"
             raise Failed(f"{problem}; check that column's unit, the device and the framework", result)

@@ -74,9 +74,8 @@ def step_time(
     repeated = gradients + weights * (stages.zero - 1)
     exposed = stages.microbatches * np.maximum(repeated - each, repeated / np.maximum(stages.layers, 1))
     step["dp_s"] = stages.worst(np.where(stages.zero >= 2, exposed, once))
-    updated = np.where(stages.zero >= 1, held.sharded, held.shared + held.experts)
     step["optimizer_s"] = (
-        stages.worst(updated) * _OPTIMIZER_TRAFFIC * c["optimizer_scale"] / ((device.memory_gb_s or 0) * 1e9)
+        stages.worst(held.updated) * _OPTIMIZER_TRAFFIC * c["optimizer_scale"] / ((device.memory_gb_s or 0) * 1e9)
     )
     return {name: c["step_scale"] * seconds for name, seconds in step.items()}
 

@@ -74,26 +74,22 @@ def _fewest_that_fit(
     gradients = weights * any(word in phase for word in ("later", "optimizer", "embedding"))
     parts = (weights, gradients, 2 * weights, max(peak / GIB - 3 * weights - gradients, 0), 0, buckets)
     stage = {f"{name}_gib": part for name, part in zip(MEMORY_PARTS, parts, strict=True)}
-    kind, fits = recompute_kind([layers], [count]), reserved <= job.limit_gib
     layout = Layout(
-        job.auto_settings.seq_len,
-        dp,
-        1,
-        1,
-        1,
-        1,
-        1,
-        False,
-        *batch,
-        0,
-        kind,
-        [layers],
-        [count],
-        fits,
-        allocated,
-        reserved,
+        **_data_parallel(job, *batch),
+        pp=1,
+        recompute=recompute_kind([layers], [count]),
+        stage_layers=[layers],
+        recompute_layers=[count],
+        fits=reserved <= job.limit_gib,
+        allocated_gib=allocated,
+        reserved_gib=reserved,
     )
     return layout, {**stage, "allocated_gib": allocated, "reserved_gib": reserved}
+
+
+def _data_parallel(job: AutoSettingsJob, mbs: int, microbatches: int) -> dict[str, Any]:
+    batch = {"seq_len": job.auto_settings.seq_len, "mbs": mbs, "microbatches": microbatches}
+    return {**batch, "dp": job.auto_settings.devices, "tp": 1, "vpp": 1, "cp": 1, "ep": 1, "sp": False, "zero": 0}
 
 
 def _add_time(
@@ -102,10 +98,8 @@ def _add_time(
     """A device's peak is for 16 bits, so float32 training is not timed."""
     if not job.has_figures or config["model_type"] not in FAMILIES or job.memory.mixed_precision == "no":
         return {}
-    batch, count = (layout.mbs, layout.microbatches), layout.recompute_layers[0]
-    candidate = Candidate(
-        job.auto_settings.seq_len, layout.dp, 1, 1, 1, 1, False, *batch, 0, False, count, tuple(layout.stage_layers)
-    )
+    degrees, split = _data_parallel(job, layout.mbs, layout.microbatches), tuple(layout.stage_layers)
+    candidate = Candidate(**degrees, selective=False, recomputed=layout.recompute_layers[0], split=split)
     prices = Prices(job, footprint(job, architecture_of(config), [candidate]), coefficients)
     timed = prices.layout(0, candidate)
     layout.step_s, layout.tokens_per_s, layout.mfu_pct = timed.step_s, timed.tokens_per_s, timed.mfu_pct

@@ -1,6 +1,5 @@
 """Bytes as C or C++ source, a block at a time, and back again."""
 
-import hashlib
 import io
 import re
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from runner.files import hash_blocks
 from runner.stages.embed.names import SIZE_SUFFIX
 
 INCLUDES = {
@@ -46,10 +46,7 @@ class Payload:
         return self.content.stat().st_size if isinstance(self.content, Path) else len(self.content)
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for block in self.blocks():
-            digest.update(block)
-        return digest.hexdigest()[:16]
+        return hash_blocks(self.blocks())[:16]
 
 
 def data_file(header: Path, name: str, digest: str) -> Path:

@@ -2,7 +2,6 @@
 
 import codecs
 import fcntl
-import hashlib
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ from typing import Any
 from runner import events
 from runner.caches import megengine
 from runner.errors import Failed, Refused
-from runner.files import ensure_writable, hash_path, replacing
+from runner.files import ensure_writable, hash_blocks, hash_path, replacing
 from runner.stages.embed import encoding
 from runner.stages.embed.declarations import Declaration, data_file_of, find_declarations, mapped, release
 from runner.stages.embed.encoding import Payload
@@ -41,7 +40,7 @@ def write_header(settings: EmbedSettings, output: Path) -> EmbedResult:
         pieces = _new_text(text if settings.append else b"", found, payloads, settings.format)
         stale = {path: one for path, one in data.items() if not (hash_path(path) or "").startswith(one.digest())}
         if settings.check:
-            if stale or _digest(pieces) != hash_path(output):
+            if stale or hash_blocks(pieces) != hash_path(output):
                 raise Failed(f"{output} is out of date; run again without embed.check", result)
             return result
         for path, payload in stale.items():
@@ -141,13 +140,6 @@ def _copy(text: Any, start: int, end: int) -> Iterator[bytes]:
     for position in range(start, end, _COPY_BYTES):
         yield text[position : min(position + _COPY_BYTES, end)]
         release(text)
-
-
-def _digest(pieces: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for piece in pieces:
-        digest.update(piece)
-    return digest.hexdigest()
 
 
 class _Unchanged(Exception):

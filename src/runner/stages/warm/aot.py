@@ -16,7 +16,7 @@ from runner.errors import CacheMismatch, Failed, one_line
 from runner.files import ensure_writable
 from runner.stages.warm.compiling import Export
 from runner.stages.warm.context import Context
-from runner.stages.warm.fresh_process import call_in_fresh_process, is_gain
+from runner.stages.warm.fresh_process import all_gain, call_in_fresh_process
 from runner.stages.warm.package_check import Checked, check_package
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.problems import list_all
@@ -52,8 +52,7 @@ def build_packages(context: Context) -> None:
     if probes:
         for name, calls in call_in_fresh_process(context, probes, "package").items():
             result.networks[name].first_call_s = calls.seconds[0]
-        timed = [result.networks[name] for name in probes]
-        result.persistent = all(is_gain(one.cold_call_s or 0.0, one.first_call_s or 0.0) for one in timed)
+        result.persistent = all_gain([result.networks[name] for name in probes])
 
 
 def _provide_package(context: Context, network: Network, plan: Plan, root: Path) -> list[Shape]:

@@ -13,7 +13,7 @@ from runner.errors import Failed, one_line
 from runner.files import ensure_writable, read_versioned_json, write_json
 from runner.stages.warm import dynamo
 from runner.stages.warm.context import Context
-from runner.stages.warm.fresh_process import Calls, call_in_fresh_process, is_gain
+from runner.stages.warm.fresh_process import Calls, all_gain, call_in_fresh_process
 from runner.stages.warm.ledger import network_key
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.timing import timed
@@ -59,10 +59,7 @@ def fill_compile_cache(context: Context) -> None:
         if network.name in calls:
             counts.first_call_s, counts.graphs = calls[network.name].seconds[0], calls[network.name].graphs
             counts.cold_call_s = _cold_call_s(context, network, folder) or counts.first_call_s
-    timed_networks = [result.networks[name] for name in calls]
-    result.persistent = bool(calls) and all(
-        is_gain(one.cold_call_s or 0, one.first_call_s or 0) for one in timed_networks
-    )
+    result.persistent = all_gain([result.networks[name] for name in calls])
 
 
 def _starts(network: Network, plan: Plan, dynamic: bool | None) -> list[list[Shape]]:

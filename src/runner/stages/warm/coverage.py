@@ -5,7 +5,7 @@ from pathlib import Path
 from runner.caches import miopen
 from runner.errors import Refused
 from runner.stages.warm.context import Context
-from runner.stages.warm.find_db import FindDb, system_db_folders
+from runner.stages.warm.find_db import FindDb, shipped_for
 from runner.stages.warm.plan import Shape
 from runner.stages.warm.problems import list_all
 
@@ -52,7 +52,5 @@ def _read_find_dbs(folder: Path, arch: str | None) -> dict[Path, FindDb]:
     found = {}
     for path in paths:
         if path.name.startswith(arch or ""):
-            gpu = path.name.partition(".")[0]
-            shipped = [file for place in system_db_folders() if (file := place / f"{gpu}.HIP.fdb.txt").is_file()]
-            found[path] = FindDb(miopen.keys_in([path]), miopen.keys_in(shipped[:1]))
+            found[path] = FindDb(miopen.keys_in([path]), shipped_for(path.name.partition(".")[0]))
     return found

@@ -31,9 +31,9 @@ class FindDb:
         return shape in ran or not self.own.isdisjoint(problems)
 
 
-def system_db_folders() -> list[Path]:
-    return miopen.system_db_folders(Path(torch.__file__).parent)
+def shipped_for(gpu: str) -> set[str]:
+    return miopen.keys_in(miopen.system_dbs(gpu, miopen.system_db_folders(Path(torch.__file__).parent)))
 
 
 def read_for(target: miopen.MiopenTarget, folder: Path) -> FindDb:
-    return FindDb(miopen.keys_in(target.user_dbs(folder)), miopen.keys_in(target.system_dbs(system_db_folders())))
+    return FindDb(miopen.keys_in(target.user_dbs(folder)), shipped_for(target.gpu))

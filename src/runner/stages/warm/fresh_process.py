@@ -21,6 +21,7 @@ from runner.stages.warm import dynamo
 from runner.stages.warm.building import network_for
 from runner.stages.warm.context import Context
 from runner.stages.warm.plan import Shape
+from runner.stages.warm.result import NetworkResult
 from runner.stages.warm.settings import WarmJob
 from runner.stages.warm.timing import timed
 from runner.workload.hardware import Device, open_device
@@ -41,6 +42,10 @@ class Calls:
 
 def is_gain(cold_s: float, first_s: float) -> bool:
     return cold_s >= _LEAST_RATIO * first_s and cold_s - first_s >= _LEAST_SAVED_S
+
+
+def all_gain(networks: Sequence[NetworkResult]) -> bool:
+    return bool(networks) and all(is_gain(one.cold_call_s or 0, one.first_call_s or 0) for one in networks)
 
 
 def call_in_fresh_process(

@@ -10,12 +10,11 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from runner.caches.miopen_logs import read_problems
 from runner.errors import Refused, suggest
 from runner.files import absolute
 from runner.stages.warm.buckets import best_buckets
 from runner.stages.warm.plan import Plan, Shape, grid_axes, grid_plan, refuse_if_huge
-from runner.stages.warm.replay_plan import replay_plan
+from runner.stages.warm.replay_plan import listed_problems, replay_plan
 from runner.stages.warm.result import Buckets
 from runner.units import count
 from runner.workload.grid_settings import GridSettings, sizes
@@ -24,7 +23,7 @@ from runner.workload.shape_files import Row, read_shape_file
 
 
 def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, int]) -> list[Plan]:
-    if grid.file and (found := read_problems(absolute(grid.file))):
+    if found := listed_problems(grid):
         if buckets:
             raise Refused("warm.buckets needs a network's axes, and a list of convolutions has none")
         return [replay_plan(found)]

@@ -3,12 +3,19 @@
 from collections import Counter
 
 from runner.caches.miopen_keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
-from runner.caches.miopen_logs import Problems
+from runner.caches.miopen_logs import Problems, read_problems
 from runner.errors import Refused
+from runner.files import absolute
 from runner.stages.warm.plan import PROBLEM_AXIS, Plan, Shape
 from runner.units import count
+from runner.workload.grid_settings import GridSettings
 
 NETWORK = "convolutions"
+
+
+def listed_problems(grid: GridSettings) -> Problems | None:
+    """None unless the grid's file is a log or a find-db."""
+    return read_problems(absolute(grid.file)) if grid.file else None
 
 
 def why_not_replayable(problem: ConvProblem) -> str | None:

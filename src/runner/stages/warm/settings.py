@@ -12,12 +12,12 @@ from typing import Any, Literal
 
 from runner.caches import miopen
 from runner.caches.folders import default_cache_dir
-from runner.caches.miopen_logs import read_problems
 from runner.errors import Refused
 from runner.files import absolute, overlaps
 from runner.stages.job import Job
 from runner.stages.warm.plan import Plan
 from runner.stages.warm.planning import make_plans
+from runner.stages.warm.replay_plan import listed_problems
 from runner.stages.warm.result import WarmResult
 from runner.typed import require_at_least, require_splittable
 from runner.units import count, duration
@@ -144,8 +144,7 @@ class WarmJob(Job):
     @property
     def needs_its_config(self) -> bool:
         """A Hugging Face model's inputs are known only once the child has read its config."""
-        replays = self.shape_grid.file and read_problems(absolute(self.shape_grid.file))
-        return self.model.is_transformer and not self.model.networks and not replays
+        return self.model.is_transformer and not self.model.networks and not listed_problems(self.shape_grid)
 
     def plans(self) -> list[Plan]:
         plans = make_plans(self.model, self.shape_grid, self.warm.buckets)
