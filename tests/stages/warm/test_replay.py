@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from runner.caches.miopen_logs import read_problems
+from runner.backends.rocm.logs import read_problems
 from runner.stages.warm.convolutions import NHWC_VARIABLE
 from runner.stages.warm.listing import trace_problems
 from runner.stages.warm.replay import replay_network

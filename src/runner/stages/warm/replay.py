@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from runner.backends.rocm.keys import DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
 from runner.caches.inputs import Inputs
-from runner.caches.miopen_keys import DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
 from runner.stages.warm.convolutions import NHWC_VARIABLE
 from runner.stages.warm.plan import PROBLEM_AXIS
 from runner.stages.warm.replay_plan import NETWORK

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from runner.caches.miopen_keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
-from runner.caches.miopen_logs import Problems, read_problems
+from runner.backends.rocm.keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
+from runner.backends.rocm.logs import Problems, read_problems
 from runner.errors import Refused
 from runner.files import absolute
 from runner.stages.warm.plan import PROBLEM_AXIS, Plan, Shape

@@ -1,7 +1,8 @@
 """Convolution problems, as MIOpen writes them in the keys of its databases."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 DEFAULT_LAYOUTS = {2: "NCHW", 3: "NCDHW"}
 CHANNELS_LAST_LAYOUTS = {2: "NHWC-NHWC-NHWC", 3: "NDHWC-NDHWC-NDHWC"}
@@ -57,11 +58,41 @@ class ConvProblem(NamedTuple):
         ends = [(self.in_channels, self.in_size), (self.out_channels, self.out_size)]
         return ends if self.direction == "F" else ends[::-1]
 
+    def in_direction(self, direction: str) -> "ConvProblem":
+        """The same convolution's problem in another direction."""
+        (channels, size), (out_channels, out_size) = self.input_and_output()
+        if direction != "F":
+            channels, size, out_channels, out_size = out_channels, out_size, channels, size
+        return self._replace(
+            in_channels=channels, in_size=size, out_channels=out_channels, out_size=out_size, direction=direction
+        )
+
+    def with_out_size(self, output_padding: Sequence[int]) -> "ConvProblem":
+        """Computes `out_size` from the other fields. Direction B is read as a transposed convolution."""
+        out_size = []
+        for axis, length in enumerate(self.in_size):
+            span = self.dilation[axis] * (self.kernel[axis] - 1) + 1 - 2 * self.padding[axis]
+            if self.direction == "F":
+                out_size.append((length - span) // self.stride[axis] + 1)
+            else:
+                out_size.append((length - 1) * self.stride[axis] + span + output_padding[axis])
+        return self._replace(out_size=tuple(out_size))
+
     def key(self) -> str:
         fields = [self.in_channels, *self.in_size, _crossed(self.kernel), self.out_channels, *self.out_size, self.batch]
         fields += [_crossed(self.padding), _crossed(self.stride), _crossed(self.dilation), self.bias]
         fields += [self.layout, self.dtype, self.direction]
         return "-".join(map(str, fields)) + (f"_g{self.groups}" if self.groups != 1 else "") + self.suffix
+
+
+def spatial(sizes: Sequence[Any], dimensions: int, height: int = 1) -> tuple[Any, ...]:
+    """torch's sizes as MIOpen gets them: one number stands for all axes, and 1-D runs as 2-D with this height."""
+    full = tuple(sizes)
+    if len(full) == 1:
+        full *= dimensions
+    if dimensions == 1:
+        return (height, *full)
+    return full
 
 
 def _crossed(sizes: tuple[int, ...]) -> str:

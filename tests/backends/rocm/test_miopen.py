@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.backends.rocm.keys import ConvProblem
 from runner.caches import miopen
-from runner.caches.miopen_keys import ConvProblem
 
 
 def test_every_shipped_key_is_written_back_unchanged(reference_data):
