@@ -17,9 +17,9 @@ SAMPLE = 40
 
 @torch.no_grad()
 def trace(network, plan, shape):
-    with ConvRecorder(channels_last=False) as recorder:
+    with ConvRecorder() as recorder:
         network.module(*network.inputs.empty(plan.named(shape), torch.device("meta")))
-    return {problem.key() for problem in recorder.problems}
+    return tuple(problem.key() for problem in recorder.problems)
 
 
 def main():

@@ -11,7 +11,7 @@ import venv
 import pytest
 from support import ROOT, request
 
-from runner.commands import old_scripts, past_runs
+from runner.commands import exec_program, old_scripts, past_runs
 from runner.config.catalog import Catalog, purpose
 from runner.runs.execute import check_work
 
@@ -56,7 +56,9 @@ def test_each_job_and_recipe_opens_with_its_purpose_and_a_command_that_runs_it(d
 def test_the_docs_commands_yaml_and_links(dry_run, shell, page):
     text = page.read_text()
     for words in commands_in(page):
-        if words and words[0] not in past_runs.NAMES:
+        if words[:1] == ["exec"]:
+            assert exec_program.parse_options(words[1:]).command
+        elif words and words[0] not in past_runs.NAMES:
             dry_run(words)
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         dry_run([f"{'recipe' if 'steps:' in block else 'job'}={shell.write('example.yaml', block)}"])

@@ -1,23 +1,18 @@
 """The command line: arguments in, exit code out."""
 
 import os
-import shlex
 import signal
 import sys
 
-from runner.commands import old_scripts, past_runs
-from runner.commands.completion import completions
-from runner.commands.start import start
-from runner.config.arguments import parse_arguments
-from runner.config.catalog import Catalog
-from runner.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, Failed, Refused, suggest
-from runner.report import terminal
+from runner.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused
 
 
 def main() -> int:
     try:
-        return _dispatch(sys.argv[1:])
+        return _run(sys.argv[1:])
     except (Refused, Failed) as error:
+        from runner.report import terminal
+
         terminal.error(str(error))
         return EXIT_REFUSED if isinstance(error, Refused) else EXIT_FAILED
     except KeyboardInterrupt:
@@ -28,19 +23,12 @@ def main() -> int:
         return 128 + signal.SIGPIPE
 
 
-def _dispatch(words: list[str]) -> int:
-    if words[:1] in (["-sc"], ["--shell-completion"]) and words[-1].startswith("query="):
-        print("\n".join(completions(os.environ.get("COMP_LINE", ""))))
-        return EXIT_OK
-    if words and words[0] in old_scripts.NAMES:
-        words = old_scripts.translate(words)
-        terminal.line(shlex.join(["python", "-m", "runner", *words]), "cyan")
-    if words and words[0] in past_runs.NAMES:
-        return past_runs.run_command(words)
-    if words and words[0].replace("-", "_").isidentifier() and not words[0].startswith("-"):
-        catalog = Catalog()
-        named = [f"{kind}={name}" for kind in ("job", "recipe") for name in catalog.options(kind)]
-        raise Refused(
-            f"unknown command '{words[0]}'{suggest(words[0], [*past_runs.NAMES, *old_scripts.NAMES, *named])}"
-        )
-    return start(parse_arguments(words))
+def _run(words: list[str]) -> int:
+    # The imports are here because `exec` must not pay for Hydra, which all other commands need.
+    if words[:1] == ["exec"]:
+        from runner.commands.exec_program import exec_program
+
+        exec_program(words[1:])
+    from runner.commands.dispatch import dispatch
+
+    return dispatch(words)

@@ -60,6 +60,28 @@ class TwoInputs(nn.Module):
         return self.conv(image).mean((2, 3)) + self.table(ids).mean(1)
 
 
+class ManyLayers(nn.Module):
+    """Has 60 problems for each size, of which the last is the same for all sizes."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(3, channels, 1) for channels in range(1, 61))
+
+    def forward(self, image):
+        *large, last = self.layers
+        return [layer(image) for layer in large], last(image.mean((2, 3), keepdim=True))
+
+
+class MixedLayouts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Conv2d(3, 3, size) for size in (1, 2, 3))
+
+    def forward(self, image):
+        tokens = self.first(image).permute(0, 2, 3, 1).contiguous()
+        return self.third(self.second(tokens.permute(0, 3, 1, 2)))
+
+
 def misbehave(how="not at all", unless=None):
     if not (unless and Path(unless).exists()):
         if how == "hang":

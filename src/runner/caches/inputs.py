@@ -57,9 +57,6 @@ class Inputs:
                 (tensor[..., :1] if tensor.dim() else tensor).fill_(1)
         return [tensor.to(device) for tensor in tensors]
 
-    def is_channels_last(self, tensors: Sequence[Any]) -> bool:
-        return self.channels_last
-
     def call(self, function: Any, tensors: Sequence[torch.Tensor]) -> Any:
         given = list(zip(self.tensors, tensors, strict=True))
         keywords = {spec.name: tensor for spec, tensor in given if spec.name}

@@ -2,7 +2,7 @@
 
 import re
 
-from runner.commands import old_scripts, past_runs
+from runner.commands import exec_program, old_scripts, past_runs
 from runner.config.catalog import Catalog
 from runner.config.schema import all_settings
 
@@ -15,11 +15,13 @@ def completions(line: str) -> list[str]:
     choices.update({group: list(catalog.options(group)) for group in ("job", "recipe", *catalog.groups())})
     if len(words) > 2 and words[1] in past_runs.NAMES:
         offered = ["latest"]
+    elif len(words) > 2 and words[1] == exec_program.NAME:
+        offered = [] if "--" in words[:-1] else ["--cache-dir", "--find-db", "--"]
     elif "=" in word:
         key = word.partition("=")[0]
         offered = [f"{key}={choice}" for choice in choices.get(key, ())]
     else:
         depth = word.count(".") + 1
         offered = [".".join(key.split(".")[:depth]) + ("." if key.count(".") >= depth else "=") for key in choices]
-        offered += [*past_runs.NAMES, *old_scripts.NAMES] if len(words) == 2 else []
+        offered += [exec_program.NAME, *past_runs.NAMES, *old_scripts.NAMES] if len(words) == 2 else []
     return sorted({candidate for candidate in offered if candidate.startswith(word)})

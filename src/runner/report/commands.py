@@ -1,5 +1,6 @@
 """Shell lines that a summary offers."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,18 @@ def short_path(path: Path) -> str:
 def replay_command(directory: Path, overrides: list[str]) -> str:
     config = short_path(directory / CONFIG_FILE).replace(",", "\\,")
     return shlex.join(["python", "-m", "runner", f"job={config}", *overrides])
+
+
+def exec_command(options: list[str]) -> Code:
+    return Code(shlex.join(["python", "-m", "runner", "exec", *options, "--", "YOUR_COMMAND"]))
+
+
+def override(key: str, text: str) -> str:
+    """`key=text`, in quotes if Hydra's grammar would read part of the text as its own syntax."""
+    if re.fullmatch(r"[\w./-]+", text):
+        return f"{key}={text}"
+    escaped = text.replace('"', '\\"').replace("${", "\\${")
+    return f'{key}="{escaped}"'
 
 
 def export_lines(variables: Mapping[str, str]) -> Code:

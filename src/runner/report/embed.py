@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.report.blocks import Block, Code, Paragraph, Plot, Table
-from runner.report.commands import export_lines, short_path
+from runner.report.commands import exec_command, short_path
 from runner.report.figures import size
 from runner.report.run_files import RunFiles
 
@@ -38,9 +38,9 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     elif settings["task"] == "bundle":
         yield Paragraph(f"{done}. On the other machine:")
         yield Code(shlex.join(["python", "-m", "runner", "job=restore_cache", f"embed.inputs={Path(output).name}"]))
-    elif result["cache_variables"]:
+    elif result["cache_variables"] or any(item["name"].startswith("miopen") for item in items):
         yield Paragraph(f"{done}. Start your program with:")
-        yield export_lines(result["cache_variables"])
+        yield exec_command(["--cache-dir", output] if settings["output"] else [])
     else:
         yield Paragraph(done)
 

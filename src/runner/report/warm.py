@@ -8,6 +8,7 @@ from typing import Any
 from runner.report.blocks import Block, Code, Paragraph, Table
 from runner.report.commands import export_lines, replay_command
 from runner.report.run_files import RunFiles
+from runner.report.warm_exec import exec_forecast, exec_line, misses, route
 from runner.report.warm_plots import plots
 from runner.report.warm_usage import recorded, usage
 from runner.stages.warm.settings import CompileSettings
@@ -24,6 +25,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     if result["mode"] == "record":
         yield from recorded(run)
         return
+    yield from exec_forecast(run)
     if result["networks"]:
         yield _networks_table(result)
     if result["conv_problems"]:
@@ -34,7 +36,9 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     if result["first_call_s"] is not None:
         yield from {"aot": _package_gain, "compile": _compile_gain, "eager": _eager_gain}[result["mode"]](run)
     yield from usage(run)
+    yield from route(run)
     yield from _coverage(run)
+    yield from misses(run)
 
 
 def headline(result: dict[str, Any]) -> dict[str, Any]:
@@ -42,6 +46,8 @@ def headline(result: dict[str, Any]) -> dict[str, Any]:
     if result["mode"] == "record":
         return {"calls_recorded": result["calls_recorded"]}
     figures = {name: result[name] for name in ("shapes_warmed", "shapes_cached", "calls_covered_pct")}
+    if result.get("exec_covered_pct") is not None:
+        figures.update({name: result[name] for name in ("exec_covered_pct", "exec_padding_pct")})
     figures.update({f"coverage_pct.{name}": share for name, share in result["coverage_pct"].items()})
     return {**figures, "first_call_s": result["first_call_s"]}
 
@@ -125,13 +131,13 @@ def _eager_gain(run: RunFiles) -> Iterator[Block]:
         )
     else:
         gained = f"Gained: a first call in a fresh process takes {first} with the cache, and {cold} without it."
-        application = run.config["model"]["application"] or "program"
-        if result["cache_variables"]:
-            yield Paragraph(f"{gained} Start your {application} with:")
-            yield export_lines(result["cache_variables"])
-            yield Paragraph("In a container, also mount:")
+        if result.get("exec_covered_pct"):
+            # The summary began with the line to copy.
+            yield Paragraph(f"{gained} In a container, mount:")
         else:
-            yield Paragraph(f"{gained} Your {application} gains as it is, if this user runs it. In a container, mount:")
+            yield Paragraph(f"{gained} Start your program with:")
+            yield exec_line(run)
+            yield Paragraph("In a container, mount:")
         yield Code(" ".join(f"-v {shlex.quote(_mount(folder, result))}" for folder in result["cache_folders"]))
 
 
@@ -144,6 +150,8 @@ def _compile_gain(run: RunFiles) -> Iterator[Block]:
         yield Paragraph(f"No gain was seen: a first result took {first} in a fresh process, and {cold} before.")
         return
     yield Paragraph(f"Gained: a fresh process has its first result in {first}, where it took {cold}. Start it with:")
+    yield exec_line(run)
+    yield Paragraph("That sets:")
     yield export_lines(result["cache_variables"])
     yield Paragraph(f"It must use as many threads, and call this in eval mode under torch.{settings.grad_mode}():")
     lines = [f"torch._dynamo.config.{name} = {value!r}" for name, value in settings.dynamo_config().items()]
@@ -166,14 +174,17 @@ def _coverage(run: RunFiles) -> Iterator[Block]:
     if not described:
         return
     shares = (f"{name} {one['shapes_covered']:,} of {one['shapes_possible']:,}" for name, one in described.items())
-    text = f"Coverage of the shapes that {model['application'] or 'the application'} can send: {', '.join(shares)}."
-    worth_closing = model["full_grid"] and (result["persistent"] or result["mode"] == "coverage")
-    worth_closing = worth_closing and not run.config["shape_grid"]["file"] and run.config["warm"]["shards"] == 1
-    gap = worth_closing and any(one["shapes_covered"] < one["shapes_possible"] for one in described.values())
-    yield Paragraph(text + (" To close the gap:" if gap else ""))
-    if gap:
-        changes = [f"shape_grid={model['full_grid']}"]
-        if result["mode"] == "coverage":
-            changes += ["warm.mode=auto", f"device.backend={result['backend']}"]
-        changes += [f"warm.{switch}=false" for switch in ("fresh", "check") if run.config["warm"][switch]]
-        yield Code(replay_command(run.directory, changes))
+    application = model["application"] or "the application"
+    if result.get("exec_covered_pct") is not None:
+        # More shapes would close the gap too, but a large find-db makes MIOpen slow.
+        yield Paragraph(f"Warm without exec, of the shapes that {application} can send: {', '.join(shares)}.")
+        return
+    text = f"Coverage of the shapes that {application} can send: {', '.join(shares)}."
+    whole_grid = not run.config["shape_grid"]["file"] and run.config["warm"]["shards"] == 1
+    has_gap = any(network["shapes_covered"] < network["shapes_possible"] for network in described.values())
+    if not (has_gap and whole_grid and model["full_grid"] and result["persistent"]):
+        yield Paragraph(text)
+        return
+    yield Paragraph(f"{text} To close the gap:")
+    changes = [f"warm.{switch}=false" for switch in ("fresh", "check") if run.config["warm"][switch]]
+    yield Code(replay_command(run.directory, [f"shape_grid={model['full_grid']}", *changes]))

@@ -13,7 +13,7 @@ from runner.stages.warm.result import SHAPES_FILE
 from runner.units import count, duration, percent
 
 _COUNTS_SHOWN = 8
-# Three shapes are few, so only a large difference means anything.
+# Few shapes are timed, so only a large difference means anything.
 _CLEARLY_FASTER = 1.3
 
 
@@ -41,7 +41,7 @@ def usage(run: RunFiles) -> Iterator[Block]:
         for axis, buckets in network["buckets"].items():
             yield from _buckets(name, axis, buckets)
     if result["alternatives"]:
-        yield from _alternatives(result["alternatives"])
+        yield from _alternatives(result["alternatives"], advise=not result.get("exec_route"))
 
 
 def _next_run(run: RunFiles) -> str:
@@ -61,9 +61,11 @@ def _buckets(network: str, axis: str, buckets: dict[str, Any]) -> Iterator[Block
     yield Code(f"sizes = {buckets['sizes']}\npadded = next((size for size in sizes if size >= {axis}), {axis})")
 
 
-def _alternatives(ways: list[dict[str, Any]]) -> Iterator[Block]:
+def _alternatives(ways: list[dict[str, Any]], advise: bool) -> Iterator[Block]:
     rows = [[way["setting"], duration(way["first_call_s"]), duration(way["repeat_call_s"])] for way in ways]
     yield Table(["", "first call", "repeat"], rows, "Shapes outside the plan")
+    if not advise:
+        return
     new, repeated = (min(ways, key=lambda way: way[field]) for field in ("first_call_s", "repeat_call_s"))
     if new["first_call_s"] * _CLEARLY_FASTER > ways[0]["first_call_s"]:
         yield Paragraph("A new shape is served best as it is: no setting is clearly quicker.")

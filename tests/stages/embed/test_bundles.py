@@ -164,6 +164,29 @@ def test_a_mismatch_is_named_and_an_image_build_restores_to_miopens_own_folders_
     assert (shell.folder / "home/.cache/miopen/3.5.0.abc/gfx1100_48.ukdb").is_file()
 
 
+NEW_FIND_DB, NEW_KERNELS = "gfx110060.HIP.3_6_2_f0.ufdb.txt", "3.6.2.f0/gfx1100_48.ukdb"
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    [f"miopen/3.6.2/{NEW_KERNELS}", f"kernels/{NEW_KERNELS}", "miopen/3.6.2/gfx1100_48.ukdb"],
+    ids=["cache-dir", "own-folder", "first-release-bundle"],
+)
+def test_a_newer_miopen_finds_its_kernels_after_a_restore_and_no_stamp_is_left(shell, kernels):
+    for name in (f"miopen/db/{NEW_FIND_DB}", kernels, "miopen/db/miopen-lockfiles/x", "miopen/db/exec-misses.txt"):
+        shell.write(f"theirs/{name}", "a=b\n")
+    folders.write_stamp(shell.folder / "theirs", {"backend": "rocm"})
+    packed, ours = bundle(shell.folder / "theirs"), shell.folder / "ours"
+    shell.write(f"ours/miopen/db/{NEW_FIND_DB}.time", "123")
+    assert restore(packed, ours).cache_variables["MIOPEN_CUSTOM_CACHE_DIR"] == str(ours / "miopen/3.6.2")
+    files = {str(path.relative_to(ours)) for path in ours.glob("miopen/**/[!.]*") if path.is_file()}
+    assert files == {f"miopen/db/{NEW_FIND_DB}", f"miopen/3.6.2/{NEW_KERNELS}"}
+
+    words = ["job=restore_cache", f"embed.inputs={packed}", "embed.force=true"]
+    done = shell.run(*words, env={"MIOPEN_CUSTOM_CACHE_DIR": str(shell.folder / "custom")})
+    assert (shell.folder / "custom" / NEW_KERNELS).is_file() and "python -m runner exec --" in done.out
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", [["device=cpu"], ROCM], ids=["package", "miopen"])
 def test_shipping(shell, device):

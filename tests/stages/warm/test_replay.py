@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from runner.backends.rocm.logs import read_problems
-from runner.stages.warm.convolutions import NHWC_VARIABLE
+from runner.backends.rocm.switches import NHWC_VARIABLE
 from runner.stages.warm.listing import trace_problems
 from runner.stages.warm.replay import replay_network
 from runner.stages.warm.replay_plan import replay_plan, replayable, why_not_replayable
@@ -33,7 +33,7 @@ def test_every_shipped_key_replays_as_itself_or_is_counted(reference_data, monke
     problems = replayable(found)
     network = replay_network(problems, torch.device("meta"))
     for number, problem in enumerate(problems, start=1):
-        assert trace_problems(network, {"problem": number}) == {problem.key()}
+        assert trace_problems(network, {"problem": number}) == (problem.key(),)
     rest = [problem for problem in found.calls if why_not_replayable(problem)]
     assert len(problems) + len(rest) == len(path.read_text().splitlines())
     for problem in (problem for problem in rest if problem.dtype != "INT8"):

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner import events
-from runner.caches import fingerprint, folders, miopen
+from runner.backends.rocm import folders as miopen
+from runner.backends.rocm.misses import MISSES_FILE
+from runner.backends.rocm.names import adds_version_folder, version_of
+from runner.caches import fingerprint, folders
 from runner.caches.merging import copy_consistently, merge_into
 from runner.errors import Refused
 from runner.files import ensure_writable, hash_path
@@ -17,9 +20,9 @@ from runner.stages.embed.settings import EmbedJob, with_companions
 
 # Locks, unfinished files, SQLite's side files, and precompiled headers, which are huge and made again in seconds.
 _LEFT_OUT = re.compile(
-    r"(^|/)(locks|precompiled_headers|__pycache__|\.restoring)/|(\.(lock|tmp|gch|pch|txt\.time)|-(wal|shm|journal))$"
+    r"(^|/)(locks|miopen-lockfiles|precompiled_headers|__pycache__|\.restoring)/|(\.(lock|tmp|gch|pch|txt\.time)|-(wal|shm|journal))$"
 )
-_MIOPEN_FILE = re.compile(r".*\.(ufdb\.txt|udb\.txt|udb|ukdb|warmed\.txt)")
+_MIOPEN_FILE = re.compile(r".*\.(ufdb\.txt|udb\.txt|udb|ukdb|warmed\.txt|exec\.json)")
 # What lies under these is in its place already.
 _PARTS = tuple(f"{part}/" for part in (folders.PACKAGES, "miopen", *folders.VARIABLES))
 
@@ -59,7 +62,10 @@ def _files(source: Path, releases: list[str]) -> Iterator[tuple[str, Path]]:
         if path.is_symlink() and path.is_dir():
             raise Refused(f"{path} is a link to a folder; give that folder in embed.inputs, or remove the link")
         unfinished = name.startswith(f"{folders.PACKAGES}/") and not (path.parent / folders.PACKAGE_MANIFEST).exists()
-        if not path.is_file() or _LEFT_OUT.search(name) or ".tmp/" in name or unfinished or name == folders.STAMP:
+        if not path.is_file() or _LEFT_OUT.search(name) or ".tmp/" in name or unfinished:
+            continue
+        # The bundle has its own fingerprint, and the misses tell of one machine's use.
+        if name == folders.STAMP or path.name == MISSES_FILE:
             continue
         yield (
             (_miopen_name(path, releases) if _MIOPEN_FILE.fullmatch(name) and not name.startswith(_PARTS) else name),
@@ -69,11 +75,12 @@ def _files(source: Path, releases: list[str]) -> Iterator[tuple[str, Path]]:
 
 def _miopen_name(path: Path, releases: list[str]) -> str:
     if path.suffix != ".ukdb":
-        return f"{folders.MIOPEN_RESULTS}/{path.name}"
-    # A folder that MIOpen was given has no release in its name, but its find-db has.
-    found = (re.match(r"\d+\.\d+\.\d+", release) for release in (path.parent.name, *releases))
-    numbers = next(filter(None, found), None)
-    return f"miopen/{numbers[0] if numbers else 'kernels'}/{path.name}"
+        return f"{miopen.RESULTS_PART}/{path.name}"
+    # A folder that an older MIOpen was given has no release in its name, but its find-db has.
+    release = next((name for name in (path.parent.name, *releases) if version_of(name)), "")
+    if adds_version_folder(release):
+        return f"{miopen.CACHE_PART}/{version_of(release)}/{release}/{path.name}"
+    return f"{miopen.CACHE_PART}/{version_of(release) or 'kernels'}/{path.name}"
 
 
 def _fingerprint(job: EmbedJob, sources: list[Path], notes: list[str]) -> dict[str, str]:

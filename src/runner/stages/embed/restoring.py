@@ -8,7 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from runner import events
-from runner.caches import fingerprint, folders, miopen
+from runner.backends.rocm import folders as miopen
+from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
+from runner.backends.rocm.names import adds_version_folder, release_of, version_of
+from runner.caches import fingerprint, folders
 from runner.caches.merging import merge_into
 from runner.errors import Refused
 from runner.files import absolute, ensure_writable, hash_path, replacing
@@ -43,7 +46,7 @@ def restore(job: EmbedJob) -> EmbedResult:
     tally: Counter[str] = Counter()
     with ExitStack() as held:
         for folder in sorted(
-            {*bases, *(path.parent for name, (_, path) in places.items() if name.startswith(folders.MIOPEN_RESULTS))}
+            {*bases, *(path.parent for name, (_, path) in places.items() if name.startswith(miopen.RESULTS_PART))}
         ):
             ensure_writable(folder, "the cache; embed.output chooses another")
             held.enter_context(folders.only_writer(folder / folders.LOCK))
@@ -56,6 +59,8 @@ def restore(job: EmbedJob) -> EmbedResult:
                 tally,
             )
             result.items += manifest.items()
+        for folder in {path.parent for name, (_, path) in places.items() if name.endswith(("fdb.txt", ".udb.txt"))}:
+            remove_time_stamps(folder)
     if not folders.read_stamp(Path(result.output)):
         folders.write_stamp(Path(result.output), result.fingerprint)
     result.changed = bool(tally["files"] or tally["entries"])
@@ -83,14 +88,25 @@ def _refuse_mismatch(manifests: dict[Path, Manifest], here: dict[str, str]) -> N
 
 def _place(name: str, names: list[str], root: Path, own_folders: bool) -> tuple[Path, Path]:
     """The folder that a file must stay inside, and its path."""
-    if not own_folders or not name.startswith("miopen/"):
+    if not name.startswith(f"{miopen.CACHE_PART}/"):
         return root, root / name
-    if name.startswith(f"{folders.MIOPEN_RESULTS}/"):
-        return miopen.user_db_folder(), miopen.user_db_folder() / name.removeprefix(f"{folders.MIOPEN_RESULTS}/")
-    numbers, _, file = name.removeprefix("miopen/").rpartition("/")
-    # MIOpen's own folder is named for the whole release, build tag and all, as its find-db is.
-    releases = (release for other in names if (release := miopen.release_of(other)).startswith(f"{numbers}."))
-    return miopen.kernels_folder(), miopen.kernels_folder_for(next(releases, numbers)) / file
+    if name.startswith(f"{miopen.RESULTS_PART}/"):
+        if not own_folders:
+            return root, root / name
+        return miopen.user_db_folder(), miopen.user_db_folder() / name.removeprefix(f"{miopen.RESULTS_PART}/")
+    # Kernels lie in `<version>/`, or in `<version>/<release>/` where MIOpen adds that folder itself.
+    folder, _, file = name.removeprefix(f"{miopen.CACHE_PART}/").rpartition("/")
+    version, _, nested_release = folder.partition("/")
+    # A release is the version and a build tag, as in the find-db's name.
+    releases = (release for other in names if version_of(release := release_of(other)) == version)
+    release = nested_release or next(releases, version)
+    if own_folders:
+        place = miopen.kernels_folder() / release if nested_release else miopen.kernels_folder_for(release)
+        return miopen.kernels_folder(), place / file
+    if adds_version_folder(release) and not nested_release:
+        # Bundles of our first release have no such folder.
+        return root, root / miopen.CACHE_PART / version / release / file
+    return root, root / name
 
 
 def _unpack(bundle: Path, staging: Path, targets: dict[str, Path], new_wins: bool, tally: Counter[str]) -> None:
@@ -134,8 +150,13 @@ def _is_sound(package: Path) -> bool:
 def _variables(places: dict[str, tuple[Path, Path]], root: Path) -> dict[str, str]:
     found = {}
     for name, (base, path) in places.items():
-        if base == root and name.endswith(("fdb.txt", ".ukdb")):
-            found[miopen.KERNELS_VARIABLE if name.endswith(".ukdb") else miopen.USER_DB_VARIABLE] = str(path.parent)
-        elif (part := name.partition("/")[0]) in folders.VARIABLES:
+        part = name.partition("/")[0]
+        if base == root and name.endswith("fdb.txt"):
+            found[USER_DB_VARIABLE] = str(path.parent)
+        elif base == root and name.endswith(".ukdb"):
+            # Only as far as `miopen/<version>`: MIOpen adds the release's folder itself.
+            found[KERNELS_VARIABLE] = str(root.joinpath(*path.parent.relative_to(root).parts[:2]))
+        elif part in folders.VARIABLES:
             found[folders.VARIABLES[part]] = str(root / part)
+            found.update(folders.SWITCHES.get(part, {}))
     return found

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from runner.caches import miopen
+from runner.backends.rocm import folders as miopen
 from runner.caches.folders import default_cache_dir
 from runner.errors import Refused
 from runner.files import absolute, overlaps

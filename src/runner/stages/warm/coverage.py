@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
-from runner.caches import miopen
+from runner.backends.rocm import folders as miopen
+from runner.backends.rocm.names import parse_gpu_name
+from runner.backends.rocm.routes import SHIPPED_KEYS_SUFFIX
 from runner.errors import Refused
 from runner.stages.warm.context import Context
-from runner.stages.warm.find_db import FindDb, shipped_for
+from runner.stages.warm.exec_forecast import forecast_exec, report_misses
+from runner.stages.warm.find_db import FindDb, keys_in, shipped_for
 from runner.stages.warm.plan import Shape
 from runner.stages.warm.problems import list_all
 
@@ -29,6 +32,12 @@ def report_coverage(context: Context) -> None:
     )
     if result.backend != "rocm":
         result.notes.append(f"These are the problems in the types used on {result.backend}; MIOpen's need device=rocm.")
+    elif warning := find_db.size_warning(planned):
+        result.notes.append(warning)
+    warmed = find_db.own | _warmed_shipped_keys(path)
+    forecast_exec(context, listings, warmed)
+    results_folder = folder / miopen.RESULTS_PART if (folder / miopen.RESULTS_PART).is_dir() else folder
+    report_misses(context, results_folder, warmed)
     for network, plan in context.work:
         listing, counts = listings[network.name], result.networks[network.name]
         cached: list[Shape] = []
@@ -49,8 +58,19 @@ def report_coverage(context: Context) -> None:
 
 def _read_find_dbs(folder: Path, arch: str | None) -> dict[Path, FindDb]:
     paths = [folder] if folder.is_file() else sorted(folder.rglob("*fdb.txt"))
+    # rocminfo and torch add features to the name, as in `gfx90a:sramecc+:xnack-`.
+    wanted = (arch or "").partition(":")[0].lower()
     found = {}
     for path in paths:
-        if path.name.startswith(arch or ""):
-            found[path] = FindDb(miopen.keys_in([path]), shipped_for(path.name.partition(".")[0]))
+        if path.name.startswith(wanted) or (path == folder and not parse_gpu_name(path.name)):
+            found[path] = FindDb(keys_in(path), shipped_for(path.name.partition(".")[0]))
     return found
+
+
+def _warmed_shipped_keys(find_db: Path | None) -> set[str]:
+    """The shipped problems that warm runs listed beside this find-db. `exec` reads them too."""
+    if find_db is None or not (gpu := parse_gpu_name(find_db.name)):
+        return set()
+    version = "_".join(find_db.name.removesuffix(".ufdb.txt").partition(".HIP.")[2].split("_")[:3])
+    lists = find_db.parent.glob(f"{gpu[0]}*.HIP.{version}{SHIPPED_KEYS_SUFFIX}")
+    return {key for path in lists for key in keys_in(path)}

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 
-from runner.caches import miopen
+from runner.backends.rocm import folders
+from runner.backends.rocm.find_db import SLOW_FROM_LINES, read_keys
+from runner.errors import Refused
 from runner.stages.warm.listing import Listing
 from runner.stages.warm.plan import Shape
 
@@ -26,14 +28,27 @@ class FindDb:
         One whose problems all came with MIOpen, or that has none, leaves no line of its own: only `ran` can tell.
         """
         problems = listing.problems.get(shape)
-        if problems is None or self.count(problems) < len(problems):
+        if problems is None or not all(problem in self.own or problem in self.shipped for problem in problems):
             return False
         return shape in ran or not self.own.isdisjoint(problems)
 
+    def size_warning(self, planned: set[str]) -> str | None:
+        lines = len(self.own | (planned - self.shipped))
+        if lines < SLOW_FROM_LINES or lines == len(self.own):
+            return None
+        return (
+            f"Warning: this plan makes the find-db {lines:,} lines long. MIOpen reads the whole file whenever it "
+            f"stores a result, so above {SLOW_FROM_LINES:,} lines every miss is slow. Use exec with a smaller grid."
+        )
+
+
+def keys_in(path: Path | None) -> set[str]:
+    try:
+        return read_keys(path) if path else set()
+    except OSError as error:
+        raise Refused(f"cannot read the find-db {path}: {error.strerror}") from error
+
 
 def shipped_for(gpu: str) -> set[str]:
-    return miopen.keys_in(miopen.system_dbs(gpu, miopen.system_db_folders(Path(torch.__file__).parent)))
-
-
-def read_for(target: miopen.MiopenTarget, folder: Path) -> FindDb:
-    return FindDb(miopen.keys_in(target.user_dbs(folder)), shipped_for(target.gpu))
+    memory_map = Path("/proc/self/maps").read_text(errors="replace")
+    return keys_in(folders.shipped_find_db(gpu, folders.shipped_folders(Path(torch.__file__).parent, memory_map)))

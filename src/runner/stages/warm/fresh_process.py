@@ -82,7 +82,8 @@ def main() -> None:
     device = open_device(job.device)
     # Start the device's libraries first: no cache saves that, and it would blur what the cache does save.
     torch.ones(8, 8, device=device.handle).mm(torch.ones(8, 8, device=device.handle)).sum().item()
-    torch.backends.cudnn.enabled = request["way"] != "without_library"
+    if request["way"] == "without_library":
+        torch.backends.cudnn.enabled = False
     networks = {name: network_for(job, name, device) for name in request["shapes"]}
     calls = {
         name: vars(_call(job, networks[name], shapes, device, request)) for name, shapes in request["shapes"].items()

@@ -29,7 +29,8 @@ _FEW_SHAPES = 8
 
 @dataclass
 class Listing:
-    problems: dict[Shape, frozenset[str]] = field(default_factory=dict)
+    # A problem is repeated as often as one call of the network has it.
+    problems: dict[Shape, tuple[str, ...]] = field(default_factory=dict)
     # Shapes that could not be traced, with the error.
     errors: dict[Shape, str] = field(default_factory=dict)
 
@@ -84,14 +85,14 @@ class _Formulas:
                 return size
             return f"{{{expressions.setdefault(symbols.python(size), len(expressions))}}}"
 
-        self._template = "\n".join({pytree.tree_map(placeholder, problem).key() for problem in problems})
+        self._template = "\n".join(pytree.tree_map(placeholder, problem).key() for problem in problems)
         self._sizes = compile_expressions(list(expressions), network.inputs.axes)
         self._interned: dict[str, str] = {}
         self.domain = symbols.domain({axis: [1, 2**63, 1] for axis in plan.axes})
 
-    def keys(self, shape: Shape) -> frozenset[str]:
+    def keys(self, shape: Shape) -> tuple[str, ...]:
         keys = self._template.format(*self._sizes(*shape)).splitlines()
-        return frozenset(map(self._interned.setdefault, keys, keys))
+        return tuple(map(self._interned.setdefault, keys, keys))
 
 
 def _formulas(network: Network, plan: Plan) -> _Formulas | None:
@@ -103,7 +104,7 @@ def _formulas(network: Network, plan: Plan) -> _Formulas | None:
         return None
 
 
-def _try_trace(network: Network, plan: Plan, shape: Shape) -> frozenset[str] | str:
+def _try_trace(network: Network, plan: Plan, shape: Shape) -> tuple[str, ...] | str:
     """The shape's keys, or the error that the network raised."""
     try:
         return trace_problems(network, plan.named(shape))
@@ -111,19 +112,19 @@ def _try_trace(network: Network, plan: Plan, shape: Shape) -> frozenset[str] | s
         return one_line(error)
 
 
-def trace_problems(network: Network, sizes: Mapping[str, int]) -> frozenset[str]:
+def trace_problems(network: Network, sizes: Mapping[str, int]) -> tuple[str, ...]:
     """One shape's keys, from a forward pass on the meta device, which computes nothing."""
     with _attributes_restored(network.module), torch.device("meta") as meta:
         for holder, key in tensor_slots(network.module).values():
             holder[key] = holder[key].to(meta)
-        return frozenset(problem.key() for problem in _record(network, network.inputs.empty(sizes, meta)))
+        return tuple(problem.key() for problem in _record(network, network.inputs.empty(sizes, meta)))
 
 
 def _record(network: Network, fakes: Sequence[torch.Tensor]) -> list[Any]:
     with (
         torch.no_grad(),
         _attributes_restored(network.module),
-        ConvRecorder(network.inputs.is_channels_last(fakes)) as recorder,
+        ConvRecorder() as recorder,
     ):
         network.inputs.call(network.module, fakes)
     return list(recorder.problems)

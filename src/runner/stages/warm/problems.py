@@ -13,7 +13,8 @@ def list_all(context: Context, *, beyond_plan: bool) -> tuple[dict[str, Listing]
     """
     listings, planned = {}, set[str]()
     for network, plan in context.work:
-        shapes = list(dict.fromkeys([*plan, *(plan.possible_shapes() if beyond_plan else ())]))
+        others = [*plan.calls, *plan.possible_shapes()] if beyond_plan else []
+        shapes = list(dict.fromkeys([*plan, *others]))
         listing = listings[network.name] = list_problems(network, plan, shapes)
         planned.update(*(listing.problems.get(shape, ()) for shape in plan))
         untraced = [shape for shape in plan if shape in listing.errors]

@@ -14,6 +14,8 @@ from typing import Any
 from runner import events
 from runner.errors import Failed, Refused
 from runner.files import csv_text, read_csv, write_text
+from runner.inject.environment import with_injection
+from runner.inject.variables import RECORD_VARIABLE
 from runner.stages.warm.result import SHAPES_FILE, WarmResult
 from runner.stages.warm.settings import WarmJob
 from runner.units import count
@@ -38,9 +40,7 @@ def record(job: WarmJob, run_dir: Path) -> WarmResult:
     result = WarmResult("record", job.device.backend, {}, shape_file=str(path))
     earlier = _read(path)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        hook = str(Path(__file__).with_name("recorder"))
-        paths = os.pathsep.join(filter(None, [hook, os.environ.get("PYTHONPATH")]))
-        environment = {**os.environ, "ACCEL_RUNNER_RECORD": scratch, "PYTHONPATH": paths}
+        environment = with_injection(os.environ, {RECORD_VARIABLE: scratch})
         try:
             program = subprocess.Popen([*job.warm.program(), *shlex.split(job.warm.args)], env=environment)
         except OSError as error:

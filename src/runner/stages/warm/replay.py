@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from runner.backends.rocm.keys import DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
+from runner.backends.rocm.problems import memory_format_of
+from runner.backends.rocm.switches import NHWC_VARIABLE
 from runner.caches.inputs import Inputs
-from runner.stages.warm.convolutions import NHWC_VARIABLE
 from runner.stages.warm.plan import PROBLEM_AXIS
 from runner.stages.warm.replay_plan import NETWORK
 from runner.workload.networks import Network
-
-_CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class ReplayInputs(Inputs):
         (channels, size), (out_channels, out_size) = problem.input_and_output()
         shapes = [(problem.batch, channels, *size), (out_channels, channels // problem.groups, *problem.kernel)]
         shapes += [(problem.batch, out_channels, *out_size)] * (problem.direction != "F")
-        layout = _CHANNELS_LAST[len(size)] if self.is_channels_last([problem]) else torch.contiguous_format
+        layout = memory_format_of(problem)
         dtype = getattr(torch, TORCH_TYPES[problem.dtype])
         return [problem, *(torch.empty(shape, dtype=dtype, device=device, memory_format=layout) for shape in shapes)]
 
@@ -41,9 +40,6 @@ class ReplayInputs(Inputs):
         """No key depends on values, so zeros will do."""
         problem, *tensors = self.empty(sizes, device)
         return [problem, *(tensor.zero_() for tensor in tensors)]
-
-    def is_channels_last(self, tensors: Sequence[Any]) -> bool:
-        return tensors[0].layout not in DEFAULT_LAYOUTS.values()
 
     def call(self, function: Any, tensors: Sequence[Any]) -> Any:
         problem, source, weight, *gradient = tensors

@@ -24,6 +24,16 @@ class Alternative:
 
 
 @dataclass
+class ExecMisses:
+    """Convolution problems that `exec` could not adapt, and that are still not warmed."""
+
+    problems: int
+    calls: int
+    # A list of them for `shape_grid.file`.
+    file: str
+
+
+@dataclass
 class NetworkResult:
     class_name: str
     shapes_planned: int
@@ -70,6 +80,13 @@ class WarmResult:
     shape_file: str | None = None
     calls_recorded: int | None = None
     calls_covered_pct: float | None = None
+    # The share of calls whose convolutions are all warmed, or can be adapted to warmed ones by `exec`.
+    exec_covered_pct: float | None = None
+    # The extra convolution arithmetic that adapting costs those calls.
+    exec_padding_pct: float | None = None
+    # The route that this run measured as the best, and that `exec` follows.
+    exec_route: str | None = None
+    exec_misses: ExecMisses | None = None
     budget_used_up: bool = False
     alternatives: list[Alternative] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

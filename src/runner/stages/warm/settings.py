@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from runner.caches import miopen
+from runner.backends.rocm import folders as miopen
 from runner.caches.folders import default_cache_dir
 from runner.errors import Refused
 from runner.files import absolute, overlaps

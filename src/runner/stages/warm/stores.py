@@ -2,15 +2,18 @@
 
 import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from runner.caches import miopen
-from runner.caches.folders import MIOPEN_RESULTS, VARIABLES, default_cache_dir
+from runner.backends.rocm import folders as miopen
+from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE
+from runner.backends.rocm.names import miopen_version_text
+from runner.backends.rocm.switches import defeating_flags, defeating_variables
+from runner.caches.folders import SWITCHES, VARIABLES, default_cache_dir
 from runner.errors import Refused
 from runner.files import absolute, ensure_writable
-from runner.workload.hardware import Device
 
 
 @dataclass(frozen=True)
@@ -22,55 +25,42 @@ class Store:
     variables: dict[str, str]
 
 
-def store_for(device: Device, chosen: Path | None) -> Store | None:
-    """None for back ends on which nothing outlives an eager pass."""
-    if device.backend == "rocm" and chosen is None:
-        folders = {miopen.USER_DB_VARIABLE: miopen.user_db_folder(), miopen.KERNELS_VARIABLE: miopen.kernels_folder()}
+def prepare_driver_stores(wanted_backend: str, chosen: Path | None) -> dict[str, Store]:
+    """Sets the variables of Ascend and XPU, if the job may run there. A driver can read them when a device opens."""
+    installed = {"npu": find_spec("torch_npu") is not None, "xpu": torch.xpu._is_compiled()}
+    stores = {}
+    for backend in SWITCHES:
+        if wanted_backend == backend or (wanted_backend == "auto" and installed[backend]):
+            variable = VARIABLES[backend]
+            if chosen is None and os.environ.get(variable):
+                root = folder = absolute(os.environ[variable])
+            else:
+                root = chosen or default_cache_dir()
+                folder = root / backend
+            stores[backend] = Store(root, {variable: folder}, {variable: str(folder), **SWITCHES[backend]})
+            os.environ.update(stores[backend].variables)
+            if installed[backend]:
+                ensure_store_writable(stores[backend])
+    return stores
+
+
+def miopen_store(chosen: Path | None) -> Store:
+    if chosen is None:
+        folders = {USER_DB_VARIABLE: miopen.user_db_folder(), KERNELS_VARIABLE: miopen.kernels_folder()}
         variables = {name: str(folder) for name, folder in folders.items() if os.environ.get(name)}
         return Store(miopen.user_db_folder(), folders, variables)
-    root = chosen or default_cache_dir()
-    if device.backend == "rocm":
-        # MIOpen adds no version to a folder that it is given, and must not load another release's kernels.
-        version = ".".join(map(str, miopen_target(device).version))
-        folders = {miopen.USER_DB_VARIABLE: root / MIOPEN_RESULTS, miopen.KERNELS_VARIABLE: root / "miopen" / version}
-    elif device.backend in VARIABLES:
-        name = VARIABLES[device.backend]
-        if chosen is None and os.environ.get(name):
-            root = absolute(os.environ[name])
-            folders = {name: root}
-        else:
-            folders = {name: root / device.backend}
-    else:
-        return None
-    variables = {name: str(folder) for name, folder in folders.items()}
-    if device.backend == "npu":
-        variables["ACL_OP_COMPILER_CACHE_MODE"] = "enable"
-    return Store(root, folders, variables)
+    # Older releases add no version to a folder that they are given, and must not load another release's kernels.
+    version = miopen_version_text(torch)
+    folders = {USER_DB_VARIABLE: chosen / miopen.RESULTS_PART, KERNELS_VARIABLE: chosen / miopen.CACHE_PART / version}
+    return Store(chosen, folders, {name: str(folder) for name, folder in folders.items()})
 
 
-def miopen_target(device: Device) -> miopen.MiopenTarget:
-    gpu = torch.cuda.get_device_properties(device.handle)
-    # On ROCm this is MIOpen's version, three digits a part.
-    number = torch.backends.cudnn.version() or 0
-    version = (number // 10**6, number // 1000 % 1000, number % 1000)
-    return miopen.MiopenTarget(gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count, version)
-
-
-def refuse_if_warming_is_defeated(store: Store) -> None:
+def refuse_if_warming_is_defeated() -> None:
     """Call this once the networks are built: importing a model can change torch's flags."""
-    causes = miopen.defeating_variables(os.environ)
+    causes = defeating_variables(os.environ)
     if causes:
         causes[-1] += " (unset it for this run, and for the program that is to gain)"
-    if torch.backends.cudnn.benchmark:
-        causes.append("torch.backends.cudnn.benchmark searches again in every process")
-    if not torch.backends.cudnn.enabled:
-        causes.append("torch.backends.cudnn.enabled is off, so MIOpen is not used")
-    if getattr(getattr(torch.backends, "miopen", None), "immediate", False):
-        causes.append("torch.backends.miopen.immediate writes no search results")
-    mounts = Path("/proc/mounts").read_text(errors="replace")
-    for name, folder in store.folders.items():
-        if name not in store.variables and (kind := miopen.network_file_system(folder, mounts)):
-            causes.append(f"{folder} is on {kind}, so MIOpen would use the temp folder instead (set warm.cache_dir)")
+    causes += defeating_flags(torch) + miopen.unusable_default_folders()
     if causes:
         raise Refused(f"warming would gain nothing: {'; '.join(causes)}")
 

@@ -25,7 +25,7 @@ from runner.stages.warm.planning import take_shard
 from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
 from runner.stages.warm.settings import WarmJob
 from runner.stages.warm.shape_table import ShapeTable
-from runner.stages.warm.stores import store_for
+from runner.stages.warm.stores import miopen_store, prepare_driver_stores
 from runner.workload.hardware import Device, open_device
 
 # On these an eager pass leaves kernels on disk.
@@ -43,6 +43,8 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         # Left by the attempt that this one resumes.
         shutil.rmtree(earlier)
     notes = [f"{note}." for plan in whole for note in plan.left_out]
+    chosen = job.chosen_cache_dir(run_dir)
+    stores = prepare_driver_stores(job.device.backend, chosen) if job.warm.mode in ("auto", "eager") else {}
     device = _device(job)
     mode = _mode(job, device, whole, notes)
     plans = whole
@@ -50,9 +52,10 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         plans = take_shard(whole, job.warm.shard, job.warm.shards, whole_networks=mode in ("aot", "compile"))
         if not plans:
             return WarmResult(mode, device.backend, {}, notes=["Nothing is left for this shard."])
-    store = store_for(device, job.chosen_cache_dir(run_dir)) if mode == "eager" else None
-    if store:
-        # Before the first kernel: the vendors' libraries read their paths once.
+    store = stores.get(device.backend)
+    if device.backend == "rocm" and mode == "eager":
+        store = miopen_store(chosen)
+        # Before the first kernel: MIOpen reads its paths once.
         os.environ.update(store.variables)
     if mode != "coverage":
         events.record(device=device.facts())
@@ -75,8 +78,9 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
             warm_eagerly(context, store)
         else:
             {"aot": build_packages, "compile": fill_compile_cache, "coverage": report_coverage}[mode](context)
-        if device.backend in ("cuda", "rocm") and mode != "coverage" and not job.warm.check:
-            time_alternatives(context, store)
+        # An eager pass on ROCm has timed them already, since it stores the best.
+        if device.backend in ("cuda", "rocm") and store is None and mode != "coverage" and not job.warm.check:
+            time_alternatives(context, None)
     except Failed as error:
         context.failures.append(str(error))
     result.add_up()

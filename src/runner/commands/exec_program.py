@@ -1,0 +1,98 @@
+"""`python -m runner exec -- COMMAND`: runs a program unchanged, with what was warmed.
+
+It replaces this process, and it must start quickly, so it imports neither Hydra nor torch.
+"""
+
+import argparse
+import errno
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from runner.backends.rocm.find_db import read_keys
+from runner.commands.exec_cache import prepare_cache
+from runner.errors import Refused
+from runner.files import absolute
+from runner.inject.environment import with_injection
+
+NAME = "exec"
+USAGE = "python -m runner exec [--cache-dir DIR] [--find-db FILE] -- COMMAND [ARG...]"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refused(f"exec: {message}. Usage: {USAGE}")
+
+
+def parse_options(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(usage=USAGE, description="Run a program unchanged, with what was warmed.", allow_abbrev=False)
+    parser.add_argument("--cache-dir", metavar="DIR", help="a warm.cache_dir; by default, warm's default folders")
+    parser.add_argument(
+        "--find-db", metavar="FILE", help="a find-db or conv_problems.txt; convolutions are then adapted on any device"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    options = parser.parse_args(words)
+    if options.command[:1] == ["--"]:
+        del options.command[0]
+    if not options.command:
+        parser.error("there is no command to run")
+    if "" in (options.cache_dir, options.find_db):
+        parser.error("an option's value is empty")
+    return options
+
+
+def exec_program(words: list[str]) -> NoReturn:
+    options = parse_options(words)
+    program = _find_program(options.command[0])
+    find_db = _checked_find_db(absolute(options.find_db)) if options.find_db else None
+    cache = prepare_cache(absolute(options.cache_dir) if options.cache_dir else None, find_db)
+    if cache.warnings:
+        # Importing the terminal's library takes longer than all the rest of this command.
+        from runner.report import terminal
+
+        for warning in cache.warnings:
+            terminal.warn(warning)
+    _become(program, options.command, with_injection(os.environ, cache.variables))
+
+
+def _find_program(name: str) -> str:
+    # The environment that holds accel-runner need not be activated.
+    program = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
+    if program:
+        return program
+    if name.endswith(".py") and Path(name).is_file():
+        raise Refused(f"exec: {name} is not a command; write: exec -- python {name}")
+    if "=" in name:
+        raise Refused(
+            f"exec: {name} is not a command. Its options are --cache-dir and --find-db; variables go before it"
+        )
+    if "/" in name and Path(name).exists():
+        raise Refused(f"exec: {name} is not an executable file")
+    raise Refused(f"exec: there is no command '{name}'")
+
+
+def _checked_find_db(path: Path) -> Path:
+    if path.exists() and not path.is_file():
+        raise Refused(f"--find-db: {path} is not a plain file, and every process of the program has to read it")
+    try:
+        if path.stat().st_size and not read_keys(path):
+            raise Refused(f"--find-db: {path} names no convolution problem; give a find-db or a conv_problems.txt")
+    except OSError as error:
+        raise Refused(f"--find-db: cannot read {path}: {error.strerror}") from error
+    return path
+
+
+def _become(program: str, command: list[str], environment: dict[str, str]) -> NoReturn:
+    # Python ignores these two signals, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    # Python finds its environment from the name that it was started by.
+    name = command[0] if shutil.which(command[0]) else program
+    try:
+        os.execve(program, [name, *command[1:]], environment)
+    except OSError as error:
+        hint = "; a script needs a #! line" if error.errno == errno.ENOEXEC else ""
+        raise Refused(f"exec: cannot start {program}: {error.strerror}{hint}") from error

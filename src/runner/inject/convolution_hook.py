@@ -1,0 +1,50 @@
+"""Puts the router in place of `aten::convolution`.
+
+That operator is the one place that sees every convolution: on all threads, after autocast, and below autograd. So
+gradients are computed for the program's own sizes, and `torch.compile` and export trace the program's own graph.
+"""
+
+import json
+from typing import Any
+
+import torch
+
+from .after_import import after_import
+from .environment import ExecSettings
+from .messages import warn_about_fault
+
+_EVERY_DEVICE = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
+# A library's kernels are removed when it is garbage collected.
+_libraries: list[Any] = []
+
+
+def install(settings_json: str) -> None:
+    settings = ExecSettings(**json.loads(settings_json))
+    if not torch.version.hip and not settings.find_db:
+        return
+
+    from .convolution_router import ConvolutionRouter
+    from .convolving import program_flags
+
+    # The router's fallback needs these. If this torch lacks them, it is better to fail now and change nothing.
+    program_flags()
+    run = ConvolutionRouter(settings).run
+
+    def convolution(*arguments: Any) -> torch.Tensor:
+        return run(arguments)
+
+    def hide_from_dynamo() -> None:
+        """After a graph break, Dynamo would compile the router as if it were part of the program."""
+        nonlocal run
+        try:
+            torch._dynamo.eval_frame.skip_code(convolution.__code__)
+            run = torch._dynamo.disable(run)
+        except Exception as error:  # noqa: BLE001 - a fault of ours must not break the import
+            warn_about_fault("torch.compile may trace it", error)
+
+    after_import("torch._dynamo", hide_from_dynamo)
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    # ROCm's torch calls its devices CUDA.
+    for dispatch_key in _EVERY_DEVICE if settings.find_db else ("CUDA",):
+        library.impl("convolution", convolution, dispatch_key)

@@ -1,0 +1,39 @@
+"""The environment that brings our code into every Python process of a program."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..backends.rocm.routes import Route
+from .variables import EXEC_VARIABLE
+
+_STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
+
+
+@dataclass(frozen=True)
+class ExecSettings:
+    """What `exec` tells the code inside the program."""
+
+    # The folder with MIOpen's find-db.
+    results_folder: str
+    # None if the cache is read-only.
+    miss_log: str | None
+    # The folder that holds one folder of kernels for each version of MIOpen, unless MIOpen's own folders are used.
+    kernels_root: str | None = None
+    # `--find-db`: the warmed problems, on any device.
+    find_db: str | None = None
+    # Replaces the stored route.
+    route: Route | None = None
+
+    def variables(self) -> dict[str, str]:
+        return {EXEC_VARIABLE: json.dumps(asdict(self))}
+
+
+def with_injection(environment: Mapping[str, str], features: Mapping[str, str]) -> dict[str, str]:
+    """`features` are variables of `variables.py`."""
+    search_path = environment.get("PYTHONPATH")
+    entries = search_path.split(os.pathsep) if search_path else []
+    others = [entry for entry in entries if entry != _STARTUP_FOLDER]
+    return {**environment, **features, "PYTHONPATH": os.pathsep.join([_STARTUP_FOLDER, *others])}

@@ -1,0 +1,4 @@
+"""The environment variables that turn on our code inside a program. Each holds its feature's settings."""
+
+RECORD_VARIABLE = "ACCEL_RUNNER_RECORD"
+EXEC_VARIABLE = "ACCEL_RUNNER_EXEC"
