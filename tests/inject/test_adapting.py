@@ -30,7 +30,7 @@ def routed(folder, keys):
         return COMPUTE.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *arguments)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("convolution", lambda *arguments: router.run(arguments), "CPU")
+        library.impl("convolution", router.run, "CPU")
         library.impl("_convolution", below, "CPU")
         yield seen
 
@@ -149,6 +149,14 @@ def test_autocast_is_adapted_in_the_type_that_it_casts_to(tmp_path):
         with routed(tmp_path, [warmed, key(1, 4, 5)]) as seen:
             assert torch.equal(layer(source), plain)
     assert seen == [(warmed, True)]
+
+
+def test_a_warmed_call_is_not_taken_for_another_with_the_same_tensors(tmp_path):
+    source, weight = torch.ones(1, 3, 4, 4), torch.ones(2, 3, 1, 1)
+    with routed(tmp_path, [key(1, 4, 4)]) as seen:
+        for stride in (1, 1, 2):
+            torch.conv2d(source, weight, stride=stride)
+    assert [uses_library for _, uses_library in seen] == [True, True, False]
 
 
 def test_a_wrong_call_raises_its_own_error_and_is_not_called_our_fault(tmp_path, capfd):

@@ -20,6 +20,8 @@ from runner.inject.environment import with_injection
 
 NAME = "exec"
 USAGE = "python -m runner exec [--cache-dir DIR] [--find-db FILE] -- COMMAND [ARG...]"
+# Enough to tell a find-db from another kind of file.
+_CHECKED_BYTES = 2**16
 
 
 class _Parser(argparse.ArgumentParser):
@@ -78,7 +80,7 @@ def _checked_find_db(path: Path) -> Path:
     if path.exists() and not path.is_file():
         raise Refused(f"--find-db: {path} is not a plain file, and every process of the program has to read it")
     try:
-        if path.stat().st_size and not read_keys(path):
+        if path.stat().st_size and not read_keys(path, _CHECKED_BYTES):
             raise Refused(f"--find-db: {path} names no convolution problem; give a find-db or a conv_problems.txt")
     except OSError as error:
         raise Refused(f"--find-db: cannot read {path}: {error.strerror}") from error

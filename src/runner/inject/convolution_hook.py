@@ -28,17 +28,11 @@ def install(settings_json: str) -> None:
 
     # The router's fallback needs these. If this torch lacks them, it is better to fail now and change nothing.
     program_flags()
-    run = ConvolutionRouter(settings).run
-
-    def convolution(*arguments: Any) -> torch.Tensor:
-        return run(arguments)
+    router = ConvolutionRouter(settings)
 
     def hide_from_dynamo() -> None:
-        """After a graph break, Dynamo would compile the router as if it were part of the program."""
-        nonlocal run
         try:
-            torch._dynamo.eval_frame.skip_code(convolution.__code__)
-            run = torch._dynamo.disable(run)
+            router.hide_from_dynamo()
         except Exception as error:  # noqa: BLE001 - a fault of ours must not break the import
             warn_about_fault("torch.compile may trace it", error)
 
@@ -47,4 +41,4 @@ def install(settings_json: str) -> None:
     _libraries.append(library)
     # ROCm's torch calls its devices CUDA.
     for dispatch_key in _EVERY_DEVICE if settings.find_db else ("CUDA",):
-        library.impl("convolution", convolution, dispatch_key)
+        library.impl("convolution", router.run, dispatch_key)

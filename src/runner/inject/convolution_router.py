@@ -14,8 +14,8 @@ from ..backends.rocm.keys import spatial
 from ..backends.rocm.names import MiopenTarget, miopen_version_text
 from ..backends.rocm.problems import ConvCall, problem_of
 from ..backends.rocm.routes import Route, read_route, warmed_keys
-from ..backends.rocm.switches import defeating_flags
-from .convolving import convolve, convolve_adapted, convolve_without_library, output_format
+from ..backends.rocm.switches import defeating_flags, keeps_channels_last
+from .convolving import convolve, convolve_adapted, convolve_without_library, output_format, program_flags
 from .environment import ExecSettings
 from .messages import warn_about_fault, warn_once
 from .miss_counter import MissCounter
@@ -39,9 +39,24 @@ class ConvolutionRouter:
         self._misses = MissCounter(Path(settings.miss_log) if settings.miss_log else None)
         self._devices: dict[torch.device, DeviceCache | None] = {}
         self._decisions: dict[tuple[Any, ...], Decision] = {}
+        # Calls that run as they are: their other arguments, by their tensors' shapes and type.
+        self._unchanged: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._route = self._route_call
 
-    def run(self, arguments: tuple[Any, ...]) -> torch.Tensor:
-        """This runs for every convolution, so a call that was seen before costs only one look-up."""
+    def run(self, *arguments: Any) -> torch.Tensor:
+        """Every convolution pays for this function, so a warmed call that was seen before takes the shortest way."""
+        source = arguments[0]
+        if self._unchanged.get((source.shape, arguments[1].shape, source.dtype)) == arguments[3:]:
+            return torch._convolution(*arguments, *program_flags())
+        return self._route(arguments)
+
+    def hide_from_dynamo(self) -> None:
+        """After a graph break, Dynamo would compile the router as if it were part of the program."""
+        for function in (ConvolutionRouter.run, program_flags):
+            torch._dynamo.eval_frame.skip_code(function.__code__)
+        self._route = torch._dynamo.disable(self._route_call)
+
+    def _route_call(self, arguments: tuple[Any, ...]) -> torch.Tensor:
         source, weight, _, stride, padding, dilation, transposed, output_padding, groups = arguments
         tensors = (source.shape, source.stride(), source.dtype, source.get_device(), weight.shape, weight.stride())
         signature = (tensors, tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(output_padding), groups)
@@ -51,7 +66,7 @@ class ConvolutionRouter:
         try:
             if decision is None:
                 decision = self._decide(ConvCall(*arguments))
-                self._remember(signature, decision)
+                self._remember(signature, decision, arguments)
             if decision is not convolve:
                 return decision(arguments)
         except Exception as error:  # noqa: BLE001 - whatever went wrong, the program gets its own call
@@ -61,14 +76,20 @@ class ConvolutionRouter:
             return convolve(arguments)
         # If this raises too, the program's call is wrong and the fault is not ours.
         output = convolve(arguments)
-        self._remember(signature, convolve)
+        self._remember(signature, convolve, arguments)
         warn_about_fault("a convolution runs as it is", fault)
         return output
 
-    def _remember(self, signature: tuple[Any, ...], decision: Decision) -> None:
+    def _remember(self, signature: tuple[Any, ...], decision: Decision, arguments: tuple[Any, ...]) -> None:
         if len(self._decisions) >= _MAX_DECISIONS:
             self._decisions.clear()
+            self._unchanged.clear()
         self._decisions[signature] = decision
+        # The short way does not look at strides, which matter only if MIOpen gets channels-last tensors. It does not
+        # look at the device either: with two kinds of GPU in one process, that can cost a search on the second.
+        if decision is convolve and not keeps_channels_last(torch):
+            source, weight = arguments[:2]
+            self._unchanged[source.shape, weight.shape, source.dtype] = arguments[3:]
 
     def _decide(self, call: ConvCall) -> Decision:
         problem = problem_of(call)

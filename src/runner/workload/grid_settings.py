@@ -63,7 +63,7 @@ class GridSettings:
     batch: Axis = field(default_factory=lambda: [1])
     # More axes by name. `height`, `width` or `batch` here replaces the built-in one.
     axes: dict[str, Axis] = field(default_factory=dict)
-    # Shapes to warm instead of the grid: a shape file, a MIOpen command log or a find-db.
+    # Shapes to warm instead of the grid: a shape file, a MIOpen command log, a find-db or a miss log.
     file: str | None = None
 
     def __post_init__(self) -> None:

@@ -46,7 +46,7 @@ def test_replaying_real_minerus_calls_starts_no_search_under_exec_and_thousands_
     planned_find_db(shell, "mineru")
     events = shell.folder / "events.txt"
     shell.env.update(PYTHONPATH=str(STAND_INS / "rocm"), STAND_IN_EVENTS=str(events))
-    shell.env.update(STAND_IN_SEARCH_S="0", STAND_IN_SKIPS_ARITHMETIC="1")
+    shell.env.update(STAND_IN_SEARCH_S="0", STAND_IN_WITHOUT_LIBRARY_S="0", STAND_IN_SKIPS_ARITHMETIC="1")
     replay = [sys.executable, PROGRAMS / "replay_mineru.py", reference_data / "mineru/real_shapes.csv"]
     assert "accel-runner" not in shell.run("exec", "--cache-dir", "cache", "--", *replay).err
     assert events.read_text().count("search ") == 0 and not list(shell.folder.glob("cache/**/exec-misses.txt"))

@@ -27,7 +27,7 @@ def install():
         if os.environ.get("STAND_IN_SKIPS_ARITHMETIC"):
             # For an empty batch, torch works out the other sizes and computes nothing.
             empty = compute.call_boxed(keyset, source[:0], *arguments[1:])
-            output = torch.zeros(len(source), *empty.shape[1:], dtype=source.dtype)
+            output = torch.empty(len(source), *empty.shape[1:], dtype=source.dtype)
         else:
             output = compute.call_boxed(keyset, *arguments)
         if enabled and source.dtype in TYPES and not (groups > 1 and max(dilation) > 1):

@@ -48,7 +48,7 @@ class WarmedProblems:
     def __init__(self, keys: Iterable[str]) -> None:
         self._keys = set(keys)
         # Both are built on first use, so a program whose problems are all warmed never pays for them.
-        self._families: dict[str, list[_Key]] | None = None
+        self._keys_by_channels: dict[str, list[str]] | None = None
         self._pieces: dict[str, list[Piece]] = {}
         self._cheapest_by_batch = functools.lru_cache(_REMEMBERED)(self._find_cheapest_by_batch)
 
@@ -61,10 +61,9 @@ class WarmedProblems:
     def add(self, key: str) -> None:
         if key in self._keys:
             return
-        parts = _split(key)
-        self._by_family().setdefault(parts.family, []).append(parts)
+        self._by_channels().setdefault(key.partition("-")[0], []).append(key)
         self._keys.add(key)
-        self._pieces.pop(parts.family, None)
+        self._pieces.pop(_split(key).family, None)
         self._cheapest_by_batch.cache_clear()
 
     def adapt(self, key: str) -> Adaptation | None:
@@ -101,20 +100,25 @@ class WarmedProblems:
     def _pieces_of(self, family: str) -> list[Piece]:
         pieces = self._pieces.get(family)
         if pieces is None:
-            pieces = [_piece(parts) for parts in self._by_family().get(family, ())]
+            # Splitting every key of a large find-db would delay the program's first call.
+            channels, _, _, ending = family.split("-", 3)
+            similar = (_split(key) for key in self._by_channels().get(channels, ()) if key.endswith(ending))
+            pieces = [_piece(parts) for parts in similar if parts.family == family and _has_sizes(parts)]
             pieces = self._pieces[family] = sorted(piece for piece in pieces if piece.positions and piece.batch)
         return pieces
 
-    def _by_family(self) -> dict[str, list[_Key]]:
-        if self._families is None:
-            families = defaultdict(list)
+    def _by_channels(self) -> dict[str, list[str]]:
+        if self._keys_by_channels is None:
+            groups = defaultdict(list)
             for key in list(self._keys):
-                parts = _split(key)
-                # A killed process can leave a broken line, which is no problem that anyone can ask for.
-                if (parts.in_size + parts.out_size + parts.batch).replace("-", "").isdecimal():
-                    families[parts.family].append(parts)
-            self._families = dict(families)
-        return self._families
+                groups[key.partition("-")[0]].append(key)
+            self._keys_by_channels = dict(groups)
+        return self._keys_by_channels
+
+
+def _has_sizes(parts: _Key) -> bool:
+    """A killed process can leave a broken line, which is no problem that anyone can ask for."""
+    return (parts.in_size + parts.out_size + parts.batch).replace("-", "").isdecimal()
 
 
 def arithmetic(key: str) -> int:

@@ -10,9 +10,10 @@ FIND_MODE_VARIABLE = "MIOPEN_FIND_MODE"
 SLOW_FROM_LINES = 100_000
 
 
-def read_keys(path: Path) -> set[str]:
+def read_keys(path: Path, max_bytes: int = -1) -> set[str]:
     """The problems in a find-db, or in a list of bare keys such as conv_problems.txt."""
-    raw = path.read_bytes()
+    with path.open("rb") as file:
+        raw = file.read(max_bytes)
     keys = set()
     for line in raw.decode(json.detect_encoding(raw), errors="replace").splitlines():
         key, equals, result = line.strip().partition("=")
