@@ -15,7 +15,14 @@ from ..backends.rocm.names import MiopenTarget, miopen_version_text
 from ..backends.rocm.problems import ConvCall, problem_of
 from ..backends.rocm.routes import Route, read_route, warmed_keys
 from ..backends.rocm.switches import defeating_flags, keeps_channels_last
-from .convolving import convolve, convolve_adapted, convolve_without_library, output_format, program_flags
+from .convolving import (
+    convolve,
+    convolve_adapted,
+    convolve_without_library,
+    low_level_convolution,
+    output_format,
+    program_flags,
+)
 from .environment import ExecSettings
 from .messages import warn_about_fault, warn_once
 from .miss_counter import MissCounter
@@ -47,7 +54,7 @@ class ConvolutionRouter:
         """Every convolution pays for this function, so a warmed call that was seen before takes the shortest way."""
         source = arguments[0]
         if self._unchanged.get((source.shape, arguments[1].shape, source.dtype)) == arguments[3:]:
-            return torch._convolution(*arguments, *program_flags())
+            return low_level_convolution(*arguments, *program_flags())
         return self._route(arguments)
 
     def hide_from_dynamo(self) -> None:

@@ -1,6 +1,6 @@
 """Runs one convolution: as it is, without the vendor's library, or as larger problems whose output is cropped."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from ..backends.rocm.keys import ConvProblem, spatial
 from ..backends.rocm.problems import CHANNELS_LAST, ConvCall, has_channels_last_strides
 
 _C: Any = torch._C
-_convolution: Any = torch._convolution
+low_level_convolution: Callable[..., torch.Tensor] = torch._convolution
 # From torch 2.9 on, the older getter raises in a program that uses the newer precision settings.
 _HAS_PRECISION_SETTINGS = hasattr(_C, "_get_fp32_precision_getter")
 
@@ -27,8 +27,7 @@ def program_flags(use_library: bool = True) -> tuple[bool, bool, bool, bool]:
 
 def convolve(arguments: Sequence[Any], use_library: bool = True) -> torch.Tensor:
     """What torch's own `aten::convolution` does."""
-    output: torch.Tensor = _convolution(*arguments, *program_flags(use_library))
-    return output
+    return low_level_convolution(*arguments, *program_flags(use_library))
 
 
 def output_format(call: ConvCall) -> torch.memory_format:
