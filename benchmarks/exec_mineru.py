@@ -17,7 +17,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from measuring import RUNNER
 
-HELPERS = Path(__file__).resolve().with_name("mineru")
+HELPERS = Path(__file__).resolve().with_name("in_mineru")
 PAGES = 3
 
 

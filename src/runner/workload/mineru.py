@@ -29,7 +29,7 @@ _DETECTOR_BLOCKS = [
 
 
 def detector() -> nn.Module:
-    if importlib.util.find_spec("mineru"):
+    if _mineru_is_installed():
         module = _from_mineru("det")
         # MinerU merges these branches before it runs, which changes the convolutions.
         for part in list(module.modules()):
@@ -53,11 +53,17 @@ def detector() -> nn.Module:
 
 
 def recognizer() -> nn.Module:
-    if importlib.util.find_spec("mineru"):
+    if _mineru_is_installed():
         module = _from_mineru("rec")
     else:
         module = _served_as(_from_transformers("PPOCRV6SmallRecForTextRecognition"), "float16")
     return _enliven(module, (1, 3, 48, 320))
+
+
+def _mineru_is_installed() -> bool:
+    # Python also finds a plain folder called `mineru` in the working directory, but that has no origin.
+    spec = importlib.util.find_spec("mineru")
+    return spec is not None and spec.origin is not None
 
 
 def _from_mineru(role: str) -> nn.Module:

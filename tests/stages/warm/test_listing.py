@@ -12,7 +12,10 @@ def built(composed, name, backend="rocm"):
 
 
 @pytest.mark.parametrize("name", ["detector", "recognizer"])
-def test_minerus_problems_equal_the_reference(reference_data, name):
+def test_minerus_problems_equal_the_reference(reference_data, name, tmp_path, monkeypatch):
+    # A folder of the user's that happens to have this name is not MinerU.
+    (tmp_path / "mineru").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
     built_network, plan = built(job("job=warm_mineru", "shape_grid=mineru_full"), name)
     expected = {}
     for path in (reference_data / "mineru").glob(f"{name}_*.txt"):
