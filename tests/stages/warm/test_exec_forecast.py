@@ -32,12 +32,12 @@ def planned_find_db(shell, grid):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("grid", "most_padding_pct"), [("mineru", 5), ("mineru_ladder", 10)])
-def test_all_of_real_minerus_calls_are_covered(shell, reference_data, grid, most_padding_pct):
+@pytest.mark.parametrize("grid", ["mineru", "mineru_ladder"])
+def test_all_of_real_minerus_calls_are_covered(shell, reference_data, grid):
     planned_find_db(shell, grid)
     shapes = f"shape_grid.file={reference_data / 'mineru/real_shapes.csv'}"
     result = shell.run("job=warm_mineru", *COVERAGE, "warm.cache_dir=cache", shapes).result
-    assert result["exec_covered_pct"] == 100 and 0 < result["exec_padding_pct"] <= most_padding_pct
+    assert result["exec_covered_pct"] == 100 and 0 < result["exec_padding_pct"] <= 5
     assert result["calls_covered_pct"] < 50
 
 
