@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import Shell
+from support import Shell, skip_or_fail
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -23,5 +23,5 @@ def module_shell(tmp_path_factory):
 def reference_data():
     folder = Path(os.environ.get("RUNNER_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
     if not folder.is_dir():
-        pytest.skip(f"no reference data in {folder}; RUNNER_TEST_DATA names another folder")
+        skip_or_fail(f"no reference data in {folder}; RUNNER_TEST_DATA names another folder")
     return folder

@@ -143,5 +143,12 @@ def wait_until(condition, timeout=120):
 def need_program(name):
     path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     if not path:
-        (pytest.fail if os.environ.get("RUNNER_TEST_NEEDS_PROGRAMS") else pytest.skip)(f"{name} is not installed")
+        skip_or_fail(f"{name} is not installed")
     return path
+
+
+def skip_or_fail(reason):
+    """In CI, a test must not pass by being skipped."""
+    if os.environ.get("RUNNER_TEST_NO_SKIPS"):
+        pytest.fail(reason)
+    pytest.skip(reason)
