@@ -1,0 +1,161 @@
+"""The two promises: what worked with a release still works, and what a release stored still opens.
+
+Each archive in this folder is one release. Its own code writes the stored outputs here, because a package and a run's
+paths hold only on the machine that made them. To add a release, add its archive:
+
+    git archive COMMIT src conf recipes docs/settings.md | xz -9e > tests/releases/COMMIT.tar.xz
+"""
+
+import json
+import pkgutil
+import re
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, Shell, network
+
+import runner
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+RECIPE = """
+    steps:
+      plan: {job: auto_settings, device: b200}
+      header: {job: embed_cache, embed: {inputs: [blob.bin], raw: true, output: recipe.h}}
+"""
+RUNS = "layers,hidden,ffn,heads,vocab,seq,dp,tp,pp,mbs,microbatches,step_s\n" + "".join(
+    f"16,2048,8192,32,32000,{seq},{8 // tp},{tp},1,2,16,{seq / 2000 / tp**0.8:.3f}\n"
+    for seq in (2048, 4096, 8192)
+    for tp in (1, 2)
+)
+# In this order, because the bundle is made of the warm run's cache.
+COMMANDS = {
+    "warm": [*network("Small"), "device=cpu", "warm.mode=aot", "warm.cache_dir=cache"],
+    "coverage": [*network("Small"), "device=rocm", "warm.mode=coverage"],
+    "profile": ["job=profile_model", "profiler=quick", "device=cpu"],
+    "auto_settings": ["job=auto_settings", "device=b200"],
+    "calibration": ["job=calibrate", "device=mi300x", "auto_settings.runs=runs.csv"],
+    "header": ["job=embed_cache", "embed.inputs=blob.bin", "embed.raw=true", "embed.output=blob.h"],
+    "bundle": ["job=bundle_cache", "embed.inputs=cache", "embed.output=bundle.tar.gz"],
+    "recipe": ["recipe=recipe.yaml"],
+    "sweep": ["-m", "job=auto_settings", "device=b200", "auto_settings.devices=8,16"],
+}
+
+pytestmark = pytest.mark.xdist_group("releases")
+
+
+class Release:
+    """A release's code, and a shell in which `run` is today's code and `run_released` is the release's."""
+
+    def __init__(self, archive, folder):
+        self.code, self.shell = folder / "release", Shell(folder)
+        with tarfile.open(archive) as files:
+            files.extractall(self.code, filter="data")
+        self.environment = {"PYTHONPATH": f"{self.code / 'src'}:{self.shell.env['PYTHONPATH']}"}
+        imported = self.shell.python("import runner; print(runner.__file__)", self.environment)
+        assert Path(imported.strip()).is_relative_to(self.code)
+
+    def run_released(self, *words, env=None):
+        return self.shell.run(*words, env={**self.environment, **(env or {})})
+
+
+@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name.partition(".")[0])
+def release(request, tmp_path_factory):
+    return Release(request.param, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="module")
+def stored(release):
+    """The release's run of each command."""
+    for name, content in {"recipe.yaml": RECIPE, "runs.csv": RUNS, "blob.bin": bytes(range(256))}.items():
+        release.shell.write(name, content)
+    return {name: release.run_released(*words) for name, words in COMMANDS.items()}
+
+
+def fields(data, prefix=""):
+    """The paths of a result's fields. The items of a list share one path."""
+    if isinstance(data, list):
+        return {path for item in data[:1] for path in fields(item, prefix)}
+    if isinstance(data, dict):
+        return {path for key, value in data.items() for path in {prefix + key} | fields(value, f"{prefix}{key}.")}
+    return set()
+
+
+def columns(table):
+    return set(table.read_text().partition("\n")[0].split(","))
+
+
+def test_every_released_command_setting_option_target_and_call_exists(release):
+    completing = (["-sc", "query=bash"], {"COMP_LINE": "accel-runner "})
+    then = release.run_released(*completing[0], env=completing[1]).out.split()
+    assert "resume" in then and set(then) <= set(release.shell.run(*completing[0], env=completing[1]).out.split())
+
+    # Another test keeps today's page equal to the code.
+    then, now = (
+        set(re.findall(r"(?m)^\| `([^`]+)`", (root / "docs/settings.md").read_text())) for root in (release.code, ROOT)
+    )
+    assert "warm.budget_s" in then and then <= now
+
+    shipped = [path for folder in ("conf", "recipes") for path in (release.code / folder).rglob("*.*")]
+    assert [path for path in shipped if not (ROOT / path.relative_to(release.code)).exists()] == []
+
+    texts = [path.read_text() for path in (*shipped, *release.code.rglob("*.py"))]
+    targets = {name for text in texts for name in re.findall(r"""_target_["']?: *["']?(runner\.[\w.]+)""", text)}
+    assert "runner.workload.mineru.detector" in targets
+    assert all(callable(pkgutil.resolve_name(name)) for name in targets)
+
+    calls = json.loads(
+        release.shell.python("import json, runner; print(json.dumps(runner.__all__))", release.environment)
+    )
+    assert "load" in calls and all(callable(getattr(runner, name)) for name in calls)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_stored_run_is_shown_resumed_and_replayed(release, stored, name):
+    shell, run = release.shell, stored[name]
+    old_result = run.result
+    assert "ok" in shell.run("show", run.directory).out
+
+    interrupted = shutil.copytree(run.directory, run.directory.with_name(f"interrupted_{name}"))
+    (interrupted / "run.json").write_text(json.dumps({**run.record, "status": "interrupted"}))
+    shell.run("resume", interrupted)
+    assert json.loads((interrupted / "run.json").read_text())["status"] == "ok"
+
+    kind = "recipe" if name == "recipe" else "job"
+    replayed = shell.run(f"{kind}={run.directory / 'config.yaml'}")
+    assert replayed.directory != run.directory and fields(old_result) <= fields(replayed.result)
+    assert {path.name for path in run.directory.iterdir()} <= {path.name for path in replayed.directory.iterdir()}
+    for table in run.directory.glob("*.csv"):
+        assert columns(table) <= columns(replayed.directory / table.name)
+
+
+@pytest.mark.slow
+def test_a_stored_bundle_is_restored_and_its_package_is_loaded(release, stored):
+    shell = release.shell
+    release.run_released("job=bundle_cache", "embed.inputs=cache", "embed.output=released.tar.gz")
+    shell.run("job=restore_cache", "device=cpu", "embed.inputs=released.tar.gz", "embed.output=restored")
+    program = """
+        import nets, runner, torch
+        module, image = nets.Small().eval(), torch.randn(1, 3, 16, 8)
+        fast = runner.load("restored", module)
+        with torch.inference_mode():
+            torch.testing.assert_close(fast(image)["maps"], module(image)["maps"], atol=1e-4, rtol=1e-4)
+        print(fast.package_calls, fast.eager_calls)
+    """
+    assert shell.python(program) == "1 0\n"
+    assert shell.run(*COMMANDS["warm"], "warm.cache_dir=restored", "warm.check=true").result["shapes_cached"] == 4
+
+
+@pytest.mark.slow
+def test_a_stored_calibration_and_header_give_what_they_gave(release, stored):
+    calibration = stored["calibration"].result["calibration"]
+    words = ["job=score_layouts", "device=mi300x", "auto_settings.runs=runs.csv", f"memory.calibration={calibration}"]
+    then, now = release.run_released(*words).result, release.shell.run(*words).result
+    assert now["calibrated"]
+    then_pct, now_pct = (result["errors"]["columns"]["step_s"]["median_pct"] for result in (then, now))
+    assert now_pct <= then_pct + 1
+
+    release.run_released(*COMMANDS["header"])
+    assert not release.shell.run(*COMMANDS["header"], "embed.check=true").result["changed"]
