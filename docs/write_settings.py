@@ -10,9 +10,9 @@ import json
 import re
 from pathlib import Path
 
-from runner import typed
 from runner.config.catalog import Catalog, purpose
 from runner.config.schema import all_settings
+from runner.formats import typed
 
 PAGE = Path(__file__).with_name("settings.md")
 OPENING = """\

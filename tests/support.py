@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from runner.config.arguments import parse_arguments
+from runner.config.reading.arguments import parse_arguments
 from runner.config.request import read_request
 
 ROOT = Path(__file__).parents[1]

@@ -10,7 +10,7 @@ __all__ = ["CacheMismatch", "load", "warm_up"]
 
 def __getattr__(name: str) -> Any:
     if name == "load":
-        return import_module("runner.caches.loading").load
+        return import_module("runner.serving.loading").load
     if name == "warm_up":
-        return import_module("runner.warming_up").warm_up
+        return import_module("runner.serving.warm_up").warm_up
     raise AttributeError(f"module 'runner' has no attribute {name!r}")

@@ -11,7 +11,7 @@ def main() -> int:
     try:
         return _run(sys.argv[1:])
     except (Refused, Failed) as error:
-        from runner.report import terminal
+        from runner.display import terminal
 
         terminal.error(str(error))
         return EXIT_REFUSED if isinstance(error, Refused) else EXIT_FAILED

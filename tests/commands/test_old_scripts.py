@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from support import request
 
-from runner.caches import megengine
 from runner.commands.old_scripts import translate
 from runner.errors import Refused
+from runner.stages.embed import megengine
 
 
 def test_cuda_means_the_amd_gpu_on_a_rocm_torch(shell):

@@ -1,7 +1,7 @@
 import pytest
 from support import job, request
 
-from runner.config.overrides import Choices, parse_override, text_of
+from runner.config.reading.overrides import Choices, parse_override, text_of
 from runner.errors import Refused
 from runner.runs.execute import check_work
 

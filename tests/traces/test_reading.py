@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from made_traces import event, steps, text
 
 from runner.errors import Refused
-from runner.traces import stream
-from runner.traces.columns import read_trace
+from runner.traces.analyses.window import measure
 from runner.traces.intervals import Intervals
-from runner.traces.window import measure
+from runner.traces.read import stream
+from runner.traces.read.columns import read_trace
 
 SOUND = text(steps(40, loading=500, comm=300))
 

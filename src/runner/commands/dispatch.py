@@ -6,10 +6,10 @@ import shlex
 from runner.commands import exec_program, old_scripts, past_runs
 from runner.commands.completion import completions
 from runner.commands.start import start
-from runner.config.arguments import parse_arguments
 from runner.config.catalog import Catalog
+from runner.config.reading.arguments import parse_arguments
+from runner.display import terminal
 from runner.errors import EXIT_OK, Refused, suggest
-from runner.report import terminal
 
 
 def dispatch(words: list[str]) -> int:

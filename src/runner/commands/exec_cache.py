@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from runner.backends.cache_folder import SWITCHES, VARIABLES, default_cache_dir
+from runner.backends.read_only import is_read_only, writable_copy
 from runner.backends.rocm import folders as miopen
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
 from runner.backends.rocm.misses import MISSES_FILE
 from runner.backends.rocm.names import version_of
 from runner.backends.rocm.switches import defeating_variables
-from runner.caches.folders import SWITCHES, VARIABLES, default_cache_dir
-from runner.caches.read_only import is_read_only, writable_copy
 from runner.errors import Refused
 from runner.inject.environment import ExecSettings
 

@@ -15,7 +15,7 @@ from typing import NoReturn
 from runner.backends.rocm.find_db import read_keys
 from runner.commands.exec_cache import prepare_cache
 from runner.errors import Refused
-from runner.files import absolute
+from runner.formats.files import absolute
 from runner.inject.environment import with_injection
 
 NAME = "exec"
@@ -53,7 +53,7 @@ def exec_program(words: list[str]) -> NoReturn:
     cache = prepare_cache(absolute(options.cache_dir) if options.cache_dir else None, find_db)
     if cache.warnings:
         # Importing the terminal's library takes longer than all the rest of this command.
-        from runner.report import terminal
+        from runner.display import terminal
 
         for warning in cache.warnings:
             terminal.warn(warning)

@@ -1,7 +1,7 @@
 """What a bare `python -m runner` and `--help` print."""
 
 from runner.config.catalog import Catalog, purpose
-from runner.report import terminal
+from runner.display import terminal
 
 _USAGE = """\
 python -m runner job=NAME|FILE [key=value ...]     run a job

@@ -5,10 +5,10 @@ import importlib.util
 import re
 from pathlib import Path
 
-from runner.config.arguments import Parser
 from runner.config.groups import quoted
+from runner.config.reading.arguments import Parser
 from runner.errors import Refused
-from runner.typed import escape_interpolation
+from runner.formats.typed import escape_interpolation
 
 _OVERRIDE = re.compile(r"[+~]*[a-z_][\w./]*=.*")
 _PATH_FLAGS = ("--config", "--lerobot-dir", "-o", "--output")

@@ -8,22 +8,22 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from runner import typed
 from runner.commands.start import carry_out, print_outcome
-from runner.config.arguments import Parser
 from runner.config.jobs import Composed
-from runner.config.overrides import parse_override
+from runner.config.reading.arguments import Parser
+from runner.config.reading.overrides import parse_override
 from runner.config.work import load_work
+from runner.display import terminal
+from runner.display.blocks import Table
+from runner.display.numbers import figure
+from runner.display.run_files import read_run
+from runner.display.shell_lines import short_path
 from runner.errors import EXIT_FAILED, EXIT_OK, Refused
-from runner.files import absolute
-from runner.records import LOG_FILE, RECORD_FILE, read_record, settle
-from runner.report import terminal
-from runner.report.blocks import Table
-from runner.report.commands import short_path
+from runner.formats import typed
+from runner.formats.files import absolute
+from runner.formats.run_record import LOG_FILE, RECORD_FILE, read_record, settle
 from runner.report.comparison import compare
-from runner.report.figures import figure
 from runner.report.page import write_page
-from runner.report.run_files import read_run
 from runner.runs import interrupts
 from runner.runs.changes import changed_inputs
 from runner.runs.directory import find_run, list_runs, outputs_root

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from runner.commands.listing import print_help, print_listing
-from runner.config import yaml_files
-from runner.config.arguments import Arguments
 from runner.config.groups import ask_hydra
+from runner.config.reading import yaml_files
+from runner.config.reading.arguments import Arguments
 from runner.config.request import Request, read_catalog, read_request
 from runner.config.work import Sweep, Work, name_of, stored_work
+from runner.display import terminal
+from runner.display.numbers import figure
+from runner.display.run_files import read_run
+from runner.display.shell_lines import short_path
 from runner.errors import EXIT_OK, Refused, suggest
-from runner.records import REPORT_FILE
-from runner.report import terminal
-from runner.report.commands import short_path
-from runner.report.figures import figure
-from runner.report.run_files import read_run
+from runner.formats.run_record import REPORT_FILE
 from runner.report.summary import summarise
 from runner.runs import interrupts
 from runner.runs.background import detach

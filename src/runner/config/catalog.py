@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import Refused, suggest
-from runner.files import absolute, shipped
+from runner.formats.files import absolute, shipped
 
 _SUFFIXES = (".yaml", ".yml")
 

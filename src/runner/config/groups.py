@@ -15,10 +15,10 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config import yaml_files
 from runner.config.catalog import Catalog
+from runner.config.reading import yaml_files
 from runner.errors import Refused, suggest
-from runner.files import shipped
+from runner.formats.files import shipped
 
 
 def compose_groups(choices: Mapping[str, str | None], catalog: Catalog) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config import trees
+from runner.config.reading import trees
 from runner.errors import Refused
-from runner.typed import plain
+from runner.formats.typed import plain
 
 MOST_REFERENCES = 1000
 

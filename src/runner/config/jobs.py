@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner import typed
-from runner.config import interpolation, trees, yaml_files
+from runner.config import interpolation
 from runner.config.catalog import Catalog
 from runner.config.groups import compose_groups
-from runner.config.job_files import FORMAT, expand_job
-from runner.config.overrides import SCRIPT_ARGS, Override, text_of
+from runner.config.reading import trees, yaml_files
+from runner.config.reading.job_files import FORMAT, expand_job
+from runner.config.reading.overrides import SCRIPT_ARGS, Override, text_of
 from runner.errors import Refused, suggest
-from runner.redaction import variable_for_secret
+from runner.formats import typed
+from runner.formats.redaction import variable_for_secret
 from runner.stages import JOB_TYPES
 from runner.stages.job import Job
 

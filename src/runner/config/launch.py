@@ -7,13 +7,14 @@ from typing import Any
 
 from hydra.core.utils import setup_globals
 
-from runner import typed
-from runner.config import interpolation, trees
+from runner.config import interpolation
 from runner.config.catalog import Catalog
 from runner.config.groups import compose_groups
-from runner.config.overrides import Override, text_of
+from runner.config.reading import trees
+from runner.config.reading.overrides import Override, text_of
 from runner.errors import Refused, suggest
-from runner.files import absolute
+from runner.formats import typed
+from runner.formats.files import absolute
 
 # Of Hydra's settings these are read. The others steer what the runner does for itself, such as logging.
 _READ = (

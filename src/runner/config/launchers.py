@@ -9,10 +9,10 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 
-from runner.config import trees
 from runner.config.catalog import Catalog
 from runner.config.groups import hydra_session, quoted
-from runner.typed import escape_interpolation
+from runner.config.reading import trees
+from runner.formats.typed import escape_interpolation
 
 
 def launch_points(settings: dict[str, Any], directory: Path, count: int, task: Callable[[Any], None]) -> None:

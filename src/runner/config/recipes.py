@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner import typed
-from runner.config import references, trees
+from runner.config import references
 from runner.config.catalog import Catalog
-from runner.config.job_files import as_overrides, read_config_file
 from runner.config.jobs import ARGS_KEYS, Composed, Draft, draft_job, is_launch_setting, stored_form, stored_text
-from runner.config.overrides import SCRIPT_ARGS, SHELL, STEP, Override, text_of
+from runner.config.reading import trees
+from runner.config.reading.job_files import as_overrides, read_config_file
+from runner.config.reading.overrides import SCRIPT_ARGS, SHELL, STEP, Override, text_of
 from runner.errors import Refused, suggest
+from runner.formats import typed
 from runner.stages.job import Job
 
 MOST_STEPS = 100

@@ -7,9 +7,9 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from runner import typed
-from runner.config import trees
+from runner.config.reading import trees
 from runner.errors import Refused, suggest
+from runner.formats import typed
 
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*results\b([\w.\[\]-]*)\s*\}")
 # Private-use characters stand in for `${` and `}` while everything else is resolved.

@@ -5,15 +5,15 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.config.arguments import Arguments
 from runner.config.catalog import Catalog
 from runner.config.jobs import Composed, warnings_for
 from runner.config.launch import Switches, read_launch
-from runner.config.overrides import SCRIPT_ARGS, Override, parse_override, text_of
+from runner.config.reading.arguments import Arguments
+from runner.config.reading.overrides import SCRIPT_ARGS, Override, parse_override, text_of
 from runner.config.work import Sweep, Work, compose_work, name_of, stored_work
 from runner.errors import Refused
-from runner.files import absolute
-from runner.typed import escape_interpolation
+from runner.formats.files import absolute
+from runner.formats.typed import escape_interpolation
 
 
 @dataclass(frozen=True)

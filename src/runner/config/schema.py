@@ -5,9 +5,9 @@ import typing
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from runner import typed
 from runner.config.jobs import SECTIONS
 from runner.config.launch import Switches
+from runner.formats import typed
 from runner.stages.job import Job
 
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner import typed
-from runner.config import trees
 from runner.config.catalog import Catalog
-from runner.config.job_files import read_config_file
 from runner.config.jobs import Composed, draft_job, is_launch_setting, stored_form
-from runner.config.overrides import MOST_POINTS, Choices, Override, text_of
+from runner.config.reading import trees
+from runner.config.reading.job_files import read_config_file
+from runner.config.reading.overrides import MOST_POINTS, Choices, Override, text_of
 from runner.config.recipes import Recipe, compose_recipe
 from runner.errors import Refused
-from runner.records import CONFIG_FILE
-from runner.redaction import HIDDEN, is_secret_name, redact
+from runner.formats import typed
+from runner.formats.redaction import HIDDEN, is_secret_name, redact
+from runner.formats.run_record import CONFIG_FILE
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from runner.report.blocks import Block, Paragraph, Table
-from runner.report.figures import figure, setting
-from runner.report.run_files import RunFiles, flatten
+from runner.display.blocks import Block, Paragraph, Table
+from runner.display.numbers import figure, setting
+from runner.display.run_files import RunFiles, flatten
 
 _COMPARED = ("versions", "device", "environment", "inputs", "hub_revisions", "git", "host")
 _HASH_SHOWN = 12

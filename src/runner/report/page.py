@@ -6,14 +6,14 @@ from pathlib import Path
 
 import jinja2
 
-from runner.files import write_text
-from runner.records import REPORT_FILE, Record
-from runner.redaction import redact, redact_data
-from runner.report.blocks import Table
-from runner.report.figures import figure, setting
-from runner.report.run_files import flatten, read_run
+from runner.display.blocks import Table
+from runner.display.numbers import figure, setting
+from runner.display.run_files import flatten, read_run
+from runner.display.terminal import is_figure_column
+from runner.formats.files import write_text
+from runner.formats.redaction import redact, redact_data
+from runner.formats.run_record import REPORT_FILE, Record
 from runner.report.summary import plots, summarise
-from runner.report.terminal import is_figure_column
 
 
 def write_page(directory: Path, record: Record | None = None) -> None:
@@ -22,7 +22,7 @@ def write_page(directory: Path, record: Record | None = None) -> None:
     for name in {"command", "resumed_by"} & provenance.keys():
         provenance[name] = shlex.join(provenance[name])
     drawn = plots(run)
-    drawing = importlib.import_module("runner.report.drawing") if drawn else None
+    drawing = importlib.import_module("runner.display.drawing") if drawn else None
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

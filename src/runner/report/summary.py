@@ -2,17 +2,18 @@
 
 import dataclasses
 
+from runner.display.blocks import Block, Heading, Plot, Table
+from runner.display.numbers import figure
+from runner.display.run_files import NOT_STARTED, RunFiles
 from runner.report import sweep
-from runner.report.blocks import Block, Heading, Plot, Table
-from runner.report.figures import figure
-from runner.report.run_files import NOT_STARTED, RunFiles
+from runner.report.stage_reports import stage_report
 
 
 def summarise(run: RunFiles) -> list[Block]:
     if run.record.kind == "sweep":
         return list(sweep.summarise(run))
     if run.record.kind == "job":
-        return list(run.stage_report().summarise(run)) if run.result else []
+        return list(stage_report(run).summarise(run)) if run.result else []
     steps = run.parts()
     blocks: list[Block] = []
     for name, step in steps.items():
@@ -29,6 +30,6 @@ def plots(run: RunFiles) -> list[Plot]:
     if run.record.kind == "sweep":
         return list(sweep.plots(run))
     if run.record.kind == "job":
-        return list(run.stage_report().plots(run)) if run.result else []
+        return list(stage_report(run).plots(run)) if run.result else []
     steps = [(name, step) for name, step in run.parts().items() if step]
     return [dataclasses.replace(plot, title=f"{name}: {plot.title}") for name, step in steps for plot in plots(step)]

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.files import csv_text, write_json, write_text
-from runner.records import RESULT_FILE, RESULT_FORMAT, SUMMARY_FILE
-from runner.report.blocks import Block, Paragraph, Plot, Table
-from runner.report.figures import figure, title_of, unit_of
-from runner.report.run_files import NOT_STARTED, RunFiles, flatten, read_run
-from runner.typed import Spelt, read_scalar
+from runner.display.blocks import Block, Paragraph, Plot, Table
+from runner.display.numbers import figure, title_of, unit_of
+from runner.display.run_files import NOT_STARTED, RunFiles, flatten, read_run
+from runner.formats.files import csv_text, write_json, write_text
+from runner.formats.run_record import RESULT_FILE, RESULT_FORMAT, SUMMARY_FILE
+from runner.formats.typed import Spelt, read_scalar
+from runner.report.stage_reports import stage_report
 
 _ERRORS_SHOWN = 10
 _LINES_NAMED = 10
@@ -41,7 +42,7 @@ class _Row:
     def main(self) -> dict[str, Any]:
         figures = {"duration_s": self.run.record.duration_s if self.run else None}
         for prefix, job in self.jobs.items():
-            figures.update({prefix + name: value for name, value in job.stage_report().headline(job.result).items()})
+            figures.update({prefix + name: value for name, value in stage_report(job).headline(job.result).items()})
         return figures
 
     def everything(self) -> dict[str, Any]:
@@ -81,7 +82,7 @@ def summarise(sweep: RunFiles) -> Iterator[Block]:
     yield Table(["#", *_short_names(list(rows[0].values)), "status", *titles], cells)
     by_stage = defaultdict(list)
     for job in (job for row in rows for job in row.jobs.values()):
-        by_stage[job.stage_report()].append(job)
+        by_stage[stage_report(job)].append(job)
     for report, jobs in by_stage.items():
         yield from map(Paragraph, report.sweep_notes(jobs))
     errors = [f"Point {row.point}: {row.run.record.error}" for row in rows if row.run and row.run.record.error]

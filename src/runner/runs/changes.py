@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import Refused
-from runner.interpreter import python_command
-from runner.records import CONFIG_FILE, RECORD_FILE, Record, read_record, read_result
+from runner.formats.run_record import CONFIG_FILE, RECORD_FILE, Record, read_record, read_result
+from runner.process.interpreter import python_command
 from runner.runs import provenance
 
 

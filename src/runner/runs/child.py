@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import EXIT_FAILED
-from runner.interpreter import python_command
-from runner.processes import end_processes
+from runner.process.descendants import end_processes
+from runner.process.interpreter import python_command
 from runner.runs import interrupts
 from runner.stages.job import Job
 
@@ -59,7 +59,7 @@ def run_child(
                 on_event(event)
 
     events_out, events_in = os.pipe()
-    command = python_command("runner.worker", str(directory), str(events_in), mark)
+    command = python_command("runner.runs.worker", str(directory), str(events_in), mark)
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     # A session of its own: the terminal's Ctrl-C reaches only us, and we decide how the child ends.
     child = subprocess.Popen(command, env=environment, pass_fds=[events_in], start_new_session=True, bufsize=0, **pipes)

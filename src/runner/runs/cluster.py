@@ -16,8 +16,8 @@ from typing import Any
 
 from runner.config.launchers import launch_points
 from runner.errors import Refused, one_line
-from runner.processes import MARK_VARIABLE, any_marked, end_processes
-from runner.records import RECORD_FILE, read_record
+from runner.formats.run_record import RECORD_FILE, read_record
+from runner.process.descendants import MARK_VARIABLE, any_marked, end_processes
 from runner.runs import interrupts
 from runner.runs.recording import Run
 

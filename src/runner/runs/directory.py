@@ -6,8 +6,8 @@ from datetime import datetime
 from pathlib import Path
 
 from runner.errors import Refused
-from runner.files import absolute, ensure_writable
-from runner.records import CONFIG_FILE, RECORD_FILE
+from runner.formats.files import absolute, ensure_writable
+from runner.formats.run_record import CONFIG_FILE, RECORD_FILE
 
 LATEST = "latest"
 

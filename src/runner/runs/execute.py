@@ -9,10 +9,18 @@ from typing import Any
 from runner.config.jobs import Composed, config_text
 from runner.config.recipes import Recipe, about_step
 from runner.config.work import Sweep, Work, about_point, load_work, name_of, stored_work
+from runner.display import terminal
 from runner.errors import EXIT_FAILED, EXIT_OK, Refused
-from runner.files import write_json, write_text
-from runner.records import CONFIG_FILE, RECORD_FILE, RESULT_FILE, RESULT_FORMAT, Record, read_record, read_result
-from runner.report import terminal
+from runner.formats.files import write_json, write_text
+from runner.formats.run_record import (
+    CONFIG_FILE,
+    RECORD_FILE,
+    RESULT_FILE,
+    RESULT_FORMAT,
+    Record,
+    read_record,
+    read_result,
+)
 from runner.report.sweep import write_summary_table
 from runner.runs import interrupts, provenance
 from runner.runs.changes import DeviceQuery, Replay, why_not_reusable

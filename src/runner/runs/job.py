@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.config.jobs import Composed, config_text, stored_form
+from runner.display.progress import LiveProgress
 from runner.errors import Refused
-from runner.processes import MARK_VARIABLE
-from runner.records import LOCK_FILE, RECORD_FILE
-from runner.report.live import LiveProgress
+from runner.formats.run_record import LOCK_FILE, RECORD_FILE
+from runner.process.descendants import MARK_VARIABLE
 from runner.runs import provenance
 from runner.runs.changes import Replay
 from runner.runs.child import Outcome, run_child

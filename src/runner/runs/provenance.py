@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from runner.files import hash_path
-from runner.redaction import is_secret_name, redact_command
+from runner.formats.files import hash_path
+from runner.formats.redaction import is_secret_name, redact_command
 
 _PACKAGES = ("accel-runner", "torch", "torch-npu", "triton", "transformers", "accelerate", "mineru", "hydra-core")
 # Variables that change which kernels run or how fast.

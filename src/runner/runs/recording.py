@@ -6,11 +6,11 @@ from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
+from runner.display import terminal
 from runner.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused, one_line
-from runner.processes import MARK_VARIABLE, new_mark
-from runner.records import LOG_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE, Record, take_lock
-from runner.redaction import redact
-from runner.report import terminal
+from runner.formats.redaction import redact
+from runner.formats.run_record import LOG_FILE, REPORT_FILE, RESULT_FILE, SUMMARY_FILE, Record, take_lock
+from runner.process.descendants import MARK_VARIABLE, new_mark
 from runner.report.page import write_page
 from runner.runs.child import Outcome
 

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 
 from runner.errors import Failed, Refused
-from runner.processes import end_processes
-from runner.records import read_record
+from runner.formats.run_record import read_record
+from runner.process.descendants import end_processes
 from runner.runs.cluster import cancel_jobs, queued
 from runner.runs.recording import process_identity
 

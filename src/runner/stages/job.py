@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from runner.typed import require_at_least
+from runner.formats.typed import require_at_least
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from runner.traces.columns import Trace
 from runner.traces.intervals import Ints
+from runner.traces.read.columns import Trace
 
 
 class Role(IntEnum):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from runner.typed import require_at_least
+from runner.formats.typed import require_at_least
 
 LARGEST_SIZE = 2**31 - 1
 _RANGE_SAMPLES = 16

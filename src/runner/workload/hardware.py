@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from runner.caches.fingerprint import fingerprint, processor_name
+from runner.backends.fingerprint import fingerprint, processor_name
 from runner.errors import Refused, one_line
 from runner.workload.device_settings import DeviceSettings
 

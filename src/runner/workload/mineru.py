@@ -13,8 +13,8 @@ import torch
 import yaml
 from torch import nn
 
-from runner.caches.weights import calibrating_norms
 from runner.errors import Refused
+from runner.serving.weights import calibrating_norms
 
 # Where MinerU 4 and where earlier releases keep their OCR code.
 _PACKAGES = ("model._internal.pytorchocr", "model.utils.pytorchocr")

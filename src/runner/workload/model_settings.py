@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from runner.errors import suggest
-from runner.files import absolute
+from runner.formats.files import absolute
 from runner.workload.grid_settings import Axis, check_axis
 
 FloatType = Literal["float32", "float16", "bfloat16", "float64"]

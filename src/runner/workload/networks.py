@@ -10,11 +10,11 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from safetensors.torch import load_file
 
-from runner import events
-from runner.caches.inputs import Inputs, TensorSpec, type_name
 from runner.errors import Refused, one_line
-from runner.files import absolute
-from runner.typed import escape_interpolation
+from runner.formats.files import absolute
+from runner.formats.typed import escape_interpolation
+from runner.process import events
+from runner.serving.inputs import Inputs, TensorSpec, type_name
 from runner.workload.model_settings import NetworkSettings
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runner.typed import require_at_least
+from runner.formats.typed import require_at_least
 
 
 @dataclass(frozen=True)

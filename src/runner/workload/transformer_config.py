@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from runner import events
 from runner.errors import Refused, one_line
-from runner.text_files import read_text
+from runner.formats.text_files import read_text
+from runner.process import events
 from runner.workload.model_settings import ModelSettings
 
 _MOST_BYTES = 16 * 2**20

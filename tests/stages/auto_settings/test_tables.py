@@ -4,7 +4,7 @@ import pytest
 from support import job, read_table
 
 from runner.errors import Refused
-from runner.files import shipped
+from runner.formats.files import shipped
 from runner.stages.auto_settings.run import run
 from runner.stages.auto_settings.runs_table import read_runs
 

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from support import ROCM, job, network
 
-from runner.caches import folders, merging
+from runner.backends import cache_folder, merging
 from runner.errors import Refused
 from runner.stages.embed import restoring
 from runner.stages.embed.run import run
@@ -32,7 +32,7 @@ def open_kernels(cache, *names):
 def make_cache(shell, name, *keys, gpu="gfx1100"):
     shell.write(f"{name}/{FIND_DB}", "".join(f"{key}={name}\n" for key in keys))
     with open_kernels(shell.folder / name, *keys):
-        folders.write_stamp(shell.folder / name, {"backend": "rocm", "gpu": gpu})
+        cache_folder.write_stamp(shell.folder / name, {"backend": "rocm", "gpu": gpu})
     return shell.folder / name
 
 
@@ -175,7 +175,7 @@ NEW_FIND_DB, NEW_KERNELS = "gfx110060.HIP.3_6_2_f0.ufdb.txt", "3.6.2.f0/gfx1100_
 def test_a_newer_miopen_finds_its_kernels_after_a_restore_and_no_stamp_is_left(shell, kernels):
     for name in (f"miopen/db/{NEW_FIND_DB}", kernels, "miopen/db/miopen-lockfiles/x", "miopen/db/exec-misses.txt"):
         shell.write(f"theirs/{name}", "a=b\n")
-    folders.write_stamp(shell.folder / "theirs", {"backend": "rocm"})
+    cache_folder.write_stamp(shell.folder / "theirs", {"backend": "rocm"})
     packed, ours = bundle(shell.folder / "theirs"), shell.folder / "ours"
     shell.write(f"ours/miopen/db/{NEW_FIND_DB}.time", "123")
     assert restore(packed, ours).cache_variables["MIOPEN_CUSTOM_CACHE_DIR"] == str(ours / "miopen/3.6.2")

@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import need_program
 
-from runner.caches import megengine
-from runner.caches.megengine import Category
 from runner.errors import Failed, Refused
-from runner.stages.embed import encoding
+from runner.stages.embed import encoding, megengine
 from runner.stages.embed.declarations import content_of, find_declarations
 from runner.stages.embed.header import write_header
+from runner.stages.embed.megengine import Category
 from runner.stages.embed.settings import EmbedSettings
 
 FORMATS = ["string", "vector", "array", "incbin"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE
 from runner.backends.rocm.names import adds_version_folder, parse_gpu_name, release_of
-from runner.files import absolute
+from runner.formats.files import absolute
 
 SYSTEM_DB_VARIABLE = "MIOPEN_SYSTEM_DB_PATH"
 # In a `warm.cache_dir`: the search results, and beside them one folder of kernels for each version of MIOpen.

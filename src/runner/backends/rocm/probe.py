@@ -15,7 +15,7 @@ import torch
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE
 from runner.backends.rocm.names import MiopenTarget
 from runner.errors import Failed
-from runner.interpreter import python_command
+from runner.process.interpreter import python_command
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import least_squares
 
-from runner import events
 from runner.errors import Refused
+from runner.process import events
 from runner.stages.auto_settings.coefficients import Coefficients, Prior, assumed, priors
 from runner.stages.auto_settings.layouts import Array
 from runner.stages.auto_settings.runs_table import MeasuredRun

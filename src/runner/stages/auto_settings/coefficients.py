@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.errors import Refused
-from runner.files import absolute, read_versioned_json, shipped
+from runner.formats.files import absolute, read_versioned_json, shipped
 from runner.stages.auto_settings.memory_settings import MemorySettings
 from runner.stages.auto_settings.settings import AutoSettingsJob
 

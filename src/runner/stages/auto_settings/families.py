@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from runner import typed
 from runner.errors import Refused
+from runner.formats import typed
 from runner.stages.auto_settings.architecture import Architecture
 
 

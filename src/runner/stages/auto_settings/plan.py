@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from runner.errors import Failed, Refused
-from runner.files import csv_text, write_text
+from runner.formats.files import csv_text, write_text
 from runner.stages.auto_settings.architecture import Architecture
 from runner.stages.auto_settings.coefficients import Coefficients
 from runner.stages.auto_settings.pricing import Prices, footprint

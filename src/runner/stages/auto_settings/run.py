@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 
 from runner.errors import Failed
-from runner.files import absolute, hash_path, write_json
+from runner.formats.files import absolute, hash_path, write_json
 from runner.stages.auto_settings import coefficients
 from runner.stages.auto_settings.families import architecture_of
 from runner.stages.auto_settings.framework_settings import framework_settings

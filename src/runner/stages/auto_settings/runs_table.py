@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.display.units import count
 from runner.errors import Refused
+from runner.formats.tables import Table
 from runner.stages.auto_settings.architecture import Architecture
 from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.memory_settings import MemorySettings
 from runner.stages.auto_settings.splits import default_split
-from runner.tables import Table
-from runner.units import count
 
 MEASURED = ("allocated_gib", "reserved_gib", "stage0_reserved_gib", "step_s")
 _NEEDED = ("layers", "hidden", "ffn", "heads", "vocab", "seq", "dp", "tp", "pp", "mbs", "microbatches")

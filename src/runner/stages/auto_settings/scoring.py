@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.files import csv_text, write_text
+from runner.formats.files import csv_text, write_text
 from runner.stages.auto_settings.architecture import Architecture
 from runner.stages.auto_settings.coefficients import Coefficients
 from runner.stages.auto_settings.layouts import Array

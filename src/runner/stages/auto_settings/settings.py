@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from runner.errors import Refused
-from runner.files import absolute, shipped
+from runner.formats.files import absolute, shipped
+from runner.formats.typed import require_at_least
 from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute
 from runner.stages.auto_settings.result import AutoSettingsResult
 from runner.stages.job import Job
-from runner.typed import require_at_least
 from runner.workload.device_settings import DeviceSettings
 from runner.workload.model_settings import ModelSettings
 

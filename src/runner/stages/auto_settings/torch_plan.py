@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from runner import events
+from runner.process import events
 from runner.stages.auto_settings import torch_memory
 from runner.stages.auto_settings.coefficients import Coefficients
 from runner.stages.auto_settings.families import FAMILIES, architecture_of

@@ -13,11 +13,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner import typed
+from runner.display.units import count
 from runner.errors import Refused
-from runner.files import hash_path, replacing
+from runner.formats import typed
+from runner.formats.files import hash_path, replacing
 from runner.stages.embed.result import Item
-from runner.units import count
 
 FORMAT = 1
 _MANIFEST = "bundle.json"

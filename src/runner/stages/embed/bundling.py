@@ -6,14 +6,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from runner import events
+from runner.backends import cache_folder, fingerprint
+from runner.backends.merging import copy_consistently, merge_into
 from runner.backends.rocm import folders as miopen
 from runner.backends.rocm.misses import MISSES_FILE
 from runner.backends.rocm.names import adds_version_folder, version_of
-from runner.caches import fingerprint, folders
-from runner.caches.merging import copy_consistently, merge_into
 from runner.errors import Refused
-from runner.files import ensure_writable, hash_path
+from runner.formats.files import ensure_writable, hash_path
+from runner.process import events
 from runner.stages.embed.archive import read_bundle, write_bundle
 from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob, with_companions
@@ -24,7 +24,7 @@ _LEFT_OUT = re.compile(
 )
 _MIOPEN_FILE = re.compile(r".*\.(ufdb\.txt|udb\.txt|udb|ukdb|warmed\.txt|exec\.json)")
 # What lies under these is in its place already.
-_PARTS = tuple(f"{part}/" for part in (folders.PACKAGES, "miopen", *folders.VARIABLES))
+_PARTS = tuple(f"{part}/" for part in (cache_folder.PACKAGES, "miopen", *cache_folder.VARIABLES))
 
 
 def fingerprint_here(job: EmbedJob, otherwise: str) -> dict[str, str]:
@@ -61,11 +61,13 @@ def _files(source: Path, releases: list[str]) -> Iterator[tuple[str, Path]]:
         name = path.relative_to(root).as_posix()
         if path.is_symlink() and path.is_dir():
             raise Refused(f"{path} is a link to a folder; give that folder in embed.inputs, or remove the link")
-        unfinished = name.startswith(f"{folders.PACKAGES}/") and not (path.parent / folders.PACKAGE_MANIFEST).exists()
+        unfinished = (
+            name.startswith(f"{cache_folder.PACKAGES}/") and not (path.parent / cache_folder.PACKAGE_MANIFEST).exists()
+        )
         if not path.is_file() or _LEFT_OUT.search(name) or ".tmp/" in name or unfinished:
             continue
         # The bundle has its own fingerprint, and the misses tell of one machine's use.
-        if name == folders.STAMP or path.name == MISSES_FILE:
+        if name == cache_folder.STAMP or path.name == MISSES_FILE:
             continue
         yield (
             (_miopen_name(path, releases) if _MIOPEN_FILE.fullmatch(name) and not name.startswith(_PARTS) else name),
@@ -84,7 +86,7 @@ def _miopen_name(path: Path, releases: list[str]) -> str:
 
 
 def _fingerprint(job: EmbedJob, sources: list[Path], notes: list[str]) -> dict[str, str]:
-    stamps = {source: stamp for source in sources if (stamp := folders.read_stamp(source))}
+    stamps = {source: stamp for source in sources if (stamp := cache_folder.read_stamp(source))}
     if not stamps:
         notes.append("No warm run left its fingerprint in the inputs, so the bundle has this machine's.")
         return fingerprint_here(job, "the machine that filled the cache")

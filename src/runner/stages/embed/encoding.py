@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from runner.files import hash_blocks
+from runner.formats.files import hash_blocks
 from runner.stages.embed.names import SIZE_SUFFIX
 
 INCLUDES = {

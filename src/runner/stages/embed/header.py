@@ -10,17 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runner import events
-from runner.caches import megengine
+from runner.display.units import count
 from runner.errors import Failed, Refused
-from runner.files import ensure_writable, hash_blocks, hash_path, replacing
-from runner.stages.embed import encoding
+from runner.formats.files import ensure_writable, hash_blocks, hash_path, replacing
+from runner.process import events
+from runner.stages.embed import encoding, megengine
 from runner.stages.embed.declarations import Declaration, data_file_of, find_declarations, mapped, release
 from runner.stages.embed.encoding import Payload
 from runner.stages.embed.names import SIZE_SUFFIX, array_names
 from runner.stages.embed.result import EmbedResult, Item
 from runner.stages.embed.settings import EmbedSettings
-from runner.units import count
 
 # g++ copies a vector's braced list to the stack, which is 8 MiB by default.
 _SAFE_VECTOR_BYTES = 4 * 2**20

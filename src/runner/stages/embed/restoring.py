@@ -7,14 +7,14 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-from runner import events
+from runner.backends import cache_folder, fingerprint
+from runner.backends.merging import merge_into
 from runner.backends.rocm import folders as miopen
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
 from runner.backends.rocm.names import adds_version_folder, release_of, version_of
-from runner.caches import fingerprint, folders
-from runner.caches.merging import merge_into
 from runner.errors import Refused
-from runner.files import absolute, ensure_writable, hash_path, replacing
+from runner.formats.files import absolute, ensure_writable, hash_path, replacing
+from runner.process import events
 from runner.stages.embed.archive import Manifest, read_bundle
 from runner.stages.embed.bundling import fingerprint_here
 from runner.stages.embed.result import EmbedResult
@@ -28,7 +28,7 @@ _OVERRIDE = "embed.force=true to restore it unchecked, as in an image build"
 def restore(job: EmbedJob) -> EmbedResult:
     settings = job.embed
     manifests = {path: read_bundle(path) for path in settings.paths()}
-    root = absolute(settings.output) if settings.output else folders.default_cache_dir()
+    root = absolute(settings.output) if settings.output else cache_folder.default_cache_dir()
     result = EmbedResult(str(root), fingerprint=next(iter(manifests.values())).fingerprint)
     if settings.force:
         result.notes.append("The fingerprint was not compared with this machine's.")
@@ -49,7 +49,7 @@ def restore(job: EmbedJob) -> EmbedResult:
             {*bases, *(path.parent for name, (_, path) in places.items() if name.startswith(miopen.RESULTS_PART))}
         ):
             ensure_writable(folder, "the cache; embed.output chooses another")
-            held.enter_context(folders.only_writer(folder / folders.LOCK))
+            held.enter_context(cache_folder.only_writer(folder / cache_folder.LOCK))
         for path, manifest in manifests.items():
             _unpack(
                 path,
@@ -61,8 +61,8 @@ def restore(job: EmbedJob) -> EmbedResult:
             result.items += manifest.items()
         for folder in {path.parent for name, (_, path) in places.items() if name.endswith(("fdb.txt", ".udb.txt"))}:
             remove_time_stamps(folder)
-    if not folders.read_stamp(Path(result.output)):
-        folders.write_stamp(Path(result.output), result.fingerprint)
+    if not cache_folder.read_stamp(Path(result.output)):
+        cache_folder.write_stamp(Path(result.output), result.fingerprint)
     result.changed = bool(tally["files"] or tally["entries"])
     result.cache_variables = _variables(places, root)
     result.notes.append(
@@ -116,11 +116,11 @@ def _unpack(bundle: Path, staging: Path, targets: dict[str, Path], new_wins: boo
         shutil.rmtree(staging)
     try:
         read_bundle(bundle, staging)
-        is_package = {name: name.startswith(f"{folders.PACKAGES}/") for name in targets}
+        is_package = {name: name.startswith(f"{cache_folder.PACKAGES}/") for name in targets}
         sound = {
             folder for folder in {targets[name].parent for name in targets if is_package[name]} if _is_sound(folder)
         }
-        for name in sorted(targets, key=lambda name: name.endswith(folders.PACKAGE_MANIFEST)):
+        for name in sorted(targets, key=lambda name: name.endswith(cache_folder.PACKAGE_MANIFEST)):
             new, target = staging / name, targets[name]
             # Two builds of one package differ in their bytes, so their files must not be mixed.
             if target.parent in sound or hash_path(target) == hash_path(new):
@@ -141,7 +141,7 @@ def _unpack(bundle: Path, staging: Path, targets: dict[str, Path], new_wins: boo
 
 def _is_sound(package: Path) -> bool:
     try:
-        checksums = json.loads((package / folders.PACKAGE_MANIFEST).read_bytes())["checksums"]
+        checksums = json.loads((package / cache_folder.PACKAGE_MANIFEST).read_bytes())["checksums"]
         return all(hash_path(package / name) == expected for name, expected in checksums.items())
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
@@ -156,7 +156,7 @@ def _variables(places: dict[str, tuple[Path, Path]], root: Path) -> dict[str, st
         elif base == root and name.endswith(".ukdb"):
             # Only as far as `miopen/<version>`: MIOpen adds the release's folder itself.
             found[KERNELS_VARIABLE] = str(root.joinpath(*path.parent.relative_to(root).parts[:2]))
-        elif part in folders.VARIABLES:
-            found[folders.VARIABLES[part]] = str(root / part)
-            found.update(folders.SWITCHES.get(part, {}))
+        elif part in cache_folder.VARIABLES:
+            found[cache_folder.VARIABLES[part]] = str(root / part)
+            found.update(cache_folder.SWITCHES.get(part, {}))
     return found

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from runner.files import absolute
+from runner.formats.files import absolute
 from runner.stages.embed.bundling import bundle
 from runner.stages.embed.header import write_header
 from runner.stages.embed.inspecting import inspect

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from runner.backends.cache_folder import default_cache_dir
 from runner.backends.rocm import folders as miopen
-from runner.caches.folders import default_cache_dir
+from runner.display.units import count
 from runner.errors import Refused
-from runner.files import absolute, overlaps
-from runner.records import RECORD_FILE, read_result
+from runner.formats.files import absolute, overlaps
+from runner.formats.run_record import RECORD_FILE, read_result
 from runner.stages.embed.names import array_names
 from runner.stages.embed.result import EmbedResult
 from runner.stages.job import Job
-from runner.units import count
 from runner.workload.device_settings import DeviceSettings
 
 _READ_BY = {

@@ -7,17 +7,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from runner import events
+from runner.display.units import count
 from runner.errors import Refused
-from runner.files import csv_text, write_text
+from runner.formats.files import csv_text, write_text
+from runner.process import events
 from runner.stages.profile import result as files
 from runner.stages.profile.findings import Steps, find, find_straggler, mean_step
 from runner.stages.profile.result import ProfileResult, RankResult
-from runner.traces.columns import read_trace
-from runner.traces.finding import candidates, rank_from_path
-from runner.traces.stream import EventStream, NotATrace, write_mended
-from runner.traces.window import Window, measure
-from runner.units import count
+from runner.traces.analyses.window import Window, measure
+from runner.traces.read.columns import read_trace
+from runner.traces.read.stream import EventStream, NotATrace, write_mended
+from runner.traces.read.trace_files import candidates, rank_from_path
 
 # Of each kind, for each rank. The mean over all ranks keeps every name.
 _NAMES_KEPT = 30

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import Refused
-from runner.files import csv_text, read_csv, write_text
-from runner.records import RECORD_FILE, read_result
+from runner.formats.files import csv_text, read_csv, write_text
+from runner.formats.run_record import RECORD_FILE, read_result
 from runner.stages.profile.analysis import Analysis, Names
 from runner.stages.profile.result import DIFF_FILE, KERNELS_FILE, Change, ProfileResult
 

@@ -10,8 +10,9 @@ import torch
 from accelerate import Accelerator
 from torch.utils import _pytree as pytree
 
-from runner import events, typed
 from runner.errors import Refused
+from runner.formats import typed
+from runner.process import events
 from runner.stages.profile.job import ProfileJob
 from runner.workload import hub_networks, training
 from runner.workload.grid_settings import sizes

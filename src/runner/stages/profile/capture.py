@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner import events
 from runner.errors import Failed, Refused
+from runner.process import events
 from runner.stages.profile.job import ProfileJob, chosen_ranks
 from runner.stages.profile.launch import TRACES_FOLDER
 

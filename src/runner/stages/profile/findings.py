@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from statistics import fmean, median
 
+from runner.display.units import duration
 from runner.stages.profile.result import Finding
-from runner.units import duration
 
 # A rank's steps: each one's number, and its times by category.
 Steps = list[tuple[int | None, dict[str, float]]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.errors import Refused
-from runner.files import absolute
+from runner.formats.files import absolute
 from runner.stages.job import Job
 from runner.stages.profile.launch import Launch, plan_launch, script_file
 from runner.stages.profile.lerobot import config_file

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import Refused
-from runner.files import absolute
+from runner.formats.files import absolute
 from runner.stages.profile import lerobot
 from runner.stages.profile.pythons import find_python
 from runner.stages.profile.settings import ProfileSettings

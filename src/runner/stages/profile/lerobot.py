@@ -11,10 +11,10 @@ from typing import Any
 import yaml
 
 from runner.errors import Refused, one_line
-from runner.files import absolute
+from runner.formats.files import absolute
+from runner.formats.text_files import read_text
 from runner.stages.profile.pythons import conda_environments
 from runner.stages.profile.settings import ProfileSettings
-from runner.text_files import read_text
 
 _CHECKPOINT_CONFIG = "train_config.json"
 

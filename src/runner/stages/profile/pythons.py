@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from runner.errors import Refused
-from runner.files import absolute
+from runner.formats.files import absolute
 
 
 def conda_environments(name: str) -> list[Path]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from runner.errors import Failed, Refused
-from runner.files import absolute
+from runner.formats.files import absolute
 from runner.stages.profile.analysis import Analysis
 from runner.stages.profile.baseline import compare, read_baseline
 from runner.stages.profile.capture import Capture, capture

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from runner.typed import require_at_least, require_splittable
+from runner.formats.typed import require_at_least, require_splittable
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 
-from runner import events
-from runner.caches import packages
-from runner.caches.folders import default_cache_dir, only_writer
-from runner.caches.packages import Manifest
+from runner.backends.cache_folder import default_cache_dir, only_writer
+from runner.display.units import duration
 from runner.errors import CacheMismatch, Failed, one_line
-from runner.files import ensure_writable
+from runner.formats.files import ensure_writable
+from runner.process import events
+from runner.serving import packages
+from runner.serving.packages import Manifest
 from runner.stages.warm.compiling import Export
 from runner.stages.warm.context import Context
 from runner.stages.warm.fresh_process import all_gain, call_in_fresh_process
 from runner.stages.warm.package_check import Checked, check_package
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.problems import list_all
-from runner.units import duration
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)

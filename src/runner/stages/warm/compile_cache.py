@@ -7,22 +7,22 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from runner import events
-from runner.caches import folders
+from runner.backends import cache_folder
+from runner.display.units import count
 from runner.errors import Failed, one_line
-from runner.files import ensure_writable, read_versioned_json, write_json
+from runner.formats.files import ensure_writable, read_versioned_json, write_json
+from runner.process import events
 from runner.stages.warm import dynamo
 from runner.stages.warm.context import Context
 from runner.stages.warm.fresh_process import Calls, all_gain, call_in_fresh_process
 from runner.stages.warm.ledger import network_key
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.timing import timed
-from runner.units import count
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)
 _FOLDER = "inductor"
-_VARIABLE = folders.VARIABLES[_FOLDER]
+_VARIABLE = cache_folder.VARIABLES[_FOLDER]
 _MOST_ROUNDS = 3
 # A back end that fails takes long to do so, and does it again for every shape.
 _MOST_FAILURES_IN_A_ROW = 3
@@ -31,7 +31,7 @@ _TIMING_FORMAT = 1
 
 def fill_compile_cache(context: Context) -> None:
     result, settings = context.result, context.job.warm
-    root = context.job.chosen_cache_dir(context.run_dir) or folders.default_cache_dir()
+    root = context.job.chosen_cache_dir(context.run_dir) or cache_folder.default_cache_dir()
     folder = root / _FOLDER
     result.cache_dir, result.cache_folders, result.cache_variables = str(root), [str(folder)], {_VARIABLE: str(folder)}
     if not settings.compile.dynamic:
@@ -43,7 +43,7 @@ def fill_compile_cache(context: Context) -> None:
     else:
         ensure_writable(folder, "the cache; warm.cache_dir chooses another")
         os.environ[_VARIABLE] = str(folder)
-        with folders.only_writer(root / folders.LOCK):
+        with cache_folder.only_writer(root / cache_folder.LOCK):
             for network, plan in context.work:
                 _walk(context, network, plan, folder)
             calls = _until_nothing_is_new(context, folder)

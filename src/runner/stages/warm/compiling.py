@@ -15,9 +15,10 @@ from torch.export import Dim
 from torch.export.graph_signature import InputKind
 from torch.utils.cpp_extension import CUDA_HOME, ROCM_HOME
 
-from runner.caches import fingerprint, outputs, packages, weights
-from runner.caches.packages import Manifest
-from runner.files import hash_path
+from runner.backends import fingerprint
+from runner.formats.files import hash_path
+from runner.serving import outputs, packages, weights
+from runner.serving.packages import Manifest
 from runner.stages.warm.plan import Plan
 from runner.stages.warm.rewrites import speed_up_for_cpu
 from runner.stages.warm.symbolic import Symbols

@@ -5,11 +5,11 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from runner import events
+from runner.backends.cache_folder import LOCK, only_writer
 from runner.backends.rocm.find_db import USER_DB_VARIABLE, remove_time_stamps
 from runner.backends.rocm.probe import probe_files
-from runner.caches.folders import LOCK, only_writer
 from runner.errors import Refused
+from runner.process import events
 from runner.stages.warm import stores
 from runner.stages.warm.alternatives import time_alternatives
 from runner.stages.warm.context import Context

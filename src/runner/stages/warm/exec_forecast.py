@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.backends.rocm.adapting import WarmedProblems, arithmetic
 from runner.backends.rocm.misses import MISSES_FILE, misses_text, read_misses
 from runner.errors import Refused
-from runner.files import write_text
+from runner.formats.files import write_text
 from runner.stages.warm.context import Context
 from runner.stages.warm.listing import Listing
 from runner.stages.warm.plan import Plan, Shape

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from runner import events
 from runner.backends.rocm import routes
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
 from runner.backends.rocm.probe import MiopenFiles
 from runner.errors import Refused
-from runner.files import write_text
+from runner.formats.files import write_text
+from runner.process import events
 from runner.stages.warm.context import Context
 from runner.stages.warm.exec_forecast import forecast_exec, report_misses
 from runner.stages.warm.find_db import FindDb, keys_in, shipped_for

@@ -13,10 +13,11 @@ from typing import Any, Literal
 
 import torch
 
-from runner import events, typed
-from runner.caches.loading import load
 from runner.errors import Failed
-from runner.interpreter import python_command
+from runner.formats import typed
+from runner.process import events
+from runner.process.interpreter import python_command
+from runner.serving.loading import load
 from runner.stages.warm import dynamo
 from runner.stages.warm.building import network_for
 from runner.stages.warm.context import Context

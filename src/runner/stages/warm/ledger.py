@@ -5,8 +5,8 @@ import hashlib
 import json
 from pathlib import Path
 
-from runner.caches import weights
-from runner.caches.fingerprint import HOST_FIELDS
+from runner.backends.fingerprint import HOST_FIELDS
+from runner.serving import weights
 from runner.stages.warm.context import Context
 from runner.stages.warm.plan import Shape
 from runner.workload.networks import Network

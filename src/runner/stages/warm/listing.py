@@ -13,10 +13,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils import _pytree as pytree
 
-from runner import events
-from runner.caches.domain import compile_expressions
-from runner.caches.weights import tensor_slots
 from runner.errors import one_line
+from runner.process import events
+from runner.serving.domain import compile_expressions
+from runner.serving.weights import tensor_slots
 from runner.stages.warm.convolutions import ConvRecorder
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.symbolic import Symbols

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from runner import events
-from runner.caches import outputs, parity, weights
-from runner.caches.loading import Kernels
-from runner.caches.packages import Manifest
 from runner.errors import Failed, one_line
+from runner.process import events
+from runner.serving import outputs, parity, weights
+from runner.serving.loading import Kernels
+from runner.serving.packages import Manifest
 from runner.stages.warm.context import Context
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.timing import timed

@@ -15,11 +15,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from runner import typed
+from runner.backends.merging import copy_consistently, merge_into
 from runner.backends.rocm.find_db import USER_DB_VARIABLE
-from runner.caches.merging import copy_consistently, merge_into
-from runner.files import replacing
-from runner.interpreter import python_command
+from runner.formats import typed
+from runner.formats.files import replacing
+from runner.process.interpreter import python_command
 from runner.stages.warm.building import network_for
 from runner.stages.warm.listing import Listing
 from runner.stages.warm.settings import WarmJob

@@ -7,9 +7,9 @@ import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from runner.display.units import count
 from runner.errors import Refused, suggest
 from runner.stages.warm.result import Buckets
-from runner.units import count
 from runner.workload.grid_settings import Axis, GridSettings, Span, bounds, sizes
 from runner.workload.model_settings import NetworkSettings
 

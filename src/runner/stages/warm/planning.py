@@ -10,16 +10,16 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from runner.display.units import count
 from runner.errors import Refused, suggest
-from runner.files import absolute
+from runner.formats.files import absolute
+from runner.formats.shape_files import Row, read_shape_file
 from runner.stages.warm.buckets import best_buckets
 from runner.stages.warm.plan import Plan, Shape, grid_axes, grid_plan, refuse_if_huge
 from runner.stages.warm.replay_plan import listed_problems, replay_plan
 from runner.stages.warm.result import Buckets
-from runner.units import count
 from runner.workload.grid_settings import GridSettings, sizes
 from runner.workload.model_settings import ModelSettings, NetworkSettings
-from runner.workload.shape_files import Row, read_shape_file
 
 
 def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, int]) -> list[Plan]:

@@ -1,6 +1,6 @@
 """Listing a run's convolution problems into conv_problems.txt."""
 
-from runner.files import write_text
+from runner.formats.files import write_text
 from runner.stages.warm.context import Context
 from runner.stages.warm.listing import Listing, list_problems
 from runner.stages.warm.result import PROBLEMS_FILE

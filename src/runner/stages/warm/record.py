@@ -11,14 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runner import events
+from runner.display.units import count
 from runner.errors import Failed, Refused
-from runner.files import csv_text, read_csv, write_text
+from runner.formats.files import csv_text, read_csv, write_text
 from runner.inject.environment import with_injection
 from runner.inject.variables import RECORD_VARIABLE
+from runner.process import events
 from runner.stages.warm.result import SHAPES_FILE, WarmResult
 from runner.stages.warm.settings import WarmJob
-from runner.units import count
 from runner.workload.model_settings import ModelSettings, NetworkSettings
 
 # A module's class, and its tensors: each one's keyword, if it had one, and its shape.

@@ -10,7 +10,7 @@ import torch
 from runner.backends.rocm.keys import DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
 from runner.backends.rocm.problems import memory_format_of
 from runner.backends.rocm.switches import NHWC_VARIABLE
-from runner.caches.inputs import Inputs
+from runner.serving.inputs import Inputs
 from runner.stages.warm.plan import PROBLEM_AXIS
 from runner.stages.warm.replay_plan import NETWORK
 from runner.workload.networks import Network

@@ -4,10 +4,10 @@ from collections import Counter
 
 from runner.backends.rocm.keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
 from runner.backends.rocm.logs import Problems, read_problems
+from runner.display.units import count
 from runner.errors import Refused
-from runner.files import absolute
+from runner.formats.files import absolute
 from runner.stages.warm.plan import PROBLEM_AXIS, Plan, Shape
-from runner.units import count
 from runner.workload.grid_settings import GridSettings
 
 NETWORK = "convolutions"

@@ -10,17 +10,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from runner.backends.cache_folder import default_cache_dir
 from runner.backends.rocm import folders as miopen
-from runner.caches.folders import default_cache_dir
+from runner.display.units import count, duration
 from runner.errors import Refused
-from runner.files import absolute, overlaps
+from runner.formats.files import absolute, overlaps
+from runner.formats.typed import require_at_least, require_splittable
 from runner.stages.job import Job
 from runner.stages.warm.plan import Plan
 from runner.stages.warm.planning import make_plans
 from runner.stages.warm.replay_plan import listed_problems
 from runner.stages.warm.result import WarmResult
-from runner.typed import require_at_least, require_splittable
-from runner.units import count, duration
 from runner.workload.device_settings import DeviceSettings
 from runner.workload.grid_settings import GridSettings
 from runner.workload.model_settings import ModelSettings

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from runner import events
+from runner.display.units import count, duration
 from runner.errors import one_line
+from runner.process import events
 from runner.stages.warm.context import Context
 from runner.stages.warm.ledger import Ledger
 from runner.stages.warm.pace import Pace
 from runner.stages.warm.plan import Plan, Shape
 from runner.stages.warm.timing import timed
-from runner.units import count, duration
 from runner.workload.hardware import Device
 from runner.workload.networks import Network
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.files import csv_text, write_text
-from runner.redaction import redact
+from runner.formats.files import csv_text, write_text
+from runner.formats.redaction import redact
 from runner.stages.warm.plan import Plan, Shape
 
 _MEASURES = ("first_call_s", "repeat_call_s", "eager_call_s", "difference")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
+from runner.backends.cache_folder import SWITCHES, VARIABLES, default_cache_dir
 from runner.backends.rocm import folders as miopen
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE
 from runner.backends.rocm.names import miopen_version_text
 from runner.backends.rocm.switches import defeating_flags, defeating_variables
-from runner.caches.folders import SWITCHES, VARIABLES, default_cache_dir
 from runner.errors import Refused
-from runner.files import absolute, ensure_writable
+from runner.formats.files import absolute, ensure_writable
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import sympy
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from runner.caches.domain import Domain
-from runner.caches.inputs import Inputs
+from runner.serving.domain import Domain
+from runner.serving.inputs import Inputs
 
 
 class Symbols:

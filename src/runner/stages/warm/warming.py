@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from runner import events
-from runner.caches.folders import write_stamp
+from runner.backends.cache_folder import write_stamp
 from runner.errors import Failed, Refused
+from runner.process import events
 from runner.stages.warm.alternatives import time_alternatives
 from runner.stages.warm.aot import build_packages
 from runner.stages.warm.budget import Budget

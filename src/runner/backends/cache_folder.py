@@ -1,0 +1,59 @@
+"""A warm cache as a whole: where it is by default, what machine filled it, and who may write to it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from runner.errors import Refused
+from runner.formats.files import absolute, read_versioned_json, write_json
+from runner.process import events
+
+FORMAT = 1
+STAMP = "accel-runner.json"
+LOCK = ".accel-runner.lock"
+PACKAGES = "packages"
+PACKAGE_MANIFEST = "manifest.json"
+# A cache's subfolders other than MIOpen's, and the variable that points a library at each.
+VARIABLES = {
+    "inductor": "TORCHINDUCTOR_CACHE_DIR",
+    "triton": "TRITON_CACHE_DIR",
+    "npu": "ACL_OP_COMPILER_CACHE_DIR",
+    "xpu": "NEO_CACHE_DIR",
+}
+# The subfolders that a device's driver fills, and the variables that turn its cache on.
+SWITCHES: dict[str, dict[str, str]] = {"npu": {"ACL_OP_COMPILER_CACHE_MODE": "enable"}, "xpu": {}}
+
+
+def default_cache_dir() -> Path:
+    return absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "accel-runner" / "warm"
+
+
+def write_stamp(folder: Path, fingerprint: Mapping[str, str]) -> None:
+    write_json(folder / STAMP, {"format": FORMAT, "fingerprint": dict(fingerprint)})
+
+
+def read_stamp(folder: Path) -> dict[str, str] | None:
+    if not (folder / STAMP).is_file():
+        return None
+    fingerprint = read_versioned_json(folder / STAMP, FORMAT).get("fingerprint")
+    if not isinstance(fingerprint, dict):
+        raise Refused(f"{folder / STAMP} holds no fingerprint")
+    return {name: str(value) for name, value in fingerprint.items()}
+
+
+@contextmanager
+def only_writer(lock_file: Path) -> Iterator[None]:
+    # Imported here, since the parent process and `runner.load` need the names above and never a lock.
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        events.say(f"another run is writing to {lock_file.parent}; waiting for it")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,1 +1,0 @@
-"""What is on disk: fingerprints, MIOpen's databases and built packages. Knows nothing of jobs or stages."""

@@ -1,0 +1,150 @@
+"""Reading and writing job and recipe files, as people save them and within stated limits."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.errors import Refused
+from runner.formats.redaction import redact
+from runner.formats.text_files import read_text
+from runner.formats.typed import Spelt, read_scalar
+
+MOST_BYTES = 1024 * 1024
+MOST_DEPTH = 32
+MOST_VALUES = 100_000
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_MERGE = "<<"
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    data = parse(read_text(path, MOST_BYTES), str(path))
+    if not isinstance(data, dict):
+        raise Refused(f"{path} is empty" if data is None else f"{path} must hold `key: value` lines")
+    return data
+
+
+def parse(text: str, source: str) -> Any:
+    """Lists, dictionaries, text, None, and `Spelt` for numbers and truth values."""
+    try:
+        return _Reader(source).read(text)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "'\\t'" in str(error.problem):
+            raise Refused(f"{source}, line {line}: a tab; YAML takes only spaces here") from error
+        begun = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise Refused(f"{source}, line {line}: broken YAML: {error.problem}{begun}") from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise Refused(f"{source}, line {line}: holds a control character, so it is not a YAML file") from error
+
+
+class _Reader:
+    """Builds values from the parser's events, so that the limits apply before any work is spent past them."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._anchors: dict[str, tuple[Any, int, int]] = {}
+        self._values = 0
+        self._deepest = 0
+
+    def read(self, text: str) -> Any:
+        self._events = yaml.parse(text, yaml.SafeLoader)
+        documents = []
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent) and (value := self._value(next(self._events), 1)) is not None:
+                documents.append(value)
+                if len(documents) > 1:
+                    raise self._refusal(event, "a second YAML document; a file holds one")
+        return documents[0] if documents else None
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._refusal(event, f"the alias *{event.anchor} has no finished anchor before it")
+            value, size, height = self._anchors[str(event.anchor)]
+            self._count(event, size, depth + height)
+            return value
+        if event.tag not in (None, "tag:yaml.org,2002:str"):
+            raise self._refusal(event, f"the tag {event.tag} is not supported")
+        values_before, deepest_before, self._deepest = self._values, self._deepest, depth
+        self._count(event, 1, depth)
+        if isinstance(event, yaml.ScalarEvent):
+            bare = event.style is None and event.tag is None
+            value = event.value if not bare else None if event.value in _NULLS else read_scalar(event.value)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._value(item, depth + 1) for item in self._until(yaml.SequenceEndEvent)]
+        else:
+            value = self._mapping(depth)
+        if event.anchor:
+            self._anchors[event.anchor] = (value, self._values - values_before, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest_before)
+        return value
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for key in self._until(yaml.MappingEndEvent):
+            if not isinstance(key, yaml.ScalarEvent):
+                raise self._refusal(key, "a key must be plain text")
+            if key.value in lines:
+                raise self._refusal(key, f"duplicate key '{key.value}' (first on line {lines[key.value]})")
+            lines[key.value] = _line(key)
+            value = self._value(next(self._events), depth + 1)
+            if key.value != _MERGE:
+                own[key.value] = value
+                continue
+            for part in reversed(value if isinstance(value, list) else [value]):
+                if not isinstance(part, dict):
+                    raise self._refusal(key, "<< takes a mapping or a list of them")
+                merged.update(part)
+        return {**merged, **own}
+
+    def _until(self, end: type) -> Any:
+        return iter(lambda: None if isinstance(event := next(self._events), end) else event, None)
+
+    def _count(self, event: Any, values: int, depth: int) -> None:
+        self._values += values
+        self._deepest = max(self._deepest, depth)
+        if self._values > MOST_VALUES:
+            raise self._refusal(
+                event, f"more than {MOST_VALUES:,} values once aliases are expanded, which is the limit"
+            )
+        if depth > MOST_DEPTH:
+            raise self._refusal(event, f"nested deeper than {MOST_DEPTH} levels, which is the limit")
+
+    def _refusal(self, event: Any, problem: str) -> Refused:
+        return Refused(redact(f"{self._source}, line {_line(event)}: {problem}"))
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "'" if read_scalar(data) != data else '"' if not data.isprintable() else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+    def represent_spelt(self, data: Spelt) -> yaml.ScalarNode:
+        # Under the tag that PyYAML would guess for it, the text is written bare.
+        tag = self.resolve(yaml.ScalarNode, data.text, (True, False))  # type: ignore[no-untyped-call]
+        return self.represent_scalar(tag, data.text)
+
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        flat = not any(isinstance(item, dict | list) for item in data)
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=flat)
+
+
+_Dumper.add_representer(Spelt, _Dumper.represent_spelt)
+_Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(list, _Dumper.represent_list)
+
+
+def dump(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)

@@ -1,0 +1,1 @@
+"""What every summary is drawn with: blocks, numbers, the terminal and plots."""

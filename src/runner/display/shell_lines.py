@@ -1,0 +1,34 @@
+"""Shell lines that a summary offers."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from runner.display.blocks import Code
+from runner.formats.run_record import CONFIG_FILE
+
+
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def replay_command(directory: Path, overrides: list[str]) -> str:
+    config = short_path(directory / CONFIG_FILE).replace(",", "\\,")
+    return shlex.join(["python", "-m", "runner", f"job={config}", *overrides])
+
+
+def exec_command(options: list[str]) -> Code:
+    return Code(shlex.join(["python", "-m", "runner", "exec", *options, "--", "YOUR_COMMAND"]))
+
+
+def override(key: str, text: str) -> str:
+    """`key=text`, in quotes if Hydra's grammar would read part of the text as its own syntax."""
+    if re.fullmatch(r"[\w./-]+", text):
+        return f"{key}={text}"
+    escaped = text.replace('"', '\\"').replace("${", "\\${")
+    return f'{key}="{escaped}"'
+
+
+def export_lines(variables: Mapping[str, str]) -> Code:
+    return Code("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))

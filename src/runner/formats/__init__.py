@@ -1,0 +1,1 @@
+"""Reading and writing files: text, tables, settings and run records. Knows nothing of stages."""

@@ -1,0 +1,121 @@
+"""Writing files so that a reader, or a crash, never meets half of one."""
+
+import csv
+import fnmatch
+import hashlib
+import io
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from runner.errors import Refused
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` if the block ends well."""
+    scratch = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        # A path on the command line need not be valid UTF-8.
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, data: Any) -> None:
+    write_text(path, json.dumps(data, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise Refused(f"cannot read {path}: {error}") from error
+    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
+        raise Refused(f"{path} has no format number, so accel-runner did not write it")
+    if data["format"] > newest_format:
+        raise Refused(f"{path} has format {data['format']}, which needs a newer accel-runner")
+    return data
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    """Rows as CSV, with an apostrophe before text that a spreadsheet would run as a formula."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([_cell(value) for value in row] for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return "'" + value
+    return value
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8", newline="") as table:
+        return list(csv.DictReader(table))
+
+
+def ensure_writable(folder: Path, purpose: str) -> None:
+    """Make the folder and prove it by writing there: permission bits say nothing of read-only mounts."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise Refused(f"cannot write to {folder} ({purpose}): {reason}") from error
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """A user's path with `~` expanded, relative to the working directory. Links stay as the user wrote them."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def overlaps(pattern: Path, path: Path) -> bool:
+    """Whether one lies inside the other, if the pattern's wildcards match."""
+    return all(
+        part == own or fnmatch.fnmatchcase(own, part) for part, own in zip(pattern.parts, path.parts, strict=False)
+    )
+
+
+def shipped(folder: str) -> Path:
+    """`conf` or `recipes`. An installed package holds these folders itself; a checkout has them at its top."""
+    package = Path(__file__).resolve().parents[1]
+    return package / folder if (package / folder).is_dir() else package.parents[1] / folder
+
+
+def hash_path(path: Path) -> str | None:
+    """SHA-256 of a file, or of a folder's names and contents. None for what is absent or is no plain file."""
+    if path.is_dir():
+        files = sorted(entry for entry in path.rglob("*") if entry.is_file())
+        return hash_blocks(os.fsencode(f"{file.relative_to(path)}\0{hash_path(file)}\n") for file in files)
+    if not path.is_file():
+        return None
+    try:
+        with path.open("rb") as content:
+            return hash_blocks(iter(lambda: content.read(2**20), b""))
+    except OSError as error:
+        raise Refused(f"cannot read {path}: {error.strerror}") from error
+
+
+def hash_blocks(blocks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return digest.hexdigest()

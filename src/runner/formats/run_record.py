@@ -1,0 +1,110 @@
+"""run.json: what is known about a run. The runner writes it; reports and the run commands read it."""
+
+import dataclasses
+import errno
+import fcntl
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner.errors import Refused
+from runner.formats.files import read_versioned_json, write_json
+from runner.formats.redaction import redact_data
+
+FORMAT = 1
+RESULT_FORMAT = 1
+RECORD_FILE = "run.json"
+CONFIG_FILE = "config.yaml"
+RESULT_FILE = "result.json"
+REPORT_FILE = "report.html"
+SUMMARY_FILE = "summary.csv"
+LOG_FILE = "run.log"
+# The runner holds a lock on this for as long as it lives, which no kill or reboot can leave behind.
+LOCK_FILE = ".lock"
+
+
+@dataclass
+class Record:
+    kind: str
+    name: str
+    status: str = "running"
+    exit_code: int | None = None
+    error: str | None = None
+    stage: str | None = None
+    started_at: str = ""
+    ended_at: str | None = None
+    duration_s: float | None = None
+    warnings: list[str] = field(default_factory=list)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    # What the run left: paths inside its directory are relative to it.
+    outputs: list[str] = field(default_factory=list)
+    # The runner's process, and the mark that its descendants carry.
+    process: dict[str, Any] = field(default_factory=dict)
+
+    def write(self, directory: Path) -> None:
+        write_json(directory / RECORD_FILE, redact_data({"format": FORMAT, **dataclasses.asdict(self)}))
+
+
+def read_record(directory: Path) -> Record:
+    """The record as it truly stands: a run whose runner is gone is not running, whatever the file says."""
+    record = _read(directory)
+    if record.status == "running" and not is_locked(directory):
+        # It may have ended well between the two looks.
+        record = _read(directory)
+        if record.status == "running":
+            record.status = "interrupted"
+            record.error = "the runner was killed, or its machine went down"
+    return record
+
+
+def settle(directory: Path) -> None:
+    """Write down that the runner died, for scripts that read run.json themselves."""
+    if _read(directory).status == "running" and (record := read_record(directory)).status == "interrupted":
+        # Under the lock, so that a `resume` that starts just now is not overwritten.
+        with take_lock(directory):
+            if _read(directory).started_at == record.started_at:
+                record.write(directory)
+
+
+def _read(directory: Path) -> Record:
+    data = read_versioned_json(directory / RECORD_FILE, FORMAT)
+    try:
+        return Record(**{one.name: data[one.name] for one in dataclasses.fields(Record) if one.name in data})
+    except TypeError as error:
+        raise Refused(f"{directory / RECORD_FILE} is damaged: {error}") from error
+
+
+def read_result(directory: Path) -> dict[str, Any] | None:
+    path = directory / RESULT_FILE
+    return read_versioned_json(path, RESULT_FORMAT) if path.exists() else None
+
+
+def is_locked(directory: Path) -> bool:
+    try:
+        with (directory / LOCK_FILE).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        # Held by the runner; or the file system has no locks, and then only the record can speak.
+        return True
+    return False
+
+
+def take_lock(directory: Path) -> Any:
+    """The open lock file, to be closed when the run has ended."""
+    lock = (directory / LOCK_FILE).open("ab")
+    # A reader holds the lock for an instant.
+    for _ in range(20):
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.02)
+            continue
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        return lock
+    lock.close()
+    raise Refused(f"{directory} is still running")

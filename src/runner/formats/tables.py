@@ -1,0 +1,126 @@
+"""Reading a table that a person typed or a spreadsheet saved."""
+
+import csv
+import functools
+import io
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from runner.errors import Refused
+from runner.formats.text_files import read_text
+
+MOST_BYTES = 256 * 2**20
+# How far down the header may stand, below titles and notes.
+_TITLE_LINES = 30
+_DELIMITERS = ",;\t| "
+_EMPTY = ("", "-", "na", "n/a", "#n/a", "nan", "null")
+_TRUTH = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
+_GROUPED = re.compile(r"[1-9]\d{0,2}(([., '\u00a0\u202f\u2019])\d{3})(\2\d{3})*")
+_NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+
+
+def column_name(title: str) -> str:
+    return re.sub(r"[\s-]+", "_", title.strip().lower())
+
+
+class Table:
+    def __init__(self, path: Path, is_header: Callable[[set[str]], bool], wanted: str) -> None:
+        """`wanted` says what `is_header` looks for among the names of a line's cells."""
+        self.path = path
+        self._text = read_text(path, MOST_BYTES)
+        lines = itertools.islice(io.StringIO(self._text), _TITLE_LINES)
+        for (self._header_line, line), self._delimiter in itertools.product(enumerate(lines), _DELIMITERS):
+            self.titles = [cell.strip() for cell in next(self._cells(io.StringIO(line[:100_000])), [])]
+            self.columns = [column_name(title) for title in self.titles]
+            if is_header(set(self.columns)):
+                break
+        else:
+            raise Refused(f"{path} has no header line with {wanted}")
+        if repeated := [name for name in self.columns if name and self.columns.count(name) > 1]:
+            raise Refused(f"{path}, line {self._header_line + 1}: the column '{repeated[0]}' stands twice")
+
+    @functools.cached_property
+    def _decimal_mark(self) -> str:
+        """As the table's unambiguous numbers show it, if they do."""
+        if self._delimiter == ",":
+            return "."
+        cells = (cell.strip() for _, row in itertools.islice(self, 10_000) for cell in row)
+        marks = {
+            found[1]
+            for cell in cells
+            if not _GROUPED.fullmatch(cell) and (found := re.fullmatch(r"\d+([.,])\d+", cell))
+        }
+        return marks.pop() if len(marks) == 1 else ""
+
+    def _cells(self, source: io.StringIO) -> Iterator[list[str]]:
+        return csv.reader(source, delimiter=self._delimiter, skipinitialspace=True)
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row's line number and its cells, one for each column. Empty rows and comments are left out."""
+        source = io.StringIO(self._text)
+        for _ in range(self._header_line + 1):
+            source.readline()
+        reader = csv.reader(source, delimiter=self._delimiter, skipinitialspace=True, strict=False)
+        width = len(self.columns)
+        try:
+            for cells in reader:
+                line = self._header_line + 1 + reader.line_num
+                if (
+                    not "".join(cells).strip()
+                    or (cells[0].startswith("#") and len(cells) < width)
+                    or cells == self.titles
+                ):
+                    continue
+                if len(cells) != width:
+                    if "".join(cells[width:]).strip():
+                        raise Refused(f"{self.path}, line {line}: {len(cells)} cells under {width} columns")
+                    cells = (cells + [""] * width)[:width]
+                yield line, cells
+        except csv.Error as error:
+            raise Refused(f"{self.path}, line {self._header_line + 1 + reader.line_num}: {error}") from error
+
+    def refusal(self, line: int, column: str, cell: str, problem: str) -> Refused:
+        return Refused(f"{self.path}, line {line}: {column} is {cell.strip()[:40]!r}, {problem}")
+
+    def whole(self, line: int, column: str, cell: str, lowest: int) -> int | None:
+        text = cell.strip()
+        if text.lower() in _EMPTY:
+            return None
+        if _GROUPED.fullmatch(text) and text[-4] != self._decimal_mark:
+            if re.fullmatch(r"\d+[.,]000", text) and not self._decimal_mark:
+                raise self.refusal(line, column, cell, "which may mean ones or thousands; write it with no separator")
+            text = re.sub(r"\D", "", text)
+        number = self.number(line, column, text)
+        if number is None or not number.is_integer() or not lowest <= number < 2**31:
+            raise self.refusal(line, column, cell, f"not a whole number from {lowest} to {2**31 - 1}")
+        return int(number)
+
+    def number(self, line: int, column: str, cell: str) -> float | None:
+        text = cell.strip()
+        if text.lower() in _EMPTY:
+            return None
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text) and text[-4] != (self._decimal_mark or "."):
+            raise self.refusal(
+                line, column, cell, "which may have decimals or thousands; write it as the other numbers"
+            )
+        # Where both marks stand, the last one is the decimal one.
+        whole, mark, decimals = re.sub(r"[ \u00a0\u202f]", "", text).replace(",", ".").rpartition(".")
+        text = (whole.replace(".", "") if _GROUPED.fullmatch(whole) else whole) + mark + decimals
+        if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
+            raise self.refusal(line, column, cell, "not a number")
+        return float(text)
+
+    def truth(self, line: int, column: str, cell: str) -> bool | None:
+        word = cell.strip().lower()
+        if word not in (*_EMPTY, *_TRUTH):
+            raise self.refusal(line, column, cell, "not true or false")
+        return _TRUTH.get(word)
+
+    def word(self, line: int, column: str, cell: str, choices: tuple[str, ...]) -> str | None:
+        word = cell.strip().lower()
+        if word not in (*_EMPTY, *choices):
+            raise self.refusal(line, column, cell, f"not one of {', '.join(choices)}")
+        return word if word in choices else None

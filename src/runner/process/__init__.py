@@ -1,0 +1,1 @@
+"""Starting child processes, hearing from them, and ending them."""

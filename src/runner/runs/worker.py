@@ -1,0 +1,83 @@
+"""The child process: a job in, one stage, its result out."""
+
+import atexit
+import dataclasses
+import faulthandler
+import importlib
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from runner.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, Failed, Refused, one_line
+from runner.formats import typed
+from runner.formats.files import hash_path, write_json
+from runner.formats.redaction import redact_data
+from runner.formats.run_record import RESULT_FILE, RESULT_FORMAT
+from runner.process import events
+from runner.process.descendants import end_processes
+from runner.stages import JOB_TYPES
+
+
+def main() -> int:
+    directory, mark = Path(sys.argv[1]), sys.argv[3]
+    faulthandler.enable()
+    events.connect(int(sys.argv[2]))
+    with os.fdopen(os.dup(0), "rb") as job_pipe:
+        settings = job_pipe.readline()
+    _end_with_parent(mark)
+    if not settings.endswith(b"\n"):
+        return EXIT_FAILED
+    exit_code, error, result = _run_stage(json.loads(settings), directory)
+    if dataclasses.is_dataclass(result) and not isinstance(result, type):
+        write_json(directory / RESULT_FILE, redact_data({"format": RESULT_FORMAT, **dataclasses.asdict(result)}))
+    events.record(inputs=_users_modules())
+    events.send("outcome", exit_code=exit_code, error=error)
+    return exit_code
+
+
+def _run_stage(settings: dict[str, object], directory: Path) -> tuple[int, str | None, object]:
+    stage = str(settings["stage"])
+    try:
+        job = typed.build(JOB_TYPES[stage], settings)
+        return EXIT_OK, None, importlib.import_module(f"runner.stages.{stage}.run").run(job, directory)
+    except Refused as refusal:
+        return EXIT_REFUSED, str(refusal), None
+    except Failed as failure:
+        return EXIT_FAILED, str(failure), failure.result
+    except Exception as error:  # noqa: BLE001 - the traceback goes to the log, and the cause to the user
+        traceback.print_exc()
+        return EXIT_FAILED, one_line(error), None
+
+
+def _end_with_parent(mark: str) -> None:
+    """The parent keeps our input open, so its end means that the parent died, even by SIGKILL."""
+    lifeline = os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        end_processes(mark, os.getsid(0), grace_s=0)
+        os.killpg(0, signal.SIGKILL)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    # A write to the dead parent raises, which must not end us before the watcher has ended our descendants.
+    atexit.register(lambda: watcher.join() if select.select([lifeline], [], [], 0)[0] else None)
+
+
+def _users_modules() -> dict[str, str | None]:
+    """The hashes of the Python files that were imported from the working directory: they are inputs too."""
+    here, ours = Path.cwd(), (Path(__file__).parents[1], Path(sys.prefix), Path(sys.base_prefix))
+    names = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    files = [Path(name) for name in names if isinstance(name, str) and name.startswith(f"{here}{os.sep}")]
+    return {
+        str(file): hash_path(file)
+        for file in files
+        if "site-packages" not in file.parts and not any(file.is_relative_to(folder) for folder in ours)
+    }

@@ -1,0 +1,87 @@
+"""A module's tensors: naming them, describing them without their values, and giving them other values."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.serving.inputs import type_name
+
+
+def tensor_slots(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """For each parameter, buffer and plain tensor attribute: the dictionary that holds it, and its key there."""
+    return {
+        f"{prefix}.{key}".lstrip("."): (holder, key)
+        for prefix, part in module.named_modules(remove_duplicate=False)
+        for holder in (part._parameters, part._buffers, vars(part))
+        for key, value in holder.items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def signature(module: nn.Module) -> dict[str, str]:
+    """The type, shape and memory order of each parameter and buffer."""
+    tensors = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    return {name: describe(tensor) for name, tensor in tensors}
+
+
+def describe(tensor: torch.Tensor) -> str:
+    strides = "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
+    return f"{type_name(tensor.dtype)} {list(tensor.shape)}{strides}"
+
+
+def tied_names(module: nn.Module) -> list[list[str]]:
+    """Groups of names for one tensor. A package reads such a tensor under one of them only."""
+    names: dict[int, list[str]] = {}
+    for name, (holder, key) in tensor_slots(module).items():
+        names.setdefault(id(holder[key]), []).append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+def float_types(module: nn.Module) -> set[torch.dtype]:
+    return {tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()}
+
+
+@torch.no_grad()
+def scramble(module: nn.Module, seed: int) -> None:
+    """Change every weight in place. Signs are kept, since a module may take the root or the logarithm of one."""
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in module.state_dict(keep_vars=True).values():
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+            noise = torch.rand(tensor.shape, generator=generator).to(tensor)
+            tensor.copy_(tensor * (0.75 + noise / 2) if tensor.any() else noise / 10)
+
+
+@contextmanager
+def calibrating_norms(module: nn.Module) -> Iterator[None]:
+    """Calls in this block set each batch norm's statistics from its input, so that signals neither fade nor blow up."""
+
+    def calibrate(norm: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        if norm.running_mean is not None and inputs:
+            channels = inputs[0].float().transpose(0, 1).flatten(1)
+            norm.running_mean.copy_(channels.mean(1))
+            # The floor keeps a channel that happens to be flat from amplifying rounding errors.
+            norm.running_var.copy_(channels.var(1, correction=0) + channels.square().mean() / 10)
+
+    norms = [part for part in module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
+    hooks = [norm.register_forward_pre_hook(calibrate) for norm in norms]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Each part gets its own mode back, which `train()` would not do."""
+    before = {part: part.training for part in module.modules()}
+    for part in before:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part, training in before.items():
+            part.training = training

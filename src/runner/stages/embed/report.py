@@ -1,0 +1,60 @@
+"""The summary of an embed run."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.display.blocks import Block, Code, Paragraph, Plot, Table
+from runner.display.numbers import size
+from runner.display.run_files import RunFiles
+from runner.display.shell_lines import exec_command, short_path
+
+_ITEMS_SHOWN = 40
+_USE = {
+    "string": "Each array is a std::vector<uint8_t>.",
+    "vector": "Each array is a std::vector<uint8_t>.",
+    "array": "Each array NAME has NAME_size bytes.",
+    "incbin": "Each array NAME has NAME_size bytes. Keep the .bin files beside the header.",
+}
+
+
+def summarise(run: RunFiles) -> Iterator[Block]:
+    result, settings = run.result, run.config["embed"]
+    items = result["items"]
+    rows = [[item["name"], size(item["size_bytes"]), item["detail"]] for item in items[:_ITEMS_SHOWN]]
+    yield Table(
+        ["name", "size", "holds"], rows, f"The first {len(rows)} of {len(items):,}" if len(rows) < len(items) else ""
+    )
+    if facts := {name: value for name, value in result["fingerprint"].items() if name != "processor_features"}:
+        yield Paragraph(f"Built on: {', '.join(f'{name} {value}' for name, value in facts.items())}.")
+    yield from map(Paragraph, result["notes"])
+    if not result["output"] or run.record.status != "ok":
+        return
+    output = short_path(Path(result["output"]))
+    done = f"{'Wrote' if result['changed'] else 'Already up to date:'} {output}"
+    if settings["task"] == "header":
+        yield Paragraph(f"{done}. {_USE[settings['format']]}")
+    elif settings["task"] == "bundle":
+        yield Paragraph(f"{done}. On the other machine:")
+        yield Code(shlex.join(["python", "-m", "runner", "job=restore_cache", f"embed.inputs={Path(output).name}"]))
+    elif result["cache_variables"] or any(item["name"].startswith("miopen") for item in items):
+        yield Paragraph(f"{done}. Start your program with:")
+        yield exec_command(["--cache-dir", output] if settings["output"] else [])
+    else:
+        yield Paragraph(done)
+
+
+def plots(run: RunFiles) -> list[Plot]:
+    """A list of sizes needs none, and matplotlib would double the time of a build step."""
+    return []
+
+
+def headline(result: dict[str, Any]) -> dict[str, Any]:
+    return {"size_bytes": sum(item["size_bytes"] for item in result["items"]), "changed": result["changed"]}
+
+
+def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
+    outputs = [point.result["output"] for point in points if point.result["output"]]
+    if len(set(outputs)) < len(outputs):
+        yield "Several points wrote to one output, so it holds what the last of them left."

@@ -1,0 +1,138 @@
+"""The summary of a profile run: what limits the step, then the figures behind that."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.display.blocks import Block, Paragraph, Table
+from runner.display.numbers import figure
+from runner.display.run_files import RunFiles
+from runner.display.shell_lines import short_path
+from runner.stages.profile.plots import CATEGORIES, plots
+from runner.stages.profile.result import KERNELS_FILE
+
+__all__ = ["headline", "plots", "summarise", "sweep_notes"]
+
+_RANKS_SHOWN = 16
+_NAMES_SHOWN = 5
+_NAME_WIDTH = 48
+
+
+def summarise(run: RunFiles) -> Iterator[Block]:
+    result = run.result
+    for finding in result["findings"]:
+        yield Paragraph(f"{finding['evidence']}: {finding['advice']}.")
+    if result["cut_off"]:
+        yield Paragraph("A trace is cut off, so the figures are of what survives, and nothing is concluded from them.")
+    elif not result["findings"]:
+        yield Paragraph("No finding: nothing but computing takes a large share of the time.")
+    yield _ranks(result)
+    whole = result["mean_step"]["step_us"]
+    rows = [
+        [title, _us(time), _share(time, whole)]
+        for name, title in CATEGORIES.items()
+        if (time := result["mean_step"][name])
+    ]
+    if optimizer := result["mean_step"]["optimizer_us"]:
+        rows.append(["(of all this, the optimizer)", _us(optimizer), _share(optimizer, whole)])
+    what = "The mean step" if result["ranks"][0]["steps"] else "The trace, which marks no steps"
+    yield Table(["", "time", "share"], rows, what + ("" if result["on_device"] else ", from host events"))
+    yield from _changes(result) if result["changes"] else _largest(run)
+    if result["peak_memory_gib"]:
+        text = f"Peak tensor memory: {figure('peak_memory_gib', result['peak_memory_gib'])}"
+        if predicted := run.config["profile"]["predicted_memory_gib"]:
+            off = 100 * (predicted / result["peak_memory_gib"] - 1)
+            text += f" measured, {figure('predicted_gib', predicted)} predicted ({off:+.1f}%)"
+        yield Paragraph(f"{text}.")
+    yield from map(Paragraph, result["notes"])
+    if not run.config["profile"]["traces"]:
+        yield Paragraph(f"Perfetto opens the traces in {short_path(Path(result['traces']))}")
+
+
+def headline(result: dict[str, Any]) -> dict[str, Any]:
+    first = result["findings"][0]["kind"] if result["findings"] else None
+    return {
+        "mean_step.step_us": result["mean_step"]["step_us"],
+        "peak_memory_gib": result["peak_memory_gib"],
+        "limit": first,
+    }
+
+
+def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
+    sizes = {
+        tuple(point.config["profile"][name] for name in ("mbs", "microbatches", "seq_len", "nproc")) for point in points
+    }
+    if len(sizes) > 1:
+        yield "The points do different amounts of work in a step, so the shortest step need not train fastest."
+
+
+def _ranks(result: dict[str, Any]) -> Table:
+    shown = [
+        rank
+        for index, rank in enumerate(result["ranks"])
+        if index < _RANKS_SHOWN or rank["rank"] == result["straggler"]
+    ]
+    rows = [
+        [
+            str(rank["rank"]),
+            str(rank["steps"]),
+            _us(rank["step_us"]),
+            _us(rank["span_us"]),
+            *(
+                _share(rank[name], rank["span_us"])
+                for name in ("compute_us", "exposed_comm_us", "exposed_copy_us", "idle_us")
+            ),
+            figure("overlap_pct", rank["overlap_pct"]),
+        ]
+        for rank in shown
+    ]
+    some = f" ({len(shown)} of {result['world_size']})" if len(shown) < result["world_size"] else ""
+    title = f"Ranks{some}: comm and copy are what compute does not hide"
+    return Table(["rank", "steps", "step", "span", "compute", "comm", "copy", "idle", "overlap"], rows, title)
+
+
+def _largest(run: RunFiles) -> Iterator[Table]:
+    overall = [row for row in run.table(KERNELS_FILE) if row["rank"] == "all"]
+    for kind, time in (("kernel", "time"), ("operator", "self time")):
+        rows = [
+            [_short(row["name"]), _us(float(row["step_us"])), _calls(float(row["step_calls"]))]
+            for row in overall
+            if row["kind"] == kind
+        ]
+        if rows:
+            yield Table([kind, time, "calls"], rows[:_NAMES_SHOWN])
+
+
+def _changes(result: dict[str, Any]) -> Iterator[Block]:
+    titles = {"step_us": "step", **CATEGORIES, "optimizer_us": "optimizer"}
+    rows = [
+        [
+            titles[change["name"]] if change["kind"] == "category" else _short(change["name"])[:40],
+            _us(change["baseline_us"]),
+            _us(change["now_us"]),
+            ("+" if (difference := change["now_us"] - change["baseline_us"]) >= 0 else "-") + _us(abs(difference)),
+        ]
+        for change in result["changes"]
+        if (change["baseline_us"] or change["now_us"]) and (change["kind"] != "category" or change["name"] in titles)
+    ]
+    yield Table(
+        ["", "baseline", "now", "change"], rows, f"Against the baseline: {result['regression_pct']:+.1f}% a step"
+    )
+
+
+def _short(name: str) -> str:
+    name = name.removeprefix("void ").replace("at::native::", "").replace("(anonymous namespace)::", "")
+    return name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 1] + "…"
+
+
+def _us(microseconds: float | None) -> str:
+    return figure("time_us", microseconds)
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{100 * part / whole:.1f}%" if whole else "-"
+
+
+def _calls(mean: float) -> str:
+    """Something that only some steps call must not read as never called."""
+    return f"{mean:,.0f}" if mean >= 10 else f"{mean:.2g}"

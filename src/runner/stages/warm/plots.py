@@ -1,0 +1,114 @@
+"""The plots of a warm run."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from runner.display.blocks import Plot
+from runner.display.run_files import RunFiles
+from runner.display.units import duration
+from runner.stages.warm.result import SHAPES_FILE
+
+_FAILURES = ("failed", "out_of_memory")
+_MOST_TICKS = 10
+
+
+def plots(run: RunFiles) -> Iterator[Plot]:
+    rows = run.table(SHAPES_FILE)
+    for name in run.result["networks"]:
+        own = [row for row in rows if row["network"] == name]
+        columns = list(own[0])[1 : list(own[0]).index("outcome")] if own else []
+        # The last two axes that vary, which for an image are its height and width.
+        axes = sorted((axis for axis in columns if own[0][axis]), key=lambda axis: len({row[axis] for row in own}) > 1)
+        axes = ["height", "width"] if {"height", "width"} <= set(axes) else axes[-2:]
+        if axes:
+            title = f"{name}: " + (
+                "shapes in the find-db" if run.result["mode"] == "coverage" else "first call by shape"
+            )
+            yield Plot(title, functools.partial(_draw_map, own, axes), 4.4 if axes[0] == "height" else 2.8)
+    for name, network in run.result["networks"].items():
+        for axis, buckets in network["buckets"].items():
+            yield Plot(
+                f"{name}: padding along {axis} against the number of buckets",
+                functools.partial(_draw_waste, buckets),
+                2.6,
+            )
+    timed = {name: one for name, one in run.result["networks"].items() if one["first_call_s"] and one["cold_call_s"]}
+    if timed and run.result["cache_folders"]:
+        draw = functools.partial(_draw_cold_and_warm, timed, run.result["mode"])
+        yield Plot("A first call, cold against warm", draw, 1.1 + 0.7 * len(timed))
+    elif ran := [row for row in rows if row.get("repeat_call_s")]:
+        yield Plot(
+            "Each shape's first call against its second, in the same process", functools.partial(_draw_repeats, ran)
+        )
+
+
+def _draw_map(rows: list[dict[str, str]], names: list[str], canvas: Any) -> None:
+    import numpy as np
+    from matplotlib.colors import ListedColormap
+    from matplotlib.patches import Patch
+
+    down, across = names if len(names) == 2 else ("", names[0])
+    ys, xs = (
+        {size: at for at, size in enumerate(sorted({int(row.get(axis, 0)) for row in rows}))} for axis in (down, across)
+    )
+    times, served = np.full((2, len(ys), len(xs)), np.nan)
+    failed = set()
+    for row in rows:
+        cell = ys[int(row.get(down, 0))], xs[int(row[across])]
+        if row["outcome"] in _FAILURES:
+            failed.add(cell)
+        elif row["first_call_s"]:
+            # Of the shapes that share a cell, the slowest is shown.
+            times[cell] = np.fmax(times[cell], 1000 * float(row["first_call_s"]))
+        elif row["outcome"] != "missing":
+            served[cell] = 1
+    axes = canvas.add_subplot()
+    style = {"origin": "lower", "aspect": "auto", "interpolation": "nearest"}
+    axes.imshow(served, cmap=ListedColormap(["#cfe3d4"]), **style)
+    keys = [Patch(color="#cfe3d4", label="served, not timed")] if np.isfinite(served).any() else []
+    if any(row["outcome"] == "missing" for row in rows):
+        keys.append(Patch(facecolor="white", edgecolor="grey", label="missing"))
+    if np.isfinite(times).any():
+        canvas.colorbar(axes.imshow(times, cmap="viridis", **style), label="ms")
+    if failed:
+        y, x = zip(*failed, strict=True)
+        keys.append(axes.scatter(x, y, marker="x", color="crimson", label="failed", rasterized=len(failed) > 500))
+    for sizes, set_ticks in ((xs, axes.set_xticks), (ys if down else {}, axes.set_yticks)):
+        shown = list(sizes)[:: len(sizes) // _MOST_TICKS + 1]
+        set_ticks([sizes[size] for size in shown], shown)
+    axes.set(xlabel=across, ylabel=down)
+    if keys:
+        axes.legend(handles=keys, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+
+
+def _draw_cold_and_warm(networks: dict[str, dict[str, Any]], mode: str, canvas: Any) -> None:
+    axes = canvas.add_subplot()
+    labels = ("build and call", "load and call") if mode == "aot" else ("empty cache", "warm cache")
+    for offset, field, label in zip((-0.2, 0.2), ("cold_call_s", "first_call_s"), labels, strict=True):
+        seconds = [network[field] for network in networks.values()]
+        bars = axes.barh([index + offset for index in range(len(seconds))], seconds, 0.4, label=label)
+        axes.bar_label(bars, [duration(value) for value in seconds], padding=3)
+    axes.set_yticks(range(len(networks)), list(networks))
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel("seconds")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+
+
+def _draw_repeats(rows: list[dict[str, str]], canvas: Any) -> None:
+    axes = canvas.add_subplot()
+    repeat, first = ([1000 * float(row[field]) for row in rows] for field in ("repeat_call_s", "first_call_s"))
+    axes.scatter(repeat, first, s=12, rasterized=len(rows) > 500, label="a shape")
+    axes.axline((0, 0), slope=1, color="grey", linewidth=1, label="equal")
+    axes.set(xlabel="second call (ms)", ylabel="first call (ms)")
+    axes.legend(frameon=False)
+
+
+def _draw_waste(buckets: dict[str, Any], canvas: Any) -> None:
+    axes, waste = canvas.add_subplot(), buckets["waste_pct_by_count"]
+    axes.plot(range(1, len(waste) + 1), waste, ".-")
+    axes.plot(len(buckets["sizes"]), buckets["waste_pct"], "o", color="crimson", label="chosen")
+    axes.locator_params(axis="x", integer=True)
+    axes.set(xlabel="buckets", ylabel="padding (%)", ylim=(0, None))
+    axes.legend(frameon=False)

@@ -1,0 +1,190 @@
+"""The summary of a warm run: what was gained, how to use it, and what is still not covered."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.display.blocks import Block, Code, Paragraph, Table
+from runner.display.run_files import RunFiles
+from runner.display.shell_lines import export_lines, replay_command
+from runner.display.units import count, duration, percent
+from runner.stages.warm.plots import plots
+from runner.stages.warm.report_exec import exec_forecast, exec_line, misses, route
+from runner.stages.warm.report_usage import recorded, usage
+from runner.stages.warm.settings import CompileSettings
+
+__all__ = ["headline", "plots", "summarise", "sweep_notes"]
+
+# Below this, the difference between two timings of a few calls is noise.
+_CLEARLY_FASTER = 1.1
+
+
+def summarise(run: RunFiles) -> Iterator[Block]:
+    result = run.result
+    if result["mode"] == "record":
+        yield from recorded(run)
+        return
+    yield from exec_forecast(run)
+    if result["networks"]:
+        yield _networks_table(result)
+    if result["conv_problems"]:
+        cached = result["conv_problems_cached"]
+        held = "" if cached is None else f", and MIOpen's find-db holds {cached:,} of them"
+        yield Paragraph(f"The plan has {count(result['conv_problems'], 'convolution problem')}{held}.")
+    yield from map(Paragraph, result["notes"])
+    if result["first_call_s"] is not None:
+        yield from {"aot": _package_gain, "compile": _compile_gain, "eager": _eager_gain}[result["mode"]](run)
+    yield from usage(run)
+    yield from route(run)
+    yield from _coverage(run)
+    yield from misses(run)
+
+
+def headline(result: dict[str, Any]) -> dict[str, Any]:
+    """The main results by their path in result.json."""
+    if result["mode"] == "record":
+        return {"calls_recorded": result["calls_recorded"]}
+    figures = {name: result[name] for name in ("shapes_warmed", "shapes_cached", "calls_covered_pct")}
+    if result.get("exec_covered_pct") is not None:
+        figures.update({name: result[name] for name in ("exec_covered_pct", "exec_padding_pct")})
+    figures.update({f"coverage_pct.{name}": share for name, share in result["coverage_pct"].items()})
+    return {**figures, "first_call_s": result["first_call_s"]}
+
+
+def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
+    results = [point.result for point in points]
+    steps = {point.config["shape_grid"]["step"] for point in points if point.result["mode"] == "aot"}
+    if len(steps) > 1:
+        yield "In aot mode one package serves every step, so the step changes neither the build nor the coverage."
+    if any(result["shapes_cached"] for result in results):
+        yield "Cached shapes were there before the point ran, and cost less. warm.fresh=true starts each point empty."
+    if not all(network["receives"] for point in points for network in point.config["model"]["networks"].values()):
+        yield "Where a network does not say what it `receives`, coverage is of the point's own plan: compare shapes."
+    if not any(result["persistent"] or result["mode"] in ("coverage", "record") for result in results):
+        yield "No point left anything that a fresh process was seen to gain from."
+
+
+def _networks_table(result: dict[str, Any]) -> Table:
+    listed_only = result["mode"] == "coverage"
+    columns = ["network", "cached" if listed_only else "warmed", "coverage"]
+    optional = {
+        "shapes_failed": "failed",
+        "cold_call_s": "cold call",
+        "first_call_s": "warm call",
+        "speedup": "vs eager",
+    }
+    if not listed_only:
+        optional = {"shapes_cached": "cached", **optional}
+    shown = {
+        field: title for field, title in optional.items() if any(one[field] for one in result["networks"].values())
+    }
+    rows = [
+        [
+            name,
+            f"{network['shapes_cached' if listed_only else 'shapes_warmed']:,} of {network['shapes_planned']:,}",
+            percent(result["coverage_pct"][name]),
+            *(_figure(field, network[field]) for field in shown),
+        ]
+        for name, network in result["networks"].items()
+    ]
+    return Table([*columns, *shown.values()], rows)
+
+
+def _figure(field: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return duration(value) if field.endswith("_s") else f"{value:.1f}×" if field == "speedup" else f"{value:,}"
+
+
+def _package_gain(run: RunFiles) -> Iterator[Block]:
+    result = run.result
+    first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
+    if not result["persistent"]:
+        yield Paragraph(f"Nothing was gained: a fresh process took {first} to load and call, and building took {cold}.")
+        return
+    text = f"Gained: a fresh process loads and calls the compiled code in {first}, where building it took {cold}."
+    built = {name: network for name, network in result["networks"].items() if network["speedup"]}
+    if slow := [name for name, network in built.items() if network["speedup"] < _CLEARLY_FASTER]:
+        text += f" On the shapes checked, {' and '.join(slow)} ran no faster than eager."
+    yield Paragraph(f"{text} To use it, in eval mode and under torch.inference_mode():")
+    calls = [f"{name.replace('-', '_')} = runner.load({result['cache_dir']!r}, module, {name!r})" for name in built]
+    yield Code("\n".join(["import runner", *calls]))
+    classes = ", ".join(dict.fromkeys(network["class_name"].rpartition(".")[2] for network in built.values()))
+    text = f"A package serves only code that builds the same module ({classes}) and calls runner.load."
+    if application := run.config["model"]["application"]:
+        text += f" Unchanged {application} gains nothing from it: it gains from MIOpen's caches, with device=rocm."
+    yield Paragraph(text)
+
+
+def _eager_gain(run: RunFiles) -> Iterator[Block]:
+    result = run.result
+    first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
+    if not result["cache_folders"]:
+        yield Paragraph(
+            f"Nothing was gained: on {result['backend']} nothing from an eager pass outlives the process, and a fresh "
+            f"one took {first} for its first call. warm.mode=aot builds what lasts."
+        )
+    elif not result["persistent"]:
+        yield Paragraph(
+            f"No gain was seen: a first call in a fresh process took {first} with the cache and {cold} without it."
+        )
+    else:
+        gained = f"Gained: a first call in a fresh process takes {first} with the cache, and {cold} without it."
+        if result.get("exec_covered_pct"):
+            # The summary began with the line to copy.
+            yield Paragraph(f"{gained} In a container, mount:")
+        else:
+            yield Paragraph(f"{gained} Start your program with:")
+            yield exec_line(run)
+            yield Paragraph("In a container, mount:")
+        yield Code(" ".join(f"-v {shlex.quote(_mount(folder, result))}" for folder in result["cache_folders"]))
+
+
+def _compile_gain(run: RunFiles) -> Iterator[Block]:
+    result, settings = run.result, CompileSettings(**run.config["warm"]["compile"])
+    first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
+    graphs = ", ".join(f"{name} {one['graphs']}" for name, one in result["networks"].items() if one["graphs"])
+    yield Paragraph(f"Graphs in one process, against Dynamo's limit of {settings.recompile_limit}: {graphs}.")
+    if not result["persistent"]:
+        yield Paragraph(f"No gain was seen: a first result took {first} in a fresh process, and {cold} before.")
+        return
+    yield Paragraph(f"Gained: a fresh process has its first result in {first}, where it took {cold}. Start it with:")
+    yield exec_line(run)
+    yield Paragraph("That sets:")
+    yield export_lines(result["cache_variables"])
+    yield Paragraph(f"It must use as many threads, and call this in eval mode under torch.{settings.grad_mode}():")
+    lines = [f"torch._dynamo.config.{name} = {value!r}" for name, value in settings.dynamo_config().items()]
+    arguments = [f"{name}={value!r}" for name, value in settings.arguments().items()]
+    yield Code("\n".join([*lines, f"torch.compile({', '.join(['module', *arguments])})"]))
+
+
+def _mount(folder: str, result: dict[str, Any]) -> str:
+    """MIOpen's own folders are under the home folder, which in a container is root's."""
+    if folder in result["cache_variables"].values():
+        return f"{folder}:{folder}"
+    return f"{folder}:{Path('/root', *Path(folder).parts[-2:])}"
+
+
+def _coverage(run: RunFiles) -> Iterator[Block]:
+    result, model = run.result, run.config["model"]
+    described = {
+        name: one for name, one in result["networks"].items() if model["networks"].get(name, {}).get("receives")
+    }
+    if not described:
+        return
+    shares = (f"{name} {one['shapes_covered']:,} of {one['shapes_possible']:,}" for name, one in described.items())
+    application = model["application"] or "the application"
+    if result.get("exec_covered_pct") is not None:
+        # More shapes would close the gap too, but a large find-db makes MIOpen slow.
+        yield Paragraph(f"Warm without exec, of the shapes that {application} can send: {', '.join(shares)}.")
+        return
+    text = f"Coverage of the shapes that {application} can send: {', '.join(shares)}."
+    whole_grid = not run.config["shape_grid"]["file"] and run.config["warm"]["shards"] == 1
+    has_gap = any(network["shapes_covered"] < network["shapes_possible"] for network in described.values())
+    if not (has_gap and whole_grid and model["full_grid"] and result["persistent"]):
+        yield Paragraph(text)
+        return
+    yield Paragraph(f"{text} To close the gap:")
+    changes = [f"warm.{switch}=false" for switch in ("fresh", "check") if run.config["warm"][switch]]
+    yield Code(replay_command(run.directory, [f"shape_grid={model['full_grid']}", *changes]))

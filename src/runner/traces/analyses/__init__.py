@@ -1,0 +1,1 @@
+"""Measurements on a trace that has been read."""

@@ -1,0 +1,1 @@
+"""Finding trace files and reading them into arrays."""

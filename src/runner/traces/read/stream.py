@@ -1,0 +1,202 @@
+"""A Chrome trace's events, a piece at a time. What is damaged is mended or counted, and never stops the reading."""
+
+import codecs
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from runner.errors import Refused
+from runner.formats.files import replacing
+
+_PIECE_BYTES = 2**20
+# No header and no single event comes near this.
+_MOST_PENDING_BYTES = 32 * 2**20
+# An event that does not decode is taken for damaged, not unfinished, once this much follows its start.
+_LONG_EVENT = 2**17
+_ARRAY_START = re.compile(rb'\A\s*\[(?=\s*\{)|"traceEvents"\s*:\s*\[')
+_BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")
+_EVENT_START = re.compile(
+    r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|args|id|dur)"\s*:)|\}\s*(?=\]\s*(?:,\s*"|\}?\s*$))'
+)
+_SEPARATOR = re.compile(r"[\s,]*")
+_NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*,\s*"(?:ph|cat|pid|tid|ts|dur|args)"\s*:)', re.DOTALL)
+_NUMBER = re.compile(r"-?\d{1,18}(\.\d*)?([eE][-+]?\d{1,2})?")
+
+
+class Arguments(msgspec.Struct, gc=False):
+    correlation: int = -1
+    # Ascend's word for the same.
+    connection_id: int = -1
+    allocated: int = msgspec.field(name="Total Allocated", default=-1)
+    device_type: int = msgspec.field(name="Device Type", default=0)
+    name: Any = None
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str | None = ""
+    name: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    # Left as text: epoch microseconds with a fraction do not fit a float.
+    ts: msgspec.Raw = msgspec.Raw(b"0")
+    dur: float | str = 0.0
+    args: Arguments | None = None
+
+
+_FAST = msgspec.json.Decoder(list[Event])
+_LENIENT = json.JSONDecoder(strict=False, parse_float=Decimal, parse_constant=lambda _: None)
+_ENCODER = msgspec.json.Encoder(decimal_format="number")
+
+
+class EventStream:
+    """Iterate once for pairs of events and their sound JSON. The attributes are complete after that."""
+
+    def __init__(self, path: Path, careful: bool = False) -> None:
+        """`careful` checks every event's times, which is slow."""
+        self.path = path
+        self.mended = 0
+        self.lost = 0
+        self.cut_off = False
+        self.distributed: dict[str, int] = {}
+        self._careful = careful
+        self._closed = False
+
+    def __iter__(self) -> Iterator[tuple[list[Event], bytes]]:
+        blocks = self._blocks()
+        pending, bare = self._skip_header(blocks)
+        for block in blocks:
+            pending += block
+            if not self._closed:
+                events, text, pending = self._quickly(pending) or self._slowly(pending, final=False)
+                yield events, text
+            if len(pending) > _MOST_PENDING_BYTES:
+                raise Refused(f"{self.path} has {_MOST_PENDING_BYTES >> 20} MiB with no event, so it is not a trace")
+        if not self._closed:
+            events, text, pending = self._slowly(pending, final=True)
+            yield events, text
+        # The format lets a bare array go without its last bracket, and Ascend's does.
+        self.cut_off = self.cut_off or not (self._closed or bare)
+        self._read_distributed(pending)
+
+    def _blocks(self) -> Iterator[bytes]:
+        try:
+            with self.path.open("rb") as file:
+                source: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+                block = bytearray()
+                try:
+                    # read1 hands over what it has before it meets a cut.
+                    while part := source.read1(_PIECE_BYTES):
+                        block += part
+                        if len(block) >= _PIECE_BYTES:
+                            yield bytes(block)
+                            block.clear()
+                except (EOFError, zlib.error, gzip.BadGzipFile):
+                    self.cut_off = True
+                yield bytes(block)
+        except OSError as error:
+            raise Refused(f"cannot read {self.path}: {error.strerror}") from error
+
+    def _skip_header(self, blocks: Iterator[bytes]) -> tuple[bytes, bool]:
+        head = b""
+        for block in blocks:
+            head = (head + block).removeprefix(codecs.BOM_UTF8)
+            if start := _ARRAY_START.search(head):
+                self._read_distributed(head[: start.start()])
+                return head[start.end() :], b"traceEvents" not in start[0]
+            if len(head) > _MOST_PENDING_BYTES or not head.lstrip().startswith(b"{"):
+                break
+        raise NotATrace(f"{self.path} is not a profiler trace: {'it has no traceEvents' if head else 'it is empty'}")
+
+    def _read_distributed(self, outside: bytes) -> None:
+        text = outside.decode(errors="replace")
+        if found := re.search(r'"distributedInfo"\s*:\s*(?=\{)', text):
+            # Without it the rank comes from the file's name.
+            with suppress(ValueError, RecursionError):
+                stated = _LENIENT.raw_decode(text, found.end())[0]
+                numbers = {name: stated.get(name) for name in ("rank", "world_size")}
+                self.distributed = {
+                    name: value for name, value in numbers.items() if type(value) is int and 0 <= value < 2**31
+                }
+
+    def _quickly(self, pending: bytes) -> tuple[list[Event], bytes, bytes] | None:
+        """Cut after what looks like the last whole event. That the piece decodes proves the cut right."""
+        cuts = [found.start() + 1 for found in _BETWEEN_OBJECTS.finditer(pending, max(len(pending) - 2**15, 0))]
+        for cut in () if self._careful else cuts[:-3:-1]:
+            text = pending[:cut].lstrip(b" \t\r\n,")
+            with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                return _FAST.decode(b"[%b]" % text), text, pending[cut:]
+        return None
+
+    def _slowly(self, pending: bytes, final: bool) -> tuple[list[Event], bytes, bytes]:
+        """An event at a time. Stops at the array's end, or before an event that the next block may complete."""
+        text, position = pending.decode(errors="surrogateescape"), 0
+        events: list[Event] = []
+        sound: list[bytes] = []
+        while (position := _after_separator(text, position)) < len(text):
+            if text[position] == "]":
+                self._closed = True
+                break
+            try:
+                end = _LENIENT.raw_decode(text, position)[1]
+                source = text[position:end]
+            except (ValueError, RecursionError):
+                following = _EVENT_START.search(text, position)
+                if not final and (following is None or len(text) - position < _LONG_EVENT):
+                    break
+                if following is None:
+                    self.cut_off, self.lost, position = True, self.lost + 1, len(text)
+                    break
+                end = following.start() + 1
+                source = _NAME.sub(lambda name: name[1] + json.dumps(name[2])[1:-1] + name[3], text[position:end], 1)
+            if read := self._read_one(source, source != text[position:end]):
+                events.append(read[0])
+                sound.append(read[1])
+            position = end
+        return events, b",".join(sound), text[position:].encode(errors="surrogateescape")
+
+    def _read_one(self, source: str, changed: bool) -> tuple[Event, bytes] | None:
+        encoded = source.encode(errors="replace")
+        try:
+            try:
+                (event,) = _FAST.decode(b"[%b]" % encoded)
+            except msgspec.DecodeError:
+                encoded, changed = _ENCODER.encode(_LENIENT.decode(encoded.decode())), True
+                (event,) = _FAST.decode(b"[%b]" % encoded)
+            if not all(_NUMBER.fullmatch(time) for time in (bytes(event.ts).decode().strip('"'), str(event.dur))):
+                raise ValueError("a time that is no number")
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            self.lost += 1
+            return None
+        self.mended += changed or encoded.decode() != source
+        return event, encoded
+
+
+def _after_separator(text: str, position: int) -> int:
+    found = _SEPARATOR.match(text, position)
+    return found.end() if found else position
+
+
+class NotATrace(Refused):
+    """A folder may hold other JSON files beside its traces."""
+
+
+def write_mended(source: Path, target: Path) -> None:
+    """A copy that viewers such as Perfetto open."""
+    stream = EventStream(source, careful=True)
+    with replacing(target) as scratch, gzip.open(scratch, "wb", compresslevel=1) as copy:
+        separator = b""
+        copy.write(b'{"traceEvents": [')
+        for _, text in stream:
+            if text:
+                copy.write(separator + text)
+                separator = b","
+        copy.write(b'], "distributedInfo": %b}' % _ENCODER.encode(stream.distributed))
