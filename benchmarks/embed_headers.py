@@ -11,7 +11,7 @@ from pathlib import Path
 
 from measuring import RUNNER, seconds_and_mib
 
-from runner.stages.embed.header import write_header
+from runner.stages.embed.header.write import write_header
 from runner.stages.embed.settings import EmbedSettings
 
 

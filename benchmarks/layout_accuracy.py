@@ -8,10 +8,10 @@ from pathlib import Path
 
 from jobs import compose
 
-from runner.stages.auto_settings.calibrating import predict_left_out
-from runner.stages.auto_settings.coefficients import assumed
-from runner.stages.auto_settings.runs_table import read_runs
-from runner.stages.auto_settings.scoring import Predictor, errors_of
+from runner.stages.auto_settings.calibration.fit import predict_left_out
+from runner.stages.auto_settings.calibration.runs_table import read_runs
+from runner.stages.auto_settings.calibration.scoring import Predictor, errors_of
+from runner.stages.auto_settings.cost.coefficients import assumed
 
 TABLES = {
     "nanotron_h100": ["memory=nanotron", "device=h100_80gb"],

@@ -12,10 +12,10 @@ import time
 from jobs import compose
 from measuring import RUNNER, best_seconds
 
-from runner.stages.auto_settings.coefficients import calibration_for
-from runner.stages.auto_settings.families import architecture_of
-from runner.stages.auto_settings.pricing import Prices, footprint
-from runner.stages.auto_settings.search import candidates
+from runner.stages.auto_settings.cost.coefficients import calibration_for
+from runner.stages.auto_settings.cost.pricing import Prices, footprint
+from runner.stages.auto_settings.model.families import architecture_of
+from runner.stages.auto_settings.search.candidates import candidates
 
 WORDS = ["job=auto_settings", "model=llama3_70b", "auto_settings.devices=1024", "auto_settings.global_batch=2048"]
 # It stops early at a layout that does not fit, so it is given room, and only finished ones are counted.

@@ -11,7 +11,7 @@ from pathlib import Path
 from jobs import compose
 from measuring import RUNNER
 
-from runner.stages.auto_settings.torch_memory import measure
+from runner.stages.auto_settings.cost.torch_memory import measure
 
 LAYERS, MBS, SEQ_LEN = 6, 4, 384
 # A small vocabulary, since the logits of a large one would hide errors in the layers.

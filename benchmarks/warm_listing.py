@@ -9,8 +9,8 @@ import time
 import torch
 from mineru_networks import mineru_networks
 
-from runner.stages.warm.convolutions import ConvRecorder
-from runner.stages.warm.listing import list_problems
+from runner.stages.warm.convolutions.listing import list_problems
+from runner.stages.warm.convolutions.recorder import ConvRecorder
 
 SAMPLE = 40
 

@@ -8,7 +8,7 @@ from support import request
 
 from runner.commands.old_scripts import translate
 from runner.errors import Refused
-from runner.stages.embed import megengine
+from runner.stages.embed.header import megengine
 
 
 def test_cuda_means_the_amd_gpu_on_a_rocm_torch(shell):

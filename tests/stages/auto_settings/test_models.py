@@ -6,7 +6,7 @@ import transformers
 from support import job
 
 from runner.errors import Refused
-from runner.stages.auto_settings.families import FAMILIES, architecture_of
+from runner.stages.auto_settings.model.families import FAMILIES, architecture_of
 from runner.workload.transformer_config import read_config
 
 SIZES = {"num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 80, "num_attention_heads": 8, "vocab_size": 99}

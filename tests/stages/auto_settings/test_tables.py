@@ -5,8 +5,8 @@ from support import job, read_table
 
 from runner.errors import Refused
 from runner.formats.files import shipped
+from runner.stages.auto_settings.calibration.runs_table import read_runs
 from runner.stages.auto_settings.run import run
-from runner.stages.auto_settings.runs_table import read_runs
 
 CLEAN = """\
 model,layers,hidden,ffn,heads,vocab,tied,seq,dp,tp,pp,mbs,microbatches,status,step_s

@@ -11,7 +11,7 @@ from support import ROCM, job, network
 
 from runner.backends import cache_folder, merging
 from runner.errors import Refused
-from runner.stages.embed import restoring
+from runner.stages.embed.bundle import restore as restoring
 from runner.stages.embed.run import run
 
 FIND_DB = "miopen/db/gfx1100_48.HIP.3_5_0_abc.ufdb.txt"

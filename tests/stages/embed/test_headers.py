@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support import need_program
 
 from runner.errors import Failed, Refused
-from runner.stages.embed import encoding, megengine
-from runner.stages.embed.declarations import content_of, find_declarations
-from runner.stages.embed.header import write_header
-from runner.stages.embed.megengine import Category
+from runner.stages.embed.header import encoding, megengine
+from runner.stages.embed.header.declarations import content_of, find_declarations
+from runner.stages.embed.header.megengine import Category
+from runner.stages.embed.header.write import write_header
 from runner.stages.embed.settings import EmbedSettings
 
 FORMATS = ["string", "vector", "array", "incbin"]

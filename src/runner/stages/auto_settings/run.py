@@ -5,13 +5,13 @@ from pathlib import Path
 
 from runner.errors import Failed
 from runner.formats.files import absolute, hash_path, write_json
-from runner.stages.auto_settings import coefficients
-from runner.stages.auto_settings.families import architecture_of
-from runner.stages.auto_settings.framework_settings import framework_settings
-from runner.stages.auto_settings.plan import conclude, no_layout, rank_by_formulas
+from runner.stages.auto_settings.calibration.runs_table import Runs, read_runs
+from runner.stages.auto_settings.calibration.scoring import Predictions, Predictor, errors_of, write_predictions
+from runner.stages.auto_settings.cost import coefficients
+from runner.stages.auto_settings.frameworks.framework_settings import framework_settings
+from runner.stages.auto_settings.model.families import architecture_of
 from runner.stages.auto_settings.result import CALIBRATION_FILE, AutoSettingsResult, Errors
-from runner.stages.auto_settings.runs_table import Runs, read_runs
-from runner.stages.auto_settings.scoring import Predictions, Predictor, errors_of, write_predictions
+from runner.stages.auto_settings.search.choose import conclude, no_layout, rank_by_formulas
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.transformer_config import read_config
 
@@ -28,7 +28,7 @@ def run(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
         _score(runs, Predictor(job, runs.rows)(calibration.coefficients), result, run_dir)
     elif job.memory.framework == "torch":
         # The one part of the stage that needs torch.
-        importlib.import_module("runner.stages.auto_settings.torch_plan").plan(
+        importlib.import_module("runner.stages.auto_settings.search.choose_for_torch").plan(
             job, calibration.coefficients, result, run_dir
         )
     else:
@@ -64,7 +64,7 @@ def _score(runs: Runs, predictions: Predictions, result: AutoSettingsResult, run
 
 def _calibrate(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     # scipy takes longer to import than a search takes to run.
-    calibrating = importlib.import_module("runner.stages.auto_settings.calibrating")
+    calibrating = importlib.import_module("runner.stages.auto_settings.calibration.fit")
     path = absolute(job.auto_settings.runs or "")
     runs = read_runs(path, job.memory)
     predictions, how = calibrating.predict_left_out(job, runs.rows)

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from runner.formats.files import absolute
-from runner.stages.embed.bundling import bundle
-from runner.stages.embed.header import write_header
+from runner.stages.embed.bundle.create import bundle
+from runner.stages.embed.bundle.restore import restore
+from runner.stages.embed.header.write import write_header
 from runner.stages.embed.inspecting import inspect
-from runner.stages.embed.restoring import restore
 from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob
 

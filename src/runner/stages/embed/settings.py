@@ -11,7 +11,7 @@ from runner.display.units import count
 from runner.errors import Refused
 from runner.formats.files import absolute, overlaps
 from runner.formats.run_record import RECORD_FILE, read_result
-from runner.stages.embed.names import array_names
+from runner.stages.embed.header.names import array_names
 from runner.stages.embed.result import EmbedResult
 from runner.stages.job import Job
 from runner.workload.device_settings import DeviceSettings

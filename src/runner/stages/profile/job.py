@@ -7,8 +7,8 @@ from pathlib import Path
 from runner.errors import Refused
 from runner.formats.files import absolute
 from runner.stages.job import Job
-from runner.stages.profile.launch import Launch, plan_launch, script_file
-from runner.stages.profile.lerobot import config_file
+from runner.stages.profile.capture.accelerate_command import Launch, plan_launch, script_file
+from runner.stages.profile.capture.lerobot import config_file
 from runner.stages.profile.result import ProfileResult
 from runner.stages.profile.settings import ProfileSettings
 from runner.workload.device_settings import DeviceSettings

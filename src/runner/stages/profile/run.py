@@ -6,7 +6,7 @@ from runner.errors import Failed, Refused
 from runner.formats.files import absolute
 from runner.stages.profile.analysis import Analysis
 from runner.stages.profile.baseline import compare, read_baseline
-from runner.stages.profile.capture import Capture, capture
+from runner.stages.profile.capture.run_training import Capture, capture
 from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import ProfileResult
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.stages.warm.budget import Budget
-from runner.stages.warm.plan import Plan
 from runner.stages.warm.result import WarmResult
 from runner.stages.warm.settings import WarmJob
-from runner.stages.warm.shape_table import ShapeTable
+from runner.stages.warm.shapes.budget import Budget
+from runner.stages.warm.shapes.plan import Plan
+from runner.stages.warm.shapes.shape_table import ShapeTable
 from runner.workload.hardware import Device
 from runner.workload.networks import Network
 

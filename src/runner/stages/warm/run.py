@@ -3,7 +3,7 @@
 import importlib
 from pathlib import Path
 
-from runner.stages.warm.record import record
+from runner.stages.warm.programs.record_shapes import record
 from runner.stages.warm.result import WarmResult
 from runner.stages.warm.settings import WarmJob
 
@@ -12,5 +12,5 @@ def run(job: WarmJob, run_dir: Path) -> WarmResult:
     if job.warm.script:
         return record(job, run_dir)
     # Recording needs no torch of ours, and the program may bring its own.
-    result: WarmResult = importlib.import_module("runner.stages.warm.warming").warm(job, run_dir)
+    result: WarmResult = importlib.import_module("runner.stages.warm.warm_networks").warm(job, run_dir)
     return result

@@ -17,10 +17,10 @@ from runner.errors import Refused
 from runner.formats.files import absolute, overlaps
 from runner.formats.typed import require_at_least, require_splittable
 from runner.stages.job import Job
-from runner.stages.warm.plan import Plan
-from runner.stages.warm.planning import make_plans
-from runner.stages.warm.replay_plan import listed_problems
 from runner.stages.warm.result import WarmResult
+from runner.stages.warm.shapes.from_problems import listed_problems
+from runner.stages.warm.shapes.from_settings import make_plans
+from runner.stages.warm.shapes.plan import Plan
 from runner.workload.device_settings import DeviceSettings
 from runner.workload.grid_settings import GridSettings
 from runner.workload.model_settings import ModelSettings

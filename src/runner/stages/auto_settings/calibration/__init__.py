@@ -1,0 +1,1 @@
+"""Scoring the predictions against measured runs, and fitting them to those runs."""

@@ -1,0 +1,1 @@
+"""A transformer's sizes, and reading them from a Hugging Face config."""

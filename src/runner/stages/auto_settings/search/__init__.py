@@ -1,0 +1,1 @@
+"""Listing the possible layouts, and choosing the fastest that fits."""

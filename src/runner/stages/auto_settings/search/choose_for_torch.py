@@ -1,0 +1,106 @@
+"""`memory=torch`: the micro-batch and recompute count for plain PyTorch, on one device or under DDP."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from runner.process import events
+from runner.stages.auto_settings.cost import torch_memory
+from runner.stages.auto_settings.cost.coefficients import Coefficients
+from runner.stages.auto_settings.cost.memory_model import GIB
+from runner.stages.auto_settings.cost.pricing import Prices, footprint, recompute_kind
+from runner.stages.auto_settings.model.families import FAMILIES, architecture_of
+from runner.stages.auto_settings.result import MEMORY_PARTS, AutoSettingsResult, Layout
+from runner.stages.auto_settings.search.candidates import batch_splits
+from runner.stages.auto_settings.search.choose import Ranking, conclude, no_layout
+from runner.stages.auto_settings.search.layouts import Candidate
+from runner.stages.auto_settings.settings import AutoSettingsJob
+from runner.workload.transformer_config import read_config
+
+_FLOAT_BYTES = 4
+
+
+def plan(job: AutoSettingsJob, coefficients: Coefficients, result: AutoSettingsResult, run_dir: Path) -> None:
+    settings, config = job.auto_settings, read_config(job.model)
+    layers = torch_memory.layer_count(config)
+    splits = batch_splits(job, settings.devices) if settings.pin.dp in (None, settings.devices) else []
+    if not splits:
+        raise no_layout(job, None)
+    found: list[tuple[Layout, dict[str, float], dict[str, float]]] = []
+    task = events.Task("measuring on fake tensors", len(splits))
+    for mbs, microbatches in splits:
+        # Where even full recomputing does not fit, a larger micro-batch will not either.
+        if not found or found[-1][0].fits:
+            peaks = torch_memory.measure(config, mbs, settings.seq_len, job.memory.mixed_precision == "bf16")
+            result.parameters = peaks.parameters(layers)
+            layout, stage = _fewest_that_fit(job, peaks, layers, (mbs, microbatches), coefficients)
+            found.append((layout, stage, _add_time(job, config, layout, coefficients)))
+        task.advance()
+    # With no figures for the device: the least recomputing, and then the fewest passes.
+    found.sort(
+        key=lambda one: (
+            (one[0].step_s or 0, one[0].recompute_layers, -one[0].mbs)
+            if one[0].fits
+            else (math.inf, one[0].reserved_gib)
+        )
+    )
+    layouts = [layout for layout, _, _ in found]
+    ranking = Ranking(layouts, len(found), sum(one.fits for one in layouts), [found[0][1]], found[0][2])
+    untimed = "time is predicted only for a known family on a device with figures, with memory.mixed_precision=bf16"
+    timed = "time rests on assumptions alone" if layouts[0].step_s else untimed
+    result.notes = [f"Memory was measured on fake tensors, with the CPU's kernels and fused AdamW; {timed}."]
+    best = conclude(job, ranking, None, result, run_dir)
+    chosen = {"nproc": best.dp, "mbs": best.mbs, "microbatches": best.microbatches, "seq_len": settings.seq_len}
+    words = {**chosen, "recompute_layers": best.recompute_layers[0], "mixed_precision": job.memory.mixed_precision}
+    result.framework_settings = " \\\n".join(f"profile.{name}={value}" for name, value in words.items())
+
+
+def _fewest_that_fit(
+    job: AutoSettingsJob, peaks: torch_memory.Peaks, layers: int, batch: tuple[int, int], coefficients: Coefficients
+) -> tuple[Layout, dict[str, float]]:
+    pin, dp = job.auto_settings.pin, job.auto_settings.devices
+    pinned = {"none": 0, "full": layers}.get(pin.recompute or "", pin.recompute_layers)
+    weights = _FLOAT_BYTES * peaks.parameters(layers) / GIB
+    # DDP's buckets are a second copy of the gradients.
+    buckets = weights * (dp > 1)
+    # The CPU's allocator keeps no reserve.
+    slack = coefficients["activation_slack"] if job.has_figures else 0.0
+    for count in range(layers + 1) if pinned is None else [min(pinned, layers)]:
+        peak, phase = peaks.highest(count, layers - count, batch[1])
+        allocated = peak / GIB + buckets
+        reserved = allocated + slack * (peak / GIB - 3 * weights)
+        if reserved <= job.limit_gib:
+            break
+    gradients = weights * any(word in phase for word in ("later", "optimizer", "embedding"))
+    parts = (weights, gradients, 2 * weights, max(peak / GIB - 3 * weights - gradients, 0), 0, buckets)
+    stage = {f"{name}_gib": part for name, part in zip(MEMORY_PARTS, parts, strict=True)}
+    layout = Layout(
+        **_data_parallel(job, *batch),
+        pp=1,
+        recompute=recompute_kind([layers], [count]),
+        stage_layers=[layers],
+        recompute_layers=[count],
+        fits=reserved <= job.limit_gib,
+        allocated_gib=allocated,
+        reserved_gib=reserved,
+    )
+    return layout, {**stage, "allocated_gib": allocated, "reserved_gib": reserved}
+
+
+def _data_parallel(job: AutoSettingsJob, mbs: int, microbatches: int) -> dict[str, Any]:
+    batch = {"seq_len": job.auto_settings.seq_len, "mbs": mbs, "microbatches": microbatches}
+    return {**batch, "dp": job.auto_settings.devices, "tp": 1, "vpp": 1, "cp": 1, "ep": 1, "sp": False, "zero": 0}
+
+
+def _add_time(
+    job: AutoSettingsJob, config: dict[str, Any], layout: Layout, coefficients: Coefficients
+) -> dict[str, float]:
+    """A device's peak is for 16 bits, so float32 training is not timed."""
+    if not job.has_figures or config["model_type"] not in FAMILIES or job.memory.mixed_precision == "no":
+        return {}
+    degrees, split = _data_parallel(job, layout.mbs, layout.microbatches), tuple(layout.stage_layers)
+    candidate = Candidate(**degrees, selective=False, recomputed=layout.recompute_layers[0], split=split)
+    prices = Prices(job, footprint(job, architecture_of(config), [candidate]), coefficients)
+    timed = prices.layout(0, candidate)
+    layout.step_s, layout.tokens_per_s, layout.mfu_pct = timed.step_s, timed.tokens_per_s, timed.mfu_pct
+    return {name: float(seconds[0]) for name, seconds in prices.time.items()}

@@ -1,0 +1,1 @@
+"""Bundles: archives that take a cache to another machine."""

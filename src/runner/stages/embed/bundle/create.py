@@ -1,0 +1,114 @@
+"""`job=bundle_cache`: gathering what warm runs left into one archive."""
+
+import importlib
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from runner.backends import cache_folder, fingerprint
+from runner.backends.merging import copy_consistently, merge_into
+from runner.backends.rocm import folders as miopen
+from runner.backends.rocm.misses import MISSES_FILE
+from runner.backends.rocm.names import adds_version_folder, version_of
+from runner.errors import Refused
+from runner.formats.files import ensure_writable, hash_path
+from runner.process import events
+from runner.stages.embed.bundle.archive import read_bundle, write_bundle
+from runner.stages.embed.result import EmbedResult
+from runner.stages.embed.settings import EmbedJob, with_companions
+
+# Locks, unfinished files, SQLite's side files, and precompiled headers, which are huge and made again in seconds.
+_LEFT_OUT = re.compile(
+    r"(^|/)(locks|miopen-lockfiles|precompiled_headers|__pycache__|\.restoring)/|(\.(lock|tmp|gch|pch|txt\.time)|-(wal|shm|journal))$"
+)
+_MIOPEN_FILE = re.compile(r".*\.(ufdb\.txt|udb\.txt|udb|ukdb|warmed\.txt|exec\.json)")
+# What lies under these is in its place already.
+_PARTS = tuple(f"{part}/" for part in (cache_folder.PACKAGES, "miopen", *cache_folder.VARIABLES))
+
+
+def fingerprint_here(job: EmbedJob, otherwise: str) -> dict[str, str]:
+    """The one place where the stage needs torch."""
+    device = importlib.import_module("runner.workload.hardware").open_device(job.device, otherwise)
+    events.record(device=device.facts())
+    facts: dict[str, str] = device.fingerprint()
+    return facts
+
+
+def bundle(job: EmbedJob, output: Path) -> EmbedResult:
+    result = EmbedResult(str(output))
+    sources = list(dict.fromkeys(folder for path in job.embed.paths() for folder in with_companions(path)))
+    ensure_writable(output.parent, "the bundle; embed.output chooses another")
+    before = hash_path(output)
+    releases = [release for source in sources for release in miopen.releases_in(source)]
+    with tempfile.TemporaryDirectory(".tmp", ".", output.parent) as scratch:
+        # Listed before anything is gathered, since the output may lie inside a source.
+        files = [(name, path) for source in sources for name, path in _files(source, releases) if path != output]
+        if not files:
+            raise Refused(f"there is nothing to bundle in {', '.join(map(str, sources))}")
+        result.fingerprint = _fingerprint(job, sources, result.notes)
+        _gather(files, Path(scratch))
+        write_bundle(Path(scratch), result.fingerprint, output)
+    result.items, result.changed = read_bundle(output).items(), hash_path(output) != before
+    events.produced(output)
+    return result
+
+
+def _files(source: Path, releases: list[str]) -> Iterator[tuple[str, Path]]:
+    """Each file with its path in a cache folder as `warm.cache_dir` has it."""
+    root = source if source.is_dir() else source.parent
+    for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
+        name = path.relative_to(root).as_posix()
+        if path.is_symlink() and path.is_dir():
+            raise Refused(f"{path} is a link to a folder; give that folder in embed.inputs, or remove the link")
+        unfinished = (
+            name.startswith(f"{cache_folder.PACKAGES}/") and not (path.parent / cache_folder.PACKAGE_MANIFEST).exists()
+        )
+        if not path.is_file() or _LEFT_OUT.search(name) or ".tmp/" in name or unfinished:
+            continue
+        # The bundle has its own fingerprint, and the misses tell of one machine's use.
+        if name == cache_folder.STAMP or path.name == MISSES_FILE:
+            continue
+        yield (
+            (_miopen_name(path, releases) if _MIOPEN_FILE.fullmatch(name) and not name.startswith(_PARTS) else name),
+            path,
+        )
+
+
+def _miopen_name(path: Path, releases: list[str]) -> str:
+    if path.suffix != ".ukdb":
+        return f"{miopen.RESULTS_PART}/{path.name}"
+    # A folder that an older MIOpen was given has no release in its name, but its find-db has.
+    release = next((name for name in (path.parent.name, *releases) if version_of(name)), "")
+    if adds_version_folder(release):
+        return f"{miopen.CACHE_PART}/{version_of(release)}/{release}/{path.name}"
+    return f"{miopen.CACHE_PART}/{version_of(release) or 'kernels'}/{path.name}"
+
+
+def _fingerprint(job: EmbedJob, sources: list[Path], notes: list[str]) -> dict[str, str]:
+    stamps = {source: stamp for source in sources if (stamp := cache_folder.read_stamp(source))}
+    if not stamps:
+        notes.append("No warm run left its fingerprint in the inputs, so the bundle has this machine's.")
+        return fingerprint_here(job, "the machine that filled the cache")
+    (first, chosen), *others = stamps.items()
+    for source, stamp in others:
+        if differences := fingerprint.differences(chosen, stamp):
+            text = f"{first} and {source} were filled on different machines: {differences[0].removesuffix(' here')}"
+            if not job.embed.force:
+                raise Refused(f"{text}; embed.force=true bundles them all the same")
+            notes.append(f"{text}.")
+    return chosen
+
+
+def _gather(files: list[tuple[str, Path]], scratch: Path) -> None:
+    """Databases of one name are merged. A cache's other files are named for what they do, so the first will do."""
+    for name, path in files:
+        target = scratch / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        copy = target.with_name(f"{target.name}.tmp") if target.exists() else target
+        copy_consistently(path, copy)
+        if copy != target:
+            merged = merge_into(target, copy, new_wins=False) is not None
+            if not merged and not name.startswith(_PARTS) and hash_path(copy) != hash_path(target):
+                raise Refused(f"{path} differs from another input's {name}, and a bundle can hold only one")
+            copy.unlink()

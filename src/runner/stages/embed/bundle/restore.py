@@ -1,0 +1,162 @@
+"""`job=restore_cache`: verifying bundles, and merging them into a cache."""
+
+import json
+import re
+import shutil
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+from runner.backends import cache_folder, fingerprint
+from runner.backends.merging import merge_into
+from runner.backends.rocm import folders as miopen
+from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
+from runner.backends.rocm.names import adds_version_folder, release_of, version_of
+from runner.errors import Refused
+from runner.formats.files import absolute, ensure_writable, hash_path, replacing
+from runner.process import events
+from runner.stages.embed.bundle.archive import Manifest, read_bundle
+from runner.stages.embed.bundle.create import fingerprint_here
+from runner.stages.embed.result import EmbedResult
+from runner.stages.embed.settings import EmbedJob
+
+_STAGING = ".restoring"
+_VENDOR_FILES = re.compile(r"(miopen|npu|xpu)/.*|.*(fdb\.txt|\.udb(\.txt)?|\.ukdb)")
+_OVERRIDE = "embed.force=true to restore it unchecked, as in an image build"
+
+
+def restore(job: EmbedJob) -> EmbedResult:
+    settings = job.embed
+    manifests = {path: read_bundle(path) for path in settings.paths()}
+    root = absolute(settings.output) if settings.output else cache_folder.default_cache_dir()
+    result = EmbedResult(str(root), fingerprint=next(iter(manifests.values())).fingerprint)
+    if settings.force:
+        result.notes.append("The fingerprint was not compared with this machine's.")
+    else:
+        _refuse_mismatch(manifests, fingerprint_here(job, _OVERRIDE))
+    names = sorted({name for manifest in manifests.values() for name in manifest.files})
+    places = {name: _place(name, names, root, own_folders=not settings.output) for name in names}
+    bases = sorted({base for base, _ in places.values()})
+    for base, path in places.values():
+        if not path.resolve().is_relative_to(base.resolve()):
+            raise Refused(f"{path} leads out of {base} through a link, and nothing is written outside it")
+        if path.is_dir() or any(parent.is_file() for parent in path.parents):
+            raise Refused(f"cannot write {path}: a file or folder is in the way")
+    result.output = str(root if root in bases or not bases else miopen.user_db_folder())
+    tally: Counter[str] = Counter()
+    with ExitStack() as held:
+        for folder in sorted(
+            {*bases, *(path.parent for name, (_, path) in places.items() if name.startswith(miopen.RESULTS_PART))}
+        ):
+            ensure_writable(folder, "the cache; embed.output chooses another")
+            held.enter_context(cache_folder.only_writer(folder / cache_folder.LOCK))
+        for path, manifest in manifests.items():
+            _unpack(
+                path,
+                Path(result.output) / _STAGING,
+                {name: places[name][1] for name in manifest.files},
+                settings.on_conflict == "last",
+                tally,
+            )
+            result.items += manifest.items()
+        for folder in {path.parent for name, (_, path) in places.items() if name.endswith(("fdb.txt", ".udb.txt"))}:
+            remove_time_stamps(folder)
+    if not cache_folder.read_stamp(Path(result.output)):
+        cache_folder.write_stamp(Path(result.output), result.fingerprint)
+    result.changed = bool(tally["files"] or tally["entries"])
+    result.cache_variables = _variables(places, root)
+    result.notes.append(
+        f"Files added: {tally['files']:,}. Entries merged into files that were there: {tally['entries']:,}."
+    )
+    if tally["kept"]:
+        result.notes.append(
+            f"Files that differ and were kept: {tally['kept']:,}. embed.on_conflict=last replaces them."
+        )
+    events.produced(*{path for _, path in places.values() if path.exists()})
+    return result
+
+
+def _refuse_mismatch(manifests: dict[Path, Manifest], here: dict[str, str]) -> None:
+    for path, manifest in manifests.items():
+        ignored = fingerprint.HOST_FIELDS if all(map(_VENDOR_FILES.fullmatch, manifest.files)) else ()
+        then, now = (
+            {name: facts[name] for name in facts if name not in ignored} for facts in (manifest.fingerprint, here)
+        )
+        if differences := fingerprint.differences(then, now):
+            raise Refused(f"{path} is for another machine: {'; '.join(differences)}. Use {_OVERRIDE}.")
+
+
+def _place(name: str, names: list[str], root: Path, own_folders: bool) -> tuple[Path, Path]:
+    """The folder that a file must stay inside, and its path."""
+    if not name.startswith(f"{miopen.CACHE_PART}/"):
+        return root, root / name
+    if name.startswith(f"{miopen.RESULTS_PART}/"):
+        if not own_folders:
+            return root, root / name
+        return miopen.user_db_folder(), miopen.user_db_folder() / name.removeprefix(f"{miopen.RESULTS_PART}/")
+    # Kernels lie in `<version>/`, or in `<version>/<release>/` where MIOpen adds that folder itself.
+    folder, _, file = name.removeprefix(f"{miopen.CACHE_PART}/").rpartition("/")
+    version, _, nested_release = folder.partition("/")
+    # A release is the version and a build tag, as in the find-db's name.
+    releases = (release for other in names if version_of(release := release_of(other)) == version)
+    release = nested_release or next(releases, version)
+    if own_folders:
+        place = miopen.kernels_folder() / release if nested_release else miopen.kernels_folder_for(release)
+        return miopen.kernels_folder(), place / file
+    if adds_version_folder(release) and not nested_release:
+        # Bundles of our first release have no such folder.
+        return root, root / miopen.CACHE_PART / version / release / file
+    return root, root / name
+
+
+def _unpack(bundle: Path, staging: Path, targets: dict[str, Path], new_wins: bool, tally: Counter[str]) -> None:
+    """Each file arrives whole or not at all, and a package's manifest last, so the cache is sound at every moment."""
+    if staging.exists():
+        # Left by a restore that was killed.
+        shutil.rmtree(staging)
+    try:
+        read_bundle(bundle, staging)
+        is_package = {name: name.startswith(f"{cache_folder.PACKAGES}/") for name in targets}
+        sound = {
+            folder for folder in {targets[name].parent for name in targets if is_package[name]} if _is_sound(folder)
+        }
+        for name in sorted(targets, key=lambda name: name.endswith(cache_folder.PACKAGE_MANIFEST)):
+            new, target = staging / name, targets[name]
+            # Two builds of one package differ in their bytes, so their files must not be mixed.
+            if target.parent in sound or hash_path(target) == hash_path(new):
+                continue
+            if target.exists() and (added := merge_into(target, new, new_wins)) is not None:
+                tally["entries"] += added
+            elif target.exists() and not (new_wins or is_package[name]):
+                tally["kept"] += 1
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(target) as scratch:
+                    shutil.move(new, scratch)
+                tally["files"] += 1
+    finally:
+        if staging.exists():
+            shutil.rmtree(staging)
+
+
+def _is_sound(package: Path) -> bool:
+    try:
+        checksums = json.loads((package / cache_folder.PACKAGE_MANIFEST).read_bytes())["checksums"]
+        return all(hash_path(package / name) == expected for name, expected in checksums.items())
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def _variables(places: dict[str, tuple[Path, Path]], root: Path) -> dict[str, str]:
+    found = {}
+    for name, (base, path) in places.items():
+        part = name.partition("/")[0]
+        if base == root and name.endswith("fdb.txt"):
+            found[USER_DB_VARIABLE] = str(path.parent)
+        elif base == root and name.endswith(".ukdb"):
+            # Only as far as `miopen/<version>`: MIOpen adds the release's folder itself.
+            found[KERNELS_VARIABLE] = str(root.joinpath(*path.parent.relative_to(root).parts[:2]))
+        elif part in cache_folder.VARIABLES:
+            found[cache_folder.VARIABLES[part]] = str(root / part)
+            found.update(cache_folder.SWITCHES.get(part, {}))
+    return found

@@ -1,0 +1,1 @@
+"""C and C++ headers that hold cache files as arrays."""

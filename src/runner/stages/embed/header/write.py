@@ -1,0 +1,177 @@
+"""`job=embed_cache`: writing or checking a header."""
+
+import codecs
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from runner.display.units import count
+from runner.errors import Failed, Refused
+from runner.formats.files import ensure_writable, hash_blocks, hash_path, replacing
+from runner.process import events
+from runner.stages.embed.header import encoding, megengine
+from runner.stages.embed.header.declarations import Declaration, data_file_of, find_declarations, mapped, release
+from runner.stages.embed.header.encoding import Payload
+from runner.stages.embed.header.names import SIZE_SUFFIX, array_names
+from runner.stages.embed.result import EmbedResult, Item
+from runner.stages.embed.settings import EmbedSettings
+
+# g++ copies a vector's braced list to the stack, which is 8 MiB by default.
+_SAFE_VECTOR_BYTES = 4 * 2**20
+_COPY_BYTES = 2**22
+
+
+def write_header(settings: EmbedSettings, output: Path) -> EmbedResult:
+    result = EmbedResult(str(output))
+    payloads = [_payload(name, path, settings, result) for name, path in array_names(settings.header_inputs()).items()]
+    if settings.format == "vector" and any(payload.size > _SAFE_VECTOR_BYTES for payload in payloads):
+        result.notes.append("A vector this large can overflow the stack at start-up; embed.format=string cannot.")
+    data = {encoding.data_file(output, one.name, one.digest()): one for one in payloads if settings.format == "incbin"}
+    if not settings.check:
+        ensure_writable(output.parent, "the header; embed.output chooses another")
+    with _only_writer(output.parent), mapped(output) as text:
+        found = find_declarations(text, output) if settings.append else []
+        pieces = _new_text(text if settings.append else b"", found, payloads, settings.format)
+        stale = {path: one for path, one in data.items() if not (hash_path(path) or "").startswith(one.digest())}
+        if settings.check:
+            if stale or hash_blocks(pieces) != hash_path(output):
+                raise Failed(f"{output} is out of date; run again without embed.check", result)
+            return result
+        for path, payload in stale.items():
+            _write_if_changed(path, payload.blocks())
+        replaced = [one for one in found if one.kind == "incbin" and any(one.name == new.name for new in payloads)]
+        unused = {data_file_of(text, one, output) for one in replaced} - data.keys()
+        result.changed = _write_if_changed(output.resolve(), pieces) or bool(stale)
+    for path in unused:
+        path.unlink(missing_ok=True)
+    events.produced(output, *data)
+    return result
+
+
+def _payload(name: str, path: Path, settings: EmbedSettings, result: EmbedResult) -> Payload:
+    if not path.is_file():
+        raise Refused(f"embed.inputs: {path} is not a file")
+    payload, detail = Payload(name, path), "raw"
+    if not settings.raw:
+        data = path.read_bytes()
+        try:
+            categories, trailing = megengine.parse(data, str(path))
+        except Refused as refusal:
+            raise Refused(f"{refusal}; embed.raw=true embeds any file as it is") from refusal
+        if trailing and not categories:
+            raise Refused(f"{path}, offset 4: data follows an empty dump; embed.raw=true embeds any file as it is")
+        if settings.strip_platform:
+            categories = megengine.strip_devices(categories, settings.on_conflict, str(path))
+            data = megengine.serialise(categories)
+            result.notes += [f"{count(trailing, 'byte')} after the dump in {path.name} left out."] * bool(trailing)
+        payload, detail = Payload(name, data), count(sum(len(category.entries) for category in categories), "entry")
+    result.items.append(Item(name, payload.size, detail))
+    return payload
+
+
+def _new_text(text: Any, found: list[Declaration], payloads: list[Payload], kind: str) -> Iterator[bytes]:
+    """The old text with each array of the same name replaced, and the other arrays added after the last."""
+    new = {payload.name: payload for payload in payloads}
+    kinds = {**{one.name: one.kind for one in found}, **dict.fromkeys(new, kind)}
+    for name in kinds:
+        if kinds[name] in ("array", "incbin") and name + SIZE_SUFFIX in kinds:
+            raise Refused(f"{name}{SIZE_SUFFIX} would name both an array and the size of {name}: rename one")
+    line_break = b"\r\n" if b"\r\n" in text[:4096] else b"\n"
+
+    def spelt(pieces: Iterable[bytes]) -> Iterator[bytes]:
+        return (piece.replace(b"\n", line_break) for piece in pieces)
+
+    position = len(codecs.BOM_UTF8) * (text[:3] == codecs.BOM_UTF8)
+    yield text[:position]
+    yield from spelt([_preamble(text, found, kind)])
+    last_of: dict[str, Declaration] = {}
+    for old in (one for one in found if one.name in new):
+        yield from _copy(text, position, old.start)
+        # `embed_cache.py` repeats an array on its second run. Under another #if, one of that name is meant.
+        before = last_of.get(old.name)
+        if before is None or text.find(b"\n#", before.end, old.start) >= 0:
+            yield from spelt(encoding.declaration(new[old.name], kind))
+        position, last_of[old.name] = old.end, old
+    if added := [payload for name, payload in new.items() if name not in last_of]:
+        place = _place_for_more(text, found)
+        yield from _copy(text, position, place)
+        yield line_break * (place > 0 and text[place - 1 : place] != b"\n")
+        for payload in added:
+            yield line_break
+            yield from spelt(encoding.declaration(payload, kind))
+            yield line_break
+        position = place
+    yield from _copy(text, position, len(text))
+
+
+def _preamble(text: Any, found: list[Declaration], kind: str) -> bytes:
+    """A header that holds such arrays already gets its includes from somewhere."""
+    if any(encoding.INCLUDES[one.kind] == encoding.INCLUDES[kind] for one in found):
+        return b""
+    includes = (f"#include <{name}>\n".encode() for name in encoding.INCLUDES[kind])
+    opening = text[:_COPY_BYTES]
+    return b"#pragma once\n\n" * (not len(text)) + b"".join(line for line in includes if line.strip() not in opening)
+
+
+def _place_for_more(text: Any, found: list[Declaration]) -> int:
+    """Inside the namespace that the other arrays are in, and the include guard, but under no other condition."""
+    guarded = bool(re.search(rb"#ifndef (\w+)\s+#define \1\b", text[: found[0].start if found else len(text)]))
+    if not found:
+        guard = re.search(rb"(?m)^#endif\b.*\s*\Z", text) if guarded else None
+        return guard.start() if guard else len(text)
+    rest_of_line = re.compile(rb"[ \t]*(//[^\n]*)?\r?\n").match(text, found[-1].end)
+    place = rest_of_line.end() if rest_of_line else found[-1].end
+    # The ends of the conditions that are open here, innermost first.
+    ends, depth = [place], 0
+    for line in re.compile(rb"(?m)^[ \t]*#[ \t]*(if|endif).*\n?").finditer(text, place):
+        depth += 1 if line[1] == b"if" else -1
+        if depth < 0:
+            depth, ends = 0, [*ends, line.end()]
+    return int(ends[max(len(ends) - 1 - guarded, 0)])
+
+
+def _copy(text: Any, start: int, end: int) -> Iterator[bytes]:
+    for position in range(start, end, _COPY_BYTES):
+        yield text[position : min(position + _COPY_BYTES, end)]
+        release(text)
+
+
+class _Unchanged(Exception):
+    pass
+
+
+def _write_if_changed(path: Path, pieces: Iterable[bytes]) -> bool:
+    """An unchanged file keeps its time stamp, so that nothing is built again."""
+    try:
+        with replacing(path) as scratch:
+            with scratch.open("wb") as file:
+                file.writelines(pieces)
+            if path.exists():
+                if path.stat().st_size == scratch.stat().st_size and hash_path(path) == hash_path(scratch):
+                    raise _Unchanged
+                shutil.copymode(path, scratch)
+    except _Unchanged:
+        return False
+    return True
+
+
+@contextmanager
+def _only_writer(folder: Path) -> Iterator[None]:
+    """Two runs that append to one header would each lose the other's arrays. The folder's lock leaves no file."""
+    if not folder.is_dir():
+        yield
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    except OSError as error:
+        events.say(f"{folder} cannot be locked ({error.strerror}), so let one run at a time write the header")
+    try:
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Running the training under accelerate, and recording its traces."""

@@ -1,0 +1,1 @@
+"""The closing checks, which time calls in fresh processes."""

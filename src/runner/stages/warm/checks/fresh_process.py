@@ -1,0 +1,111 @@
+"""The closing checks' other half: calling the networks in a process that has done nothing yet."""
+
+import dataclasses
+import functools
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from runner.errors import Failed
+from runner.formats import typed
+from runner.process import events
+from runner.process.interpreter import python_command
+from runner.serving.loading import load
+from runner.stages.warm.checks.timing import timed
+from runner.stages.warm.context import Context
+from runner.stages.warm.modes import dynamo
+from runner.stages.warm.networks import network_for
+from runner.stages.warm.result import NetworkResult
+from runner.stages.warm.settings import WarmJob
+from runner.stages.warm.shapes.plan import Shape
+from runner.workload.hardware import Device, open_device
+from runner.workload.networks import Network
+
+Way = Literal["eager", "without_library", "package", "compile"]
+# First calls are noisy: with no cache at all, one can take 1.4 times another.
+_LEAST_RATIO = 1.5
+_LEAST_SAVED_S = 0.05
+
+
+@dataclass(frozen=True)
+class Calls:
+    # For each shape, in order. The first of all includes loading or compiling.
+    seconds: list[float]
+    graphs: int
+
+
+def is_gain(cold_s: float, first_s: float) -> bool:
+    return cold_s >= _LEAST_RATIO * first_s and cold_s - first_s >= _LEAST_SAVED_S
+
+
+def all_gain(networks: Sequence[NetworkResult]) -> bool:
+    return bool(networks) and all(is_gain(one.cold_call_s or 0, one.first_call_s or 0) for one in networks)
+
+
+def call_in_fresh_process(
+    context: Context,
+    shapes: Mapping[str, Sequence[Shape]],
+    way: Way = "eager",
+    environment: Mapping[str, str] | None = None,
+    label: str = "first call in a fresh process",
+) -> dict[str, Calls]:
+    task = events.Task(label, 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        answer = Path(scratch, "times.json")
+        request = {"job": dataclasses.asdict(context.job), "shapes": shapes, "way": way, "answer": str(answer)}
+        process = subprocess.run(
+            python_command(__name__),
+            input=json.dumps({**request, "cache_dir": context.result.cache_dir}),
+            env=environment,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+        sys.stderr.write(process.stderr)
+        if process.returncode or not answer.exists():
+            cause = (process.stderr.strip().splitlines() or [f"exit code {process.returncode}"])[-1]
+            raise Failed(f"the {label} failed: {cause}")
+        calls = {name: Calls(**one) for name, one in json.loads(answer.read_text()).items()}
+    task.advance()
+    return calls
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    job = typed.build(WarmJob, request["job"])
+    device = open_device(job.device)
+    # Start the device's libraries first: no cache saves that, and it would blur what the cache does save.
+    torch.ones(8, 8, device=device.handle).mm(torch.ones(8, 8, device=device.handle)).sum().item()
+    if request["way"] == "without_library":
+        torch.backends.cudnn.enabled = False
+    networks = {name: network_for(job, name, device) for name in request["shapes"]}
+    calls = {
+        name: vars(_call(job, networks[name], shapes, device, request)) for name, shapes in request["shapes"].items()
+    }
+    Path(request["answer"]).write_text(json.dumps(calls))
+
+
+def _call(job: WarmJob, network: Network, shapes: list[Shape], device: Device, request: dict[str, Any]) -> Calls:
+    way = request["way"]
+
+    def prepare() -> Any:
+        if way == "package":
+            return load(request["cache_dir"], network.module, network.name)
+        return dynamo.compile_anew(network.module, job.warm.compile) if way == "compile" else network.module
+
+    (callable_, preparing_s), seconds = timed(device, prepare), []
+    with dynamo.grad_mode(job.warm.compile) if way == "compile" else torch.inference_mode():
+        for shape in shapes:
+            tensors = network.inputs.random(dict(zip(network.inputs.axes, shape, strict=True)), device.handle, seed=0)
+            seconds.append(timed(device, functools.partial(network.inputs.call, callable_, tensors))[1])
+    if way == "package" and callable_.eager_calls:
+        raise Failed(f"{network.name} ran eagerly instead of on its package")
+    seconds[0] += preparing_s
+    return Calls(seconds, dynamo.graphs_so_far() if way == "compile" else 0)

@@ -1,0 +1,1 @@
+"""`warm.mode=aot`: compiled packages."""

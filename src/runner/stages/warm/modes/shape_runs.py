@@ -1,0 +1,136 @@
+"""Runs the pending shapes of an eager pass, the most useful first, until the budget is used up."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from runner.display.units import count, duration
+from runner.errors import one_line
+from runner.process import events
+from runner.stages.warm.checks.timing import timed
+from runner.stages.warm.context import Context
+from runner.stages.warm.modes.ledger import Ledger
+from runner.stages.warm.shapes.plan import Plan, Shape
+from runner.stages.warm.shapes.time_estimate import Pace
+from runner.workload.hardware import Device
+from runner.workload.networks import Network
+
+_log = logging.getLogger(__name__)
+# Shapes of each network that run first, drawn from all over its plan, to estimate the time from.
+_ESTIMATE_FROM = 5
+_TRACEBACKS_LOGGED = 3
+
+
+class PendingShape(NamedTuple):
+    network: Network
+    plan: Plan
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # `ok`, `failed` or `out_of_memory`, as in shapes.csv.
+    status: str
+    error: str = ""
+    first_call_s: float = 0.0
+    repeat_call_s: float = 0.0
+
+
+class ShapeCaller:
+    """Calls networks in this process."""
+
+    def __init__(self, device: Device, seed: int) -> None:
+        self._device = device
+        self._seed = seed
+        self._failures = 0
+
+    def __call__(self, pending: PendingShape) -> Outcome:
+        return self.call(pending.network, pending.plan.named(pending.shape))
+
+    def call(self, network: Network, sizes: Mapping[str, int]) -> Outcome:
+        try:
+            return self._call_twice(network, sizes)
+        except Exception as error:  # noqa: BLE001 - recorded as the failure of this shape, and the rest go on
+            _log.warning("%s failed at %s", network.name, sizes, exc_info=self._failures < _TRACEBACKS_LOGGED)
+            exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+            outcome = Outcome("out_of_memory" if exhausted else "failed", one_line(error))
+        # Only now that the exception is gone are the failed call's tensors free.
+        self._failures += 1
+        self._device.release_memory()
+        return outcome
+
+    @torch.inference_mode()
+    def _call_twice(self, network: Network, sizes: Mapping[str, int]) -> Outcome:
+        tensors = network.inputs.random(sizes, self._device.handle, self._seed)
+        _, first_s = timed(self._device, lambda: network.inputs.call(network.module, tensors))
+        _, repeat_s = timed(self._device, lambda: network.inputs.call(network.module, tensors))
+        return Outcome("ok", first_call_s=first_s, repeat_call_s=repeat_s)
+
+
+def skip_cached(context: Context, plan: Plan, is_cached: Callable[[Shape], bool]) -> list[Shape]:
+    """Records the shapes that are cached, and returns the others."""
+    cached = dict.fromkeys(filter(is_cached, plan))
+    context.table.add(plan, list(cached), "cached")
+    counts = context.result.networks[plan.network]
+    counts.shapes_warmed = counts.shapes_cached = len(cached)
+    return [shape for shape in plan if shape not in cached]
+
+
+def in_running_order(context: Context, pending: Mapping[str, list[Shape]]) -> list[PendingShape]:
+    """Recorded shapes run by their number of calls. A grid starts with a few shapes from all over it."""
+    ranked = []
+    for network, plan in context.work:
+        shapes = pending[plan.network]
+        step = max(1, math.ceil(len(shapes) / _ESTIMATE_FROM))
+        # One more than needed, because the first shape also pays for starting the libraries.
+        early = set(shapes[::step] + shapes[len(shapes) // 2 :][:1])
+        for shape in shapes:
+            rank = -plan.calls.get(shape, 0) if plan.listed else int(shape not in early)
+            ranked.append((rank, PendingShape(network, plan, shape)))
+    return [entry for _, entry in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def run_shapes(
+    context: Context,
+    queue: list[PendingShape],
+    call: Callable[[PendingShape], Outcome],
+    ledgers: Mapping[str, Ledger],
+) -> dict[str, set[Shape]]:
+    """Returns the shapes that ran well, by network."""
+    names = [plan.network for _, plan in context.work]
+    pace = Pace({name: [entry.shape for entry in queue if entry.plan.network == name] for name in names})
+    done: dict[str, set[Shape]] = {name: set() for name in names}
+    task = events.Task("warming", len(queue)) if queue else None
+    for position, entry in enumerate(queue, start=1):
+        name = entry.plan.network
+        if not context.budget.allows(pace.expected_s(name, entry.shape)):
+            break
+        seconds = _record(context, entry, call(entry))
+        if seconds is not None:
+            done[name].add(entry.shape)
+            if ledgers:
+                ledgers[name].add(entry.shape)
+        pace.add(name, entry.shape, seconds)
+        if position == (_ESTIMATE_FROM + 1) * len(names) < len(queue):
+            events.say(f"{count(len(queue) - position, 'more shape')} will take about {duration(pace.left_s())}")
+        if task:
+            task.advance(pace.left_s())
+    return done
+
+
+def _record(context: Context, entry: PendingShape, outcome: Outcome) -> float | None:
+    """Returns the time that the shape took, or None if it failed."""
+    counts = context.result.networks[entry.plan.network]
+    if outcome.status != "ok":
+        context.table.add(entry.plan, [entry.shape], outcome.status, outcome.error)
+        counts.shapes_failed += 1
+        return None
+    context.table.add(
+        entry.plan, [entry.shape], "ok", first_call_s=outcome.first_call_s, repeat_call_s=outcome.repeat_call_s
+    )
+    counts.shapes_warmed += 1
+    return outcome.first_call_s + outcome.repeat_call_s

@@ -1,0 +1,1 @@
+"""Warming from what an unchanged program does."""

@@ -1,0 +1,1 @@
+"""Which shapes are warmed, in how much time, and what became of each. Needs no torch."""

@@ -1,0 +1,120 @@
+"""Warming: choose the mode, build the networks, warm them, and judge the outcome."""
+
+import dataclasses
+import importlib
+import os
+import shutil
+from pathlib import Path
+
+import torch
+
+from runner.backends.cache_folder import write_stamp
+from runner.errors import Failed, Refused
+from runner.process import events
+from runner.stages.warm.checks.alternatives import time_alternatives
+from runner.stages.warm.context import Context
+from runner.stages.warm.modes.aot.build import build_packages
+from runner.stages.warm.modes.aot.export import why_no_packages
+from runner.stages.warm.modes.compile_cache import fill_compile_cache
+from runner.stages.warm.modes.coverage import report_coverage
+from runner.stages.warm.modes.eager import warm_eagerly
+from runner.stages.warm.modes.stores import miopen_store, prepare_driver_stores
+from runner.stages.warm.networks import network_for
+from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
+from runner.stages.warm.settings import WarmJob
+from runner.stages.warm.shapes.budget import Budget
+from runner.stages.warm.shapes.from_settings import take_shard
+from runner.stages.warm.shapes.plan import Plan
+from runner.stages.warm.shapes.shape_table import ShapeTable
+from runner.workload.hardware import Device, open_device
+
+# On these an eager pass leaves kernels on disk.
+_EAGER_LASTS = ("rocm", "npu", "xpu")
+
+
+def warm(job: WarmJob, run_dir: Path) -> WarmResult:
+    if job.needs_its_config:
+        model, grid = importlib.import_module("runner.workload.hub_networks").described(job.model, job.shape_grid)
+        job = dataclasses.replace(job, model=model, shape_grid=grid)
+        for plan in job.plans():
+            events.say(plan.describe())
+    whole = job.plans()
+    if job.warm.fresh and (earlier := job.chosen_cache_dir(run_dir)) and earlier.exists():
+        # Left by the attempt that this one resumes.
+        shutil.rmtree(earlier)
+    notes = [f"{note}." for plan in whole for note in plan.left_out]
+    chosen = job.chosen_cache_dir(run_dir)
+    stores = prepare_driver_stores(job.device.backend, chosen) if job.warm.mode in ("auto", "eager") else {}
+    device = _device(job)
+    mode = _mode(job, device, whole, notes)
+    plans = whole
+    if job.warm.shards > 1:
+        plans = take_shard(whole, job.warm.shard, job.warm.shards, whole_networks=mode in ("aot", "compile"))
+        if not plans:
+            return WarmResult(mode, device.backend, {}, notes=["Nothing is left for this shard."])
+    store = stores.get(device.backend)
+    if device.backend == "rocm" and mode == "eager":
+        store = miopen_store(chosen)
+        # Before the first kernel: MIOpen reads its paths once.
+        os.environ.update(store.variables)
+    if mode != "coverage":
+        events.record(device=device.facts())
+    events.say(f"{mode} on {device.backend} ({device.name})")
+
+    task = events.Task("building the networks", len(plans))
+    work = []
+    for plan in plans:
+        work.append((network_for(job, plan.network, device), plan))
+        task.advance()
+    counts = {
+        plan.network: NetworkResult(network.class_name, len(plan), plan.possible_count(), buckets=plan.buckets)
+        for network, plan in work
+    }
+    result = WarmResult(mode, device.backend, counts, notes=notes)
+    table = ShapeTable(run_dir / SHAPES_FILE, plans)
+    context = Context(job, run_dir, device, work, table, result, Budget(job.warm.budget_s), failures=[])
+    try:
+        if mode == "eager":
+            warm_eagerly(context, store)
+        else:
+            {"aot": build_packages, "compile": fill_compile_cache, "coverage": report_coverage}[mode](context)
+        # An eager pass on ROCm has timed them already, since it stores the best.
+        if device.backend in ("cuda", "rocm") and store is None and mode != "coverage" and not job.warm.check:
+            time_alternatives(context, None)
+    except Failed as error:
+        context.failures.append(str(error))
+    result.add_up()
+    result.budget_used_up = context.budget.used_up
+    if job.shape_grid.file and (recorded := sum(sum(plan.calls.values()) + plan.unplaced_calls for plan in whole)):
+        covered = sum(plan.calls[shape] for plan in plans for shape in table.served[plan.network])
+        result.calls_recorded, result.calls_covered_pct = recorded, 100 * covered / recorded
+    if result.cache_dir and result.shapes_warmed and not job.warm.check:
+        write_stamp(Path(result.cache_dir), device.fingerprint())
+    if result.shapes_failed:
+        share = f"{result.shapes_failed:,} of {result.shapes_planned:,} shapes failed"
+        context.failures.insert(0, f"{share}, first {context.table.first_failure}")
+    if context.failures:
+        raise Failed("; ".join(context.failures), result)
+    return result
+
+
+def _device(job: WarmJob) -> Device:
+    if job.warm.mode != "coverage":
+        return open_device(job.device, "device=cpu, or warm.mode=coverage to list its problems without it")
+    # Find-dbs are MIOpen's, so ROCm is the device to describe when none is named.
+    backend = "rocm" if job.device.backend == "auto" else job.device.backend
+    return Device(backend, "described, not looked for", torch.device("cpu"))
+
+
+def _mode(job: WarmJob, device: Device, plans: list[Plan], notes: list[str]) -> str:
+    if job.warm.mode in ("eager", "compile", "coverage"):
+        return job.warm.mode
+    if job.warm.mode == "auto" and (device.backend in _EAGER_LASTS or plans[0].is_replay):
+        return "eager"
+    lacking = None if job.warm.check else why_no_packages(device)
+    if lacking and job.warm.mode == "aot":
+        raise Refused(f"warm.mode=aot cannot build: {lacking}")
+    if lacking:
+        notes.append(f"Ran eagerly instead of building a package, because {lacking}.")
+        events.say(notes[-1])
+    return "eager" if lacking else "aot"
