@@ -21,7 +21,7 @@ COMPUTE = torch.library.get_kernel("aten::_convolution", "CPU")
 def routed(folder, keys):
     """Yields a list that gets the key and the library switch of each convolution below the adapter."""
     (folder / "keys.txt").write_text("\n".join(keys))
-    router = ConvolutionRouter(ExecSettings(str(folder), miss_log=None, find_db=str(folder / "keys.txt")))
+    router = ConvolutionRouter(ExecSettings(str(folder), logs_misses=False, find_db=str(folder / "keys.txt")))
     seen = []
 
     def below(*arguments):

@@ -14,15 +14,6 @@ STAMP = "accel-runner.json"
 LOCK = ".accel-runner.lock"
 PACKAGES = "packages"
 PACKAGE_MANIFEST = "manifest.json"
-# A cache's subfolders other than MIOpen's, and the variable that points a library at each.
-VARIABLES = {
-    "inductor": "TORCHINDUCTOR_CACHE_DIR",
-    "triton": "TRITON_CACHE_DIR",
-    "npu": "ACL_OP_COMPILER_CACHE_DIR",
-    "xpu": "NEO_CACHE_DIR",
-}
-# The subfolders that a device's driver fills, and the variables that turn its cache on.
-SWITCHES: dict[str, dict[str, str]] = {"npu": {"ACL_OP_COMPILER_CACHE_MODE": "enable"}, "xpu": {}}
 
 
 def default_cache_dir() -> Path:

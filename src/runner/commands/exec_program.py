@@ -12,11 +12,13 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from runner.backends.cache_folder import default_cache_dir
+from runner.backends.kernel_cache import ProgramSetup
+from runner.backends.registry import KERNEL_CACHES, own_folders
 from runner.backends.rocm.find_db import read_keys
-from runner.commands.exec_cache import prepare_cache
 from runner.errors import Refused
 from runner.formats.files import absolute
-from runner.inject.environment import with_injection
+from runner.inject.environment import ExecSettings, with_injection
 
 NAME = "exec"
 USAGE = "python -m runner exec [--cache-dir DIR] [--find-db FILE] -- COMMAND [ARG...]"
@@ -50,14 +52,36 @@ def exec_program(words: list[str]) -> NoReturn:
     options = parse_options(words)
     program = _find_program(options.command[0])
     find_db = _checked_find_db(absolute(options.find_db)) if options.find_db else None
-    cache = prepare_cache(absolute(options.cache_dir) if options.cache_dir else None, find_db)
-    if cache.warnings:
+    setup = _prepare(absolute(options.cache_dir) if options.cache_dir else None, find_db)
+    if setup.warnings:
         # Importing the terminal's library takes longer than all the rest of this command.
         from runner.display import terminal
 
-        for warning in cache.warnings:
+        for warning in setup.warnings:
             terminal.warn(warning)
-    _become(program, options.command, with_injection(os.environ, cache.variables))
+    _become(program, options.command, with_injection(os.environ, setup.variables))
+
+
+def _prepare(chosen: Path | None, find_db: Path | None) -> ProgramSetup:
+    if chosen and chosen.exists() and not chosen.is_dir():
+        raise Refused(f"--cache-dir: {chosen} is not a folder; --find-db takes a file")
+    setup = ProgramSetup()
+    for cache in KERNEL_CACHES.values():
+        cache.prepare_program(chosen, setup)
+    if find_db and not find_db.stat().st_size:
+        setup.warnings.append(f"the find-db {find_db} is empty, so nothing is warmed")
+    if not find_db and not setup.holds_kernels:
+        places = [chosen] if chosen else [*(folders[0] for folders in own_folders()), default_cache_dir()]
+        state = "does not exist" if chosen and not chosen.exists() else "is empty"
+        where = " and ".join(map(str, places))
+        setup.warnings.append(f"the cache in {where} {state}, so no kernel is warmed; run a warm job first")
+    settings = ExecSettings(
+        results_folder=str(setup.find_db_folder),
+        kernels_root=str(setup.kernels_root) if setup.kernels_root else None,
+        find_db=str(find_db) if find_db else None,
+    )
+    setup.variables.update(settings.variables())
+    return setup
 
 
 def _find_program(name: str) -> str:

@@ -11,6 +11,7 @@ import torch
 from ..backends.rocm.adapting import WarmedProblems
 from ..backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, read_keys
 from ..backends.rocm.keys import spatial
+from ..backends.rocm.misses import MISSES_FILE
 from ..backends.rocm.names import MiopenTarget, miopen_version_text
 from ..backends.rocm.problems import ConvCall, problem_of
 from ..backends.rocm.routes import Route, read_route, warmed_keys
@@ -43,7 +44,7 @@ class DeviceCache(NamedTuple):
 class ConvolutionRouter:
     def __init__(self, settings: ExecSettings) -> None:
         self._settings = settings
-        self._misses = MissCounter(Path(settings.miss_log) if settings.miss_log else None)
+        self._misses = MissCounter(Path(settings.results_folder, MISSES_FILE) if settings.logs_misses else None)
         self._devices: dict[torch.device, DeviceCache | None] = {}
         self._decisions: dict[tuple[Any, ...], Decision] = {}
         # Calls that run as they are: their other arguments, by their tensors' shapes and type.

@@ -18,8 +18,7 @@ class ExecSettings:
 
     # The folder with MIOpen's find-db.
     results_folder: str
-    # None if the cache is read-only.
-    miss_log: str | None
+    logs_misses: bool = True
     # The folder that holds one folder of kernels for each version of MIOpen, unless MIOpen's own folders are used.
     kernels_root: str | None = None
     # `--find-db`: the warmed problems, on any device.

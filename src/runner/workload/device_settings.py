@@ -1,14 +1,21 @@
 """The `device` group."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from runner.backends.registry import BACKENDS
 from runner.formats.typed import require_at_least
+
+# A type checker cannot follow choices that come from a dictionary.
+if TYPE_CHECKING:
+    BackendName = str
+else:
+    BackendName = Literal[("auto", *BACKENDS)]
 
 
 @dataclass(frozen=True)
 class DeviceSettings:
-    backend: Literal["auto", "cpu", "cuda", "rocm", "npu", "xpu"] = "auto"
+    backend: BackendName = "auto"
     index: int = 0
     # Set before torch is imported; null takes a variable away.
     env: dict[str, str | None] = field(default_factory=dict)

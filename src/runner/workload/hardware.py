@@ -9,31 +9,31 @@ from dataclasses import dataclass
 
 import torch
 
+from runner.backends.backend import Backend, TorchDevice
+from runner.backends.cpu import CPU
 from runner.backends.fingerprint import fingerprint, processor_name
+from runner.backends.registry import BACKENDS
 from runner.errors import Refused, one_line
 from runner.workload.device_settings import DeviceSettings
 
 
 @dataclass(frozen=True)
 class Device:
-    backend: str
+    backend: Backend
     name: str
     handle: torch.device
 
     def facts(self) -> dict[str, str]:
         """What provenance keeps of it."""
-        runtime = (torch.version.hip or torch.version.cuda) if self.handle.type == "cuda" else None
-        return {"backend": self.backend, "name": self.name, **({"runtime": runtime} if runtime else {})}
+        facts = {"backend": self.backend.name, "name": self.name}
+        if runtime := self.backend.library_versions(torch).get("runtime"):
+            facts["runtime"] = runtime
+        return facts
 
     def fingerprint(self) -> dict[str, str]:
         """What a whole cache depends on: more than a package does, since it may hold the vendors' kernels too."""
-        facts = {**fingerprint(torch, self.handle), "backend": self.backend, "python": sysconfig.get_python_version()}
-        if self.handle.type == "cuda":
-            library = "miopen" if self.backend == "rocm" else "cudnn"
-            facts.update({"runtime": self.facts()["runtime"], library: str(torch.backends.cudnn.version())})
-        elif self.backend == "npu":
-            facts["torch_npu"] = str(importlib.import_module("torch_npu").__version__)
-        return facts
+        own = {"backend": self.backend.name, "python": sysconfig.get_python_version()}
+        return {**fingerprint(torch, self.handle), **own, **self.backend.library_versions(torch)}
 
     def synchronize(self) -> None:
         if self.handle.type != "cpu":
@@ -46,34 +46,54 @@ class Device:
 
 def open_device(settings: DeviceSettings, alternatives: str = "device=cpu") -> Device:
     """The device asked for, or a refusal that says what is here and names the `alternatives`."""
-    counts = {} if settings.backend == "cpu" else _accelerator_counts()
-    backend = next(iter(counts), "cpu") if settings.backend == "auto" else settings.backend
-    if backend == "cpu":
-        return Device("cpu", processor_name(), torch.device("cpu"))
-    if backend not in counts:
-        found = ", ".join(f"{number} {name} device(s)" for name, number in counts.items()) or "only the CPU"
-        raise Refused(f"device={backend} is not here: torch {torch.__version__} finds {found}. Use {alternatives}.")
-    if settings.index >= counts[backend]:
-        raise Refused(f"device.index={settings.index} is not here: torch finds {counts[backend]} {backend} device(s)")
-    # ROCm's torch calls its devices "cuda".
-    handle = torch.device("cuda" if backend == "rocm" else backend, settings.index)
+    wanted = BACKENDS.get(settings.backend)
+    counts = {} if wanted is CPU else _accelerator_counts()
+    backend = wanted or BACKENDS[next(iter(counts), CPU.name)]
+    if backend is CPU:
+        return Device(CPU, processor_name(), torch.device("cpu"))
+    name = backend.name
+    if name not in counts:
+        found = ", ".join(f"{number} {other} device(s)" for other, number in counts.items()) or "only the CPU"
+        raise Refused(f"device={name} is not here: torch {torch.__version__} finds {found}. Use {alternatives}.")
+    if settings.index >= counts[name]:
+        raise Refused(f"device.index={settings.index} is not here: torch finds {counts[name]} {name} device(s)")
+    handle = torch.device(backend.device.type, settings.index)
     module = torch.get_device_module(handle)
     module.set_device(handle)
     return Device(backend, module.get_device_name(settings.index), handle)
 
 
+def is_installed(backend: Backend) -> bool:
+    """Whether this environment has the back end's software. It does not start the device."""
+    device = backend.device
+    if device.plugin:
+        return importlib.util.find_spec(device.plugin) is not None
+    # torch has modules for devices that it was not built for.
+    is_compiled = getattr(getattr(torch, device.type), "_is_compiled", None)
+    return is_compiled is None or bool(is_compiled())
+
+
 def _accelerator_counts() -> dict[str, int]:
-    if importlib.util.find_spec("torch_npu"):
+    counts = {}
+    for backend in BACKENDS.values():
+        if backend.is_accelerator and _load(backend.device):
+            module = getattr(torch, backend.device.type, None)
+            if module and module.is_available():
+                counts[backend.name] = module.device_count()
+    return counts
+
+
+def _load(device: TorchDevice) -> bool:
+    """Imports the device's plugin. False if that is not installed, or if torch is another vendor's build."""
+    if device.plugin:
+        if not importlib.util.find_spec(device.plugin):
+            return False
         try:
-            importlib.import_module("torch_npu")
+            importlib.import_module(device.plugin)
         except (ImportError, OSError, RuntimeError) as error:
-            raise Refused(f"torch_npu is installed but does not load ({one_line(error)}); or use device=cpu") from error
-    modules = {"rocm" if torch.version.hip else "cuda": "cuda", "npu": "npu", "xpu": "xpu"}
-    return {
-        backend: getattr(torch, name).device_count()
-        for backend, name in modules.items()
-        if hasattr(torch, name) and getattr(torch, name).is_available()
-    }
+            cause = one_line(error)
+            raise Refused(f"{device.plugin} is installed but does not load ({cause}); or use device=cpu") from error
+    return all(bool(getattr(torch.version, name)) == is_set for name, is_set in device.version_fields.items())
 
 
 def main() -> None:

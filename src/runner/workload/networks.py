@@ -10,6 +10,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from safetensors.torch import load_file
 
+from runner.backends.registry import BACKENDS
 from runner.errors import Refused, one_line
 from runner.formats.files import absolute
 from runner.formats.typed import escape_interpolation
@@ -38,7 +39,9 @@ def build_network(name: str, settings: NetworkSettings, backend: str, device: to
     if settings.weights:
         _load_weights(module, absolute(settings.weights))
     # A builder sets `accelerator_dtype` where only it can know the type, such as from an installed release.
-    dtype = settings.dtype or (None if backend == "cpu" else getattr(module, "accelerator_dtype", None))
+    dtype: str | None = settings.dtype
+    if not dtype and BACKENDS[backend].is_accelerator:
+        dtype = getattr(module, "accelerator_dtype", None)
     module.to(device=device, dtype=getattr(torch, dtype) if dtype else None).eval()
     floats = (type_name(tensor.dtype) for tensor in module.parameters() if tensor.is_floating_point())
     input_dtype = dtype or next(floats, "float32")

@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from runner.backends.registry import BACKENDS
 from runner.errors import Refused, one_line
 
 
@@ -54,4 +55,5 @@ def recompute_first_layers(model: nn.Module, count: int | str) -> None:
 
 def make_optimizer(model: nn.Module, device: torch.device) -> torch.optim.Optimizer:
     # Fused, it needs no memory beyond its state. Ascend's torch has no fused AdamW in every release.
-    return torch.optim.AdamW(model.parameters(), lr=1e-5, fused=device.type != "npu" or None)
+    fused = all(backend.has_fused_optimizer for backend in BACKENDS.values() if backend.device.type == device.type)
+    return torch.optim.AdamW(model.parameters(), lr=1e-5, fused=fused or None)

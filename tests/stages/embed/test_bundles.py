@@ -9,8 +9,9 @@ from contextlib import closing
 import pytest
 from support import ROCM, job, network
 
-from runner.backends import cache_folder, merging
+from runner.backends import cache_folder
 from runner.errors import Refused
+from runner.formats import merging
 from runner.stages.embed.bundle import restore as restoring
 from runner.stages.embed.run import run
 

@@ -20,6 +20,19 @@ class WindowOver(SystemExit):
     """Ends the training from inside its optimizer step."""
 
 
+def _is_present(torch: Any, device: dict[str, Any]) -> bool:
+    """Whether an accelerator is here. `device` is a back end's `TorchDevice`."""
+    if device["type"] == "cpu":
+        return False
+    if device["plugin"]:
+        if not importlib.util.find_spec(device["plugin"]):
+            return False
+        importlib.import_module(device["plugin"])
+    if any(bool(getattr(torch.version, name)) != is_set for name, is_set in device["version_fields"].items()):
+        return False
+    return hasattr(torch, device["type"]) and bool(getattr(torch, device["type"]).is_available())
+
+
 class Recorder:
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan, self.job = plan, plan["job"]
@@ -41,28 +54,24 @@ class Recorder:
 
     def open_device(self) -> str | None:
         """Returns why the job's device cannot be used, if so."""
-        wanted = self.job["device"]["backend"]
-        if wanted == "cpu":
+        wanted, devices = self.job["device"]["backend"], self.plan["devices"]
+        on_cpu = wanted != "auto" and devices[wanted]["type"] == "cpu"
+        if on_cpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        elif importlib.util.find_spec("torch_npu"):
-            importlib.import_module("torch_npu")
         torch = self.torch = importlib.import_module("torch")
-        kinds = {"rocm" if torch.version.hip else "cuda": "cuda", "npu": "npu", "xpu": "xpu"}
-        found = {
-            name: kind for name, kind in kinds.items() if hasattr(torch, kind) and getattr(torch, kind).is_available()
-        }
+        found = [] if on_cpu else [name for name, device in devices.items() if _is_present(torch, device)]
         backend = next(iter(found), "cpu") if wanted == "auto" else wanted
-        if backend != "cpu" and backend not in found:
+        self.kind = devices[backend]["type"]
+        if self.kind != "cpu" and backend not in found:
             return f"device={backend} is not here: torch {torch.__version__} finds {', '.join(found) or 'only the CPU'}"
-        self.kind = found.get(backend, "cpu")
-        self.api = importlib.import_module("torch_npu.profiler") if backend == "npu" else torch.profiler
+        self.api = importlib.import_module(devices[backend]["profiler"])
         self.status["versions"] = {"python": platform.python_version(), "torch": str(torch.__version__)}
         self.status["device"] = {"backend": backend}
-        if backend == "cpu":
+        if self.kind == "cpu":
             # Without this, accelerate's processes each take themselves for rank 0 of 1.
             os.environ["ACCELERATE_USE_CPU"] = "true"
-        elif (devices := getattr(torch, self.kind).device_count()) < self.job["profile"]["nproc"]:
-            return f"profile.nproc={self.job['profile']['nproc']}, but torch finds {devices} {backend} device(s)"
+        elif (number := getattr(torch, self.kind).device_count()) < self.job["profile"]["nproc"]:
+            return f"profile.nproc={self.job['profile']['nproc']}, but torch finds {number} {backend} device(s)"
         else:
             local_rank = int(os.environ.get("LOCAL_RANK", "0"))
             self.status["device"]["name"] = getattr(torch, self.kind).get_device_name(local_rank)
@@ -120,8 +129,8 @@ class Recorder:
         api, settings = self.api, self.job["profiler"]
         self.folder.mkdir(exist_ok=True)
         options = {name: settings[name] for name in ("record_shapes", "profile_memory", "with_stack")}
-        if self.kind == "npu":
-            # Level 0 leaves out the launches and most of the communication.
+        if hasattr(api, "ProfilerLevel"):
+            # Ascend's level 0 leaves out the launches and most of the communication.
             options["experimental_config"] = api._ExperimentalConfig(profiler_level=api.ProfilerLevel.Level1)
         return api.profile(
             activities=[getattr(api.ProfilerActivity, name) for name in dict.fromkeys(["CPU", self.kind.upper()])],

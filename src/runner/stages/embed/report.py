@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from runner.backends.registry import KERNEL_CACHES
 from runner.display.blocks import Block, Code, Paragraph, Plot, Table
 from runner.display.numbers import size
 from runner.display.run_files import RunFiles
@@ -38,7 +39,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     elif settings["task"] == "bundle":
         yield Paragraph(f"{done}. On the other machine:")
         yield Code(shlex.join(["python", "-m", "runner", "job=restore_cache", f"embed.inputs={Path(output).name}"]))
-    elif result["cache_variables"] or any(item["name"].startswith("miopen") for item in items):
+    elif any(item["name"].partition("/")[0] in KERNEL_CACHES for item in items):
         yield Paragraph(f"{done}. Start your program with:")
         yield exec_command(["--cache-dir", output] if settings["output"] else [])
     else:

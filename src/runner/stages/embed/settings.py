@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from runner.backends.cache_folder import default_cache_dir
-from runner.backends.rocm import folders as miopen
+from runner.backends.registry import own_folders
 from runner.display.units import count
 from runner.errors import Refused
 from runner.formats.files import absolute, overlaps
@@ -87,8 +87,10 @@ def with_companions(path: Path) -> list[Path]:
         if not cache or not Path(cache).exists():
             raise Refused(f"embed.inputs: the run {path} left no cache, or that is gone")
         path = Path(cache)
-    has_kernels = path == miopen.user_db_folder() and miopen.kernels_folder().is_dir()
-    return [path, miopen.kernels_folder()] if has_kernels else [path]
+    for first, *others in own_folders():
+        if path == first:
+            return [path, *(folder for folder in others if folder.is_dir())]
+    return [path]
 
 
 def _belongs_to(file: Path, header: Path) -> bool:

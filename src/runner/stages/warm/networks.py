@@ -10,4 +10,4 @@ from runner.workload.networks import Network, build_network
 def network_for(job: WarmJob, name: str, device: Device) -> Network:
     if found := listed_problems(job.shape_grid):
         return replay_network(replayable(found), device.handle)
-    return build_network(name, job.model.networks[name], device.backend, device.handle, job.seed)
+    return build_network(name, job.model.networks[name], device.backend.name, device.handle, job.seed)

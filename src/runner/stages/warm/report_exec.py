@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.backends.cache_folder import default_cache_dir
+from runner.backends.registry import BACKENDS
 from runner.display.blocks import Block, Code, Paragraph
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, override, replay_command, short_path
@@ -74,9 +75,10 @@ def misses(run: RunFiles) -> Iterator[Block]:
 
 
 def _warm_this_plan(run: RunFiles) -> Iterator[Block]:
-    if run.result["backend"] != "rocm" or Path(run.result["cache_dir"]).is_file():
+    backend = BACKENDS[run.result["backend"]]
+    if not backend.keeps_find_db or Path(run.result["cache_dir"]).is_file():
         return
-    changes = ["warm.mode=auto", "device.backend=rocm"]
+    changes = ["warm.mode=auto", f"device.backend={backend.name}"]
     changes += [f"warm.{switch}=false" for switch in ("fresh", "check") if run.config["warm"][switch]]
     yield Paragraph("To warm this plan on the GPU:")
     yield Code(replay_command(run.directory, changes))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from runner.backends.cache_folder import default_cache_dir
-from runner.backends.rocm import folders as miopen
+from runner.backends.registry import BACKENDS, own_folders
 from runner.display.units import count, duration
 from runner.errors import Refused
 from runner.formats.files import absolute, overlaps
@@ -162,7 +162,8 @@ class WarmJob(Job):
         plans = self.plans()
         for plan in plans:
             lines += [plan.describe(), *plan.left_out]
-        if self.device.backend == "rocm" and self.warm.mode in ("auto", "eager") and not self.warm.check:
+        backend = BACKENDS.get(self.device.backend)
+        if backend and backend.keeps_find_db and self.warm.mode in ("auto", "eager") and not self.warm.check:
             shapes = sum(len(plan) for plan in plans) // self.warm.shards
             lines.append(
                 f"about {duration(shapes * _ROCM_SEARCH_S)} for {count(shapes, 'new shape')}, at a second each"
@@ -202,7 +203,7 @@ class WarmJob(Job):
         return self.device.env
 
     def may_write(self, path: Path) -> bool:
-        defaults = [default_cache_dir(), miopen.user_db_folder(), miopen.kernels_folder()]
+        defaults = [default_cache_dir(), *(folder for folders in own_folders() for folder in folders)]
         return any(
             overlaps(path, folder) for folder in ([absolute(self.warm.cache_dir)] if self.warm.cache_dir else defaults)
         )

@@ -1,14 +1,13 @@
 """Warming: choose the mode, build the networks, warm them, and judge the outcome."""
 
 import dataclasses
-import importlib
-import os
 import shutil
 from pathlib import Path
 
 import torch
 
 from runner.backends.cache_folder import write_stamp
+from runner.backends.registry import BACKENDS
 from runner.errors import Failed, Refused
 from runner.process import events
 from runner.stages.warm.checks.alternatives import time_alternatives
@@ -18,7 +17,7 @@ from runner.stages.warm.modes.aot.export import why_no_packages
 from runner.stages.warm.modes.compile_cache import fill_compile_cache
 from runner.stages.warm.modes.coverage import report_coverage
 from runner.stages.warm.modes.eager import warm_eagerly
-from runner.stages.warm.modes.stores import miopen_store, prepare_driver_stores
+from runner.stages.warm.modes.stores import activate_driver_stores, activate_store
 from runner.stages.warm.networks import network_for
 from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
 from runner.stages.warm.settings import WarmJob
@@ -28,13 +27,13 @@ from runner.stages.warm.shapes.plan import Plan
 from runner.stages.warm.shapes.shape_table import ShapeTable
 from runner.workload.hardware import Device, open_device
 
-# On these an eager pass leaves kernels on disk.
-_EAGER_LASTS = ("rocm", "npu", "xpu")
-
 
 def warm(job: WarmJob, run_dir: Path) -> WarmResult:
     if job.needs_its_config:
-        model, grid = importlib.import_module("runner.workload.hub_networks").described(job.model, job.shape_grid)
+        # Only Hugging Face models pay for importing transformers.
+        from runner.workload.hub_networks import described
+
+        model, grid = described(job.model, job.shape_grid)
         job = dataclasses.replace(job, model=model, shape_grid=grid)
         for plan in job.plans():
             events.say(plan.describe())
@@ -44,22 +43,20 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         shutil.rmtree(earlier)
     notes = [f"{note}." for plan in whole for note in plan.left_out]
     chosen = job.chosen_cache_dir(run_dir)
-    stores = prepare_driver_stores(job.device.backend, chosen) if job.warm.mode in ("auto", "eager") else {}
+    stores = activate_driver_stores(job.device.backend, chosen) if job.warm.mode in ("auto", "eager") else {}
     device = _device(job)
     mode = _mode(job, device, whole, notes)
     plans = whole
     if job.warm.shards > 1:
         plans = take_shard(whole, job.warm.shard, job.warm.shards, whole_networks=mode in ("aot", "compile"))
         if not plans:
-            return WarmResult(mode, device.backend, {}, notes=["Nothing is left for this shard."])
-    store = stores.get(device.backend)
-    if device.backend == "rocm" and mode == "eager":
-        store = miopen_store(chosen)
-        # Before the first kernel: MIOpen reads its paths once.
-        os.environ.update(store.variables)
+            return WarmResult(mode, device.backend.name, {}, notes=["Nothing is left for this shard."])
+    store = None
+    if mode == "eager":
+        store = stores.get(device.backend.name) or activate_store(device.backend, chosen)
     if mode != "coverage":
         events.record(device=device.facts())
-    events.say(f"{mode} on {device.backend} ({device.name})")
+    events.say(f"{mode} on {device.backend.name} ({device.name})")
 
     task = events.Task("building the networks", len(plans))
     work = []
@@ -70,7 +67,7 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         plan.network: NetworkResult(network.class_name, len(plan), plan.possible_count(), buckets=plan.buckets)
         for network, plan in work
     }
-    result = WarmResult(mode, device.backend, counts, notes=notes)
+    result = WarmResult(mode, device.backend.name, counts, notes=notes)
     table = ShapeTable(run_dir / SHAPES_FILE, plans)
     context = Context(job, run_dir, device, work, table, result, Budget(job.warm.budget_s), failures=[])
     try:
@@ -78,8 +75,8 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
             warm_eagerly(context, store)
         else:
             {"aot": build_packages, "compile": fill_compile_cache, "coverage": report_coverage}[mode](context)
-        # An eager pass on ROCm has timed them already, since it stores the best.
-        if device.backend in ("cuda", "rocm") and store is None and mode != "coverage" and not job.warm.check:
+        # An eager pass into a find-db has timed them already, since it stores the best.
+        if device.backend.has_convolution_library and store is None and mode != "coverage" and not job.warm.check:
             time_alternatives(context, None)
     except Failed as error:
         context.failures.append(str(error))
@@ -101,15 +98,15 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
 def _device(job: WarmJob) -> Device:
     if job.warm.mode != "coverage":
         return open_device(job.device, "device=cpu, or warm.mode=coverage to list its problems without it")
-    # Find-dbs are MIOpen's, so ROCm is the device to describe when none is named.
-    backend = "rocm" if job.device.backend == "auto" else job.device.backend
+    # If no device is named, describe the one that has find-dbs.
+    backend = BACKENDS.get(job.device.backend) or next(other for other in BACKENDS.values() if other.keeps_find_db)
     return Device(backend, "described, not looked for", torch.device("cpu"))
 
 
 def _mode(job: WarmJob, device: Device, plans: list[Plan], notes: list[str]) -> str:
     if job.warm.mode in ("eager", "compile", "coverage"):
         return job.warm.mode
-    if job.warm.mode == "auto" and (device.backend in _EAGER_LASTS or plans[0].is_replay):
+    if job.warm.mode == "auto" and (device.backend.caches or plans[0].is_replay):
         return "eager"
     lacking = None if job.warm.check else why_no_packages(device)
     if lacking and job.warm.mode == "aot":

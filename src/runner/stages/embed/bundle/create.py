@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.backends import cache_folder, fingerprint
-from runner.backends.merging import copy_consistently, merge_into
-from runner.backends.rocm import folders as miopen
+from runner.backends.registry import KERNEL_CACHES
 from runner.backends.rocm.misses import MISSES_FILE
-from runner.backends.rocm.names import adds_version_folder, version_of
 from runner.errors import Refused
 from runner.formats.files import ensure_writable, hash_path
+from runner.formats.merging import copy_consistently, merge_into
 from runner.process import events
 from runner.stages.embed.bundle.archive import read_bundle, write_bundle
 from runner.stages.embed.result import EmbedResult
@@ -22,9 +21,8 @@ from runner.stages.embed.settings import EmbedJob, with_companions
 _LEFT_OUT = re.compile(
     r"(^|/)(locks|miopen-lockfiles|precompiled_headers|__pycache__|\.restoring)/|(\.(lock|tmp|gch|pch|txt\.time)|-(wal|shm|journal))$"
 )
-_MIOPEN_FILE = re.compile(r".*\.(ufdb\.txt|udb\.txt|udb|ukdb|warmed\.txt|exec\.json)")
 # What lies under these is in its place already.
-_PARTS = tuple(f"{part}/" for part in (cache_folder.PACKAGES, "miopen", *cache_folder.VARIABLES))
+_PARTS = tuple(f"{part}/" for part in (cache_folder.PACKAGES, *KERNEL_CACHES))
 
 
 def fingerprint_here(job: EmbedJob, otherwise: str) -> dict[str, str]:
@@ -40,10 +38,9 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
     sources = list(dict.fromkeys(folder for path in job.embed.paths() for folder in with_companions(path)))
     ensure_writable(output.parent, "the bundle; embed.output chooses another")
     before = hash_path(output)
-    releases = [release for source in sources for release in miopen.releases_in(source)]
     with tempfile.TemporaryDirectory(".tmp", ".", output.parent) as scratch:
         # Listed before anything is gathered, since the output may lie inside a source.
-        files = [(name, path) for source in sources for name, path in _files(source, releases) if path != output]
+        files = [(name, path) for source in sources for name, path in _files(source, sources) if path != output]
         if not files:
             raise Refused(f"there is nothing to bundle in {', '.join(map(str, sources))}")
         result.fingerprint = _fingerprint(job, sources, result.notes)
@@ -54,7 +51,7 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
     return result
 
 
-def _files(source: Path, releases: list[str]) -> Iterator[tuple[str, Path]]:
+def _files(source: Path, sources: list[Path]) -> Iterator[tuple[str, Path]]:
     """Each file with its path in a cache folder as `warm.cache_dir` has it."""
     root = source if source.is_dir() else source.parent
     for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
@@ -69,20 +66,15 @@ def _files(source: Path, releases: list[str]) -> Iterator[tuple[str, Path]]:
         # The bundle has its own fingerprint, and the misses tell of one machine's use.
         if name == cache_folder.STAMP or path.name == MISSES_FILE:
             continue
-        yield (
-            (_miopen_name(path, releases) if _MIOPEN_FILE.fullmatch(name) and not name.startswith(_PARTS) else name),
-            path,
-        )
+        yield _name_in_cache(name, path, sources), path
 
 
-def _miopen_name(path: Path, releases: list[str]) -> str:
-    if path.suffix != ".ukdb":
-        return f"{miopen.RESULTS_PART}/{path.name}"
-    # A folder that an older MIOpen was given has no release in its name, but its find-db has.
-    release = next((name for name in (path.parent.name, *releases) if version_of(name)), "")
-    if adds_version_folder(release):
-        return f"{miopen.CACHE_PART}/{version_of(release)}/{release}/{path.name}"
-    return f"{miopen.CACHE_PART}/{version_of(release) or 'kernels'}/{path.name}"
+def _name_in_cache(name: str, path: Path, sources: list[Path]) -> str:
+    if not name.startswith(_PARTS):
+        for cache in KERNEL_CACHES.values():
+            if cache.own_folders and (placed := cache.own_folders.name_in_cache(path, sources)):
+                return placed
+    return name
 
 
 def _fingerprint(job: EmbedJob, sources: list[Path], notes: list[str]) -> dict[str, str]:

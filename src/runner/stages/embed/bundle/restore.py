@@ -8,12 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from runner.backends import cache_folder, fingerprint
-from runner.backends.merging import merge_into
-from runner.backends.rocm import folders as miopen
-from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
-from runner.backends.rocm.names import adds_version_folder, release_of, version_of
+from runner.backends.registry import KERNEL_CACHES, VENDOR_CACHES, own_folders
 from runner.errors import Refused
 from runner.formats.files import absolute, ensure_writable, hash_path, replacing
+from runner.formats.merging import merge_into
 from runner.process import events
 from runner.stages.embed.bundle.archive import Manifest, read_bundle
 from runner.stages.embed.bundle.create import fingerprint_here
@@ -21,7 +19,7 @@ from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob
 
 _STAGING = ".restoring"
-_VENDOR_FILES = re.compile(r"(miopen|npu|xpu)/.*|.*(fdb\.txt|\.udb(\.txt)?|\.ukdb)")
+_VENDOR_FILES = re.compile(rf"({'|'.join(VENDOR_CACHES)})/.*|.*(fdb\.txt|\.udb(\.txt)?|\.ukdb)")
 _OVERRIDE = "embed.force=true to restore it unchecked, as in an image build"
 
 
@@ -35,19 +33,18 @@ def restore(job: EmbedJob) -> EmbedResult:
     else:
         _refuse_mismatch(manifests, fingerprint_here(job, _OVERRIDE))
     names = sorted({name for manifest in manifests.values() for name in manifest.files})
-    places = {name: _place(name, names, root, own_folders=not settings.output) for name in names}
+    places = {name: _place(name, names, root, to_own_folders=not settings.output) for name in names}
     bases = sorted({base for base, _ in places.values()})
     for base, path in places.values():
         if not path.resolve().is_relative_to(base.resolve()):
             raise Refused(f"{path} leads out of {base} through a link, and nothing is written outside it")
         if path.is_dir() or any(parent.is_file() for parent in path.parents):
             raise Refused(f"cannot write {path}: a file or folder is in the way")
-    result.output = str(root if root in bases or not bases else miopen.user_db_folder())
+    result.output = str(root if root in bases or not bases else own_folders()[0][0])
     tally: Counter[str] = Counter()
     with ExitStack() as held:
-        for folder in sorted(
-            {*bases, *(path.parent for name, (_, path) in places.items() if name.startswith(miopen.RESULTS_PART))}
-        ):
+        # A warm run locks the folder of its find-db.
+        for folder in sorted({*bases, *(path.parent for _, path in places.values() if path.name.endswith("fdb.txt"))}):
             ensure_writable(folder, "the cache; embed.output chooses another")
             held.enter_context(cache_folder.only_writer(folder / cache_folder.LOCK))
         for path, manifest in manifests.items():
@@ -59,12 +56,12 @@ def restore(job: EmbedJob) -> EmbedResult:
                 tally,
             )
             result.items += manifest.items()
-        for folder in {path.parent for name, (_, path) in places.items() if name.endswith(("fdb.txt", ".udb.txt"))}:
-            remove_time_stamps(folder)
+        for part, cache in KERNEL_CACHES.items():
+            if paths := [path for name, (_, path) in places.items() if name.startswith(f"{part}/")]:
+                result.cache_variables.update(cache.finish_restore(root, paths))
     if not cache_folder.read_stamp(Path(result.output)):
         cache_folder.write_stamp(Path(result.output), result.fingerprint)
     result.changed = bool(tally["files"] or tally["entries"])
-    result.cache_variables = _variables(places, root)
     result.notes.append(
         f"Files added: {tally['files']:,}. Entries merged into files that were there: {tally['entries']:,}."
     )
@@ -86,26 +83,11 @@ def _refuse_mismatch(manifests: dict[Path, Manifest], here: dict[str, str]) -> N
             raise Refused(f"{path} is for another machine: {'; '.join(differences)}. Use {_OVERRIDE}.")
 
 
-def _place(name: str, names: list[str], root: Path, own_folders: bool) -> tuple[Path, Path]:
+def _place(name: str, names: list[str], root: Path, to_own_folders: bool) -> tuple[Path, Path]:
     """The folder that a file must stay inside, and its path."""
-    if not name.startswith(f"{miopen.CACHE_PART}/"):
-        return root, root / name
-    if name.startswith(f"{miopen.RESULTS_PART}/"):
-        if not own_folders:
-            return root, root / name
-        return miopen.user_db_folder(), miopen.user_db_folder() / name.removeprefix(f"{miopen.RESULTS_PART}/")
-    # Kernels lie in `<version>/`, or in `<version>/<release>/` where MIOpen adds that folder itself.
-    folder, _, file = name.removeprefix(f"{miopen.CACHE_PART}/").rpartition("/")
-    version, _, nested_release = folder.partition("/")
-    # A release is the version and a build tag, as in the find-db's name.
-    releases = (release for other in names if version_of(release := release_of(other)) == version)
-    release = nested_release or next(releases, version)
-    if own_folders:
-        place = miopen.kernels_folder() / release if nested_release else miopen.kernels_folder_for(release)
-        return miopen.kernels_folder(), place / file
-    if adds_version_folder(release) and not nested_release:
-        # Bundles of our first release have no such folder.
-        return root, root / miopen.CACHE_PART / version / release / file
+    cache = KERNEL_CACHES.get(name.partition("/")[0])
+    if cache and cache.own_folders and "/" in name:
+        return cache.own_folders.restore_path(name, names, None if to_own_folders else root)
     return root, root / name
 
 
@@ -145,18 +127,3 @@ def _is_sound(package: Path) -> bool:
         return all(hash_path(package / name) == expected for name, expected in checksums.items())
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
-
-
-def _variables(places: dict[str, tuple[Path, Path]], root: Path) -> dict[str, str]:
-    found = {}
-    for name, (base, path) in places.items():
-        part = name.partition("/")[0]
-        if base == root and name.endswith("fdb.txt"):
-            found[USER_DB_VARIABLE] = str(path.parent)
-        elif base == root and name.endswith(".ukdb"):
-            # Only as far as `miopen/<version>`: MIOpen adds the release's folder itself.
-            found[KERNELS_VARIABLE] = str(root.joinpath(*path.parent.relative_to(root).parts[:2]))
-        elif part in cache_folder.VARIABLES:
-            found[cache_folder.VARIABLES[part]] = str(root / part)
-            found.update(cache_folder.SWITCHES.get(part, {}))
-    return found

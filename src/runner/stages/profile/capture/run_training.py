@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.backends.registry import BACKENDS
 from runner.errors import Failed, Refused
 from runner.process import events
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
@@ -71,6 +72,7 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path) -> tuple[int, str]
         "updates_needed": job.profiler.updates_needed,
         "runner_path": str(Path(__file__).parents[4]),
         "job": dataclasses.asdict(job),
+        "devices": {name: dataclasses.asdict(backend.device) for name, backend in BACKENDS.items()},
     }
     wanted = {**os.environ, **launch.variables, _PLAN_VARIABLE: json.dumps(plan)}
     environment = {name: value for name, value in wanted.items() if value is not None}

@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from runner.backends.kernel_cache import Store
 from runner.backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, USER_DB_VARIABLE
 from runner.backends.rocm.folders import variable_for_copied_kernels
 from runner.backends.rocm.routes import Route
@@ -15,7 +16,6 @@ from runner.errors import Failed
 from runner.inject.environment import ExecSettings, with_injection
 from runner.stages.warm.checks.fresh_process import Way, call_in_fresh_process
 from runner.stages.warm.context import Context
-from runner.stages.warm.modes.stores import Store
 from runner.stages.warm.result import Alternative
 from runner.stages.warm.shapes.plan import Plan, Shape
 
@@ -52,9 +52,9 @@ def time_alternatives(context: Context, store: Store | None) -> Route | None:
             shapes[plan.network] = [min(served), *(shape for shape in unwarmed for _ in range(2))]
     if not shapes:
         return None
-    on_rocm = context.device.backend == "rocm" and store is not None
+    can_adapt = context.device.backend.keeps_find_db and store is not None
     costs: dict[Route, float] = {}
-    for trial in (_AS_IS, _ADAPTED, _LIBRARY_OFF, _FAST_FIND) if on_rocm else (_AS_IS, _LIBRARY_OFF):
+    for trial in (_AS_IS, _ADAPTED, _LIBRARY_OFF, _FAST_FIND) if can_adapt else (_AS_IS, _LIBRARY_OFF):
         try:
             timing = _run_trial(context, store, trial, shapes)
         except Failed as failure:
@@ -77,7 +77,7 @@ def _run_trial(context: Context, store: Store | None, trial: _Trial, shapes: dic
             copies[KERNELS_VARIABLE] = str(variable_for_copied_kernels(Path(copies[KERNELS_VARIABLE])))
         environment = {**os.environ, **copies, **trial.variables}
         if trial is _ADAPTED:
-            settings = ExecSettings(results_folder=copies[USER_DB_VARIABLE], miss_log=None, route="adapted")
+            settings = ExecSettings(results_folder=copies[USER_DB_VARIABLE], logs_misses=False, route="adapted")
             environment = with_injection(environment, settings.variables())
         label = f"trial of unwarmed shapes, {trial.setting}"
         calls = call_in_fresh_process(context, shapes, trial.way, environment, label).values()

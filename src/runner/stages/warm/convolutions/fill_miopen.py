@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
+from runner.backends.kernel_cache import Store
 from runner.backends.rocm import routes
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
 from runner.backends.rocm.probe import MiopenFiles
@@ -19,7 +20,6 @@ from runner.stages.warm.convolutions.pieces import PIECE_PROBLEMS, PieceCaller, 
 from runner.stages.warm.convolutions.problems import list_all
 from runner.stages.warm.modes.ledger import Ledger
 from runner.stages.warm.modes.shape_runs import ShapeCaller, in_running_order, run_shapes, skip_cached
-from runner.stages.warm.modes.stores import Store
 from runner.stages.warm.shapes.plan import Shape
 
 # Starting a worker takes seconds, which only this many searches repay.

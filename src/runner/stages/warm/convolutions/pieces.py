@@ -15,10 +15,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from runner.backends.merging import copy_consistently, merge_into
 from runner.backends.rocm.find_db import USER_DB_VARIABLE
 from runner.formats import typed
 from runner.formats.files import replacing
+from runner.formats.merging import copy_consistently, merge_into
 from runner.process.interpreter import python_command
 from runner.stages.warm.convolutions.listing import Listing
 from runner.stages.warm.modes.shape_runs import Outcome, PendingShape, ShapeCaller

@@ -8,6 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from runner.backends import cache_folder
+from runner.backends.registry import INDUCTOR, INDUCTOR_VARIABLE
 from runner.display.units import count
 from runner.errors import Failed, one_line
 from runner.formats.files import ensure_writable, read_versioned_json, write_json
@@ -21,8 +22,6 @@ from runner.stages.warm.shapes.plan import Plan, Shape
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)
-_FOLDER = "inductor"
-_VARIABLE = cache_folder.VARIABLES[_FOLDER]
 _MOST_ROUNDS = 3
 # A back end that fails takes long to do so, and does it again for every shape.
 _MOST_FAILURES_IN_A_ROW = 3
@@ -32,8 +31,12 @@ _TIMING_FORMAT = 1
 def fill_compile_cache(context: Context) -> None:
     result, settings = context.result, context.job.warm
     root = context.job.chosen_cache_dir(context.run_dir) or cache_folder.default_cache_dir()
-    folder = root / _FOLDER
-    result.cache_dir, result.cache_folders, result.cache_variables = str(root), [str(folder)], {_VARIABLE: str(folder)}
+    folder = root / INDUCTOR.part
+    result.cache_dir, result.cache_folders, result.cache_variables = (
+        str(root),
+        [str(folder)],
+        {INDUCTOR_VARIABLE: str(folder)},
+    )
     if not settings.compile.dynamic:
         result.notes.append(
             "Unless dynamic=True, graphs depend on the order of the shapes: another order may compile again."
@@ -42,7 +45,7 @@ def fill_compile_cache(context: Context) -> None:
         calls = _check(context, folder)
     else:
         ensure_writable(folder, "the cache; warm.cache_dir chooses another")
-        os.environ[_VARIABLE] = str(folder)
+        os.environ[INDUCTOR_VARIABLE] = str(folder)
         with cache_folder.only_writer(root / cache_folder.LOCK):
             for network, plan in context.work:
                 _walk(context, network, plan, folder)
@@ -143,10 +146,10 @@ def _check(context: Context, folder: Path) -> dict[str, Calls]:
     if not _entries(folder):
         raise Failed(f"{folder} holds nothing compiled")
     with tempfile.TemporaryDirectory() as scratch:
-        copy = shutil.copytree(folder, Path(scratch, _FOLDER))
+        copy = shutil.copytree(folder, Path(scratch, INDUCTOR.part))
         before = _entries(copy)
         shapes = {plan.network: list(plan) for _, plan in context.work}
-        environment = {**os.environ, _VARIABLE: str(copy)}
+        environment = {**os.environ, INDUCTOR_VARIABLE: str(copy)}
         calls = call_in_fresh_process(context, shapes, "compile", environment, "walk in a fresh process")
         if new := _entries(copy) - before:
             raise Failed(f"a fresh process had to compile {count(len(new), 'file')} that {folder} lacks")

@@ -30,7 +30,7 @@ def report_coverage(context: Context) -> None:
     result.notes.append(
         f"Counted against {path}{others}." if path else f"There is no MIOpen find-db{for_arch} in {folder}."
     )
-    if result.backend != "rocm":
+    if not context.device.backend.keeps_find_db:
         result.notes.append(f"These are the problems in the types used on {result.backend}; MIOpen's need device=rocm.")
     elif warning := find_db.size_warning(planned):
         result.notes.append(warning)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from runner.backends.cache_folder import LOCK, only_writer
+from runner.backends.kernel_cache import Store
 from runner.backends.rocm.find_db import USER_DB_VARIABLE, remove_time_stamps
 from runner.backends.rocm.probe import probe_files
 from runner.errors import Refused
@@ -21,27 +22,26 @@ from runner.stages.warm.modes.shape_runs import ShapeCaller, in_running_order, r
 from runner.stages.warm.shapes.plan import Shape
 
 
-def warm_eagerly(context: Context, store: stores.Store | None) -> None:
+def warm_eagerly(context: Context, store: Store | None) -> None:
     result, check = context.result, context.job.warm.check
-    on_rocm = context.device.backend == "rocm"
-    if check and not on_rocm:
-        raise Refused(f"warm.check cannot see what an eager pass left on {context.device.backend}; use warm.mode=aot")
+    backend = context.device.backend
+    if check and not backend.keeps_find_db:
+        raise Refused(f"warm.check cannot see what an eager pass left on {backend.name}; use warm.mode=aot")
     with ExitStack() as held:
         if store:
             result.cache_dir, result.cache_variables = str(store.root), store.variables
             result.cache_folders = [str(folder) for folder in store.folders.values()]
-            if on_rocm:
-                stores.refuse_if_warming_is_defeated()
+            stores.refuse_if_warming_is_defeated(backend)
             if not check:
                 stores.ensure_store_writable(store)
                 held.enter_context(only_writer(next(iter(store.folders.values())) / LOCK))
-        if store and on_rocm:
+        if store and backend.keeps_find_db:
             _warm_miopen(context, store)
         else:
             _check_in_fresh_process(context, store, _fill_unseen_store(context, store))
 
 
-def _warm_miopen(context: Context, store: stores.Store) -> None:
+def _warm_miopen(context: Context, store: Store) -> None:
     folder = store.folders[USER_DB_VARIABLE]
     task = events.Task("finding MIOpen's files", 1)
     files = probe_files(context.device.handle, context.job.device.index)
@@ -56,7 +56,7 @@ def _warm_miopen(context: Context, store: stores.Store) -> None:
             remove_time_stamps(folder)
 
 
-def _fill_unseen_store(context: Context, store: stores.Store | None) -> dict[str, set[Shape]]:
+def _fill_unseen_store(context: Context, store: Store | None) -> dict[str, set[Shape]]:
     """For a cache whose contents we cannot read, or for none. Returns the shapes that were ever run into it."""
     list_all(context, beyond_plan=False)
     ledgers = {network.name: Ledger(context, network, *store.folders.values()) for network, _ in context.work if store}
@@ -70,7 +70,7 @@ def _fill_unseen_store(context: Context, store: stores.Store | None) -> dict[str
     return warmed
 
 
-def _check_in_fresh_process(context: Context, store: stores.Store | None, warmed: dict[str, set[Shape]]) -> None:
+def _check_in_fresh_process(context: Context, store: Store | None, warmed: dict[str, set[Shape]]) -> None:
     shapes = {name: [sorted(done)[len(done) // 2]] for name, done in warmed.items() if done}
     if not shapes:
         return

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from runner.backends.cache_folder import default_cache_dir, only_writer
+from runner.backends.registry import INDUCTOR, INDUCTOR_VARIABLE
 from runner.display.units import duration
 from runner.errors import CacheMismatch, Failed, one_line
 from runner.formats.files import ensure_writable
@@ -37,7 +38,7 @@ def build_packages(context: Context) -> None:
         total_s = sum(_expected_build_s(network) for network, _ in context.work)
         events.say(f"building takes about {duration(total_s)}, unless the cache has the packages")
     if settings.fresh:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir / "inductor")
+        os.environ[INDUCTOR_VARIABLE] = str(cache_dir / INDUCTOR.part)
     list_all(context, beyond_plan=False)
     probes = {}
     for network, plan in context.work:

@@ -13,7 +13,7 @@ import torch
 import torch._inductor.config
 from torch.export import Dim
 from torch.export.graph_signature import InputKind
-from torch.utils.cpp_extension import CUDA_HOME, ROCM_HOME
+from torch.utils import cpp_extension
 
 from runner.backends import fingerprint
 from runner.formats.files import hash_path
@@ -46,8 +46,9 @@ def why_no_packages(device: Device) -> str | None:
     compiler = os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
         return f"there is no C++ compiler ({compiler} is not on PATH; CXX names another)"
-    if device.handle.type == "cuda" and not (ROCM_HOME if device.backend == "rocm" else CUDA_HOME):
-        return f"there is no {device.backend} toolkit to compile against (set CUDA_HOME or ROCM_HOME)"
+    home = device.backend.toolkit_home
+    if home and not getattr(cpp_extension, home):
+        return f"there is no {device.backend.name} toolkit to compile against (set {home})"
     return None
 
 

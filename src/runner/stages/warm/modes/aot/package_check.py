@@ -106,7 +106,7 @@ def _compare(context: Context, network: Network, plan: Plan, shape: Shape, kerne
         return found.problem
     del expected, actual
     repeat_s = first_s
-    if first_s < _LONG_CALL_S or device.backend != "cpu":
+    if first_s < _LONG_CALL_S or device.backend.is_accelerator:
         eager_s = timed(device, lambda: network.inputs.call(network.module, tensors))[1]
         repeat_s = timed(device, lambda: kernels(tensors))[1]
     times = {"first_call_s": first_s, "repeat_call_s": repeat_s, "eager_call_s": eager_s}

@@ -1,0 +1,44 @@
+"""What a vendor's back end provides. Nothing here imports torch: the functions that need it are given it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.backends.kernel_cache import KernelCache
+
+
+@dataclass(frozen=True)
+class TorchDevice:
+    """How torch reaches the device. This is plain data, because profiled programs get it as JSON."""
+
+    # torch's name for the device, as in `torch.device(type)`.
+    type: str
+    # A module that adds the device to torch when it is imported.
+    plugin: str | None = None
+    # Fields of `torch.version` that must be set (True) or empty (False). They tell builds with one device type apart.
+    version_fields: Mapping[str, bool] = field(default_factory=dict)
+    profiler: str = "torch.profiler"
+
+
+def _no_versions(torch: Any) -> dict[str, str]:
+    return {}
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: TorchDevice
+    is_accelerator: bool = True
+    # The versions of the libraries that cached kernels depend on. A run's provenance keeps the one named `runtime`.
+    library_versions: Callable[[Any], dict[str, str]] = _no_versions
+    # The caches that an eager pass fills. Without one, nothing outlives the process.
+    caches: tuple[KernelCache, ...] = ()
+    # Whether `torch.backends.cudnn.enabled` switches a convolution library of this vendor.
+    has_convolution_library: bool = False
+    # The field of `torch.utils.cpp_extension` that names the toolkit, if packages need one.
+    toolkit_home: str | None = None
+    has_fused_optimizer: bool = True
+
+    @property
+    def keeps_find_db(self) -> bool:
+        return any(cache.has_find_db for cache in self.caches)
