@@ -1,16 +1,23 @@
 """The `memory` group: what a training framework offers, and how it spends memory. The defaults are Megatron's."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from runner.formats.typed import require_at_least
+from runner.stages.auto_settings.frameworks.registry import FRAMEWORKS
+
+# A type checker cannot follow choices that come from a dictionary.
+if TYPE_CHECKING:
+    FrameworkName = str
+else:
+    FrameworkName = Literal[tuple(FRAMEWORKS)]
 
 Recompute = Literal["none", "selective", "partial", "full"]
 
 
 @dataclass(frozen=True)
 class MemorySettings:
-    framework: Literal["megatron", "mindspeed", "nanotron", "fsdp", "torch"] = "megatron"
+    framework: FrameworkName = "megatron"
     # What the allocator may reserve on one device: the device's memory less `runtime_gib` if not given.
     cap_gib: float | None = None
     # The share of the cap that is kept free.

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from runner.errors import Refused
 from runner.formats.files import absolute, shipped
 from runner.formats.typed import require_at_least
+from runner.stages.auto_settings.frameworks.registry import FRAMEWORKS
 from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute
 from runner.stages.auto_settings.result import AutoSettingsResult
 from runner.stages.job import Job
@@ -97,7 +98,7 @@ class AutoSettingsJob(Job):
         return self.cap_gib * (1 - self.memory.margin)
 
     def describe(self) -> list[str]:
-        settings, measured = self.auto_settings, self.memory.framework == "torch"
+        settings, measured = self.auto_settings, FRAMEWORKS[self.memory.framework].is_measured
         if not self.has_figures and not (measured and self.memory.cap_gib):
             files = sorted((shipped("conf") / "device").glob("*.yaml"))
             named = ", ".join(path.stem for path in files if "peak_tflops" in path.read_text())
@@ -143,6 +144,6 @@ class AutoSettingsJob(Job):
             return "the table's columns say that"
         if task == "calibrate" and key == "memory.calibration":
             return "calibrating starts afresh"
-        if key == "memory.mixed_precision" and self.memory.framework != "torch":
+        if key == "memory.mixed_precision" and not FRAMEWORKS[self.memory.framework].is_measured:
             return "only memory=torch reads it"
         return "only score_layouts and calibrate read it" if task == "plan" and key == "auto_settings.runs" else None

@@ -18,7 +18,7 @@ _COLUMNS = {
     "memory": {"allocated_gib": 0.01, "reserved_gib": 0.03, "stage0_reserved_gib": 0.1},
     "time": {"step_s": 0.08},
 }
-_MOST_FOLDS = 8
+_MAX_FOLDS = 8
 # Runs of one sweep share their errors, so however many there are, they count for no more than this against the priors.
 _INDEPENDENT_RUNS = 100
 
@@ -65,8 +65,8 @@ def predict_left_out(job: AutoSettingsJob, rows: Sequence[MeasuredRun]) -> tuple
         others = sorted(set(range(len(rows))) - set(with_figures))
         groups, how = [[index] for index in (*with_figures, *others)], "it (other runs of its model stayed in)"
     folds = [
-        [index for group in groups[start::_MOST_FOLDS] for index in group]
-        for start in range(min(len(groups), _MOST_FOLDS))
+        [index for group in groups[start::_MAX_FOLDS] for index in group]
+        for start in range(min(len(groups), _MAX_FOLDS))
     ]
     predictions = {column: np.zeros(len(rows)) for column in PREDICTED}
     task = events.Task("fitting with runs left out", len(folds))

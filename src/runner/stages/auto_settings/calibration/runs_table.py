@@ -22,7 +22,7 @@ _FROM_ZERO = (
 _FROM_ONE = ("kv_heads", "head_dim", "cp", "ep", "vpp")
 _WORDS = {"mlp": ("gated", "plain"), "recompute": ("none", "selective", "full"), "status": ("ok", "oom")}
 _KNOWN = (*_NEEDED, *_FROM_ZERO, *_FROM_ONE, *_WORDS, *MEASURED, "zero", "tied", "sp", "model")
-_MOST_LAYERS = 10_000
+_MAX_LAYERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ def _value(table: Table, line: int, name: str, cell: str) -> Any:
 def _run(cells: list[str], row: dict[str, Any], memory: MemorySettings) -> MeasuredRun:
     if empty := [name for name in _NEEDED if name not in row]:
         raise ValueError(f"{empty[0]} is empty")
-    if max(row["layers"], row["pp"]) > _MOST_LAYERS:
-        raise ValueError(f"layers and pp may be at most {_MOST_LAYERS:,}")
+    if max(row["layers"], row["pp"]) > _MAX_LAYERS:
+        raise ValueError(f"layers and pp may be at most {_MAX_LAYERS:,}")
     model = Architecture(
         **{
             name: row[name]

@@ -17,7 +17,7 @@ from runner.stages.auto_settings.settings import AutoSettingsJob
 
 Predictions = dict[str, Array]
 PREDICTED = ("fits", *MEASURED)
-_LEAST_TIMED_FOR_REGRET = 5
+_MIN_TIMED_FOR_REGRET = 5
 
 
 def by_model(rows: Sequence[MeasuredRun]) -> dict[Architecture, list[int]]:
@@ -88,7 +88,7 @@ def _regrets(rows: Sequence[MeasuredRun], predictions: Predictions) -> list[floa
     regrets = []
     for members in groups.values():
         times = {index: rows[index].measured["step_s"] for index in members if rows[index].measured}
-        if len(times) >= _LEAST_TIMED_FOR_REGRET:
+        if len(times) >= _MIN_TIMED_FOR_REGRET:
             fitting = [index for index in members if predictions["fits"][index]]
             chosen = min(fitting, key=lambda index: predictions["step_s"][index], default=-1)
             regrets.append(100 * (1 - min(times.values()) / times[chosen]) if chosen in times else 100.0)

@@ -12,7 +12,7 @@ from runner.stages.auto_settings.search.layouts import FEWEST, Array
 
 GIB = 2**30
 # How far the host can run ahead of the device: a queue of about a thousand launches, at some thirty a layer.
-_MOST_QUEUED_LAYERS = 32
+_MAX_QUEUED_LAYERS = 32
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def _awaiting_collectives(held: Footprint) -> Array:
     The host is furthest ahead after the pipeline's warm-up, whose forward passes wait for no other stage.
     """
     stages = held.stages
-    queued = np.minimum(stages.layers / stages.vpp * np.maximum(stages.chunks_in_flight - 1, 1), _MOST_QUEUED_LAYERS)
+    queued = np.minimum(stages.layers / stages.vpp * np.maximum(stages.chunks_in_flight - 1, 1), _MAX_QUEUED_LAYERS)
     return np.asarray((1 - 1 / stages.tp) * queued * held.saved(bool(held.model.experts)))
 
 

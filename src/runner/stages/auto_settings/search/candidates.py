@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from runner.errors import Refused
+from runner.stages.auto_settings.frameworks.registry import FRAMEWORKS
 from runner.stages.auto_settings.model.architecture import Architecture
 from runner.stages.auto_settings.search import splits
 from runner.stages.auto_settings.search.layouts import FEWEST, Candidate
@@ -13,10 +14,10 @@ from runner.stages.auto_settings.settings import AutoSettingsJob
 
 T = TypeVar("T")
 # Beyond these a layout is tried only if it is pinned.
-_MOST_MBS = 64
-_MOST_VPP = 10
+_MAX_MBS = 64
+_MAX_VPP = 10
 # Shorter slices of a sequence starve the attention kernel.
-_LEAST_CP_TOKENS = 2048
+_MIN_CP_TOKENS = 2048
 
 
 def divisors(number: int, most: float = math.inf) -> list[int]:
@@ -27,14 +28,14 @@ def divisors(number: int, most: float = math.inf) -> list[int]:
 def batch_splits(job: AutoSettingsJob, dp: int) -> list[tuple[int, int]]:
     """Pairs of a micro-batch and the number of them in a step."""
     pin, (each, rest) = job.auto_settings.pin, divmod(job.auto_settings.global_batch, dp)
-    sizes = [] if rest else divisors(each, math.inf if pin.mbs or pin.microbatches else _MOST_MBS)
+    sizes = [] if rest else divisors(each, math.inf if pin.mbs or pin.microbatches else _MAX_MBS)
     return [(mbs, each // mbs) for mbs in sizes if pin.mbs in (None, mbs) and pin.microbatches in (None, each // mbs)]
 
 
 def candidates(job: AutoSettingsJob, model: Architecture) -> list[Candidate]:
     pin, memory, seq_len = job.auto_settings.pin, job.memory, job.auto_settings.seq_len
-    if model.experts and memory.framework == "nanotron":
-        raise Refused("nanotron is priced for dense models only")
+    if model.experts and not FRAMEWORKS[memory.framework].supports_experts:
+        raise Refused(f"{memory.framework} is priced for dense models only")
     found = []
     for tp, cp, pp, dp in _meshes(job, model):
         # Megatron's experts need sequence parallelism beside tensor parallelism.
@@ -70,7 +71,7 @@ def _meshes(job: AutoSettingsJob, model: Architecture) -> Iterator[tuple[int, in
     pin, devices = settings.pin, settings.devices
     widths = math.gcd(devices, model.kv_heads, model.ffn, model.expert_ffn, model.shared_expert_ffn)
     for tp in _choices(job, "tp", divisors(widths), usual=2 * settings.devices_per_node):
-        for cp in _choices(job, "cp", divisors(devices // tp), usual=settings.seq_len // _LEAST_CP_TOKENS):
+        for cp in _choices(job, "cp", divisors(devices // tp), usual=settings.seq_len // _MIN_CP_TOKENS):
             if cp == 1 or (settings.seq_len % (2 * cp) == 0 and job.memory.flash_attention):
                 for pp in _choices(job, "pp", divisors(devices // (tp * cp), model.layers)):
                     if pin.dp in (None, dp := devices // (tp * cp * pp)):
@@ -83,7 +84,7 @@ def _pipelines(job: AutoSettingsJob, model: Architecture, pp: int) -> Iterator[t
         raise Refused(
             f"auto_settings.pin.stage_layers adds up to {sum(pinned)}, and the model has {model.layers} layers"
         )
-    for vpp in _choices(job, "vpp", divisors(model.layers, model.layers // pp if pp > 1 else 1), usual=_MOST_VPP):
+    for vpp in _choices(job, "vpp", divisors(model.layers, model.layers // pp if pp > 1 else 1), usual=_MAX_VPP):
         options = [
             splits.default_split(model, pp, vpp, rule),
             splits.balanced(model, pp, vpp) if rule == "ends" else None,

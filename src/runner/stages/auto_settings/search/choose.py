@@ -17,7 +17,7 @@ from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult,
 from runner.stages.auto_settings.search.candidates import candidates, why_no_layout
 from runner.stages.auto_settings.settings import AutoSettingsJob, Pin
 
-_MOST_ROWS = 5000
+_MAX_ROWS = 5000
 _DOUBLINGS = 10
 
 
@@ -34,7 +34,7 @@ class Ranking:
 
 
 def rank_by_formulas(
-    job: AutoSettingsJob, model: Architecture, coefficients: Coefficients, rows: int = _MOST_ROWS
+    job: AutoSettingsJob, model: Architecture, coefficients: Coefficients, rows: int = _MAX_ROWS
 ) -> Ranking | None:
     found = candidates(job, model)
     if not found:
