@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -14,6 +15,7 @@ from runner.process import events
 from runner.stages.profile import result as files
 from runner.stages.profile.findings import Steps, find, find_straggler, mean_step
 from runner.stages.profile.result import ProfileResult, RankResult
+from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.traces.analyses.window import Window, measure
 from runner.traces.read.columns import read_trace
 from runner.traces.read.stream import EventStream, NotATrace, write_mended
@@ -23,6 +25,7 @@ from runner.traces.read.trace_files import candidates, rank_from_path
 _NAMES_KEPT = 30
 
 Names = dict[tuple[str, str], float]
+Tables = dict[str, Sequence[Sequence[object]]]
 
 
 @dataclass
@@ -32,7 +35,8 @@ class _Rank:
     steps: Steps = field(default_factory=list)
     time_us: Any = field(default_factory=Counter)
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)
-    memory: list[Any] = field(default_factory=list)
+    # For each window, the rows of each table analysis by its file.
+    tables: list[Tables] = field(default_factory=list)
 
 
 class Analysis:
@@ -50,27 +54,27 @@ class Analysis:
         task = events.Task("reading traces", len(paths))
         for path in paths:
             try:
-                stream, window = _read(path)
+                stream, window, tables = _read(path)
             except NotATrace as refusal:
                 if len(paths) == 1:
                     raise
                 skipped.append(str(refusal))
             else:
                 rank = stream.distributed.get("rank", rank_from_path(path, self.source))
-                self._add(ranks[(window.process,) if rank is None else rank], stream, window)
+                self._add(ranks[(window.process,) if rank is None else rank], stream, window, tables)
             task.advance()
         if not ranks:
             raise Refused(f"{self.source} holds no trace: {skipped[0]}")
         self.notes += [f"{count(len(skipped), 'file')} left out, such as: {skipped[0]}."] if skipped else []
         return ranks
 
-    def _add(self, rank: _Rank, stream: EventStream, window: Window) -> None:
+    def _add(self, rank: _Rank, stream: EventStream, window: Window, tables: Tables) -> None:
         if {number for number, _ in rank.steps} & window.steps.keys() - {None}:
             self.notes.append(f"{stream.path} repeats steps of {rank.files[0]}: are they from different runs?")
         rank.files.append(stream.path)
         rank.totals.update(window.totals)
         rank.steps += window.steps.items()
-        rank.memory.append(window.memory)
+        rank.tables.append(tables)
         for kind in ("kernel", "operator"):
             for name in _largest(window.time_us, kind):
                 rank.time_us[name] += window.time_us[name]
@@ -136,14 +140,12 @@ class Analysis:
             files.STEPS_FILE: [["rank", "step", *result.mean_step]]
             + [[number, step, *times.values()] for number, rank in ranks for step, times in rank.steps],
             files.KERNELS_FILE: [["rank", "kind", "name", "step_us", "step_calls"], *overall, *kernels],
-            files.MEMORY_FILE: [["rank", "window", "time_us", "allocated_bytes"]]
-            + [
-                [number, index, *row]
-                for number, rank in ranks
-                for index, part in enumerate(rank.memory)
-                for row in part
-            ],
         }
+        for file, analysis in TABLE_ANALYSES.items():
+            tables[file] = [["rank", "window", *analysis.columns]]
+            for number, rank in ranks:
+                for window, found in enumerate(rank.tables):
+                    tables[file] += [[number, window, *row] for row in found[file]]
         for name, table in tables.items():
             write_text(directory / name, csv_text(table))
         for index, stream in enumerate(self.damaged):
@@ -153,10 +155,10 @@ class Analysis:
         result.notes += [f"Copies that Perfetto opens are in {directory / 'mended'}."] if self.damaged else []
 
 
-def _read(path: Path) -> tuple[EventStream, Window]:
+def _read(path: Path) -> tuple[EventStream, Window, Tables]:
     """In a function of its own, so that a trace's arrays are freed before the next is read."""
     trace = read_trace(path)
-    return trace.stream, measure(trace)
+    return trace.stream, measure(trace), {file: analysis.rows(trace) for file, analysis in TABLE_ANALYSES.items()}
 
 
 def _largest(time_us: Counter[tuple[str, str]], kind: str) -> list[tuple[str, str]]:

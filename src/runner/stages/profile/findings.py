@@ -9,7 +9,7 @@ from runner.stages.profile.result import Finding
 # A rank's steps: each one's number, and its times by category.
 Steps = list[tuple[int | None, dict[str, float]]]
 
-_LEAST_SHARE_PCT = {
+_MIN_SHARE_PCT = {
     "straggler": 15,
     "data_loading": 10,
     "communication": 15,
@@ -20,7 +20,7 @@ _LEAST_SHARE_PCT = {
     "small_kernels": 20,
     "optimizer": 25,
 }
-_LEAST_LAG_US = 1000
+_MIN_LAG_US = 1000
 
 
 def mean_step(steps: Steps) -> dict[str, float]:
@@ -40,7 +40,7 @@ def find_straggler(ranks: Mapping[int, Steps]) -> int | None:
         if (waits := [other[number]["comm_us"] for other in others if number in other])
     ]
     # One hiccup makes no straggler.
-    late = [lag >= max(_LEAST_LAG_US, step_us * _LEAST_SHARE_PCT["straggler"] / 100) for lag, step_us in lags]
+    late = [lag >= max(_MIN_LAG_US, step_us * _MIN_SHARE_PCT["straggler"] / 100) for lag, step_us in lags]
     return suspect if sum(late) > len(late) / 2 else None
 
 
@@ -56,7 +56,7 @@ def find(
         shares = {rank: 100 * mean[category] / mean["step_us"] for rank, mean in means.items()}
         # What the other ranks wait for a late one is not the network's doing.
         rank = (min if kind == "communication" else max)(shares, key=lambda rank: shares[rank])
-        if shares[rank] >= _LEAST_SHARE_PCT[kind]:
+        if shares[rank] >= _MIN_SHARE_PCT[kind]:
             times = f"{_us(means[rank][category])} of {_us(means[rank]['step_us'])}"
             place = f" on rank {rank}" if len(means) > 1 else ""
             found.append(

@@ -20,18 +20,18 @@ CATEGORIES = {
     "other_idle_us": "idle: cause not recorded",
 }
 _COLOURS = ("#3f8f5b", "#3b6fb6", "#8f63b8", "#d9622b", "#e6b23c", "#9aa3ad", "#d5dae2")
-_MOST_BARS = 32
-_MOST_LINES = 8
+_MAX_BARS = 32
+_MAX_LINES = 8
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:
     steps, memory = run.table(STEPS_FILE), run.table(MEMORY_FILE)
     bars = [(f"rank {row['rank']}" + (f", step {row['step']}" if row["step"] else ""), [row]) for row in steps]
-    if len(bars) > _MOST_BARS:
+    if len(bars) > _MAX_BARS:
         bars = [(f"rank {rank}, mean", list(rows)) for rank, rows in itertools.groupby(steps, lambda row: row["rank"])]
     if bars:
         yield Plot(
-            "Where each step's time goes", functools.partial(_draw_steps, bars), 1.5 + 0.25 * min(len(bars), _MOST_BARS)
+            "Where each step's time goes", functools.partial(_draw_steps, bars), 1.5 + 0.25 * min(len(bars), _MAX_BARS)
         )
     if memory:
         title = "Tensor memory over time" + (
@@ -55,7 +55,7 @@ def _draw_steps(bars: list[tuple[str, list[dict[str, Any]]]], canvas: Any) -> No
         if any(widths):
             axes.barh(range(len(bars)), widths, 0.75, left, label=title, color=colour, rasterized=len(bars) > 200)
             left = [start + width for start, width in zip(left, widths, strict=True)]
-    named = range(0, len(bars), (len(bars) - 1) // _MOST_BARS + 1)
+    named = range(0, len(bars), (len(bars) - 1) // _MAX_BARS + 1)
     axes.set_yticks(named, [bars[index][0] for index in named])
     axes.invert_yaxis()
     axes.set(xlabel="ms", xlim=(0, max(left) * 1.02 or 1))
@@ -66,7 +66,7 @@ def _draw_steps(bars: list[tuple[str, list[dict[str, Any]]]], canvas: Any) -> No
 def _draw_memory(rows: list[dict[str, str]], canvas: Any) -> None:
     axes = canvas.add_subplot()
     for (rank, _), group in itertools.islice(
-        itertools.groupby(rows, lambda row: (row["rank"], row["window"])), _MOST_LINES
+        itertools.groupby(rows, lambda row: (row["rank"], row["window"])), _MAX_LINES
     ):
         points = [(int(row["time_us"]) / 1000, int(row["allocated_bytes"]) / 2**20) for row in group]
         axes.plot(*zip(*points, strict=True), label=f"rank {rank}", linewidth=1)

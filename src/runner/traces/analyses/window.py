@@ -12,7 +12,6 @@ from runner.traces.read.stream import NotATrace
 from runner.traces.roles import STEP_NAME, Role, roles_of
 
 _DEVICE_WORK = (Role.KERNEL, Role.COLLECTIVE, Role.COPY)
-_MEMORY_POINTS = 400
 
 
 @dataclass
@@ -28,8 +27,6 @@ class Window:
     # Time and calls by kind ("kernel" or "operator") and name. An operator's time is its self time.
     time_us: Counter[tuple[str, str]]
     calls: Counter[tuple[str, str]]
-    # Rows of microseconds from the first record, and bytes allocated.
-    memory: Ints
     peak_device_bytes: int | None
 
 
@@ -78,7 +75,6 @@ def measure(trace: Trace) -> Window:
         },
         time_us=time_us,
         calls=calls,
-        memory=_thinned(on_accelerator if len(on_accelerator) else trace.memory),
         peak_device_bytes=int(on_accelerator[:, 1].max()) if len(on_accelerator) else None,
     )
 
@@ -180,12 +176,3 @@ def _take_children_away(trace: Trace, chosen: Ints, lengths: Ints) -> None:
     parent = keys[np.searchsorted(keys, (depth[child] - 1) * len(chosen) + child) - 1] % max(len(chosen), 1)
     inside = (np.minimum(end[child], end[parent]) - start[child]).clip(0)
     lengths[chosen] = (lengths[chosen] - np.bincount(parent, inside, len(chosen))).clip(0)
-
-
-def _thinned(memory: Ints) -> Ints:
-    """The highest point of each stretch, so that no peak is lost."""
-    if not len(memory):
-        return memory[:, :2]
-    memory = memory[np.argsort(memory[:, 0], kind="stable")]
-    peaks = np.array([part[part[:, 1].argmax()] for part in np.array_split(memory, min(len(memory), _MEMORY_POINTS))])
-    return np.column_stack([(peaks[:, 0] - memory[0, 0]) // 1000, peaks[:, 1]])

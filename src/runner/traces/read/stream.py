@@ -18,7 +18,7 @@ from runner.formats.files import replacing
 
 _PIECE_BYTES = 2**20
 # No header and no single event comes near this.
-_MOST_PENDING_BYTES = 32 * 2**20
+_MAX_PENDING_BYTES = 32 * 2**20
 # An event that does not decode is taken for damaged, not unfinished, once this much follows its start.
 _LONG_EVENT = 2**17
 _ARRAY_START = re.compile(rb'\A\s*\[(?=\s*\{)|"traceEvents"\s*:\s*\[')
@@ -78,8 +78,8 @@ class EventStream:
             if not self._closed:
                 events, text, pending = self._quickly(pending) or self._slowly(pending, final=False)
                 yield events, text
-            if len(pending) > _MOST_PENDING_BYTES:
-                raise Refused(f"{self.path} has {_MOST_PENDING_BYTES >> 20} MiB with no event, so it is not a trace")
+            if len(pending) > _MAX_PENDING_BYTES:
+                raise Refused(f"{self.path} has {_MAX_PENDING_BYTES >> 20} MiB with no event, so it is not a trace")
         if not self._closed:
             events, text, pending = self._slowly(pending, final=True)
             yield events, text
@@ -112,7 +112,7 @@ class EventStream:
             if start := _ARRAY_START.search(head):
                 self._read_distributed(head[: start.start()])
                 return head[start.end() :], b"traceEvents" not in start[0]
-            if len(head) > _MOST_PENDING_BYTES or not head.lstrip().startswith(b"{"):
+            if len(head) > _MAX_PENDING_BYTES or not head.lstrip().startswith(b"{"):
                 break
         raise NotATrace(f"{self.path} is not a profiler trace: {'it has no traceEvents' if head else 'it is empty'}")
 
