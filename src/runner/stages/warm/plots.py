@@ -10,7 +10,7 @@ from runner.display.units import duration
 from runner.stages.warm.result import SHAPES_FILE
 
 _FAILURES = ("failed", "out_of_memory")
-_MOST_TICKS = 10
+_MAX_TICKS = 10
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:
@@ -75,7 +75,7 @@ def _draw_map(rows: list[dict[str, str]], names: list[str], canvas: Any) -> None
         y, x = zip(*failed, strict=True)
         keys.append(axes.scatter(x, y, marker="x", color="crimson", label="failed", rasterized=len(failed) > 500))
     for sizes, set_ticks in ((xs, axes.set_xticks), (ys if down else {}, axes.set_yticks)):
-        shown = list(sizes)[:: len(sizes) // _MOST_TICKS + 1]
+        shown = list(sizes)[:: len(sizes) // _MAX_TICKS + 1]
         set_ticks([sizes[size] for size in shown], shown)
     axes.set(xlabel=across, ylabel=down)
     if keys:

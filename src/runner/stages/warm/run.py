@@ -1,6 +1,5 @@
 """The warm stage: record a program's shapes, or warm networks."""
 
-import importlib
 from pathlib import Path
 
 from runner.stages.warm.programs.record_shapes import record
@@ -12,5 +11,6 @@ def run(job: WarmJob, run_dir: Path) -> WarmResult:
     if job.warm.script:
         return record(job, run_dir)
     # Recording needs no torch of ours, and the program may bring its own.
-    result: WarmResult = importlib.import_module("runner.stages.warm.warm_networks").warm(job, run_dir)
-    return result
+    from runner.stages.warm.warm_networks import warm
+
+    return warm(job, run_dir)

@@ -27,8 +27,8 @@ from runner.workload.model_settings import ModelSettings
 
 # What a MinerU user on a Radeon 7900 XTX reports for each new detector shape.
 _ROCM_SEARCH_S = 1.0
-_MOST_SHARDS = 10_000
-_MOST_BUCKETS = 1000
+_MAX_SHARDS = 10_000
+_MAX_BUCKETS = 1000
 _FOR_RECORDING = ("warm.script", "warm.args", "warm.budget_s")
 
 
@@ -97,16 +97,16 @@ class WarmSettings:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "shards")
         require_splittable(self.args)
-        if not 0 <= self.shard < self.shards <= _MOST_SHARDS:
+        if not 0 <= self.shard < self.shards <= _MAX_SHARDS:
             raise ValueError(
-                f"shard must be from 0 to one below warm.shards, which is {self.shards} of at most {_MOST_SHARDS:,}"
+                f"shard must be from 0 to one below warm.shards, which is {self.shards} of at most {_MAX_SHARDS:,}"
             )
         if self.budget_s is not None and self.budget_s <= 0:
             raise ValueError(f"budget_s must be above 0, not {self.budget_s:g}")
         if self.budget_s and self.check:
             raise ValueError("budget_s would leave part of warm.check undone: set one of them")
-        if not all(1 <= number <= _MOST_BUCKETS for number in self.buckets.values()):
-            raise ValueError(f"buckets must give an axis from 1 to {_MOST_BUCKETS:,} sizes")
+        if not all(1 <= number <= _MAX_BUCKETS for number in self.buckets.values()):
+            raise ValueError(f"buckets must give an axis from 1 to {_MAX_BUCKETS:,} sizes")
         if self.fresh and self.check:
             raise ValueError("check would find nothing in the empty cache of warm.fresh: set one of them")
         if self.cache_dir == "":

@@ -80,6 +80,8 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
             time_alternatives(context, None)
     except Failed as error:
         context.failures.append(str(error))
+    for plan in plans:
+        table.fill_counters(plan, counts[plan.network], only_listed=mode == "coverage")
     result.add_up()
     result.budget_used_up = context.budget.used_up
     if job.shape_grid.file and (recorded := sum(sum(plan.calls.values()) + plan.unplaced_calls for plan in whole)):

@@ -30,8 +30,8 @@ from runner.workload.networks import Network
 
 Way = Literal["eager", "without_library", "package", "compile"]
 # First calls are noisy: with no cache at all, one can take 1.4 times another.
-_LEAST_RATIO = 1.5
-_LEAST_SAVED_S = 0.05
+_MIN_RATIO = 1.5
+_MIN_SAVED_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Calls:
 
 
 def is_gain(cold_s: float, first_s: float) -> bool:
-    return cold_s >= _LEAST_RATIO * first_s and cold_s - first_s >= _LEAST_SAVED_S
+    return cold_s >= _MIN_RATIO * first_s and cold_s - first_s >= _MIN_SAVED_S
 
 
 def all_gain(networks: Sequence[NetworkResult]) -> bool:

@@ -53,7 +53,7 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str,
         pending[name] = skip_cached(context, plan, functools.partial(usable.holds, listings[name], ran=ran_before))
         if check:
             context.table.add(plan, pending[name], "missing", "not in MIOpen's caches")
-            result.networks[name].shapes_failed, pending[name] = len(pending[name]), []
+            pending[name] = []
 
     queue = in_running_order(context, pending)
     new_problems = len(planned) - before.count(planned)
@@ -69,10 +69,7 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str,
     events.produced(*filter(None, [find_db]), *files.kernel_dbs(kernels_folder))
     for _, plan in context.work:
         name, listing = plan.network, listings[plan.network]
-        ever = ledgers[name].read()
-        result.networks[name].shapes_covered = sum(
-            after.holds(listing, shape, ever) for shape in plan.possible_shapes()
-        )
+        context.table.set_coverage(plan, functools.partial(after.holds, listing, ran=ledgers[name].read()))
         if listing.problems and not any(listing.problems.values()):
             result.notes.append(f"{name} has no convolution, so MIOpen has nothing to keep for it.")
         needed = _problems_of(listing, ran[name])

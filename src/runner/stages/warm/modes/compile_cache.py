@@ -22,9 +22,9 @@ from runner.stages.warm.shapes.plan import Plan, Shape
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)
-_MOST_ROUNDS = 3
+_MAX_ROUNDS = 3
 # A back end that fails takes long to do so, and does it again for every shape.
-_MOST_FAILURES_IN_A_ROW = 3
+_MAX_FAILURES_IN_A_ROW = 3
 _TIMING_FORMAT = 1
 
 
@@ -56,9 +56,8 @@ def fill_compile_cache(context: Context) -> None:
                 "Dynamo traced twice to find that floats are constants, and every start will: no cache saves tracing. "
                 "warm.compile.specialize_float=true spares that, with one more line in the program."
             )
-    for network, plan in context.work:
+    for network, _ in context.work:
         counts = result.networks[network.name]
-        counts.shapes_covered = len(context.table.served[network.name] & set(plan.possible_shapes()))
         if network.name in calls:
             counts.first_call_s, counts.graphs = calls[network.name].seconds[0], calls[network.name].graphs
             counts.cold_call_s = _cold_call_s(context, network, folder) or counts.first_call_s
@@ -80,7 +79,7 @@ def _starts(network: Network, plan: Plan, dynamic: bool | None) -> list[list[Sha
 
 
 def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
-    settings, counts, device = context.job.warm.compile, context.result.networks[network.name], context.device
+    settings, device = context.job.warm.compile, context.device
     task, failures, seen = events.Task(f"{network.name}: compiling", len(plan)), 0, _entries(folder)
     for shapes in _starts(network, plan, settings.dynamic):
         compiled, graphs, is_new = dynamo.compile_anew(network.module, settings), 0, False
@@ -88,7 +87,7 @@ def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
             if not context.budget.allows(0):
                 return
             try:
-                if failures >= _MOST_FAILURES_IN_A_ROW:
+                if failures >= _MAX_FAILURES_IN_A_ROW:
                     raise Failed("not tried, since the shapes before it failed")
                 with dynamo.grad_mode(settings):
                     tensors = network.inputs.random(plan.named(shape), device.handle, context.job.seed)
@@ -96,17 +95,15 @@ def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
             except Exception as error:  # noqa: BLE001 - recorded as the failure of this shape
                 _log.warning("%s failed at %s", network.name, plan.named(shape), exc_info=not failures)
                 context.table.add(plan, [shape], "failed", _cause(error, settings.recompile_limit))
-                counts.shapes_failed += 1
-                failures += type(error).__module__.startswith("torch._") or isinstance(error, Failed)
+                if type(error).__module__.startswith("torch._") or isinstance(error, Failed):
+                    failures += 1
             else:
                 if dynamo.graphs_so_far() > graphs:
                     graphs, before, seen = dynamo.graphs_so_far(), seen, _entries(folder)
                     is_new = is_new or seen != before or not seen
-                if not counts.shapes_warmed and is_new:
+                if is_new and not context.table.served[network.name]:
                     _keep_cold_call(context, network, folder, last_s)
                 context.table.add(plan, [shape], "ok" if is_new else "cached", first_call_s=last_s)
-                counts.shapes_warmed += 1
-                counts.shapes_cached += not is_new
                 if not is_new:
                     context.budget.refund()
                 failures = 0
@@ -131,13 +128,13 @@ def _until_nothing_is_new(context: Context, folder: Path) -> dict[str, Calls]:
         plan.network: [one for one in plan if one in context.table.served[plan.network]] for _, plan in context.work
     }
     shapes = {name: own for name, own in shapes.items() if own}
-    for _ in range(_MOST_ROUNDS if shapes else 0):
+    for _ in range(_MAX_ROUNDS if shapes else 0):
         before = _entries(folder)
         calls = call_in_fresh_process(context, shapes, "compile", label="walk in a fresh process")
         if _entries(folder) == before:
             return calls
     if shapes:
-        raise Failed(f"{_MOST_ROUNDS} fresh processes in a row compiled again, so this model's graphs are not cached")
+        raise Failed(f"{_MAX_ROUNDS} fresh processes in a row compiled again, so this model's graphs are not cached")
     return {}
 
 
@@ -155,8 +152,6 @@ def _check(context: Context, folder: Path) -> dict[str, Calls]:
             raise Failed(f"a fresh process had to compile {count(len(new), 'file')} that {folder} lacks")
     for _, plan in context.work:
         context.table.add(plan, list(plan), "cached")
-        counts = context.result.networks[plan.network]
-        counts.shapes_warmed = counts.shapes_cached = len(plan)
     return calls
 
 

@@ -1,5 +1,6 @@
 """`warm.mode=coverage`: the plan's convolution problems against a find-db, with no accelerator."""
 
+import functools
 from pathlib import Path
 
 from runner.backends.rocm import folders as miopen
@@ -39,19 +40,17 @@ def report_coverage(context: Context) -> None:
     results_folder = folder / miopen.RESULTS_PART if (folder / miopen.RESULTS_PART).is_dir() else folder
     report_misses(context, results_folder, warmed)
     for network, plan in context.work:
-        listing, counts = listings[network.name], result.networks[network.name]
+        listing = listings[network.name]
         cached: list[Shape] = []
         missing: list[Shape] = []
         for shape in plan:
             if shape in listing.errors:
                 context.table.add(plan, [shape], "failed", listing.errors[shape])
-                counts.shapes_failed += 1
             else:
                 (cached if find_db.holds(listing, shape) else missing).append(shape)
         context.table.add(plan, cached, "cached")
         context.table.add(plan, missing, "missing")
-        counts.shapes_cached = len(cached)
-        counts.shapes_covered = sum(find_db.holds(listing, shape) for shape in plan.possible_shapes())
+        context.table.set_coverage(plan, functools.partial(find_db.holds, listing))
         if context.job.warm.check and missing:
             context.failures.append(f"{len(missing):,} shapes of {network.name} are not in the find-db")
 

@@ -66,7 +66,7 @@ def _fill_unseen_store(context: Context, store: Store | None) -> dict[str, set[S
     ran = run_shapes(context, in_running_order(context, pending), caller, ledgers)
     warmed = {name: ran[name] | earlier[name] for name in ran}
     for _, plan in context.work:
-        context.result.networks[plan.network].shapes_covered = len(warmed[plan.network] & set(plan.possible_shapes()))
+        context.table.set_coverage(plan, warmed[plan.network].__contains__)
     return warmed
 
 

@@ -75,8 +75,6 @@ def skip_cached(context: Context, plan: Plan, is_cached: Callable[[Shape], bool]
     """Records the shapes that are cached, and returns the others."""
     cached = dict.fromkeys(filter(is_cached, plan))
     context.table.add(plan, list(cached), "cached")
-    counts = context.result.networks[plan.network]
-    counts.shapes_warmed = counts.shapes_cached = len(cached)
     return [shape for shape in plan if shape not in cached]
 
 
@@ -124,13 +122,10 @@ def run_shapes(
 
 def _record(context: Context, entry: PendingShape, outcome: Outcome) -> float | None:
     """Returns the time that the shape took, or None if it failed."""
-    counts = context.result.networks[entry.plan.network]
     if outcome.status != "ok":
         context.table.add(entry.plan, [entry.shape], outcome.status, outcome.error)
-        counts.shapes_failed += 1
         return None
     context.table.add(
         entry.plan, [entry.shape], "ok", first_call_s=outcome.first_call_s, repeat_call_s=outcome.repeat_call_s
     )
-    counts.shapes_warmed += 1
     return outcome.first_call_s + outcome.repeat_call_s

@@ -13,7 +13,7 @@ from runner.stages.warm.result import Buckets
 from runner.workload.grid_settings import Axis, GridSettings, Span, bounds, sizes
 from runner.workload.model_settings import NetworkSettings
 
-MOST_SHAPES = 1_000_000
+MAX_SHAPES = 1_000_000
 # The one axis of a list of convolutions.
 PROBLEM_AXIS = "problem"
 
@@ -143,8 +143,8 @@ def _by_step(network: NetworkSettings, axis: str, grid: GridSettings) -> Axis:
 
 
 def refuse_if_huge(what: str, shapes: int) -> None:
-    if shapes > MOST_SHAPES:
-        raise Refused(f"{what} has {shapes:,} shapes, and the limit is {MOST_SHAPES:,}")
+    if shapes > MAX_SHAPES:
+        raise Refused(f"{what} has {shapes:,} shapes, and the limit is {MAX_SHAPES:,}")
 
 
 def _product_size(axes: Mapping[str, Sequence[int]]) -> int:

@@ -49,7 +49,6 @@ def build_packages(context: Context) -> None:
             _log.exception("no package for %s", network.name)
             cause = str(error) if isinstance(error, Failed | CacheMismatch) else f"the build failed: {one_line(error)}"
             context.table.add(plan, list(plan), "failed", cause)
-            result.networks[network.name].shapes_failed = len(plan)
     if probes:
         for name, calls in call_in_fresh_process(context, probes, "package").items():
             result.networks[name].first_call_s = calls.seconds[0]
@@ -136,10 +135,11 @@ def _record(context: Context, plan: Plan, manifest: Manifest, checked: Checked, 
         context.table.add(plan, [shape], "ok", "", **checked.matched[shape])
     context.table.add(plan, [shape for shape in served if shape not in checked.matched], "in_range")
     counts = context.result.networks[plan.network]
-    counts.shapes_warmed, counts.shapes_failed = len(served), len(plan) - len(served)
-    counts.shapes_cached = len(served) if cached else 0
-    possible = (shape for shape in plan.possible_shapes() if shape not in checked.errors)
-    counts.shapes_covered = sum(manifest.domain.serves(plan.named(shape)) for shape in possible)
+    if cached:
+        context.table.mark_cached(plan, served)
+    context.table.set_coverage(
+        plan, lambda shape: shape not in checked.errors and manifest.domain.serves(plan.named(shape))
+    )
     counts.speedup = checked.speedup()
     probe = compared[len(compared) // 2]
     counts.cold_call_s = manifest.build_s + checked.matched[probe]["first_call_s"]
