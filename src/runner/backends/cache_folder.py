@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from runner.errors import Refused
+from runner.formats import locks
 from runner.formats.files import absolute, read_versioned_json, write_json
 from runner.process import events
 
@@ -35,16 +36,5 @@ def read_stamp(folder: Path) -> dict[str, str] | None:
 
 @contextmanager
 def only_writer(lock_file: Path) -> Iterator[None]:
-    # Imported here, since the parent process and `runner.load` need the names above and never a lock.
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(lock_file)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        events.say(f"another run is writing to {lock_file.parent}; waiting for it")
-        lock.acquire()
-    try:
+    with locks.only_writer(lock_file, events.say):
         yield
-    finally:
-        lock.release()

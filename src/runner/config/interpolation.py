@@ -10,7 +10,7 @@ from runner.config.reading import trees
 from runner.errors import Refused
 from runner.formats.typed import plain
 
-MOST_REFERENCES = 1000
+MAX_REFERENCES = 1000
 
 
 def resolve(tree: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
@@ -56,8 +56,8 @@ def _refuse_if_explosive(references: dict[trees.Path, str]) -> None:
         return costs[path]
 
     try:
-        explosive = len(references) > MOST_REFERENCES or sum(map(cost, references)) > MOST_REFERENCES
+        explosive = len(references) > MAX_REFERENCES or sum(map(cost, references)) > MAX_REFERENCES
     except RecursionError:
         explosive = True
     if explosive:
-        raise Refused(f"the job needs more than {MOST_REFERENCES:,} look-ups of ${{...}}, which is the limit")
+        raise Refused(f"the job needs more than {MAX_REFERENCES:,} look-ups of ${{...}}, which is the limit")

@@ -18,7 +18,7 @@ from runner.errors import Refused, suggest
 from runner.formats import typed
 from runner.stages.job import Job
 
-MOST_STEPS = 100
+MAX_STEPS = 100
 _STEP_NAME = re.compile(r"\w[\w-]{0,59}")
 
 
@@ -102,8 +102,8 @@ def _step_bodies(steps: Any, rest: Mapping[str, Any], path: Path) -> dict[str, d
         raise Refused(f"{path} is a job: run it with job=, not recipe=")
     if not isinstance(steps, dict) or not steps:
         raise Refused(f"{path} needs `steps:`, with a name and a job for each, as in `warm: {{job: warm_mineru}}`")
-    if len(steps) > MOST_STEPS:
-        raise Refused(f"{path} has {len(steps)} steps, and the limit is {MOST_STEPS}")
+    if len(steps) > MAX_STEPS:
+        raise Refused(f"{path} has {len(steps)} steps, and the limit is {MAX_STEPS}")
     for name, body in steps.items():
         # The name becomes a folder, and part of a reference.
         if not _STEP_NAME.fullmatch(name):

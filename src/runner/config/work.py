@@ -11,7 +11,7 @@ from runner.config.catalog import Catalog
 from runner.config.jobs import Composed, draft_job, is_launch_setting, stored_form
 from runner.config.reading import trees
 from runner.config.reading.job_files import read_config_file
-from runner.config.reading.overrides import MOST_POINTS, Choices, Override, text_of
+from runner.config.reading.overrides import MAX_POINTS, Choices, Override, text_of
 from runner.config.recipes import Recipe, compose_recipe
 from runner.errors import Refused
 from runner.formats import typed
@@ -61,8 +61,8 @@ def compose_work(overrides: list[Override], catalog: Catalog, multirun: bool) ->
     if not multirun:
         return _compose_one(overrides, catalog)
     total = math.prod(len(override.value.values) for override in swept)
-    if not 0 < total <= MOST_POINTS:
-        raise Refused(f"the sweep has {total:,} points; it may have from 1 to {MOST_POINTS:,}")
+    if not 0 < total <= MAX_POINTS:
+        raise Refused(f"the sweep has {total:,} points; it may have from 1 to {MAX_POINTS:,}")
     points: list[Point] = []
     for values in itertools.product(*(override.value.values for override in swept)):
         picks = iter(values)

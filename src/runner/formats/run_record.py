@@ -1,7 +1,6 @@
 """run.json: what is known about a run. The runner writes it; reports and the run commands read it."""
 
 import dataclasses
-import errno
 import fcntl
 import time
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 
 from runner.errors import Refused
 from runner.formats.files import read_versioned_json, write_json
+from runner.formats.locks import try_lock
 from runner.formats.redaction import redact_data
 
 FORMAT = 1
@@ -97,14 +97,8 @@ def take_lock(directory: Path) -> Any:
     lock = (directory / LOCK_FILE).open("ab")
     # A reader holds the lock for an instant.
     for _ in range(20):
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.02)
-            continue
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-        return lock
+        if try_lock(lock.fileno()) is not False:
+            return lock
+        time.sleep(0.02)
     lock.close()
     raise Refused(f"{directory} is still running")

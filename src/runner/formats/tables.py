@@ -12,7 +12,7 @@ from pathlib import Path
 from runner.errors import Refused
 from runner.formats.text_files import read_text
 
-MOST_BYTES = 256 * 2**20
+MAX_BYTES = 256 * 2**20
 # How far down the header may stand, below titles and notes.
 _TITLE_LINES = 30
 _DELIMITERS = ",;\t| "
@@ -30,7 +30,7 @@ class Table:
     def __init__(self, path: Path, is_header: Callable[[set[str]], bool], wanted: str) -> None:
         """`wanted` says what `is_header` looks for among the names of a line's cells."""
         self.path = path
-        self._text = read_text(path, MOST_BYTES)
+        self._text = read_text(path, MAX_BYTES)
         lines = itertools.islice(io.StringIO(self._text), _TITLE_LINES)
         for (self._header_line, line), self._delimiter in itertools.product(enumerate(lines), _DELIMITERS):
             self.titles = [cell.strip() for cell in next(self._cells(io.StringIO(line[:100_000])), [])]

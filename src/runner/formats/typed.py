@@ -23,7 +23,7 @@ _FRACTION = re.compile(rf"[-+]?({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?
 
 
 @dataclasses.dataclass(frozen=True)
-class Spelt:
+class RawScalar:
     """A scalar with the text it was read from, so that a text setting gets `no`, `010` or `1e-4` as written."""
 
     value: bool | int | float
@@ -34,18 +34,18 @@ class Pending(str):
     """Text with a part that is not known yet, such as an earlier step's result. It passes for any type."""
 
 
-def read_scalar(text: str) -> Spelt | str:
+def read_scalar(text: str) -> RawScalar | str:
     """Unquoted text as the number or truth value that it spells. Unlike YAML 1.1, 010 is ten and 1:30 is text."""
     if text.lower() in _TRUTH:
-        return Spelt(_TRUTH[text.lower()], text)
+        return RawScalar(_TRUTH[text.lower()], text)
     if _WHOLE.fullmatch(text):
-        return Spelt(int(text), text)
-    return Spelt(float(text), text) if _FRACTION.fullmatch(text) else text
+        return RawScalar(int(text), text)
+    return RawScalar(float(text), text) if _FRACTION.fullmatch(text) else text
 
 
 def plain(data: Any) -> Any:
     """The data with each scalar as the value it was read as."""
-    if isinstance(data, Spelt):
+    if isinstance(data, RawScalar):
         return data.value
     if isinstance(data, Mapping):
         return {key: plain(value) for key, value in data.items()}
@@ -85,12 +85,12 @@ def _convert(kind: Any, data: Any, path: str) -> Any:
     if origin is dict:
         return {str(key): _convert(arguments[1], value, f"{path}.{key}") for key, value in data.items()}
     if kind is str:
-        return data.text if isinstance(data, Spelt) else str(data).lower() if isinstance(data, bool) else str(data)
+        return data.text if isinstance(data, RawScalar) else str(data).lower() if isinstance(data, bool) else str(data)
     return None if data is None else kind(plain(data))
 
 
 def _accepts(kind: Any, data: Any) -> bool:
-    origin, value = typing.get_origin(kind), data.value if isinstance(data, Spelt) else data
+    origin, value = typing.get_origin(kind), data.value if isinstance(data, RawScalar) else data
     if dataclasses.is_dataclass(kind) or origin is dict:
         return isinstance(value, Mapping)
     if origin is list:
@@ -141,7 +141,7 @@ def _wrong_type(kind: Any, data: Any, path: str) -> Refused:
     elif is_secret_name(path):
         found = HIDDEN
     else:
-        found = "null" if data is None else repr(data.text if isinstance(data, Spelt) else data)
+        found = "null" if data is None else repr(data.text if isinstance(data, RawScalar) else data)
     return Refused(f"{path} must be {describe(kind)}, not {found}")
 
 

@@ -13,7 +13,7 @@ from runner.display.numbers import figure, title_of, unit_of
 from runner.display.run_files import NOT_STARTED, RunFiles, flatten, read_run
 from runner.formats.files import csv_text, write_json, write_text
 from runner.formats.run_record import RESULT_FILE, RESULT_FORMAT, SUMMARY_FILE
-from runner.formats.typed import Spelt, read_scalar
+from runner.formats.typed import RawScalar, read_scalar
 from runner.report.stage_reports import stage_report
 
 _ERRORS_SHOWN = 10
@@ -107,7 +107,7 @@ def plots(sweep: RunFiles) -> Iterator[Plot]:
 def _draw(rows: list[_Row], fields: list[str], key: str, canvas: Any) -> None:
     labels = list(dict.fromkeys(row.values[key] for row in rows))
     numbers = [read_scalar(label) for label in labels]
-    numeric = all(isinstance(number, Spelt) and not isinstance(number.value, bool) for number in numbers)
+    numeric = all(isinstance(number, RawScalar) and not isinstance(number.value, bool) for number in numbers)
     place = {label: float(label) if numeric else index for index, label in enumerate(labels)}
     lines = defaultdict(list)
     for row in sorted(rows, key=lambda row: place[row.values[key]]):

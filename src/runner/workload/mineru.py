@@ -49,7 +49,7 @@ def detector() -> nn.Module:
             neck_out_channels=64,
             dilated_kernel_size=5,
         )
-    return _enliven(module, (2, 3, 128, 128))
+    return _reinitialize(module, (2, 3, 128, 128))
 
 
 def recognizer() -> nn.Module:
@@ -57,7 +57,7 @@ def recognizer() -> nn.Module:
         module = _from_mineru("rec")
     else:
         module = _served_as(_from_transformers("PPOCRV6SmallRecForTextRecognition"), "float16")
-    return _enliven(module, (1, 3, 48, 320))
+    return _reinitialize(module, (1, 3, 48, 320))
 
 
 def _mineru_is_installed() -> bool:
@@ -102,7 +102,7 @@ def _from_transformers(class_name: str, **config: Any) -> nn.Module:
 
 
 @torch.no_grad()
-def _enliven(module: nn.Module, example: tuple[int, ...]) -> nn.Module:
+def _reinitialize(module: nn.Module, example: tuple[int, ...]) -> nn.Module:
     """Initialise again: the default weights give an almost constant output, on which no comparison could fail."""
     for parameter in module.parameters():
         if parameter.dim() > 1:

@@ -10,7 +10,7 @@ from runner.formats.text_files import read_text
 from runner.process import events
 from runner.workload.model_settings import ModelSettings
 
-_MOST_BYTES = 16 * 2**20
+_MAX_BYTES = 16 * 2**20
 
 
 def read_config(model: ModelSettings) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def _read(path: Path) -> dict[str, Any]:
         return merged
 
     try:
-        config = json.loads(read_text(path, _MOST_BYTES), object_pairs_hook=refuse_repeats)
+        config = json.loads(read_text(path, _MAX_BYTES), object_pairs_hook=refuse_repeats)
     except (ValueError, RecursionError) as error:
         raise Refused(f"{path} is not JSON: {error}") from error
     if not isinstance(config, dict):

@@ -1,10 +1,11 @@
 """The miss log: convolution problems that `exec` could not adapt, with their calls. `shape_grid.file` reads it."""
 
-import fcntl
 import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+
+from ...formats.locks import only_writer
 
 MISSES_FILE = "exec-misses.txt"
 FORMAT = 1
@@ -30,18 +31,13 @@ def misses_text(calls: Mapping[str, int]) -> str:
 
 def append_misses(path: Path, calls: Mapping[str, int]) -> None:
     """Any number of threads and processes may call this at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f".{path.name}.lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            with path.open("ab") as log:
-                log.write((_lines(calls) if log.tell() else misses_text(calls)).encode())
-                size = log.tell()
-            if size > MAX_BYTES:
-                _compact(path)
-        finally:
-            # Closing the file would not be enough: a fork on another thread keeps a copy of it open.
-            fcntl.flock(lock, fcntl.LOCK_UN)
+    # A program must not hear about every short wait for the log.
+    with only_writer(path.with_name(f".{path.name}.lock"), say=lambda _: None):
+        with path.open("ab") as log:
+            log.write((_lines(calls) if log.tell() else misses_text(calls)).encode())
+            size = log.tell()
+        if size > MAX_BYTES:
+            _compact(path)
 
 
 def _compact(path: Path) -> None:

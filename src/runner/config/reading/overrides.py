@@ -11,12 +11,12 @@ from hydra.errors import HydraException
 from runner.config.reading import yaml_files
 from runner.errors import Refused
 from runner.formats.redaction import redact_command
-from runner.formats.typed import Spelt, read_scalar
+from runner.formats.typed import RawScalar, read_scalar
 
 # Where an override came from. A group named at a higher rank drops the values that lower ranks gave for that group.
 SHELL, STEP, FILE = 2, 1, 0
 
-MOST_POINTS = 10_000
+MAX_POINTS = 10_000
 # The key of what follows `--`, until the stage is known whose `args` it is.
 SCRIPT_ARGS = "--"
 _FORM = re.compile(r"(\+{0,2}|~)([\w./@-]+)(?:=(.*))?", re.DOTALL)
@@ -76,8 +76,8 @@ def _value(text: str) -> Any:
     values = []
     for value in parsed.sweep_iterator():
         values.append(_unquoted(value))
-        if len(values) > MOST_POINTS:
-            raise Refused(f"more than {MOST_POINTS:,} values to sweep over, which is the limit")
+        if len(values) > MAX_POINTS:
+            raise Refused(f"more than {MAX_POINTS:,} values to sweep over, which is the limit")
     return Choices(values)
 
 
@@ -97,4 +97,4 @@ def text_of(value: Any) -> str:
         return "{" + ",".join(f"{key}:{text_of(item)}" for key, item in value.items()) + "}"
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
-    return value.text if isinstance(value, Spelt) else str(value)
+    return value.text if isinstance(value, RawScalar) else str(value)

@@ -8,25 +8,25 @@ import yaml
 from runner.errors import Refused
 from runner.formats.redaction import redact
 from runner.formats.text_files import read_text
-from runner.formats.typed import Spelt, read_scalar
+from runner.formats.typed import RawScalar, read_scalar
 
-MOST_BYTES = 1024 * 1024
-MOST_DEPTH = 32
-MOST_VALUES = 100_000
+MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MERGE = "<<"
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    data = parse(read_text(path, MOST_BYTES), str(path))
+    data = parse(read_text(path, MAX_BYTES), str(path))
     if not isinstance(data, dict):
         raise Refused(f"{path} is empty" if data is None else f"{path} must hold `key: value` lines")
     return data
 
 
 def parse(text: str, source: str) -> Any:
-    """Lists, dictionaries, text, None, and `Spelt` for numbers and truth values."""
+    """Lists, dictionaries, text, None, and `RawScalar` for numbers and truth values."""
     try:
         return _Reader(source).read(text)
     except yaml.MarkedYAMLError as error:
@@ -108,12 +108,10 @@ class _Reader:
     def _count(self, event: Any, values: int, depth: int) -> None:
         self._values += values
         self._deepest = max(self._deepest, depth)
-        if self._values > MOST_VALUES:
-            raise self._refusal(
-                event, f"more than {MOST_VALUES:,} values once aliases are expanded, which is the limit"
-            )
-        if depth > MOST_DEPTH:
-            raise self._refusal(event, f"nested deeper than {MOST_DEPTH} levels, which is the limit")
+        if self._values > MAX_VALUES:
+            raise self._refusal(event, f"more than {MAX_VALUES:,} values once aliases are expanded, which is the limit")
+        if depth > MAX_DEPTH:
+            raise self._refusal(event, f"nested deeper than {MAX_DEPTH} levels, which is the limit")
 
     def _refusal(self, event: Any, problem: str) -> Refused:
         return Refused(redact(f"{self._source}, line {_line(event)}: {problem}"))
@@ -131,7 +129,7 @@ class _Dumper(yaml.SafeDumper):
         style = "'" if read_scalar(data) != data else '"' if not data.isprintable() else None
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
-    def represent_spelt(self, data: Spelt) -> yaml.ScalarNode:
+    def represent_spelt(self, data: RawScalar) -> yaml.ScalarNode:
         # Under the tag that PyYAML would guess for it, the text is written bare.
         tag = self.resolve(yaml.ScalarNode, data.text, (True, False))  # type: ignore[no-untyped-call]
         return self.represent_scalar(tag, data.text)
@@ -141,7 +139,7 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=flat)
 
 
-_Dumper.add_representer(Spelt, _Dumper.represent_spelt)
+_Dumper.add_representer(RawScalar, _Dumper.represent_spelt)
 _Dumper.add_representer(str, _Dumper.represent_str)
 _Dumper.add_representer(list, _Dumper.represent_list)
 

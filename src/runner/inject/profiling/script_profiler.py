@@ -10,7 +10,7 @@ from .patches import watch
 from .recorder import Recorder
 
 # How often our schedule starts over after a short use of theirs, before that counts as the script's way.
-_MOST_RESTARTS = 3
+_MAX_RESTARTS = 3
 
 
 class ScriptProfiler:
@@ -45,7 +45,7 @@ class ScriptProfiler:
             return
         self._ended = True
         # As when it counts a model's FLOPs at the start.
-        if not self._saw_training() and self._restarts < _MOST_RESTARTS:
+        if not self._saw_training() and self._restarts < _MAX_RESTARTS:
             self._restarts += 1
             self._status.update(own_profiler=False, updates=0)
             self._profiler, self._exported = None, []

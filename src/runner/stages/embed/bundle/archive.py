@@ -22,7 +22,7 @@ from runner.stages.embed.result import Item
 FORMAT = 1
 _MANIFEST = "bundle.json"
 _FILES = "cache/"
-_MOST_MANIFEST_BYTES = 64 * 2**20
+_MAX_MANIFEST_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _members(path: Path) -> Iterator[tuple[tarfile.TarFile, Iterator[tarfile.Tar
 
 
 def _manifest(path: Path, archive: tarfile.TarFile, first: tarfile.TarInfo | None) -> Manifest:
-    fits = first and first.name == _MANIFEST and first.isreg() and first.size <= _MOST_MANIFEST_BYTES
+    fits = first and first.name == _MANIFEST and first.isreg() and first.size <= _MAX_MANIFEST_BYTES
     content = archive.extractfile(first) if first and fits else None
     if content is None:
         raise Refused(f"{path} is not a bundle: it does not begin with {_MANIFEST}")

@@ -1,6 +1,5 @@
 """`job=bundle_cache`: gathering what warm runs left into one archive."""
 
-import importlib
 import re
 import tempfile
 from collections.abc import Iterator
@@ -27,10 +26,11 @@ _PARTS = tuple(f"{part}/" for part in (cache_folder.PACKAGES, *KERNEL_CACHES))
 
 def fingerprint_here(job: EmbedJob, otherwise: str) -> dict[str, str]:
     """The one place where the stage needs torch."""
-    device = importlib.import_module("runner.workload.hardware").open_device(job.device, otherwise)
+    from runner.workload.hardware import open_device
+
+    device = open_device(job.device, otherwise)
     events.record(device=device.facts())
-    facts: dict[str, str] = device.fingerprint()
-    return facts
+    return device.fingerprint()
 
 
 def bundle(job: EmbedJob, output: Path) -> EmbedResult:

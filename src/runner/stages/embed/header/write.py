@@ -1,18 +1,17 @@
 """`job=embed_cache`: writing or checking a header."""
 
 import codecs
-import fcntl
-import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from runner.display.units import count
 from runner.errors import Failed, Refused
 from runner.formats.files import ensure_writable, hash_blocks, hash_path, replacing
+from runner.formats.locks import only_writer
 from runner.process import events
 from runner.stages.embed.header import encoding, megengine
 from runner.stages.embed.header.declarations import Declaration, data_file_of, find_declarations, mapped, release
@@ -163,15 +162,5 @@ def _write_if_changed(path: Path, pieces: Iterable[bytes]) -> bool:
 @contextmanager
 def _only_writer(folder: Path) -> Iterator[None]:
     """Two runs that append to one header would each lose the other's arrays. The folder's lock leaves no file."""
-    if not folder.is_dir():
+    with only_writer(folder, events.say) if folder.is_dir() else nullcontext():
         yield
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    except OSError as error:
-        events.say(f"{folder} cannot be locked ({error.strerror}), so let one run at a time write the header")
-    try:
-        yield
-    finally:
-        os.close(descriptor)

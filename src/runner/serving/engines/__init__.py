@@ -1,0 +1,1 @@
+"""One module for each compiler that can build and run a package."""
