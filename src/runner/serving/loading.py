@@ -13,6 +13,7 @@ from torch import nn
 from runner.errors import CacheMismatch, one_line, suggest
 from runner.formats.files import absolute
 from runner.serving import outputs, packages, parity, weights
+from runner.serving.engines.registry import DEFAULT_ENGINE
 from runner.serving.packages import Manifest
 
 _log = logging.getLogger("runner")
@@ -63,10 +64,7 @@ class Kernels:
 
     def __init__(self, module: nn.Module, folder: Path, manifest: Manifest) -> None:
         self.device = _device_of(module, manifest)
-        index = -1 if self.device.index is None else self.device.index
-        # The public loader compiles processor probes, which takes seconds; the fingerprint has made those checks.
-        arguments = (str(folder / packages.CODE), "model", False, 1, index)
-        self._loader = torch._C._aoti.AOTIModelPackageLoader(*arguments)
+        self._code = DEFAULT_ENGINE.load(folder / packages.CODE, self.device.index)
         self._module = module
         self._manifest = manifest
         self._own: dict[str, torch.Tensor] = {}
@@ -84,10 +82,7 @@ class Kernels:
             if now != description:
                 raise CacheMismatch(f"{name} was {description} and is {now} here")
             bound[constant] = holder[key].detach()
-        if bound:
-            self._loader.load_constants(bound, False, True, True)
-        # The loader keeps only pointers.
-        self._bound = bound
+        self._code.bind(bound)
         self._watched = [(holder, key, holder[key].data_ptr()) for holder, key in slots.values()]
         self._children = [(part._modules, dict(part._modules)) for part in self._module.modules()]
 
@@ -100,7 +95,7 @@ class Kernels:
         return any(now != then for now, then in self._children)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return self._loader.run(list(tensors))
+        return self._code.run(tensors)
 
 
 class PackagedModule(nn.Module):

@@ -10,10 +10,10 @@ from runner.backends.cache_folder import write_stamp
 from runner.backends.registry import BACKENDS
 from runner.errors import Failed, Refused
 from runner.process import events
+from runner.serving.engines.registry import DEFAULT_ENGINE
 from runner.stages.warm.checks.alternatives import time_alternatives
 from runner.stages.warm.context import Context
 from runner.stages.warm.modes.aot.build import build_packages
-from runner.stages.warm.modes.aot.export import why_no_packages
 from runner.stages.warm.modes.compile_cache import fill_compile_cache
 from runner.stages.warm.modes.coverage import report_coverage
 from runner.stages.warm.modes.eager import warm_eagerly
@@ -110,7 +110,7 @@ def _mode(job: WarmJob, device: Device, plans: list[Plan], notes: list[str]) -> 
         return job.warm.mode
     if job.warm.mode == "auto" and (device.backend.caches or plans[0].is_replay):
         return "eager"
-    lacking = None if job.warm.check else why_no_packages(device)
+    lacking = None if job.warm.check else DEFAULT_ENGINE.why_unavailable(device.backend)
     if lacking and job.warm.mode == "aot":
         raise Refused(f"warm.mode=aot cannot build: {lacking}")
     if lacking:

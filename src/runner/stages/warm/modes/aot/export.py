@@ -3,53 +3,23 @@
 import dataclasses
 import hashlib
 import json
-import os
-import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch._inductor.config
 from torch.export import Dim
 from torch.export.graph_signature import InputKind
-from torch.utils import cpp_extension
 
 from runner.backends import fingerprint
 from runner.formats.files import hash_path
 from runner.serving import outputs, packages, weights
+from runner.serving.engines.registry import DEFAULT_ENGINE
 from runner.serving.packages import Manifest
 from runner.stages.warm.convolutions.symbolic import Symbols
 from runner.stages.warm.modes.aot.rewrites import speed_up_for_cpu
 from runner.stages.warm.shapes.plan import Plan
-from runner.workload.hardware import Device
 from runner.workload.networks import Network
-
-_INDUCTOR_SETTINGS = {
-    "aot_inductor.package_constants_in_so": False,
-    "always_keep_tensor_constants": True,
-    # The server may run with more threads than the machine that built the package had.
-    "cpp.dynamic_threads": True,
-    # Plan for many threads, or a loop is split along the batch alone and a batch of 1 runs on one core.
-    "cpp.threads": 64,
-    "cpp.min_chunk_size": 16,
-}
-# The wrapper only calls kernels, and optimising it is a third of the build. Older releases lack the setting.
-_QUICK_WRAPPER = "aot_inductor.compile_wrapper_opt_level"
-# Before this, a loader copies the weights that it is given, and takes no device.
-_OLDEST_TORCH = "2.8"
-
-
-def why_no_packages(device: Device) -> str | None:
-    if torch.__version__ < _OLDEST_TORCH:
-        return f"packages need torch {_OLDEST_TORCH} or later, and this is {torch.__version__}"
-    compiler = os.environ.get("CXX", "g++")
-    if not shutil.which(compiler):
-        return f"there is no C++ compiler ({compiler} is not on PATH; CXX names another)"
-    home = device.backend.toolkit_home
-    if home and not getattr(cpp_extension, home):
-        return f"there is no {device.backend.name} toolkit to compile against (set {home})"
-    return None
 
 
 class _Flat(torch.nn.Module):
@@ -94,12 +64,7 @@ class Export:
     def compile(self, folder: Path) -> Manifest:
         """Write the code into `folder`. The manifest is for the caller to write, once the code has been checked."""
         started = time.perf_counter()
-        settings: dict[str, Any] = dict(_INDUCTOR_SETTINGS)
-        if hasattr(torch._inductor.config.aot_inductor, _QUICK_WRAPPER.partition(".")[2]):
-            settings[_QUICK_WRAPPER] = "O0"
-        code = folder / packages.CODE
-        with torch.no_grad():
-            torch._inductor.aoti_compile_and_package(self._program, package_path=str(code), inductor_configs=settings)
+        DEFAULT_ENGINE.build(self._program, folder / packages.CODE)
         bindings = self._store_constants(folder)
         nodes = {node.name: node for node in self._program.graph.nodes}
         fakes = [nodes[str(name)].meta["val"] for name in self._program.graph_signature.user_inputs]
@@ -115,10 +80,10 @@ class Export:
 
     def _store_constants(self, folder: Path) -> dict[str, list[str]]:
         """Save the constants that no module holds, and return the bindings of the others."""
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / packages.CODE), "model", False, 1, -1)
+        code = DEFAULT_ENGINE.load(folder / packages.CODE, None)
         slots, bindings, own = weights.tensor_slots(self._network.module), {}, {}
         literals = self._literals()
-        for constant in loader.get_constant_fqns():
+        for constant in code.constant_names():
             name = constant.removeprefix("network.")
             if name in slots:
                 holder, key = slots[name]
@@ -142,7 +107,7 @@ class Export:
     def _key(self) -> str:
         digest = hashlib.sha256()
         facts = [packages.FORMAT, self._facts, dataclasses.asdict(self._network.inputs), self._plan.ranges]
-        digest.update(json.dumps([*facts, _INDUCTOR_SETTINGS], sort_keys=True).encode())
+        digest.update(json.dumps([*facts, DEFAULT_ENGINE.settings], sort_keys=True).encode())
         for graph in self._program.graph_module.modules():
             digest.update(getattr(graph, "code", "").encode())
         for name, literal in sorted(self._literals().items()):
