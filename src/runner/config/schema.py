@@ -20,7 +20,9 @@ class Setting(NamedTuple):
     def choices(self) -> list[str]:
         kinds = (self.kind, *typing.get_args(self.kind))
         words = [word for kind in kinds if typing.get_origin(kind) is Literal for word in typing.get_args(kind)]
-        return words + ["true", "false"] * (bool in kinds)
+        if bool in kinds:
+            words += ["true", "false"]
+        return words
 
 
 def all_settings() -> Iterator[Setting]:

@@ -56,8 +56,10 @@ def _first_layer(module: nn.Module) -> Any:
 
 def _inputs(module: nn.Module, shape: list[Any]) -> Inputs:
     if isinstance(_first_layer(module), nn.Embedding) and len(shape) <= 2:
-        masked = "attention_mask" in inspect.signature(module.forward).parameters
-        return Inputs([TensorSpec(shape, "int64"), *[TensorSpec(shape, "int64", "attention_mask")] * masked])
+        specs = [TensorSpec(shape, "int64")]
+        if "attention_mask" in inspect.signature(module.forward).parameters:
+            specs.append(TensorSpec(shape, "int64", "attention_mask"))
+        return Inputs(specs)
     dtype = next((weight.dtype for weight in module.parameters() if weight.is_floating_point()), torch.float32)
     return Inputs([TensorSpec(shape, type_name(dtype))])
 

@@ -52,7 +52,9 @@ def _model_class(name: str, config: Any) -> Any:
 
 def _text_inputs(kind: Any, config: Any) -> list[InputSettings]:
     taken = inspect.signature(kind.forward).parameters
-    names = ["input_ids", "attention_mask", *["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 1)]
+    names = ["input_ids", "attention_mask"]
+    if getattr(config, "type_vocab_size", 0) > 1:
+        names.append("token_type_ids")
     return [InputSettings(["batch", "sequence"], "int64", name) for name in names if name in taken]
 
 

@@ -45,7 +45,8 @@ def _bundle(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
 
 def _dump(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
     categories, trailing = megengine.parse(path.read_bytes(), str(path))
-    result.notes += [f"{trailing:,} bytes follow the dump in {path.name}, which MegEngine ignores."] * bool(trailing)
+    if trailing:
+        result.notes.append(f"{trailing:,} bytes follow the dump in {path.name}, which MegEngine ignores.")
     if folder:
         rows = [
             [megengine.readable(name), key.hex(), value.hex(), _cost_us(name, value)]

@@ -50,7 +50,9 @@ class ProfileJob(Job):
             return lines
         launch = self.launch(Path("RUN"), str(settings.port or "FREE_PORT"))
         variables = [f"{name}={shlex.quote(value)}" for name, value in launch.variables.items() if value is not None]
-        lines.append("RUN stands for the run's directory" + ", FREE_PORT for a port" * ("FREE_PORT" in launch.command))
+        lines.append("RUN stands for the run's directory")
+        if "FREE_PORT" in launch.command:
+            lines[-1] += ", FREE_PORT for a port"
         return [*lines, *launch.notes, *variables, shlex.join(launch.command)]
 
     def input_files(self) -> dict[str, Path]:

@@ -23,7 +23,7 @@ class Footprint:
         self.shared = stages.dense_layers * dense_layer + stages.expert_layers * expert_layer + tables * self.embedding
         self.shared += stages.is_first * model.embedding_extras + stages.is_last * model.hidden
         self.experts = stages.expert_layers * layer_experts
-        self.largest_layer = np.maximum(dense_layer, (expert_layer + layer_experts) * bool(model.experts))
+        self.largest_layer = np.maximum(dense_layer, expert_layer + layer_experts if model.experts else 0)
         self.tables = tables * self.embedding
         # Those of them whose state a device keeps once ZeRO shards it.
         self.replicas = stages.dp * stages.cp
@@ -42,7 +42,8 @@ class Footprint:
         )
         self.attended = BYTES * stages.tokens * model.heads * model.v_dim / stages.tp
         # The softmax, the dropout's mask and its output.
-        self.scores = (not memory.flash_attention) * 5 * model.heads * stages.tokens * stages.seq_len / stages.tp
+        score_bytes = 0 if memory.flash_attention else 5
+        self.scores = score_bytes * model.heads * stages.tokens * stages.seq_len / stages.tp
         self.logits = stages.is_last * stages.tokens * model.vocab / stages.tp
 
     def mlp_bytes(self, with_experts: bool) -> Array:
@@ -63,6 +64,6 @@ class Footprint:
         attention = self.qkv + self.attended + self.scores * ~stages.selective
         # Latent attention also keeps the keys as they left the projection, before their rotary part was joined on.
         attention = (
-            attention + bool(model.kv_lora_rank) * BYTES * stages.tokens * model.heads * model.head_dim / stages.tp
+            attention + (BYTES if model.kv_lora_rank else 0) * stages.tokens * model.heads * model.head_dim / stages.tp
         )
         return np.asarray(norms + attention + self.mlp_bytes(with_experts))

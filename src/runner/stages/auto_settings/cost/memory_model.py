@@ -113,7 +113,7 @@ def stage_memory(held: Footprint, coefficients: Coefficients) -> StageMemory:
     mlp = held.mlp_bytes(bool(held.model.experts))
     # ZeRO-3 gathers the running layer and the next. From stage 2 on, a layer's gradient is whole until it is scattered.
     gathered = np.where(stages.zero == 3, np.minimum(2 * held.largest_layer + held.tables, everything), everything)
-    unscattered = (stages.zero >= 2) * memory.gradient_bytes * np.maximum(held.largest_layer, held.embedding)
+    unscattered = np.where(stages.zero >= 2, memory.gradient_bytes, 0) * np.maximum(held.largest_layer, held.embedding)
     # Fused gradient accumulation keeps a dummy gradient for each shape of weight.
     dummies = BYTES * (held.model.weights(False).split / stages.tp + stages.is_last * held.embedding)
     return StageMemory(
@@ -122,8 +122,8 @@ def stage_memory(held: Footprint, coefficients: Coefficients) -> StageMemory:
         optimizer=memory.optimizer_bytes * held.updated,
         buffers=unscattered + c["weight_buffer_scale"] * dummies,
         optimizer_step=memory.optimizer_step_bytes * held.updated,
-        logits=c["logit_bytes"] * held.logits + stages.is_last * 2 * held.layer_input,
-        working=c["working_scale"] * (mlp + held.scores) * (stages.layers > 0),
+        logits=c["logit_bytes"] * held.logits + np.where(stages.is_last, 2 * held.layer_input, 0),
+        working=np.where(stages.layers > 0, c["working_scale"] * (mlp + held.scores), 0),
         dense_saved=np.maximum(dense, held.layer_input),
         expert_saved=np.maximum(routed, held.layer_input),
         input_saved=held.layer_input,

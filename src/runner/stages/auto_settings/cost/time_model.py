@@ -35,7 +35,7 @@ class _Links:
     def all_to_all(self, size_bytes: Array, size: Array, stride: Array | float) -> Array:
         local = self._local(size, stride)
         moving = size_bytes * np.maximum((local - 1) / size / self._node, (1 - local / size) / self._network)
-        return np.asarray(moving + (size > local) * self._latency_s * np.log2(size))
+        return np.asarray(moving + np.where(size > local, self._latency_s * np.log2(size), 0))
 
     def leaves_node(self, reach: Array) -> Array:
         return np.asarray(reach > self._per_node)
@@ -66,10 +66,13 @@ def step_time(
         (held.experts, held.replicas / stages.ep, stages.tp * stages.ep),
     ][: 2 if held.model.experts else 1]
     gradients, weights = (
-        sum(links.gather(width * count, size, stride, calls) * (count > 0) for count, size, stride in one_byte)
+        sum(
+            np.where(count > 0, links.gather(width * count, size, stride, calls), 0) for count, size, stride in one_byte
+        )
         for width, calls in ((memory.gradient_bytes, 1), (memory.weight_bytes, stages.layers))
     )
-    once = gradients * np.where(stages.zero == 0, 2, 1) * c["gradient_sync_scale"] + weights * (stages.zero > 0)
+    gathered_weights = np.where(stages.zero > 0, weights, 0)
+    once = gradients * np.where(stages.zero == 0, 2, 1) * c["gradient_sync_scale"] + gathered_weights
     # From ZeRO-2 on this happens for each micro-batch, and prefetching hides it behind that micro-batch's work.
     repeated = gradients + weights * (stages.zero - 1)
     exposed = stages.microbatches * np.maximum(repeated - each, repeated / np.maximum(stages.layers, 1))
@@ -114,12 +117,12 @@ def _micro_batch(
     keys_values = held.qkv - 2 * tokens * model.heads * model.qk_dim
     ring = np.maximum(layers * 3 * (stages.cp - 1) * links.send(keys_values, stages.tp * stages.cp) - attention, 0)
     exchanged = layers * 2 * links.all_to_all(held.qkv + held.attended, stages.cp, stages.tp)
-    cp = np.where(held.all_to_all, exchanged, ring + attention * c["ring_overhead"] * (stages.cp > 1))
+    cp = np.where(held.all_to_all, exchanged, ring + np.where(stages.cp > 1, attention * c["ring_overhead"], 0))
     ep = stages.expert_layers * 4 * links.all_to_all(held.layer_input * model.topk, stages.ep, stages.tp)
     hand_over = links.send(held.layer_input, stages.tp * held.replicas * stages.pp) + c["hand_over_s"]
 
     # The host launches while the device works, so it costs only where it is the slower of the two.
-    collectives = c["tp_launch_s"] * (stages.tp > 1)
+    collectives = np.where(stages.tp > 1, c["tp_launch_s"], 0)
     launching = (layers + stages.expert_layers * c["expert_launch_scale"]) * (c["layer_launch_s"] + collectives)
     busy = on_device + tp + cp + ep
     waiting = np.sqrt(np.hypot(busy * busy, launching * launching)) - busy
@@ -132,5 +135,5 @@ def _micro_batch(
         "tp_s": tp,
         "cp_s": cp,
         "ep_s": ep,
-        "pp_s": (stages.pp > 1) * 2 * stages.vpp * hand_over,
+        "pp_s": np.where(stages.pp > 1, 2 * stages.vpp * hand_over, 0),
     }

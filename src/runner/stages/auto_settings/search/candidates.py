@@ -105,7 +105,9 @@ def _recomputing(job: AutoSettingsJob, model: Architecture, vpp: int) -> list[tu
         return [fixed[pin.recompute]]
     layers = "partial" if "partial" in offered or {"none", "full"} <= {*offered} else offered[0]
     # Flash attention keeps no scores, so recomputing them alone would only cost time.
-    return [fixed[layers]] + [fixed["selective"]] * ("selective" in offered and not job.memory.flash_attention)
+    if "selective" in offered and not job.memory.flash_attention:
+        return [fixed[layers], fixed["selective"]]
+    return [fixed[layers]]
 
 
 def why_no_layout(job: AutoSettingsJob, model: Architecture | None) -> str:

@@ -48,7 +48,8 @@ def rank_by_formulas(
 
 def no_layout(job: AutoSettingsJob, model: Architecture | None) -> Refused:
     pins = "".join(f" {name}={value}" for name, value in job.auto_settings.pin.given().items())
-    return Refused(f"there is no layout{' with' * bool(pins)}{pins}: {why_no_layout(job, model)}")
+    layout = f"layout with{pins}" if pins else "layout"
+    return Refused(f"there is no {layout}: {why_no_layout(job, model)}")
 
 
 def conclude(

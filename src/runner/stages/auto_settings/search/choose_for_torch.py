@@ -62,7 +62,7 @@ def _fewest_that_fit(
     pinned = {"none": 0, "full": layers}.get(pin.recompute or "", pin.recompute_layers)
     weights = _FLOAT_BYTES * peaks.parameters(layers) / GIB
     # DDP's buckets are a second copy of the gradients.
-    buckets = weights * (dp > 1)
+    buckets = weights if dp > 1 else 0
     # The CPU's allocator keeps no reserve.
     slack = coefficients["activation_slack"] if job.has_figures else 0.0
     for count in range(layers + 1) if pinned is None else [min(pinned, layers)]:

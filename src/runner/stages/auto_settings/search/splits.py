@@ -40,5 +40,6 @@ def by_cumulative_cost(model: Architecture, pp: int) -> Split:
     counts, stage = [0] * pp, 0
     for done in range(1, model.layers + 1):
         counts[stage] += 1
-        stage += done * layer * pp >= total * (stage + 1)
+        if done * layer * pp >= total * (stage + 1):
+            stage += 1
     return tuple(counts)

@@ -112,7 +112,9 @@ def _lines(payload: Payload, spellings: list[bytes], per_line: int, line_break: 
         for index, column in enumerate(columns):
             padded[index::_WIDTH] = block.translate(column)
         lines = (padded[start : start + _WIDTH * per_line] for start in range(0, len(padded), _WIDTH * per_line))
-        yield line_break * (number > 0) + line_break.join(lines).translate(None, b"\0")
+        if number > 0:
+            yield line_break
+        yield line_break.join(lines).translate(None, b"\0")
 
 
 def decode_numbers(body: bytes) -> bytes:

@@ -67,7 +67,8 @@ def _payload(name: str, path: Path, settings: EmbedSettings, result: EmbedResult
         if settings.strip_platform:
             categories = megengine.strip_devices(categories, settings.on_conflict, str(path))
             data = megengine.serialise(categories)
-            result.notes += [f"{count(trailing, 'byte')} after the dump in {path.name} left out."] * bool(trailing)
+            if trailing:
+                result.notes.append(f"{count(trailing, 'byte')} after the dump in {path.name} left out.")
         payload, detail = Payload(name, data), count(sum(len(category.entries) for category in categories), "entry")
     result.items.append(Item(name, payload.size, detail))
     return payload
@@ -85,7 +86,7 @@ def _new_text(text: Any, found: list[Declaration], payloads: list[Payload], kind
     def spelt(pieces: Iterable[bytes]) -> Iterator[bytes]:
         return (piece.replace(b"\n", line_break) for piece in pieces)
 
-    position = len(codecs.BOM_UTF8) * (text[:3] == codecs.BOM_UTF8)
+    position = len(codecs.BOM_UTF8) if text[:3] == codecs.BOM_UTF8 else 0
     yield text[:position]
     yield from spelt([_preamble(text, found, kind)])
     last_of: dict[str, Declaration] = {}
@@ -99,7 +100,8 @@ def _new_text(text: Any, found: list[Declaration], payloads: list[Payload], kind
     if added := [payload for name, payload in new.items() if name not in last_of]:
         place = _place_for_more(text, found)
         yield from _copy(text, position, place)
-        yield line_break * (place > 0 and text[place - 1 : place] != b"\n")
+        if place > 0 and text[place - 1 : place] != b"\n":
+            yield line_break
         for payload in added:
             yield line_break
             yield from spelt(encoding.declaration(payload, kind))
@@ -114,7 +116,8 @@ def _preamble(text: Any, found: list[Declaration], kind: str) -> bytes:
         return b""
     includes = (f"#include <{name}>\n".encode() for name in encoding.INCLUDES[kind])
     opening = text[:_COPY_BYTES]
-    return b"#pragma once\n\n" * (not len(text)) + b"".join(line for line in includes if line.strip() not in opening)
+    missing = b"".join(line for line in includes if line.strip() not in opening)
+    return missing if len(text) else b"#pragma once\n\n" + missing
 
 
 def _place_for_more(text: Any, found: list[Declaration]) -> int:

@@ -31,7 +31,8 @@ class ReplayInputs(Inputs):
         problem = self.problems[sizes[PROBLEM_AXIS] - 1]
         (channels, size), (out_channels, out_size) = problem.input_and_output()
         shapes = [(problem.batch, channels, *size), (out_channels, channels // problem.groups, *problem.kernel)]
-        shapes += [(problem.batch, out_channels, *out_size)] * (problem.direction != "F")
+        if problem.direction != "F":
+            shapes.append((problem.batch, out_channels, *out_size))
         layout = memory_format_of(problem)
         dtype = getattr(torch, TORCH_TYPES[problem.dtype])
         return [problem, *(torch.empty(shape, dtype=dtype, device=device, memory_format=layout) for shape in shapes)]

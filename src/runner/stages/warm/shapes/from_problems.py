@@ -55,9 +55,8 @@ def replayable(found: Problems) -> list[ConvProblem]:
 def replay_plan(found: Problems) -> Plan:
     reasons = Counter(filter(None, map(why_not_replayable, found.calls)))
     notes = [f"{count(number, 'problem')} left out: {reason}" for reason, number in reasons.items()]
-    notes += [f"{count(found.unreadable_lines, 'line')} left out: not a whole command or key"] * bool(
-        found.unreadable_lines
-    )
+    if found.unreadable_lines:
+        notes.append(f"{count(found.unreadable_lines, 'line')} left out: not a whole command or key")
     calls: dict[Shape, int] = {
         (number,): found.calls[problem] for number, problem in enumerate(replayable(found), start=1)
     }

@@ -63,7 +63,8 @@ def _calls_by_network(
         refuse_if_huge(
             f"{path} with the grid's {' and '.join(others) or 'sizes'}", len(own) * math.prod(map(len, others.values()))
         )
-        notes += [f"the file has no {' or '.join(others)}, so {name} takes that from the grid"] * bool(others)
+        if others:
+            notes.append(f"the file has no {' or '.join(others)}, so {name} takes that from the grid")
         for row in own:
             used.add(id(row))
             for shape in itertools.product(*(others.get(axis) or [row.sizes[axis]] for axis in network.axes)):
@@ -108,9 +109,9 @@ def _listed_plan(name: str, network: NetworkSettings, calls: Counter[Shape], buc
     rule = f"takes only multiples of {', '.join(f'{step} along {axis}' for axis, step in network.multiple_of.items())}"
     if not usable:
         raise Refused(f"no shape is left for network '{name}', which {rule}")
-    notes = [f"{name} {rule}: {count(len(calls) - len(usable), 'other shape')} left out of its plan"] * (
-        len(usable) < len(calls)
-    )
+    notes = []
+    if len(usable) < len(calls):
+        notes.append(f"{name} {rule}: {count(len(calls) - len(usable), 'other shape')} left out of its plan")
     plan = Plan.listing(name, network.axes, usable, notes, multiples)
     possible = (
         {axis: sizes(network.receives.get(axis, list(plan.axes[axis]))) for axis in network.axes}
@@ -138,7 +139,7 @@ def _pad(calls: Counter[Shape], place: int, multiple: int, number: int) -> tuple
 
 
 def take_shard(plans: list[Plan], shard: int, shards: int, whole_networks: bool) -> list[Plan]:
-    """The dearest piece goes to the shard that has least so far, so every machine works out the same split."""
+    """Give the most expensive shape to the least loaded shard. Every machine computes the same split."""
     pieces: list[tuple[float, int, list[Shape]]] = []
     for index, plan in enumerate(plans):
         # Searching costs the same for each shape, and computing grows with its size.
