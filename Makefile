@@ -3,7 +3,9 @@ ARGS ?= job=warm_mineru
 BIN := .venv/bin
 CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
-.PHONY: run test test-slow lint
+DEVICE ?= auto
+
+.PHONY: run test test-slow test-device wheels lint
 
 run: .venv
 	$(BIN)/python -m runner $(ARGS)
@@ -13,6 +15,21 @@ test: .venv
 
 test-slow: .venv
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow
+
+# In an environment of its own that borrows the packages of $(PYTHON), so the torch for the accelerator stays as it is.
+test-device:
+	@$(PYTHON) -c "import torch" || { echo "$(PYTHON) has no torch; give one that has with PYTHON=..." >&2; exit 2; }
+	$(PYTHON) -m venv --clear --without-pip .venv-device
+	$(PYTHON) -c "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\n')" \
+		> "$$(echo .venv-device/lib/*/site-packages)/borrowed.pth"
+	.venv-device/bin/python -m pip install --quiet $(if $(wildcard wheels/*.whl),--no-index --find-links wheels) \
+		-e . pytest hypothesis
+	RUNNER_TEST_DEVICE=$(DEVICE) .venv-device/bin/python -m pytest tests/device
+
+# For a machine with no network: what `test-device` may have to install there, which is all but torch.
+wheels: .venv
+	grep -vE '^(torch|mypy|ruff|playwright)==' constraints.txt | $(BIN)/pip wheel --quiet --no-deps -w wheels -r /dev/stdin
+	$(BIN)/pip wheel --quiet -w wheels hatchling editables
 
 lint: .venv
 	$(BIN)/ruff check .
