@@ -22,7 +22,7 @@ from runner.runs import interrupts
 from runner.runs.recording import Run
 
 _POLL_S = 0.2
-# Slurm's controller serves everyone, so it is asked ever less often, down to this.
+# Slurm's controller serves everyone, so the wait between two questions grows, up to this.
 _LONGEST_PAUSE_S = 30.0
 _GRACE_S = 15.0
 

@@ -33,7 +33,8 @@ def sizes(axis: Axis, multiple: int = 1) -> Sequence[int]:
     """A range with an `opt` is sampled at sizes that are a `multiple`."""
     if isinstance(axis, Span) and axis.opt:
         whole = range(axis.min + -axis.min % multiple, axis.max + 1, math.lcm(axis.step, multiple))
-        return sorted({axis.min, axis.opt, axis.max, *whole[:: -(-len(whole) // _RANGE_SAMPLES) or 1]})
+        stride = max(math.ceil(len(whole) / _RANGE_SAMPLES), 1)
+        return sorted({axis.min, axis.opt, axis.max, *whole[::stride]})
     if isinstance(axis, Span):
         return range(axis.min, axis.max + 1, axis.step)
     return [axis] if isinstance(axis, int) else sorted(set(axis))

@@ -1,6 +1,6 @@
 """MinerU's OCR networks with random weights: MinerU's own where it is installed, else transformers' equivalents.
 
-transformers' networks pose the same convolution problems, so they fill MIOpen's caches just as well. Their weight names
+transformers' networks have the same convolution problems, so they fill MIOpen's caches just as well. Their weight names
 and outputs differ, so a package built from them cannot serve MinerU's modules.
 """
 

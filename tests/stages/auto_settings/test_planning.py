@@ -120,7 +120,7 @@ def test_when_nothing_fits_each_remedy_works(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("device=cuda", "no figures: choose from a100_80gb, ascend_910b"),
+        ("device=cuda", "no hardware specifications; choose one of a100_80gb, ascend_910b"),
         ("auto_settings.pin.zero=3", "megatron offers only 1, 0"),
         ("memory=fsdp auto_settings.pin.tp=2", "fsdp offers only 1"),
         ("auto_settings.pin.tp=3", "no layout with tp=3: .* 8 key and value heads"),

@@ -62,7 +62,7 @@ def test_the_rule_agrees_with_a_replay_of_the_schedule(
     one = candidate((chunk * vpp,) * pp, vpp=vpp, microbatches=microbatches)
     ones, last = np.ones(pp), np.arange(pp) == pp - 1
     sizes = {"dense_saved": kept_input + more, "input_saved": kept_input, "working": working, "optimizer_step": step}
-    sizes.update(dict.fromkeys(("weights", "gradients", "optimizer", "buffers", "passing_slack", "fixed_slack"), 0))
+    sizes.update(dict.fromkeys(("weights", "gradients", "optimizer", "buffers", "transient_slack", "fixed_slack"), 0))
     memory = stage_memory(footprint(JOB, model, [one]), assumed(JOB.memory))
     memory = dataclasses.replace(memory, **{name: size * ones for name, size in sizes.items()}, logits=logits * last)
     fewest = memory.fewest_that_fit(limit)

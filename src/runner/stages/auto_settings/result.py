@@ -28,7 +28,7 @@ class Layout:
     # Of the worst stage.
     allocated_gib: float
     reserved_gib: float
-    # None where the device has no figures.
+    # None where the device has no hardware specifications.
     step_s: float | None = None
     tokens_per_s: float | None = None
     mfu_pct: float | None = None

@@ -103,7 +103,9 @@ class AutoSettingsJob(Job):
             files = sorted((shipped("conf") / "device").glob("*.yaml"))
             named = ", ".join(path.stem for path in files if "peak_tflops" in path.read_text())
             otherwise = "memory.cap_gib" if measured else ", ".join(f"device.{name}" for name in _FIGURES)
-            raise Refused(f"device={self.hardware} has no figures: choose from {named}, or give {otherwise}")
+            raise Refused(
+                f"device={self.hardware} has no hardware specifications; choose one of {named}, or give {otherwise}"
+            )
         if self.cap_gib <= 0:
             raise Refused("memory.runtime_gib leaves nothing of the device's memory")
         where = f"{self.memory.framework} on {self.hardware}"

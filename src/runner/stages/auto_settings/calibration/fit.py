@@ -44,7 +44,7 @@ def _fit_group(
         predicted = predict({**start, **dict(zip(group, np.exp(logs), strict=True))}, list(columns))
         off = np.concatenate([(np.log(predicted[column]) - truth[column]) / usual for column, usual in columns.items()])
         off = off[~np.isnan(off)]
-        # Past the usual error a run pulls ever less, since some are spoilt by a slow node or a retry.
+        # Cauchy loss: outliers get less weight, since some runs are spoilt by a slow node or a retry.
         pull = np.sign(off) * np.sqrt(4 * np.log1p(off**2 / 4)) * min(1, _INDEPENDENT_RUNS / len(rows)) ** 0.5
         return np.concatenate([pull, (logs - centre) / spread])
 

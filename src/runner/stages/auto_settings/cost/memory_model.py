@@ -36,8 +36,8 @@ class StageMemory:
     chunks: Array
     chunks_in_flight: Array
     # The allocator's slack: a share of what comes and goes, a share of what stays, and a part that no count moves.
-    passing_slack: float
-    lasting_slack: float
+    transient_slack: float
+    persistent_slack: float
     fixed_slack: Array
 
     @functools.cached_property
@@ -45,7 +45,7 @@ class StageMemory:
         return np.asarray(self.layers / self.chunks)
 
     @functools.cached_property
-    def lasting(self) -> Array:
+    def persistent(self) -> Array:
         return np.asarray(self.weights + self.gradients + self.optimizer + self.buffers)
 
     def activations(self, count: Array) -> Array:
@@ -61,17 +61,17 @@ class StageMemory:
         largest = np.where(self.dense_layers < self.layers, self.expert_saved, self.dense_saved)
         return np.asarray(self.working + ((count > 0) & (count == self.chunk_layers)) * (largest - self.input_saved))
 
-    def passing(self, count: Array) -> Array:
+    def transient(self, count: Array) -> Array:
         """The highest peak of the loss, the backward pass and the optimizer. The forward pass stays below them."""
         with_activations = self.activations(count) + np.maximum(self.logits, self.backward_extra(count))
         return np.asarray(np.maximum(with_activations, self.optimizer_step))
 
     def allocated(self, count: Array) -> Array:
-        return np.asarray(self.lasting + self.passing(count))
+        return np.asarray(self.persistent + self.transient(count))
 
     def reserved(self, count: Array) -> Array:
-        passing = self.passing(count) * (1 + self.passing_slack)
-        return np.asarray(self.lasting * (1 + self.lasting_slack) + passing + self.fixed_slack)
+        transient = self.transient(count) * (1 + self.transient_slack)
+        return np.asarray(self.persistent * (1 + self.persistent_slack) + transient + self.fixed_slack)
 
     def fewest_that_fit(self, limit: float) -> Array:
         """By bisection, since the peak never grows with the count. All layers where nothing fits."""
@@ -131,8 +131,8 @@ def stage_memory(held: Footprint, coefficients: Coefficients) -> StageMemory:
         dense_layers=stages.dense_layers,
         chunks=stages.vpp,
         chunks_in_flight=stages.chunks_in_flight,
-        passing_slack=c["activation_slack"],
-        lasting_slack=c["state_slack"],
+        transient_slack=c["activation_slack"],
+        persistent_slack=c["state_slack"],
         fixed_slack=c["fixed_slack_gib"] * GIB + c["collective_slack"] * _awaiting_collectives(held),
     )
 

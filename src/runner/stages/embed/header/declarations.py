@@ -68,7 +68,7 @@ def find_declarations(text: Any, path: Path) -> list[Declaration]:
                 else _ENDS[kind].match(text, _closing(text, position))
             )
             if not end:
-                raise Refused(f"{path}, line {_line(text, start.start())}: the array {name} does not end as one does")
+                raise Refused(f"{path}, line {_line(text, start.start())}: the array {name} has no closing `}};`")
             size = int(end["size"]) if kind in ("array", "incbin") else None
             found.append(Declaration(name, kind, start.start(), end.end(), slice(position, end.start()), size))
             position = end.end()

@@ -53,6 +53,6 @@ class ReplayInputs(Inputs):
 
 def replay_network(problems: Sequence[ConvProblem], device: torch.device) -> Network:
     if any(problem.layout not in DEFAULT_LAYOUTS.values() for problem in problems):
-        # The program that posed these had it set, or it would not have.
+        # The program that logged these problems must have had it set.
         os.environ[NHWC_VARIABLE] = "1"
     return Network(NETWORK, torch.nn.Identity(), ReplayInputs([], problems=problems), device)

@@ -17,7 +17,7 @@ def best_buckets(calls: Mapping[int, int]) -> Iterator[Choice]:
     """For one bucket, for two, and so on until each size has its own.
 
     The best way to end a bucket at a size is a minimum over straight lines, one for each place where the bucket before
-    could end. Their lower envelope is kept as it goes, so that each further bucket takes linear time.
+    could end. This is dynamic programming with the convex hull trick, so each further bucket takes linear time.
     """
     sizes = sorted(calls)
     below = [0, *itertools.accumulate(calls[size] for size in sizes)]
