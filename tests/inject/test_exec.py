@@ -115,6 +115,8 @@ def test_near_sizes_are_adapted_and_far_ones_avoid_the_library_until_they_keep_c
     warmed = shell.run(*shlex.split(command.replace("device=rocm", "device=cpu"))[3:])
     assert (warmed.directory / "conv_problems.txt").read_text().split() == [key(1, 32, 32), key(1, 40, 8)]
     assert warmed.result["calls_recorded"] == 31
+    # A pass on the CPU fills no find-db, so they are still missed.
+    assert warmed.result["exec_misses"]["problems"] == 2
 
 
 def test_a_detached_process_in_another_environment_is_reached_and_keeps_its_own_modules(shell, under_exec):

@@ -69,8 +69,8 @@ def misses(run: RunFiles) -> Iterator[Block]:
         f"{count(missed['calls'], 'call')}: no warmed problem was near. To warm them:"
     )
     words = ["stage=warm", "device=rocm", override("shape_grid.file", short_path(Path(missed["file"])))]
-    if run.config["warm"]["cache_dir"] and Path(run.result["cache_dir"]).is_dir():
-        words.append(override("warm.cache_dir", short_path(Path(run.result["cache_dir"]))))
+    if chosen := run.config["warm"]["cache_dir"]:
+        words.append(override("warm.cache_dir", short_path(Path(run.result["cache_dir"] or chosen))))
     yield Code(shlex.join(["python", "-m", "runner", *words]))
 
 

@@ -13,6 +13,7 @@ from runner.process import events
 from runner.serving.engines.registry import DEFAULT_ENGINE
 from runner.stages.warm.checks.alternatives import time_alternatives
 from runner.stages.warm.context import Context
+from runner.stages.warm.convolutions.exec_forecast import report_misses_in_cache
 from runner.stages.warm.modes.aot.build import build_packages
 from runner.stages.warm.modes.compile_cache import fill_compile_cache
 from runner.stages.warm.modes.coverage import report_coverage
@@ -78,6 +79,9 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         # An eager pass into a find-db has timed them already, since it stores the best.
         if device.backend.has_convolution_library and store is None and mode != "coverage" and not job.warm.check:
             time_alternatives(context, None)
+        # The modes that read a find-db have reported the misses against it.
+        if mode != "coverage" and not (device.backend.keeps_find_db and mode == "eager"):
+            report_misses_in_cache(context)
     except Failed as error:
         context.failures.append(str(error))
     for plan in plans:

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from runner.backends.rocm.adapting import WarmedProblems, arithmetic
+from runner.backends.rocm.folders import RESULTS_PART, user_db_folder
 from runner.backends.rocm.misses import MISSES_FILE, misses_text, read_misses
 from runner.errors import Refused
 from runner.formats.files import write_text
 from runner.stages.warm.context import Context
+from runner.stages.warm.convolutions.find_db import keys_in
 from runner.stages.warm.convolutions.listing import Listing
 from runner.stages.warm.result import ExecMisses
 from runner.stages.warm.shapes.plan import Plan, Shape
@@ -71,6 +73,14 @@ def _adaptable_directions(context: Context, listings: Mapping[str, Listing]) -> 
 
 def _direction(key: str) -> str:
     return key.rpartition("-")[2][0]
+
+
+def report_misses_in_cache(context: Context) -> None:
+    """For a run that does not know which find-db is in use. A problem in any of them counts as warmed."""
+    chosen = context.job.chosen_cache_dir(context.run_dir)
+    folder = chosen / RESULTS_PART if chosen else user_db_folder()
+    if (folder / MISSES_FILE).exists():
+        report_misses(context, folder, {key for path in folder.glob("*.ufdb.txt") for key in keys_in(path)})
 
 
 def report_misses(context: Context, results_folder: Path, warmed_keys: set[str]) -> None:
