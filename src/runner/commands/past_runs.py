@@ -120,7 +120,7 @@ def _stop(arguments: argparse.Namespace) -> int:
 
 
 def _resume(arguments: argparse.Namespace) -> int:
-    """Go on with a job, recipe or sweep, skipping finished work that still stands."""
+    """Go on with a job, recipe or sweep, skipping finished work that is still valid."""
     directory = arguments.run
     switch = parse_override(arguments.switch or "background=false")
     if switch.key != "background":
@@ -165,7 +165,7 @@ def _compare(arguments: argparse.Namespace) -> int:
 
 
 def _handle(directory: Path) -> str:
-    """The shortest handy way to name a run in a command."""
+    """The shortest way to name a run in a command."""
     if directory.is_relative_to(outputs_root()):
         parts = directory.relative_to(outputs_root()).parts
         if len(parts) > 1 and (suffix := re.fullmatch(r"\d\d-\d\d-\d\d_.*_([0-9a-f]{8})", parts[1])):

@@ -29,7 +29,7 @@ def compose_groups(choices: Mapping[str, str | None], catalog: Catalog) -> dict[
             if option not in options:
                 raise Refused(f"unknown {group} '{option}'{suggest(option, options, f'{group}=')}")
             if catalog.user_dir and options[option].is_relative_to(catalog.user_dir):
-                # Our reader names the line of a mistake.
+                # Parse it with our reader first, because its errors give the line number.
                 yaml_files.read_mapping(options[option])
     words = tuple(f"{group}={quoted(option)}" for group, option in sorted(choices.items()) if option is not None)
     tree = copy.deepcopy(_compose(words, catalog))

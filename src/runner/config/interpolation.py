@@ -41,12 +41,12 @@ def resolve(tree: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_if_explosive(references: dict[trees.Path, str]) -> None:
-    """References to references multiply as aliases do. Count the look-ups before OmegaConf starts on them."""
+    """Nested references can grow exponentially. Count the look-ups before OmegaConf resolves them."""
     costs: dict[trees.Path, int] = {}
 
     def cost(path: trees.Path) -> int:
         if path not in costs:
-            # A cycle ends here, and OmegaConf names it.
+            # Stop at a cycle. OmegaConf reports it later.
             costs[path] = 0
             total = 0
             for dots, key in re.findall(r"\$\{\s*(\.*)([\w.\[\]-]*)", references[path]):

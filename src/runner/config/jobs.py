@@ -59,7 +59,7 @@ class Draft:
         if needed := [".".join(path) for path, value in trees.leaves(self.tree) if value == _NEEDED]:
             raise Refused(f"this job needs {needed[0]}: add {needed[0]}=...")
         tree = interpolation.resolve(self.tree, {**_defaults(self.job_type), **context})
-        # By the time that the stage looks, the link points at its own run.
+        # Resolve the link now: when the stage starts, it already points at the new run.
         tree = trees.map_text(
             tree,
             lambda _, text: (
@@ -132,7 +132,7 @@ def _option(choice: Override) -> str | None:
 
 
 def _outranked(edit: Override, chosen: Mapping[str, Override]) -> bool:
-    """A replayed job holds a whole `device` block, which must not beat `device=cpu` on the shell."""
+    """A replayed job holds a whole `device` block, which must not override `device=cpu` from the shell."""
     choice = chosen.get(edit.key.partition(".")[0])
     return choice is not None and choice.rank > edit.rank
 

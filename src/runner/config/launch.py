@@ -16,7 +16,7 @@ from runner.errors import Refused, suggest
 from runner.formats import typed
 from runner.formats.files import absolute
 
-# Of Hydra's settings these are read. The others steer what the runner does for itself, such as logging.
+# Of Hydra's settings these are read. The others control things that the runner does itself, such as logging.
 _READ = (
     "hydra.run.dir",
     "hydra.sweep.dir",
@@ -50,20 +50,24 @@ class Launch:
 
 def read_launch(overrides: list[Override], catalog: Catalog, name: str, settings: dict[str, Any]) -> Launch:
     """`settings` are what a directory's `${...}` may refer to."""
-    switches = {one.key: one.value for one in overrides if not one.key.startswith("hydra") and not one.removes}
-    given = [one for override in overrides if override.key.startswith("hydra") for one in _flattened(override)]
+    switches = {
+        setting.key: setting.value
+        for setting in overrides
+        if not setting.key.startswith("hydra") and not setting.removes
+    }
+    given = [setting for override in overrides if override.key.startswith("hydra") for setting in _flattened(override)]
     launch = Launch(typed.build(Switches, switches), None, None, None, [])
     if not given:
         return launch
-    choices = {one.key: text_of(one.value) for one in given if "/" in one.key}
+    choices = {setting.key: text_of(setting.value) for setting in given if "/" in setting.key}
     if choices.get("hydra/sweeper", "basic") != "basic":
         raise Refused("only Hydra's basic sweeper is supported: a run has no single objective for another to optimise")
     tree = {"hydra": compose_groups(choices, catalog)["hydra"]}
     tree["hydra"]["job"]["name"] = typed.escape_interpolation(name)
-    for one in given:
-        if one.key not in choices:
-            _refuse_unknown(tree, one.key)
-            trees.assign(tree, one.key, one.value)
+    for setting in given:
+        if setting.key not in choices:
+            _refuse_unknown(tree, setting.key)
+            trees.assign(tree, setting.key, setting.value)
     setup_globals()
     wanted = {key: tree["hydra"][key] for key in ("run", "sweep", "launcher")}
     wanted["sweep"] = {"dir": wanted["sweep"]["dir"]}
@@ -71,7 +75,9 @@ def read_launch(overrides: list[Override], catalog: Catalog, name: str, settings
     run_dir, sweep_dir = (absolute(text_of(read[key]["dir"])) if read[key]["dir"] else None for key in ("run", "sweep"))
     basic = read["launcher"]["_target_"].endswith(".BasicLauncher")
     warnings = [
-        f"{one.key} has no effect: the runner does not read it" for one in given if not one.key.startswith(_READ)
+        f"{setting.key} has no effect: the runner does not read it"
+        for setting in given
+        if not setting.key.startswith(_READ)
     ]
     launcher = None if basic else typed.plain(read["launcher"])
     return dataclasses.replace(launch, run_dir=run_dir, sweep_dir=sweep_dir, launcher=launcher, warnings=warnings)

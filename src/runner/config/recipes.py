@@ -28,7 +28,7 @@ class Step:
     draft: Draft
     # None if its settings wait for an earlier step's result.
     job: Job | None
-    # As config.yaml holds it: resolved, but for those results.
+    # As config.yaml holds it: resolved, except for those results.
     stored: dict[str, Any]
 
 
@@ -68,8 +68,8 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog) -> Recip
             launch.append(override)
         else:
             shared.append(override)
-    aimed = _aimed_at_steps([one for one in shared if one.key.partition(".")[0] == "steps"], bodies)
-    shared = [one for one in shared if one.key.partition(".")[0] != "steps"]
+    aimed = _aimed_at_steps([override for override in shared if override.key.partition(".")[0] == "steps"], bodies)
+    shared = [override for override in shared if override.key.partition(".")[0] != "steps"]
 
     steps: list[Step] = []
     given: dict[str, list[Override]] = {}
@@ -77,7 +77,7 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog) -> Recip
         with about_step(step_name):
             given[step_name] = _step_overrides(bodies[step_name], shared, own, given)
             steps.append(_check_step(step_name, draft_job(given[step_name], catalog, step_name), steps, path))
-    return Recipe(name, path, steps, _unread(steps, {key for one in shared for key in _keys(one)}), launch)
+    return Recipe(name, path, steps, _unread(steps, {key for override in shared for key in _keys(override)}), launch)
 
 
 def _keys(override: Override) -> list[str]:
@@ -89,12 +89,16 @@ def _step_overrides(
 ) -> list[Override]:
     written = as_overrides({key: value for key, value in body.items() if key != "extends"}, STEP)
     if "extends" not in body:
-        in_file = [*(one for one in shared if one.rank == STEP), *written, *(one for one in own if one.rank == STEP)]
-        return in_file + [one for one in (*shared, *own) if one.rank != STEP]
+        in_file = [
+            *(override for override in shared if override.rank == STEP),
+            *written,
+            *(override for override in own if override.rank == STEP),
+        ]
+        return in_file + [override for override in (*shared, *own) if override.rank != STEP]
     if (base := text_of(body["extends"])) not in earlier:
         raise Refused(f"extends names no earlier step{suggest(base, earlier)}")
-    # What it changes about that step is its whole point, so only the shell's word for this very step beats it.
-    return [*earlier[base], *(dataclasses.replace(one, rank=SHELL) for one in written), *own]
+    # Its own changes must win, so only a shell override that names this step can replace them.
+    return [*earlier[base], *(dataclasses.replace(override, rank=SHELL) for override in written), *own]
 
 
 def _step_bodies(steps: Any, rest: Mapping[str, Any], path: Path) -> dict[str, dict[str, Any]]:

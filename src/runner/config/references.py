@@ -17,7 +17,7 @@ _OPEN, _CLOSE = "\ue000", "\ue001"
 
 
 def hide_references(tree: dict[str, Any], earlier: Mapping[str, type]) -> dict[str, Any]:
-    """The tree with each reference checked against the `earlier` steps' result types, and out of OmegaConf's sight."""
+    """The tree with each reference checked against the `earlier` steps' result types, and hidden from OmegaConf."""
 
     def hide(path: trees.Path, text: str) -> str:
         for match in _REFERENCE.finditer(text):

@@ -35,7 +35,9 @@ def read_catalog(arguments: Arguments) -> Catalog:
 def read_request(arguments: Arguments) -> Request:
     catalog = read_catalog(arguments)
     overrides = [*_primary_config(arguments), *_sweeper_params(arguments.overrides), *arguments.overrides]
-    by_mode = any(one.key == "hydra.mode" and text_of(one.value).upper() == "MULTIRUN" for one in overrides)
+    by_mode = any(
+        override.key == "hydra.mode" and text_of(override.value).upper() == "MULTIRUN" for override in overrides
+    )
     work, launch_settings = compose_work([*overrides, *_script_args(arguments)], catalog, arguments.multirun or by_mode)
     first = work.points[0].work if isinstance(work, Sweep) else work
     launch = read_launch(
@@ -64,9 +66,15 @@ def _primary_config(arguments: Arguments) -> list[Override]:
 
 
 def _sweeper_params(overrides: list[Override]) -> list[Override]:
-    params = [one.value for one in overrides if one.key == "hydra.sweeper.params" and isinstance(one.value, dict)]
+    params = [
+        override.value
+        for override in overrides
+        if override.key == "hydra.sweeper.params" and isinstance(override.value, dict)
+    ]
     prefix = "hydra.sweeper.params."
-    params.append({one.key.removeprefix(prefix): one.value for one in overrides if one.key.startswith(prefix)})
+    params.append(
+        {override.key.removeprefix(prefix): override.value for override in overrides if override.key.startswith(prefix)}
+    )
     return [parse_override(f"{key}={text_of(value)}") for given in params for key, value in given.items()]
 
 

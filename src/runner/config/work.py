@@ -57,7 +57,7 @@ def compose_work(overrides: list[Override], catalog: Catalog, multirun: bool) ->
     source = _source(overrides, catalog)
     if source and source.name == CONFIG_FILE and "points" in read_config_file(source):
         rest = [override for override in overrides if override.key not in ("job", "recipe")]
-        return _stored_sweep(source, rest, catalog), [one for one in rest if is_launch_setting(one)]
+        return _stored_sweep(source, rest, catalog), [setting for setting in rest if is_launch_setting(setting)]
     if not multirun:
         return _compose_one(overrides, catalog)
     total = math.prod(len(override.value.values) for override in swept)
@@ -67,7 +67,8 @@ def compose_work(overrides: list[Override], catalog: Catalog, multirun: bool) ->
     for values in itertools.product(*(override.value.values for override in swept)):
         picks = iter(values)
         fixed = [
-            dataclasses.replace(one, value=next(picks)) if isinstance(one.value, Choices) else one for one in overrides
+            dataclasses.replace(setting, value=next(picks)) if isinstance(setting.value, Choices) else setting
+            for setting in overrides
         ]
         shown = {override.key: _label(override.key, value) for override, value in zip(swept, values, strict=True)}
         try:

@@ -15,7 +15,7 @@ def count(number: int, noun: str) -> str:
 
 
 def percent(share_pct: float) -> str:
-    """Never rounds a gap away: only all of it reads 100%, and only none of it 0%."""
+    """Only an exact 100 is shown as 100%, and only an exact 0 as 0%, so rounding hides no gap."""
     if share_pct in (0, 100):
         return f"{share_pct:.0f}%"
     return f"{min(share_pct, 99.9):.3g}%" if share_pct >= 1 else f"{max(share_pct, 0.01):.2f}%"

@@ -7,7 +7,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-# MIOpen's time stamps must not travel, and SQLite makes its shared-memory file again.
+# Copied time stamps would slow MIOpen down, and SQLite makes its shared-memory file again.
 _NOT_COPIED = shutil.ignore_patterns("*.txt.time", "*-shm", "*.lock", "*.tmp", "precompiled_headers")
 
 

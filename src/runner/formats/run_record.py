@@ -47,10 +47,10 @@ class Record:
 
 
 def read_record(directory: Path) -> Record:
-    """The record as it truly stands: a run whose runner is gone is not running, whatever the file says."""
+    """The record with its real status: if the runner is gone, the run is not running, whatever the file says."""
     record = _read(directory)
     if record.status == "running" and not is_locked(directory):
-        # It may have ended well between the two looks.
+        # The run may have finished between the first read and the lock check.
         record = _read(directory)
         if record.status == "running":
             record.status = "interrupted"
@@ -70,7 +70,9 @@ def settle(directory: Path) -> None:
 def _read(directory: Path) -> Record:
     data = read_versioned_json(directory / RECORD_FILE, FORMAT)
     try:
-        return Record(**{one.name: data[one.name] for one in dataclasses.fields(Record) if one.name in data})
+        return Record(
+            **{member.name: data[member.name] for member in dataclasses.fields(Record) if member.name in data}
+        )
     except TypeError as error:
         raise Refused(f"{directory / RECORD_FILE} is damaged: {error}") from error
 
@@ -87,7 +89,7 @@ def is_locked(directory: Path) -> bool:
     except FileNotFoundError:
         return False
     except OSError:
-        # Held by the runner; or the file system has no locks, and then only the record can speak.
+        # The runner holds it. Or the file system has no locks, and then we must trust the record.
         return True
     return False
 

@@ -103,7 +103,7 @@ def _accepts(kind: Any, data: Any) -> bool:
 
 
 def _alternative(union: Any, data: Any, path: str) -> Any:
-    # Text that spells a number, as a variable's value does, is a number where text will not do.
+    # If no alternative takes text, try it as a number. An environment variable's value is always text.
     for reading in (data, read_scalar(data) if isinstance(data, str) else data):
         for kind in typing.get_args(union):
             if _accepts(kind, reading):

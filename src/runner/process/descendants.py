@@ -44,7 +44,9 @@ def _find(mark: str, session: int | None, known: set[psutil.Process]) -> set[psu
                 parents[process] = process.ppid()
                 if process in known or os.getsid(process.pid) == session or _has_mark(process, mark):
                     found.add(process)
-    while children := {child for child in parents.keys() - found if parents[child] in {one.pid for one in found}}:
+    while children := {
+        child for child in parents.keys() - found if parents[child] in {known_process.pid for known_process in found}
+    }:
         found |= children
     return {process for process in found if process.pid != os.getpid()}
 

@@ -37,7 +37,7 @@ def record(**provenance: Any) -> None:
 
 @contextmanager
 def collected() -> Iterator[dict[str, Any]]:
-    """What `record` is given meanwhile, for a process that has no pipe and hands it on by other means."""
+    """Collects what `record` gets inside the block. This is for a process that has no pipe to the parent."""
     _collectors.append({})
     try:
         yield _collectors[-1]

@@ -19,11 +19,11 @@ def compare(runs: list[RunFiles], names: list[str]) -> Iterator[Block]:
     ]
     for title, read, show in sections:
         values = [flatten(read(run)) for run in runs]
-        keys = dict.fromkeys(key for one in values for key in one)
+        keys = dict.fromkeys(key for run_values in values for key in run_values)
         rows = [
-            [key, *(show(key, one[key]) if key in one else "-" for one in values)]
+            [key, *(show(key, run_values[key]) if key in run_values else "-" for run_values in values)]
             for key in keys
-            if any(one.get(key) != values[0].get(key) for one in values)
+            if any(run_values.get(key) != values[0].get(key) for run_values in values)
         ]
         yield Table(["", *names], rows, title) if rows else Paragraph(f"{title}: the same.")
 

@@ -65,7 +65,7 @@ class Replay:
 def why_not_reusable(
     directory: Path, record: Record, now: Mapping[str, Any], device: "DeviceQuery | None"
 ) -> str | None:
-    """None if the finished job in `directory` still stands. `now` is the provenance that it would get today."""
+    """None if the finished job in `directory` is still valid. `now` is the provenance that it would get today."""
     then = record.provenance
     if record.status != "ok":
         return f"it {'was interrupted' if record.status == 'interrupted' else record.status}"

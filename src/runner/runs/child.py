@@ -67,7 +67,7 @@ def run_child(
     assert child.stdin and child.stdout
     with child, _Lines({events_out: read_event, os.dup(child.stdout.fileno()): on_output}) as lines:
         try:
-            # The job goes through a pipe because it may hold secrets. The pipe stays open: its end tells of our death.
+            # The job goes through a pipe because it may hold secrets. It stays open, so the child sees when we die.
             with suppress(BrokenPipeError), os.fdopen(os.dup(child.stdin.fileno()), "w") as job_pipe:
                 job_pipe.write(json.dumps(dataclasses.asdict(job)) + "\n")
             cut_short = _wait(child, lines, job.timeout_s)
@@ -90,7 +90,7 @@ def _wait(child: "subprocess.Popen[bytes]", lines: "_Lines", timeout_s: float | 
 
 
 def _judge(returncode: int, reported: list[Outcome]) -> Outcome:
-    """Only the child's own word makes a run ok: user code can end a process with exit code 0."""
+    """A run is ok only if the child reports success, because user code can end a process with exit code 0."""
     if reported and (reported[0].exit_code or returncode == 0):
         return reported[0]
     if returncode >= 0:
@@ -119,7 +119,7 @@ class _Lines:
 
     def read(self, timeout_s: float) -> bool:
         if not self._selector.get_map():
-            # Both pipes have ended, so the child is about to.
+            # Both pipes have ended, so the child is about to exit.
             time.sleep(min(timeout_s, 0.002))
             return False
         ready = self._selector.select(timeout_s)

@@ -37,7 +37,7 @@ def check_launcher(launcher: dict[str, Any]) -> None:
 
 
 def run_elsewhere(launcher: dict[str, Any], run: Run, count: int, task: Callable[[Any], None]) -> str | None:
-    """Returns when no point is waiting or running any more: with the launcher's complaint, if that explains a gap."""
+    """Waits until no point is queued or running. Returns the launcher's error, if that explains a missing result."""
     check_launcher(launcher)
     mark = run.record.process["mark"]
     folder = run.directory / ".submitit" / mark
@@ -45,7 +45,7 @@ def run_elsewhere(launcher: dict[str, Any], run: Run, count: int, task: Callable
         launcher = {**launcher, "submitit_folder": str(folder / "%j")}
     os.environ[MARK_VARIABLE] = run.marks
 
-    # Its complaints about a missing sacct would repeat for as long as the sweep lasts.
+    # Its warnings about a missing sacct would repeat for as long as the sweep lasts.
     def to_log_only(entry: logging.LogRecord) -> bool:
         run.log(f"submitit: {entry.getMessage()}")
         return False

@@ -31,7 +31,7 @@ def create_run_directory(name: str, chosen: Path | None) -> Path:
 def point_latest_at(directory: Path) -> None:
     root = outputs_root()
     link = root / LATEST
-    # A run that was sent elsewhere does not make an outputs/ of its own.
+    # A run in a directory that the user chose does not create outputs/.
     if not os.access(root, os.W_OK) or (link.exists() and not link.is_symlink()):
         return
     # Relative, so that the link survives a move of outputs/ and a mount in a container.

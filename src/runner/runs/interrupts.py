@@ -24,7 +24,7 @@ def deferred() -> Iterator[None]:
         yield
         return
     numbers = [signal.SIGINT, signal.SIGTERM]
-    # nohup's choice stands.
+    # A signal that is ignored, as under nohup, stays ignored.
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
     before = {number: signal.signal(number, _note) for number in numbers}

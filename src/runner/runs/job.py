@@ -82,5 +82,5 @@ def work_on_job(job: Job, run: Run, replay: Replay | None) -> Outcome:
 
 
 def _is_output(parts: tuple[str, ...]) -> bool:
-    # Below two levels lie caches, whose files the stage names itself.
+    # Deeper folders hold caches, and the stage reports those files itself.
     return len(parts) <= 2 and parts[-1] not in (RECORD_FILE, LOCK_FILE) and not parts[-1].endswith(".tmp")

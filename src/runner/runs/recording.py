@@ -40,7 +40,7 @@ class Run:
         return f"{inherited} {self.record.process['mark']}".strip()
 
     def adopt(self) -> None:
-        """Name this process as the one that runs it."""
+        """Record that this process now does the run's work."""
         self.record.process.update(pid=os.getpid(), **process_identity(os.getpid()))
         self.save()
 

@@ -12,7 +12,7 @@ _TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 3e-2, tor
 # GPUs may round float32 convolutions to TF32, which has the precision of float16.
 _GPU_FLOAT32_TOLERANCE = 3e-2
 _ROUNDING_STEPS = 8
-# Whole numbers come from an argmax or a threshold, where rounding can tip a close call.
+# Whole numbers come from an argmax or a threshold, where rounding can change a near tie.
 _TIPPED_SHARE = 0.01
 
 

@@ -56,7 +56,7 @@ def scramble(module: nn.Module, seed: int) -> None:
 
 @contextmanager
 def calibrating_norms(module: nn.Module) -> Iterator[None]:
-    """Calls in this block set each batch norm's statistics from its input, so that signals neither fade nor blow up."""
+    """Calls in this block set each batch norm's statistics from its input, so values neither vanish nor explode."""
 
     def calibrate(norm: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         if norm.running_mean is not None and inputs:

@@ -20,7 +20,7 @@ class Role(IntEnum):
     STEP = 7
     LOADER = 8
     OPTIMIZER = 9
-    # Ascend's own verdict on when its device computed and communicated.
+    # Ascend's own summary of when its device computed and communicated.
     VENDOR_COMPUTE = 10
     VENDOR_COMMUNICATION = 11
 
@@ -37,7 +37,7 @@ _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime", "xpu_runtime", "
 
 def roles_of(trace: Trace) -> Ints:
     roles: Ints = np.array([_role(*label) for label in trace.labels], np.int8)[trace.label]
-    # Ascend's device events have no category, and are told by their process.
+    # Ascend's device events have no category, and are recognised by their process.
     for process in {"Ascend Hardware", "Overlap Analysis", "HCCL", "Communication", "CANN"} & {
         *trace.processes.values()
     }:

@@ -17,7 +17,7 @@ from runner.formats.typed import RawScalar, read_scalar
 SHELL, STEP, FILE = 2, 1, 0
 
 MAX_POINTS = 10_000
-# The key of what follows `--`, until the stage is known whose `args` it is.
+# A placeholder key for the words after `--`, until the job's stage is known.
 SCRIPT_ARGS = "--"
 _FORM = re.compile(r"(\+{0,2}|~)([\w./@-]+)(?:=(.*))?", re.DOTALL)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)")
@@ -68,7 +68,7 @@ def _value(text: str) -> Any:
             return yaml_files.parse(text, "the value")
         raise Refused(f"cannot read the value: {str(error).splitlines()[0]}") from error
     if not parsed.is_sweep_override():
-        # Hydra forgets how the items of a list were spelt, and would hand a script 0.0001 for 1e-4.
+        # Hydra drops the original text of list items, and would give a script 0.0001 for 1e-4.
         flat_list = re.fullmatch(r"\[[\w., +/-]*\]", text)
         return yaml_files.parse(text, "the value") if flat_list else _unquoted(parsed.value())
     if not parsed.is_discrete_sweep() or text.startswith("glob"):

@@ -12,7 +12,7 @@ Path = tuple[str, ...]
 def merged(base: Any, update: Any) -> Any:
     if not isinstance(base, dict) or not isinstance(update, dict):
         return copy.deepcopy(update)
-    # One class's arguments mean nothing to another.
+    # A new `_target_` takes other arguments, so the old ones are dropped.
     if update.get("_target_", base.get("_target_")) != base.get("_target_", update.get("_target_")):
         return copy.deepcopy(update)
     return {**base, **{key: merged(base.get(key), value) for key, value in update.items()}}

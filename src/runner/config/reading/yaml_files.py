@@ -41,7 +41,7 @@ def parse(text: str, source: str) -> Any:
 
 
 class _Reader:
-    """Builds values from the parser's events, so that the limits apply before any work is spent past them."""
+    """Builds values from the parser's events, so that parsing stops as soon as a limit is reached."""
 
     def __init__(self, source: str) -> None:
         self._source = source

@@ -16,7 +16,7 @@ _STEPS_TO_TAKE_OVER = 20
 
 
 def watch(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
-    """Each of the two is given a call's positional and keyword arguments."""
+    """Both callbacks get the call's positional and keyword arguments."""
     function = getattr(owner, name)
 
     @functools.wraps(function)

@@ -9,7 +9,7 @@ from typing import Any
 from .patches import watch
 from .recorder import Recorder
 
-# How often our schedule starts over after a short use of theirs, before that counts as the script's way.
+# How often our schedule restarts after the script has profiled briefly. After that, the script's profiler is used.
 _MAX_RESTARTS = 3
 
 
@@ -44,7 +44,7 @@ class ScriptProfiler:
         if args[0] is not self._profiler:
             return
         self._ended = True
-        # As when it counts a model's FLOPs at the start.
+        # For example, the script only counted its model's FLOPs at the start.
         if not self._saw_training() and self._restarts < _MAX_RESTARTS:
             self._restarts += 1
             self._status.update(own_profiler=False, updates=0)

@@ -44,7 +44,8 @@ def summarise(run: RunFiles) -> Iterator[Block]:
 def headline(result: dict[str, Any]) -> dict[str, Any]:
     if result["errors"]:
         return {
-            f"errors.columns.{name}.median_pct": one["median_pct"] for name, one in result["errors"]["columns"].items()
+            f"errors.columns.{name}.median_pct": column_errors["median_pct"]
+            for name, column_errors in result["errors"]["columns"].items()
         }
     best = result["best"] or {}
     return {f"best.{name}": best.get(name) for name in ("dp", "tp", "pp", "reserved_gib", "step_s", "mfu_pct")}
@@ -123,10 +124,10 @@ def _errors(run: RunFiles) -> Iterator[Block]:
     rows = [
         [
             title_of(name),
-            f"{one['runs']:,.0f}",
-            *(f"{one[kind]:.1f}%" for kind in ("median_pct", "p90_pct", "worst_pct")),
+            f"{column_errors['runs']:,.0f}",
+            *(f"{column_errors[kind]:.1f}%" for kind in ("median_pct", "p90_pct", "worst_pct")),
         ]
-        for name, one in errors["columns"].items()
+        for name, column_errors in errors["columns"].items()
     ]
     if rows:
         yield Table(["error in", "runs", "median", "p90", "worst"], rows)

@@ -47,7 +47,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
 
 
 def plots(run: RunFiles) -> list[Plot]:
-    """A list of sizes needs none, and matplotlib would double the time of a build step."""
+    """A list of sizes needs no plot, and importing matplotlib would double the time of a build step."""
     return []
 
 

@@ -60,5 +60,5 @@ def compare(baseline: Baseline, by_name: Names, result: ProfileResult, directory
     names.sort(key=lambda change: -abs(change.now_us - change.baseline_us))
     kind = "kernel" if result.on_device else "operator"
     result.changes = categories + [change for change in names if change.kind == kind][:_NAMES_SHOWN]
-    header = [one.name for one in dataclasses.fields(Change)]
+    header = [field.name for field in dataclasses.fields(Change)]
     write_text(directory / DIFF_FILE, csv_text([header, *map(dataclasses.astuple, categories + names)]))

@@ -1,4 +1,4 @@
-"""What limits the step, in plain words. Each finding needs a share of the step that is worth a day's work."""
+"""What limits the step, in plain words. A finding is reported only above a minimum share of the step."""
 
 from collections.abc import Iterator, Mapping
 from statistics import fmean, median
@@ -39,7 +39,7 @@ def find_straggler(ranks: Mapping[int, Steps]) -> int | None:
         for number, times in talking[suspect]
         if (waits := [other[number]["comm_us"] for other in others if number in other])
     ]
-    # One hiccup makes no straggler.
+    # One slow step does not make a rank a straggler.
     late = [lag >= max(_MIN_LAG_US, step_us * _MIN_SHARE_PCT["straggler"] / 100) for lag, step_us in lags]
     return suspect if sum(late) > len(late) / 2 else None
 
@@ -54,7 +54,7 @@ def find(
     found = [_straggling(means, straggler, whole)] if straggler is not None else []
     for kind, category, happens, advice in _causes(on_device, by_name):
         shares = {rank: 100 * mean[category] / mean["step_us"] for rank, mean in means.items()}
-        # What the other ranks wait for a late one is not the network's doing.
+        # Time spent waiting for a late rank is not network time, so use the rank that waits least.
         rank = (min if kind == "communication" else max)(shares, key=lambda rank: shares[rank])
         if shares[rank] >= _MIN_SHARE_PCT[kind]:
             times = f"{_us(means[rank][category])} of {_us(means[rank]['step_us'])}"

@@ -37,7 +37,7 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
 
 
 def _incomplete(captured: Capture, analysis: Analysis) -> str | None:
-    """Profilers swallow their own errors, so only the files tell."""
+    """Profilers hide their own errors, so check the trace files themselves."""
     for rank, steps in captured.steps_expected.items():
         if rank not in analysis.ranks:
             return f"rank {rank} left no trace in {captured.folder}"

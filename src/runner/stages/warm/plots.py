@@ -33,7 +33,11 @@ def plots(run: RunFiles) -> Iterator[Plot]:
                 functools.partial(_draw_waste, buckets),
                 2.6,
             )
-    timed = {name: one for name, one in run.result["networks"].items() if one["first_call_s"] and one["cold_call_s"]}
+    timed = {
+        name: counts
+        for name, counts in run.result["networks"].items()
+        if counts["first_call_s"] and counts["cold_call_s"]
+    }
     if timed and run.result["cache_folders"]:
         draw = functools.partial(_draw_cold_and_warm, timed, run.result["mode"])
         yield Plot("A first call, cold against warm", draw, 1.1 + 0.7 * len(timed))

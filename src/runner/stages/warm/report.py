@@ -77,7 +77,9 @@ def _networks_table(result: dict[str, Any]) -> Table:
     if not listed_only:
         optional = {"shapes_cached": "cached", **optional}
     shown = {
-        field: title for field, title in optional.items() if any(one[field] for one in result["networks"].values())
+        field: title
+        for field, title in optional.items()
+        if any(counts[field] for counts in result["networks"].values())
     }
     rows = [
         [
@@ -144,7 +146,9 @@ def _eager_gain(run: RunFiles) -> Iterator[Block]:
 def _compile_gain(run: RunFiles) -> Iterator[Block]:
     result, settings = run.result, CompileSettings(**run.config["warm"]["compile"])
     first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
-    graphs = ", ".join(f"{name} {one['graphs']}" for name, one in result["networks"].items() if one["graphs"])
+    graphs = ", ".join(
+        f"{name} {network['graphs']}" for name, network in result["networks"].items() if network["graphs"]
+    )
     yield Paragraph(f"Graphs in one process, against Dynamo's limit of {settings.recompile_limit}: {graphs}.")
     if not result["persistent"]:
         yield Paragraph(f"No gain was seen: a first result took {first} in a fresh process, and {cold} before.")
@@ -169,11 +173,13 @@ def _mount(folder: str, result: dict[str, Any]) -> str:
 def _coverage(run: RunFiles) -> Iterator[Block]:
     result, model = run.result, run.config["model"]
     described = {
-        name: one for name, one in result["networks"].items() if model["networks"].get(name, {}).get("receives")
+        name: counts for name, counts in result["networks"].items() if model["networks"].get(name, {}).get("receives")
     }
     if not described:
         return
-    shares = (f"{name} {one['shapes_covered']:,} of {one['shapes_possible']:,}" for name, one in described.items())
+    shares = (
+        f"{name} {counts['shapes_covered']:,} of {counts['shapes_possible']:,}" for name, counts in described.items()
+    )
     application = model["application"] or "the application"
     if result.get("exec_covered_pct") is not None:
         # More shapes would close the gap too, but a large find-db makes MIOpen slow.

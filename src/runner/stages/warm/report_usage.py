@@ -32,7 +32,7 @@ def recorded(run: RunFiles) -> Iterator[Block]:
 def usage(run: RunFiles) -> Iterator[Block]:
     result = run.result
     if result["calls_covered_pct"] is not None:
-        padded = ", once they are padded" if any(one["buckets"] for one in result["networks"].values()) else ""
+        padded = ", once they are padded" if any(counts["buckets"] for counts in result["networks"].values()) else ""
         share = percent(result["calls_covered_pct"])
         yield Paragraph(f"Covered: {share} of the {count(result['calls_recorded'], 'recorded call')}{padded}.")
     if result["budget_used_up"]:

@@ -97,7 +97,7 @@ class WarmResult:
         for name in ("shapes_planned", "shapes_warmed", "shapes_cached", "shapes_failed"):
             setattr(self, name, sum(getattr(network, name) for network in networks))
         self.coverage_pct = {
-            name: 100 * one.shapes_covered / one.shapes_possible for name, one in self.networks.items()
+            name: 100 * counts.shapes_covered / counts.shapes_possible for name, counts in self.networks.items()
         }
         for name in ("cold_call_s", "first_call_s"):
             times = [getattr(network, name) for network in networks if getattr(network, name) is not None]

@@ -55,14 +55,16 @@ def _read(stream: EventStream) -> Trace:
         # Python's own frames are most of a trace with stacks, and no figure rests on them.
         timed = [event for event in events if event.ph == "X" and event.cat != "python_function"]
         others = [event for event in events if event.ph in ("i", "M")]
-        processes.update({one.pid: str(one.args.name) for one in others if one.name == "process_name" and one.args})
-        memory = [one for one in others if one.name == "[memory]" and one.args and one.args.allocated >= 0]
+        processes.update(
+            {event.pid: str(event.args.name) for event in others if event.name == "process_name" and event.args}
+        )
+        memory = [event for event in others if event.name == "[memory]" and event.args and event.args.allocated >= 0]
         start = _times(timed)
         try:
             lengths = np.array([event.dur for event in timed], np.float64) * 1000
         except ValueError as error:
             raise _BadTime from error
-        totals = [(one.args.allocated, one.args.device_type) for one in memory if one.args]
+        totals = [(event.args.allocated, event.args.device_type) for event in memory if event.args]
         parts = (
             start,
             start + np.nan_to_num(lengths).clip(0, _LATEST_NS).round().astype(np.int64),

@@ -58,7 +58,7 @@ _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
 class EventStream:
-    """Iterate once for pairs of events and their sound JSON. The attributes are complete after that."""
+    """Iterate once for pairs of events and their repaired JSON. The attributes are complete after that."""
 
     def __init__(self, path: Path, careful: bool = False) -> None:
         """`careful` checks every event's times, which is slow."""
@@ -93,7 +93,7 @@ class EventStream:
                 source: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
                 block = bytearray()
                 try:
-                    # read1 hands over what it has before it meets a cut.
+                    # read1 returns the data before a truncation, where read would raise.
                     while part := source.read1(_PIECE_BYTES):
                         block += part
                         if len(block) >= _PIECE_BYTES:
@@ -128,7 +128,7 @@ class EventStream:
                 }
 
     def _quickly(self, pending: bytes) -> tuple[list[Event], bytes, bytes] | None:
-        """Cut after what looks like the last whole event. That the piece decodes proves the cut right."""
+        """Split after what looks like the last whole event. If the piece decodes, the split was right."""
         cuts = [found.start() + 1 for found in _BETWEEN_OBJECTS.finditer(pending, max(len(pending) - 2**15, 0))]
         for cut in () if self._careful else cuts[:-3:-1]:
             text = pending[:cut].lstrip(b" \t\r\n,")

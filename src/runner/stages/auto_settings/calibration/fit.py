@@ -35,7 +35,7 @@ def fit(job: AutoSettingsJob, rows: Sequence[MeasuredRun]) -> dict[str, Coeffici
 def _fit_group(
     job: AutoSettingsJob, rows: Sequence[MeasuredRun], columns: dict[str, float], group: dict[str, Prior]
 ) -> Coefficients:
-    """In logarithms, so that errors are relative and coefficients positive. Priors hold what the runs leave open."""
+    """Fits in log space, so errors are relative and coefficients positive. Priors decide where the data does not."""
     predict, start = Predictor(job, rows), assumed(job.memory)
     truth = {column: np.log(measured(rows, column)) for column in columns}
     centre, spread, most = np.log(np.array(list(group.values()))).T

@@ -46,7 +46,7 @@ def read_runs(path: Path, memory: MemorySettings) -> Runs:
     table = Table(path, lambda names: len(names & {*_NEEDED}) >= 4, f"the columns {', '.join(_NEEDED)}")
     if absent := [name for name in _NEEDED if name not in table.columns]:
         raise Refused(f"{path} lacks the column {', '.join(absent)}")
-    # An earlier run's predictions make way for the new ones.
+    # Columns with an earlier run's predictions are replaced.
     kept = [index for index, name in enumerate(table.columns) if name and not name.startswith("pred_")]
     rows = []
     for line, cells in table:
@@ -127,6 +127,6 @@ def _run(cells: list[str], row: dict[str, Any], memory: MemorySettings) -> Measu
         split=split,
     )
     fitted = {"ok": True, "oom": False}.get(row.get("status", ""))
-    # What a run reached before it ran out of memory is no peak.
+    # The memory reported by an out-of-memory run is not its real peak.
     measured = {name: row[name] for name in MEASURED if name in row and fitted is not False}
     return MeasuredRun(cells, model, candidate, fitted, measured)

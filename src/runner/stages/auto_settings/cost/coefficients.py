@@ -15,7 +15,7 @@ Coefficients = dict[str, float]
 
 
 class Prior(NamedTuple):
-    """What is assumed without measurements, and by what factor that may well be off."""
+    """What is assumed without measurements, and its uncertainty as a factor."""
 
     value: float
     spread: float
@@ -71,7 +71,10 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
     """How a framework spends memory carries over to other devices. How fast it runs does not."""
     framework, device = job.memory.framework, job.hardware
     stored = [_read(path, job.memory) for path in sorted((shipped("conf") / "memory" / "calibration").glob("*.json"))]
-    stored = sorted((one for one in stored if one["framework"] == framework), key=lambda one: one["device"] == device)
+    stored = sorted(
+        (calibration for calibration in stored if calibration["framework"] == framework),
+        key=lambda calibration: calibration["device"] == device,
+    )
     if job.memory.calibration:
         stored.append(own := _read(absolute(job.memory.calibration), job.memory))
         if (own["framework"], own["device"]) != (framework, device):
@@ -79,12 +82,12 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
                 f"memory.calibration is for {own['framework']} on {own['device']}, not {framework} on {device}"
             )
     coefficients, sources = assumed(job.memory), {}
-    for one in stored:
-        for group, values in one["coefficients"].items():
-            if group == "memory" or one["device"] == device:
+    for calibration in stored:
+        for group, values in calibration["coefficients"].items():
+            if group == "memory" or calibration["device"] == device:
                 coefficients.update(values)
-                sources[group] = f"{one['runs']:,} runs on {one['device']}"
-    calibrated = any(one["device"] == device for one in stored)
+                sources[group] = f"{calibration['runs']:,} runs on {calibration['device']}"
+    calibrated = any(calibration["device"] == device for calibration in stored)
     basis = "; ".join(f"{group} rests on {sources.get(group, 'assumptions alone')}" for group in ("memory", "time"))
     verdict = "Calibrated" if calibrated else "Uncalibrated, with no measured runs"
     return Calibration(coefficients, calibrated, [f"{verdict} for {framework} on {device}: {basis}."])

@@ -35,7 +35,7 @@ class StageMemory:
     dense_layers: Array
     chunks: Array
     chunks_in_flight: Array
-    # The allocator's slack: a share of what comes and goes, a share of what stays, and a part that no count moves.
+    # The allocator's overhead: a share of the transient memory, a share of the persistent memory, and a constant.
     transient_slack: float
     persistent_slack: float
     fixed_slack: Array
@@ -57,7 +57,7 @@ class StageMemory:
         return np.asarray(one_pass * self.chunks_in_flight / self.chunks)
 
     def backward_extra(self, count: Array) -> Array:
-        """A recomputed layer comes back to life in the room that a kept one has just freed, if there is a kept one."""
+        """A layer is recomputed in the memory that a kept layer has just freed, if any layer is kept."""
         largest = np.where(self.dense_layers < self.layers, self.expert_saved, self.dense_saved)
         return np.asarray(self.working + ((count > 0) & (count == self.chunk_layers)) * (largest - self.input_saved))
 
@@ -138,7 +138,7 @@ def stage_memory(held: Footprint, coefficients: Coefficients) -> StageMemory:
 
 
 def _awaiting_collectives(held: Footprint) -> Array:
-    """A tensor that a collective used is freed only once the device has got there, recomputed or not.
+    """A tensor that a collective used is freed only when the device has finished it, even with recomputing.
 
     The host is furthest ahead after the pipeline's warm-up, whose forward passes wait for no other stage.
     """

@@ -26,7 +26,7 @@ class _Links:
         return np.asarray(np.minimum(np.maximum(np.floor(self._per_node / stride), 1), size))
 
     def gather(self, size_bytes: Array, size: Array, stride: Array | float, calls: Array | float = 1) -> Array:
-        """One all-gather or reduce-scatter round a ring, which is half an all-reduce. Each member adds a port."""
+        """One ring all-gather or reduce-scatter, which is half an all-reduce. Each member adds a network port."""
         local = self._local(size, stride)
         crossing = size > local
         moving = size_bytes * (1 - 1 / size) * np.maximum((local > 1) / self._node, crossing / local / self._network)
@@ -110,7 +110,7 @@ def _micro_batch(
 
     hidden_bytes = 2 * stages.tokens * model.hidden
     # Two all-reduces forward and two backward. Sequence parallelism gathers each block's input once more.
-    # Each step round their ring may be held up while the pipeline's transfers wait on the network.
+    # Each step of their ring can be delayed while the pipeline's transfers wait on the network.
     contended = (stages.pp > 1) & links.leaves_node(stages.tp * held.replicas * stages.pp)
     held_up = contended * (stages.tp - 1) * c["contended_latency_s"]
     tp = layers * (8 + 2 * stages.sp) * (links.gather(hidden_bytes, stages.tp, 1) + held_up)

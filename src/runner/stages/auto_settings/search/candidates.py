@@ -16,7 +16,7 @@ T = TypeVar("T")
 # Beyond these a layout is tried only if it is pinned.
 _MAX_MBS = 64
 _MAX_VPP = 10
-# Shorter slices of a sequence starve the attention kernel.
+# With shorter slices of a sequence, the attention kernel cannot use the whole device.
 _MIN_CP_TOKENS = 2048
 
 
@@ -111,7 +111,7 @@ def _recomputing(job: AutoSettingsJob, model: Architecture, vpp: int) -> list[tu
 
 
 def why_no_layout(job: AutoSettingsJob, model: Architecture | None) -> str:
-    """The first rule that nothing meets. Without a `model` there is only data parallelism."""
+    """The first rule that no layout satisfies. Without a `model` there is only data parallelism."""
     settings = job.auto_settings
     pin, devices, batch = settings.pin, settings.devices, settings.global_batch
     replicas = sorted({dp for *_, dp in _meshes(job, model)}) if model else _pinned(pin.dp, [devices])

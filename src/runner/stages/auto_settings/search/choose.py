@@ -23,12 +23,12 @@ _DOUBLINGS = 10
 
 @dataclass(frozen=True)
 class Ranking:
-    """Those that fit by speed, and then the others by memory."""
+    """The layouts that fit, sorted by speed, and then the others, sorted by memory."""
 
     layouts: list[Layout]
     priced: int
     fitting: int
-    # Of the first.
+    # For the first layout.
     stages: list[dict[str, float]]
     time: dict[str, float]
 
@@ -63,8 +63,8 @@ def conclude(
     if job.cap_gib > (job.device.memory_gib or math.inf):
         result.notes.append(f"memory.cap_gib is more than the {job.device.memory_gib:g} GiB that the device has.")
     rows = [
-        [" ".join(map(str, cell)) if isinstance(cell, list) else cell for cell in vars(one).values()]
-        for one in ranking.layouts
+        [" ".join(map(str, cell)) if isinstance(cell, list) else cell for cell in vars(layout).values()]
+        for layout in ranking.layouts
     ]
     write_text(run_dir / LAYOUTS_FILE, csv_text([list(vars(ranking.layouts[0])), *rows]))
     result.layouts_priced, result.layouts_fitting = ranking.priced, ranking.fitting
@@ -83,7 +83,7 @@ def conclude(
 
 
 def _remedies(job: AutoSettingsJob, fits: Callable[[AutoSettingsJob], bool]) -> Iterator[str]:
-    """Each one has been tried."""
+    """Changes that make a layout fit. Each one is checked by a new search."""
     settings = job.auto_settings
 
     def helps(**changes: object) -> bool:

@@ -36,16 +36,16 @@ def plan(job: AutoSettingsJob, coefficients: Coefficients, result: AutoSettingsR
             layout, stage = _fewest_that_fit(job, peaks, layers, (mbs, microbatches), coefficients)
             found.append((layout, stage, _add_time(job, config, layout, coefficients)))
         task.advance()
-    # With no figures for the device: the least recomputing, and then the fewest passes.
+    # Without hardware specifications: the least recomputing, and then the fewest passes.
     found.sort(
-        key=lambda one: (
-            (one[0].step_s or 0, one[0].recompute_layers, -one[0].mbs)
-            if one[0].fits
-            else (math.inf, one[0].reserved_gib)
+        key=lambda option: (
+            (option[0].step_s or 0, option[0].recompute_layers, -option[0].mbs)
+            if option[0].fits
+            else (math.inf, option[0].reserved_gib)
         )
     )
     layouts = [layout for layout, _, _ in found]
-    ranking = Ranking(layouts, len(found), sum(one.fits for one in layouts), [found[0][1]], found[0][2])
+    ranking = Ranking(layouts, len(found), sum(option.fits for option in layouts), [found[0][1]], found[0][2])
     untimed = "time is predicted only for a known family on a device with figures, with memory.mixed_precision=bf16"
     timed = "time rests on assumptions alone" if layouts[0].step_s else untimed
     result.notes = [f"Memory was measured on fake tensors, with the CPU's kernels and fused AdamW; {timed}."]

@@ -16,7 +16,7 @@ def default_split(model: Architecture, pp: int, vpp: int, rule: str) -> Split | 
 
 @functools.lru_cache(maxsize=4096)
 def balanced(model: Architecture, pp: int, vpp: int) -> Split | None:
-    """Equal stages between a first and a last one, with the slowest as quick as can be once the head is counted."""
+    """Equal stages between a first and a last one, chosen to minimise the slowest stage, with the head included."""
     units, remainder = divmod(model.layers, vpp)
     if remainder or units < pp:
         return None
@@ -27,7 +27,7 @@ def balanced(model: Architecture, pp: int, vpp: int) -> Split | None:
     for middle in range(max(units // pp - 1, 1), units // pp + 2):
         ends = units - middle * (pp - 2)
         options += [(ends - last, *[middle] * (pp - 2), last) for last in range(1, ends)]
-    # Of equally quick ones, the lighter first stage: it holds the most micro-batches.
+    # On a tie, prefer the smaller first stage, because it holds the most micro-batches.
     best = min(options, key=lambda split: (max(*split[:-1], split[-1] + head), split[0]))
     return tuple(count * vpp for count in best)
 

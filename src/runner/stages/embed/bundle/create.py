@@ -63,7 +63,7 @@ def _files(source: Path, sources: list[Path]) -> Iterator[tuple[str, Path]]:
         )
         if not path.is_file() or _LEFT_OUT.search(name) or ".tmp/" in name or unfinished:
             continue
-        # The bundle has its own fingerprint, and the misses tell of one machine's use.
+        # The bundle has its own fingerprint, and the miss log describes only this machine's use.
         if name == cache_folder.STAMP or path.name == MISSES_FILE:
             continue
         yield _name_in_cache(name, path, sources), path
@@ -93,7 +93,7 @@ def _fingerprint(job: EmbedJob, sources: list[Path], notes: list[str]) -> dict[s
 
 
 def _gather(files: list[tuple[str, Path]], scratch: Path) -> None:
-    """Databases of one name are merged. A cache's other files are named for what they do, so the first will do."""
+    """Databases of one name are merged. Other cache files are named by their content, so the first is kept."""
     for name, path in files:
         target = scratch / name
         target.parent.mkdir(parents=True, exist_ok=True)

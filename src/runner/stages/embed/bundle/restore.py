@@ -92,7 +92,7 @@ def _place(name: str, names: list[str], root: Path, to_own_folders: bool) -> tup
 
 
 def _unpack(bundle: Path, staging: Path, targets: dict[str, Path], new_wins: bool, tally: Counter[str]) -> None:
-    """Each file arrives whole or not at all, and a package's manifest last, so the cache is sound at every moment."""
+    """Each file is written atomically, and a package's manifest last, so the cache is valid at every moment."""
     if staging.exists():
         # Left by a restore that was killed.
         shutil.rmtree(staging)

@@ -14,7 +14,7 @@ from runner.stages.embed.header.names import SIZE_SUFFIX
 
 _BYTE = rb"(?:std::)?uint8_t"
 _START = re.compile(
-    # Comments and literals are matched only to be passed over.
+    # Comments and literals are matched only to skip them.
     rb'//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|"(?:[^"\\\n]|\\.){0,4000}"'
     rb"|\b(?:static\s+)?(?:const\s+)?std::vector\s*<\s*%b\s*>\s+(?P<vector>\w+)\s*=?\s*(?P<lambda>\[\s*\]\s*)?\{"
     rb"|\balignas\s*\(16\)\s*static\s+const\s+%b\s+(?P<array>\w+)\s*\[\s*\]\s*=\s*\{"

@@ -30,21 +30,27 @@ def write_header(settings: EmbedSettings, output: Path) -> EmbedResult:
     payloads = [_payload(name, path, settings, result) for name, path in array_names(settings.header_inputs()).items()]
     if settings.format == "vector" and any(payload.size > _SAFE_VECTOR_BYTES for payload in payloads):
         result.notes.append("A vector this large can overflow the stack at start-up; embed.format=string cannot.")
-    data = {encoding.data_file(output, one.name, one.digest()): one for one in payloads if settings.format == "incbin"}
+    data = {
+        encoding.data_file(output, array.name, array.digest()): array
+        for array in payloads
+        if settings.format == "incbin"
+    }
     if not settings.check:
         ensure_writable(output.parent, "the header; embed.output chooses another")
     with _only_writer(output.parent), mapped(output) as text:
         found = find_declarations(text, output) if settings.append else []
         pieces = _new_text(text if settings.append else b"", found, payloads, settings.format)
-        stale = {path: one for path, one in data.items() if not (hash_path(path) or "").startswith(one.digest())}
+        stale = {path: array for path, array in data.items() if not (hash_path(path) or "").startswith(array.digest())}
         if settings.check:
             if stale or hash_blocks(pieces) != hash_path(output):
                 raise Failed(f"{output} is out of date; run again without embed.check", result)
             return result
         for path, payload in stale.items():
             _write_if_changed(path, payload.blocks())
-        replaced = [one for one in found if one.kind == "incbin" and any(one.name == new.name for new in payloads)]
-        unused = {data_file_of(text, one, output) for one in replaced} - data.keys()
+        replaced = [
+            array for array in found if array.kind == "incbin" and any(array.name == new.name for new in payloads)
+        ]
+        unused = {data_file_of(text, array, output) for array in replaced} - data.keys()
         result.changed = _write_if_changed(output.resolve(), pieces) or bool(stale)
     for path in unused:
         path.unlink(missing_ok=True)
@@ -77,7 +83,7 @@ def _payload(name: str, path: Path, settings: EmbedSettings, result: EmbedResult
 def _new_text(text: Any, found: list[Declaration], payloads: list[Payload], kind: str) -> Iterator[bytes]:
     """The old text with each array of the same name replaced, and the other arrays added after the last."""
     new = {payload.name: payload for payload in payloads}
-    kinds = {**{one.name: one.kind for one in found}, **dict.fromkeys(new, kind)}
+    kinds = {**{array.name: array.kind for array in found}, **dict.fromkeys(new, kind)}
     for name in kinds:
         if kinds[name] in ("array", "incbin") and name + SIZE_SUFFIX in kinds:
             raise Refused(f"{name}{SIZE_SUFFIX} would name both an array and the size of {name}: rename one")
@@ -90,9 +96,9 @@ def _new_text(text: Any, found: list[Declaration], payloads: list[Payload], kind
     yield text[:position]
     yield from spelt([_preamble(text, found, kind)])
     last_of: dict[str, Declaration] = {}
-    for old in (one for one in found if one.name in new):
+    for old in (array for array in found if array.name in new):
         yield from _copy(text, position, old.start)
-        # `embed_cache.py` repeats an array on its second run. Under another #if, one of that name is meant.
+        # `embed_cache.py` repeats an array on its second run. A repeat under another #if is intended, and stays.
         before = last_of.get(old.name)
         if before is None or text.find(b"\n#", before.end, old.start) >= 0:
             yield from spelt(encoding.declaration(new[old.name], kind))
@@ -112,7 +118,7 @@ def _new_text(text: Any, found: list[Declaration], payloads: list[Payload], kind
 
 def _preamble(text: Any, found: list[Declaration], kind: str) -> bytes:
     """A header that holds such arrays already gets its includes from somewhere."""
-    if any(encoding.INCLUDES[one.kind] == encoding.INCLUDES[kind] for one in found):
+    if any(encoding.INCLUDES[array.kind] == encoding.INCLUDES[kind] for array in found):
         return b""
     includes = (f"#include <{name}>\n".encode() for name in encoding.INCLUDES[kind])
     opening = text[:_COPY_BYTES]

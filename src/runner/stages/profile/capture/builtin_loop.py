@@ -47,7 +47,7 @@ def train(recorder: Any) -> None:
 
 def _peak_bytes(watcher: Any) -> int:
     changes = [event for event in watcher.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return int(max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda one: one.start_ns()))))
+    return int(max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda item: item.start_ns()))))
 
 
 def _prepare(job: ProfileJob, accelerator: Accelerator, backend: str) -> Callable[[], None]:
@@ -66,7 +66,7 @@ def _prepare(job: ProfileJob, accelerator: Accelerator, backend: str) -> Callabl
         ]
         model: torch.nn.Module = _Networks(networks)
         shapes = [_middle_shape(job, network) for network in job.model.networks.values()]
-        batch: Any = [one.inputs.random(shape, device, job.seed) for one, shape in zip(networks, shapes, strict=True)]
+        batch: Any = [item.inputs.random(shape, device, job.seed) for item, shape in zip(networks, shapes, strict=True)]
     else:
         with device:
             model = training.LanguageModel(read_config(job.model))

@@ -1,4 +1,4 @@
-"""Running the training under accelerate, and judging from each rank's own word whether it was recorded."""
+"""Running the training under accelerate, and judging from each rank's status file whether it was recorded."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ from runner.process import events
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
 from runner.stages.profile.job import ProfileJob, chosen_ranks
 
-# rank/program.py reads this, and cannot import it.
+# inject/profiling/program.py reads this, and cannot import it.
 _PLAN_VARIABLE = "ACCEL_RUNNER_CAPTURE"
 # How the launcher reports a process that a signal ended: one of several, or the only one.
 _KILLED = re.compile(r"\(local_rank: (\d+)\)\s+exitcode\s*: -(\d+)|died with <Signals\.\w+: (\d+)")

@@ -46,7 +46,7 @@ def is_gain(cold_s: float, first_s: float) -> bool:
 
 
 def all_gain(networks: Sequence[NetworkResult]) -> bool:
-    return bool(networks) and all(is_gain(one.cold_call_s or 0, one.first_call_s or 0) for one in networks)
+    return bool(networks) and all(is_gain(network.cold_call_s or 0, network.first_call_s or 0) for network in networks)
 
 
 def call_in_fresh_process(
@@ -72,7 +72,7 @@ def call_in_fresh_process(
         if process.returncode or not answer.exists():
             cause = (process.stderr.strip().splitlines() or [f"exit code {process.returncode}"])[-1]
             raise Failed(f"the {label} failed: {cause}")
-        calls = {name: Calls(**one) for name, one in json.loads(answer.read_text()).items()}
+        calls = {name: Calls(**network) for name, network in json.loads(answer.read_text()).items()}
     task.advance()
     return calls
 

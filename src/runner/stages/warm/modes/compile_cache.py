@@ -125,7 +125,8 @@ def _entries(folder: Path) -> set[Path]:
 def _until_nothing_is_new(context: Context, folder: Path) -> dict[str, Calls]:
     """One process walks all shapes in the plan's order, as the program would. What it compiles is kept too."""
     shapes = {
-        plan.network: [one for one in plan if one in context.table.served[plan.network]] for _, plan in context.work
+        plan.network: [shape for shape in plan if shape in context.table.served[plan.network]]
+        for _, plan in context.work
     }
     shapes = {name: own for name, own in shapes.items() if own}
     for _ in range(_MAX_ROUNDS if shapes else 0):

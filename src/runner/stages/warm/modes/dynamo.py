@@ -40,4 +40,4 @@ def graphs_so_far() -> int:
 def traced_twice_over_floats() -> bool:
     """Dynamo first takes floats for variables, and starts again once it finds that they are constants."""
     compiled = importlib.import_module("torch._dynamo.utils").get_compilation_metrics()
-    return any(getattr(one, "tensorify_float_failure", None) is not None for one in compiled)
+    return any(getattr(metrics, "tensorify_float_failure", None) is not None for metrics in compiled)

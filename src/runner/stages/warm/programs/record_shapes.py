@@ -107,7 +107,7 @@ def _name_axes(calls: Counter[Call], model: ModelSettings) -> tuple[Counter[Any]
         ]
         if fitting:
             # The network with the fewest free sizes is the surest match.
-            _, name, sizes = min(fitting, key=lambda one: one[0])
+            _, name, sizes = min(fitting, key=lambda match: match[0])
             rows[name, frozenset(sizes.items())] += times
         elif not model.networks and call[1] and all(shape := call[1][0][1]) and shape:
             axes = _USUAL_AXES.get(len(shape)) or ("batch", *(f"axis{at}" for at in range(1, len(shape))))

@@ -10,7 +10,7 @@ class Budget:
         self.used_up = False
 
     def allows(self, expected_s: float) -> bool:
-        """Whether a piece of work would end in time. The clock starts at the first question, after the set-up."""
+        """Whether a piece of work would end in time. The clock starts at the first call, after the set-up."""
         self._asked = time.monotonic()
         self._started = self._started or self._asked
         if self._seconds is not None and time.monotonic() - self._started + expected_s > self._seconds:
@@ -19,5 +19,5 @@ class Budget:
         return True
 
     def refund(self) -> None:
-        """The work since the last question was done by an earlier run, and must not keep this one from going on."""
+        """Give back the time since the last `allows`. That work was cached, and must not use up the budget."""
         self._started += time.monotonic() - self._asked

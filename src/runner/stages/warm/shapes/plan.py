@@ -109,7 +109,7 @@ def grid_axes(name: str, network: NetworkSettings, grid: GridSettings, skip: Col
     for axis in wanted:
         if axis not in defined and axis not in network.receives:
             raise Refused(f"network '{name}' has an axis '{axis}' that shape_grid.axes lacks{suggest(axis, defined)}")
-    # A grid that is silent about an axis, as `square` is about MinerU's line width, gets that axis by its own step.
+    # An axis that the grid does not define, such as MinerU's line width in `square`, uses the grid's step.
     return {axis: defined[axis] if axis in defined else _by_step(network, axis, grid) for axis in wanted}
 
 

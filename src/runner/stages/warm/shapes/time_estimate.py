@@ -7,7 +7,7 @@ from runner.stages.warm.shapes.plan import Shape
 
 
 class Pace:
-    """Time left, from a line through each network's times against size: searching is flat, computing grows."""
+    """Time left, by linear regression of time on size: the search time is constant, and computing grows."""
 
     def __init__(self, pending: dict[str, list[Shape]]) -> None:
         self._shapes_left = {name: len(shapes) for name, shapes in pending.items()}

@@ -104,7 +104,7 @@ def _existing(context: Context, folder: Path) -> Manifest | None:
 
 
 def _build(export: Export, network: Network, folder: Path) -> Manifest:
-    # Whatever is here has no sound manifest, so no reader uses it: an interrupted build, or a damaged one.
+    # Whatever is here has no valid manifest, so no reader uses it: an interrupted build, or a damaged one.
     if folder.exists():
         shutil.rmtree(folder)
     folder.mkdir()
