@@ -22,6 +22,7 @@ def add(shell):
     return add_module_and_entry
 
 
+@pytest.mark.slow
 def test_a_back_end(shell, add):
     backend = """
         from runner.backends.backend import Backend, TorchDevice

@@ -108,7 +108,11 @@ def test_near_sizes_are_adapted_and_far_ones_avoid_the_library_until_they_keep_c
     assert [call[-1] for call in below[4:]] == [False] * CALLS_BEFORE_SEARCH + [True] * (30 - CALLS_BEFORE_SEARCH)
     assert "warning" not in done.err
 
-    # The next warm gives the command that warms the misses. Here that runs on the CPU.
+
+@pytest.mark.slow
+def test_the_next_warm_gives_the_command_that_warms_the_misses(shell, under_exec):
+    """Here that command runs on the CPU."""
+    under_exec(*CONVOLVE, "3x15x12", "1x40x8", *["1x32x32"] * 30)
     report = shell.run(*network("Small"), "warm.mode=coverage", "warm.cache_dir=cache")
     assert "missed 2 convolution problems in 31 calls" in report.out
     (command,) = (line for line in report.out.splitlines() if "shape_grid.file=" in line)

@@ -92,6 +92,7 @@ def test_calibrating_on_ones_own_runs_and_scoring_with_the_file(shell):
         ("megatron_a100", "a100_80gb", ["memory.flash_attention=false"], {"step_s": 10}),
     ],
 )
+@pytest.mark.slow
 def test_the_shipped_coefficients_are_what_calibrate_gives(reference_data, tmp_path, table, device, more, most):
     framework, path = table.partition("_")[0], reference_data / "training_runs" / f"{table}.csv"
     errors = run(

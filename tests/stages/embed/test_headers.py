@@ -200,7 +200,7 @@ def test_embedding_and_extracting_from_the_shell_without_torch(shell):
     ("text", "message"),
     [
         (b"// fine\n/* open", "line 2: a comment is never closed"),
-        (b"std::vector<uint8_t> a = {1, 2", "does not end"),
+        (b"std::vector<uint8_t> a = {1, 2", "has no closing"),
         (b'std::vector<uint8_t> a = [] { "\\q" }();', "three octal digits"),
     ],
 )

@@ -19,6 +19,7 @@ def test_the_share_of_calls_and_their_padding(shell):
     assert " ".join(summary).startswith("Under exec, 70% of the recorded calls") and "--find-db" in summary
 
 
+@pytest.mark.slow
 def test_a_plan_that_would_slow_miopen_down_is_warned_about(shell):
     done = shell.run(*network("ManyLayers"), *COVERAGE, "shape_grid.max_side=344")
     assert "makes the find-db 109,092 lines long" in done.out
