@@ -1,0 +1,78 @@
+"""The comparison with eager, on planted errors and on honest rounding."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from runner.serving.accuracy import compare
+
+
+def model(dtype, outputs=64, seed=0):
+    torch.manual_seed(seed)
+    layers = [layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64))]
+    return nn.Sequential(*layers, nn.Linear(64, outputs)).to(dtype).eval(), torch.randn(4, 64).to(dtype)
+
+
+@torch.no_grad()
+def problem(eager, wrong, dtype=torch.float32):
+    return compare([eager()], [wrong(eager())], lambda: [eager()], {dtype}).problem
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.float32, 0.99), (torch.float32, 1.002), (torch.float16, 0.95), (torch.bfloat16, 0.9)]
+)
+@pytest.mark.parametrize("outputs", [1, 64])
+def test_a_scaled_output_fails(dtype, factor, outputs):
+    module, rows = model(dtype, outputs)
+    assert "differs from eager" in problem(lambda: module(rows[:1]), lambda right: right * factor, dtype)
+
+
+@pytest.mark.parametrize("masked", [-1e9, -math.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("columns", [1, 60])
+def test_one_wrong_element_beside_masked_ones_fails(masked, columns):
+    module, rows = model(torch.float32)
+
+    def eager():
+        return module(rows).masked_fill(torch.arange(64) < columns, masked)
+
+    assert problem(eager, lambda right: right) is None
+    assert problem(eager, lambda right: right.index_put((torch.tensor(2), torch.tensor(62)), right[2, 62] + 0.01))
+
+
+@pytest.mark.parametrize(("right", "wrong"), [(math.nan, 0.0), (1.0, math.nan), (math.inf, 3e38), (0.0, 1e-3)])
+def test_a_lost_or_made_up_special_value_fails(right, wrong):
+    assert problem(lambda: torch.tensor([1.0, right]), lambda _: torch.tensor([1.0, wrong]))
+    assert problem(lambda: torch.tensor([1.0, right]), lambda same: same) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("outputs", [1, 64])
+@torch.no_grad()
+def test_a_more_exact_result_passes_also_where_it_is_one_number_near_zero(dtype, outputs):
+    for seed in range(20):
+        module, rows = model(dtype, outputs, seed)
+        # The first output is then small beside the numbers that it is made of.
+        module[-1].bias[0] -= module(rows[:1])[0, 0] * 0.9
+        exact = model(dtype, outputs, seed)[0].double()
+        exact.load_state_dict(module.state_dict())
+        result = exact(rows[:1].double()).to(dtype)
+        assert problem(lambda: module(rows[:1]), lambda _: result, dtype) is None  # noqa: B023
+
+
+def test_a_whole_number_may_differ_only_at_a_near_tie():
+    scores = torch.rand(500, 3).tril(1) + 0.1
+    scores[0] = torch.tensor([0.7, 0.7, 0.2])
+
+    def changed(row):
+        return lambda right: right.index_put((torch.tensor(row),), (right[row] + 1) % 2)
+
+    assert problem(lambda: scores.argmax(1), changed(0)) is None
+    assert "1 of its whole numbers" in problem(lambda: scores.argmax(1), changed(1))
+
+
+def test_another_shape_type_or_count_fails():
+    one = torch.ones(2)
+    for wrong in ([one[:1]], [one.double()], [one, one]):
+        assert compare([one], wrong, list, set()).problem
