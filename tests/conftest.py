@@ -25,3 +25,11 @@ def reference_data():
     if not folder.is_dir():
         skip_or_fail(f"no reference data in {folder}; RUNNER_TEST_DATA names another folder")
     return folder
+
+
+@pytest.fixture
+def without_gradients():
+    import torch
+
+    with torch.no_grad():
+        yield

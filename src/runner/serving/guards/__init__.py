@@ -1,0 +1,1 @@
+"""Whether a module is still the one that was exported."""

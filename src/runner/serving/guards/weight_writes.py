@@ -1,0 +1,104 @@
+"""Noticing writes into weights that an engine has copied.
+
+torch clears a storage's copy-on-write flag whenever something gets write access to its memory: an operator, `.data`,
+NumPy, DLPack or `data_ptr`. So we set the flag, and look at it before each call. An array that was made earlier has
+its access already. Where there may be one, or where the flag cannot be set, the bytes are compared.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import CacheMismatch
+from .watch import Values, address_of
+
+# Comparing this much takes well under a millisecond.
+_CHEAP_BYTES = 2**20
+_MAX_COMPARED_BYTES = 64 * 2**20
+_has_flag: Any = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# Two packages may use one weight. The second must notice that the first has set the flag again.
+_COUNTER = "accel_runner_flags_set"
+
+
+class WeightWrites:
+    """It may move weights out of a memory-mapped file. Later, the caller checks first that none has moved."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        tensors = list({id(tensor): tensor for tensor in tensors if tensor.numel()}.values())
+        compared = tensors if _size(tensors) <= _CHEAP_BYTES else _set_flags(tensors)
+        if _size(compared) > _MAX_COMPARED_BYTES:
+            raise CacheMismatch("its weights share their memory with arrays or processes whose writes cannot be seen")
+        self._values = [Values(tensor) for tensor in compared]
+        compared_ids = set(map(id, compared))
+        self._flagged = [tensor for tensor in tensors if id(tensor) not in compared_ids]
+        self._counts = self._times_flagged()
+
+    def _times_flagged(self) -> list[int]:
+        # The storages are not kept, so that `.half()` or `.cpu()` frees them.
+        return list(map(getattr, map(torch.Tensor.untyped_storage, self._flagged), repeat(_COUNTER), repeat(0)))
+
+    def any_since_start(self) -> bool:
+        if not all(map(_has_flag, self._flagged)) or self._times_flagged() != self._counts:
+            return True
+        return not all(map(Values.is_current, self._values))
+
+
+def _size(tensors: Sequence[torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _set_flags(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the tensors for which the flag is not enough."""
+    ours = Counter(tensor.untyped_storage()._cdata for tensor in tensors)
+    # The storage's Python object is one more user.
+    is_shared = {key: torch._C._storage_Use_Count(key) > count + 1 for key, count in ours.items()}
+    shared = [tensor for tensor in tensors if is_shared[tensor.untyped_storage()._cdata]]
+    if _size(shared) > 4 * _CHEAP_BYTES:
+        # Usually a state_dict that the program has kept. A storage that NumPy has seen cannot be resized.
+        shared = [tensor for tensor in shared if not tensor.untyped_storage().resizable()]
+    compared = {id(tensor): tensor for tensor in shared}
+    files = _private_file_mappings()
+    for tensor in tensors:
+        if id(tensor) in compared or _set_flag(tensor):
+            continue
+        if ours[tensor.untyped_storage()._cdata] == 1 and any(address_of(tensor) in span for span in files):
+            _move_into_memory(tensor)
+        if not _set_flag(tensor):
+            compared[id(tensor)] = tensor
+    return list(compared.values())
+
+
+def _set_flag(tensor: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    if _has_flag(tensor) and hasattr(storage, _COUNTER):
+        return True
+    try:
+        # The clone goes at once, so a later write copies nothing.
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        # The memory is a file's, NumPy's, or shared between processes.
+        return False
+    setattr(storage, _COUNTER, getattr(storage, _COUNTER, 0) + 1)
+    return True
+
+
+def _private_file_mappings() -> list[range]:
+    """safetensors and `torch.load(mmap=True)` leave weights in these. No other process sees a write to them."""
+    spans = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, permissions, _, _, inode = line.split()[:5]
+        if permissions.endswith(b"p") and inode != b"0":
+            spans.append(range(*(int(address, 16) for address in addresses.split(b"-"))))
+    return spans
+
+
+def _move_into_memory(tensor: torch.Tensor) -> None:
+    mapped = tensor.untyped_storage()
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.detach().clone()
+    # Another thread may be reading the old memory. It belongs to the file, so the system can take it back.
+    tensor.untyped_storage().accel_runner_mapped = mapped  # type: ignore[attr-defined]
