@@ -8,8 +8,6 @@ from typing import Any, Protocol
 
 import torch
 
-from ...backends.backend import Backend
-
 
 class LoadedCode(Protocol):
     """Code whose file holds no weights. It takes and returns flat lists of tensors, and checks nothing."""
@@ -30,8 +28,12 @@ class Engine:
     build_per_tensor_s: float
     # If true, `bind` copies the weights and starts threads. It must be called again when either should change.
     copies_weights: bool
-    # Why this machine cannot build for a back end, or None if it can.
-    why_unavailable: Callable[[Backend], str | None]
+    # Whether its code file holds machine code, which runs only on the kind of machine that built it.
+    is_native: bool
+    # Whole numbers from this size on come out wrong.
+    integer_limit: int | None
+    # Why this machine cannot build for a device, or None if it can.
+    why_unavailable: Callable[[torch.device], str | None]
     # Writes the code's file, and returns the names of the constants that `bind` needs.
     build: Callable[["torch.export.ExportedProgram", Path], list[str]]
     load: Callable[[Path, torch.device], LoadedCode]

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ...backends.backend import Backend
 from .engine import Engine
 
 _SETTINGS = {
@@ -24,7 +23,7 @@ _SETTINGS = {
 _OLDEST_TORCH = "2.8"
 
 
-def _why_unavailable(backend: Backend) -> str | None:
+def _why_unavailable(device: torch.device) -> str | None:
     # The compiler's modules are imported in the functions that build, because a server that only loads needs none.
     from torch.utils import cpp_extension
 
@@ -33,8 +32,9 @@ def _why_unavailable(backend: Backend) -> str | None:
     compiler = os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
         return f"there is no C++ compiler ({compiler} is not on PATH; CXX names another)"
-    if backend.toolkit_home and not getattr(cpp_extension, backend.toolkit_home):
-        return f"there is no {backend.name} toolkit to compile against (set {backend.toolkit_home})"
+    home = "ROCM_HOME" if torch.version.hip else "CUDA_HOME"
+    if device.type == "cuda" and not getattr(cpp_extension, home):
+        return f"there is no toolkit to compile against for the GPU (set {home})"
     return None
 
 
@@ -45,6 +45,8 @@ def _build(program: "torch.export.ExportedProgram", code: Path) -> list[str]:
     # The wrapper only calls kernels, and optimising it is a third of the build. Older releases lack the setting.
     if hasattr(config.aot_inductor, "compile_wrapper_opt_level"):
         settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
+    # A pool of compiling processes would outlive a build in a user's program.
+    settings["compile_threads"] = 1
     with torch.no_grad():
         aoti_compile_and_package(program, package_path=str(code), inductor_configs=settings)
     names: list[str] = _open(code, None).get_constant_fqns()
@@ -80,6 +82,8 @@ INDUCTOR = Engine(
     build_s=10.0,
     build_per_tensor_s=0.12,
     copies_weights=False,
+    is_native=True,
+    integer_limit=None,
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,

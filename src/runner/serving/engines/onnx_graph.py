@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...errors import Failed
+from ..guards.watch import memory_of
 from .engine import why_not_installed
 
 SETTINGS = {"opset": 20}
@@ -49,6 +51,25 @@ def graph_with_weight_inputs(program: "torch.export.ExportedProgram") -> tuple[A
     return onnx_ir.to_proto(conversion.model), conversion.weight_names
 
 
+def refuse_types(program: "torch.export.ExportedProgram", supported: tuple[torch.dtype, ...], message: str) -> None:
+    for node in program.graph.nodes:
+        value = node.meta.get("val")
+        # Numbers leave the graph as float64 scalars, which are not computed with.
+        if not isinstance(value, torch.Tensor) or not value.dim() or value.dtype in supported:
+            continue
+        if value.is_floating_point() or value.is_complex():
+            raise Failed(message.format(value.dtype))
+
+
+def weight_array(weight: torch.Tensor) -> Any:
+    """A view that does not keep the memory alive: the guard sees before each call that it is still the weight's."""
+    import numpy
+
+    if not weight.is_cpu or not weight.is_contiguous() or not weight.numel():
+        return weight.detach().to("cpu", copy=True).contiguous().numpy()
+    return numpy.frombuffer(memory_of(weight), str(weight.dtype).removeprefix("torch.")).reshape(weight.shape)
+
+
 def conversion_s(program: "torch.export.ExportedProgram") -> float:
     """How long the program's graph took to make, or 0 if it has none yet."""
     return _conversions[program].seconds if program in _conversions else 0.0
@@ -58,8 +79,6 @@ def _convert(program: "torch.export.ExportedProgram") -> tuple[Any, list[str]]:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
     from onnxscript import optimizer
 
-    if _writes_to_input(program):
-        raise ValueError("the module writes into its input, which an ONNX graph cannot do")
     converted: Any = torch.onnx.export(
         program, dynamo=True, optimize=False, opset_version=SETTINGS["opset"], verbose=False
     )
@@ -76,8 +95,3 @@ def _convert(program: "torch.export.ExportedProgram") -> tuple[Any, list[str]]:
     ClearMetadataAndDocStringPass()(converted.model)
     graph.metadata_props.clear()
     return converted.model, names
-
-
-def _writes_to_input(program: "torch.export.ExportedProgram") -> bool:
-    inputs = set(program.graph_signature.user_inputs)
-    return any(node.meta["val"]._version for node in program.graph.nodes if node.name in inputs)

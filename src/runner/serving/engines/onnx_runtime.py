@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ...backends.backend import Backend
 from . import onnx_graph
 from .engine import Engine, why_not_installed
 
@@ -33,17 +32,18 @@ def _provider(device_type: str) -> str | None:
     return next((name for name in _PROVIDERS.get(device_type, ()) if name in available), None)
 
 
-def _why_unavailable(backend: Backend) -> str | None:
+def _why_unavailable(device: torch.device) -> str | None:
     if cause := why_not_installed(_NAME, "onnxruntime") or onnx_graph.why_cannot_export(_NAME):
         return cause
-    if _provider(backend.device.type) is None:
-        return f"the installed build of ONNX Runtime does not run on {backend.name}"
+    if _provider(device.type) is None:
+        return f"the installed build of ONNX Runtime does not run on {device.type}"
     return None
 
 
 def _build(program: "torch.export.ExportedProgram", code: Path) -> list[str]:
     import onnx
 
+    onnx_graph.refuse_types(program, (torch.float16, torch.float32, torch.float64), "ONNX Runtime is given no {}")
     model, names = onnx_graph.graph_with_weight_inputs(program)
     first_weight = len(model.graph.input) - len(names)
     # It optimises only initializers. These name a file that is never read, because `bind` supplies their values.
@@ -73,7 +73,8 @@ class _LoadedCode:
         options.intra_op_num_threads = torch.get_num_threads()
         # Its idle threads would keep spinning after a call, on the cores that the eager parts need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        weights = [self._runtime.OrtValue.ortvalue_from_numpy(_array(weight)) for weight in constants.values()]
+        arrays = list(map(onnx_graph.weight_array, constants.values()))
+        weights = [self._runtime.OrtValue.ortvalue_from_numpy(array) for array in arrays]
         options.add_external_initializers(list(constants), weights)
         provider = _provider(self._device.type)
         if provider is None:
@@ -84,7 +85,7 @@ class _LoadedCode:
         if session.get_providers()[0] != provider:
             raise RuntimeError(f"ONNX Runtime could not start its {provider}")
         self._input_names = [value.name for value in session.get_inputs()]
-        self._session, self._weights = session, weights
+        self._session = session
 
     def _provider_options(self, provider: str) -> dict[str, Any]:
         if self._device.type == "cpu":
@@ -95,7 +96,7 @@ class _LoadedCode:
         return options
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        # GPU tensors pass through the host. The contest with eager includes that cost.
+        # GPU tensors pass through the host. The benchmark includes that cost.
         feeds = dict(zip(self._input_names, map(_array, tensors), strict=True))
         return [torch.from_numpy(array).to(self._device) for array in self._session.run(None, feeds)]
 
@@ -111,6 +112,8 @@ ONNX_RUNTIME = Engine(
     build_s=onnx_graph.EXPORT_S,
     build_per_tensor_s=onnx_graph.EXPORT_PER_TENSOR_S,
     copies_weights=True,
+    is_native=False,
+    integer_limit=None,
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,

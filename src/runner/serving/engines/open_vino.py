@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from ...backends.backend import Backend
 from . import onnx_graph
 from .engine import Engine, why_not_installed
 
 _NAME = "openvino"
 _CONVERTER = "openvino.tools.ovc"
+# It computes int64 in 32 bits, and many operators even in float32.
+_INTEGER_LIMIT = 2**23
 
 
 @functools.cache
@@ -43,18 +44,14 @@ def _core() -> Any:
     return _import().Core()
 
 
-def _why_unavailable(backend: Backend) -> str | None:
-    if backend.is_accelerator:
+def _why_unavailable(device: torch.device) -> str | None:
+    if device.type != "cpu":
         return "it is used only on the CPU"
     return why_not_installed(_NAME, "openvino") or onnx_graph.why_cannot_export(_NAME)
 
 
 def _build(program: "torch.export.ExportedProgram", code: Path) -> list[str]:
-    for node in program.graph.nodes:
-        dtype = getattr(node.meta.get("val"), "dtype", torch.float32)
-        # Numbers leave the graph as float64 scalars, which are not computed with.
-        if dtype.is_floating_point and dtype != torch.float32 and node.meta["val"].dim():
-            raise ValueError(f"it would compute this module's {dtype} in float32")
+    onnx_graph.refuse_types(program, (torch.float32,), "it would compute this module's {} in float32")
     model, names = onnx_graph.graph_with_weight_inputs(program)
     code.write_bytes(model.SerializeToString())
     return names
@@ -68,14 +65,20 @@ class _LoadedCode:
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
         openvino = self._openvino
         model = _core().read_model(self._code, b"")
-        arrays = []
+        arrays: dict[tuple[str, str], Any] = {}
+        addresses = set()
         for parameter in model.get_parameters():
             for name in parameter.output(0).get_names() & constants.keys():
-                arrays.append(constants[name].contiguous().numpy())
-                weight = openvino.op.Constant(arrays[-1], shared_memory=arrays[-1].ndim > 0)
-                parameter.output(0).replace(weight.output(0))
+                for use in parameter.output(0).get_target_inputs():
+                    # It caches a repacked weight by its address, and would give it to an operator of another kind.
+                    key = (name, f"{use.get_node().get_type_name()} {use.get_node().get_attributes()}")
+                    if key not in arrays:
+                        array = onnx_graph.weight_array(constants[name])
+                        arrays[key] = array.copy() if array.ctypes.data in addresses else array
+                        addresses.add(array.ctypes.data)
+                    weight = openvino.op.Constant(arrays[key], shared_memory=arrays[key].ndim > 0)
+                    use.replace_source_output(weight.output(0))
                 model.remove_parameter(parameter)
-        self._table_rows = _add_index_outputs(model)
         model.validate_nodes_and_infer_types()
         settings = {
             "INFERENCE_PRECISION_HINT": "f32",
@@ -97,25 +100,7 @@ class _LoadedCode:
         request.infer([tensor.numpy(force=True) for tensor in tensors], share_inputs=True, share_outputs=True)
         arrays = [output.data.copy() for output in request.output_tensors]
         idle.append(request)
-        for rows in reversed(self._table_rows):
-            indices = arrays.pop()
-            if indices.size and not 0 <= indices.min() <= indices.max() < rows:
-                raise IndexError("an index lies outside its embedding")
         return [torch.from_numpy(array) for array in arrays]
-
-
-def _add_index_outputs(model: Any) -> list[int]:
-    """It gives zeros for an index outside an embedding, where torch raises. Returns each embedding's rows."""
-    table_rows = []
-    for node in model.get_ordered_ops():
-        if node.get_type_name() != "Gather":
-            continue
-        table, indices, axis = (value.get_node() for value in node.input_values())
-        is_table = table.get_type_name() == "Constant" and len(table.shape) == 2 and table.get_element_type().is_real()
-        if is_table and axis.get_type_name() == "Constant" and indices.get_type_name() != "Constant":
-            model.add_results([_import().opset13.result(node.input_value(1))])
-            table_rows.append(table.shape[axis.data.item()])
-    return table_rows
 
 
 OPENVINO = Engine(
@@ -125,6 +110,8 @@ OPENVINO = Engine(
     build_s=onnx_graph.EXPORT_S,
     build_per_tensor_s=onnx_graph.EXPORT_PER_TENSOR_S,
     copies_weights=True,
+    is_native=False,
+    integer_limit=_INTEGER_LIMIT,
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,

@@ -1,0 +1,155 @@
+"""Trial calls of a module: what it reads, and whether it does anything that a package would leave out."""
+
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..backends.fingerprint import portable
+from ..errors import one_line
+from ..serving import outputs, packages, weights
+from ..serving.call_key import Parameters
+from ..serving.domain import Domain
+from ..serving.forwards import unwrapped
+from ..serving.guards.effects import SideEffect
+from ..serving.guards.read_log import ReadLog
+from ..serving.guards.reads import name_of
+from ..serving.guards.tracer import Trial, trial
+from ..serving.packages import Manifest
+from ..serving.strategies.exported import Literals
+from .target import CannotPackage, Target
+
+
+class Behaviour:
+    """Raises `CannotPackage` if no package can stand for the module. The module is left as it was."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.log = ReadLog(target.module)
+        self.log.read_entry(target.entry)
+        self._parameters = Parameters(unwrapped(type(target.module).forward), has_self=True)
+        # The digests of the tensors that a call makes from Python values.
+        self.literals: set[str] = set()
+        self.output_count = 0
+        first = target.recorded[0] if target.recorded else target.example(target.typical_shape)
+        try:
+            typical = self.try_call(first)
+        except CannotPackage:
+            raise
+        except Exception as error:
+            raise CannotPackage(f"it fails on its own inputs ({one_line(error)})") from error
+        self.state, self.writes_input = typical.state, bool(typical.written_inputs)
+        self._call_digest = self._parameters.flatten(*target.arguments(first)).digest
+        if self.writes_input and (target.recorded or len(first) > 1):
+            raise CannotPackage("it writes into its arguments")
+        for position in self.state:
+            read = self.log.reads[position]
+            if target.recorded or read.step != "attribute" or not isinstance(self.log.values[read.owner], nn.Module):
+                raise self._refusal(f"it changes its own state: each call updates {name_of(self.log.reads, position)}")
+        # The user's code that runs at the traced sizes, and so is in the graph. Other values may take other branches.
+        self._paths = []
+        for tensors in variants(target.example(target.traced_shape())):
+            with suppress(_EagerFails):
+                self._paths.append(self._try_other_call(tensors).path)
+
+    def try_call(self, tensors: Sequence[torch.Tensor]) -> Trial:
+        target, copies = self._target, [tensor.clone() for tensor in tensors]
+        args, kwargs = target.arguments(copies)
+        before = self._parameters.flatten(args, kwargs)
+        with trial(self.log, target.device, copies) as call, suppress(SideEffect), Literals() as literals:
+            output = call(target.eager, *args, **kwargs)
+        if call.result.problem:
+            raise self._refusal(call.result.problem)
+        after = self._parameters.flatten(args, kwargs)
+        if after.constants != before.constants or any(
+            after.tensors.get(path) is not before.tensors[path] for path in before.tensors
+        ):
+            raise CannotPackage("it writes into its arguments")
+        try:
+            self.output_count = len(outputs.flatten(output))
+        except TypeError as error:
+            raise CannotPackage(str(error).replace("the output", "its output", 1)) from error
+        if not self.output_count:
+            raise CannotPackage("it returns no tensor")
+        self.literals.update(literals.by_digest)
+        return call.result
+
+    def _try_other_call(self, tensors: Sequence[torch.Tensor]) -> Trial:
+        try:
+            result = self.try_call(tensors)
+        except CannotPackage:
+            raise
+        except Exception as error:
+            raise _EagerFails from error
+        if result.state.keys() - self.state.keys() or (result.written_inputs and not self.writes_input):
+            raise CannotPackage("it changes its own state, or its arguments, at some sizes")
+        return result
+
+    def why_other_code_runs(self, tensors: Sequence[torch.Tensor]) -> str | None:
+        """For sizes that break an assumption of the trace. Equal results on a sample would not show equal code."""
+        try:
+            path = self._try_other_call(tensors).path
+        except CannotPackage as cause:
+            return str(cause)
+        except _EagerFails as error:
+            return one_line(error.__cause__ or error)
+        return None if path in self._paths else "the module's code takes another branch for this shape"
+
+    def _refusal(self, problem: str) -> CannotPackage:
+        is_training = self._target.module.training and ("random" in problem or "updates" in problem)
+        return CannotPackage(f"{problem} (it is in training mode; call eval())" if is_training else problem)
+
+    def state_slots(self) -> list[tuple[dict[str, Any], str]]:
+        """The dictionary and the key of each tensor that a call changes."""
+        reads = [self.log.reads[position] for position in self.state]
+        return [weights.tensor_slots(self.log.values[read.owner])[read.key] for read in reads]
+
+    def manifest(self) -> Manifest:
+        """A verdict that the module stays eager. A build adds the rest."""
+        target = self._target
+        installed = sorted(self.log.libraries - {"__main__", *sys.stdlib_module_names} | {"torch"})
+        versions = {name: packages.library_version(name) for name in installed}
+        return Manifest(
+            network=target.name,
+            class_name=packages.class_name(target.module),
+            signature=weights.signature(target.module),
+            fingerprint=portable(packages.machine_fingerprint(target.device)),
+            inputs=target.inputs,
+            domain=Domain(target.ranges),
+            call_digest=self._call_digest,
+            # This list grows with later trial calls, until the manifest is written.
+            reads=self.log.reads,
+            state=list(self.state.items()),
+            writes_input=self.writes_input,
+            libraries={name: version for name, version in versions.items() if version},
+            **target.manifest_fields,
+        )
+
+
+class _EagerFails(Exception):
+    """The module need not take every input that we make up."""
+
+
+def variants(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The inputs, also with the end of each mask set to 0 and to 1. Libraries skip a mask that hides nothing."""
+    is_mask = [
+        not tensor.is_floating_point() and tensor.dim() > 1 and math.prod(tensor.shape) > 1 and _is_binary(tensor)
+        for tensor in tensors
+    ]
+    found = [tensors]
+    for value in (0, 1) if any(is_mask) else ():
+        changed = [tensor.clone() for tensor in tensors]
+        for tensor in (tensor for tensor, chosen in zip(changed, is_mask, strict=True) if chosen):
+            tensor[-1, ..., (tensor.shape[-1] + 1) // 2 :] = value
+        if not all(map(torch.equal, changed, tensors)):
+            found.append(changed)
+    return found
+
+
+def _is_binary(tensor: torch.Tensor) -> bool:
+    """Whole numbers that are all 0 may be indices into a table of one row."""
+    return tensor.dtype == torch.bool or (int(tensor.min()) >= 0 and int(tensor.max()) == 1)

@@ -1,0 +1,243 @@
+"""Exporting a module for its whole range, and building that with an engine into a package that holds no tensors."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ..errors import Failed, one_line
+from ..formats.files import hash_path
+from ..serving import outputs, packages
+from ..serving.engines import operators
+from ..serving.engines.engine import Engine
+from ..serving.engines.registry import ENGINES
+from ..serving.guards.watch import address_of
+from ..serving.packages import Manifest
+from ..serving.strategies.exported import literal_digest
+from . import safe_graph
+from .behaviour import Behaviour
+from .cpu_rewrites import speed_up_for_cpu
+from .symbolic import Symbols
+from .target import CannotPackage, Target
+
+_aten = torch.ops.aten
+_INTEGER_LIMIT = min(engine.integer_limit for engine in ENGINES.values() if engine.integer_limit)
+
+
+class _Flat(torch.nn.Module):
+    """The module as a function that changes nothing. `Manifest` describes its inputs and outputs."""
+
+    def __init__(self, target: Target, behaviour: Behaviour) -> None:
+        super().__init__()
+        self.network = target.module
+        # In a function, because export would look for tensors in any other attribute.
+        self._run: Callable[[Any], list[torch.Tensor]] = lambda tensors: _call(target, behaviour, tensors)
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return self._run(tensors)
+
+
+def _call(target: Target, behaviour: Behaviour, tensors: Any) -> list[torch.Tensor]:
+    inputs, state = list(tensors[: len(target.inputs.tensors)]), tensors[len(target.inputs.tensors) :]
+    if behaviour.writes_input:
+        inputs = [inputs[0].clone()]
+    slots = behaviour.state_slots()
+    before = [holder[key] for holder, key in slots]
+    for (holder, key), tensor in zip(slots, state, strict=True):
+        holder[key] = tensor.clone()
+    try:
+        results = [*outputs.flatten(target.call(inputs)), *(holder[key] for holder, key in slots)]
+    finally:
+        for (holder, key), tensor in zip(slots, before, strict=True):
+            holder[key] = tensor
+    if behaviour.writes_input:
+        results.append(inputs[0])
+    # `safe_graph.py` puts the flags of its checks here.
+    return [*results, torch.ones(1, device=target.device)]
+
+
+@dataclasses.dataclass
+class _Graph:
+    program: ExportedProgram
+    checks: list[str]
+    seconds: float
+
+
+class Export:
+    """Raises `CannotPackage` if no engine could build the module."""
+
+    def __init__(self, target: Target, behaviour: Behaviour) -> None:
+        self._target, self._behaviour = target, behaviour
+        # The two ONNX engines share a graph, and Inductor has its own. Either is changed in place.
+        self._graphs: dict[bool, _Graph | Exception] = {}
+        started = time.perf_counter()
+        self._unchanged: ExportedProgram | None = self._export()
+        self._export_s = time.perf_counter() - started
+
+    def build(self, engine: Engine, folder: Path) -> Manifest:
+        """Writes the code into `folder`. The manifest is for the caller to write, once the code is validated."""
+        graph = self._graph_for(engine)
+        program, earlier_s = graph.program, graph.seconds + engine.reused_s(graph.program)
+        started = time.perf_counter()
+        constants = engine.build(program, folder / engine.code_file)
+        bindings, literals = self._sources(program, constants)
+        nodes = {node.name: node for node in program.graph.nodes}
+        fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
+        ignored = () if engine.integer_limit else (operators.LARGE_INTEGER,)
+        return dataclasses.replace(
+            self._behaviour.manifest(),
+            engine=engine.name,
+            fingerprint=packages.machine_fingerprint(self._target.device, engine.name),
+            domain=Symbols(self._target.inputs, fakes[: len(self._target.inputs.tensors)]).domain(self._target.ranges),
+            bindings=bindings,
+            literals=literals,
+            infinite=[name for name in constants if _is_unbounded(_constant(program, name))],
+            checks=[None if reason in ignored else reason for reason in graph.checks],
+            output_orders=self._orders,
+            checksums={path.name: hash_path(path) for path in sorted(folder.iterdir())},
+            build_s=earlier_s + time.perf_counter() - started,
+        )
+
+    def _graph_for(self, engine: Engine) -> _Graph:
+        if engine.is_native not in self._graphs:
+            program, self._unchanged = self._unchanged or self._export(), None
+            started = time.perf_counter()
+            try:
+                checks = self._make_safe(program, engine)
+                self._graphs[engine.is_native] = _Graph(program, checks, self._export_s + time.perf_counter() - started)
+            except Failed as error:
+                self._graphs[engine.is_native] = error
+        graph = self._graphs[engine.is_native]
+        if isinstance(graph, Exception):
+            raise graph
+        return graph
+
+    def _make_safe(self, program: ExportedProgram, engine: Engine) -> list[str]:
+        signature = program.graph_signature
+        infinite = {
+            spec.arg.name
+            for spec in signature.input_specs
+            if spec.target and _is_unbounded(_constant(program, spec.target))
+        }
+        for tensors in self._target.recorded:
+            infinite.update(
+                str(name) for name, tensor in zip(signature.user_inputs, tensors, strict=False) if _is_unbounded(tensor)
+            )
+        if not self._target.recorded:
+            # A job does not say what its inputs hold, and any but the first may be a mask.
+            infinite.update(map(str, signature.user_inputs[1:]))
+        if not engine.is_native:
+            return safe_graph.make_safe_for_onnx(program, infinite, _INTEGER_LIMIT)
+        checks = safe_graph.make_safe_for_inductor(program, infinite, self._target.device)
+        if self._target.device.type == "cpu":
+            speed_up_for_cpu(program)
+        return checks
+
+    def _export(self) -> ExportedProgram:
+        target, behaviour = self._target, self._behaviour
+        dims = {axis: _dim(axis, *limits) for axis, limits in target.ranges.items()}
+        dynamic: list[Any] = [
+            [dims.get(str(size), Dim.STATIC) for size in spec.shape] for spec in target.inputs.tensors
+        ]
+        state = [holder[key].detach().clone() for holder, key in behaviour.state_slots()]
+        examples = (*target.example(target.traced_shape()), *state)
+        try:
+            program = torch.export.export(
+                _Flat(target, behaviour), examples, dynamic_shapes=((*dynamic, *[None] * len(state)),), strict=False
+            )
+            program = safe_graph.with_tested_operators(program)
+        except GuardOnDataDependentSymNode as error:
+            place = re.search(r'following call raised this error:\s+File "(.+?)", line (\d+), in (\w+)', str(error))
+            where = f" (in {place[3]}, {Path(place[1]).name} line {place[2]})" if place else ""
+            raise CannotPackage(f"its Python code decides by the values in a tensor{where}") from error
+        except Exception as error:
+            raise CannotPackage(f"torch cannot export it ({one_line(error)})") from error
+        results: Any = program.graph.output_node().args[0]
+        self._orders = [_memory_order(node.meta["val"]) for node in results[: behaviour.output_count]]
+        self._prepare_constants(program)
+        return program
+
+    def _prepare_constants(self, program: ExportedProgram) -> None:
+        nodes = {node.name: node for node in program.graph.nodes}
+        for spec in program.graph_signature.input_specs:
+            if spec.kind is not InputKind.CONSTANT_TENSOR:
+                continue
+            # Inductor numbers the tensors that are neither parameters nor buffers, and then they could not be bound.
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+            node, value = nodes[spec.arg.name], _constant(program, str(spec.target))
+            # `torch.tensor(0.5)` is a number in the code like any other. Libraries make some only while exporting.
+            if not value.dim() and self._position_of(value) is None and node.users:
+                with program.graph.inserting_before(
+                    next(other for other in nodes.values() if other.op != "placeholder")
+                ):
+                    options = {"dtype": value.dtype, "device": value.device}
+                    number = program.graph.call_function(_aten.full.default, ([], value.item()), options)
+                number.meta["val"] = node.meta["val"]
+                node.replace_all_uses_with(number)
+        for node in nodes.values():
+            if node.target is _aten.lift_fresh_copy.default:
+                node.target = _aten.clone.default
+        program.graph_module.recompile()
+
+    def _position_of(self, tensor: torch.Tensor) -> int | None:
+        """Among the reads. Export may give us another tensor on the same memory."""
+        log = self._behaviour.log
+        if log.knows(tensor):
+            return log.position_of(tensor)
+        for position, value in enumerate(log.values):
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided and _place(value) == _place(tensor):
+                return position
+        return None
+
+    def _sources(self, program: ExportedProgram, constants: list[str]) -> tuple[dict[str, int], dict[str, str]]:
+        """Where a server finds each constant: among the reads, or among the tensors that an eager call makes."""
+        bindings, literals = {}, {}
+        for name in constants:
+            tensor = _constant(program, name)
+            if (position := self._position_of(tensor)) is not None:
+                bindings[name] = position
+            elif (digest := literal_digest(tensor)) in self._behaviour.literals:
+                literals[name] = digest
+            else:
+                raise Failed(f"the graph uses a tensor that an eager call does not ({name.removeprefix('network.')})")
+        return bindings, literals
+
+
+def _constant(program: ExportedProgram, name: str) -> Any:
+    return program.state_dict[name] if name in program.state_dict else program.constants[name]
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return address_of(tensor), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _is_unbounded(tensor: Any) -> bool:
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or not tensor.numel():
+        return False
+    return not all(abs(float(end)) < safe_graph.HUGE for end in tensor.detach().aminmax())
+
+
+def _memory_order(tensor: torch.Tensor) -> list[int] | None:
+    """Its dimensions from the outermost in memory, or None for the usual order."""
+    # The traced sizes are read without `int`, which would tie the graph to them.
+    strides: list[Any] = [
+        stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()
+    ]
+    if not all(strides):
+        return None
+    order = sorted(range(len(strides)), key=lambda dimension: -strides[dimension])
+    return None if order == sorted(order) else order
+
+
+def _dim(axis: str, lowest: int, highest: int, multiple: int) -> Any:
+    if lowest == highest:
+        return Dim.STATIC
+    # An explicit range makes export fail on any guard that it cannot prove. With AUTO the guards go into the domain.
+    return Dim.AUTO if multiple == 1 else multiple * Dim(axis, min=lowest // multiple, max=highest // multiple)

@@ -1,0 +1,330 @@
+"""Changes an exported graph so that an engine gives eager's result on every input, or says that it cannot.
+
+The graph's last output holds a flag for each check in `operators.CHECKS`. Where one fails, the call runs eagerly.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+
+from ..errors import Failed
+from ..serving.engines import operators
+from ..serving.engines.operators import BAD_INDEX, LARGE_INTEGER, NOT_FINITE, TIE
+from . import onnx_rewrites
+
+_aten = torch.ops.aten
+# They only describe the graph, or are checked by the package's domain.
+_BOOKKEEPING = frozenset(
+    {
+        "_assert_tensor_metadata",
+        "_assert_scalar",
+        "_assert_async",
+        "sym_size",
+        "sym_numel",
+        "sym_constrain_range_for_size",
+    }
+)
+# Inductor has no trouble with sizes that depend on values, and raises if an assumption about one is wrong.
+_INDUCTOR_ONLY = frozenset({"item", "_local_scalar_dense"})
+# No product of two inputs below this overflows float32.
+HUGE = 1e9
+_CASTS = ("to", "_to_copy", "type_as")
+_INTEGERS = (torch.int32, torch.int64)
+
+
+def name_of(node: fx.Node) -> str | None:
+    """None for a node that is no operator on tensors."""
+    target: Any = node.target
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return str(target.name())
+    return _operator_name(target) if isinstance(target, torch._ops.OpOverload) else None
+
+
+def _operator_name(target: Any) -> str:
+    name = str(target.overloadpacket.__name__)
+    if target.namespace != "aten":
+        return f"{target.namespace}.{name}"
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def _untested(program: torch.export.ExportedProgram) -> list[fx.Node]:
+    known = operators.TESTED | _BOOKKEEPING | _INDUCTOR_ONLY | {None}
+    return [node for node in program.graph.nodes if name_of(node) not in known]
+
+
+def with_tested_operators(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """torch can express most other operators by simpler ones. That also unfolds `no_grad` blocks."""
+    if not _untested(program):
+        return program
+    table = torch.export.default_decompositions().materialize()
+    simpler: torch.export.ExportedProgram = program.run_decompositions(
+        {target: function for target, function in table.items() if _operator_name(target) not in operators.TESTED}
+    )
+    return simpler
+
+
+def make_safe_for_inductor(
+    program: torch.export.ExportedProgram, infinite: Collection[str], device: torch.device
+) -> list[str]:
+    """Returns the checks that were added."""
+    from torch._inductor import decomposition, lowering
+
+    rewritten = decomposition.select_decomp_table()
+    for node in _untested(program):
+        # For an operator that it cannot compile, Inductor calls eager's own kernel.
+        is_eagers = node.target in lowering.fallbacks or node.target not in lowering.lowerings
+        if not is_eagers or node.target in rewritten or not isinstance(node.target, torch._ops.OpOverload):
+            raise Failed(f"it is not tested on the operator {name_of(node)}")
+    graph, nodes = _Graph(program), list(program.graph.nodes)
+    # On a GPU a bad index ends eager's context too, and a check would make each call wait.
+    if device.type == "cpu":
+        graph.check_finite_numbers(nodes, infinite, operators.INDUCTOR_NEEDS_FINITE)
+        for node in nodes:
+            graph.check_arguments(node)
+    for node in nodes:
+        if name_of(node) in operators.REWRITTEN_FOR_INDUCTOR:
+            graph.rewrite(node)
+    return graph.finish()
+
+
+def make_safe_for_onnx(
+    program: torch.export.ExportedProgram, infinite: Collection[str], integer_limit: int
+) -> list[str]:
+    """`infinite` names the graph's inputs and constants that are expected to hold infinities or huge numbers."""
+    untested = set(_untested(program))
+    for node in program.graph.nodes:
+        name = name_of(node)
+        if node in untested or name in _INDUCTOR_ONLY:
+            raise Failed(f"it is not tested on the operator {name}")
+        if name and (problem := onnx_rewrites.why_untested(name, _arguments(node))):
+            raise Failed(f"it is not tested on {name} with {problem}")
+        if any(free_unbacked_symbols(value) for value in _values(node)):
+            raise Failed(f"it is not tested on sizes that depend on values, as after {name}")
+    graph, nodes = _Graph(program), list(program.graph.nodes)
+    graph.check_finite_numbers(nodes, infinite, operators.LOSING_NAN)
+    for node in nodes:
+        graph.check_arguments(node)
+        graph.check_integers(node, integer_limit)
+        graph.check_ties(node)
+        graph.rewrite(node)
+    return graph.finish()
+
+
+def _arguments(node: fx.Node) -> dict[str, Any]:
+    """By their names in the operator's schema, with the defaults."""
+    schema = node.target._schema  # type: ignore[union-attr]
+    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
+    return {argument.name: argument.default_value for argument in schema.arguments} | given | dict(node.kwargs)
+
+
+def _values(node: fx.Node) -> list[torch.Tensor]:
+    return [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+
+
+def _memory(node: fx.Node) -> set[int]:
+    """Views share it, so a write through one reaches the others."""
+    return {value.untyped_storage()._cdata for value in _values(node) if value.is_floating_point()}
+
+
+def _is_integer(node: Any) -> bool:
+    return isinstance(node, fx.Node) and any(value.dtype in _INTEGERS for value in _values(node)[:1])
+
+
+class _Graph:
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        self._program, self._graph = program, program.graph
+        self._flags: dict[str, list[fx.Node]] = {reason: [] for reason in operators.CHECKS}
+        self._fake_mode: Any = next(value for node in self._graph.nodes for value in _values(node)).fake_mode  # type: ignore[attr-defined]
+        self._masks: dict[Any, Any] = {}
+
+    def inline(self, before: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Adds the operators that `function` runs. Nodes among the arguments reach it as tensors and sizes."""
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        nodes = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, fx.Node)))
+
+        def on_values(*values: Any) -> Any:
+            by_node = dict(zip(nodes, values, strict=True))
+            given = [by_node[leaf] if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
+            args, kwargs = structure.unflatten(given)
+            return function(*args, **kwargs)
+
+        values = [node.meta["val"] for node in nodes]
+        with torch.no_grad(), self._fake_mode:
+            # Two nodes can stand for one tensor, which the trace would take for one input.
+            values = [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
+            traced = make_fx(on_values, pre_dispatch=True)(*values)
+        with self._graph.inserting_before(before):
+            placeholders = traced.graph.find_nodes(op="placeholder")
+            return self._graph.graph_copy(traced.graph, dict(zip(placeholders, nodes, strict=True)))
+
+    def _check(self, reason: str, before: fx.Node, function: Callable[..., Any], *args: Any) -> None:
+        self._flags[reason].append(self.inline(before, function, *args))
+
+    def _safe(self, node: fx.Node, old: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
+        """`function` gives a harmless value in place of a bad one, so that the engine runs to its end."""
+        safe: fx.Node = self.inline(node, function, old, *args)
+        self._check(BAD_INDEX, node, lambda safe, old: (safe == old).all(), safe, old)
+        return safe
+
+    def check_arguments(self, node: Any) -> None:
+        name = name_of(node)
+        if name == "_assert_async":
+            self._check(BAD_INDEX, node, lambda condition: (condition != 0).all(), node.args[0])
+            self._graph.erase_node(node)
+        elif name in operators.DIVIDING and _is_integer(node) and _is_integer(node.args[1]):
+            node.update_arg(1, self._safe(node, node.args[1], lambda divisor: divisor.masked_fill(divisor == 0, 1)))
+        elif name in ("index", "index_put"):
+            indices, dimension = [], 0
+            for index in node.args[1]:
+                is_number = _is_integer(index)
+                indices.append(self._safe(node, index, _clamp, node.args[0], dimension, True) if is_number else index)
+                dimension += 1 if is_number or index is None else index.meta["val"].dim()
+            node.update_arg(1, indices)
+        elif name in operators.INDEXING:
+            position, dimension = (1, 0) if name == "embedding" else (2, node.args[1])
+            node.update_arg(position, self._safe(node, node.args[position], _clamp, node.args[0], dimension))
+
+    def check_finite_numbers(self, nodes: list[fx.Node], infinite: Collection[str], sensitive: Collection[str]) -> None:
+        """Most layers keep numbers finite. So a check goes only where a NaN can enter, and reach a `sensitive` one."""
+
+        def is_sensitive(node: fx.Node) -> bool:
+            is_cast_to_float = name_of(node) in _CASTS and bool(_memory(node))
+            return name_of(node) in sensitive and not is_cast_to_float
+
+        matters: set[int] = set()
+        for node in reversed(nodes):
+            if is_sensitive(node) or _memory(node) & matters:
+                matters.update(*map(_memory, node.all_input_nodes))
+        unsure: set[int] = set()
+        inputs = set(self._program.graph_signature.user_inputs) - set(infinite)
+        first_operator = next(node for node in nodes if node.op != "placeholder")
+        for node in nodes:
+            name, memory = name_of(node), _memory(node)
+            sources = [source for source in node.all_input_nodes if _memory(source) & unsure]
+            if node.name in inputs and memory & matters:
+                self._check(NOT_FINITE, first_operator, lambda value: value.float().square().sum() < HUGE**2, node)
+            if is_sensitive(node):
+                for source in sources:
+                    self._check(NOT_FINITE, node, _finite_check(name, node, source), source)
+                # A logarithm keeps the infinities of a mask.
+                sources = sources if name == "log_softmax" else []
+            # A clamp's infinite bound stays out of its result.
+            has_infinity = not is_sensitive(node) and any(
+                map(_is_infinite, pytree.tree_leaves((node.args, node.kwargs)))
+            )
+            if sources or has_infinity or node.name in infinite:
+                unsure |= memory
+            elif name in operators.MAY_GIVE_NAN and memory & matters and not _is_harmless(node):
+                self._check(NOT_FINITE, node.next, _is_finite, node)
+
+    def check_integers(self, node: Any, limit: int) -> None:
+        """The engine has looked at the inputs. This repeats in floats each operator that could leave its range."""
+        name = name_of(node)
+        if not name or not any(map(_is_integer, (node, *node.all_input_nodes))):
+            return
+
+        def stays_in_range(*args: Any) -> Any:
+            args = pytree.tree_map_only(torch.Tensor, lambda value: value.to(torch.float32, copy=True), args)
+            kwargs = {key: value for key, value in node.kwargs.items() if key != "dtype"}
+            return (node.target(*args, **kwargs).abs() < limit).all()
+
+        # A slice's end is often the largest int64, and is no value in a tensor.
+        numbers = [] if name.startswith("slice") else pytree.tree_leaves(node.args)
+        if any(type(number) is int and abs(number) >= limit for number in numbers):
+            self._check(LARGE_INTEGER, node, lambda: torch.zeros((), dtype=torch.bool))
+        elif name in _CASTS and _is_integer(node) and _memory(node.args[0]):
+            self._check(LARGE_INTEGER, node, lambda value: (value.abs() < limit).all(), node.args[0])
+        elif name in operators.GROWING and _is_integer(node):
+            self._check(LARGE_INTEGER, node, stays_in_range, *node.args)
+
+    def check_ties(self, node: fx.Node) -> None:
+        """Equal values have no defined order, and an engine's is not eager's."""
+        if name_of(node) not in ("sort", "topk"):
+            return
+        used = {user.args[1]: user for user in node.users if user.target is operator.getitem and user.users}
+        if 1 not in used:
+            return
+        arguments = _arguments(node)
+        with self._graph.inserting_after(node):
+            chosen = self._graph.call_function(operator.getitem, (node, 0))
+        chosen.meta["val"] = node.meta["val"][0]
+        self._check(TIE, chosen.next, onnx_rewrites.has_no_tie, arguments["self"], chosen, arguments["dim"])
+
+    def rewrite(self, node: fx.Node) -> None:
+        name = str(name_of(node))
+        if name not in onnx_rewrites.REWRITES or node._erased:
+            return
+        arguments = _arguments(node)
+        if not onnx_rewrites.is_needed(name, arguments, node):
+            return
+        if name == "scaled_dot_product_attention" and (mask := arguments["attn_mask"]) is not None:
+            # All layers of a model have the same mask, unless one writes into it.
+            is_written = any(str(user.target).partition(".")[2].partition(".")[0].endswith("_") for user in mask.users)
+            if mask not in self._masks or is_written:
+                self._masks[mask] = self.inline(node, onnx_rewrites.attention_bias, mask, _values(node)[0].dtype)
+            arguments["attn_mask"] = self._masks[mask]
+        result = self.inline(node, onnx_rewrites.REWRITES[name], *arguments.values())
+        if node.target._schema.is_mutable:  # type: ignore[union-attr]
+            result = self.inline(node, lambda target, value: target.copy_(value), node.args[0], result)
+        self._redefine(node, result)
+
+    @staticmethod
+    def _redefine(node: fx.Node, value: fx.Node) -> None:
+        """The node stays, because the program's signature may name it."""
+        node.target, node.args, node.kwargs = _aten.alias.default, (value,), {}
+
+    def finish(self) -> list[str]:
+        output: Any = self._graph.output_node()
+        placeholder = output.args[0][-1]
+        used = [reason for reason, flags in self._flags.items() if flags]
+        if used:
+            device = placeholder.meta["val"].device
+
+            def combine(groups: list[list[torch.Tensor]]) -> torch.Tensor:
+                passed = [torch.stack([flag.to(device, torch.float32) for flag in group]).prod() for group in groups]
+                return torch.stack(passed)
+
+            flags = self.inline(output, combine, [self._flags[reason] for reason in used])
+            output.prepend(placeholder)
+            self._redefine(placeholder, flags)
+            placeholder.meta["val"] = flags.meta["val"]
+        self._program.graph_module.recompile()
+        return used
+
+
+def _clamp(index: torch.Tensor, source: torch.Tensor, dimension: int, counts_back: bool = False) -> torch.Tensor:
+    size = source.shape[dimension] if source.dim() else 1
+    return index.clamp(-size if counts_back else 0, size - 1)
+
+
+def _is_infinite(value: Any) -> bool:
+    return type(value) is float and not math.isfinite(value)
+
+
+def _is_finite(value: torch.Tensor) -> torch.Tensor:
+    return value.float().sum().abs() < 3e38
+
+
+def _finite_check(name: str | None, node: fx.Node, source: fx.Node) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A mask's -inf is fine in attention, and in a softmax whose row also has a finite value."""
+    if name == "scaled_dot_product_attention" and source is _arguments(node)["attn_mask"]:
+        return lambda mask: (mask < math.inf).all()
+    if name in ("softmax", "log_softmax"):
+        dimension = _arguments(node)["dim"]
+        return lambda value: (value < math.inf).all() & (value > -math.inf).any(dimension).all()
+    return lambda value: (value.abs() < HUGE).all()
+
+
+def _is_harmless(node: Any) -> bool:
+    """A division by a number, or a square."""
+    other: Any = node.args[1] if len(node.args) > 1 else None
+    if type(other) not in (int, float):
+        return False
+    return (name_of(node) == "div" and abs(other) > 1e-6) or (name_of(node) == "pow" and other == 2)

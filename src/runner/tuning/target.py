@@ -1,0 +1,113 @@
+"""What a package is asked for: by a job that describes a network, or by `warm_program` for a recorded module."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ..errors import Failed
+from ..serving.engines.engine import Engine
+from ..serving.inputs import Inputs
+
+T = TypeVar("T")
+# One size for each of the inputs' axes.
+Shape = tuple[int, ...]
+Arguments = tuple[Sequence[Any], dict[str, Any]]
+
+
+class CannotPackage(Failed):
+    """The module does something that no package can do. The message says what, and starts with "it" or "its"."""
+
+
+@dataclass(frozen=True)
+class TimedCall:
+    tensors: list[torch.Tensor]
+    # The share of eager's time that it stands for.
+    weight: float
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    module: nn.Module
+    inputs: Inputs
+    device: torch.device
+    # For each axis: the lowest size, the highest, and the number that every size is a multiple of.
+    ranges: dict[str, list[int]]
+    typical_shape: Shape
+    # The shapes that are known to come, and those of them that must be compared with eager.
+    shapes: list[Shape]
+    shapes_to_validate: list[Shape]
+    timed_calls: list[TimedCall]
+    # The arguments of a call with these tensors.
+    arguments: Callable[[Sequence[torch.Tensor]], Arguments]
+    # Those that can build here, in the order in which they do, and all that were asked for.
+    engines: list[Engine]
+    engine_names: Sequence[str]
+    min_speedup: float
+    seed: int = 0
+    # The inputs of real calls. They may be private, so nothing stores them.
+    recorded: list[list[torch.Tensor]] = field(default_factory=list)
+    # The manifest's fields that only the caller knows.
+    manifest_fields: dict[str, Any] = field(default_factory=dict)
+    # Runs before the full validation of a build.
+    before_validating: Callable[[], None] = lambda: None
+
+    @property
+    def entry(self) -> str:
+        return str(self.manifest_fields.get("entry", "forward"))
+
+    @property
+    def eager(self) -> Callable[..., Any]:
+        return functools.partial(getattr(type(self.module), self.entry), self.module)
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
+        args, kwargs = self.arguments(tensors)
+        return self.eager(*args, **kwargs)
+
+    def named(self, shape: Shape) -> dict[str, int]:
+        return dict(zip(self.ranges, shape, strict=True))
+
+    def shape_of(self, tensors: Sequence[torch.Tensor]) -> Shape:
+        sizes = self.inputs.sizes_of(tensors, self.device)
+        assert not isinstance(sizes, str), sizes
+        return tuple(sizes[axis] for axis in self.ranges)
+
+    def example(self, shape: Shape) -> list[torch.Tensor]:
+        """New inputs of this shape: a recorded call's values, cut or repeated, or else random ones."""
+        if not self.recorded:
+            return self.inputs.random(self.named(shape), self.device, self.seed)
+        nearest = min(self.recorded, key=lambda tensors: abs(math.prod(self.shape_of(tensors)) - math.prod(shape)))
+        wanted = self.inputs.empty(self.named(shape), torch.device("meta"))
+        return [_resized(tensor, empty.shape) for tensor, empty in zip(nearest, wanted, strict=True)]
+
+    def traced_shape(self) -> Shape:
+        """A typical one. Tracing would fix a size of 1, so such an axis gets its next size."""
+        sizes = zip(self.typical_shape, self.ranges.values(), strict=True)
+        return tuple(size if size > step else min(2 * step, highest) for size, (_, highest, step) in sizes)
+
+    def expected_build_s(self, engine: Engine) -> float:
+        return engine.build_s + engine.build_per_tensor_s * len(self.module.state_dict())
+
+
+def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    for dimension, size in enumerate(shape):
+        tensor = tensor.index_select(dimension, torch.arange(size, device=tensor.device) % tensor.shape[dimension])
+    return tensor.clone()
+
+
+def timed(device: torch.device, call: Callable[[], T]) -> tuple[T, float]:
+    """With the work that the call has queued on a GPU."""
+    wait: Any = None if device.type == "cpu" else functools.partial(torch.get_device_module(device).synchronize, device)
+    if wait:
+        wait()
+    start = time.perf_counter()
+    value = call()
+    if wait:
+        wait()
+    return value, time.perf_counter() - start
