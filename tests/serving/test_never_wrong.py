@@ -1,10 +1,12 @@
-"""A package gives eager's result or steps aside, with every engine."""
+"""A package gives eager's result or falls back to eager, with every engine."""
 
 import copy
+import inspect
 import itertools
 import json
 import pickle
 import shutil
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +17,7 @@ from programs import changing_nets
 import runner
 from runner.serving.domain import Domain
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("never wrong")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("never wrong"), pytest.mark.usefixtures("without_gradients")]
 IDS = torch.tensor([1, 8, 3])
 
 
@@ -27,15 +29,9 @@ def job_for(target, inputs="{shape: [batch, 4]}"):
 OPTIONS = job_for("Options", "{shape: [batch], dtype: int64}")
 
 
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
-
-
 @pytest.fixture(scope="module", params=["inductor", "onnxruntime", "openvino"])
 def cache(request, module_shell):
-    engines = [] if request.param == "inductor" else [f"warm.engines=[{request.param}]"]
+    engines = [f"warm.engines=[{request.param}]", "warm.min_speedup=0"]
     result = module_shell.run(*OPTIONS, *engines, f"warm.cache_dir={request.param}").result
     assert result["networks"]["main"]["engine"] == request.param
     return module_shell.folder / request.param
@@ -52,7 +48,7 @@ def assert_like_eager(fast, module):
 
 
 @pytest.mark.parametrize("change", ATTRIBUTE_CHANGES)
-def test_after_a_change_it_steps_aside(cache, module, change):
+def test_after_a_change_it_falls_back(cache, module, change):
     fast = runner.load(cache, module)
     assert_like_eager(fast, module)
     ATTRIBUTE_CHANGES[change](module)
@@ -76,7 +72,17 @@ def test_an_option_that_the_probe_cannot_show_keeps_it_out_until_it_is_set_back(
     fast.limit = 1e6
     fast(IDS)
     assert (module.limit, fast.package_calls, fast.eager_calls) == (1e6, 1, 1)
-    assert "limit was 1000000.0 and is 50.0 here" in caplog.text
+    assert "limit is different" in caplog.text
+
+
+def test_code_that_was_edited_after_the_build_is_not_served(cache, module, monkeypatch, caplog):
+    source = textwrap.dedent(inspect.getsource(changing_nets.Options.forward))
+    edited = {}
+    exec(source.replace("clamp(max=self.limit)", "clamp(min=-1e5, max=self.limit)"), vars(changing_nets), edited)
+    monkeypatch.setattr(changing_nets.Options, "forward", edited["forward"])
+    fast = runner.load(cache, module)
+    fast(IDS)
+    assert fast.package_calls == 0 and "the code of forward is different" in caplog.text
 
 
 def test_the_loaded_module_can_stand_in_for_the_module(cache, module):
@@ -85,7 +91,7 @@ def test_the_loaded_module_can_stand_in_for_the_module(cache, module):
     assert torch.equal(torch.get_rng_state(), state)
     assert list(fast.state_dict()) == list(module.state_dict()) and fast.module is module
     assert [name for name, _ in fast.named_parameters()] == [name for name, _ in module.named_parameters()]
-    fast.load_state_dict({f"module.{name}": value for name, value in module.state_dict().items()})
+    fast.load_state_dict(module.state_dict())
     fast(IDS)
     for duplicate in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         for _ in range(2):
@@ -123,6 +129,11 @@ def test_a_bad_index_a_fork_and_no_telemetry(cache, module_shell):
     assert module_shell.python(program) == "0 False\nTrue\nindex out of range in self\n"
 
 
+def test_only_machine_code_is_tied_to_the_processor(cache):
+    (manifest,) = cache.glob("packages/*/manifest.json")
+    assert ("processor" in json.loads(manifest.read_text())["fingerprint"]) == (cache.name == "inductor")
+
+
 def test_an_unreadable_package_is_a_mismatch(cache, module, tmp_path):
     (code,) = shutil.copytree(cache, tmp_path / "copy").glob("packages/*/model.*")
     code.unlink()
@@ -158,13 +169,13 @@ def test_what_no_package_can_do_is_said_plainly(shell, target, cause):
 
 def test_eager_stays_if_no_engine_gains_and_a_run_bundles_only_its_own_packages(shell):
     linear = "model.networks.main={build: {_target_: torch.nn.ReLU}, inputs: [{shape: [batch, 4]}]}"
-    words = [*job_for("KeepsSize")[:-1], linear, "warm.engines=[onnxruntime]"]
+    words = [*job_for("KeepsSize")[:-1], linear, "warm.engines=[onnxruntime]", "warm.min_speedup=50"]
     first = shell.run(*words)
-    assert first.result["networks"]["main"]["engine"] is None and "main stays eager: no engine gains" in first.out
+    assert first.result["networks"]["main"]["engine"] is None and "and warm.min_speedup asks for 50×" in first.out
     fast = runner.load(first.result["cache_dir"], torch.nn.ReLU().eval())
     assert fast(-torch.ones(2, 4)).sum() == 0 and fast.eager_calls == 1
 
-    other = shell.run(*OPTIONS, "warm.engines=[onnxruntime]")
+    other = shell.run(*OPTIONS, "warm.engines=[onnxruntime]", "warm.min_speedup=0")
     items = shell.run("job=bundle_cache", f"embed.inputs={other.directory}").result["items"]
     assert [item["name"] for item in items] == [f"packages/{name}" for name in other.result["packages"]]
 

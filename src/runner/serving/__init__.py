@@ -1,1 +1,1 @@
-"""`runner.load` and `runner.warm_up`. They run in users' servers, so they import neither Hydra nor rich."""
+"""Runs calls on packages, for `runner.load` and `exec`. It runs in users' programs, so it needs only torch."""

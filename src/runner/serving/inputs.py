@@ -27,6 +27,8 @@ class Inputs:
     channels_last: bool = False
     # Keywords that the module takes and never reads.
     ignored: list[str] = field(default_factory=list)
+    # Whether an input with other strides is copied. If not, the call falls back to eager.
+    any_strides: bool = False
     # Whether the sizes inside the network are formulas of the axes.
     has_formulas: ClassVar[bool] = True
 
@@ -88,13 +90,6 @@ class Inputs:
             if not tensor.is_contiguous(memory_format=self._memory_format(spec)):
                 return "an input with other strides"
         return sizes
-
-    def axis_sizes(self, tensors: Sequence[torch.Tensor]) -> list[int]:
-        """For tensors that are known to be such inputs."""
-        sizes: dict[int | str, int] = {}
-        for spec, tensor in zip(self.tensors, tensors, strict=True):
-            sizes.update(zip(spec.shape, tensor.shape, strict=True))
-        return [size for axis, size in sizes.items() if isinstance(axis, str)]
 
     def _memory_format(self, spec: TensorSpec) -> torch.memory_format:
         formats = _CHANNELS_LAST if self.channels_last else {}

@@ -1,8 +1,10 @@
 """`runner.load`: a module's own weights on the kernels of a built package. This runs inside users' servers."""
 
+import functools
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,20 @@ from torch import nn
 
 from ..errors import CacheMismatch, one_line, suggest
 from ..formats.files import absolute
-from . import packages
-from .binding import Binding
+from . import packages, weights
+from .dispatch import FIRST_CALL, Package, dispatch
+from .guards.effects import SideEffect
+from .guards.read_log import ReadLog
+from .guards.reads import matches
+from .guards.tracer import trial
 from .packages import Manifest
+from .strategies.strategy import FallBack
 
 _log = logging.getLogger("runner")
 _DIFFERENCES_SHOWN = 3
 _OWN_ATTRIBUTES = ("package_calls", "eager_calls", "forward")
+# These change only what a model of transformers returns, which the comparison at loading shows.
+_SETTLED_BY_COMPARING = ("use_cache", "return_dict")
 
 
 def load(cache_dir: str | os.PathLike[str], module: nn.Module, network: str | None = None) -> "PackagedModule":
@@ -30,8 +39,7 @@ def load(cache_dir: str | os.PathLike[str], module: nn.Module, network: str | No
     # Each refusal is ranked by how near its package came, so that the message is about the likeliest one.
     refusals = [(1, cause) for cause in unreadable]
     for folder, manifest in found:
-        # A package of `warm_program` stands for `forward` alone, with arguments that only `exec` sees.
-        if manifest.from_program or network not in (None, manifest.network):
+        if manifest.origin != "job" or network not in (None, manifest.network):
             continue
         rank = int(manifest.class_name == packages.class_name(module))
         differences = manifest.model_differences(module)
@@ -49,7 +57,7 @@ def load(cache_dir: str | os.PathLike[str], module: nn.Module, network: str | No
         )
     if refusals:
         raise CacheMismatch(max(refusals, key=lambda refusal: refusal[0])[1])
-    names = {manifest.network for _, manifest in found if not manifest.from_program}
+    names = {manifest.network for _, manifest in found if manifest.origin == "job"}
     if found and not names:
         raise CacheMismatch(f"{root} holds only packages of warm_program; start the program with exec to use them")
     if names and network:
@@ -73,55 +81,58 @@ class PackagedModule(nn.Module):
         # Written past `__setattr__`, which would make the module a child.
         vars(self).update({name: vars(module)[name] for name in shared})
         vars(self).update(module=module, package_calls=0, eager_calls=0, _folder=folder, _manifest=manifest)
-        vars(self).update(_reported=set(), _patched_forward=vars(module).get("forward"))
+        vars(self).update(_reported=set(), _patched_forward=vars(module).get("forward"), _package=None)
         del vars(self)["training"]
-        binding = vars(self)["_binding"] = Binding(module, module.forward, folder, manifest)
-        try:
-            binding.prove_on_probe(module)
-        except CacheMismatch:
-            raise
-        except Exception as error:
-            raise CacheMismatch(f"the comparison with eager could not run: {one_line(error)}") from error
+        if manifest.engine:
+            try:
+                _validate_on_probe(self._bound_package(), module)
+            except CacheMismatch as error:
+                raise CacheMismatch(f"the comparison with eager failed: the package {error}") from error
+            except Exception as error:
+                raise CacheMismatch(f"the comparison with eager could not run: {one_line(error)}") from error
+
+    def _bound_package(self) -> Package:
+        package: Package | None = vars(self)["_package"]
+        if package is None:
+            package = vars(self)["_package"] = Package(self.module, vars(self)["_folder"], vars(self)["_manifest"])
+            package.guard.accept(self.module, _SETTLED_BY_COMPARING)
+        return package
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._eager()(*args, **kwargs)
-        own = vars(self)
-        if own["_binding"] is None:
-            own["_binding"] = Binding(self.module, self._own_forward(), own["_folder"], own["_manifest"])
-        binding: Binding = own["_binding"]
-        tensors = binding.inputs_of(self.module, args, kwargs)
-        if self._is_installed() and (self.module._forward_hooks or self.module._forward_pre_hooks):
-            tensors = "hooks that the module has run already"
-        if not isinstance(tensors, str) and not binding.is_proven:
-            own["eager_calls"] += 1
-            return binding.prove_on_call(self.module, tensors, lambda: self._eager()(*args, **kwargs))
-        if isinstance(tensors, str):
-            reason = tensors
+        state, package = vars(self), self._bound_package()
+        reason = self._why_around_forward_needs_eager(package.manifest)
+        state["eager_calls"] += 1
+        if reason:
+            output = self._eager()(*args, **kwargs)
         else:
-            try:
-                output = binding.run(tensors)
-            except Exception as error:  # noqa: BLE001 - if the input is at fault, eager raises the usual error
-                reason = f"inputs on which the package raises {type(error).__name__}"
-            else:
-                own["package_calls"] += 1
-                return output
-        own["eager_calls"] += 1
-        if reason not in own["_reported"]:
-            own["_reported"].add(reason)
-            _log.warning("runner.load: %s runs eagerly for calls with %s", binding.manifest.network, reason)
-        return self._eager()(*args, **kwargs)
+            output, reason, _ = dispatch([package], self.module, self._eager(), args, kwargs)
+        if not reason:
+            state["eager_calls"] -= 1
+            state["package_calls"] += 1
+        elif reason not in state["_reported"] and reason != FIRST_CALL:
+            state["_reported"].add(reason)
+            _log.warning("runner.load: %s runs eagerly for calls with %s", package.manifest.network, reason)
+        return output
+
+    def _why_around_forward_needs_eager(self, manifest: Manifest) -> str | None:
+        """A package usually stands for the class's `forward`, and a call of the module may run more than that."""
+        if manifest.entry == "__call__":
+            return "hooks that the module has run already" if self._is_installed() else None
+        if self._is_installed():
+            return "a forward method of its own" if vars(self)["_patched_forward"] else None
+        return "a hook or a forward method of its own" if runs_more_than_forward(self.module) else None
 
     def _is_installed(self) -> bool:
         """After `module.forward = fast.forward`, calling the module would come back here."""
         return getattr(vars(self.module).get("forward"), "__self__", None) is self
 
     def _eager(self) -> Callable[..., Any]:
-        eager: Callable[..., Any] = self._own_forward() if self._is_installed() else self.module
-        return eager
-
-    def _own_forward(self) -> Any:
-        return vars(self)["_patched_forward"] or type(self.module).forward.__get__(self.module)
+        if not self._is_installed():
+            return self.module
+        forward: Callable[..., Any] = vars(self)["_patched_forward"] or type(self.module).forward.__get__(self.module)
+        return forward
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self) or name.startswith("__"):
@@ -136,7 +147,7 @@ class PackagedModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Loaded code cannot be copied. A copy loads the package at its first call, and compares on that call."""
-        return {**vars(self), "_binding": None}
+        return {**vars(self), "_package": None}
 
     def _apply(self, *args: Any, **kwargs: Any) -> "PackagedModule":
         self.module._apply(*args, **kwargs)
@@ -149,8 +160,31 @@ class PackagedModule(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        # The first release put `module.` before every key, and users have saved those.
-        if "module" not in self._modules and state_dict and all(key.startswith("module.") for key in state_dict):
-            state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
-        return self.module.load_state_dict(state_dict, *args, **kwargs)
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+
+def runs_more_than_forward(module: nn.Module) -> bool:
+    has_own_call = type(module).__call__ is not nn.Module.__call__
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module) or has_own_call)
+
+
+def _validate_on_probe(package: Package, module: nn.Module) -> None:
+    """Compares on a small random input. The module and the random generators are left as they were."""
+    manifest, device = package.manifest, package.device
+    probe = manifest.inputs.random(manifest.probe, device, seed=0)
+    entry = module if manifest.entry == "__call__" else type(module).forward.__get__(module)
+    rerun = functools.partial(manifest.inputs.call, entry)
+    # Random values may be ones that the package leaves to eager. Its first real call is compared instead.
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), weights.evaluating(module), suppress(FallBack):
+        if not package.difference(module):
+            package.validate(module, probe, rerun)
+            return
+        # What the changed module does is not known, so its call is a trial. That may also fill a table that it lacks.
+        log = ReadLog(module)
+        log.read_entry(manifest.entry)
+        with trial(log, device) as call, suppress(SideEffect):
+            call(rerun, [tensor.clone() for tensor in probe])
+            values = package.guard.values_unchecked(module)
+            if all(matches(manifest.reads[at], values[at], values) for at in manifest.bindings.values()):
+                package.validate(module, probe, rerun, values=values)

@@ -36,6 +36,11 @@ class Template:
         leaves, self._structure = pytree.tree_flatten(self._example)
         self._has_only_tensors = all(isinstance(leaf, torch.Tensor) for leaf in leaves)
 
+    @property
+    def description(self) -> str:
+        """Equal for two outputs that differ only in their tensors and numbers."""
+        return repr(self._example)
+
     def fill(self, tensors: Sequence[torch.Tensor]) -> Any:
         if self._orders:
             tensors = list(map(_in_order, tensors, self._orders))

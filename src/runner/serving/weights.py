@@ -1,6 +1,5 @@
 """A module's tensors: naming them, describing them without their values, and giving them other values."""
 
-import ctypes
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .guards.watch import memory_of
 from .inputs import type_name
 
 
@@ -34,21 +34,15 @@ def signature_hash(module: nn.Module) -> str:
 
 
 def describe(tensor: torch.Tensor) -> str:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return f"{type_name(tensor.dtype)} {tensor.layout}"
     strides = "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
     return f"{type_name(tensor.dtype)} {list(tensor.shape)}{strides}"
 
 
 def checksum(tensor: torch.Tensor) -> int:
     values = tensor.detach().cpu().contiguous()
-    return zlib.crc32((ctypes.c_char * values.nbytes).from_address(values.data_ptr())) if values.numel() else 0
-
-
-def tied_names(module: nn.Module) -> list[list[str]]:
-    """Groups of names for one tensor. A package reads such a tensor under one of them only."""
-    names: dict[int, list[str]] = {}
-    for name, (holder, key) in tensor_slots(module).items():
-        names.setdefault(id(holder[key]), []).append(name)
-    return [group for group in names.values() if len(group) > 1]
+    return zlib.crc32(memory_of(values)) if values.numel() else 0
 
 
 def float_types(module: nn.Module) -> set[torch.dtype]:

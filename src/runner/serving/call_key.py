@@ -1,4 +1,7 @@
-"""A call's arguments, however they are nested, as tensors and constants by their paths."""
+"""What selects a package for a call: its signature, and the state of torch around it.
+
+A call's signature is all of it but the sizes and values of its tensors: the nesting, keywords, flags and numbers.
+"""
 
 import copy
 import hashlib
@@ -8,7 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
 
+TRACER = "a tracer on"
+GRADIENTS = "gradients on (use torch.inference_mode())"
 _CONSTANT_TYPES = (type(None), bool, int, float, torch.dtype)
 _MAX_ITEMS = 256
 _MAX_DEPTH = 8
@@ -21,6 +28,15 @@ class FlatCall:
     constants: dict[str, str] = field(default_factory=dict)
     # The type of an argument that is none of these, such as a key-value cache. No package can take it.
     opaque: str | None = None
+
+    @property
+    def digest(self) -> str:
+        return digest_of_constants(self.constants)
+
+
+def digest_of_constants(constants: Mapping[str, str]) -> str:
+    """A package stores only this, because arguments may be private."""
+    return hashlib.sha256(repr(sorted(constants.items())).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 class Parameters:
@@ -62,7 +78,6 @@ def _add(call: FlatCall, path: str, value: Any, depth: int) -> None:
     elif isinstance(value, torch.device):
         call.constants[path] = value.type
     elif isinstance(value, str):
-        # Text may be private, and constants are stored in the package.
         call.constants[path] = hashlib.sha256(value.encode(errors="backslashreplace")).hexdigest()[:16]
     elif isinstance(value, MutableMapping | list | tuple) and len(value) <= _MAX_ITEMS and depth:
         items = _items(value)
@@ -90,3 +105,18 @@ def _replace(value: Any, path: str, tensors: Mapping[str, torch.Tensor]) -> Any:
     for key, item in items.items():
         replaced[key] = item
     return replaced
+
+
+def why_context_needs_eager(module: nn.Module, tensors: Sequence[torch.Tensor], device: torch.device) -> str | None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *module.parameters())):
+        return GRADIENTS
+    if torch.is_autocast_enabled(device.type):
+        return "autocast on"
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "a hook on all modules"
+    is_traced = torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active()
+    if is_traced or torch._C._len_torch_dispatch_stack() or torch.autograd.forward_ad._current_level >= 0:
+        return TRACER
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph being captured"
+    return None

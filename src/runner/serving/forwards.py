@@ -1,0 +1,111 @@
+"""Puts a handler around the `forward` of module classes.
+
+The class is changed and not the instance, so a module keeps its attributes and can still be copied and pickled.
+This also sees a program that calls `forward` directly.
+"""
+
+import atexit
+import functools
+import types
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+Forward = Callable[..., Any]
+# Gets the module, its class's own `forward`, and the call's arguments.
+Handler = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def unwrapped(function: Any) -> Any:
+    # By the code's name, because `functools.wraps` copies every attribute to the program's own wrappers.
+    while type(function) is types.FunctionType and function.__code__.co_name == "accel_runner_forward":
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    return function
+
+
+class Wrappers:
+    """The classes whose calls go to one handler."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        self._is_on = True
+        # `torch.export` sets a flag for the whole process. Calls under it usually skip the handler.
+        self.handles_exports = False
+        self._wrappers: list[tuple[type, str, Any]] = []
+
+    def wrap_new_modules(self, is_wanted: Callable[[type], bool], at_exit: Callable[[], None] = lambda: None) -> None:
+        """A class is wrapped when an instance is made, because decorators may still change it after its definition.
+
+        `at_exit` must drop all that the handler holds of the program.
+        """
+
+        def wrapping(method: Any) -> Any:
+            @functools.wraps(method)
+            def wrap_class_first(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+                if self._is_on and not torch.compiler.is_compiling() and is_wanted(type(module)):
+                    self.wrap(type(module))
+                return method(module, *args, **kwargs)
+
+            return wrap_class_first
+
+        # The second makes copies and unpickled modules.
+        for name in ("__init__", "__setstate__"):
+            setattr(nn.Module, name, wrapping(getattr(nn.Module, name)))
+        atexit.register(self._let_go, at_exit)
+
+    def _let_go(self, at_exit: Callable[[], None]) -> None:
+        """A class keeps its script's variables alive, and with them any open file, whose buffer would be lost."""
+        self.switch(on=False)
+        self._wrappers.clear()
+        at_exit()
+
+    def wrap(self, kind: type) -> None:
+        owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
+        name, original = "forward", vars(owner)["forward"]
+        if is_compiled(kind):
+            owner, name, original = kind, "__call__", kind.__call__
+        elif owner is nn.Module:
+            return
+        if type(original) is not types.FunctionType:
+            return
+        if any(unwrapped(original) is unwrapped(wrapper) and owner is known for known, _, wrapper in self._wrappers):
+            return
+        # TorchScript compiles the original's source with the wrapper's globals, so the wrapper gets the original's.
+        plain = _wrapper(original, torch.compiler.is_dynamo_compiling, functools.partial(self._call, name))
+        wrapper = types.FunctionType(plain.__code__, original.__globals__, closure=plain.__closure__)
+        self._wrappers.append((owner, name, functools.update_wrapper(wrapper, original)))
+        setattr(owner, name, wrapper)
+
+    def switch(self, *, on: bool, but_not: Collection[type] = ()) -> None:
+        """While they are off, the classes have their own functions."""
+        self._is_on = on
+        for owner, name, wrapper in self._wrappers:
+            is_spared = any(issubclass(kind, owner) for kind in but_not)
+            if not is_spared and vars(owner).get(name) in (wrapper, wrapper.__wrapped__):
+                setattr(owner, name, wrapper if on else wrapper.__wrapped__)
+
+    def _call(
+        self, name: str, module: nn.Module, original: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        # Otherwise this is a `super().forward(...)`, or the program has put its own function around ours.
+        current = getattr(type(module), name, None)
+        is_outer_call = current is not original and unwrapped(current) is unwrapped(original)
+        if is_outer_call and (self.handles_exports or not torch.compiler.is_compiling()):
+            return self._handler(module, original, args, kwargs)
+        return original(module, *args, **kwargs)
+
+
+def is_compiled(kind: type) -> bool:
+    """The modules of TorchScript and `torch.compile`. Their classes have no `forward`, so `__call__` is wrapped."""
+    return kind.__module__.startswith(("torch.jit.", "torch._dynamo."))
+
+
+def _wrapper(_original: Forward, _is_compiling: Callable[[], bool], _to_handler: Handler) -> Any:
+    def accel_runner_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling():
+            return _original(self, *args, **kwargs)
+        return _to_handler(self, _original, args, kwargs)
+
+    return accel_runner_forward
