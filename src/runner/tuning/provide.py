@@ -1,0 +1,205 @@
+"""One validated package for a target: from the cache if it is there, and built otherwise."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from ..backends.cache_folder import only_writer
+from ..errors import CacheMismatch, Failed
+from ..process import events
+from ..serving import packages
+from ..serving.engines.engine import Engine
+from ..serving.engines.registry import ENGINES
+from ..serving.guards.guard import Guard
+from ..serving.packages import Manifest
+from .behaviour import Behaviour
+from .budget import Budget
+from .select import Selection, ready_to_time, speedup_of, time_packages
+from .target import Shape, Target
+from .validate import Validation, validate
+
+
+def choose_engines(names: Sequence[str], device: torch.device) -> tuple[list[Engine], dict[str, str]]:
+    """Those of the named engines that can build here, and why each of the others cannot."""
+    causes = {name: engine.why_unavailable(device) for name, engine in ENGINES.items() if name in names}
+    available = [ENGINES[name] for name, cause in causes.items() if cause is None]
+    return available, {name: cause for name, cause in causes.items() if cause}
+
+
+@contextmanager
+def for_inference() -> Iterator[None]:
+    """No gradients, and no compiling by a part of the module that is under `torch.compile`."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+@dataclass(frozen=True)
+class Provided:
+    folder: Path
+    manifest: Manifest
+    validation: Validation
+    was_cached: bool
+    min_speedup: float
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        return {name: value for name, value in self.manifest.speedups.items() if not isinstance(value, str)}
+
+    @property
+    def every_engine_failed(self) -> bool:
+        return not self.manifest.engine and not self.speedups
+
+    def why_eager(self) -> str | None:
+        if self.manifest.engine:
+            return None
+        if self.speedups:
+            best = max(self.speedups, key=self.speedups.__getitem__)
+            text = f"the best engine, {best}, runs at {self.speedups[best]:.2f}× eager's speed"
+            if self.speedups[best] >= self.min_speedup:
+                return f"{text}, but that is within the noise of the measurement"
+            return f"{text}, and warm.min_speedup asks for {self.min_speedup:g}×"
+        if len(reasons := set(self.manifest.speedups.values())) == 1:
+            return str(reasons.pop())
+        return "; ".join(f"{name}: {reason}" for name, reason in self.manifest.speedups.items())
+
+    def serves(self, shape: Shape) -> bool:
+        manifest = self.manifest
+        if not manifest.engine or shape in self.validation.errors:
+            return False
+        is_large = manifest.large_from is not None and math.prod(shape) >= manifest.large_from
+        return not is_large and manifest.domain.serves(dict(zip(manifest.domain.ranges, shape, strict=True)))
+
+
+@dataclass(frozen=True)
+class PackageCache:
+    """The `packages` folder of a cache, as one run uses it."""
+
+    root: Path
+    budget: Budget
+    only_check: bool
+    notes: list[str] = field(default_factory=list)
+    # Returns once the run's other work no longer disturbs a timing.
+    wait_until_idle: Callable[[], None] = lambda: None
+
+    def provide(self, target: Target, behaviour: Behaviour) -> Provided:
+        """Raises `CannotPackage`, `OverBudget`, or `Failed` if a check finds no package or a wrong one."""
+        if self.only_check:
+            return self._check(target, behaviour.manifest())
+        folder = self.root / f"{target.name}-{_key(target, behaviour.manifest())}"
+        with only_writer(self._lock_of(folder)):
+            if manifest := self._existing(target, folder):
+                found = "its package" if manifest.engine else "the verdict that it stays eager"
+                events.say(f"{target.name}: the cache has {found}, so nothing is built")
+                provided = self._validate_cached(
+                    target, folder, dataclasses.replace(manifest, **target.manifest_fields)
+                )
+            else:
+                provided = self._build(target, behaviour, folder)
+            if folder.exists():
+                provided.manifest.warmed_at = time.time()
+                provided.manifest.write(folder)
+        return provided
+
+    def withdraw(self, provided: Provided, cause: str) -> Provided:
+        """Leaves a verdict, so that the next run builds nothing."""
+        manifest = provided.manifest
+        verdict = dataclasses.replace(
+            manifest, engine=None, checksums={}, speedups=dict.fromkeys(manifest.speedups, cause)
+        )
+        with only_writer(self._lock_of(provided.folder)):
+            verdict.write(provided.folder)
+            for name in manifest.checksums:
+                (provided.folder / name).unlink(missing_ok=True)
+        return dataclasses.replace(provided, manifest=verdict)
+
+    def _lock_of(self, folder: Path) -> Path:
+        return self.root / f".{folder.name}.lock"
+
+    def _check(self, target: Target, wanted: Manifest) -> Provided:
+        """Any package that a server would use counts, whatever engines were named when it was built."""
+        found, unreadable = packages.read_all(self.root.parent)
+        for folder, manifest in found:
+            is_same_request = (manifest.network, manifest.inputs, manifest.domain.ranges, manifest.call_digest) == (
+                (wanted.network, wanted.inputs, wanted.domain.ranges, wanted.call_digest)
+            )
+            fits = not manifest.model_differences(target.module) and not manifest.machine_differences(target.device)
+            if is_same_request and fits and not Guard(manifest.reads).difference(target.module):
+                manifest.verify_files(folder)
+                return self._validate_cached(target, folder, manifest)
+        cause = f" ({unreadable[0]})" if unreadable else ""
+        raise Failed(f"{self.root.parent} has no package for this network, range and machine{cause}")
+
+    def _existing(self, target: Target, folder: Path) -> Manifest | None:
+        if not (folder / packages.MANIFEST).exists():
+            return None
+        try:
+            manifest = Manifest.read(folder)
+            manifest.verify_files(folder)
+        except CacheMismatch as error:
+            self.notes.append(f"{error}, so the package was built again.")
+            return None
+        if manifest.machine_differences(target.device) or Guard(manifest.reads).difference(target.module):
+            return None
+        if newcomers := [engine.name for engine in target.engines if engine.name not in manifest.speedups]:
+            self.notes.append(f"{newcomers[0]} can build now, so the engines were timed again for {manifest.network}.")
+            return None
+        return manifest
+
+    def _validate_cached(self, target: Target, folder: Path, manifest: Manifest) -> Provided:
+        validation = Validation()
+        if manifest.engine:
+            self.wait_until_idle()
+            validation = validate(target, None, folder, manifest)
+        if manifest.engine and manifest.engine not in manifest.speedups:
+            # A manifest of format 1 has no speed-up.
+            rounds = time_packages(target, {"": ready_to_time(target, folder, manifest)}, is_decisive=False)
+            manifest.speedups = {manifest.engine: round(speedup_of(target, rounds, "").median, 3)}
+        return Provided(folder, manifest, validation, was_cached=True, min_speedup=target.min_speedup)
+
+    def _build(self, target: Target, behaviour: Behaviour, folder: Path) -> Provided:
+        # Whatever is here serves no call: an interrupted build, a damaged one, or one for other code.
+        if folder.exists():
+            shutil.rmtree(folder)
+        folder.mkdir()
+        lasts = False
+        try:
+            selection = Selection(target, behaviour, folder, self.budget)
+            provided = Provided(folder, *selection.run(self.wait_until_idle), False, target.min_speedup)
+            # A program goes on without the module, and stores the verdict so that its next run builds nothing.
+            if provided.every_engine_failed and not target.recorded:
+                raise Failed(str(provided.why_eager()))
+            lasts = selection.lasts or bool(provided.manifest.engine)
+        finally:
+            if not lasts:
+                shutil.rmtree(folder)
+        return provided
+
+
+def _key(target: Target, manifest: Manifest) -> str:
+    """It changes with anything that changes the package, and not with the weights' values."""
+    settings = {name: ENGINES[name].settings for name in target.engine_names}
+    facts = [
+        manifest.class_name,
+        manifest.signature,
+        dataclasses.asdict(manifest.inputs),
+        target.ranges,
+        manifest.reads,
+    ]
+    # The fastest engine for a program depends on its threads.
+    request = [manifest.call_digest, settings, target.min_speedup, torch.get_num_threads() if target.recorded else 0]
+    text = json.dumps([packages.FORMAT, packages.machine_fingerprint(target.device), facts, request], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

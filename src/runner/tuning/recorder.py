@@ -1,0 +1,343 @@
+"""Records a program's module calls: which take the time, how they are called, and a few real calls of each kind.
+
+All of it stays in the program's memory. Only the shapes of the outermost calls go to a log, which the job follows.
+"""
+
+import copy
+import functools
+import json
+import math
+import os
+import random
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from ..serving import weights
+from ..serving.call_key import FlatCall, Parameters, why_context_needs_eager
+from ..serving.forwards import Forward, Wrappers, is_compiled
+
+# Calls whose sizes are within this ratio share a stratum, and each stratum keeps a few calls.
+_SIZE_RATIO, _SAMPLES_OF_A_STRATUM = 1.5, 4
+# For the copies of the arguments of outermost calls, and again for those of inner calls.
+_MAX_SAMPLE_BYTES = 512 * 2**20
+# A program may pass a counter, and then each call has a new signature.
+_MAX_KINDS = 5000
+_MAX_NESTINGS = 20_000
+# A program may build the same model for each request.
+_MAX_KEPT_ALIKE = 64
+
+# Each tensor's shape, in the order of its kind's tensors.
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Kind(NamedTuple):
+    """Modules with the same class and weight shapes, called with one signature. One package can serve them."""
+
+    module_class: type
+    signature_hash: str
+    call_digest: str
+    # Path, type and number of dimensions, sorted by path.
+    tensors: tuple[tuple[str, str, int], ...]
+    # The type of an argument that no package takes.
+    opaque: str | None
+    # What kept the call from any package, such as gradients.
+    context: str | None
+
+
+@dataclass
+class Sample:
+    module: nn.Module
+    args: Any
+    kwargs: dict[str, Any]
+    shapes: Shapes
+    size_bytes: int
+    is_training: bool
+    threads: int = field(default_factory=torch.get_num_threads)
+    is_inference_mode: bool = field(default_factory=torch.is_inference_mode_enabled)
+    is_grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    # The sum of each output's magnitudes. A replay that gives others shows that the module has changed.
+    output_sizes: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Times:
+    calls: int = 0
+    total_s: float = 0.0
+
+
+@dataclass
+class Recording:
+    # By the caller's kind, which is None for an outermost call.
+    times: dict[tuple[Kind | None, Kind], dict[Shapes, Times]] = field(default_factory=dict)
+    samples: dict[Kind, dict[int, list[Sample]]] = field(default_factory=dict)
+    # By their ids.
+    modules: dict[Kind, dict[int, nn.Module]] = field(default_factory=dict)
+    # How often an outermost call was made of these calls. The last is the outermost call itself.
+    nestings: Counter[tuple[tuple[Kind, Shapes], ...]] = field(default_factory=Counter)
+    # The first outermost call of each kind, which also pays for setting things up.
+    first_calls: dict[Kind, list[tuple[Kind | None, Kind, Shapes, float]]] = field(default_factory=dict)
+    has_parallel_calls: bool = False
+
+
+def stratum_of(shapes: Shapes) -> int:
+    return int(math.log(1 + sum(map(math.prod, shapes)), _SIZE_RATIO))
+
+
+def output_sizes(output: Any) -> list[float]:
+    """Masked values are left out, since they would hide all others."""
+    sizes = []
+    for leaf in pytree.tree_leaves(output):
+        if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
+            magnitudes = leaf.detach().float().abs()
+            sizes.append(float(magnitudes.where(magnitudes < 1e4, 0).sum()))
+    return sizes
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.caller: Kind | None = None
+        self.is_inside = False
+        self.overhead_s = 0.0
+        self.calls: list[tuple[Kind | None, Kind, Shapes, float]] = []
+
+
+class Recorder:
+    """Without `keeps_calls`, it only writes the log. `on_fault` gets any error of ours, and the program goes on."""
+
+    def __init__(self, folder: Path, *, keeps_calls: bool, on_fault: Callable[[Exception], None]) -> None:
+        self._folder, self._keeps_calls, self._on_fault = folder, keeps_calls, on_fault
+        self.on_first_call: Callable[[], None] = lambda: None
+        self.wrappers = Wrappers(self._handle)
+        self.wrappers.wrap_new_modules(lambda kind: True, at_exit=self._forget_calls)
+        self._thread = _Thread()
+        self._hashes: dict[int, tuple[Any, str]] = {}
+        self._start_process()
+        os.register_at_fork(after_in_child=self._start_process)
+
+    def _start_process(self) -> None:
+        self.recording = Recording()
+        self.log = self._folder / f"{os.getpid()}-{os.urandom(4).hex()}.log"
+        self._logged: dict[Any, bytes] = {}
+        self._turn, self._running, self._is_paused = threading.Condition(), 0, False
+        self._sample_bytes, self._seen = Counter[bool](), Counter[tuple[Kind, int]]()
+        self._random = random.Random(0)
+
+    def _forget_calls(self) -> None:
+        self._keeps_calls, self.recording, self._thread.calls = False, Recording(), []
+        self._seen.clear()
+        _parameters.cache_clear()
+
+    @contextmanager
+    def paused(self, wait_s: float) -> Iterator[None]:
+        """New outermost calls wait until the block ends. Those that are running get `wait_s` to finish."""
+        with self._turn:
+            self._is_paused = True
+            self._turn.wait_for(lambda: self._running <= self._thread.is_inside, wait_s)
+        try:
+            yield
+        finally:
+            with self._turn:
+                self._is_paused = False
+                self._turn.notify_all()
+
+    @contextmanager
+    def not_recording(self) -> Iterator[None]:
+        """Ends the recording. The outermost classes stay wrapped, so that other threads wait during a pause."""
+        self.wrappers.switch(on=False, but_not={kind.module_class for kind in self.recording.first_calls})
+        self.wrappers.handles_exports = True
+        thread, before = self._thread, dict(vars(self._thread))
+        thread.is_inside, thread.caller, self._keeps_calls = True, None, False
+        try:
+            yield
+        finally:
+            vars(thread).update(before)
+            self.wrappers.switch(on=False)
+            self._forget_calls()
+
+    def _handle(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        thread = self._thread
+        if thread.is_inside:
+            if thread.caller is None or _is_single_layer(module):
+                return forward(module, *args, **kwargs)
+            return self._record(module, forward, args, kwargs)
+        # Losses and image transforms are modules too.
+        if next(module.parameters(), None) is None and next(module.buffers(), None) is None:
+            return forward(module, *args, **kwargs)
+        with self._turn:
+            self._turn.wait_for(lambda: not self._is_paused)
+            self._running += 1
+            self.recording.has_parallel_calls |= self._running > 1
+            self._write_to_log(module, args, kwargs)
+        thread.is_inside, thread.calls = True, []
+        try:
+            return (
+                self._record(module, forward, args, kwargs) if self._keeps_calls else forward(module, *args, **kwargs)
+            )
+        finally:
+            thread.is_inside = False
+            with self._turn:
+                self._running -= 1
+                self._turn.notify_all()
+
+    def _write_to_log(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A line is a new call, or the number of a known one. It is written at once, since workers get killed."""
+        given = [*((None, value) for value in args), *kwargs.items()]
+        inputs = tuple(
+            (name, tuple(value.shape))
+            for name, value in given
+            if isinstance(value, torch.Tensor) and not value.is_nested
+        )
+        call, text = (type(getattr(module, "_orig_mod", module)).__name__, inputs), b""
+        if not self._logged:
+            self.on_first_call()
+        if call not in self._logged:
+            self._logged[call], text = b"%d\n" % len(self._logged), json.dumps(call, default=int).encode() + b"\n"
+        try:
+            with self.log.open("ab", buffering=0) as file:
+                file.write(text + self._logged[call])
+        except FileNotFoundError:
+            # The run has ended and removed the folder, and a detached server lives on.
+            self._forget_calls()
+        except OSError as error:
+            self._on_fault(error)
+
+    def _record(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        thread, entered = self._thread, _now()
+        caller = thread.caller
+        try:
+            with self._turn:
+                kind, shapes, sample = self._describe(module, forward, args, kwargs)
+        except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
+            self._on_fault(error)
+            return forward(module, *args, **kwargs)
+        started = time.perf_counter()
+        thread.overhead_s += started - entered
+        thread.caller, overhead_before_s = None if is_compiled(type(module)) else kind, thread.overhead_s
+        try:
+            output = forward(module, *args, **kwargs)
+        finally:
+            thread.caller = caller
+        ended = _now()
+        thread.calls.append((caller, kind, shapes, ended - started - (thread.overhead_s - overhead_before_s)))
+        if sample:
+            sample.output_sizes = output_sizes(output)
+        with self._turn:
+            if sample:
+                self._keep(kind, sample)
+            if caller is None:
+                self._add_times(kind, thread.calls)
+        thread.overhead_s += time.perf_counter() - ended
+        return output
+
+    def _describe(
+        self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Kind, Shapes, Sample | None]:
+        parameters, modules = _parameters(forward), self.recording.modules
+        call = parameters.flatten(args, kwargs)
+        if any(
+            type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_nested for tensor in call.tensors.values()
+        ):
+            call = FlatCall(opaque="special tensor")
+        tensors = dict(sorted(call.tensors.items()))
+        device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
+        context = why_context_needs_eager(module, list(tensors.values()), device)
+        if is_compiled(type(module)):
+            context = "torch.compile or TorchScript, which use no package"
+        specs = tuple((path, str(tensor.dtype), tensor.dim()) for path, tensor in tensors.items())
+        kind = Kind(type(module), self._hash_of(module), call.digest, specs, call.opaque, context)
+        if kind not in modules and len(modules) >= _MAX_KINDS:
+            kind, tensors = Kind(type(module), "", "", (), None, "arguments that differ in every call"), {}
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors.values())
+        alike = modules.setdefault(kind, {})
+        # A training program's modules are not kept alive.
+        if kind.context or (id(module) not in alike and len(alike) >= _MAX_KEPT_ALIKE):
+            return kind, shapes, None
+        alike[id(module)] = module
+        size_bytes = sum(tensor.nbytes for tensor in tensors.values())
+        if not self._is_drawn(kind, shapes, size_bytes):
+            return kind, shapes, None
+        # A view would keep all the memory behind it alive, which may be a whole data set.
+        copies = {path: tensor.detach().clone() for path, tensor in tensors.items()}
+        arguments = parameters.replace_tensors(args, kwargs, copies)
+        if call.opaque:
+            # A key-value cache. Only a copy can be replayed.
+            arguments, size_bytes = _deep_copy(arguments)
+        if arguments is None:
+            return kind, shapes, None
+        return kind, shapes, Sample(module, arguments[0], arguments[1], shapes, size_bytes, module.training)
+
+    def _hash_of(self, module: nn.Module) -> str:
+        """It is slow to compute, and changes when the program casts the module."""
+        dtype = getattr(next(module.parameters(), None), "dtype", None)
+        if id(module) not in self._hashes:
+            weakref.finalize(module, self._hashes.pop, id(module), None).atexit = False
+        elif self._hashes[id(module)][0] == dtype:
+            return self._hashes[id(module)][1]
+        self._hashes[id(module)] = dtype, weights.signature_hash(module)
+        return self._hashes[id(module)][1]
+
+    def _is_drawn(self, kind: Kind, shapes: Shapes, size_bytes: int) -> bool:
+        """Reservoir sampling: each call of a stratum is as likely to be kept as any other."""
+        is_outermost, key = self._thread.caller is None, (kind, stratum_of(shapes))
+        if kind.opaque and not (is_outermost and kind.opaque.endswith("Cache")):
+            return False
+        self._seen[key] += 1
+        has_room = self._sample_bytes[is_outermost] + size_bytes <= _MAX_SAMPLE_BYTES
+        is_first = kind not in self.recording.samples and is_outermost
+        return (has_room or is_first) and self._random.randrange(self._seen[key]) < _SAMPLES_OF_A_STRATUM
+
+    def _keep(self, kind: Kind, sample: Sample) -> None:
+        kept = self.recording.samples.setdefault(kind, {}).setdefault(stratum_of(sample.shapes), [])
+        is_outermost = self._thread.caller is None
+        if len(kept) >= _SAMPLES_OF_A_STRATUM:
+            self._sample_bytes[is_outermost] -= kept.pop(self._random.randrange(len(kept))).size_bytes
+        kept.append(sample)
+        self._sample_bytes[is_outermost] += sample.size_bytes
+
+    def _add_times(self, outermost: Kind, calls: list[tuple[Kind | None, Kind, Shapes, float]]) -> None:
+        recording = self.recording
+        recording.first_calls.setdefault(outermost, calls)
+        for caller, kind, shapes, seconds in calls:
+            times = recording.times.setdefault((caller, kind), {}).setdefault(shapes, Times())
+            times.calls += 1
+            times.total_s += seconds
+        nesting = tuple((kind, shapes) for _, kind, shapes, _ in calls)
+        if nesting in recording.nestings or len(recording.nestings) < _MAX_NESTINGS:
+            recording.nestings[nesting] += 1
+
+
+def _deep_copy(arguments: Any) -> tuple[Any, int]:
+    """With the size of the tensors in it. The copy is None if the arguments refuse."""
+    copies: dict[int, Any] = {}
+    with suppress(RuntimeError, TypeError):
+        copied = copy.deepcopy(arguments, copies)
+        return copied, sum(value.nbytes for value in copies.values() if isinstance(value, torch.Tensor))
+    return None, 0
+
+
+def _now() -> float:
+    """The time after the GPU's queued work is done, which belongs to the call that queued it."""
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _is_single_layer(module: nn.Module) -> bool:
+    """One operator of torch's own, in which an engine has nothing to fuse."""
+    return not module._modules and type(module).__module__.startswith("torch.nn.")
+
+
+@functools.cache
+def _parameters(forward: Forward) -> Parameters:
+    return Parameters(forward, has_self=True)

@@ -1,0 +1,177 @@
+"""Comparing a package with eager over its whole range, through the code that will serve it."""
+
+import dataclasses
+import math
+import random
+import traceback
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from ..errors import CacheMismatch, Failed, one_line
+from ..process import events
+from ..serving.dispatch import Package
+from ..serving.domain import Domain
+from ..serving.packages import Manifest
+from ..serving.strategies.strategy import FallBack
+from .behaviour import Behaviour, variants
+from .target import Shape, Target, timed
+
+# On the CPU a call this long takes no less the second time, so it is not timed again.
+_LONG_CALL_S = 0.25
+# Shapes between and beyond the known ones: how many are drawn, how large they may be, and how many classes they add.
+_OTHER_SHAPES, _MAX_GROWTH, _MAX_OTHER_CLASSES = 2000, 3, 24
+
+# The assumptions of the trace that a shape breaks. Shapes that break the same ones are a class.
+Broken = tuple[int, ...]
+
+
+@dataclass
+class Validation:
+    # Times and the difference, for each shape on which the package matched eager.
+    matched: dict[Shape, dict[str, float]] = field(default_factory=dict)
+    errors: dict[Shape, str] = field(default_factory=dict)
+
+
+def on_trial(target: Target, folder: Path, manifest: Manifest, shapes: list[Shape]) -> Package:
+    """A package that takes these shapes, before their classes are validated."""
+    classes = [broken for shape in shapes if (broken := manifest.domain.broken(target.named(shape))) is not None]
+    domain = dataclasses.replace(manifest.domain, proven=classes)
+    return Package(target.module, folder, dataclasses.replace(manifest, domain=domain, large_from=None))
+
+
+def compare(target: Target, package: Package, tensors: list[torch.Tensor]) -> dict[str, float]:
+    """Raises `CacheMismatch` if the package is wrong, `FallBack` if it does not take the call, or eager's error."""
+    eager_s: list[float] = []
+
+    def timed_eager(copies: list[torch.Tensor]) -> object:
+        output, seconds = timed(target.device, lambda: target.call(copies))
+        eager_s.append(seconds)
+        return output
+
+    accepted = package.inputs_of(target.module, *target.arguments(tensors))
+    comparison = package.validate(target.module, accepted, timed_eager)  # type: ignore[arg-type]
+    times = {
+        "first_call_s": package.compared_call_s,
+        "repeat_call_s": package.compared_call_s,
+        "eager_call_s": eager_s[0],
+    }
+    is_repeatable = not package.manifest.state and not package.manifest.writes_input
+    if is_repeatable and (package.compared_call_s < _LONG_CALL_S or target.device.type != "cpu"):
+        times["eager_call_s"] = timed(target.device, lambda: target.call(tensors))[1]
+        times["repeat_call_s"] = timed(target.device, lambda: package.run(target.module, accepted))[1]
+    return {**times, "difference": comparison.difference}
+
+
+def validate(target: Target, behaviour: Behaviour | None, folder: Path, manifest: Manifest) -> Validation:
+    """Updates the manifest's validated classes and its probe. Raises `Failed` if the package is wrong.
+
+    Without `behaviour`, the package is from the cache, and only the classes that it serves are compared again.
+    """
+    domain, result = manifest.domain, Validation()
+    cases = _cases(target, domain)
+    if behaviour:
+        # Before the package is made, because these trial calls add to its reads.
+        refused = _classes_with_other_code(target, behaviour, cases, result)
+    else:
+        refused = {broken for _, broken, _ in cases if list(broken) not in domain.proven}
+    cases = [case for case in cases if case[1] not in refused]
+    package = on_trial(target, folder, manifest, [shape for shape, _, _ in cases])
+    task = events.Task(f"{target.name}: checking {manifest.engine} against eager", len(cases))
+    for shape, broken, tensors in cases:
+        try:
+            result.matched[shape] = compare(target, package, tensors or target.example(shape))
+            result.errors.pop(shape, None)
+        except CacheMismatch as error:
+            if not broken:
+                raise Failed(f"at {target.named(shape)} the package {error}") from error
+            refused.add(broken)
+            result.errors[shape] = f"the package {error}"
+        except FallBack as cause:
+            if shape not in result.matched:
+                result.errors[shape] = f"it falls back to eager for calls with {cause}"
+        except Exception as error:
+            traceback.print_exc()
+            if shape not in result.matched:
+                result.errors[shape] = one_line(error)
+            if _serves_what_eager_refuses(target, package, tensors or target.example(shape)):
+                if not broken:
+                    raise Failed(f"at {target.named(shape)} the package gives a result, and eager raises") from error
+                refused.add(broken)
+        task.advance()
+    seen = {tuple(domain.broken(target.named(shape)) or ()) for shape in result.matched}
+    domain.proven = [list(broken) for broken in sorted({*map(tuple, domain.proven), *seen} - refused)]
+    served = [shape for shape in result.matched if domain.serves(target.named(shape))]
+    if not served:
+        first_error = next(iter(result.errors.values()), "its guards hold for none of them")
+        raise Failed(f"the package could be checked on no shape of the plan: {first_error}")
+    manifest.probe = target.named(min(served, key=math.prod))
+    return result
+
+
+def _serves_what_eager_refuses(target: Target, package: Package, tensors: list[torch.Tensor]) -> bool:
+    if not package.is_validated or package.manifest.state:
+        return False
+    try:
+        package.run(target.module, package.inputs_of(target.module, *target.arguments(tensors)))
+    except Exception:  # noqa: BLE001 - whatever it raises, a real call then runs eagerly
+        return False
+    return True
+
+
+Case = tuple[Shape, Broken, list[torch.Tensor] | None]
+
+
+def _classes_with_other_code(
+    target: Target, behaviour: Behaviour, cases: list[Case], result: Validation
+) -> set[Broken]:
+    problems: dict[Broken, str | None] = {(): None}
+    for shape, broken, _ in cases:
+        if broken not in problems:
+            problems[broken] = behaviour.why_other_code_runs(target.example(shape))
+        if problem := problems[broken]:
+            result.errors[shape] = problem
+    return {broken for broken, problem in problems.items() if problem}
+
+
+def _cases(target: Target, domain: Domain) -> list[Case]:
+    """Both ends of each class, the shapes that the caller asks for, and real inputs. None stands for an example."""
+
+    def by_class(shapes: list[Shape]) -> dict[Broken, list[Shape]]:
+        classes = defaultdict(list)
+        for shape in sorted(shapes, key=math.prod):
+            if (broken := domain.broken(target.named(shape))) is not None:
+                classes[tuple(broken)].append(shape)
+        return classes
+
+    known, others = by_class(target.shapes), by_class(_other_shapes(target))
+    # A program's range reaches beyond its known shapes, also within a class that those have.
+    extra = [members for broken, members in others.items() if target.recorded or broken not in known]
+    classes = [*known.values(), *sorted(extra, key=len, reverse=True)[:_MAX_OTHER_CLASSES]]
+    ends = {shape for members in classes for shape in (members[0], members[-1])}
+    given = [*target.recorded, *variants(target.example(target.traced_shape()))]
+    cases = [(shape, None) for shape in sorted({*ends, *target.shapes_to_validate}, key=math.prod)]
+    return [
+        (shape, tuple(broken), tensors)
+        for shape, tensors in (*((target.shape_of(tensors), tensors) for tensors in given), *cases)
+        if (broken := domain.broken(target.named(shape))) is not None
+    ]
+
+
+def _other_shapes(target: Target) -> list[Shape]:
+    """Guards mostly single out the smallest sizes, so those are drawn often."""
+    generator, limit = random.Random(target.seed), _MAX_GROWTH * max(map(math.prod, target.shapes))
+    ranges = dict(target.ranges)
+    if target.recorded and "sequence" in ranges:
+        # A longer text may lie beyond the model's table of positions, and on a GPU that ends the process's context.
+        longest = max(target.named(shape)["sequence"] for shape in target.shapes)
+        ranges["sequence"] = [1, max(longest, 2), 1]
+
+    def size(lowest: int, highest: int, multiple: int) -> int:
+        sizes = range(lowest, highest + 1, multiple)
+        return generator.choice(generator.choice([sizes[:1], sizes[:4], sizes[: len(sizes) // 4 + 1], sizes]))
+
+    shapes = {tuple(size(*limits) for limits in ranges.values()) for _ in range(_OTHER_SHAPES)}
+    return sorted(shape for shape in shapes if math.prod(shape) <= limit)
