@@ -1,10 +1,11 @@
 """`python -m runner exec -- COMMAND`: runs a program unchanged, with what was warmed.
 
-It replaces this process, and it must start quickly, so it imports neither Hydra nor torch.
+Without `--report` it replaces this process, and it must start quickly, so it imports neither Hydra nor torch.
 """
 
 import argparse
 import errno
+import functools
 import os
 import shutil
 import signal
@@ -21,7 +22,7 @@ from runner.formats.files import absolute
 from runner.inject.environment import ExecSettings, with_injection
 
 NAME = "exec"
-USAGE = "python -m runner exec [--cache-dir DIR] [--find-db FILE] -- COMMAND [ARG...]"
+USAGE = "python -m runner exec [--cache-dir DIR] [--find-db FILE] [--report FILE] -- COMMAND [ARG...]"
 # Enough to tell a find-db from another kind of file.
 _CHECKED_BYTES = 2**16
 
@@ -37,13 +38,16 @@ def parse_options(words: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--find-db", metavar="FILE", help="a find-db or conv_problems.txt; convolutions are then adapted on any device"
     )
+    parser.add_argument(
+        "--report", metavar="FILE", help="when the command ends, write how many calls the packages served"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(words)
     if options.command[:1] == ["--"]:
         del options.command[0]
     if not options.command:
         parser.error("there is no command to run")
-    if "" in (options.cache_dir, options.find_db):
+    if "" in (options.cache_dir, options.find_db, options.report):
         parser.error("an option's value is empty")
     return options
 
@@ -52,17 +56,23 @@ def exec_program(words: list[str]) -> NoReturn:
     options = parse_options(words)
     program = _find_program(options.command[0])
     find_db = _checked_find_db(absolute(options.find_db)) if options.find_db else None
-    setup = _prepare(absolute(options.cache_dir) if options.cache_dir else None, find_db)
+    setup, settings = _prepare(absolute(options.cache_dir) if options.cache_dir else None, find_db)
     if setup.warnings:
         # Importing the terminal's library takes longer than all the rest of this command.
         from runner.display import terminal
 
         for warning in setup.warnings:
             terminal.warn(warning)
-    _become(program, options.command, with_injection(os.environ, setup.variables))
+    # Python finds its environment from the name that it was started by.
+    command = options.command if shutil.which(options.command[0]) else [program, *options.command[1:]]
+    if options.report:
+        from runner.commands.exec_report import run_and_report
+
+        run_and_report(absolute(options.report), settings, functools.partial(_become, program, command, setup))
+    _become(program, command, setup, settings)
 
 
-def _prepare(chosen: Path | None, find_db: Path | None) -> ProgramSetup:
+def _prepare(chosen: Path | None, find_db: Path | None) -> tuple[ProgramSetup, ExecSettings]:
     if chosen and chosen.exists() and not chosen.is_dir():
         raise Refused(f"--cache-dir: {chosen} is not a folder; --find-db takes a file")
     setup = ProgramSetup()
@@ -83,8 +93,7 @@ def _prepare(chosen: Path | None, find_db: Path | None) -> ProgramSetup:
         find_db=str(find_db) if find_db else None,
         packages_folder=str(packages) if has_packages else None,
     )
-    setup.variables.update(settings.variables())
-    return setup
+    return setup, settings
 
 
 def _find_program(name: str) -> str:
@@ -96,7 +105,8 @@ def _find_program(name: str) -> str:
         raise Refused(f"exec: {name} is not a command; write: exec -- python {name}")
     if "=" in name:
         raise Refused(
-            f"exec: {name} is not a command. Its options are --cache-dir and --find-db; variables go before it"
+            f"exec: {name} is not a command. "
+            "Its options are --cache-dir, --find-db and --report; variables go before it"
         )
     if "/" in name and Path(name).exists():
         raise Refused(f"exec: {name} is not an executable file")
@@ -114,14 +124,12 @@ def _checked_find_db(path: Path) -> Path:
     return path
 
 
-def _become(program: str, command: list[str], environment: dict[str, str]) -> NoReturn:
+def _become(program: str, command: list[str], setup: ProgramSetup, settings: ExecSettings) -> NoReturn:
     # Python ignores these two signals, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    # Python finds its environment from the name that it was started by.
-    name = command[0] if shutil.which(command[0]) else program
     try:
-        os.execve(program, [name, *command[1:]], environment)
+        os.execve(program, command, with_injection(os.environ, {**setup.variables, **settings.variables()}))
     except OSError as error:
         hint = "; a script needs a #! line" if error.errno == errno.ENOEXEC else ""
         raise Refused(f"exec: cannot start {program}: {error.strerror}{hint}") from error

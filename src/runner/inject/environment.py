@@ -26,10 +26,10 @@ class ExecSettings:
     # Replaces the stored route.
     route: Route | None = None
     packages_folder: str | None = None
-    # For the runs with which `warm_program` ends: log the time of the packages' calls and of these classes' calls.
-    timing_folder: str | None = None
+    # Where each process counts its calls, for `--report`.
+    report_folder: str | None = None
+    # For `warm.compare`: the calls of these classes are timed.
     timed_classes: list[str] = field(default_factory=list)
-    uses_packages: bool = True
 
     def variables(self) -> dict[str, str]:
         return {EXEC_VARIABLE: json.dumps(asdict(self))}

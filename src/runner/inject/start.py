@@ -4,13 +4,13 @@ import os
 
 from .after_import import after_import
 from .messages import warn_about_fault
-from .variables import EXEC_VARIABLE, PROFILE_VARIABLE, RECORD_MODULES_VARIABLE, RECORD_VARIABLE, USERS_MODULES_VARIABLE
+from .variables import EXEC_VARIABLE, PROFILE_VARIABLE, RECORD_VARIABLE, TUNE_VARIABLE, USERS_MODULES_VARIABLE
 
 
 def wait_for_torch() -> None:
     # Read now, because a program may clear its environment before it imports torch.
     record_folder, exec_settings = os.environ.get(RECORD_VARIABLE), os.environ.get(EXEC_VARIABLE)
-    modules_folder, profile_settings = os.environ.get(RECORD_MODULES_VARIABLE), os.environ.get(PROFILE_VARIABLE)
+    tune_settings, profile_settings = os.environ.get(TUNE_VARIABLE), os.environ.get(PROFILE_VARIABLE)
 
     if list_file := os.environ.get(USERS_MODULES_VARIABLE):
         import atexit
@@ -19,22 +19,25 @@ def wait_for_torch() -> None:
 
         atexit.register(append_users_modules, list_file)
 
+    if tune_settings:
+        from .tune_at_exit import TuneAtExit
+
+        tuning = TuneAtExit(tune_settings)
+
     def start() -> None:
         try:
-            if record_folder:
-                from .record_calls import record_calls
+            if tune_settings:
+                tuning.start_recording()
+            elif record_folder:
+                from .tune_at_exit import start_recorder
 
-                record_calls(record_folder)
-            if modules_folder:
-                from .modules.record_modules import record_modules
-
-                record_modules(modules_folder)
+                start_recorder(record_folder, keeps_calls=False)
             if profile_settings:
                 from .profiling.hooks import install_in_descendant
 
                 install_in_descendant(profile_settings)
             if exec_settings:
-                _start_exec(exec_settings, with_packages=not record_folder and not modules_folder)
+                _start_exec(exec_settings, with_packages=not record_folder and not tune_settings)
         except Exception as error:  # noqa: BLE001 - a fault of ours must not break `import torch`
             warn_about_fault("the program runs without it", error)
 
@@ -50,7 +53,7 @@ def _start_exec(settings_json: str, *, with_packages: bool) -> None:
 
     settings = ExecSettings(**json.loads(settings_json))
     install(settings)
-    if settings.packages_folder and with_packages:
-        from .modules.use_packages import use_packages
+    if (settings.packages_folder or settings.timed_classes) and with_packages:
+        from .use_packages import use_packages
 
         use_packages(settings)

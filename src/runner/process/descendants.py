@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 import psutil
@@ -17,15 +17,21 @@ def new_mark() -> str:
     return os.urandom(8).hex()
 
 
-def end_processes(mark: str, session: int | None, grace_s: float, may_kill: Callable[[], bool] = lambda: False) -> None:
-    """Ask those with the mark or in the session to stop. Spares the caller.
+def end_processes(
+    mark: str,
+    session: int | None,
+    grace_s: float,
+    may_kill: Callable[[], bool] = lambda: False,
+    spared: Callable[[], Collection[int]] = tuple,
+) -> None:
+    """Ask those with the mark or in the session to stop. Spares the caller, and the ids from `spared`.
 
     What is left is killed after `grace_s`, or earlier if `may_kill` says so.
     """
     deadline = time.monotonic() + grace_s
     asked: set[psutil.Process] = set()
     # A process stuck in a driver call outlives even SIGKILL, so the wait has an end.
-    while (alive := _find(mark, session, asked)) and time.monotonic() < deadline + 10:
+    while (alive := _find(mark, session, asked, spared)) and time.monotonic() < deadline + 10:
         late = time.monotonic() >= deadline or (bool(asked) and may_kill())
         for process in alive if late else alive - asked:
             # psutil checks the start time, so a PID that has been used again is never signalled.
@@ -35,11 +41,13 @@ def end_processes(mark: str, session: int | None, grace_s: float, may_kill: Call
         time.sleep(_POLL_S)
 
 
-def any_marked(mark: str) -> bool:
-    return bool(_find(mark, None, set()))
+def any_marked(mark: str, spared: Callable[[], Collection[int]] = tuple) -> bool:
+    return bool(_find(mark, None, set(), spared))
 
 
-def _find(mark: str, session: int | None, known: set[psutil.Process]) -> set[psutil.Process]:
+def _find(
+    mark: str, session: int | None, known: set[psutil.Process], spared: Callable[[], Collection[int]]
+) -> set[psutil.Process]:
     found, parents = set(), {}
     for process in psutil.process_iter():
         # Others' processes cannot be looked into, and any process may end meanwhile.
@@ -52,7 +60,8 @@ def _find(mark: str, session: int | None, known: set[psutil.Process]) -> set[psu
         child for child in parents.keys() - found if parents[child] in {known_process.pid for known_process in found}
     }:
         found |= children
-    return {process for process in found if process.pid != os.getpid()}
+    left_alone = {os.getpid(), *spared()}
+    return {process for process in found if process.pid not in left_alone}
 
 
 def _has_mark(process: psutil.Process, mark: str) -> bool:

@@ -6,6 +6,7 @@ import os
 import selectors
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -60,11 +61,15 @@ def run_child(
                 on_event(event)
 
     events_out, events_in = os.pipe()
-    command = python_command("runner.runs.worker", str(directory), str(events_in), mark)
+    # The child's own standard input brings it the job. Ours is for a program that the job runs.
+    our_input = os.dup(0) if job.passes_on_input and sys.__stdin__ else os.open(os.devnull, os.O_RDONLY)
+    command = python_command("runner.runs.worker", str(directory), str(events_in), mark, str(our_input))
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     # A session of its own: the terminal's Ctrl-C reaches only us, and we decide how the child ends.
-    child = subprocess.Popen(command, env=environment, pass_fds=[events_in], start_new_session=True, bufsize=0, **pipes)
-    os.close(events_in)
+    passed = [events_in, our_input]
+    child = subprocess.Popen(command, env=environment, pass_fds=passed, start_new_session=True, bufsize=0, **pipes)
+    for descriptor in passed:
+        os.close(descriptor)
     assert child.stdin and child.stdout
     with child, _Lines({events_out: read_event, os.dup(child.stdout.fileno()): on_output}, events_out) as lines:
         try:

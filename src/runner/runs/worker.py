@@ -32,7 +32,7 @@ def main() -> int:
     events.connect(int(sys.argv[2]))
     with os.fdopen(os.dup(0), "rb") as job_pipe:
         settings = job_pipe.readline()
-    _end_with_parent(mark)
+    _end_with_parent(mark, users_input=int(sys.argv[4]))
     if not settings.endswith(b"\n"):
         return EXIT_FAILED
     try:
@@ -63,11 +63,11 @@ def _run_stage(settings: dict[str, object], directory: Path) -> tuple[int, str |
         return EXIT_FAILED, about_os_error(error) if isinstance(error, OSError) else one_line(error), None
 
 
-def _end_with_parent(mark: str) -> None:
+def _end_with_parent(mark: str, users_input: int) -> None:
     """The parent keeps our input open, so its end means that the parent died, even by SIGKILL."""
     lifeline = os.dup(0)
-    with Path(os.devnull).open("rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
+    os.dup2(users_input, 0)
+    os.close(users_input)
 
     def watch() -> None:
         os.read(lifeline, 1)

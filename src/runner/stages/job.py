@@ -42,6 +42,11 @@ class Job(ABC):
         """The files and folders that the job reads, by the setting that names them."""
         return {}
 
+    @property
+    def passes_on_input(self) -> bool:
+        """Whether the job runs a program that gets our standard input."""
+        return False
+
     def own_files(self) -> tuple[str, ...]:
         """Those of `run_files` that this job writes."""
         return self.run_files

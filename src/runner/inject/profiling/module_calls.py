@@ -9,15 +9,28 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ..after_import import after_import
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
-
 # Without `step_module`, the first outermost module that is called this often is taken for the step.
 _CALLS_TO_BE_THE_STEP = 3
+
+
+class Steps(Protocol):
+    """What counts the steps."""
+
+    torch: Any
+    job: dict[str, Any]
+    status: dict[str, Any]
+
+    def tick(self, *, may_stop: bool) -> None: ...
+
+    def discard(self) -> None: ...
+
+    def save_now_and_then(self) -> None: ...
+
+    def is_guess_accepted(self) -> bool: ...
 
 
 class _Depth(threading.local):
@@ -26,7 +39,7 @@ class _Depth(threading.local):
 
 
 class ModuleCalls:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Steps) -> None:
         self._recorder, self._torch = recorder, recorder.torch
         self._original = recorder.torch.nn.Module._call_impl
         self._chosen: str | None = recorder.job["profile"]["step_module"]
@@ -43,7 +56,7 @@ class ModuleCalls:
         self._update()
         if self._chosen:
             # A program may call `forward` itself.
-            from ..modules.forwards import wrap_forwards
+            from ...serving.forwards import Wrappers
 
             def around_forward(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
                 is_step = type(module).__name__ == self._chosen
@@ -53,7 +66,7 @@ class ModuleCalls:
                     else forward(module, *args, **kwargs)
                 )
 
-            wrap_forwards(lambda kind: kind.__name__ == self._chosen, around_forward)
+            Wrappers(around_forward).wrap_new_modules(lambda kind: kind.__name__ == self._chosen)
 
     def give_way_to_optimizer(self) -> None:
         """Steps that were guessed from calls were only an evaluation before the training."""

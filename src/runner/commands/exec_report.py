@@ -1,0 +1,55 @@
+"""`exec --report`: runs the command as a child, and writes what its packages served when it ends."""
+
+import dataclasses
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from runner.errors import EXIT_REFUSED, Refused
+from runner.formats.files import ensure_writable, write_json
+from runner.formats.scratch import scratch_folder
+from runner.inject.call_counts import call_report
+from runner.inject.environment import ExecSettings
+
+_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+# The `si_code` of a signal from the terminal, which the child has got too.
+_FROM_KERNEL = 0x80
+
+
+def run_and_report(report: Path, settings: ExecSettings, become: Callable[[ExecSettings], NoReturn]) -> NoReturn:
+    """Ends as the command has ended: with its exit code, or by its signal."""
+    if report.is_dir():
+        raise Refused(f"--report: {report} is a folder")
+    ensure_writable(report.parent, "--report")
+    with scratch_folder() as counters:
+        awaited = {*_PASSED_ON, signal.SIGCHLD}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        child = os.fork()
+        if not child:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _start(become, dataclasses.replace(settings, report_folder=str(counters)))
+        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+            received = signal.sigwaitinfo(awaited)
+            if received.si_signo != signal.SIGCHLD and received.si_code != _FROM_KERNEL:
+                os.kill(child, received.si_signo)
+        write_json(report, call_report(counters))
+    code = os.waitstatus_to_exitcode(ended[1])
+    if code < 0:
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        signal.raise_signal(-code)
+    sys.exit(code)
+
+
+def _start(become: Callable[[ExecSettings], NoReturn], settings: ExecSettings) -> NoReturn:
+    try:
+        become(settings)
+    except Refused as refusal:
+        print(f"error: {refusal}", file=sys.stderr, flush=True)
+    finally:
+        # The child must not clean up what is the parent's.
+        os._exit(EXIT_REFUSED)
