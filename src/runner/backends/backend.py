@@ -35,8 +35,6 @@ class Backend:
     caches: tuple[KernelCache, ...] = ()
     # Whether `torch.backends.cudnn.enabled` switches a convolution library of this vendor.
     has_convolution_library: bool = False
-    # The field of `torch.utils.cpp_extension` that names the toolkit, if packages need one.
-    toolkit_home: str | None = None
     has_fused_optimizer: bool = True
 
     @property

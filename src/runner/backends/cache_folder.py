@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import Refused
 from ..formats import locks
-from ..formats.files import absolute, read_versioned_json, write_json
+from ..formats.files import absolute, hash_path, read_versioned_json, write_json
 from ..process import events
 
 FORMAT = 1
@@ -32,6 +32,16 @@ def read_stamp(folder: Path) -> dict[str, str] | None:
     if not isinstance(fingerprint, dict):
         raise Refused(f"{folder / STAMP} holds no fingerprint")
     return {name: str(value) for name, value in fingerprint.items()}
+
+
+def why_files_are_damaged(package: Path, checksums: Mapping[str, str | None]) -> str | None:
+    for name, expected in checksums.items():
+        try:
+            if hash_path(package / name) != expected:
+                return f"{package / name} is missing or damaged"
+        except Refused as error:
+            return str(error)
+    return None
 
 
 @contextmanager

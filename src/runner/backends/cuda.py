@@ -14,5 +14,4 @@ CUDA = Backend(
     TorchDevice("cuda", version_fields={"hip": False}),
     library_versions=_library_versions,
     has_convolution_library=True,
-    toolkit_home="CUDA_HOME",
 )

@@ -50,6 +50,16 @@ def fingerprint(torch: Any, device: Any) -> dict[str, str]:
     return facts
 
 
+def portable(facts: Mapping[str, str]) -> dict[str, str]:
+    """For a package without machine code, which its engine compiles where it runs."""
+    return {name: facts[name] for name in ("device", "python") if name in facts}
+
+
+def package_differences(built: Mapping[str, str], here: Mapping[str, str]) -> list[str]:
+    """A package lists only what it depends on."""
+    return differences(built, {name: here[name] for name in built if name in here})
+
+
 def differences(built: Mapping[str, str], here: Mapping[str, str]) -> list[str]:
     found = []
     for field in {**built, **here}:

@@ -93,5 +93,4 @@ ROCM = Backend(
     library_versions=_library_versions,
     caches=(_MIOPEN,),
     has_convolution_library=True,
-    toolkit_home="ROCM_HOME",
 )

@@ -14,6 +14,7 @@ from runner.formats.run_record import RECORD_FILE, read_result
 from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.stages.embed.bundle.archive import is_bundle, read_bundle, write_bundle
+from runner.stages.embed.bundle.package_checks import why_damaged
 from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob, with_companions
 
@@ -48,6 +49,9 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
         files = [(name, path) for name, path in files if not str(path).startswith(unwanted)]
         if not files:
             raise Refused(f"there is nothing to bundle in {', '.join(map(str, sources))}")
+        for package in {path.parent for name, path in files if name.startswith(f"{cache_folder.PACKAGES}/")}:
+            if problem := why_damaged(package):
+                raise Refused(f"{problem}; run the warm job again, which builds it anew")
         result.fingerprint = _fingerprint(job, sources, result.notes)
         _gather(files, scratch)
         write_bundle(scratch, result.fingerprint, output)

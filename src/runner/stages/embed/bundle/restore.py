@@ -1,6 +1,5 @@
 """`job=restore_cache`: verifying bundles, and merging them into a cache."""
 
-import json
 import re
 import shutil
 from collections import Counter
@@ -15,11 +14,14 @@ from runner.formats.merging import merge_into
 from runner.process import events
 from runner.stages.embed.bundle.archive import Manifest, read_bundle
 from runner.stages.embed.bundle.create import fingerprint_here
+from runner.stages.embed.bundle.package_checks import refuse_unusable, why_damaged
 from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob
 
 _STAGING = ".restoring"
 _VENDOR_FILES = re.compile(rf"({'|'.join(VENDOR_CACHES)})/.*|.*(fdb\.txt|\.udb(\.txt)?|\.ukdb)")
+# An ONNX graph is compiled where it runs. Its manifest says what it needs.
+_PORTABLE_FILES = re.compile(rf"{cache_folder.PACKAGES}/[^/]+/(.*\.onnx|manifest\.json|constants\.pt)")
 _OVERRIDE = "embed.force=true to restore it unchecked, as in an image build"
 
 
@@ -28,10 +30,11 @@ def restore(job: EmbedJob) -> EmbedResult:
     manifests = {path: read_bundle(path) for path in settings.paths()}
     root = absolute(settings.output) if settings.output else cache_folder.default_cache_dir()
     result = EmbedResult(str(root), fingerprint=next(iter(manifests.values())).fingerprint)
-    if settings.force:
+    here = None if settings.force else fingerprint_here(job, _OVERRIDE)
+    if here is None:
         result.notes.append("The fingerprint was not compared with this machine's.")
     else:
-        _refuse_mismatch(manifests, fingerprint_here(job, _OVERRIDE))
+        _refuse_mismatch(manifests, here)
     names = sorted({name for manifest in manifests.values() for name in manifest.files})
     # Their names tell which release of a library the other files are for.
     find_dbs = [name for name in names if name.endswith("fdb.txt")]
@@ -56,6 +59,7 @@ def restore(job: EmbedJob) -> EmbedResult:
                 {name: places[name][1] for name in manifest.files},
                 settings.on_conflict == "last",
                 tally,
+                here,
             )
             result.items += manifest.items()
         for part, cache in KERNEL_CACHES.items():
@@ -77,7 +81,10 @@ def restore(job: EmbedJob) -> EmbedResult:
 
 def _refuse_mismatch(manifests: dict[Path, Manifest], here: dict[str, str]) -> None:
     for path, manifest in manifests.items():
-        ignored = fingerprint.HOST_FIELDS if all(map(_VENDOR_FILES.fullmatch, manifest.files)) else ()
+        tied = [name for name in manifest.files if not _PORTABLE_FILES.fullmatch(name)]
+        if not tied:
+            continue
+        ignored = fingerprint.HOST_FIELDS if all(map(_VENDOR_FILES.fullmatch, tied)) else ()
         then, now = (
             {name: facts[name] for name in facts if name not in ignored} for facts in (manifest.fingerprint, here)
         )
@@ -93,16 +100,26 @@ def _place(name: str, names: list[str], root: Path, to_own_folders: bool) -> tup
     return root, root / name
 
 
-def _unpack(bundle: Path, staging: Path, targets: dict[str, Path], new_wins: bool, tally: Counter[str]) -> None:
+def _unpack(
+    bundle: Path,
+    staging: Path,
+    targets: dict[str, Path],
+    new_wins: bool,
+    tally: Counter[str],
+    here: dict[str, str] | None,
+) -> None:
     """Each file is written atomically, and a package's manifest last, so the cache is valid at every moment."""
     if staging.exists():
         # Left by a restore that was killed.
         shutil.rmtree(staging)
     try:
         read_bundle(bundle, staging)
+        refuse_unusable(staging, bundle, here)
         is_package = {name: name.startswith(f"{cache_folder.PACKAGES}/") for name in targets}
         sound = {
-            folder for folder in {targets[name].parent for name in targets if is_package[name]} if _is_sound(folder)
+            folder
+            for folder in {targets[name].parent for name in targets if is_package[name]}
+            if not why_damaged(folder)
         }
         for name in sorted(targets, key=lambda name: name.endswith(cache_folder.PACKAGE_MANIFEST)):
             new, target = staging / name, targets[name]
@@ -121,11 +138,3 @@ def _unpack(bundle: Path, staging: Path, targets: dict[str, Path], new_wins: boo
     finally:
         if staging.exists():
             shutil.rmtree(staging)
-
-
-def _is_sound(package: Path) -> bool:
-    try:
-        checksums = json.loads((package / cache_folder.PACKAGE_MANIFEST).read_bytes())["checksums"]
-        return all(hash_path(package / name) == expected for name, expected in checksums.items())
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return False
