@@ -99,7 +99,9 @@ def test_exec_adapts_and_changes_no_result(shell, backend):
 def test_warm_program_and_exec(shell, backend):
     shell.env["ANSWERS_DEVICE"] = backend.device.type
     script = PROGRAMS / "answers.py"
-    warmed = shell.run("job=warm_program", f"warm.script={script}", "warm.cache_dir=cache", "--", "4", "9")
+    warmed = shell.run(
+        "job=warm_program", f"warm.script={script}", "warm.min_speedup=0", "warm.cache_dir=cache", "--", "4", "9"
+    )
     assert warmed.result["backend"] == backend.name and warmed.result["networks"]["Encoder"]["engine"], warmed.out
     plain, served = (
         shell.run("exec", "--cache-dir", cache, "--", sys.executable, script, "3", "70") for cache in ("none", "cache")

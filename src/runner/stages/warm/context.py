@@ -5,9 +5,9 @@ from pathlib import Path
 
 from runner.stages.warm.result import WarmResult
 from runner.stages.warm.settings import WarmJob
-from runner.stages.warm.shapes.budget import Budget
 from runner.stages.warm.shapes.plan import Plan
 from runner.stages.warm.shapes.shape_table import ShapeTable
+from runner.tuning.budget import Budget
 from runner.workload.hardware import Device
 from runner.workload.networks import Network
 

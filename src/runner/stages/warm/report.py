@@ -1,5 +1,6 @@
 """The summary of a warm run: what was gained, how to use it, and what is still not covered."""
 
+import dataclasses
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +12,9 @@ from runner.display.shell_lines import export_lines, replay_command
 from runner.display.units import count, duration, percent
 from runner.stages.warm.plots import plots
 from runner.stages.warm.report_exec import exec_forecast, exec_line, misses, route
-from runner.stages.warm.report_program import contests, program_summary
+from runner.stages.warm.report_program import engine_outcomes, program_summary
 from runner.stages.warm.report_usage import recorded, usage
+from runner.stages.warm.result import with_all_fields
 from runner.stages.warm.settings import CompileSettings
 
 __all__ = ["headline", "plots", "summarise", "sweep_notes"]
@@ -22,6 +24,7 @@ _CLEARLY_FASTER = 1.1
 
 
 def summarise(run: RunFiles) -> Iterator[Block]:
+    run = dataclasses.replace(run, result=with_all_fields(run.result))
     result = run.result
     if result["mode"] == "record":
         yield from recorded(run)
@@ -32,7 +35,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     yield from exec_forecast(run)
     if result["networks"]:
         yield _networks_table(result)
-    yield from contests(result)
+    yield from engine_outcomes(result)
     if result["conv_problems"]:
         cached = result["conv_problems_cached"]
         held = "" if cached is None else f", and MIOpen's find-db holds {cached:,} of them"
@@ -48,12 +51,14 @@ def summarise(run: RunFiles) -> Iterator[Block]:
 
 def headline(result: dict[str, Any]) -> dict[str, Any]:
     """The main results by their path in result.json."""
+    result = with_all_fields(result)
     if result["mode"] == "record":
         return {"calls_recorded": result["calls_recorded"]}
     figures = {name: result[name] for name in ("shapes_warmed", "shapes_cached", "calls_covered_pct")}
     if result["mode"] == "program":
-        return {**figures, "program.steady_speedup": (result["program"] or {}).get("steady_speedup")}
-    if result.get("exec_covered_pct") is not None:
+        steady = (result["program"] or {}).get("steady_speedup")
+        return {**figures, "speedup": result["speedup"], "program.steady_speedup": steady}
+    if result["exec_covered_pct"] is not None:
         figures.update({name: result[name] for name in ("exec_covered_pct", "exec_padding_pct")})
     figures.update({f"coverage_pct.{name}": share for name, share in result["coverage_pct"].items()})
     return {**figures, "first_call_s": result["first_call_s"]}
@@ -87,7 +92,7 @@ def _networks_table(result: dict[str, Any]) -> Table:
     shown = {
         field: title
         for field, title in optional.items()
-        if any(counts.get(field) for counts in result["networks"].values())
+        if any(counts[field] for counts in result["networks"].values())
     }
     rows = [
         [
@@ -149,7 +154,7 @@ def _eager_gain(run: RunFiles) -> Iterator[Block]:
         )
     else:
         gained = f"Gained: a first call in a fresh process takes {first} with the cache, and {cold} without it."
-        if result.get("exec_covered_pct"):
+        if result["exec_covered_pct"]:
             # The summary began with the line to copy.
             yield Paragraph(f"{gained} In a container, mount:")
         else:
@@ -197,7 +202,7 @@ def _coverage(run: RunFiles) -> Iterator[Block]:
         f"{name} {counts['shapes_covered']:,} of {counts['shapes_possible']:,}" for name, counts in described.items()
     )
     application = model["application"] or "the application"
-    if result.get("exec_covered_pct") is not None:
+    if result["exec_covered_pct"] is not None:
         # More shapes would close the gap too, but a large find-db makes MIOpen slow.
         yield Paragraph(f"Warm without exec, of the shapes that {application} can send: {', '.join(shares)}.")
         return

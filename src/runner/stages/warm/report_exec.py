@@ -20,8 +20,7 @@ _ROUTES = {
 
 
 def exec_forecast(run: RunFiles) -> Iterator[Block]:
-    # Runs of the first release have none of these fields.
-    covered_pct = run.result.get("exec_covered_pct")
+    covered_pct = run.result["exec_covered_pct"]
     if covered_pct is None:
         return
     model = run.config["model"]
@@ -56,12 +55,12 @@ def exec_line(run: RunFiles) -> Code:
 
 
 def route(run: RunFiles) -> Iterator[Block]:
-    if chosen := run.result.get("exec_route"):
+    if chosen := run.result["exec_route"]:
         yield Paragraph(f"For convolutions near a warmed size, exec {_ROUTES[chosen]}.")
 
 
 def misses(run: RunFiles) -> Iterator[Block]:
-    missed = run.result.get("exec_misses")
+    missed = run.result["exec_misses"]
     if not missed:
         return
     yield Paragraph(

@@ -1,8 +1,7 @@
-"""The summary of `job=warm_program`, and of the contest between engines."""
+"""The summary of `job=warm_program`, and what each engine reached."""
 
 import shlex
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from runner.display.blocks import Block, Code, Paragraph, Table
@@ -16,55 +15,64 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
     result = run.result
     networks = result["networks"]
     rows = [
-        [name, percent(network["time_pct"]), network["engine"] or "eager", _gain(network["speedup"])]
+        [name, percent(network["time_pct"]), network["engine"] or "eager", _times(network["speedup"])]
         for name, network in networks.items()
     ]
-    yield Table(["module", "time", "engine", "gain"], rows)
+    yield Table(["module", "time", "engine", "speed-up"], rows)
     yield Paragraph("A module's time is its share of all time in modules, and includes the modules inside it.")
-    yield from contests(result)
+    yield from engine_outcomes(result)
     yield from map(Paragraph, result["notes"])
-    covered, calls = percent(result["calls_covered_pct"]), count(result["calls_recorded"], "recorded call")
-    yield Paragraph(f"Covered: {covered} of the {calls} spend most of their time in packages.")
     yield from budget(run)
     if not any(network["engine"] for network in networks.values()):
-        yield Paragraph("Nothing was gained: every module stays eager.")
+        yield Paragraph("Nothing measurable was gained: every module stays eager, and no package was kept.")
         return
+    covered, calls = percent(result["calls_covered_pct"]), count(result["calls_recorded"], "recorded call")
+    yield Paragraph(f"Covered: {covered} of the {calls} spend most of their time in packages.")
+    if result["speedup"]:
+        yield Paragraph(_measured(result))
     if result["program"]:
-        yield Paragraph(_closing_runs(result["program"]))
+        yield from _whole_runs(result["program"])
     yield Paragraph("Start the program with:")
-    yield Code(exec_line(run).text.replace("YOUR_COMMAND", _command(run.config["warm"])))
+    line = exec_line(run).text
+    yield Code(line.removesuffix("YOUR_COMMAND") + shlex.join(result["command"]) if result["command"] else line)
 
 
-def contests(result: dict[str, Any]) -> Iterator[Block]:
-    """What each engine reached where several competed, and why a module stays eager."""
+def engine_outcomes(result: dict[str, Any]) -> Iterator[Block]:
+    """What each engine reached where several were tried, and why a module stays eager."""
     for name, network in result["networks"].items():
-        # Runs of the first release have neither field.
-        if network.get("why_eager"):
+        if network["why_eager"]:
             yield Paragraph(f"{name} stays eager: {network['why_eager']}.")
-        elif len(network.get("engines", ())) > 1:
+        elif len(network["engines"]) > 1:
             outcomes = (
-                f"{engine} ({outcome})" if isinstance(outcome, str) else f"{engine} {_gain(outcome)}"
+                f"{engine} ({outcome})" if isinstance(outcome, str) else f"{engine} {_times(outcome)}"
                 for engine, outcome in network["engines"].items()
             )
-            yield Paragraph(f"{name} against eager on typical shapes: {', '.join(outcomes)}.")
+            yield Paragraph(f"{name} against eager: {', '.join(outcomes)}.")
 
 
-def _gain(speedup: float | None) -> str:
+def _times(speedup: float | None) -> str:
     return f"{speedup:.2f}×" if speedup else "-"
 
 
-def _closing_runs(runs: dict[str, Any]) -> str:
-    text = f"The whole program took {duration(runs['exec_s'])} under exec and {duration(runs['plain_s'])} without it."
-    if runs["steady_speedup"]:
-        text = f"After its first calls, the program runs {_gain(runs['steady_speedup'])} as fast under exec. {text}"
-    else:
-        text += " It makes too few calls to show a steady gain; a first call loads and checks the package."
+def _measured(result: dict[str, Any]) -> str:
+    interval = f"90% interval: {_times(result['speedup_low'])} to {_times(result['speedup_high'])}"
+    text = (
+        f"Under exec, the program's module calls run at {_times(result['speedup'])} their speed ({interval}), "
+        f"with {count(result['threads'], 'thread')}. Its time outside modules does not change."
+    )
+    if result["speedup_low"] <= 1:
+        text = f"Nothing measurable was gained, and the packages were kept only because of warm.min_speedup. {text}"
+    return (
+        f"{text} Each process needs {result['extra_memory_mib']:,.0f} MiB more memory, and its first calls take "
+        f"{duration(result['first_call_extra_s'])} longer, to load the packages and compare them with eager."
+    )
+
+
+def _whole_runs(runs: dict[str, Any]) -> Iterator[Block]:
+    under_exec, plain = duration(runs["exec_s"]), duration(runs["plain_s"])
+    text = f"In one run each, the whole program took {under_exec} under exec and {plain} without it."
     if runs["same_output"]:
-        return f"{text} It printed the same."
-    return f"{text} Its output differed, as times and last digits do; run.log has both."
-
-
-def _command(settings: dict[str, Any]) -> str:
-    script = settings["script"]
-    start = ["python", script] if Path(script).suffix == ".py" else ["YOUR_COMMAND"]
-    return shlex.join([*start, *shlex.split(settings["args"])])
+        yield Paragraph(f"{text} It printed the same.")
+        return
+    yield Paragraph(f"{text} Its output differed. run.log has both; - is without exec, and + is under it:")
+    yield Code("\n".join(runs["differences"]))

@@ -40,7 +40,7 @@ def usage(run: RunFiles) -> Iterator[Block]:
         for axis, buckets in network["buckets"].items():
             yield from _buckets(name, axis, buckets)
     if result["alternatives"]:
-        yield from _alternatives(result["alternatives"], advise=not result.get("exec_route"))
+        yield from _alternatives(result["alternatives"], advise=not result["exec_route"])
 
 
 def budget(run: RunFiles) -> Iterator[Block]:

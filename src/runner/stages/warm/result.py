@@ -1,6 +1,7 @@
 """What a warm run found: the fields of its result.json."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 SHAPES_FILE = "shapes.csv"
 PROBLEMS_FILE = "conv_problems.txt"
@@ -42,6 +43,8 @@ class ProgramRuns:
     # From the end of the first module call to the end of the last, without each module's first call.
     steady_speedup: float | None
     same_output: bool
+    # The first lines in which the outputs differ: "-" without `exec`, "+" with it.
+    differences: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -60,11 +63,11 @@ class NetworkResult:
     cold_call_s: float | None = None
     # A first call in a fresh process after warming: for a package, `runner.load` and a call.
     first_call_s: float | None = None
-    # How many times faster the package ran than eager: in the program if that was timed, else on typical shapes.
+    # How many times faster the package ran than eager: on the module's recorded calls, or on a job's typical shapes.
     speedup: float | None = None
     # The engine that was kept, or None where eager stays.
     engine: str | None = None
-    # Each engine's gain on typical shapes, or why it has none.
+    # Each engine's speed-up, or why it has none.
     engines: dict[str, float | str] = field(default_factory=dict)
     why_eager: str | None = None
     # Its share of the time that a recorded program spent in modules.
@@ -107,6 +110,17 @@ class WarmResult:
     exec_misses: ExecMisses | None = None
     # The folders under `packages/` that this run built or checked. None in a mode that has no packages.
     packages: list[str] | None = None
+    # The time of a program's outermost module calls without `exec` over their time under it, and its 90% confidence
+    # interval. All are 1 if no package was kept.
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    # torch's threads in that measurement, and what the packages add to a process's memory and to its first calls.
+    threads: int | None = None
+    extra_memory_mib: float | None = None
+    first_call_extra_s: float | None = None
+    # The program, as it is typed after `exec --`.
+    command: list[str] | None = None
     program: ProgramRuns | None = None
     budget_used_up: bool = False
     alternatives: list[Alternative] = field(default_factory=list)
@@ -123,3 +137,12 @@ class WarmResult:
         for name in ("cold_call_s", "first_call_s"):
             times = [getattr(network, name) for network in networks if getattr(network, name) is not None]
             setattr(self, name, sum(times) if times else None)
+
+
+def with_all_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """A result.json as it is read. One of an earlier release gets the defaults of the fields that came later."""
+    network, runs = asdict(NetworkResult("", 0, 0)), asdict(ProgramRuns(0, 0, None, True))
+    result = {**asdict(WarmResult("", "", {})), **stored}
+    result["networks"] = {name: {**network, **fields} for name, fields in result["networks"].items()}
+    result["program"] = result["program"] and {**runs, **result["program"]}
+    return result

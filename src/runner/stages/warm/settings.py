@@ -1,5 +1,6 @@
 """A warm job's settings, and what can be said of it without torch."""
 
+import math
 import os
 import re
 import shlex
@@ -8,14 +9,14 @@ import sys
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from runner.backends.cache_folder import default_cache_dir
-from runner.backends.registry import BACKENDS, own_folders
+from runner.backends.cache_folder import PACKAGES, default_cache_dir
+from runner.backends.registry import BACKENDS, INDUCTOR, INDUCTOR_VARIABLE, own_folders
 from runner.backends.rocm.misses import MISSES_FILE
 from runner.display.units import count, duration
 from runner.errors import Refused
-from runner.formats.files import absolute, overlaps
+from runner.formats.files import absolute, ensure_writable, overlaps
 from runner.formats.typed import require_at_least, require_splittable
 from runner.stages.job import NOT_READ_YET, Job
 from runner.stages.warm.result import PROBLEMS_FILE, SHAPES_FILE, WarmResult
@@ -28,6 +29,10 @@ from runner.workload.model_settings import ModelSettings
 
 # What a MinerU user on a Radeon 7900 XTX reports for each new detector shape.
 _ROCM_SEARCH_S = 1.0
+# Below this, a package is not worth its memory and its first call.
+_MIN_SPEEDUP = 1.1
+EngineName = Literal["inductor", "onnxruntime", "openvino"]
+ENGINE_NAMES: tuple[str, ...] = get_args(EngineName)
 _MAX_SHARDS = 10_000
 _MAX_BUCKETS = 1000
 _FRESH_CACHE = "fresh_cache"
@@ -78,8 +83,8 @@ class CompileSettings:
 class WarmSettings:
     # `auto` is eager on ROCm, Ascend and XPU, and aot elsewhere. `program` is for `warm.script`.
     mode: Literal["auto", "eager", "aot", "compile", "coverage", "program"] = "auto"
-    # Which may compete with eager for a package. If not given: all that are installed for a program, else Inductor.
-    engines: list[Literal["inductor", "onnxruntime", "openvino"]] | None = None
+    # Which engines may build a package. If not given: all that are installed for a program, else Inductor.
+    engines: list[EngineName] | None = None
     # MIOpen's own folders for an eager pass on ROCm if not given, else a folder under $XDG_CACHE_HOME/accel-runner.
     cache_dir: str | None = None
     # Use an empty cache inside the run's directory, for timing.
@@ -98,8 +103,10 @@ class WarmSettings:
     script: str | None = None
     # Its arguments, split as a shell would. What follows `--` on the command line goes here.
     args: str = ""
-    # Whether `job=warm_program` ends by running the program twice more, without and with `exec`.
-    compare: bool = True
+    # Whether `job=warm_program` also runs the whole program without and with `exec`, and compares what it prints.
+    compare: bool = False
+    # What a package must reach to be kept, if not 1.1. With 0, the fastest valid one is kept even if eager is faster.
+    min_speedup: float | None = None
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "shards")
@@ -116,6 +123,8 @@ class WarmSettings:
             raise ValueError(f"buckets must give an axis from 1 to {_MAX_BUCKETS:,} sizes")
         if self.fresh and self.check:
             raise ValueError("check would find nothing in the empty cache of warm.fresh: set one of them")
+        if self.min_speedup is not None and not 0 <= self.min_speedup < math.inf:
+            raise ValueError(f"min_speedup must be 0 or more, not {self.min_speedup:g}")
         if self.engines == []:
             raise ValueError("engines is empty; name one or more of inductor, onnxruntime and openvino")
         if self.mode == "program" and not self.script:
@@ -128,12 +137,29 @@ class WarmSettings:
         is_file = self.script and ("/" in self.script or self.script.endswith(".py") or absolute(self.script).is_file())
         return absolute(self.script) if self.script and is_file else None
 
+    def needed_speedup(self) -> float:
+        """A job that names no engines asks for Inductor's package, fast or not."""
+        if self.min_speedup is not None:
+            return self.min_speedup
+        return _MIN_SPEEDUP if self.engines or self.script else 0.0
+
     def command(self) -> list[str]:
         return [*self._program(), *shlex.split(self.args)]
 
+    def typed_command(self) -> list[str]:
+        """The same in the short words that a user would type."""
+        *start, last = self._program()
+        start = ["python" if word == sys.executable else word for word in start]
+        script = str(self.script)
+        if not start and self.script_file() and "/" not in script:
+            script = f"./{script}"
+        return [*start, last if script.startswith("~") else script, *shlex.split(self.args)]
+
     def _program(self) -> list[str]:
         if file := self.script_file():
-            return [str(file)] if file.suffix != ".py" and os.access(file, os.X_OK) else [sys.executable, str(file)]
+            if file.suffix != ".py" and os.access(file, os.X_OK):
+                return [str(file)]
+            return ["bash" if file.suffix in (".sh", ".bash") else sys.executable, str(file)]
         beside_python = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
         command = shutil.which(str(self.script), path=beside_python)
         if command:
@@ -161,6 +187,10 @@ class WarmJob(Job):
         """A Hugging Face model's inputs are known only once the child has read its config."""
         return self.model.is_transformer and not self.model.networks and not listed_problems(self.shape_grid)
 
+    @property
+    def passes_on_input(self) -> bool:
+        return bool(self.warm.script)
+
     def plans(self) -> list[Plan]:
         plans = make_plans(self.model, self.shape_grid, self.warm.buckets)
         if plans[0].is_replay and self.warm.mode in ("aot", "compile"):
@@ -171,8 +201,7 @@ class WarmJob(Job):
         if self.warm.mode == "program":
             runs = "The program runs once."
             if self.warm.compare:
-                runs = "The program runs three times: to record it, then without and with exec. "
-                runs += "warm.compare=false leaves out the last two."
+                runs = "The program runs three times, as warm.compare asks: to record it, then without and with exec."
             server = "If it is a server, send it some requests; warm.budget_s ends the recording."
             return [f"warm {shlex.join(self.warm.command())}", runs, server]
         if self.warm.script:
@@ -210,6 +239,8 @@ class WarmJob(Job):
             )
         if key in ("warm.args", "warm.compare"):
             return "it is for a warm.script"
+        if key == "warm.min_speedup" and self.warm.mode not in ("auto", "aot"):
+            return "it is for packages"
         if key.startswith("warm.compile") and self.warm.mode != "compile":
             return "only warm.mode=compile reads it"
         used = {axis for network in self.model.networks.values() for axis in network.axes}
@@ -234,6 +265,15 @@ class WarmJob(Job):
         return any(
             overlaps(path, folder) for folder in ([absolute(self.warm.cache_dir)] if self.warm.cache_dir else defaults)
         )
+
+    def open_packages_folder(self, run_dir: Path, result: WarmResult) -> Path:
+        cache_dir = self.chosen_cache_dir(run_dir) or default_cache_dir()
+        result.cache_dir, result.cache_folders = str(cache_dir), [str(cache_dir)]
+        if not self.warm.check:
+            ensure_writable(cache_dir / PACKAGES, "the cache; warm.cache_dir chooses another")
+        if self.warm.fresh:
+            os.environ[INDUCTOR_VARIABLE] = str(cache_dir / INDUCTOR.part)
+        return cache_dir / PACKAGES
 
     def chosen_cache_dir(self, run_dir: Path) -> Path | None:
         if self.warm.fresh:

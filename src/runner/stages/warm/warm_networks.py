@@ -14,7 +14,7 @@ from runner.serving.engines.registry import DEFAULT_ENGINE
 from runner.stages.warm.checks.alternatives import time_alternatives
 from runner.stages.warm.context import Context
 from runner.stages.warm.convolutions.exec_forecast import report_misses_in_cache
-from runner.stages.warm.modes.aot.build import build_packages, choose_engines
+from runner.stages.warm.modes.aot import build_packages
 from runner.stages.warm.modes.compile_cache import fill_compile_cache
 from runner.stages.warm.modes.coverage import report_coverage
 from runner.stages.warm.modes.eager import warm_eagerly
@@ -22,10 +22,11 @@ from runner.stages.warm.modes.stores import activate_driver_stores, activate_sto
 from runner.stages.warm.networks import network_for
 from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
 from runner.stages.warm.settings import WarmJob
-from runner.stages.warm.shapes.budget import Budget
 from runner.stages.warm.shapes.from_settings import take_shard
 from runner.stages.warm.shapes.plan import Plan
 from runner.stages.warm.shapes.shape_table import ShapeTable
+from runner.tuning.budget import Budget
+from runner.tuning.provide import choose_engines
 from runner.workload.hardware import Device, open_device
 
 
@@ -114,7 +115,7 @@ def _mode(job: WarmJob, device: Device, plans: list[Plan], notes: list[str]) -> 
         return job.warm.mode
     if job.warm.mode == "auto" and (device.backend.caches or plans[0].is_replay):
         return "eager"
-    engines, causes = choose_engines(job.warm.engines or [DEFAULT_ENGINE.name], device.backend)
+    engines, causes = choose_engines(job.warm.engines or [DEFAULT_ENGINE.name], device.handle)
     lacking = None if job.warm.check or engines else "; ".join(dict.fromkeys(causes.values()))
     if lacking and job.warm.mode == "aot":
         raise Refused(f"warm.mode=aot cannot build: {lacking}")

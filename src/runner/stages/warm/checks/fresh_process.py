@@ -18,13 +18,13 @@ from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.process.interpreter import python_command
 from runner.serving.loading import load
-from runner.stages.warm.checks.timing import timed
 from runner.stages.warm.context import Context
 from runner.stages.warm.modes import dynamo
 from runner.stages.warm.networks import network_for
 from runner.stages.warm.result import NetworkResult
 from runner.stages.warm.settings import WarmJob
 from runner.stages.warm.shapes.plan import Shape
+from runner.tuning.target import timed
 from runner.workload.hardware import Device, open_device
 from runner.workload.networks import Network
 
@@ -100,11 +100,11 @@ def _call(job: WarmJob, network: Network, shapes: list[Shape], device: Device, r
             return load(request["cache_dir"], network.module, network.name)
         return dynamo.compile_anew(network.module, job.warm.compile) if way == "compile" else network.module
 
-    (callable_, preparing_s), seconds = timed(device, prepare), []
+    (callable_, preparing_s), seconds = timed(device.handle, prepare), []
     with dynamo.grad_mode(job.warm.compile) if way == "compile" else torch.inference_mode():
         for shape in shapes:
             tensors = network.inputs.random(dict(zip(network.inputs.axes, shape, strict=True)), device.handle, seed=0)
-            seconds.append(timed(device, functools.partial(network.inputs.call, callable_, tensors))[1])
+            seconds.append(timed(device.handle, functools.partial(network.inputs.call, callable_, tensors))[1])
     if way == "package" and callable_.eager_calls:
         raise Failed(f"{network.name} ran eagerly instead of on its package")
     seconds[0] += preparing_s

@@ -14,11 +14,11 @@ from runner.formats.files import ensure_writable, read_versioned_json, write_jso
 from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.stages.warm.checks.fresh_process import Calls, all_gain, call_in_fresh_process
-from runner.stages.warm.checks.timing import timed
 from runner.stages.warm.context import Context
 from runner.stages.warm.modes import dynamo
 from runner.stages.warm.modes.ledger import network_key
 from runner.stages.warm.shapes.plan import Plan, Shape
+from runner.tuning.target import timed
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
                     raise Failed("not tried, since the shapes before it failed")
                 with dynamo.grad_mode(settings):
                     tensors = network.inputs.random(plan.named(shape), device.handle, context.job.seed)
-                    _, last_s = timed(device, lambda: network.inputs.call(compiled, tensors))  # noqa: B023
+                    _, last_s = timed(device.handle, lambda: network.inputs.call(compiled, tensors))  # noqa: B023
             except Exception as error:  # noqa: BLE001 - recorded as the failure of this shape
                 _log.warning("%s failed at %s", network.name, plan.named(shape), exc_info=not failures)
                 context.table.add(plan, [shape], "failed", _cause(error, settings.recompile_limit))

@@ -11,11 +11,11 @@ import torch
 from runner.display.units import count, duration
 from runner.errors import one_line
 from runner.process import events
-from runner.stages.warm.checks.timing import timed
 from runner.stages.warm.context import Context
 from runner.stages.warm.modes.ledger import Ledger
 from runner.stages.warm.shapes.plan import Plan, Shape
 from runner.stages.warm.shapes.time_estimate import Pace
+from runner.tuning.target import timed
 from runner.workload.hardware import Device
 from runner.workload.networks import Network
 
@@ -66,8 +66,8 @@ class ShapeCaller:
     @torch.inference_mode()
     def _call_twice(self, network: Network, sizes: Mapping[str, int]) -> Outcome:
         tensors = network.inputs.random(sizes, self._device.handle, self._seed)
-        _, first_s = timed(self._device, lambda: network.inputs.call(network.module, tensors))
-        _, repeat_s = timed(self._device, lambda: network.inputs.call(network.module, tensors))
+        _, first_s = timed(self._device.handle, lambda: network.inputs.call(network.module, tensors))
+        _, repeat_s = timed(self._device.handle, lambda: network.inputs.call(network.module, tensors))
         return Outcome("ok", first_call_s=first_s, repeat_call_s=repeat_s)
 
 

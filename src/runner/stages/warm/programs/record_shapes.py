@@ -1,6 +1,5 @@
 """`job=record_shapes`: running a program as it is, and writing the shapes that reached its networks."""
 
-import json
 import time
 from collections import Counter
 from pathlib import Path
@@ -12,13 +11,10 @@ from runner.formats.files import csv_text, read_csv, write_text
 from runner.formats.scratch import scratch_folder
 from runner.inject.variables import RECORD_VARIABLE
 from runner.process import events
-from runner.stages.warm.programs.running import run_program
+from runner.stages.warm.programs.running import Call, CallLogs, Follower, run_program
 from runner.stages.warm.result import SHAPES_FILE, WarmResult
 from runner.stages.warm.settings import WarmJob
 from runner.workload.model_settings import ModelSettings, NetworkSettings
-
-# A module's class, and its tensors: each one's keyword, if it had one, and its shape.
-Call = tuple[str, tuple[tuple[str | None, tuple[int, ...]], ...]]
 
 # Without a model to name them, the first tensor's axes go by their number.
 _USUAL_AXES = {
@@ -31,23 +27,15 @@ _USUAL_AXES = {
 
 
 def record(job: WarmJob, run_dir: Path) -> WarmResult:
-    path, budget_s = run_dir / SHAPES_FILE, job.warm.budget_s
+    path = run_dir / SHAPES_FILE
     result = WarmResult("record", job.device.backend, {}, shape_file=str(path))
     earlier = _read(path)
     with scratch_folder() as scratch:
         folder = scratch / "calls"
         folder.mkdir()
-        deadline, notes = time.monotonic() + (budget_s or float("inf")), _Notes(folder)
-
-        def save_calls() -> int:
-            # As it goes, so that Ctrl-C on a server keeps what was seen.
-            calls = notes.read()
-            _write(path, _name_axes(calls, job.model)[0] + earlier)
-            return sum(calls.values())
-
-        features = {RECORD_VARIABLE: str(folder)}
-        ending = run_program(job.warm, features, scratch, save_calls, lambda: time.monotonic() >= deadline)
-        rows, others = _name_axes(notes.read(), job.model)
+        follower = _Follower(job, folder, path, earlier)
+        ending = run_program(job.warm, {RECORD_VARIABLE: str(folder)}, scratch, follower)
+        rows, others = _name_axes(follower.logs.read(), job.model)
     rows += earlier
     _write(path, rows)
     result.budget_used_up = ending.hit_time_limit
@@ -65,29 +53,20 @@ def record(job: WarmJob, run_dir: Path) -> WarmResult:
     return result
 
 
-class _Notes:
-    """Reads on from where it stopped in each file. A line is a new kind of call, or the number of a known one."""
+class _Follower(Follower):
+    def __init__(self, job: WarmJob, folder: Path, path: Path, earlier: Counter[Any]) -> None:
+        self.logs = CallLogs(folder)
+        self._model, self._path, self._earlier = job.model, path, earlier
+        self._deadline = time.monotonic() + (job.warm.budget_s or float("inf"))
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[Path, tuple[int, list[Call]]] = {}
-        self._calls: Counter[Call] = Counter()
+    def catch_up(self) -> int:
+        # As it goes, so that Ctrl-C on a server keeps what was seen.
+        calls = self.logs.read()
+        _write(self._path, _name_axes(calls, self._model)[0] + self._earlier)
+        return calls.total()
 
-    def read(self) -> Counter[Call]:
-        for path in self._folder.iterdir():
-            offset, known = self._files.get(path, (0, []))
-            with path.open("rb") as file:
-                file.seek(offset)
-                text = file.read()
-            text = text[: text.rfind(b"\n") + 1]
-            for line in text.splitlines():
-                if line.isdigit():
-                    self._calls[known[int(line)]] += 1
-                else:
-                    name, inputs = json.loads(line)
-                    known.append((name, tuple((keyword, tuple(shape)) for keyword, shape in inputs)))
-            self._files[path] = (offset + len(text), known)
-        return self._calls
+    def is_time_up(self) -> bool:
+        return time.monotonic() >= self._deadline
 
 
 def _name_axes(calls: Counter[Call], model: ModelSettings) -> tuple[Counter[Any], Counter[str]]:

@@ -1,28 +1,34 @@
 """Running a user's program with our code inside it, and waiting for the server that it may leave behind."""
 
+import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 from runner.display.units import duration
-from runner.errors import Refused
-from runner.formats.files import hash_blocks
+from runner.errors import Failed, Refused, about_os_error
 from runner.inject.environment import with_injection
 from runner.process import events
 from runner.process.descendants import MARK_VARIABLE, any_marked, end_processes, new_mark
 from runner.stages.warm.settings import WarmSettings
 
-_POLL_S = 0.5
+_POLL_S = 0.2
 # A process that outlives the program is watched until it has had no call for this long.
 _IDLE_S = 30.0
 # Helpers such as multiprocessing's resource tracker end a moment after the program.
 _HELPERS_END_S = 1.0
 _GRACE_S = 3.0
+_ROOM_NEEDED_BYTES = 2**20
+
+# A module's class, and its tensors: each one's keyword, if it had one, and its shape.
+Call = tuple[str, tuple[tuple[str | None, tuple[int, ...]], ...]]
 
 
 @dataclass(frozen=True)
@@ -30,85 +36,149 @@ class Ending:
     # None if the time limit ended the program.
     exit_code: int | None
     seconds: float
-    output_hash: str
+    output: Path
     # Whether a process of the program outlived it, and whether that one still runs.
     left_a_process: bool
     leaves_it_running: bool
-    hit_time_limit: bool
+
+    @property
+    def hit_time_limit(self) -> bool:
+        return self.exit_code is None
+
+
+class Follower:
+    """What the job does while a program runs. This one does nothing."""
+
+    def catch_up(self) -> int:
+        """It is called regularly, and returns a number that grows with the program's calls."""
+        return 0
+
+    def is_time_up(self) -> bool:
+        return False
+
+    def before_ending(self) -> None:
+        """The program may still be running, and is then stopped or left alone."""
+
+    def own_processes(self) -> Collection[int]:
+        """The ids of processes that descend from the program, and work for the job."""
+        return ()
 
 
 def run_program(
     settings: WarmSettings,
     features: Mapping[str, str],
     scratch: Path,
-    count_calls: Callable[[], int],
-    is_time_up: Callable[[], bool],
+    follower: Follower,
+    stdin: IO[Any] | int | None = None,
 ) -> Ending:
-    """`count_calls` is asked regularly. Any number will do that grows with the calls."""
     # Without the run's own mark, a server that the program detaches survives the end of the run.
     mark = new_mark()
     environment = {**with_injection(os.environ, features), MARK_VARIABLE: mark}
+    _fail_if_full(scratch)
     # Files and not pipes, because such a server may still write when nobody reads any more.
-    out, err = _Copier(scratch / f"{mark}.out"), _Copier(scratch / f"{mark}.err")
+    out, err = Tail(scratch / f"{mark}.out"), Tail(scratch / f"{mark}.err")
     started = time.monotonic()
     with out.path.open("ab") as out_file, err.path.open("ab") as err_file:
         try:
-            program = subprocess.Popen(settings.command(), env=environment, stdout=out_file, stderr=err_file)
+            program = subprocess.Popen(
+                settings.command(), env=environment, stdin=stdin, stdout=out_file, stderr=err_file
+            )
         except OSError as error:
             raise Refused(f"warm.script: cannot start {settings.script}: {error.strerror}") from error
 
     def catch_up() -> int:
-        out.copy()
-        err.copy()
-        return count_calls()
+        out.copy_to_log()
+        err.copy_to_log()
+        return follower.catch_up()
 
-    while program.poll() is None and not is_time_up():
+    while program.poll() is None and not follower.is_time_up():
         with suppress(subprocess.TimeoutExpired):
             program.wait(_POLL_S)
         catch_up()
     exit_code, seconds = program.poll(), time.monotonic() - started
-    left_a_process = False
+    left_a_process = exit_code == 0 and _wait_for_the_rest(mark, follower, catch_up)
+    if not exit_code:
+        follower.before_ending()
     if exit_code is None:
-        end_processes(mark, None, _GRACE_S)
+        end_processes(mark, None, _GRACE_S, spared=follower.own_processes)
         program.wait()
-    elif exit_code == 0:
-        left_a_process = _wait_for_the_rest(mark, catch_up, is_time_up)
     catch_up()
-    still_runs = left_a_process and any_marked(mark)
-    output_hash = hash_blocks([out.path.read_bytes()])
-    return Ending(exit_code, seconds, output_hash, left_a_process, still_runs, hit_time_limit=exit_code is None)
+    _fail_if_full(scratch)
+    still_runs = left_a_process and any_marked(mark, follower.own_processes)
+    return Ending(exit_code, seconds, out.path, left_a_process, still_runs)
 
 
-def _wait_for_the_rest(mark: str, catch_up: Callable[[], int], is_time_up: Callable[[], bool]) -> bool:
+def _fail_if_full(scratch: Path) -> None:
+    """The program's output goes there, so it would fail through no fault of its own."""
+    try:
+        (scratch / "room").write_bytes(bytes(_ROOM_NEEDED_BYTES))
+    except OSError as error:
+        raise Failed(
+            f"the temp folder cannot be written: {about_os_error(error, scratch.parent)}, or set TMPDIR"
+        ) from error
+    (scratch / "room").unlink()
+
+
+def _wait_for_the_rest(mark: str, follower: Follower, catch_up: Callable[[], int]) -> bool:
     """Returns whether there was anything to wait for."""
     last_call_at = time.monotonic()
-    while any_marked(mark):
+    while any_marked(mark, follower.own_processes):
         if time.monotonic() - last_call_at > _HELPERS_END_S:
             break
-        time.sleep(_POLL_S / 5)
+        time.sleep(_POLL_S / 2)
     else:
         return False
     events.say(
         f"the program has left a process running; it is recorded until it has had no call for {duration(_IDLE_S)}"
     )
     calls = catch_up()
-    while any_marked(mark) and not is_time_up() and time.monotonic() - last_call_at < _IDLE_S:
+    while any_marked(mark, follower.own_processes) and not follower.is_time_up():
         time.sleep(_POLL_S)
         if (calls_now := catch_up()) != calls:
             calls, last_call_at = calls_now, time.monotonic()
+        elif time.monotonic() - last_call_at > _IDLE_S:
+            break
     return True
 
 
-class _Copier:
-    """Passes what the program adds to a file on to the run's log."""
+class Tail:
+    """Reads on from where it stopped in a file that another process writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._offset = 0
 
-    def copy(self) -> None:
+    def copy_to_log(self) -> None:
         with self.path.open("rb") as file:
             file.seek(self._offset)
             while block := file.read(2**20):
                 self._offset += sys.stdout.buffer.write(block)
         sys.stdout.buffer.flush()
+
+    def new_lines(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self._offset)
+            # The last line may be half written.
+            for line in (line for line in file if line.endswith(b"\n")):
+                self._offset += len(line)
+                yield line
+
+
+class CallLogs:
+    """The outermost calls of all processes. A line is a new kind of call, or the number of a known one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[Path, tuple[Tail, list[Call]]] = {}
+        self._calls: Counter[Call] = Counter()
+
+    def read(self) -> Counter[Call]:
+        for path in self._folder.glob("*.log"):
+            tail, known = self._files.setdefault(path, (Tail(path), []))
+            for line in tail.new_lines():
+                if line.strip().isdigit():
+                    self._calls[known[int(line)]] += 1
+                else:
+                    name, inputs = json.loads(line)
+                    known.append((name, tuple((keyword, tuple(shape)) for keyword, shape in inputs)))
+        return self._calls

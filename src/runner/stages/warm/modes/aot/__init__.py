@@ -1,1 +1,0 @@
-"""`warm.mode=aot`: compiled packages."""
