@@ -10,6 +10,7 @@ import json
 import pkgutil
 import re
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -159,3 +160,54 @@ def test_a_stored_calibration_and_header_give_what_they_gave(release, stored):
 
     release.run_released(*COMMANDS["header"])
     assert not release.shell.run(*COMMANDS["header"], "embed.check=true").result["changed"]
+
+
+OLD_PROGRAM = """
+    import os, sys, torch
+    from torch import nn
+    SCALE, OPTIONS = float(os.environ.get("SCALE", 1)), {"inner": {"shift": 0.0}}
+
+    class Busy(nn.Embedding):
+        def forward(self, ids):
+            rows = super().forward(ids) * SCALE + OPTIONS["inner"]["shift"]
+            for _ in range(150):
+                rows = rows + torch.tanh(rows * 0.7) * 0.01
+            return rows
+
+    class Rare(Busy):
+        def forward(self, ids):
+            return nn.functional.logsigmoid(super().forward(ids) * 9)
+
+    torch.manual_seed(0)
+    busy, rare = Busy(9, 2).requires_grad_(False), Rare(9, 2).requires_grad_(False)
+    for _ in range(40):
+        answers = [float(net(torch.tensor([1, 2])).sum()) for net in (busy, rare)]
+    if sys.argv[1:]:
+        try:
+            busy(torch.tensor([1, -1]))
+        except IndexError:
+            print("bad index")
+        OPTIONS["inner"]["shift"] = 1.0
+        print([round(answer, 2) for answer in (*answers, float(busy(torch.tensor([1, 2])).sum()))])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "release", [path for path in ARCHIVES if "0fb3007" in path.name], indirect=True, ids=["0fb3007"]
+)
+def test_a_programs_stored_package_serves_only_what_passes_todays_checks(release):
+    shell, script = release.shell, release.shell.write("old.py", OLD_PROGRAM)
+    words = [f"warm.script={script}", "warm.engines=[onnxruntime]", "warm.compare=false", "warm.cache_dir=programs"]
+    stored = release.run_released("job=warm_program", *words)
+    assert "Busy" in shell.run("show", stored.directory).out
+
+    def under_exec(cache, scale):
+        words = ["exec", "--cache-dir", cache, "--report", "report.json", "--", sys.executable, script, "rare"]
+        return shell.run(*words, env={"SCALE": scale}).out, json.loads((shell.folder / "report.json").read_text())
+
+    out, report = under_exec("programs", "1")
+    assert out == under_exec("none", "1")[0] and out.startswith("bad index")
+    assert (report["modules"]["Busy"]["package_calls"], report["modules"]["Rare"]["package_calls"]) == (39, 0)
+    assert "must be warmed again" in str(report["modules"]["Rare"]["reasons"])
+    assert under_exec("programs", "1.00001")[1]["package_calls"] == 0
