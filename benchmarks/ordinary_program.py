@@ -1,6 +1,6 @@
-"""Four ordinary programs for `unchanged_programs.py`. Each does its work once, and again for each line of input.
+"""Ordinary programs for `unchanged_programs.py`. Each does its work once, and again for each line of input.
 
-python benchmarks/ordinary_program.py sentences|images|speech|generate [ENGINE ONNX_FILE]
+python benchmarks/ordinary_program.py PROGRAM [ENGINE ONNX_FILE]
 
 With an engine, its main module is replaced by hand. Later rounds have lengths and batch sizes that the first has not.
 """
@@ -64,6 +64,7 @@ def sentences():
     output = transformers.modeling_outputs.BaseModelOutput
     replace_by_hand(model[0].auto_model, example, {0: AUTO, 1: AUTO}, output)
     model.encode("first")
+    MODULE_TIME.watch(model)
 
     def work(number):
         generator = random.Random(number)
@@ -71,6 +72,78 @@ def sentences():
         texts = [" ".join(generator.choices(WORDS, k=generator.randint(3, longest))) for _ in range(200)]
         yield "single", lambda: [float(model.encode(text)[0]) for text in texts[:100]]
         yield "batches", lambda: model.encode(texts, batch_size=batch_size)[:, 0].tolist()
+
+    return work
+
+
+def _texts(number, words):
+    generator = random.Random(number)
+    return [" ".join(generator.choices(WORDS, k=generator.randint(*words))) for _ in range(40)]
+
+
+def _on_texts(name, model_class, model_id, wrap, words, count, batch_size=1):
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(model_id),
+        model_class.from_pretrained(model_id).eval(),
+    )
+    example = {key: torch.ones(2, 9, dtype=torch.int64) for key in tokenizer("a")}
+    replace_by_hand(model, example, {0: AUTO, 1: AUTO}, wrap)
+
+    @torch.inference_mode()
+    def first_values(texts):
+        return model(**tokenizer(texts, padding=True, return_tensors="pt"))[0].flatten(1)[:, 0].tolist()
+
+    first_values(["first"] * batch_size)
+    MODULE_TIME.watch(model)
+
+    def work(number):
+        texts = _texts(number, words)[:count]
+        batches = [texts[start : start + batch_size] for start in range(0, count, batch_size)]
+        yield name, lambda: [value for batch in batches for value in first_values(batch)]
+
+    return work
+
+
+def reranker():
+    kind, output = transformers.AutoModelForSequenceClassification, lambda logits: (logits,)
+    return _on_texts("reranker", kind, "cross-encoder/ms-marco-MiniLM-L6-v2", output, (10, 40), 40)
+
+
+def long_texts():
+    model_id = "sentence-transformers/all-mpnet-base-v2"
+    return _on_texts("long_texts", transformers.AutoModel, model_id, lambda states: (states,), (370, 390), 4)
+
+
+def entities():
+    kind, output = transformers.AutoModelForTokenClassification, lambda logits: (logits,)
+    return _on_texts("entities", kind, "dslim/bert-base-NER", output, (5, 20), 16, batch_size=2)
+
+
+def letters():
+    model = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h").eval()
+    replace_by_hand(model, {"input_values": torch.zeros(1, 16000)}, {1: AUTO}, lambda logits: (logits,))
+
+    @torch.inference_mode()
+    def first_value(samples):
+        return float(model(input_values=torch.sin(torch.arange(samples) / 9)[None])[0][0, 0, 0])
+
+    first_value(16000)
+    MODULE_TIME.watch(model)
+
+    def work(number):
+        yield "letters", lambda: [first_value(16000 + 2000 * step + 100 * number) for step in range(4)]
+
+    return work
+
+
+def products():
+    """One large matrix product, which no engine does faster."""
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(1024, 1024).requires_grad_(False), torch.randn(512, 1024)
+    MODULE_TIME.watch(layer)
+
+    def work(number):
+        yield "products", lambda: [float(layer(rows)[0, 0]) for _ in range(30)]
 
     return work
 
@@ -83,6 +156,7 @@ def images():
     generator = np.random.default_rng(0)
     pictures = [Image.fromarray(generator.integers(0, 255, (240, 320, 3), dtype=np.uint8)) for _ in range(16)]
     classify(pictures[0])
+    MODULE_TIME.watch(classify.model)
 
     def work(number):
         yield "images", lambda: [classify(picture)[0]["score"] for picture in pictures]
@@ -105,6 +179,7 @@ def speech():
         return transcribe(sound, generate_kwargs={"max_new_tokens": 8, "num_beams": 1, "language": "en"})["text"]
 
     text(9)
+    MODULE_TIME.watch(encoder, transcribe.model)
 
     def work(number):
         yield "encoder", lambda: [text(5 + number + step) for step in range(3 if number else 6)]
@@ -119,6 +194,7 @@ def generate():
         return complete(" ".join(WORDS[:words]), max_new_tokens=12, do_sample=False)[0]["generated_text"]
 
     text(2)
+    MODULE_TIME.watch(complete.model)
 
     def work(number):
         yield "generate", lambda: [text(words + number) for words in (3, 7)]
@@ -126,22 +202,41 @@ def generate():
     return work
 
 
+PROGRAMS = (sentences, reranker, long_texts, entities, letters, products, images, speech, generate)
 PART_TIMES = []
 
 
+class ModuleTime:
+    """The time in the calls of a program's outermost modules, measured without any code of accel-runner's."""
+
+    total_s = 0.0
+
+    def watch(self, *modules):
+        for module in modules:
+            module.register_forward_pre_hook(lambda *_: self._add(-time.perf_counter()))
+            module.register_forward_hook(lambda *_: self._add(time.perf_counter()))
+
+    def _add(self, seconds):
+        self.total_s += seconds
+
+
+MODULE_TIME = ModuleTime()
+
+
 def report(work, number):
-    seconds, results = {}, []
+    seconds, results, started_s = {}, [], MODULE_TIME.total_s
     for name, run in work(number):
         PART_TIMES.clear()
         start = time.perf_counter()
         results += run()
         if name:
+            module_s = MODULE_TIME.total_s - started_s
             seconds[name] = sum(PART_TIMES) or time.perf_counter() - start
-    print(json.dumps({"seconds": seconds, "results": results}), flush=True)
+    print(json.dumps({"seconds": seconds, "results": results, "module_s": module_s}), flush=True)
 
 
 if __name__ == "__main__":
-    chosen = {program.__name__: program for program in (sentences, images, speech, generate)}[sys.argv[1]]()
+    chosen = {program.__name__: program for program in PROGRAMS}[sys.argv[1]]()
     report(chosen, 0)
     for line in sys.stdin:
         report(chosen, int(line))

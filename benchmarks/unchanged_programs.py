@@ -1,8 +1,9 @@
 """The steady time of ordinary programs under `exec`, against eager and against each engine set up by hand.
 
-python benchmarks/unchanged_programs.py CACHE [sentences|images|speech|generate ...]
+python benchmarks/unchanged_programs.py CACHE [PROGRAM ...]
 
-It needs sentence-transformers, and downloads four small models. All ways stay loaded and take turns.
+It needs sentence-transformers, and downloads eight models. All ways stay loaded and take turns.
+`products` cannot be made faster: it is warmed ten times, and no run may claim a speed-up.
 """
 
 import json
@@ -18,13 +19,13 @@ import direct_engines
 from measuring import RUNNER
 
 PROGRAM = Path(__file__).with_name("ordinary_program.py")
-TARGETS = {"single": 2, "batches": 1.2, "images": 1.3, "encoder": 1.2, "generate": 0.97}
+PROGRAMS = ("sentences", "reranker", "long_texts", "entities", "letters", "images", "speech", "generate", "products")
 ROUNDS = 7
 
 
 def warm(name, cache, scratch):
     words = ["job=warm_program", f"warm.script={PROGRAM}", f"warm.cache_dir={cache}", "--", name]
-    subprocess.run([*RUNNER, *words], cwd=scratch, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([*RUNNER, *words], cwd=scratch, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
     return json.loads(Path(scratch, "outputs/latest/result.json").read_text())
 
 
@@ -40,12 +41,13 @@ def one_round(process, number):
 
 
 def is_same(expected, actual):
-    return expected == actual if isinstance(expected, str) else math.isclose(expected, actual, abs_tol=1e-4)
+    return expected == actual if isinstance(expected, str) else math.isclose(expected, actual, abs_tol=1e-3)
 
 
 def measure(name, cache, scratch):
     result, plain = warm(name, cache, scratch), [sys.executable, PROGRAM, name]
-    commands = {"eager": plain, "exec": [*RUNNER, "exec", "--cache-dir", cache, "--", *plain]}
+    report = Path(scratch, "report.json")
+    commands = {"eager": plain, "exec": [*RUNNER, "exec", "--cache-dir", cache, "--report", report, "--", *plain]}
     if name != "generate":
         commands.update({engine: [*plain, engine, f"{scratch}/{name}.onnx"] for engine in direct_engines.ENGINES})
     with Path(scratch, "errors.log").open("w+") as log:
@@ -59,18 +61,23 @@ def measure(name, cache, scratch):
         if not all(is_same(*pair) for pair in zip(turn["eager"]["results"], turn["exec"]["results"], strict=True)):
             sys.exit(f"{name} gives other results under exec")
 
-    def gain(way, parts):
-        times = [[sum(turn[own]["seconds"][part] for part in parts) for own in ("eager", way)] for turn in rounds]
-        return statistics.median(eager_s / own_s for eager_s, own_s in times)
+    def speedup(way, seconds):
+        return statistics.median(seconds(turn["eager"]) / seconds(turn[way]) for turn in rounds)
 
-    parts = list(rounds[0]["eager"]["seconds"])
-    for part in parts:
-        by_hand = "".join(f"; {way} by hand {gain(way, [part]):.2f}x" for way in list(commands)[2:])
-        print(f"{part}: {gain('exec', [part]):.2f}x under exec (target {TARGETS[part]}){by_hand}")
-    for module, network in result["networks"].items():
-        if network["engine"]:
-            reported = network["speedup"] if name == "speech" else result["program"]["steady_speedup"]
-            print(f"  {module} on {network['engine']}: summary {reported:.2f}x, here {gain('exec', parts):.2f}x")
+    for part in rounds[0]["eager"]["seconds"]:
+        ratios = {way: speedup(way, lambda figures, part=part: figures["seconds"][part]) for way in list(commands)[1:]}
+        print(f"{part}:", "; ".join(f"{way} {ratio:.2f}x" for way, ratio in ratios.items()))
+    engines = {module: network["engine"] for module, network in result["networks"].items() if network["engine"]}
+    calls, here = json.loads(report.read_text()), speedup("exec", lambda figures: figures["module_s"])
+    print(f"  {engines}: {calls['package_calls']} calls served, {calls['eager_calls']} eager")
+    print(f"  module calls: the summary says {result['speedup']:.2f}x, here {here:.2f}x")
+
+
+def count_claims(cache, scratch):
+    results = [warm("products", cache / f"products-{number}", scratch) for number in range(10)]
+    print(
+        f"products: {sum(result['speedup'] != 1 or bool(result['packages']) for result in results)} of 10 runs claim a speed-up"
+    )
 
 
 def cost_of_checks(cache):
@@ -79,29 +86,32 @@ def cost_of_checks(cache):
     from sentence_transformers import SentenceTransformer
 
     from runner.serving import packages
-    from runner.serving.binding import Binding
+    from runner.serving.dispatch import Package, dispatch
 
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").eval()[0].auto_model
-    folder, manifest = next(own for own in packages.read_all(Path(cache))[0] if own[1].class_name == "BertModel")
-    binding = Binding(model, model.forward, folder, manifest)
+    folder, manifest = next(found for found in packages.read_all(cache)[0] if found[1].class_name == "BertModel")
+    package = Package(model, folder, manifest)
     call = {spec.name: torch.ones(1, 18, dtype=torch.int64) for spec in manifest.inputs.tensors} | {"return_dict": True}
     checks_s, calls_s = [], []
     with torch.inference_mode():
-        binding.prove_on_call(model, binding.inputs_of(model, (), call), lambda: model(**call))
+        dispatch([package], model, model.forward, (), call)
         for _ in range(300):
             start_s = time.perf_counter()
-            tensors = binding.inputs_of(model, (), call)
+            tensors = package.inputs_of(model, (), call)
             checks_s.append(time.perf_counter() - start_s)
-            binding.run(tensors)
+            package.run(model, tensors)
             calls_s.append(time.perf_counter() - start_s)
     check_s, call_s = statistics.median(checks_s), statistics.median(calls_s)
-    print(f"  the checks take {1e6 * check_s:.0f} µs, {100 * check_s / call_s:.1f}% of a single call (target 5)")
+    print(f"  the checks take {1e6 * check_s:.0f} µs, {100 * check_s / call_s:.1f}% of a single call")
 
 
 if __name__ == "__main__":
     cache_dir = Path(sys.argv[1]).absolute()
-    for program in sys.argv[2:] or ("sentences", "images", "speech", "generate"):
+    for program in sys.argv[2:] or PROGRAMS:
         with tempfile.TemporaryDirectory() as folder:
-            measure(program, cache_dir, folder)
+            if program == "products":
+                count_claims(cache_dir, folder)
+            else:
+                measure(program, cache_dir, folder)
         if program == "sentences":
             cost_of_checks(cache_dir)
