@@ -75,9 +75,8 @@ def measure(name, cache, scratch):
 
 def count_claims(cache, scratch):
     results = [warm("products", cache / f"products-{number}", scratch) for number in range(10)]
-    print(
-        f"products: {sum(result['speedup'] != 1 or bool(result['packages']) for result in results)} of 10 runs claim a speed-up"
-    )
+    claims = sum(result["speedup"] != 1 or bool(result["packages"]) for result in results)
+    print(f"products: {claims} of 10 runs claim a speed-up")
 
 
 def cost_of_checks(cache):
