@@ -5,15 +5,19 @@ CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 DEVICE ?= auto
 
-.PHONY: run test test-slow test-device wheels lint
+.PHONY: run bytecode test test-slow test-device wheels lint
 
 run: .venv
 	$(BIN)/python -m runner $(ARGS)
 
-test: .venv
+# The tests start some thousand processes, and Python may be set to write no bytecode itself.
+bytecode: .venv
+	$(BIN)/python -m compileall -q src
+
+test: bytecode
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow"
 
-test-slow: .venv .venv/frameworks/installed
+test-slow: bytecode .venv/frameworks/installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow
 
 # In an environment of its own that borrows the packages of $(PYTHON), so the torch for the accelerator stays as it is.
@@ -43,9 +47,11 @@ lint: .venv
 # PyPI's torch is the CUDA build of several GB, so PyTorch's own index is asked where pip knows no CPU build.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-deps -c constraints.txt torch 2>/dev/null || \
-		$(BIN)/pip install --quiet --no-deps -c constraints.txt --index-url $(CPU_WHEELS) torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --no-deps -c constraints.txt torch 2>/dev/null || \
+		$(BIN)/pip install --quiet --no-compile --no-deps -c constraints.txt --index-url $(CPU_WHEELS) torch
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	@# pip would do this on one core. As for pip, a package's file for another Python is no error.
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
 # The training frameworks that must accept our settings. In a folder of their own, since transformers and torch behave

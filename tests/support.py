@@ -160,6 +160,10 @@ def network(target, shape="[batch, 3, height, width]", **arguments):
     return ["stage=warm", model, "shape_grid.min_side=8", "shape_grid.max_side=16", "shape_grid.step=8"]
 
 
+# With no axis, a warm run on a GPU has no unwarmed shapes to time, which spares four fresh processes.
+ONE_SHAPE = network("Small", shape="[1, 3, 8, 8]")[:2]
+
+
 def read_table(path):
     with path.open(newline="", encoding="utf-8") as table:
         return list(csv.DictReader(table))

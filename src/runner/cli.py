@@ -6,6 +6,7 @@ import signal
 import sys
 
 from runner.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused, about_os_error
+from runner.process.interpreter import collect_garbage_rarely
 
 
 def main() -> int:
@@ -40,6 +41,7 @@ def _run(words: list[str]) -> int:
         from runner.commands.exec_program import exec_program
 
         exec_program(words[1:])
+    collect_garbage_rarely()
     from runner.commands.dispatch import dispatch
     from runner.display import terminal
 

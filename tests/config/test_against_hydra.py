@@ -161,7 +161,9 @@ def expected(answer):
     return jobs
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(CASES), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize(
+    "seeds", [range(10), pytest.param(range(10, CASES), marks=pytest.mark.slow)], ids=["few", "many"]
+)
 def test_values_and_sweep_points_are_hydras(tmp_path, seeds):
     labs = [Lab(tmp_path / f"lab{seed}", seed) for seed in seeds]
     cases = tmp_path / "cases.json"

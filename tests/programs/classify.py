@@ -1,8 +1,7 @@
-"""A transformers pipeline on texts of many lengths: as it is, on a package, or under torch.compile."""
+"""A transformers pipeline on texts of many lengths: as it is, or on a package."""
 
 import sys
 
-import torch
 from transformers import pipeline
 
 import runner
@@ -12,8 +11,6 @@ pipe = pipeline("fill-mask", model="distilbert/distilbert-base-uncased", top_k=1
 texts = [f"{'very ' * words}good [MASK]." for words in (30, 0, 3, 3, 11, 64, 7, 200, 3)]
 if way == "package":
     pipe.model = runner.load("cache", pipe.model)
-elif way == "compile":
-    pipe.model = torch.compile(pipe.model, dynamic=True)
 print([pipe(text)[0]["token_str"] for text in texts])
 if way == "package":
     assert (pipe.model.package_calls, pipe.model.eager_calls) == (len(texts), 0)

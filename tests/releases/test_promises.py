@@ -6,6 +6,7 @@ paths hold only on the machine that made them. To add a release, add its archive
     git archive COMMIT src conf recipes docs/settings.md | xz -9e > tests/releases/COMMIT.tar.xz
 """
 
+import compileall
 import json
 import pkgutil
 import re
@@ -53,6 +54,7 @@ class Release:
         self.code, self.shell = folder / "release", Shell(folder)
         with tarfile.open(archive) as files:
             files.extractall(self.code, filter="data")
+        compileall.compile_dir(self.code / "src", quiet=1)
         self.environment = {"PYTHONPATH": f"{self.code / 'src'}:{self.shell.env['PYTHONPATH']}"}
         imported = self.shell.python("import runner; print(runner.__file__)", self.environment)
         assert Path(imported.strip()).is_relative_to(self.code)

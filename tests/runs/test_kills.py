@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 from made_traces import steps, text
-from support import ROCM, Shell, network, wait_until
+from support import ONE_SHAPE, ROCM, Shell, wait_until
 
 KILLS = int(os.environ.get("RUNNER_TEST_KILLS", "8"))
 pytestmark = pytest.mark.slow
@@ -24,7 +24,7 @@ JOBS = {
     ),
     "auto_settings": (0.15, ["job=auto_settings"], "outputs/latest/layouts.csv"),
     "analyze": (0.15, ["job=analyze_traces", "profile.traces=trace.json"], "outputs/latest/steps.csv"),
-    "warm": (0.15, [*network("Small"), *ROCM, "warm.cache_dir=cache"], "outputs/latest/conv_problems.txt"),
+    "warm": (0.15, [*ONE_SHAPE, *ROCM, "warm.cache_dir=cache"], "outputs/latest/conv_problems.txt"),
     "profile": (0.1, ["job=profile_model", "profiler=quick", "profile.seq_len=16"], None),
 }
 
@@ -73,7 +73,8 @@ def test_no_false_ok_no_orphan_no_damage(tmp_path, users_folder, name):
             return bool(json.loads((shell.latest / "result.json").read_text())["ranks"])
         return (shell.folder / output).read_bytes() == (unbroken.folder / output).read_bytes()
 
-    for number in range(max(round(share * KILLS), 1)):
+    kills_left = max(round(share * KILLS), 1)
+    for number in range(10 * kills_left):
         shell = copy_of(users_folder, tmp_path / str(number))
         process = shell.start(*words)
         wait_until(lambda shell=shell: shell.latest)
@@ -83,9 +84,14 @@ def test_no_false_ok_no_orphan_no_damage(tmp_path, users_folder, name):
         wait_until(lambda shell=shell: not shell.processes(), timeout=20)
         if json.loads((shell.latest / "run.json").read_text())["status"] == "ok":
             assert is_whole(shell)
+        else:
+            kills_left -= 1
         for file in (shell.folder / "cache").glob("[0-9]*"):
             assert file.read_bytes() == (users_folder / "source" / file.name).read_bytes()
         assert shell.run("resume", "latest").record["status"] == "ok" and is_whole(shell)
         assert all((shell.folder / path).read_bytes() == content for path, content in users_files.items())
         assert not list(shell.folder.rglob(".accel-runner-*"))
         shutil.rmtree(shell.folder)
+        if not kills_left:
+            break
+    assert not kills_left, "too few kills came before the end"

@@ -1,10 +1,10 @@
 import json
+import os
 import random
 import signal
 import time
 
 import psutil
-import pytest
 from support import Shell, wait_until
 
 RECIPE = """\
@@ -22,12 +22,15 @@ def prepared(folder):
     return shell
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(50, marks=pytest.mark.slow)])
-def test_sigkill_at_random_moments(tmp_path, kills):
+def test_sigkill_at_random_moments(tmp_path):
+    """RUNNER_TEST_KILLS=50 makes that many kills."""
+    kills = int(os.environ.get("RUNNER_TEST_KILLS", "4"))
     unbroken = prepared(tmp_path / "unbroken")
     took = unbroken.run("recipe=recipe.yaml").record["duration_s"]
     expected, chance, hits = (unbroken.folder / "second.h").read_bytes(), random.Random(kills), 0
-    for number in range(kills):
+    for number in range(5 * kills):
+        if hits == kills:
+            break
         shell = prepared(tmp_path / str(number))
         process = shell.start("recipe=recipe.yaml")
         parent = psutil.Process(process.pid)
@@ -47,7 +50,7 @@ def test_sigkill_at_random_moments(tmp_path, kills):
         hits += statuses[shell.latest.name] != "ok"
         assert shell.run("resume", "latest").record["status"] == "ok"
         assert (shell.folder / "second.h").read_bytes() == expected
-    assert hits
+    assert hits == kills, "too few kills came before the end"
 
 
 def test_sixteen_runs_at_once_get_a_directory_each_and_lose_no_array(shell):

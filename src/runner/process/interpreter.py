@@ -1,5 +1,7 @@
 """Starting another Python process on one of our modules."""
 
+import atexit
+import gc
 import os
 import sys
 from pathlib import Path
@@ -9,6 +11,8 @@ from pathlib import Path
 _START = """\
 import sys
 sys.path[:] = [entry for entry in sys.path if entry] + [sys.argv.pop(1), sys.argv.pop(1)]
+from runner.process.interpreter import collect_garbage_rarely
+collect_garbage_rarely()
 from {module} import main
 sys.exit(main())
 """
@@ -18,6 +22,12 @@ START_VARIABLE = "ACCEL_RUNNER_STARTED_IN"
 
 def start_dir() -> Path:
     return Path(os.environ.get(START_VARIABLE) or Path.cwd())
+
+
+def collect_garbage_rarely() -> None:
+    """Importing torch makes a million objects. Looking for cycles among them takes a third of a short run."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:

@@ -37,6 +37,8 @@ def frameworks(shell, tmp_path_factory):
     folder = Path(sys.prefix, "frameworks")
     if not (folder / "installed").exists():
         skip_or_fail("the training frameworks are not installed; `make test-slow` does that")
+    # They are installed without bytecode, since most of their files are never imported.
+    shell.env.pop("PYTHONDONTWRITEBYTECODE", None)
     # DeepSpeed compiles an extension, which takes over a minute.
     shell.env.update(PYTHONPATH=str(folder), TORCH_EXTENSIONS_DIR=str(tmp_path_factory.getbasetemp() / "extensions"))
 

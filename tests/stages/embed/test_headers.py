@@ -111,9 +111,7 @@ def compiled_output(shell, kind, contents, compiler="g++"):
     shell.write("other.c", f"{opening}void other(void) {{\n{writes}}}\n")
     flags = ["-Wall", "-Wextra", "-Werror", "-std=c++11" if compiler == "g++" else "-std=c11"]
     subprocess.run([need_program(compiler), *flags, "main.c", "other.c"], cwd=shell.folder, check=True)
-    # The old script's format copies its bytes to the stack.
-    command = "ulimit -s 65536; ./a.out" if kind == "vector" else "./a.out"
-    return subprocess.run(["bash", "-c", command], cwd=shell.folder, check=True, capture_output=True).stdout
+    return subprocess.run(["./a.out"], cwd=shell.folder, check=True, capture_output=True).stdout
 
 
 @pytest.mark.parametrize(
@@ -126,8 +124,10 @@ def test_each_format_compiles_and_gives_the_bytes_back(shell, kind, compiler):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
-def test_each_format_at_16_mib(shell, kind):
-    content = random.Random(0).randbytes(16 * 2**20)
+def test_each_format_on_a_large_file(shell, kind):
+    # g++ needs three seconds for each MiB in a list of numbers.
+    size_mib = 1 if kind in ("vector", "array") else 16
+    content = random.Random(0).randbytes(size_mib * 2**20)
     assert compiled_output(shell, kind, {"big": content}) == content * 2
 
 

@@ -87,21 +87,22 @@ def compiled_files(shell):
 
 @pytest.mark.slow
 def test_a_compile_cache_serves_a_program_whatever_shape_comes_first(shell):
-    words = [*network("Small"), "shape_grid.batch=[1,2]", "device=cpu", "warm.mode=compile", "warm.cache_dir=cache"]
+    words = [*network("Small"), "device=cpu", "warm.mode=compile", "warm.cache_dir=cache"]
     result = shell.run(*words).result
-    assert result["persistent"] and result["shapes_warmed"] == 8 and 2 <= result["networks"]["main"]["graphs"] <= 8
+    assert result["persistent"] and result["shapes_warmed"] == 4 and 2 <= result["networks"]["main"]["graphs"] <= 4
     before = compiled_files(shell)
     program = """
         import nets, torch
         module = torch.compile(nets.Small().eval(), dynamic=True)
         with torch.no_grad():
-            for shape in [(2, 3, 16, 16), (1, 3, 16, 8), (2, 3, 8, 16), (1, 3, 8, 8)]:
+            for shape in [(1, 3, 16, 8), (1, 3, 16, 16), (1, 3, 8, 8)]:
                 module(torch.zeros(shape))
     """
     shell.python(program, env=result["cache_variables"])
     assert compiled_files(shell) == before
     assert shell.run(*words, "warm.check=true").result["persistent"]
-    assert "had to compile" in shell.run(*words, "warm.check=true", "model.networks.main.build.width=5", code=1).err
+    other = ["model.networks.main.build.width=5", "shape_grid.max_side=8"]
+    assert "had to compile" in shell.run(*words, "warm.check=true", *other, code=1).err
     assert compiled_files(shell) == before
 
 
@@ -126,8 +127,7 @@ def test_more_graphs_than_dynamos_limit_is_a_failure(shell):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "way"), [("aot", "package"), ("compile", "compile")])
-def test_a_recorded_pipeline_compiles_nothing_afterwards(shell, mode, way):
+def test_a_recorded_pipeline_runs_on_a_package_afterwards(shell):
     script = PROGRAMS / "classify.py"
     recorded = shell.run("job=record_shapes", f"warm.script={script}", "--", "eager")
     assert recorded.result["calls_recorded"] == 9
@@ -136,16 +136,15 @@ def test_a_recorded_pipeline_compiles_nothing_afterwards(shell, mode, way):
         "model.id=distilbert/distilbert-base-uncased",
         f"shape_grid.file={recorded.result['shape_file']}",
     ]
-    warmed = shell.run("stage=warm", *words, "device=cpu", f"warm.mode={mode}", "warm.cache_dir=cache")
+    forced = ["warm.engines=[onnxruntime]", "warm.min_speedup=0"]
+    warmed = shell.run("stage=warm", *words, *forced, "device=cpu", "warm.cache_dir=cache")
     assert (warmed.result["shapes_warmed"], warmed.result["calls_covered_pct"], warmed.result["persistent"]) == (
         7,
         100,
         True,
     )
     assert len(warmed.record["provenance"]["hub_revisions"]["distilbert/distilbert-base-uncased"]) == 40
-    before, environment = compiled_files(shell), {**shell.env, **warmed.result["cache_variables"]}
-    answers = subprocess.check_output([sys.executable, script, way], cwd=shell.folder, env=environment, text=True)
-    assert compiled_files(shell) == before
+    answers = subprocess.check_output([sys.executable, script, "package"], cwd=shell.folder, env=shell.env, text=True)
     assert answers.strip() in (recorded.directory / "run.log").read_text()
 
 

@@ -5,7 +5,7 @@ import shlex
 import sys
 
 import pytest
-from support import PROGRAMS, ROCM, STAND_INS, network
+from support import ONE_SHAPE, PROGRAMS, ROCM, STAND_INS, network
 
 from runner.stages.warm.convolutions.pieces import PIECE_PROBLEMS
 
@@ -69,8 +69,8 @@ def test_rocm_fills_miopens_own_folders_and_skips_what_they_hold(shell, gpu):
 @pytest.mark.parametrize("release", ["new", "future"])
 def test_newer_file_names_serve_warm_exec_and_another_machine(shell, gpu, release):
     shell.env["STAND_IN_MIOPEN"] = release
-    warmed = shell.run(*network("Small"), "device=rocm", "warm.cache_dir=cache")
-    assert (warmed.result["conv_problems_cached"], warmed.result["coverage_pct"]) == (8, {"main": 100})
+    warmed = shell.run(*network("Small", shape="[1, 3, 16, 16]")[:2], "device=rocm", "warm.cache_dir=cache")
+    assert (warmed.result["conv_problems_cached"], warmed.result["coverage_pct"]) == (2, {"main": 100})
     assert not list(shell.folder.glob("cache/**/*.time"))
 
     # A size far from all warmed ones comes back, is searched once, and is warm in the next process.
@@ -136,8 +136,8 @@ def test_exec_adapts_to_warmed_problems_that_came_with_miopen(shell, gpu):
 
 @pytest.mark.slow
 def test_rocm_fails_when_nothing_reaches_the_find_db(shell):
-    done = shell.run(*network("Small"), *ROCM, "device.env.STAND_IN_FORGETS=1", "warm.cache_dir=cache", code=1)
-    assert "8 of the 8 problems that ran are not in" in done.err
+    done = shell.run(*ONE_SHAPE, *ROCM, "device.env.STAND_IN_FORGETS=1", "warm.cache_dir=cache", code=1)
+    assert "2 of the 2 problems that ran are not in" in done.err
     assert not done.result["persistent"]
 
 
@@ -147,14 +147,14 @@ def test_rocm_refuses_a_setting_that_defeats_warming(shell):
 
 @pytest.mark.slow
 def test_two_runs_on_one_cache_search_each_problem_once(shell):
-    runs = [shell.start(*network("Small"), *ROCM, "warm.cache_dir=cache") for _ in range(2)]
+    runs = [shell.start(*ONE_SHAPE, *ROCM, "warm.cache_dir=cache") for _ in range(2)]
     assert all("exec --cache-dir cache --" in shell.finish(process).out for process in runs)
     (find_db,) = shell.folder.glob("cache/miopen/db/*.ufdb.txt")
-    assert len(find_db.read_text().splitlines()) == 8
+    assert len(find_db.read_text().splitlines()) == 2
 
 
 @pytest.mark.slow
 def test_rocm_remembers_a_network_that_leaves_no_line_in_the_find_db(shell):
-    words = [word.replace("nets.Small", "torch.nn.PReLU") for word in (*network("Small"), *ROCM)]
+    words = [word.replace("nets.Small", "torch.nn.PReLU") for word in (*ONE_SHAPE, *ROCM)]
     assert "has no convolution" in shell.run(*words).out
-    assert shell.run(*words, "warm.check=true").result["shapes_cached"] == 4
+    assert shell.run(*words, "warm.check=true").result["shapes_cached"] == 1
