@@ -4,7 +4,14 @@ import os
 
 from .after_import import after_import
 from .messages import warn_about_fault
-from .variables import EXEC_VARIABLE, PROFILE_VARIABLE, RECORD_VARIABLE, TUNE_VARIABLE, USERS_MODULES_VARIABLE
+from .variables import (
+    EXEC_VARIABLE,
+    FILES_VARIABLE,
+    PROFILE_VARIABLE,
+    RECORD_VARIABLE,
+    TUNE_VARIABLE,
+    USERS_MODULES_VARIABLE,
+)
 
 
 def wait_for_torch() -> None:
@@ -18,6 +25,11 @@ def wait_for_torch() -> None:
         from .users_modules import append_users_modules
 
         atexit.register(append_users_modules, list_file)
+
+    if files_settings := os.environ.get(FILES_VARIABLE):
+        from .profiling.file_watch import watch_files
+
+        watch_files(files_settings)
 
     if tune_settings:
         from .tune_at_exit import TuneAtExit
