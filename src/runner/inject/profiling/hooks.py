@@ -19,6 +19,7 @@ def install(recorder: Recorder) -> None:
     if not recorder.job["profile"]["step_module"]:
         patches.follow_optimizer(recorder)
     recorder.modules.follow()
+    recorder.facts.watch_loaders()
     recorder.theirs = ScriptProfiler(recorder)
     # A forked process ends without `atexit`, and keeps only the finalizers that are made after the fork.
     multiprocessing.util.register_after_fork(recorder, _finish_with_process)

@@ -15,6 +15,9 @@ from collections import Counter
 from types import FrameType
 from typing import Any
 
+from .script_facts import ScriptFacts
+from .step_times import FIRST_STEPS, HostStep
+
 _PERIOD_S = 0.01
 _GARBAGE = "Python GC"
 _LIBRARIES = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)), "<")
@@ -22,9 +25,10 @@ _MAX_STEPS, _MAX_SPANS = 2000, 20_000
 
 
 class HostWatch:
-    def __init__(self) -> None:
-        # Each step's seconds, whether the profiler was on, and where it spent most of its time.
-        self.steps: list[tuple[float, bool, str | None]] = []
+    def __init__(self, facts: ScriptFacts) -> None:
+        self.steps: list[HostStep] = []
+        self._facts = facts
+        self._clocks_at_start = self._clocks()
         self._thread = threading.get_ident()
         self._samples: list[tuple[float, str]] = []
         self._collections: list[tuple[float, float]] = []
@@ -37,6 +41,7 @@ class HostWatch:
 
     def start_step(self, action: str) -> None:
         """`action` is the profiler's: NONE, WARMUP, RECORD or RECORD_AND_SAVE."""
+        self._clocks_at_start = self._clocks()
         self._step_started, self._is_profiled = time.perf_counter(), action != "NONE"
         if self._window_started is None:
             self._samples, self._collections = [], []
@@ -50,8 +55,19 @@ class HostWatch:
         place = places.most_common(1)[0][0] if places else None
         if sum(end - start for start, end in self._collections if start >= self._step_started) > seconds / 2:
             place = "garbage collection"
-        if len(self.steps) < _MAX_STEPS:
-            self.steps.append((seconds, self._is_profiled, place))
+        spent = (now - then for now, then in zip(self._clocks(), self._clocks_at_start, strict=True))
+        self.steps.append(HostStep(seconds, self._is_profiled, place, *spent))
+        del self.steps[FIRST_STEPS:-_MAX_STEPS]
+
+    def _clocks(self) -> tuple[float, float, float]:
+        """As the last fields of `HostStep`."""
+        try:
+            with open("/proc/thread-self/schedstat") as counters:
+                queued_s = int(counters.read().split()[1]) / 1e9
+        except FileNotFoundError:
+            # This kernel keeps no such counter.
+            queued_s = 0.0
+        return self._facts.loading_s, time.thread_time(), queued_s
 
     def take_spans(self, *, with_functions: bool) -> list[tuple[str, int, int]]:
         """Each name with its start and end, in microseconds from the start of the first recorded step."""
@@ -80,8 +96,11 @@ class HostWatch:
     def _sample(self) -> None:
         while not self._stopped.wait(_PERIOD_S):
             if frame := sys._current_frames().get(self._thread):
-                self._samples.append((time.perf_counter(), _place(frame)))
+                place = _place(frame)
+                self._samples.append((time.perf_counter(), place))
                 del frame
+                if self._facts.loading_thread == self._thread:
+                    self._facts.places_in_loader[place] += 1
 
 
 def _place(innermost: FrameType) -> str:

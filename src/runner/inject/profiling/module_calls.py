@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from ..after_import import after_import
+from .script_facts import ScriptFacts
 
 # Without `step_module`, the first outermost module that is called this often is taken for the step.
 _CALLS_TO_BE_THE_STEP = 3
@@ -23,6 +24,7 @@ class Steps(Protocol):
     torch: Any
     job: dict[str, Any]
     status: dict[str, Any]
+    facts: ScriptFacts
 
     def tick(self, *, may_stop: bool) -> None: ...
 
@@ -75,7 +77,7 @@ class ModuleCalls:
             self._update()
             if self._recorder.status.pop("guessed_module", None):
                 self._recorder.discard()
-                self._recorder.status["updates"] = 0
+                self._recorder.status.update(updates=0, step=0)
 
     def mark_calls(self, is_on: bool) -> None:
         # Compiled code guards on the method, and would be compiled again.
@@ -101,7 +103,8 @@ class ModuleCalls:
 
         def hide_from_dynamo() -> None:
             """After a graph break, it would compile these as if they were part of the program."""
-            for function in (_call_impl, self._watched, self._note_outermost, self._as_step, self._marked):
+            ours = (self._watched, self._note_outermost, self._as_step, self._marked, ScriptFacts.note_call)
+            for function in (_call_impl, *ours):
                 self._torch._dynamo.eval_frame.skip_code(function.__code__)
 
         after_import("torch._dynamo", hide_from_dynamo)
@@ -141,6 +144,7 @@ class ModuleCalls:
         try:
             if not self._marks:
                 return self._original(module, *args, **kwargs)
+            self._recorder.facts.note_call(module, args, kwargs, is_outermost=self._depth.calls == 1)
             with self._torch._C._profiler._RecordFunctionFast(self._labels.get(id(module)) or self._label(module)):
                 return self._original(module, *args, **kwargs)
         finally:

@@ -57,8 +57,11 @@ def follow_optimizer(recorder: Recorder) -> None:
         state["passed_over"] += 1
         if state["passed_over"] > _STEPS_TO_TAKE_OVER and not recorder.status["own_profiler"]:
             recorder.discard()
-            state["first"], recorder.status["updates"] = lambda: None, 0
+            state["first"] = lambda: None
+            recorder.status.update(updates=0, step=_STEPS_TO_TAKE_OVER)
         if state["first"]() in (None, optimizer):
+            if state["first"]() is None:
+                recorder.note_optimizer(optimizer)
             state.update(first=weakref.ref(optimizer), passed_over=0)
             recorder.tick()
 

@@ -13,14 +13,20 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..messages import describe
 from ..users_modules import append_users_modules
 from ..variables import USERS_MODULES_VARIABLE
+from . import file_watch, step_times
 from .host_watch import HostWatch
 from .module_calls import ModuleCalls
+from .script_facts import ScriptFacts
+
+# Ranks vote on stopping only this often, because a vote makes the host wait for its device.
+_STEPS_BETWEEN_VOTES = 4
 
 
 class WindowOver(SystemExit):
@@ -36,6 +42,7 @@ class Recorder:
         if self._device["plugin"]:
             importlib.import_module(self._device["plugin"])
         self.api = importlib.import_module(self._device["profiler"])
+        self.facts = ScriptFacts(self.torch)
         self.modules = ModuleCalls(self)
         # What watches a profiler of the script's own.
         self.theirs: Any = None
@@ -47,7 +54,11 @@ class Recorder:
         self.status.clear()
         self.status.update(is_first=is_first, rank=int(os.environ.get("RANK", "0")), is_rank=False, world_size=1)
         self.status.update(updates=0, peak_bytes=0, notes=[], own_profiler=False, recorded=False, done=False)
-        self.status["device"] = {"backend": self._backend}
+        # `step` counts the script's steps, and `updates` starts again whenever the schedule does.
+        self.status.update(device={"backend": self._backend}, step=0, has_window=False, recorded_steps=0)
+        self._active, self._restarts, self._is_timed = self.job["profiler"]["active"], 0, False
+        # A script may put its tensors on a device without making that the current one.
+        self._device_index: int | None = None
         self._profiler: Any = None
         self._watch: HostWatch | None = None
         self.in_our_call = self.over = self._is_passive = False
@@ -67,12 +78,25 @@ class Recorder:
         self._note_world()
         return Path(self.plan["traces"], f"rank{self.status['rank']}")
 
+    @property
+    def window_end(self) -> int:
+        """The step after which the last window is whole."""
+        settings = self.job["profiler"]
+        return int(1 + (settings["wait"] + settings["warmup"] + self._active) * settings["repeat"])
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        self.facts.note_optimizer(optimizer)
+        devices = (weight.device for group in optimizer.param_groups for weight in group["params"])
+        self._device_index = next((device.index for device in devices if device.type == self.kind), None)
+
     def save(self) -> None:
         if self._is_passive and not self.status.get("same_rank"):
             return
         scratch = Path(self.plan["status_dir"], f"{self._name}.tmp")
         self.status["modules_seen"] = dict(self.modules.seen.most_common(8))
         self.status["host_steps"] = self._watch.steps if self._watch else []
+        self.status["facts"] = self.facts.for_status()
+        file_watch.show_life()
         try:
             scratch.write_text(json.dumps(self.status))
             scratch.replace(scratch.with_suffix(".json"))
@@ -94,7 +118,7 @@ class Recorder:
 
     def tick(self, *, may_stop: bool = True) -> None:
         """Call after each step. The first one starts the schedule, so that set-up is never in it."""
-        status, needed = self.status, self.plan["updates_needed"]
+        status = self.status
         if self._is_passive or not (status["is_rank"] or self._claim_rank()):
             return
         if self.over:
@@ -102,21 +126,22 @@ class Recorder:
             self.finish()
             self.leave(0)
         status["updates"] += 1
-        if status["updates"] <= needed and not status["own_profiler"]:
+        status["step"] += 1
+        if not self._is_timed and not status["own_profiler"]:
             self._ours(self._advance)
-        if status["updates"] >= needed and not self.job["profile"]["keep_going"]:
-            self._stop_if_all_are_done(not status["own_profiler"] or self.theirs.is_done(), may_stop)
+        if status["updates"] >= self.window_end and not self.job["profile"]["keep_going"]:
+            self._stop_if_all_are_done(self.theirs.is_done() if status["own_profiler"] else self._is_timed, may_stop)
         self.save_now_and_then()
 
     def discard(self) -> None:
         """Stop our profiler, and drop what it has written."""
         self._stop_watching()
-        if self._profiler is not None:
-            self._ours(self._profiler.stop)
-            self._profiler = None
+        self._stop_profiler()
         if self.status["is_rank"] and not self.status["own_profiler"] and self.folder.exists():
             shutil.rmtree(self.folder)
-        self._watch, self.status["done"] = None, False
+        self.status.update(done=False, has_window=False, recorded_steps=0)
+        self._watch, self._active, self._is_timed = None, self.job["profiler"]["active"], False
+        self._restarts += 1
 
     def _is_recording(self) -> bool:
         return self._profiler is not None and "RECORD" in str(getattr(self._profiler, "current_action", ""))
@@ -135,8 +160,7 @@ class Recorder:
         else:
             self.status["is_rank"] = True
             if self.kind != "cpu":
-                library = getattr(self.torch, self.kind)
-                self.status["device"]["name"] = library.get_device_name(library.current_device())
+                self.status["device"]["name"] = getattr(self.torch, self.kind).get_device_name(self._own_device())
             asked, accelerate = self.job["profile"]["mixed_precision"], sys.modules.get("accelerate.state")
             used = accelerate.AcceleratorState._shared_state.get("_mixed_precision") if accelerate else None
             if asked not in ("no", used):
@@ -144,27 +168,81 @@ class Recorder:
         self.save()
         return not self._is_passive
 
+    def _own_device(self) -> Any:
+        index = getattr(self.torch, self.kind).current_device() if self._device_index is None else self._device_index
+        return self.torch.device(self.kind, index)
+
     def _advance(self) -> None:
-        ranks = self.job["profiler"]["ranks"]
-        if ranks is not None and self.status["rank"] not in ranks:
-            return
+        """Moves the profiler on. After its last window, steps are timed until the script's own step time is known."""
+        status, settings = self.status, self.job["profiler"]
+        is_recorded = settings["ranks"] is None or status["rank"] in settings["ranks"]
         if self._watch is None:
-            self._profiler, self._watch = self._new_profiler(), HostWatch()
-            self._profiler.start()
+            self.facts.start_training()
+            self._watch = HostWatch(self.facts)
+            self._profiler = self._new_profiler() if is_recorded else None
         else:
             self._watch.end_step()
-            if self._is_recording() and "SAVE" in str(self._profiler.current_action):
-                spans = self._watch.take_spans(with_functions=not self.job["profiler"]["with_stack"])
-                self._profiler.add_metadata_json("accelRunnerHostSpans", json.dumps(spans))
-            self._profiler.step()
-        if self.status["updates"] == self.plan["updates_needed"]:
-            self._profiler.stop()
-            self._profiler = None
+        if status["updates"] == 1 + settings["wait"] + settings["warmup"]:
+            self._cover_the_rhythm(self._watch.steps)
+        if self._profiler is not None:
+            self._step_profiler()
+        extra_steps = status["updates"] - self.window_end
+        if extra_steps == 0:
+            self._stop_profiler()
+            self.facts.count_padding()
+            self._note_peak()
+            status["has_window"] = True
+            self.save()
+        if extra_steps >= 0:
+            self._is_timed = not is_recorded or step_times.is_enough(self._watch.steps, extra_steps, self.facts.loader)
+        if self._is_timed:
             self._stop_watching()
             return
         # torch's own tracer names the modules when it records stacks.
-        self.modules.mark_calls(self._is_recording() and not self.job["profiler"]["with_stack"])
-        self._watch.start_step(str(getattr(self._profiler, "current_action", "")).rpartition(".")[2])
+        self.modules.mark_calls(self._is_recording() and not settings["with_stack"])
+        self._watch.start_step(str(getattr(self._profiler, "current_action", "NONE")).rpartition(".")[2])
+
+    def _step_profiler(self) -> None:
+        assert self._watch
+        if not self._watch.steps:
+            self._profiler.start()
+            return
+        self.status["recorded_steps"] += self._is_recording()
+        if self._is_recording() and "SAVE" in str(self._profiler.current_action):
+            self._add_host_spans()
+        self._profiler.step()
+
+    def _add_host_spans(self) -> None:
+        assert self._watch
+        spans = self._watch.take_spans(with_functions=not self.job["profiler"]["with_stack"])
+        self._profiler.add_metadata_json("accelRunnerHostSpans", json.dumps(spans))
+
+    def _stop_profiler(self) -> None:
+        if self._profiler is not None:
+            self._ours(self._profiler.stop)
+            self._profiler = None
+
+    def _cover_the_rhythm(self, steps: list[step_times.HostStep]) -> None:
+        """Makes the window whole periods long. The first rank to get here decides for all."""
+        # Machines share no folder, and a server's requests have no rhythm.
+        if self.job["profile"]["machines"] > 1 or not (self.facts.optimizer or self.facts.loader.workers):
+            return
+        period = step_times.find_period(steps, self.facts.loader)
+        wanted = step_times.steps_to_record(self._active, period, on_device=self.kind != "cpu")
+        decision = Path(self.plan["status_dir"], f"window {self._restarts}")
+        with suppress(FileExistsError):
+            decision.symlink_to(str(wanted))
+        self._active = int(decision.readlink().name)
+        if self._profiler is not None:
+            self._profiler.schedule = self._schedule()
+
+    def _schedule(self) -> Any:
+        steps = {name: self.job["profiler"][name] for name in ("wait", "warmup", "repeat")}
+        return self.api.schedule(**steps, active=self._active)
+
+    def _note_peak(self) -> None:
+        if self.kind != "cpu" and self.status["is_rank"]:
+            self.status["peak_bytes"] = getattr(self.torch, self.kind).max_memory_allocated(self._own_device())
 
     def _stop_watching(self) -> None:
         self.modules.mark_calls(False)
@@ -180,25 +258,25 @@ class Recorder:
             options["experimental_config"] = api._ExperimentalConfig(profiler_level=api.ProfilerLevel.Level1)
         return api.profile(
             activities=[getattr(api.ProfilerActivity, name) for name in dict.fromkeys(["CPU", self.kind.upper()])],
-            schedule=api.schedule(**{name: settings[name] for name in ("wait", "warmup", "active", "repeat")}),
+            schedule=self._schedule(),
             on_trace_ready=api.tensorboard_trace_handler(str(self.folder), worker_name=self.folder.name),
             **options,
         )
 
     def _ours(self, call: Callable[[], None]) -> None:
-        self.in_our_call = True
+        was_ours, self.in_our_call = self.in_our_call, True
         try:
             call()
         finally:
-            self.in_our_call = False
+            self.in_our_call = was_ours
 
     def _stop_if_all_are_done(self, is_done: bool, may_stop: bool) -> None:
         status = self.status
         if may_stop and status["is_first"] and status["world_size"] == self.plan["world_size"]:
-            if status["updates"] == self.plan["updates_needed"]:
-                self.save()
-            self.over = self._all_agree(is_done)
+            if status["world_size"] == 1 or (status["updates"] - self.window_end) % _STEPS_BETWEEN_VOTES == 0:
+                self.over = self._all_agree(is_done)
             if self.over:
+                status["was_stopped"] = True
                 raise WindowOver(0)
             return
         # The program started its ranks itself, so what follows an exit is unknown. The runner ends it instead.
@@ -218,7 +296,8 @@ class Recorder:
         if self.status["world_size"] == 1:
             return done
         distributed = self.torch.distributed
-        vote = self.torch.tensor(float(done), device="cpu" if distributed.get_backend() == "gloo" else self.kind)
+        is_on_host = self.kind == "cpu" or distributed.get_backend() == "gloo"
+        vote = self.torch.tensor(float(done), device="cpu" if is_on_host else self._own_device())
         distributed.all_reduce(vote, distributed.ReduceOp.MIN)
         return bool(vote.item())
 
@@ -226,13 +305,14 @@ class Recorder:
         if self._is_passive or self.status["done"]:
             return
         self._stop_watching()
-        if self._profiler is not None:
-            self._ours(self._profiler.stop)
-            self._profiler = None
+        if self._is_recording():
+            # The script has ended inside a window that we had made longer.
+            self._add_host_spans()
+            self._profiler.add_metadata_json("accelRunnerUnfinishedStep", str(self._profiler.step_num))
+        self._stop_profiler()
         if self.status["own_profiler"] and (self.status["is_rank"] or self._claim_rank()):
             self.theirs.collect()
-        if self.kind != "cpu" and self.status["is_rank"]:
-            self.status["peak_bytes"] = getattr(self.torch, self.kind).max_memory_allocated()
+        self._note_peak()
         self.status["done"] = self.status["updates"] >= self.plan["updates_needed"]
 
     def finish_and_save(self) -> None:
@@ -242,6 +322,7 @@ class Recorder:
     def leave(self, code: int) -> None:
         """For a script that was cut short, and would wait for ever on threads that it never told to end."""
         self.save()
+        file_watch.wait_for_saving_threads()
         atexit._run_exitfuncs()
         sys.stdout.flush()
         os._exit(code)

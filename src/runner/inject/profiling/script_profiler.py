@@ -33,7 +33,7 @@ class ScriptProfiler:
         watch(torch.autograd.profiler.profile, "__exit__", after=self._stopped)
 
     def _starting(self, args: Any, _: Any) -> None:
-        matters = self._status["own_profiler"] or self._status["updates"] < self._recorder.plan["updates_needed"]
+        matters = self._status["own_profiler"] or self._status["updates"] < self._recorder.window_end
         if matters and not self._recorder.in_our_call and getattr(args[0], "enabled", True):
             self._recorder.discard()
             self._status["own_profiler"], self._profiler, self._ended = True, args[0], False

@@ -76,7 +76,9 @@ def _read(stream: EventStream) -> Trace:
     start, end, label, thread, link, detail, sequence, totals_by_time, allocations = (
         np.concatenate(columns.pop(0)) for _ in range(9)
     )
-    named = [((category or "").lower(), name) for category, name in labels]
+    named = [
+        ((category or "").lower(), "exit" if name == stream.unfinished_step else name) for category, name in labels
+    ]
     known_threads = list(threads)
     trace = Trace(stream.source, start, end, label, thread, link, named, known_threads, processes, totals_by_time)
     trace.allocations, trace.sequence, trace.thread_ranks = allocations, sequence, thread_ranks

@@ -85,6 +85,8 @@ class EventStream:
         """`careful` checks every event's times, which is slow."""
         self.source = Source(path)
         # What our own capture sampled: a name, and microseconds from the first step's start to its start and end.
+        # The mark of a step in which the program ended.
+        self.unfinished_step: str | None = None
         self.host_spans: list[tuple[str, float, float]] = []
         self._careful = careful
         self._closed = False
@@ -151,6 +153,8 @@ class EventStream:
         if isinstance(devices, list) and devices and isinstance(device := devices[0], dict):
             self.source.device_name = str(device.get("name") or "").encode(errors="replace").decode() or None
             self.source.capability = major if type(major := device.get("computeMajor")) is int else None
+        if type(step := _header_field(text, "accelRunnerUnfinishedStep")) is int:
+            self.unfinished_step = f"ProfilerStep#{step}"
         if spans := _header_field(text, "accelRunnerHostSpans"):
             with suppress(msgspec.ValidationError):
                 self.host_spans = list(msgspec.convert(spans, list[tuple[str, int, int]]))
