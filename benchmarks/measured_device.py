@@ -47,11 +47,11 @@ def main(device="cpu"):
                 Path(scratch, f"profile{number}"), "job=profile_model", f"device={device}", *model, *training
             )
             step_s = profiled["ranks"][0]["step_us"] / 1e6
-            plain_s = step_s / (1 + profiled["overhead_pct"] / 100)
+            plain_s = profiled["step_us"] / 1e6
             print(
                 f"{' '.join(sizes)}: predicted {best['step_s']:.4g} s, profiled {step_s:.4g} s: "
                 f"{100 * (best['step_s'] / step_s - 1):+.1f}% (target 15); "
-                f"before the profiler started {plain_s:.4g} s: {100 * (best['step_s'] / plain_s - 1):+.1f}%; "
+                f"without the profiler {plain_s:.4g} s: {100 * (best['step_s'] / plain_s - 1):+.1f}%; "
                 f"memory {best['allocated_gib']:.3g} against {profiled['peak_memory_gib']:.3g} GiB"
             )
 

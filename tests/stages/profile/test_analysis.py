@@ -2,6 +2,8 @@ import pytest
 from made_traces import analyse, steps, text
 from support import read_table
 
+LIMIT = "profile.max_regression_pct=1"
+
 
 def test_the_reference_traces(reference_data):
     rows = read_table(reference_data / "traces" / "expected.csv")
@@ -61,10 +63,23 @@ def test_a_baseline_gives_a_diff_and_can_fail_the_run(shell):
     shell.write("after.json", text(steps(kernel=10820)))
     assert not shell.run("job=analyze_traces", "profile.traces=before.json").result["findings"]
     words = ["job=analyze_traces", "profile.traces=after.json"]
-    done = shell.run(*words, "profile.baseline=outputs/latest", "profile.max_regression_pct=19", code=1)
+    done = shell.run(*words, "profile.baseline=latest", "profile.max_regression_pct=19", code=1)
     assert "20.0% longer" in done.err
     assert {"kind": "kernel", "name": "gemm", "baseline_us": 9000, "now_us": 10820} in done.result["changes"]
     shell.run(*words, "profile.baseline=before.json", "profile.max_regression_pct=21")
+
+
+def test_a_change_within_the_noise_is_none_and_compare_gives_ratios(shell):
+    uneven = [*steps(2), *({**own, "ts": own["ts"] + 9000} for own in steps(2, first=2))]
+    shell.write("even.json", text(steps(4)))
+    shell.write("uneven.json", text(uneven))
+    slow = shell.run("job=analyze_traces", "profile.traces=uneven.json", "profile.baseline=even.json", LIMIT)
+    assert slow.result["regression_low_pct"] < 0 < 10 < slow.result["regression_pct"]
+    assert "no measurable change" in slow.out
+    fast = shell.run("job=analyze_traces", "profile.traces=even.json", "profile.baseline=latest")
+    compared = shell.run("compare", slow.directory, fast.directory).out
+    assert f"{fast.result['regression_pct']:.1f}%" in compared and "(0.75×)" in compared
+    assert len(compared.splitlines()) < 40
 
 
 def test_refusals(shell):

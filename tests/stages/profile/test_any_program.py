@@ -106,4 +106,4 @@ def test_a_stall_is_named(shell, words, kind, evidence):
 def test_ranks_that_export_to_one_name_each_keep_their_trace(shell):
     done = shell.run(*JOB, "profile.nproc=2", "--", "one_trace_name")
     assert [rank for rank, _ in steps_by_rank(done)] == [0, 1]
-    assert json.loads((shell.folder / "one.json").read_text())["traceEvents"]
+    assert json.loads((done.directory / "script_files/one.json").read_text())["traceEvents"]

@@ -11,8 +11,8 @@ SCRIPT = ["job=profile_script", f"profile.script={PROGRAMS / 'train.py'}", "prof
 TWO = [*SCRIPT, "profile.nproc=2"]
 
 
-def seen(shell, rank=0):
-    return json.loads((shell.folder / f"seen{rank}.json").read_text())
+def seen(done, rank=0):
+    return json.loads((done.directory / f"script_files/seen{rank}.json").read_text())
 
 
 def test_a_slow_rank_is_named(shell):
@@ -22,14 +22,16 @@ def test_a_slow_rank_is_named(shell):
     assert (result["world_size"], result["straggler"], result["events_lost"]) == (2, 1, 0)
     assert [rank["steps"] for rank in result["ranks"]] == [4, 4]
     assert "waits for rank 1" in done.out
-    assert (seen(shell)["arguments"], seen(shell)["static_graph"]) == (awkward, True)
-    assert (shell.folder / "step0").read_text() == "8"
+    assert (seen(done)["arguments"], seen(done)["static_graph"]) == (awkward, True)
+    assert int((done.directory / "script_files/step0").read_text()) == result["stopped_at_step"] - 1 >= 8
 
 
 def test_a_slow_loader_is_named_on_the_chosen_rank(shell):
     result = shell.run(*TWO, "profiler.ranks=[1]", "--", "--fault", "loader").result
     assert [rank["rank"] for rank in result["ranks"]] == [1]
-    assert result["findings"][0]["kind"] == "data_loading"
+    first = result["findings"][0]
+    assert first["kind"] == "data_loading" and "__getitem__" in first["evidence"]
+    assert "has num_workers=0; try num_workers=" in first["advice"]
 
 
 @pytest.mark.parametrize(
@@ -53,12 +55,13 @@ def test_ctrl_c_leaves_no_worker(shell):
     wait_until((shell.folder / "step1").exists)
     process.send_signal(signal.SIGINT)
     shell.finish(process, code=130)
-    assert not shell.processes()
+    assert not shell.processes() and not (shell.folder / "step1").exists()
 
 
 def test_a_script_that_counts_flops_tries_an_optimizer_expects_torchrun_and_catches_everything(shell):
-    result = shell.run(*SCRIPT, "--", "--fault", "habits").result
-    assert result["ranks"][0]["steps"] == 2 and int((shell.folder / "step0").read_text()) < 30
+    done = shell.run(*SCRIPT, "--", "--fault", "habits")
+    assert done.result["ranks"][0]["steps"] == 2
+    assert int((done.directory / "script_files/step0").read_text()) == done.result["stopped_at_step"]
 
 
 @pytest.mark.parametrize("fault", ["own profiler", "own profiler that only prints"])
@@ -83,6 +86,12 @@ def test_a_module_in_another_environment_that_goes_on(shell):
     done = shell.run(*words, "--", "--steps", "9")
     assert (shell.folder / "step0").read_text() == "9"
     assert "bf16 had no effect" in done.out
+
+
+def test_the_device_index_counts_within_the_visible_devices(shell):
+    words, visible = [*TWO, "device=cuda", "dry_run=true"], {"CUDA_VISIBLE_DEVICES": "4,6,7"}
+    assert "--gpu_ids 6,7 " in shell.run(*words, "device.index=1", env=visible).out
+    assert "CUDA_VISIBLE_DEVICES lists 3" in shell.refused(*words, "device.index=2", env=visible)
 
 
 @pytest.mark.slow

@@ -120,3 +120,39 @@ def test_nothing_is_concluded_where_kernels_are_missing(shell):
     shell.write("trace.json", text([own for own in steps(3, loading=9000) if own["cat"] != "kernel"]))
     done = shell.run("job=analyze_traces", "profile.traces=trace.json")
     assert not done.result["findings"] and "kernels are missing" in done.out and "No finding" not in done.out
+
+
+@pytest.mark.parametrize(
+    ("kind", "already", "not_advised"),
+    [
+        ("unfused_attention", "aten::_scaled_dot_product_attention_math", "scaled_dot_product_attention"),
+        ("host", "Torch-Compiled Region: 0/0", "torch.compile"),
+    ],
+)
+def test_what_the_trace_shows_is_done_is_not_advised(tmp_path, kind, already, not_advised):
+    plain, done = (
+        findings_of(tmp_path, repeated(*[[*FAULTS[kind], *more]] * 3))[0]
+        for more in ([], [event("cpu_op", already, 15, 2)])
+    )
+    assert not_advised in plain.advice and not_advised not in done.advice and done.kind == kind
+
+
+@pytest.mark.parametrize(
+    ("operator", "shapes", "dtype", "flops"),
+    [
+        ("aten::_grouped_mm", [[512, 64], [8, 64, 32]], "c10::BFloat16", 2 * 512 * 64 * 32),
+        ("aten::_grouped_mm", [[64, 512], [512, 32]], "c10::BFloat16", 2 * 512 * 64 * 32),
+        ("aten::_scaled_mm", [[512, 32], [32, 32]], "c10::Float4_e2m1fn_x2", 2 * 512 * 64 * 32),
+        ("aten::_cudnn_rnn", [[512, 64]], "float", None),
+        ("vendor::fused_mlp", [[512, 64]], "float", None),
+    ],
+)
+def test_mfu_is_given_only_where_the_flops_are_known(tmp_path, operator, shapes, dtype, flops):
+    inputs = {"Input Dims": shapes, "Input type": [dtype] * len(shapes)}
+    step = [
+        *launched("k", 0, 10, 90_000, 0, operator, **inputs),
+        *launched("gemm", 50, 90_010, 7000, 1, "aten::mm", **FLOAT32),
+    ]
+    (tmp_path / "trace.json").write_bytes(text(repeated(step, step, step), device="NVIDIA H100 80GB HBM3"))
+    expected = flops and pytest.approx(100 * (flops + 2 * 64**3) / 0.1 / 989e12)
+    assert analyse(tmp_path / "trace.json").mfu_pct == expected

@@ -55,7 +55,7 @@ def test_a_dry_run_prints_the_command_and_variables(shell, words):
 
 def test_it_runs_in_the_project_and_stops_after_the_window(shell, words):
     done = shell.run(*words, "device=cpu", "profile.nproc=1")
-    environment = json.loads((shell.folder / "lerobot/seen0.json").read_text())["environment"]
+    environment = json.loads((done.directory / "script_files/seen0.json").read_text())["environment"]
     hook, project, *_ = environment["PYTHONPATH"].split(":")
     assert hook.endswith("inject/startup") and project == f"{shell.folder}/lerobot/src"
     assert environment["LEROBOT_PROFILE_DIR"] == str(done.directory / "traces")

@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.display.units import count, duration
 from runner.process import events
+from runner.stages.profile.findings.advice import Facts
 from runner.stages.profile.findings.findings import Evidence, find
 from runner.stages.profile.findings.network import Network, find_straggler
 from runner.stages.profile.measuring import Measured, measure_file
@@ -30,6 +31,7 @@ class Analysis:
         self.time_us: Any = Counter()
         self.calls: Counter[tuple[str, str]] = Counter()
         self.network = Network()
+        self._habits: set[str] = set()
         self._on_device, self._has_all_flops, self._lacks_kernels, self._peak_bytes = False, True, False, 0
         self.ranks = self._numbered(self._read_all())
 
@@ -76,6 +78,7 @@ class Analysis:
         self.network.add(measured.details.collectives)
         self.time_us.update(measured.time_us)
         self.calls.update(measured.calls)
+        self._habits |= measured.habits
         self._on_device |= measured.on_device
         self._has_all_flops &= measured.has_all_flops
         self._peak_bytes = max(self._peak_bytes, measured.peak_device_bytes)
@@ -106,7 +109,11 @@ class Analysis:
     def step_time_by_name(self) -> Names:
         return {name: time_us / self.total_steps for name, time_us in self.time_us.items()}
 
-    def result(self, chosen: DeviceSettings | None = None) -> ProfileResult:
+    def steps_us(self) -> list[float]:
+        """Those of the first rank that count in a mean."""
+        return [times["step_us"] for _, times in next(iter(self.ranks.values())).first.counted]
+
+    def result(self, chosen: DeviceSettings | None = None, facts: Facts | None = None) -> ProfileResult:
         """`chosen` is the job's device. Its specifications, if any, replace those of the device in the trace."""
         named = next((source for source in self.sources if source.device_name), self.sources[0])
         hardware = (
@@ -125,6 +132,8 @@ class Analysis:
             network=self.network,
             hardware=hardware,
             has_tensor_cores=bool(hardware) or has_tensor_cores(named.device_name, named.capability),
+            facts=facts or Facts(),
+            habits=self._habits,
         )
         return ProfileResult(
             traces=str(self.source),

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from runner.errors import Refused
 from runner.formats.files import absolute
-from runner.stages.job import Job
+from runner.formats.journal import JOURNAL_FOLDER, KEPT_FOLDER
+from runner.stages.job import DETAIL, Job
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER, Launch, plan_launch, script_file
 from runner.stages.profile.capture.lerobot import config_file
 from runner.stages.profile.result import MENDED_FOLDER, TABLE_FILES, ProfileResult
@@ -33,7 +34,7 @@ _FOR_SCRIPTS = ("profile.args", "profile.python", "profile.project_dir", "profil
 @dataclass(frozen=True, kw_only=True)
 class ProfileJob(Job):
     result_type = ProfileResult
-    run_files = (*TABLE_FILES, *TABLE_ANALYSES, MENDED_FOLDER, TRACES_FOLDER)
+    run_files = (*TABLE_FILES, *TABLE_ANALYSES, MENDED_FOLDER, TRACES_FOLDER, JOURNAL_FOLDER, KEPT_FOLDER)
 
     device: DeviceSettings = field(default_factory=DeviceSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -63,10 +64,11 @@ class ProfileJob(Job):
             return lines
         launch = self.launch(Path("RUN"), str(settings.port or "FREE_PORT"))
         variables = [f"{name}={shlex.quote(value)}" for name, value in launch.variables.items() if value is not None]
-        lines.append("RUN stands for the run's directory")
+        legend = "RUN stands for the run's directory"
         if "FREE_PORT" in launch.command:
-            lines[-1] += ", FREE_PORT for a port"
-        return [*lines, *launch.notes, *variables, shlex.join(launch.command)]
+            legend += ", FREE_PORT for a port"
+        details = [DETAIL + line for line in (legend, *variables, shlex.join(launch.command))]
+        return [*lines, *launch.notes, *details]
 
     def input_files(self) -> dict[str, Path]:
         settings = self.profile
@@ -84,7 +86,7 @@ class ProfileJob(Job):
 
     def own_files(self) -> tuple[str, ...]:
         tables = (*TABLE_FILES, *TABLE_ANALYSES, MENDED_FOLDER)
-        return tables if self.profile.traces else (*tables, TRACES_FOLDER)
+        return tables if self.profile.traces else self.run_files
 
     def why_unread(self, key: str) -> str | None:
         settings = self.profile

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from runner.stages.profile.findings.advice import habits_in
 from runner.traces.analyses import live_at_peak, modules
 from runner.traces.analyses.collectives import Collective, measure_collectives
-from runner.traces.analyses.operators import Operators, measure_operators, share_without_operator
+from runner.traces.analyses.operators import Operators, measure_operators, share_without_flops
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.traces.analyses.timeline import StepTimeline, typical_step
 from runner.traces.analyses.window import Window, measure, steps_of, time_by_name
@@ -54,6 +55,7 @@ class Measured:
     # The share of kernel launches that have no kernel, if it is too large to believe the rest.
     missing_share: float | None
     has_all_flops: bool
+    habits: set[str]
     details: Details
 
 
@@ -90,7 +92,8 @@ def _measure(trace: Trace, rank: int | None, *, is_one_of_several: bool) -> Meas
         calls=calls,
         peak_device_bytes=int(trace.memory[trace.memory[:, 2] != 0, 1].max(initial=0)),
         missing_share=_missing_share(events),
-        has_all_flops=share_without_operator(events, steps) <= _MAX_UNCOUNTED_SHARE,
+        has_all_flops=share_without_flops(events, steps, details.operators) <= _MAX_UNCOUNTED_SHARE,
+        habits=habits_in(name for _, name in trace.labels),
         details=details,
     )
 

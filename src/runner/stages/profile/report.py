@@ -8,6 +8,8 @@ from runner.display.blocks import Block, Paragraph, Table
 from runner.display.numbers import figure
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import short_path
+from runner.display.units import count
+from runner.formats.journal import KEPT_FOLDER
 from runner.stages.profile import report_details
 from runner.stages.profile.plots import CATEGORIES, plots
 from runner.stages.profile.report_details import details
@@ -18,10 +20,12 @@ __all__ = ["details", "headline", "plots", "summarise", "sweep_notes"]
 _RANKS_SHOWN = 16
 _NAMES_SHOWN = 5
 _NAME_WIDTH = 48
+_BUSY_PCT = 20
 
 
 def summarise(run: RunFiles) -> Iterator[Block]:
     result = run.result
+    yield from _step_time(result)
     for finding in result["findings"]:
         yield Paragraph(f"{finding['evidence']}: {finding['advice']}.")
     # Runs of the first release lack the newer fields.
@@ -41,7 +45,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     ]
     if optimizer := result["mean_step"]["optimizer_us"]:
         rows.append(["(of all this, the optimizer)", _us(optimizer), _share(optimizer, whole)])
-    what = "The mean step" if result["ranks"][0]["steps"] else "The trace, which marks no steps"
+    what = "The mean recorded step" if result["ranks"][0]["steps"] else "The trace, which marks no steps"
     yield Table(["", "time", "share"], rows, what + ("" if result["on_device"] else ", from host events"))
     yield from _changes(result) if result["changes"] else _largest(run)
     if not result["changes"]:
@@ -61,16 +65,57 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         yield Paragraph(f"{text}.")
     yield from map(Paragraph, result["notes"])
     if (overhead := result.get("overhead_pct")) is not None:
-        plain = _us(whole / (1 + overhead / 100))
-        size = f"{overhead:+.0f}%" if overhead >= 0 else "less than the steps vary"
-        yield Paragraph(f"The profiler's overhead is {size}: without it, a step took {plain}.")
+        is_noise = whole <= (result.get("step_high_us") or 0) or overhead < 0
+        yield Paragraph(
+            f"The profiler's overhead is {'less than the steps vary' if is_noise else f'{overhead:+.0f}%'}."
+        )
+    yield from _about_files(run)
     if not run.config["profile"]["traces"]:
         yield Paragraph(f"Perfetto opens the traces in {short_path(Path(result['traces']))}")
+
+
+def _step_time(result: dict[str, Any]) -> Iterator[Block]:
+    if result.get("step_us"):
+        low, high = _us(result["step_low_us"]), _us(result["step_high_us"])
+        text = f"A step takes {_us(result['step_us'])} (90% interval: {low} to {high}), over "
+        text += f"{result['steps_timed']} steps without the profiler."
+        if result["period_steps"] > 1:
+            text += f" One step in {result['period_steps']} is slow."
+        recorded = result["mean_step"]["step_us"]
+        if result["overhead_pct"] is None and not 0.9 * result["step_low_us"] < recorded < 1.1 * result["step_high_us"]:
+            text += f" The recorded steps are not typical: they took {_us(recorded)}. Raise profiler.wait and .active."
+        if result["disturbed_pct"] >= _BUSY_PCT:
+            text += f" The machine was busy, which may account for up to {result['disturbed_pct']:.0f}% of that time."
+        yield Paragraph(text)
+    if (change := result["regression_pct"]) is None:
+        return
+    low_pct, high_pct = result.get("regression_low_pct"), result.get("regression_high_pct")
+    if low_pct is None or high_pct is None:
+        yield Paragraph(f"Against the baseline: {change:+.1f}% a step.")
+    elif low_pct <= 0 <= high_pct:
+        yield Paragraph(f"Against the baseline: no measurable change (between {low_pct:+.0f}% and {high_pct:+.0f}%).")
+    else:
+        yield Paragraph(f"Against the baseline: {change:+.1f}% a step (between {low_pct:+.0f}% and {high_pct:+.0f}%).")
+
+
+def _about_files(run: RunFiles) -> Iterator[Block]:
+    result, sentences = run.result, []
+    if result.get("stopped_at_step"):
+        sentences.append(f"The script was stopped at step {result['stopped_at_step']:,}.")
+    if result.get("files_moved") or result.get("files_put_back"):
+        kept = short_path(run.directory / KEPT_FOLDER)
+        sentences.append(
+            f"Your files are as they were before. The {count(result['files_moved'], 'file')} that it wrote"
+        )
+        sentences.append(f"went to {kept}")
+    if sentences:
+        yield Paragraph(" ".join(sentences))
 
 
 def headline(result: dict[str, Any]) -> dict[str, Any]:
     first = result["findings"][0]["kind"] if result["findings"] else None
     return {
+        **({"step_us": result["step_us"]} if result.get("step_us") else {}),
         "mean_step.step_us": result["mean_step"]["step_us"],
         "peak_memory_gib": result["peak_memory_gib"],
         "mfu_pct": result.get("mfu_pct"),
@@ -135,9 +180,7 @@ def _changes(result: dict[str, Any]) -> Iterator[Block]:
         for change in result["changes"]
         if (change["baseline_us"] or change["now_us"]) and (change["kind"] != "category" or change["name"] in titles)
     ]
-    yield Table(
-        ["", "baseline", "now", "change"], rows, f"Against the baseline: {result['regression_pct']:+.1f}% a step"
-    )
+    yield Table(["", "baseline", "now", "change"], rows, "The recorded steps against the baseline's")
 
 
 def _short(name: str) -> str:

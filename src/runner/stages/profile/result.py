@@ -84,9 +84,25 @@ class ProfileResult:
     memory_gb_s: float | None = None
     # The FLOPs of matrix products, attention and convolutions, over the step's time and that peak.
     mfu_pct: float | None = None
-    # How much longer a recorded step took than one without the profiler, where that could be measured.
+    # The script's own step time, with its 90% interval: from steps without the profiler, over whole periods.
+    step_us: float | None = None
+    step_low_us: float | None = None
+    step_high_us: float | None = None
+    steps_timed: int = 0
+    # After how many steps the slow ones come back.
+    period_steps: int = 1
+    # The most that other programs may have added to a step, as a share of it.
+    disturbed_pct: float | None = None
+    # How much longer a recorded step took than one without the profiler, where the two are alike.
     overhead_pct: float | None = None
-    # How much longer a step is than the baseline's, and what changed most.
+    # None if the script ended by itself.
+    stopped_at_step: int | None = None
+    # How many files the script wrote, which are now in the run's directory, and how many of the user's were put back.
+    files_moved: int = 0
+    files_put_back: int = 0
+    # How much longer a step is than the baseline's, with its interval, and what changed most.
     regression_pct: float | None = None
+    regression_low_pct: float | None = None
+    regression_high_pct: float | None = None
     changes: list[Change] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

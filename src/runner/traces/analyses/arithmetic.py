@@ -10,6 +10,8 @@ from typing import NamedTuple
 from runner.traces.trace import Inputs
 
 _TYPE_BYTES = (
+    # An element of these holds two 4-bit numbers.
+    (r"float4|fp4", 1),
     (r"complexdouble|complex<double", 16),
     (r"double|long|64|complex", 8),
     (r"half|16|short", 2),
@@ -49,7 +51,19 @@ def _product(inputs: Inputs, first: int) -> tuple[int, int]:
     (*batch, rows, inner), right = inputs.shapes[first], inputs.shapes[first + 1]
     output = math.prod(batch) * rows * right[-1]
     read = sum(math.prod(shape) for shape in inputs.shapes[: first + 2])
-    return 2 * output * inner + (output if first else 0), read + output
+    return 2 * output * inner * _numbers_in_element(inputs, first) + (output if first else 0), read + output
+
+
+def _numbers_in_element(inputs: Inputs, position: int) -> int:
+    return 2 if "float4" in "".join(inputs.types[position : position + 1]).lower() else 1
+
+
+def _grouped_product(inputs: Inputs) -> tuple[int, int]:
+    """Each expert has a matrix of a 3-D operand, and a slice of a 2-D one. Rows that no group takes are counted too."""
+    left, right = inputs.shapes[:2]
+    groups = left[0] if len(left) == len(right) == 3 else 1
+    output = groups * left[-2] * right[-1]
+    return 2 * output * left[-1] * _numbers_in_element(inputs, 0), math.prod(left) + math.prod(right) + output
 
 
 def _attention(inputs: Inputs, causal: int, *, is_backward: bool = False, heads_first: bool = True) -> tuple[int, int]:
@@ -99,7 +113,10 @@ def _elementwise(inputs: Inputs) -> tuple[int, int]:
     return 0, sum(sizes) + max(sizes)
 
 
-MATRIX_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
+MATRIX_PRODUCTS = {
+    **{f"aten::{name}": 0 for name in ("mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "_int_mm")},
+    **{f"aten::{name}": 1 for name in ("addmm", "addmm_", "baddbmm", "_addmm_activation")},
+}
 # The position of `is_causal` in the forward and the backward operator.
 _ATTENTION = {
     "aten::_scaled_dot_product_flash_attention": (4, 11),
@@ -119,6 +136,7 @@ _FORMULAS: dict[str, Callable[[Inputs], tuple[int, int]]] = {
     },
     "flash_attn::_flash_attn_forward": functools.partial(_attention, causal=5, heads_first=False),
     "flash_attn::_flash_attn_backward": functools.partial(_attention, causal=11, is_backward=True, heads_first=False),
+    **{f"aten::{name}": _grouped_product for name in ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")},
     "aten::convolution": _convolution,
     "aten::convolution_backward": _convolution_backward,
     **{f"aten::{name}": _elementwise for name in _ELEMENTWISE.split()},

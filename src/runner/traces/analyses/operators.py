@@ -19,6 +19,9 @@ _NO_INPUTS = Inputs([], [], [])
 _SOFTMAX = re.compile(r"^aten::_softmax(_backward_data)?$")
 _BATCHED_PRODUCT = re.compile(r"^aten::(bmm|baddbmm)$")
 _FLOAT32_KERNEL = re.compile(r"^(?!.*conv).*(sgemm|gemm_f32f32_f32f32|Cijk_\w{4}_\w{4}_S_?B)")
+_MUCH_ARITHMETIC = re.compile(r"mm(_v2)?$|matmul|linear$|attention|conv|lstm|gru|rnn")
+_INSIDE_A_COUNTED_ONE = re.compile(r"^aten::(\w+_convolution(_\w+)?|_conv_depthwise2d|_\w+_attention_(for|back)ward)$")
+_LITTLE_ARITHMETIC = re.compile(r"^triton_(poi|per|red|for)|^(record_param_comms|nccl:|c10d::)|[Nn]orm|Optimizer")
 _TF32_KERNEL = re.compile(r"tf32|tensorop_s\d+gemm_\d")
 
 
@@ -96,9 +99,18 @@ def _describe(events: Events, label: int, detail_plus_one: int) -> Operator:
     return Operator(name, shapes, dtype, *cost_of(name, inputs))
 
 
-def share_without_operator(events: Events, steps: Steps) -> float:
-    """Of the steps' compute. The FLOPs of such work, as in a CUDA graph, cannot be counted."""
+def share_without_flops(events: Events, steps: Steps, operators: Operators) -> float:
+    """Of the steps' compute: work whose FLOPs matter and cannot be counted, as in a CUDA graph or a custom kernel."""
     compute = (steps.owner >= 0) & (events.roles[events.work] == Role.KERNEL)
     launch, lengths = events.launch[compute], events.lengths(events.work[compute])
     outside = (launch < 0) | (events.operators.innermost(events.start_place(launch)) < 0)
-    return float(lengths[outside].sum() / max(lengths.sum(), 1))
+    uncounted = sum(time_ns for operator, time_ns in operators.self_ns.items() if _lacks_formula(operator))
+    return float(lengths[outside].sum() / max(lengths.sum(), 1) + uncounted / max(operators.self_ns.total(), 1))
+
+
+def _lacks_formula(operator: Operator) -> bool:
+    """An operator that is not torch's own may do anything. Inductor's pointwise kernels do little arithmetic."""
+    name = operator.operator
+    if operator.flops or _INSIDE_A_COUNTED_ONE.search(name) or _LITTLE_ARITHMETIC.search(name):
+        return False
+    return bool(_MUCH_ARITHMETIC.search(name)) or not name.startswith("aten::")

@@ -16,6 +16,7 @@ from runner.workload.device_settings import DeviceSettings
 from runner.workload.profiler_settings import ProfilerSettings
 
 TRACES_FOLDER = "traces"
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 _DEFAULT_CONFIG = Path(__file__).with_name("accelerate.yaml")
 _RANK_START = Path(__file__).parents[3] / "inject" / "profiling" / "start.py"
 
@@ -72,6 +73,19 @@ def plan_launch(
     return Launch(command, variables, folder, notes)
 
 
+def _devices(settings: ProfileSettings, device: DeviceSettings) -> list[str]:
+    """accelerate replaces the user's list of visible devices, so `device.index` must count within that list."""
+    indices = range(device.index, device.index + settings.nproc)
+    environment = {**os.environ, **device.env, **settings.env}
+    name = next((name for name in _VISIBLE_DEVICES if environment.get(name)), None)
+    if name is None:
+        return list(map(str, indices))
+    visible = [entry.strip() for entry in str(environment[name]).split(",")]
+    if indices[-1] >= len(visible):
+        raise Refused(f"device.index={device.index} needs {indices[-1] + 1} devices, and {name} lists {len(visible)}")
+    return [visible[index] for index in indices]
+
+
 def _flags(settings: ProfileSettings, device: DeviceSettings, port: str) -> list[str]:
     config = absolute(settings.accelerate_config) if settings.accelerate_config else _DEFAULT_CONFIG
     flags = ["--config_file", str(config), "--num_processes", str(settings.world_size)]
@@ -79,7 +93,7 @@ def _flags(settings: ProfileSettings, device: DeviceSettings, port: str) -> list
     if settings.mixed_precision != "no" or not settings.accelerate_config:
         flags += ["--mixed_precision", settings.mixed_precision]
     if device.index:
-        flags += ["--gpu_ids", ",".join(str(device.index + offset) for offset in range(settings.nproc))]
+        flags += ["--gpu_ids", ",".join(_devices(settings, device))]
     if settings.world_size > 1:
         # Also on CPUs: without it accelerate starts a single process.
         flags += [] if settings.accelerate_config else ["--multi_gpu"]

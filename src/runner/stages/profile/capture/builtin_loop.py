@@ -2,8 +2,6 @@
 
 import dataclasses
 import itertools
-import statistics
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -22,12 +20,12 @@ from runner.workload.model_settings import NetworkSettings
 from runner.workload.networks import Network, build_network
 from runner.workload.transformer_config import read_config
 
-_PLAIN_STEPS = 3
-
 
 def train(recorder: Any) -> None:
     """`recorder` is this rank's, which ends the loop when the window is over."""
     job = typed.build(ProfileJob, recorder.job)
+    # This loop has no end of its own.
+    recorder.job["profile"]["keep_going"] = False
     accelerator = Accelerator(gradient_accumulation_steps=job.profile.microbatches)
     on_cpu = accelerator.device.type == "cpu"
     try:
@@ -44,21 +42,9 @@ def train(recorder: Any) -> None:
         raise
     recorder.status.update(peak_bytes=_peak_bytes(watcher) if on_cpu else 0, provenance=facts)
     del watcher
-    recorder.status["plain_step_s"] = _plain_step_s(step, accelerator.device)
-    for _ in range(job.profiler.updates_needed):
+    while True:
         step()
         recorder.tick()
-
-
-def _plain_step_s(step: Callable[[], None], device: torch.device) -> float:
-    """The median time of a step without the profiler, which shows what profiling adds."""
-    times = []
-    for _ in range(_PLAIN_STEPS if device.type == "cpu" else 2 * _PLAIN_STEPS):
-        started = time.perf_counter()
-        step()
-        getattr(torch, device.type).synchronize()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[-_PLAIN_STEPS:])
 
 
 def _peak_bytes(watcher: Any) -> int:

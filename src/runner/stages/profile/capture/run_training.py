@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import threading
@@ -16,17 +15,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from runner.backends.registry import BACKENDS
 from runner.errors import Failed, Refused
+from runner.formats.journal import Journal, Restored
 from runner.formats.scratch import scratch_folder
 from runner.inject.environment import with_injection
+from runner.inject.profiling.step_times import HostStep
 from runner.inject.variables import PROFILE_PLAN_VARIABLE
 from runner.process import events
 from runner.process.descendants import MARK_VARIABLE, end_processes, new_mark
 from runner.process.interpreter import start_dir
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
+from runner.stages.profile.capture.protect_files import start_journal
 from runner.stages.profile.capture.statuses import Statuses
-from runner.stages.profile.findings.stalls import FIRST_STEPS, HostStep
+from runner.stages.profile.findings.advice import Facts
 from runner.stages.profile.job import ProfileJob
 
 _POLL_S = 0.2
@@ -46,9 +50,14 @@ class Capture:
     steps_expected: dict[int, int | None]
     peak_memory_gib: float | None
     notes: list[str]
-    # The first recorded rank's steps, and the time of one without the profiler if that is known.
+    # The first recorded rank's.
     host_steps: list[HostStep]
-    plain_step_s: float | None
+    facts: Facts
+    # None if the script ended by itself.
+    stopped_at_step: int | None
+    restored: Restored
+    # The share of the machine's cores that other programs used just before or after.
+    others_load: float
 
 
 def capture(job: ProfileJob, run_dir: Path) -> Capture:
@@ -57,10 +66,13 @@ def capture(job: ProfileJob, run_dir: Path) -> Capture:
         # Left by the attempt that this one resumes.
         shutil.rmtree(folder)
     folder.mkdir()
+    load_pct = psutil.cpu_percent(_POLL_S)
     with scratch_folder() as status_dir:
         code, output = _launch(job, run_dir, status_dir)
         statuses = Statuses.read(status_dir)
-    statuses.raise_if_crashed(job, code, output)
+    restored = Journal(run_dir).put_back(is_late=False)
+    load_pct = max(load_pct, psutil.cpu_percent(_POLL_S))
+    statuses.raise_if_crashed(job, code or 0, output)
     statuses.raise_if_unrecorded(job)
     ranks, first = statuses.ranks, statuses.first_processes[0]
     lowest = ranks[min(ranks)]
@@ -75,15 +87,25 @@ def capture(job: ProfileJob, run_dir: Path) -> Capture:
         notes.append(
             f"There is no optimizer, so each call of {guessed} is a step; profile.step_module chooses another class."
         )
-    steps = {rank: None if rank in own else job.profiler.active * job.profiler.repeat for rank in chosen}
+    steps = {rank: None if rank in own else ranks[rank]["recorded_steps"] for rank in chosen}
     peak = max(status["peak_bytes"] for status in ranks.values())
-    host_steps = [HostStep(*step) for step in ranks[chosen[0]]["host_steps"]]
-    plain = [step.seconds for step in host_steps[FIRST_STEPS:] if not step.is_profiled]
-    plain_step_s = first.get("plain_step_s") or (statistics.median(plain) if len(plain) >= 3 else None)
-    return Capture(folder, lowest["world_size"], steps, peak / 2**30 or None, notes, host_steps, plain_step_s)
+    was_stopped = job.profile.script and (code is None or lowest.get("was_stopped"))
+    return Capture(
+        folder=folder,
+        world_size=lowest["world_size"],
+        steps_expected=steps,
+        peak_memory_gib=peak / 2**30 or None,
+        notes=notes,
+        host_steps=[HostStep(*step) for step in ranks[chosen[0]]["host_steps"]],
+        facts=Facts.from_status(ranks[chosen[0]]["facts"]),
+        stopped_at_step=lowest["step"] if was_stopped else None,
+        restored=restored,
+        others_load=load_pct / 100,
+    )
 
 
-def _launch(job: ProfileJob, run_dir: Path, status_dir: Path) -> tuple[int, str]:
+def _launch(job: ProfileJob, run_dir: Path, status_dir: Path) -> tuple[int | None, str]:
+    """The exit code, or None if we ended the program, and the end of its output."""
     launch = job.launch(run_dir, str(_port(job)))
     plan = {
         "status_dir": str(status_dir),
@@ -98,6 +120,9 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path) -> tuple[int, str]
     # A file, because a variable holds at most 128 KiB.
     (status_dir / "plan").write_text(json.dumps(plan))
     wanted = {name: value for name, value in {**os.environ, **launch.variables}.items() if value is not None}
+    is_protected = job.profile.script and not job.profile.keep_going
+    if is_protected:
+        wanted.update(start_journal(run_dir, launch.folder, status_dir, wanted))
     mark = new_mark()
     marks = f"{os.environ.get(MARK_VARIABLE, '')} {mark}"
     environment = with_injection(wanted, {PROFILE_PLAN_VARIABLE: str(status_dir / "plan"), MARK_VARIABLE: marks})
@@ -113,15 +138,16 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path) -> tuple[int, str]
     # A daemon: something that the script left running may keep the pipe open.
     copier = threading.Thread(target=copy_output, daemon=True)
     copier.start()
-    was_ended = _follow(job, launcher, status_dir)
-    if was_ended:
+    was_ended = _follow(job, launcher, status_dir, Journal(run_dir))
+    # Nothing of the program may write any more when its files are put back.
+    if was_ended or is_protected:
         end_processes(mark, None, _GRACE_S)
     launcher.wait()
     copier.join(2)
-    return 0 if was_ended else launcher.returncode, "".join(list(tail))
+    return None if was_ended else launcher.returncode, "".join(list(tail))
 
 
-def _follow(job: ProfileJob, launcher: "subprocess.Popen[str]", status_dir: Path) -> bool:
+def _follow(job: ProfileJob, launcher: "subprocess.Popen[str]", status_dir: Path, journal: Journal) -> bool:
     """Returns whether the program is for us to end: it has given all that is needed, or never will."""
     needed = job.profiler.updates_needed
     task, shown, progress_at = events.Task("training", needed), 0, time.monotonic()
@@ -129,15 +155,17 @@ def _follow(job: ProfileJob, launcher: "subprocess.Popen[str]", status_dir: Path
     while launcher.poll() is None:
         with suppress(subprocess.TimeoutExpired):
             launcher.wait(_POLL_S)
+        journal.beat()
         statuses, now = Statuses.read(status_dir), time.monotonic()
         updates = min((status["updates"] for status in statuses.ranks.values()), default=0)
         for _ in range(shown, min(updates, needed)):
             task.advance()
             progress_at = now
         shown = max(shown, updates)
-        done_at = (done_at or now) if statuses.are_all_done() else None
+        done_at = (done_at or now) if statuses.have_all_windows() and not job.profile.keep_going else None
         if done_at and (now - done_at > _WAIT_FOR_OPTIMIZER_S or not statuses.is_guessing()):
-            (status_dir / "all done").touch()
+            if statuses.are_all_done():
+                (status_dir / "all done").touch()
             # A server may never make another step.
             if any(status.get("is_waiting") for status in statuses.all) or now - done_at > _PATIENCE_S:
                 return True

@@ -38,6 +38,9 @@ class Statuses:
     def are_all_done(self) -> bool:
         return bool(self.ranks) and all(status["done"] for status in self.ranks.values())
 
+    def have_all_windows(self) -> bool:
+        return bool(self.ranks) and all(status["has_window"] or status["done"] for status in self.ranks.values())
+
     def is_guessing(self) -> bool:
         return any(status.get("guessed_module") for status in self.ranks.values())
 

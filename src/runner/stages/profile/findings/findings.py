@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from statistics import median
 
 from runner.display.units import duration
+from runner.stages.profile.findings import advice as advise
+from runner.stages.profile.findings.advice import Facts
 from runner.stages.profile.findings.network import Network
 from runner.stages.profile.findings.stalls import describe_gap, rare_stall
 from runner.stages.profile.ranks import Device, Rank
 from runner.stages.profile.result import Finding
-from runner.traces.analyses.gaps import HOST, SYNC
+from runner.traces.analyses.gaps import HOST, LOADER, SYNC
 from runner.workload.device_settings import DeviceSettings
 
 _MIN_SHARE_PCT = {
@@ -34,7 +36,7 @@ _MIN_SHARE_PCT = {
 }
 # The part of a finding's time that its change can save. Waiting can be saved whole.
 _SAVED = {"optimizer": 0.5, "float32": 0.5, "unfused_attention": 0.7, "small_kernels": 0.5}
-_ABOUT_COMPUTE = ("optimizer", "float32", "unfused_attention", "rare_stall")
+_ABOUT_COMPUTE = ("optimizer", "float32", "unfused_attention", "rare_stall", "padding")
 _MIN_SMALL_COLLECTIVES = 10
 _MIN_SOFTMAX_SHARE = 0.03
 _LOSSES = {
@@ -57,6 +59,8 @@ class Evidence:
     network: Network
     hardware: DeviceSettings | None
     has_tensor_cores: bool
+    facts: Facts
+    habits: set[str]
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,8 @@ def find(evidence: Evidence) -> list[Finding]:
             text = f"{share:.0f}% of {whole} {main} ({times})" + (f"; {more}" if more else "")
             found.append(Finding(cause.kind, share, text, advice, share * _SAVED.get(cause.kind, 1)))
     found += filter(None, [rare_stall([lane.device for lane in lanes])])
+    compute_share = median(lane.mean["compute_us"] / lane.mean["step_us"] for lane in lanes)
+    found += filter(None, [advise.padding_finding(evidence.facts, compute_share)])
     found.sort(key=lambda finding: -finding.saving_pct)
     return [*found, *_unexplained(lanes, found, evidence.on_device, whole)]
 
@@ -150,8 +156,17 @@ def _waiting(evidence: Evidence) -> Iterator[_Cause]:
         waits = "leaves the device waiting for" if evidence.on_device else "passes outside any operator, in"
         return f"{waits} {function}" + (f"; the longest gap is {describe_gap(longest, function)}" if longest else "")
 
-    advice = "raise num_workers, or prepare the data ahead of time"
-    yield _Cause("data_loading", _part("data_loading_us"), "waits for data", advice)
+    def for_data(lane: _Lane) -> str:
+        loader, function = evidence.facts.loader, evidence.facts.loader_function
+        if loader and (loader.workers or not function):
+            return f"waits for data from {loader.dataset}"
+        function = function or next((gap.function for gap in lane.device.gaps if gap.cause == LOADER), None)
+        return "waits for data" + (f"; most of that passes in {function}" if function else "")
+
+    def more_workers(lane: _Lane) -> str:
+        return advise.for_loading(evidence.facts, evidence.habits, lane.mean["data_loading_us"] / lane.mean["step_us"])
+
+    yield _Cause("data_loading", _part("data_loading_us"), for_data, more_workers)
     advice = "call gc.freeze() after set-up, and collect only every few hundred steps, on all ranks at once"
     yield _Cause("garbage_collection", _part("gc_us"), "is Python's garbage collection", advice)
     advice = "run with TORCH_LOGS=recompiles to see what changes, and make it a tensor or mark it dynamic"
@@ -170,17 +185,15 @@ def _waiting(evidence: Evidence) -> Iterator[_Cause]:
         ),
         "call .item(), .cpu() and print less often, keep running sums on the device, and copy with non_blocking=True",
     )
-    advice = "use larger batches, or cut the host's work with torch.compile or CUDA graphs"
+    advice = advise.for_launches(evidence.habits)
     yield _Cause("host", for_the_host, "leaves the device waiting for the host to launch work", advice)
-    advice = "fuse them with torch.compile, or use CUDA graphs"
     yield _Cause("small_kernels", _part("kernel_wait_us"), "is gaps between queued kernels", advice)
     advice = "run a process for each device, or split the batch into micro-batches"
     yield _Cause("devices_take_turns", _part("other_device_us"), "leaves a device idle while another works", advice)
     copies = {
         name: time for (kind, name), time in evidence.by_name.items() if kind == "kernel" and "memcpy" in name.lower()
     }
-    from_host = any(word in max(copies, key=lambda name: copies[name], default="") for word in ("Pageable", "Host"))
-    advice = "use pin_memory=True and non_blocking=True" if from_host else "copy less, or on a stream of its own"
+    advice = advise.for_copies(evidence.facts, max(copies, key=lambda name: copies[name], default=""))
     yield _Cause("copies", _part("exposed_copy_us"), "is copying that nothing hides", advice)
 
 
@@ -219,6 +232,9 @@ def _communicating(evidence: Evidence) -> Iterator[_Cause]:
 
 def _computing(evidence: Evidence) -> Iterator[_Cause]:
     def attention(lane: _Lane) -> float:
+        # With dropout, torch has no fused attention for a CPU.
+        if "uses_sdpa" in evidence.habits and not evidence.on_device:
+            return 0.0
         softmax, products = lane.operators("softmax"), lane.operators("bmm")
         return softmax + products if products and softmax >= _MIN_SOFTMAX_SHARE * lane.mean["compute_us"] else 0.0
 
@@ -227,9 +243,8 @@ def _computing(evidence: Evidence) -> Iterator[_Cause]:
             return "they use TF32 already, so go on to torch.autocast in bfloat16"
         return 'use torch.autocast in 16 bits, or at least torch.set_float32_matmul_precision("high")'
 
-    yield _Cause(
-        "optimizer", _part("optimizer_us"), "is the optimizer", "use a fused optimizer (fused=True), or larger batches"
-    )
+    advice = advise.for_optimizer(evidence.facts, evidence.habits)
+    yield _Cause("optimizer", _part("optimizer_us"), "is the optimizer", advice)
     yield _Cause(
         "unfused_attention",
         attention,
@@ -237,7 +252,7 @@ def _computing(evidence: Evidence) -> Iterator[_Cause]:
             f"is unfused attention; softmax alone is {_us(lane.operators('softmax'))} "
             f"of the {_us(lane.mean['compute_us'])} of compute"
         ),
-        'use scaled_dot_product_attention, or attn_implementation="sdpa" in transformers',
+        advise.for_attention(evidence.habits),
     )
     if evidence.has_tensor_cores and evidence.on_device:
         happens = "is float32 matrix products, on a device with tensor cores"

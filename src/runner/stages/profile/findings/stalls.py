@@ -2,10 +2,10 @@
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
 from statistics import fmean, median
 
 from runner.display.units import duration
+from runner.inject.profiling.step_times import FIRST_STEPS, HostStep
 from runner.stages.profile.ranks import Device
 from runner.stages.profile.result import Finding
 from runner.traces.analyses.gaps import HOST, Gap
@@ -14,19 +14,7 @@ _TIMES_THE_MEDIAN = 2.5
 # A busy machine makes a step of a few milliseconds twice as long now and then.
 _MIN_EXCESS_US = 50_000
 _MIN_SHARE_PCT = 10
-# These search for kernels, compile, and allocate the optimizer's state.
-FIRST_STEPS = 2
 _ADVICE = "do that work less often, or in another thread or process"
-
-
-@dataclass(frozen=True)
-class HostStep:
-    """A step of the training as the host's clock saw it, also outside the recorded window."""
-
-    seconds: float
-    is_profiled: bool
-    # Where it spent most of its time.
-    place: str | None
 
 
 def describe_gap(gap: Gap, known_function: str | None = None) -> str:
@@ -51,17 +39,23 @@ def rare_stall(devices: list[Device]) -> Finding | None:
     )
 
 
-def stall_outside_the_window(steps: list[HostStep], recorded_step_us: float) -> Finding | None:
+def with_stalls_of_all_steps(findings: list[Finding], steps: list[HostStep], recorded_step_us: float) -> list[Finding]:
+    """The host's clock has seen more steps than the trace, so its finding replaces those about the same stall."""
     steps = steps[FIRST_STEPS:]
     lengths = [1e6 * step.seconds for step in steps]
     stalled = _stalled(lengths)
+    is_in_trace = any(finding.kind == "rare_stall" for finding in findings)
     # A host that runs ahead of its device has short steps and long ones, and loses nothing.
-    if not stalled or fmean(lengths) < recorded_step_us * (1 + _MIN_SHARE_PCT / 100):
-        return None
+    if not stalled or not (is_in_trace or fmean(lengths) >= recorded_step_us * (1 + _MIN_SHARE_PCT / 100)):
+        return findings
+    others = [finding for finding in findings if finding.kind != "rare_stall"]
+    is_loading = sum(steps[index].loading_s for index in stalled) > sum(steps[index].seconds for index in stalled) / 2
+    if is_loading and any(finding.kind == "data_loading" for finding in findings):
+        return others
     place = Counter(steps[index].place for index in stalled).most_common(1)[0][0]
-    return _finding(
-        lengths, stalled, "; the recorded window has none of them" + (f", and they pass in {place}" if place else "")
-    )
+    cause = "; they wait for data" if is_loading else f"; they pass in {place}" if place else ""
+    others = [other for other in others if not (other.kind == "slow_function" and place and place in other.evidence)]
+    return sorted([_finding(lengths, stalled, cause), *others], key=lambda finding: -finding.saving_pct)
 
 
 def _stalled(lengths: list[float]) -> list[int]:
