@@ -78,6 +78,19 @@ def test_compare_precision_as_shipped(shell):
 
 
 @pytest.mark.slow
+def test_the_oldest_declared_transformers_plans_and_trains(shell):
+    (oldest,) = re.findall(r'"transformers>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
+    wanted = [f"transformers=={oldest}", "tokenizers==0.21.*", "huggingface-hub<1", "requests"]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-deps", "--target", "oldest"]
+    subprocess.run([*pip, *wanted], cwd=shell.folder, check=True)
+    shell.env["PYTHONPATH"] = str(shell.folder / "oldest")
+    shell.env.pop("PYTHONDONTWRITEBYTECODE", None)
+    assert shell.run("job=auto_settings", "auto_settings.method=lora").result["parameters"] == 8_030_261_248
+    done = shell.run("recipe=fit_and_profile")
+    assert done.json("profile/run.json")["provenance"]["versions"]["transformers"].startswith(oldest)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_beside_an_existing_torch_runs_the_main_job_from_anywhere(shell, source):
     venv.create(shell.folder / "env", with_pip=True, symlinks=True)

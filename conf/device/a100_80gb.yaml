@@ -3,7 +3,7 @@
 # Assumed: a 200 Gb/s network port for each GPU.
 name: a100_80gb
 backend: cuda
-memory_gib: 80.0
+memory_gib: 79.25
 peak_tflops: 312
 memory_gb_s: 2039
 node_link_gb_s: 300

@@ -17,3 +17,5 @@ config:
   qk_rope_head_dim: 64
   v_head_dim: 128
   vocab_size: 129280
+  max_position_embeddings: 163840
+  rope_scaling: {type: yarn, factor: 40.0, original_max_position_embeddings: 4096, mscale: 1.0, mscale_all_dim: 1.0}

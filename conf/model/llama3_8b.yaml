@@ -8,3 +8,5 @@ config:
   num_key_value_heads: 8
   vocab_size: 128256
   max_position_embeddings: 8192
+  rope_theta: 500000.0
+  rms_norm_eps: 1.0e-5

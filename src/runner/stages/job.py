@@ -1,14 +1,17 @@
 """What every job has, and what the runner may ask of one without running it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from runner.formats.typed import require_at_least
 
 # Starts a line of `describe` about an input that only the running job can check.
 NOT_READ_YET = "not read yet: "
+# Starts a line of `describe` that a dry run prints, and a real run only logs.
+DETAIL = "  "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,16 @@ class Job(ABC):
             raise ValueError(f"seed must be below {2**32}, not {self.seed}")
         if self.timeout_s is not None and self.timeout_s <= 0:
             raise ValueError(f"timeout_s must be above 0, not {self.timeout_s:g}")
+
+    @classmethod
+    def implied_groups(cls, read: Callable[[str], Any]) -> dict[str, str]:
+        """The options that follow from the other settings, for groups that the user has not chosen."""
+        return {}
+
+    @classmethod
+    def implied_settings(cls, read: Callable[[str], Any]) -> dict[str, Any]:
+        """Likewise for single settings. `read` gives a setting as text, or None if it cannot be known yet."""
+        return {}
 
     @abstractmethod
     def describe(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Which shipped `device` option an accelerator is, by the name that its driver reports."""
 
 import functools
+import math
 import re
 
 import yaml
@@ -9,12 +10,13 @@ from runner.formats import typed
 from runner.formats.files import shipped
 from runner.workload.device_settings import DeviceSettings
 
-# The PCIe and NVL cards have other peaks than the SXM modules that the options describe.
+# The options describe whole SXM modules. A card has other peaks, and a slice or a virtual GPU is only a part.
+_ANOTHER_PART = re.compile(r"PCIe|NVL\b|MIG|GRID|-\d+[ABCQ]$|9[46] ?GB", re.IGNORECASE)
 _OPTIONS = {
     r"A100.*80GB": "a100_80gb",
     r"A100.*40GB": "a100_40gb",
-    r"H100(?!.*(PCIe|NVL))": "h100_80gb",
-    r"\bH200(?!.*NVL)": "h200",
+    r"\bH100": "h100_80gb",
+    r"\bH200": "h200",
     r"\bB200": "b200",
     r"\bB300": "b300",
     r"GB200": "gb200",
@@ -28,7 +30,8 @@ _OPTIONS = {
     r"MI300X": "mi300x",
     r"MI325X": "mi325x",
     r"MI355X": "mi355x",
-    r"Ascend ?910B": "ascend_910b",
+    # The other bins have other peaks, and some 32 GB.
+    r"Ascend ?910B3?$": "ascend_910b",
 }
 
 
@@ -40,10 +43,16 @@ def shipped_devices() -> dict[str, DeviceSettings]:
     return {option: device for option, device in devices.items() if device.peak_tflops}
 
 
-def recognise(reported_name: str | None) -> DeviceSettings | None:
+def recognise(reported_name: str | None, memory_gib: float | None = None) -> DeviceSettings | None:
+    """A partition of an AMD GPU has the whole one's name, so only its memory gives it away."""
+    if not reported_name or _ANOTHER_PART.search(reported_name):
+        return None
     for pattern, option in _OPTIONS.items():
-        if re.search(pattern, reported_name or ""):
-            return shipped_devices()[option]
+        if re.search(pattern, reported_name):
+            known = shipped_devices()[option]
+            return (
+                known if math.isclose(memory_gib or known.memory_gib or 0, known.memory_gib or 0, rel_tol=0.1) else None
+            )
     return None
 
 

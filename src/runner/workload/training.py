@@ -19,7 +19,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         try:
             built = transformers.AutoConfig.for_model(**{**config, "use_cache": False})
-            self.model = transformers.AutoModelForCausalLM.from_config(built, dtype=torch.float32)
+            self.model = transformers.AutoModelForCausalLM.from_config(built, **in_type(built, torch.float32))
         except (ValueError, TypeError, KeyError, AssertionError) as error:
             raise Refused(f"transformers cannot build this causal language model: {one_line(error)}") from error
 
@@ -36,6 +36,11 @@ class LanguageModel(nn.Module):
 def is_causal(config: dict[str, Any]) -> bool:
     """A config that names no class is taken for a language model's."""
     return all(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
+
+
+def in_type(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """The keyword for `from_config`, which transformers 4.56 renamed together with the config's attribute."""
+    return {"dtype" if hasattr(config, "dtype") else "torch_dtype": dtype}
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:

@@ -109,13 +109,14 @@ def test_ranges_are_wider_where_nothing_is_calibrated(tmp_path):
     assert float(tied[-2]["step_s"]) <= other.best.step_high_s < float(tied[-1]["step_s"])
 
 
-def test_where_the_fastest_may_not_fit_a_safe_layout_is_shown_beside_it(shell):
+def test_where_the_fastest_may_not_fit_all_that_is_printed_is_the_safe_layouts(shell):
     roomy = plan(shell.folder, *PINNED)
     assert roomy.safe is None
     cap = 1.01 * roomy.best.reserved_gib
     done = shell.run(*PINNED, f"memory.cap_gib={cap}", "memory.margin=0")
     best, safe = done.result["best"], done.result["safe"]
     assert safe["reserved_high_gib"] <= cap < best["reserved_high_gib"] and safe["step_s"] > best["step_s"]
-    assert "we recommend this safe layout" in done.out
+    assert "--recompute" in done.out and "settings_safe:" in done.out and "settings:" not in done.out
+    assert max(stage["reserved_gib"] for stage in done.result["safe_stages"]) == pytest.approx(safe["reserved_gib"])
     flags = [(done.directory / folder / "flags.txt").read_text() for folder in ("settings", "settings_safe")]
     assert ["--recompute" in text for text in flags] == [False, True]

@@ -22,10 +22,34 @@ TINY = ["job=auto_settings", "model=tiny_llama", "auto_settings={devices: 1, glo
         ("AMD Radeon RX 7900 XTX", "rx_7900_xtx"),
         ("AMD Instinct MI325X", "mi325x"),
         ("Ascend910B3", "ascend_910b"),
+        ("Ascend910B4", None),
+        ("NVIDIA A100 80GB PCIe", None),
+        ("NVIDIA A100-PCIE-40GB", None),
+        ("NVIDIA A100-SXM4-80GB MIG 3g.40gb", None),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
+        ("NVIDIA L40S-24Q", None),
     ],
 )
 def test_a_device_is_recognised_by_its_drivers_name(reported, option):
     assert getattr(recognise(reported), "name", None) == option
+
+
+def test_a_partition_with_the_whole_cards_name_is_not_taken_for_it():
+    assert recognise("AMD Instinct MI300X", 191.9).name == "mi300x" and recognise("AMD Instinct MI300X", 24) is None
+
+
+@pytest.mark.parametrize(
+    ("word", "hint"),
+    [
+        ("model=llama2_7b", "model=hf model.id="),
+        ("device=rtx_4080", "measure_device"),
+        ("device=rtx4090", "rtx_4090'?"),
+    ],
+)
+def test_an_unknown_model_or_card_is_not_answered_with_one_of_another_size(tmp_path, word, hint):
+    with pytest.raises(Refused) as refusal:
+        plan(tmp_path, *TINY, word)
+    assert hint in str(refusal.value) and ("did you mean" in str(refusal.value)) == hint.endswith("?")
 
 
 def test_consumer_cards_talk_over_pcie():
@@ -39,7 +63,7 @@ def test_the_yaml_that_a_refusal_shows_describes_a_device(shell):
     example = str(refusal.value).partition("job file:\n")[2]
     mine = shell.write("mine.yaml", f"defaults:\n  - /job/auto_settings\n  - override /device: cuda\n{example}")
     result = plan(shell.folder, f"job={mine}", *TINY[1:])
-    assert result.cap_gib == 21 and "megatron on my_gpu" in result.notes[0]
+    assert result.cap_gib == 22.5 and "fsdp on my_gpu" in result.notes[0]
 
 
 @pytest.mark.slow

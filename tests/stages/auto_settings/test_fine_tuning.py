@@ -3,10 +3,11 @@
 import json
 
 import pytest
+import yaml
 from real_peaks import Setup, error_pct
-from support import plan, read_table
+from support import job, plan, read_table
 
-from runner.errors import Failed
+from runner.errors import Failed, Refused
 
 ONE_CARD = ["job=auto_settings", "memory=fsdp", "device=rtx_4090", "auto_settings.devices=1"]
 ONE_CARD += ["auto_settings.seq_len=2048", "auto_settings.global_batch=16"]
@@ -84,3 +85,68 @@ def test_deepspeed_offloads_only_where_nothing_else_fits(tmp_path):
     assert tight.best.offload != "none" and tight.best.host_gib >= 16 * LLAMA_8B / GIB - 0.1
     assert "Its time is uncalibrated" in tight.notes[-1] and tight.best.step_high_s >= 2 * tight.best.step_s
     assert json.loads(tight.framework_settings)["zero_optimization"]["offload_optimizer"]["device"] == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("words", "framework", "batch"),
+    [
+        ("auto_settings.devices=1", "fsdp", 16),
+        ("auto_settings.method=qlora auto_settings.devices=6", "fsdp", 18),
+        ("auto_settings.method=lora memory=deepspeed auto_settings.pin.mbs=4", "deepspeed", 32),
+        ("auto_settings.method=lora auto_settings.global_batch=256", "fsdp", 256),
+        ("auto_settings.devices=1 memory=megatron", "megatron", 256),
+        ("+count=1 auto_settings.devices=${count}", "fsdp", 16),
+        ("memory=fsdp", "fsdp", 256),
+        ("", "megatron", 256),
+    ],
+)
+def test_the_framework_and_the_batch_follow_from_the_request_unless_given(words, framework, batch):
+    composed = job("job=auto_settings", *words.split())
+    assert (composed.memory.framework, composed.auto_settings.global_batch) == (framework, batch)
+
+
+def test_an_implied_framework_keeps_a_job_files_memory_settings(shell):
+    text = "job: auto_settings\nauto_settings: {devices: 1}\nmemory: {cap_gib: 20%s}\n"
+    memory = job(f"job={shell.write('mine.yaml', text % '')}").memory
+    assert (memory.framework, memory.cap_gib, memory.zero) == ("fsdp", 20, [3, 2, 0])
+    assert job(f"job={shell.write('named.yaml', text % ', framework: megatron')}").memory.framework == "megatron"
+
+
+def test_one_card_is_named_in_the_config_and_large_logits_get_a_hint(tmp_path):
+    result = plan(tmp_path, *ONE_CARD, "auto_settings.method=qlora")
+    assert yaml.safe_load(result.framework_settings)["gpu_ids"] == "0"
+    assert any("memory.loss=chunked" in note for note in result.notes)
+
+
+def test_a_layout_that_may_not_fit_comes_with_steps_that_make_it_sure_to(tmp_path):
+    words = [*ONE_CARD, "auto_settings.method=lora", "auto_settings.pin={mbs: 1, recompute: full}", "memory.margin=0"]
+    words.append(f"memory.cap_gib={1.001 * plan(tmp_path, *words).best.reserved_gib}")
+    result = plan(tmp_path, *words)
+    assert result.safe is None and "auto_settings.method=qlora" in result.remedies
+    for remedy in result.remedies:
+        better = plan(tmp_path, *words, *remedy.split())
+        assert (better.safe or better.best).reserved_high_gib <= better.cap_gib
+
+
+def test_8_bit_moments_take_what_bitsandbytes_keeps(tmp_path):
+    import bitsandbytes
+    import torch
+
+    weight = torch.nn.Parameter(torch.ones(256, 256))
+    optimizer, weight.grad = bitsandbytes.optim.AdamW8bit([weight]), torch.ones(256, 256)
+    optimizer.step()
+    state = optimizer.state[weight]
+    bytes_each = sum(state[name].nbytes for name in ("state1", "state2", "absmax1", "absmax2")) / weight.numel()
+    result, embedding = plan(tmp_path, *ONE_CARD, "device=b200", "memory.optimizer=paged_adamw_8bit"), 128256 * 4096
+    expected = bytes_each * (LLAMA_8B - embedding) + 8 * embedding
+    assert result.stages[0]["optimizer_gib"] == pytest.approx(expected / GIB, rel=0.001)
+    assert json.loads((tmp_path / "settings/training_arguments.json").read_text())["optim"] == "paged_adamw_8bit"
+    with pytest.raises(Refused, match="cannot be sharded"):
+        plan(tmp_path, *NODE, "memory=deepspeed", "memory.optimizer=adamw_8bit")
+
+
+def test_qwen_7b_fits_two_a100s_under_zero_3_as_its_makers_measured(tmp_path):
+    sizes = "model_type: qwen2, intermediate_size: 11008, num_key_value_heads: 32, vocab_size: 151936"
+    words = ["memory=deepspeed", "device=a100_80gb", "auto_settings.devices=2", "auto_settings.seq_len=256"]
+    best = plan(tmp_path, *NODE, f"model.config={{{sizes}}}", *words, "auto_settings.pin.mbs=1").best
+    assert (best.zero, best.offload) == (3, "none") and best.reserved_gib == pytest.approx(69.6, rel=0.1)

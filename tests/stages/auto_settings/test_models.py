@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import job
+from support import job, plan
 
 from runner.errors import Refused
 from runner.stages.auto_settings.model.adapters import adapters_of
@@ -141,3 +141,20 @@ def test_the_presets(name, billions):
 def test_what_cannot_be_priced_is_refused(config, message):
     with pytest.raises(Refused, match=message):
         architecture_of(config)
+
+
+@pytest.mark.parametrize(
+    ("words", "part"),
+    [
+        ("model.config.hidden_act=gelu", "the activation gelu"),
+        ("model.config.attention_bias=true", "biases on only some"),
+        ("model.config.rope_scaling={rope_type:linear,factor:2.0}", "the rotary scaling linear"),
+        ("model.config.model_type=gemma2", "sets a gemma2 model apart"),
+        ("memory=nanotron model.config.model_type=qwen2", "the attention's biases"),
+        ("memory=torchtitan model.config.vocab_size=32000", "no Llama 3 flavour"),
+        ("memory=torchtitan model.config.rope_theta=10000.0", "the rotary base of 10,000"),
+    ],
+)
+def test_what_the_settings_cannot_express_is_named(tmp_path, words, part):
+    notes = plan(tmp_path, "job=auto_settings", *words.split()).notes
+    assert [note for note in notes if "cannot express" in note and part in note]

@@ -124,7 +124,7 @@ def test_when_nothing_fits_each_remedy_works(tmp_path):
         ("device=a100_80gb auto_settings.precision=fp8", "a100_80gb has no fp8"),
         ("auto_settings.precision=nvfp4", "h100_80gb has no nvfp4, only bf16, fp16, fp8"),
         ("memory=nanotron auto_settings.precision=fp8", "nanotron is priced in bf16, fp16"),
-        ("auto_settings.method=lora", "priced for memory=fsdp and deepspeed"),
+        ("auto_settings.method=lora memory=megatron", "priced for memory=fsdp and deepspeed"),
         ("memory=fsdp auto_settings.method=lora auto_settings.lora_targets=qproj", "did you mean 'q_proj'"),
         ("auto_settings.price_per_device_hour=2", "only together with auto_settings.tokens"),
         ("memory.savers=[swap-attention]", "MindSpeed's"),

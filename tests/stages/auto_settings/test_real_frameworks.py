@@ -70,6 +70,40 @@ def test_megatron_derives_the_planned_layout_from_the_flags(shell, frameworks):
         assert parsed == {"dp": best.dp, "vpp": best.vpp, "stage_layers": best.stage_layers}
 
 
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+LLAMA_31 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAMILIES = [
+    {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": {**LLAMA_31, "original_max_position_embeddings": 8192}},
+    {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    {"model_type": "mistral", "rms_norm_eps": 1e-5},
+    {"model_type": "qwen2"},
+    {"model_type": "qwen3", "head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+    {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    {"model_type": "qwen3_moe", "num_experts": 4, **EXPERTS},
+    {"model_type": "deepseek_v3", "n_routed_experts": 16, "n_shared_experts": 1, "first_k_dense_replace": 1}
+    | {"num_key_value_heads": 4, **EXPERTS, **LATENT, "num_experts_per_tok": 4},
+]
+
+
+def test_megatron_builds_the_model_that_transformers_builds(shell, frameworks):
+    models, words = [], []
+    for number, family in enumerate(FAMILIES):
+        config = {**TINY, "num_key_value_heads": 2, "vocab_size": 128, "max_position_embeddings": 16384, **family}
+        path = shell.write(f"{number}/config.json", json.dumps(config))
+        request = ["model=hf", f"model.id={path}", "memory=megatron", "auto_settings={devices: 1, seq_len: 64}"]
+        assert not any("cannot express" in note for note in plan(path.parent, "job=auto_settings", *request).notes)
+        models.append(transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)))
+        words += [1, 9, path.parent / "settings"]
+    execute(shell, PROGRAMS / "parse_megatron.py", *words)
+    for number, model in enumerate(models):
+        built, config = json.loads((shell.folder / f"{number}/settings/model.json").read_text()), model.config
+        assert (built["parameters"], built["epsilon"]) == (model.num_parameters(), config.rms_norm_eps), number
+        assert built["frequencies"] == pytest.approx(model.model.rotary_emb.inv_freq.tolist(), rel=1e-5), number
+        assert built["normalises_topk"] == getattr(config, "norm_topk_prob", True), number
+        assert built["router_scale"] == getattr(config, "routed_scaling_factor", None), number
+
+
 def test_torchtitan_derives_the_planned_layout_from_the_config(shell, frameworks):
     planned = list(plans(shell, "torchtitan", TORCHTITAN))
     execute(shell, PROGRAMS / "parse_torchtitan.py", *(word for best, at in planned for word in (devices_of(best), at)))
@@ -97,7 +131,7 @@ def train(shell, devices, *words):
 @pytest.mark.parametrize(
     ("words", "module"),
     [
-        ("memory.master_weights=false", "Linear"),
+        ("memory.master_weights=false memory.optimizer=adamw_8bit", "Linear"),
         ("auto_settings.method=lora auto_settings.lora_targets=[q_proj,v_proj]", "PeftModelForCausalLM"),
         ("auto_settings.method=qlora", "Linear4bit"),
     ],
@@ -120,7 +154,7 @@ def test_the_trainer_learns_on_two_ranks(shell, frameworks, words, distributed):
     assert train(shell, 2, *words.split())["distributed"] == distributed
 
 
-def test_deepspeed_reads_offloading_and_training_without_master_weights(shell, frameworks):
+def test_deepspeed_offloads_float32_state_also_without_master_weights(shell, frameworks):
     words = ["job=auto_settings", "memory=deepspeed", "device=rtx_4090", "memory.master_weights=false"]
     best = plan(shell.folder, *words, "auto_settings={devices: 1, seq_len: 1024}").best
     program = """
@@ -129,4 +163,4 @@ def test_deepspeed_reads_offloading_and_training_without_master_weights(shell, f
         zero = config.zero_config
         print(zero.stage, zero.offload_optimizer.device, config.bfloat16_config.bf16_optimizer_states)
     """
-    assert shell.python(program).splitlines()[-1] == f"{best.zero} cpu True"
+    assert shell.python(program).splitlines()[-1] == f"{best.zero} cpu False"

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from runner.process import events
 from runner.stages.auto_settings.calibration.stored import own_calibration
 from runner.stages.auto_settings.settings import FIGURES, AutoSettingsJob
 from runner.workload.device_settings import DeviceSettings
@@ -17,10 +18,12 @@ def with_local_device(job: AutoSettingsJob) -> tuple[AutoSettingsJob, str | None
     if job.has_figures or job.device.backend != "auto":
         return job, None
     # It imports torch, which takes seconds.
+    from runner.stages.auto_settings.measuring.timing import memory_gib
     from runner.workload.hardware import open_device
 
     local = open_device(job.device)
-    if known := recognise(local.name):
+    if known := recognise(local.name, memory_gib(local, 1)):
+        events.say(f"{local.name} is planned with the figures of device={known.name}")
         return with_figures(job, known), None
     return job.changed("device", backend=local.backend.name), f"the local device ({local.name})"
 

@@ -40,17 +40,19 @@ class MemorySettings:
     # `ends`: stages are equal but for the first and last. `cost`: the framework cuts by cumulative cost.
     stage_split: Literal["ends", "cost"] = "ends"
     # Bytes for each parameter. The optimizer's include the float32 copy of the weights.
-    weight_bytes: float = 2
-    gradient_bytes: float = 4
-    optimizer_bytes: float = 12
+    weight_bytes: float = 2.0
+    gradient_bytes: float = 4.0
+    optimizer_bytes: float = 12.0
+    # The others are bitsandbytes' optimizers, for `memory=fsdp` without sharding.
+    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"] = "adamw"
     # What the optimizer's step takes for a moment, for each parameter that it updates.
-    optimizer_step_bytes: float = 0
+    optimizer_step_bytes: float = 0.0
     # False for training purely in 16 bits: no float32 copy, and 16-bit gradients and moments.
     master_weights: bool = True
     # On float32 logits, in one kernel on the stored logits, or on a few rows at a time. By default the framework's own.
     loss: Loss | None = None
     # Bytes for each logit at the peak of the framework's own loss, before calibration.
-    logit_bytes: float = 4
+    logit_bytes: float = 4.0
     # Whether norms and rotary embeddings are fused kernels. As the framework has them if not given.
     fused_kernels: bool | None = None
     # Which of `gradients`, `weights` and `tp` are sent while the device computes. The framework's choice if not given.
@@ -74,5 +76,7 @@ class MemorySettings:
             raise ValueError("zero must list stages from 0 to 3")
         if self.savers and not FRAMEWORKS[self.framework].has_savers:
             raise ValueError(f"savers are MindSpeed's, and {self.framework} has none")
+        if self.optimizer != "adamw" and (self.framework != "fsdp" or 0 not in self.zero):
+            raise ValueError(f"optimizer {self.optimizer} cannot be sharded: it needs memory=fsdp, and ZeRO stage 0")
         if not self.recompute:
             raise ValueError("recompute must list at least one kind")

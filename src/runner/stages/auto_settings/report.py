@@ -1,6 +1,5 @@
 """The summary of an auto-settings run: the best layouts and how to use the first, or a table's errors."""
 
-import itertools
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +22,6 @@ from runner.stages.auto_settings.result import (
 
 __all__ = ["headline", "plots", "summarise", "sweep_notes"]
 
-_LAYOUTS_SHOWN = 5
 _STAGES_SHOWN = 8
 _TIME_PARTS = {
     "host_s": "waiting for the host",
@@ -33,17 +31,22 @@ _TIME_PARTS = {
 
 def summarise(run: RunFiles) -> Iterator[Block]:
     result = run.result
-    yield from _errors(run) if result["errors"] else _plan(run)
+    if result.get("safe_settings"):
+        # All that follows is about the safe layout.
+        safe = {name: result[f"safe_{name}"] for name in ("stages", "time")}
+        result = {**result, **safe, "framework_settings": result["safe_settings"]}
+    yield from _errors(run) if result["errors"] else _plan(run, result)
     yield from map(Paragraph, result["notes"])
     if result["framework_settings"]:
         name = run.config["memory"]["framework"]
-        which = "The fastest layout, for" if result.get("safe") else "For"
-        yield Paragraph(f"{which} {'job=profile_model' if name == 'torch' else name}:")
+        yield Paragraph(f"For {'job=profile_model' if name == 'torch' else name}:")
         yield Code(result["framework_settings"])
-    if files := sorted(path.name for path in (run.directory / SETTINGS_FOLDER).glob("*")):
-        yield Paragraph(f"The settings are in {short_path(run.directory / SETTINGS_FOLDER)}: {', '.join(files)}.")
+    folder = run.directory / (SAFE_SETTINGS_FOLDER if result.get("safe_settings") else SETTINGS_FOLDER)
+    if files := sorted(path.name for path in folder.glob("*")):
+        yield Paragraph(f"The settings are in {short_path(folder)}: {', '.join(files)}.")
     if result["remedies"]:
-        yield Paragraph("Each of these makes it fit, the last only on a device with that much memory:")
+        effect = "It may not fit. Each of these makes it sure to" if result["best"] else "Each of these makes it fit"
+        yield Paragraph(f"{effect}, the last only on a device with that much memory:")
         yield Code("\n".join(result["remedies"]))
     if result["calibration"]:
         yield Paragraph("To use the fit:")
@@ -67,16 +70,16 @@ def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
         yield "Some points are uncalibrated: no measured runs of their framework on their device stand behind them."
 
 
-def _plan(run: RunFiles) -> Iterator[Block]:
-    result = run.result
-    first = result["best"] or result["nearest_miss"]
+def _plan(run: RunFiles, result: dict[str, Any]) -> Iterator[Block]:
+    first = result["safe"] if result.get("safe_settings") else result["best"] or result["nearest_miss"]
     size = f"{result['parameters'] / 1e9:.4g} billion" if result["parameters"] >= 1e9 else f"{result['parameters']:,}"
-    limit = figure("limit_gib", result["limit_gib"])
+    cap, margin_pct = figure("cap_gib", result["cap_gib"]), 100 * (1 - result["limit_gib"] / result["cap_gib"])
     priced = count(result["layouts_priced"], "layout")
-    yield Paragraph(f"{size} parameters. Of {priced}, {result['layouts_fitting']:,} fit in {limit}.")
-    rows = (row for row in run.table(LAYOUTS_FILE) if row["fits"] == str(first["fits"]).lower())
-    shown = list(itertools.islice(rows, _LAYOUTS_SHOWN if result["best"] else 1))
-    yield _layouts(shown, "The best" if result["best"] else "The nearest miss")
+    yield Paragraph(
+        f"{size} parameters. Of {priced}, {result['layouts_fitting']:,} fit in {cap} with {margin_pct:.2g}% to spare."
+    )
+    row = {name: _as_cell(value) for name, value in first.items()}
+    yield _layouts([row], "The recommended layout" if result["best"] else "The nearest miss")
     yield _stages(result, first)
     if result["best"]:
         yield from _speed(result, first)
@@ -100,7 +103,7 @@ def _speed(result: dict[str, Any], best: dict[str, Any]) -> Iterator[Block]:
     if best.get("days"):
         low, high = (best[name] / best["step_s"] for name in bound_names("step_s"))
         days, cost = best["days"], best["cost"]
-        text = f"The training takes {_amount(days)} days ({_amount(days * low)} to {_amount(days * high)})"
+        text = f"The training takes {_days(days)} ({_days(days * low)} to {_days(days * high)})"
         if cost is not None:
             text += f" and costs {_amount(cost)} ({_amount(cost * low)} to {_amount(cost * high)})"
         yield Paragraph(f"{text}.")
@@ -111,10 +114,13 @@ def _certainty(run: RunFiles, best: dict[str, Any]) -> Iterator[Block]:
     if not best.get("reserved_high_gib"):
         return
     text = f"It reserves {_with_range(best, 'reserved_gib')}. The ranges are meant to hold four of five runs."
-    if result["layouts_tied"] > 1:
+    if result.get("safe_settings"):
+        saved_pct = 100 * (1 - result["best"]["step_s"] / best["step_s"])
+        text += f" The first layout in {LAYOUTS_FILE} would take {saved_pct:.1f}% less time, but may not fit."
+    elif result["layouts_tied"] > 1:
         text += f" The first {result['layouts_tied']:,} layouts in {LAYOUTS_FILE} are too close to tell apart."
     yield Paragraph(text)
-    if safe := result["safe"]:
+    if (safe := result["safe"]) and not result.get("safe_settings"):
         cap, folder = figure("cap_gib", result["cap_gib"]), short_path(run.directory / SAFE_SETTINGS_FOLDER)
         yield Paragraph(f"That range passes the cap of {cap}, so we recommend this safe layout, from {folder}:")
         yield _layouts([{name: _as_cell(value) for name, value in safe.items()}], "")
@@ -127,6 +133,10 @@ def _as_cell(value: Any) -> str:
 def _with_range(layout: dict[str, Any], name: str) -> str:
     low, high = (layout.get(bound) for bound in bound_names(name))
     return figure(name, layout[name]) + (f" ({figure(name, low)} to {figure(name, high)})" if high else "")
+
+
+def _days(days: float) -> str:
+    return f"{_amount(days)} days" if days >= 2 else figure("time_s", days * 86400)
 
 
 def _amount(number: float) -> str:

@@ -94,7 +94,11 @@ class AutoSettingsResult:
     time: dict[str, float] = field(default_factory=dict)
     # The best layout in the framework's own words.
     framework_settings: str | None = None
-    # Overrides, each of which makes something fit.
+    # The same three for the safe layout. Where there is one, it is the one to use.
+    safe_stages: list[dict[str, float]] = field(default_factory=list)
+    safe_time: dict[str, float] = field(default_factory=dict)
+    safe_settings: str | None = None
+    # Overrides, each of which makes something fit, or makes it sure to.
     remedies: list[str] = field(default_factory=list)
     # For `calibrate`, on runs that were left out of the fit.
     errors: Errors | None = None

@@ -1,6 +1,8 @@
 """An auto-settings job's settings, and what can be said of it without running it."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -24,6 +26,7 @@ Module = Literal["layernorm", "moe_act", "mla_up_proj", "mlp", "moe"]
 
 FIGURES = ("memory_gib", "peak_tflops", "memory_gb_s", "node_link_gb_s", "network_gb_s")
 _MOST = {"devices": 2**20, "global_batch": 2**20, "seq_len": 2**27, "lora_rank": 2**16}
+_FINE_TUNERS_BATCH = 16
 _FOR_TABLES = ("runs", "devices_per_node", "task", "method", "lora_rank", "lora_targets", "precision")
 _FOR_MEASURING = ("task", "devices", "seq_len")
 _NOT_FOR_TORCH = ("memory.master_weights", "memory.loss", "memory.fused_kernels", "memory.overlap")
@@ -77,7 +80,7 @@ class AutoSettings:
     devices: int = 8
     devices_per_node: int = 8
     seq_len: int = 4096
-    # Sequences in one optimizer step, over all devices.
+    # Sequences in one optimizer step, over all devices. For LoRA, QLoRA or one device under the Trainer, it is 16.
     global_batch: int = 256
     # Train all weights, or adapters on frozen weights, or adapters on weights quantised to NF4.
     method: Method = "full"
@@ -112,6 +115,11 @@ class AutoSettings:
         return self.task in ("score", "calibrate")
 
 
+def _is_fine_tuning(read: Callable[[str], Any]) -> bool:
+    task, method, devices = (str(read(f"auto_settings.{name}")) for name in ("task", "method", "devices"))
+    return task == "plan" and (method in ("lora", "qlora") or devices == "1")
+
+
 @dataclass(frozen=True, kw_only=True)
 class AutoSettingsJob(Job):
     result_type = result.AutoSettingsResult
@@ -121,6 +129,19 @@ class AutoSettingsJob(Job):
     model: ModelSettings = field(default_factory=ModelSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
     auto_settings: AutoSettings = field(default_factory=AutoSettings)
+
+    @classmethod
+    def implied_groups(cls, read: Callable[[str], Any]) -> dict[str, str]:
+        return {"memory": "fsdp"} if _is_fine_tuning(read) else {}
+
+    @classmethod
+    def implied_settings(cls, read: Callable[[str], Any]) -> dict[str, Any]:
+        framework = FRAMEWORKS.get(str(read("memory.framework")))
+        if not (framework and framework.has_adapters and _is_fine_tuning(read)):
+            return {}
+        parts = [read(f"auto_settings.{name}") for name in ("devices", "pin.mbs", "pin.microbatches")]
+        smallest = math.prod(int(part) for part in map(str, parts) if part.isdecimal()) or 1
+        return {"auto_settings.global_batch": math.ceil(_FINE_TUNERS_BATCH / smallest) * smallest}
 
     @property
     def hardware(self) -> str:
@@ -190,7 +211,7 @@ class AutoSettingsJob(Job):
         if not self.has_figures and (self.device.backend == "auto" or self.memory.calibration):
             return [f"{NOT_READ_YET}the device's specifications", batch]
         self.check_device()
-        return [f"{where} × {settings.devices:,}, within {self.limit_gib:.3g} GiB each", batch]
+        return [f"{where} × {settings.devices:,}, within {self.cap_gib:.3g} GiB each", batch]
 
     def check_method(self) -> None:
         settings, framework = self.auto_settings, self.framework

@@ -9,10 +9,13 @@ from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.common_memory import MASTER_BYTES
 from runner.stages.auto_settings.cost.footprint import BYTES, Footprint
 from runner.stages.auto_settings.cost.memory_model import StageMemory
+from runner.stages.auto_settings.frameworks.deepspeed import SUB_GROUP_SIZE
 from runner.stages.auto_settings.search.layouts import Array
 
 # Four bits, and double-quantised scales for blocks of 64.
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
+# Two moments, each with a float32 scale for a block of 256.
+_8_BIT_MOMENT_BYTES = 2 * (1 + 4 / 256)
 # Of the plain loss's three float32 tensors, the forward pass has two, beside the 16-bit logits.
 _FORWARD_SHARE_OF_LOSS = 10 / 12
 
@@ -120,13 +123,28 @@ def _state(held: Footprint, c: Coefficients) -> dict[str, Any]:
         weights = np.where(stages.zero >= 2, weights / held.replicas, weights)
     gradients = gradient_bytes * np.where(stages.zero >= 2, held.trained_shard, held.trained)
     updated_on_device = np.where(stages.offload == 0, held.updated, 0)
+    optimizer, updated_at_once = optimizer_bytes * updated_on_device, updated_on_device
+    if memory.optimizer != "adamw":
+        optimizer, updated_at_once = _bitsandbytes_state(held), np.zeros_like(updated_on_device)
+    elif job.framework.keeps_16_bit_weights:
+        updated_at_once = np.where(stages.zero == 3, np.minimum(updated_on_device, SUB_GROUP_SIZE), updated_on_device)
     return {
         "weights": np.where(stages.offload == 2, 0, weights),
         "gradients": np.where((stages.offload > 0) & (stages.zero >= 2), 0, gradients),
-        "optimizer": optimizer_bytes * updated_on_device,
-        "optimizer_step": width * memory.optimizer_step_bytes * updated_on_device,
+        "optimizer": optimizer,
+        "optimizer_step": width * memory.optimizer_step_bytes * updated_at_once,
         "gradient_bytes": gradient_bytes,
     }
+
+
+def _bitsandbytes_state(held: Footprint) -> Array:
+    """A paged state counts too: it leaves the device only under pressure, and steps are then far slower."""
+    moments = 2 * MASTER_BYTES
+    if not held.memory.optimizer.endswith("8bit"):
+        return np.asarray(moments * held.updated)
+    # The Trainer keeps an embedding's moments in float32.
+    in_float32 = 0 if held.job.is_frozen else held.embedding
+    return np.asarray(moments * in_float32 + _8_BIT_MOMENT_BYTES * (held.updated - in_float32))
 
 
 def _gathered(held: Footprint, gradient_bytes: Any) -> Array:

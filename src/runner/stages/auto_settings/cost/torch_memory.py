@@ -7,14 +7,14 @@ so each phase is extended to the whole model by itself; the peak moves between p
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-import transformers.masking_utils
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -150,4 +150,6 @@ def _phases_marked(layers: list[torch.nn.Module], names: list[str], turn: str, w
 
 def _no_packing_check() -> Any:
     """On fake tensors transformers cannot rule out packed sequences, and builds a mask that a real run does without."""
-    return mock.patch.object(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None, create=True)
+    if not find_spec("transformers.masking_utils"):
+        return nullcontext()
+    return mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None, create=True)

@@ -7,6 +7,8 @@ from runner.stages.auto_settings.frameworks import trainer
 from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
 
 _CONFIG_FILE = "deepspeed.json"
+# ZeRO-3 updates this many parameters at a time.
+SUB_GROUP_SIZE = 10**9
 
 
 def _write_settings(training: Training) -> Files:
@@ -20,6 +22,7 @@ def _write_settings(training: Training) -> Files:
         "allgather_bucket_size": layer + layer % 2,
     }
     if layout.zero == 3:
+        zero["sub_group_size"] = SUB_GROUP_SIZE
         zero["stage3_prefetch_bucket_size"] = layer
         zero["stage3_max_live_parameters"] = zero["stage3_max_reuse_distance"] = 2 * layer
         zero["stage3_gather_16bit_weights_on_model_save"] = True
@@ -28,7 +31,8 @@ def _write_settings(training: Training) -> Files:
     if layout.offload == "weights":
         zero["offload_param"] = {"device": "cpu", "pin_memory": True}
     precision: dict[str, Any] = {"enabled": True}
-    if not job.memory.master_weights:
+    # The host keeps float32. For 16 bits there, DeepSpeed demands an optimizer that the Trainer does not make.
+    if not job.memory.master_weights and layout.offload == "none":
         precision.update(bf16_master_weights_and_grads=True, bf16_optimizer_states=True)
     config = {
         "train_batch_size": job.auto_settings.global_batch,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from runner.stages.auto_settings.model.architecture import Architecture
+from runner.stages.auto_settings.model.details import Details
 from runner.stages.auto_settings.result import Layout
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Training:
 
     job: "AutoSettingsJob"
     model: Architecture
+    details: Details
     layout: Layout
     # Where the files will lie, for one that must name another.
     folder: Path
@@ -33,6 +35,10 @@ class Framework:
     name: str
     # None for plain PyTorch, which is measured on fake tensors and not priced.
     write_settings: Callable[[Training], Files] | None
+    # The parts of the model that those settings cannot express. The Trainer loads the model itself.
+    left_out: Callable[[Training], list[str]] = lambda training: []
+    # What the summary must say about those settings.
+    caveat: str | None = None
     # Its layers are plain PyTorch modules, which keep more activations than Megatron's fused ones.
     is_eager: bool = False
     # It keeps 16-bit weights all the time, beside the float32 ones. FSDP casts the float32 ones as it gathers them.

@@ -32,6 +32,9 @@ def _write_settings(training: Training) -> Files:
         kind = backend.device.type.upper().replace("CUDA", "GPU") if backend else "GPU"
         distributed["distributed_type"] = f"MULTI_{kind}"
         arguments["ddp_find_unused_parameters"] = False
+    else:
+        # Otherwise the Trainer takes all of the host's GPUs, and multiplies the batch.
+        distributed["gpu_ids"] = str(training.job.device.index)
     return {
         "accelerate.yaml": trainer.accelerate_config(training, distributed),
         **trainer.trainer_files(training, **arguments),

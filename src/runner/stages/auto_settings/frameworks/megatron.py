@@ -1,7 +1,7 @@
 """Megatron-LM with TransformerEngine."""
 
 from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
-from runner.stages.auto_settings.frameworks.megatron_flags import write_flags
+from runner.stages.auto_settings.frameworks.megatron_flags import left_out, write_flags
 
 _PRECISION_FLAGS = {
     "fp8": "--fp8-format hybrid --fp8-recipe tensorwise",
@@ -42,6 +42,7 @@ def _write_settings(training: Training) -> Files:
 MEGATRON = Framework(
     "megatron",
     _write_settings,
+    left_out,
     losses=("fused", "plain"),
     precisions=("bf16", "fp16", *_PRECISION_FLAGS),
     overlap=("gradients", "weights", "tp"),

@@ -5,6 +5,7 @@ import math
 
 from runner.stages.auto_settings.frameworks.framework import Files, Training
 from runner.stages.auto_settings.model.architecture import Architecture
+from runner.stages.auto_settings.model.details import Details
 from runner.stages.auto_settings.result import Layout
 from runner.stages.auto_settings.search.splits import chunk_sizes
 
@@ -25,7 +26,7 @@ def write_flags(training: Training, own_flags: list[str]) -> Files:
                 comments.append(f"# ranks of stage {stage} add: {' '.join(_recompute_flags(count))}")
     elif any(counts):
         flags += _recompute_flags(max(counts))
-    flags += _model_flags(training.model, layout.seq_len)
+    flags += _model_flags(training.model, layout.seq_len) + _detail_flags(training.model, training.details)
 
     # With one connection, the overlapped collectives start in the order of the code. FSDP needs several.
     variable = f"export CUDA_DEVICE_MAX_CONNECTIONS={1 if layout.tp * layout.cp > 1 and layout.zero < 3 else 32}"
@@ -101,9 +102,6 @@ def _model_flags(model: Architecture, seq_len: int) -> list[str]:
         )
         flags.append(f"--kv-channels {model.head_dim}{grouped}")
     flags.append(f"--vocab-size {model.vocab}" + ("" if model.tied else " --untie-embeddings-and-output-weights"))
-    if model.gated:
-        flags.append("--swiglu --normalization RMSNorm --disable-bias-linear")
-        flags.append("--position-embedding-type rope")
     flags.append("--attention-dropout 0 --hidden-dropout 0")
     if model.window_layers and model.window < seq_len:
         flags.append(f"--window-size {model.window - 1},0")
@@ -113,8 +111,6 @@ def _model_flags(model: Architecture, seq_len: int) -> list[str]:
         flags.append(
             f"--num-experts {model.experts} --moe-router-topk {model.topk} --moe-ffn-hidden-size {model.expert_ffn}"
         )
-        if model.topk == 1:
-            flags.append("--moe-router-pre-softmax")
         if model.shared_expert_ffn:
             flags.append(f"--moe-shared-expert-intermediate-size {model.shared_expert_ffn}")
         dense, routed = model.layers_without_experts, model.layers - model.layers_without_experts
@@ -122,3 +118,57 @@ def _model_flags(model: Architecture, seq_len: int) -> list[str]:
             pattern = round(model.layers / routed) if model.interleaved else f"'([0]*{dense}+[1]*{routed})'"
             flags.append(f"--moe-layer-freq {pattern}")
     return flags
+
+
+def _detail_flags(model: Architecture, details: Details) -> list[str]:
+    flags = []
+    if model.gated:
+        flags.append(f"--swiglu --normalization RMSNorm --norm-epsilon {details.norm_epsilon:g}")
+        flags.append(f"--position-embedding-type rope --rotary-base {details.rope_theta:.0f}")
+        if not _has_all_biases(details):
+            flags.append("--disable-bias-linear --add-qkv-bias" if details.qkv_bias else "--disable-bias-linear")
+    if details.qk_norm:
+        flags.append("--qk-layernorm")
+    if _has_yarn(model, details):
+        rope = details.rope
+        flags.append(f"--rope-type yarn --rotary-scaling-factor {rope.get('factor', 1)}")
+        flags.append(f"--mscale {rope.get('mscale', 1)} --mscale-all-dim {rope.get('mscale_all_dim', 0)}")
+    elif model.kv_lora_rank:
+        flags.append("--rope-type rope")
+    elif details.has_llama3_scaling:
+        flags.append(f"--use-rope-scaling --rope-scaling-factor {details.rope.get('factor', 8)}")
+    if router := details.grouped_router:
+        flags.append("--moe-router-score-function sigmoid --moe-router-enable-expert-bias")
+        flags.append(f"--moe-router-num-groups {router['n_group']:g} --moe-router-group-topk {router['topk_group']:g}")
+        flags.append(f"--moe-router-topk-scaling-factor {router['routed_scaling_factor']:g}")
+    elif model.experts and (model.topk == 1 or not details.normalises_topk):
+        flags.append("--moe-router-pre-softmax")
+    return flags
+
+
+def _has_all_biases(details: Details) -> bool:
+    return details.qkv_bias and details.output_bias and details.mlp_bias
+
+
+def _has_yarn(model: Architecture, details: Details) -> bool:
+    """Megatron has it for latent attention, with DeepSeek's frequencies."""
+    usual = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
+    is_usual = all(details.rope.get(name, value) == value for name, value in usual.items())
+    return bool(model.kv_lora_rank) and details.rope_type == "yarn" and is_usual
+
+
+def left_out(training: Training) -> list[str]:
+    model, details = training.model, training.details
+    if not details.is_known:
+        return details.beyond_llama()
+    has_scaling = _has_yarn(model, details) or (details.has_llama3_scaling and not model.kv_lora_rank)
+    normalises_topk = model.topk > 1 and bool(details.grouped_router or details.normalises_topk)
+    parts = {
+        f"the activation {details.activation}": details.activation != "silu",
+        f"the rotary scaling {details.rope_type}": details.rope_type != "default" and not has_scaling,
+        "biases on only some linear layers": (details.output_bias or details.mlp_bias) and not _has_all_biases(details),
+        "the router's norm_topk_prob": bool(model.experts) and normalises_topk != details.normalises_topk,
+        "the order of the dense layers": model.interleaved,
+        "the task's head": bool(model.task_outputs),
+    }
+    return [part for part, is_there in parts.items() if is_there]

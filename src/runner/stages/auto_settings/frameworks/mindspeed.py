@@ -1,7 +1,7 @@
 """MindSpeed: Megatron on Ascend, with its own fused kernels and memory savers."""
 
 from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
-from runner.stages.auto_settings.frameworks.megatron_flags import write_flags
+from runner.stages.auto_settings.frameworks.megatron_flags import left_out, write_flags
 
 
 def _write_settings(training: Training) -> Files:
@@ -20,5 +20,10 @@ def _write_settings(training: Training) -> Files:
 
 
 MINDSPEED = Framework(
-    "mindspeed", _write_settings, overlap=("gradients", "weights", "tp"), has_savers=True, logs_first_step=True
+    "mindspeed",
+    _write_settings,
+    left_out,
+    overlap=("gradients", "weights", "tp"),
+    has_savers=True,
+    logs_first_step=True,
 )

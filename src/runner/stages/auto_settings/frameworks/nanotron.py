@@ -31,10 +31,23 @@ def _write_config(training: Training) -> Files:
                 "vocab_size": model.vocab,
                 "max_position_embeddings": layout.seq_len,
                 "tie_word_embeddings": model.tied,
+                "rope_theta": training.details.rope_theta,
+                "rms_norm_eps": training.details.norm_epsilon,
             },
         },
     }
     return {"nanotron.yaml": yaml.safe_dump(config, sort_keys=False).strip()}
 
 
-NANOTRON = Framework("nanotron", _write_config, supports_experts=False)
+def _left_out(training: Training) -> list[str]:
+    model, details = training.model, training.details
+    parts = {
+        f"the rotary scaling {details.rope_type}": details.rope_type != "default",
+        f"the head size of {model.head_dim}": model.head_dim * model.heads != model.hidden,
+        "the sliding window": bool(model.window_layers) and model.window < training.layout.seq_len,
+        "the task's head": bool(model.task_outputs),
+    }
+    return details.beyond_llama() + [part for part, is_there in parts.items() if is_there]
+
+
+NANOTRON = Framework("nanotron", _write_config, _left_out, supports_experts=False)

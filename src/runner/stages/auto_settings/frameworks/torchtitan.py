@@ -7,14 +7,34 @@ from typing import Any
 from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
 from runner.stages.auto_settings.search.splits import chunk_sizes
 
-# torchtitan takes a model by name. These are its Llama 3 flavours, by their layers, hidden size and MLP.
-_FLAVOURS = {(32, 4096, 14336): "8B", (80, 8192, 28672): "70B", (126, 16384, 53248): "405B"}
+# torchtitan takes a model by name. These are its Llama 3 flavours, by their layers, hidden size, MLP and heads.
+_FLAVOURS = {(32, 4096, 14336, 32): "8B", (80, 8192, 28672, 64): "70B", (126, 16384, 53248, 128): "405B"}
 _CONVERTERS = {"fp8": "quantize.linear.float8", "mxfp8": "quantize.linear.mx"}
+
+
+def _flavour(training: Training) -> str | None:
+    model = training.model
+    is_llama3 = (model.kv_heads, model.head_dim, model.vocab, model.tied) == (8, 128, 128256, False)
+    return _FLAVOURS.get((model.layers, model.hidden, model.ffn, model.heads)) if is_llama3 else None
+
+
+def _left_out(training: Training) -> list[str]:
+    details = training.details
+    if not _flavour(training):
+        return ["the model itself, since torchtitan takes one by name and has no Llama 3 flavour of these sizes"]
+    has_its_scaling = details.has_llama3_scaling and details.rope.get("factor") == 8
+    parts = {
+        f"the rotary base of {details.rope_theta:,.0f}": details.rope_theta != 500_000,
+        "a rotary embedding without Llama 3.1's scaling": not has_its_scaling,
+        f"the norms' epsilon of {details.norm_epsilon:g}": details.norm_epsilon != 1e-5,
+        "the task's head": bool(training.model.task_outputs),
+    }
+    return details.beyond_llama() + [part for part, is_there in parts.items() if is_there]
 
 
 def _write_settings(training: Training) -> Files:
     job, layout, model = training.job, training.layout, training.model
-    flavour = _FLAVOURS.get((model.layers, model.hidden, model.ffn))
+    flavour = _flavour(training)
     precision = job.auto_settings.precision
     config: dict[str, dict[str, Any]] = {
         "model": {"name": "llama3", "flavor": flavour} if flavour else {},
@@ -70,6 +90,8 @@ def _parallelism(training: Training) -> dict[str, Any]:
 TORCHTITAN = Framework(
     "torchtitan",
     _write_settings,
+    _left_out,
+    caveat="This file is for torchtitan 0.2. From 0.3 on it reads no TOML: put these values into a config function.",
     is_eager=True,
     keeps_16_bit_weights=False,
     precisions=("bf16", "fp8", "mxfp8"),

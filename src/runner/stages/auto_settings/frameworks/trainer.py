@@ -78,6 +78,8 @@ def _arguments(training: Training) -> dict[str, Any]:
         "gradient_checkpointing_kwargs": {"use_reentrant": False},
         "optim": "adamw_torch" if job.memory.optimizer_step_bytes else "adamw_torch_fused",
     }
+    if job.memory.optimizer != "adamw":
+        arguments["optim"] = job.memory.optimizer
     # The Trainer has no argument for FP8, and takes that from accelerate.
     if mixed_precision(training) in ("bf16", "fp16"):
         arguments[mixed_precision(training)] = True

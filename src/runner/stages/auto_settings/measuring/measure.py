@@ -83,7 +83,7 @@ def _specifications(job: AutoSettingsJob, device: Device, figures: dict[str, Any
     ]
     if job.has_figures:
         return dataclasses.replace(job.device, env={}), notes
-    if known := recognise(device.name):
+    if known := recognise(device.name, figures["memory_gib"]):
         return known, notes
     found = {name: float(f"{figures[name]:.4g}") for name in FIGURES if name in figures}
     given = {name: value for name in FIGURES if (value := getattr(job.device, name))}

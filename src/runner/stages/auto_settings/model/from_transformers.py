@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from runner.errors import Refused, one_line
 from runner.stages.auto_settings.model.architecture import Architecture, Projection, SavedBytes
-from runner.workload.training import layers_of
+from runner.workload.training import in_type, layers_of
 
 MAX_LAYERS = 2000
 # Models that come with their own code, and the family in transformers that has the same layers.
@@ -113,7 +113,9 @@ def _build(whole: Any, text: Any) -> tuple[nn.Module, int, int]:
 def _on_meta(auto_class: Any, config: Any) -> nn.Module:
     try:
         with torch.device("meta"):
-            model: nn.Module = auto_class.from_config(config, dtype=torch.bfloat16, attn_implementation="eager")
+            model: nn.Module = auto_class.from_config(
+                config, attn_implementation="eager", **in_type(config, torch.bfloat16)
+            )
     except (ValueError, TypeError, KeyError, IndexError, AssertionError, RuntimeError, ZeroDivisionError) as error:
         raise Refused(f"transformers cannot build this model: {one_line(error)}") from error
     return model

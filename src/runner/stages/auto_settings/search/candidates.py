@@ -98,6 +98,8 @@ def _expert_meshes(job: AutoSettingsJob, model: Architecture, tp: int, replicas:
 
 def _zero(job: AutoSettingsJob, tp: int, cp: int, pp: int, replicas: int) -> list[int]:
     pinned, offered = job.auto_settings.pin.zero, job.memory.zero
+    if job.memory.optimizer != "adamw":
+        offered = [0]
     # Megatron's FSDP has no pipeline, and needs another CUDA_DEVICE_MAX_CONNECTIONS than tp and cp do.
     if not job.framework.is_eager and (pp > 1 or (tp * cp > 1 and pinned is None)):
         offered = [stage for stage in offered if stage < 3]

@@ -62,7 +62,5 @@ def conclude(
     result.nearest_miss = first
     enough = math.ceil(first.reserved_gib / (1 - job.memory.margin) * 100 + 1e-6) / 100
     result.remedies = [*remedies, f"memory.cap_gib={enough:g}"]
-    raise Failed(
-        f"nothing fits: the nearest miss needs {first.reserved_gib:.3g} GiB, and {job.limit_gib:.3g} GiB are allowed",
-        result,
-    )
+    needs = f"the nearest miss needs {enough:.3g} GiB with the margin"
+    raise Failed(f"nothing fits: {needs}, and the cap is {job.cap_gib:.3g} GiB", result)

@@ -1,5 +1,7 @@
 """`job=auto_settings`: find the fastest layout that fits, and write its settings."""
 
+import dataclasses
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,13 +9,17 @@ from runner.formats.files import write_text
 from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for
 from runner.stages.auto_settings.frameworks.framework import Training
 from runner.stages.auto_settings.model.architecture import Architecture
+from runner.stages.auto_settings.model.details import details_of
 from runner.stages.auto_settings.model.reading import architecture_of, position_notes
-from runner.stages.auto_settings.result import SAFE_SETTINGS_FOLDER, SETTINGS_FOLDER, AutoSettingsResult, Layout
+from runner.stages.auto_settings.result import SAFE_SETTINGS_FOLDER, SETTINGS_FOLDER, AutoSettingsResult
 from runner.stages.auto_settings.search.conclude import add_ranges_and_cost, conclude, no_layout
 from runner.stages.auto_settings.search.ranking import Search
 from runner.stages.auto_settings.search.remedies import remedies
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.transformer_config import read_config
+
+# The share of the memory from which the logits are worth a word.
+_MANY_LOGITS = 0.25
 
 
 def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsResult, run_dir: Path) -> None:
@@ -32,29 +38,39 @@ def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsRes
         return Search(changed, model, calibration_for(changed).coefficients).run().fitting > 0
 
     best = conclude(job, ranking, remedies(job, fits), result, run_dir)
-    result.framework_settings = _write_settings(Training(job, model, best, run_dir / SETTINGS_FOLDER))
-    if best.offload != "none":
-        result.notes.append(
-            f"Nothing fits without offloading, which needs {best.host_gib:,.0f} GiB of host memory on each node. "
+    training = Training(job, model, details_of(config), best, run_dir / SETTINGS_FOLDER)
+    result.framework_settings = _write_settings(training)
+    if (best.reserved_high_gib or 0) > job.cap_gib:
+        # With this margin, a layout fits only if its whole range does. It may recompute more for that.
+        careful_job = job.changed("memory", margin=1 - 1 / factors["reserved_gib"])
+        careful = Search(careful_job, model, calibration.coefficients)
+        careful.add(search.best(search.fitting))
+        if careful.fitting:
+            safe = careful.ranking(rows=1)
+            add_ranges_and_cost(job, safe.layouts, factors)
+            result.safe, result.safe_stages, result.safe_time = safe.layouts[0], safe.stages, safe.time
+            training = dataclasses.replace(training, layout=result.safe, folder=run_dir / SAFE_SETTINGS_FOLDER)
+            result.safe_settings = _write_settings(training)
+        else:
+            enough = math.ceil(100 * (best.reserved_high_gib or 0)) / 100
+            result.remedies = [*remedies(careful_job, fits), f"memory.cap_gib={enough:g}"]
+    result.notes += _layout_notes(training, result.safe_stages or result.stages)
+
+
+def _layout_notes(training: Training, stages: list[dict[str, float]]) -> Iterator[str]:
+    job, layout = training.job, training.layout
+    logits_gib = max(stage["logits_gib"] for stage in stages)
+    if "chunked" in job.framework.losses and job.loss != "chunked" and logits_gib > _MANY_LOGITS * layout.reserved_gib:
+        yield f"The logits take {logits_gib:.1f} GiB. memory.loss=chunked frees most of that, and needs liger-kernel."
+    if layout.offload != "none":
+        yield (
+            f"Nothing fits without offloading, which needs {layout.host_gib:,.0f} GiB of host memory on each node. "
             "Its time is uncalibrated."
         )
-    if (best.reserved_high_gib or 0) <= job.cap_gib:
-        return
-    result.safe = _safe_layout(job, model, calibration, search, factors["reserved_gib"])
-    if result.safe:
-        add_ranges_and_cost(job, [result.safe], factors)
-        _write_settings(Training(job, model, result.safe, run_dir / SAFE_SETTINGS_FOLDER))
-    else:
-        result.notes.append("The best layout may not fit, and no other is safe: each one's range passes the cap.")
-
-
-def _safe_layout(
-    job: AutoSettingsJob, model: Architecture, calibration: Calibration, search: Search, factor: float
-) -> Layout | None:
-    """Prices the fitting layouts again with a wider margin, for which they may recompute more."""
-    careful = Search(job.changed("memory", margin=1 - 1 / factor), model, calibration.coefficients)
-    careful.add(search.best(search.fitting))
-    return careful.ranking(rows=1).layouts[0] if careful.fitting else None
+    if parts := job.framework.left_out(training):
+        yield f"Warning: the settings do not build this very model. They cannot express {', or '.join(parts)}."
+    if job.framework.caveat:
+        yield job.framework.caveat
 
 
 def _write_settings(training: Training) -> str:

@@ -1,4 +1,4 @@
-"""Where nothing fits: overrides that make a layout fit. Each one is checked by a new search."""
+"""Where nothing fits, or nothing is sure to: overrides that make a layout fit. Each one is checked by a new search."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -48,8 +48,11 @@ def _of_fine_tuning(job: AutoSettingsJob, fits: Fits) -> Iterator[str]:
     if is_chunking_enough:
         yield _words(chunked)
     changes: list[dict[str, Any]] = []
-    if job.memory.optimizer_step_bytes and not job.is_frozen:
-        changes.append({"memory.optimizer_step_bytes": 0})
+    if job.memory.optimizer == "adamw" and not job.is_frozen:
+        if job.memory.optimizer_step_bytes:
+            changes.append({"memory.optimizer_step_bytes": 0})
+        if job.memory.framework == "fsdp" and 0 in job.memory.zero:
+            changes.append({"memory.optimizer": "adamw_8bit"})
     if job.memory.master_weights and not job.is_frozen and job.auto_settings.precision == "bf16":
         changes.append({"memory.master_weights": False})
     methods = ["full", "lora", "qlora"]
