@@ -1,7 +1,11 @@
+import re
 import subprocess
 
+import pytest
 import yaml
-from support import network, read_table
+from support import network, read_table, request
+
+from runner.errors import Refused
 
 RECIPE = """\
 model.networks.main:
@@ -56,3 +60,36 @@ def test_a_killed_point_does_not_stop_a_sweep_and_resume_repeats_only_it(shell):
     shell.write("mended", "")
     assert shell.run("resume", "my sweep").out.count("skipped") == 1
     assert [row["status"] for row in read_table(summary)] == ["ok", "ok"]
+
+
+WITH_A_VARIABLE = """\
+    kind: array
+    steps:
+      base: {job: embed_cache, embed: {inputs: data.bin, raw: true, output: base.h}}
+      own: {extends: base, embed.format: "${kind}", embed.output: "${kind}.h"}
+"""
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib"])
+def test_a_recipes_own_variable_is_swept_and_a_step_without_it_runs_once(shell, launcher):
+    shell.write("data.bin", b"x")
+    shell.write("recipe.yaml", WITH_A_VARIABLE)
+    done = shell.run("-m", "recipe=recipe.yaml", "+kind=array,vector", f"hydra/launcher={launcher}")
+    assert ["std::vector" in (shell.folder / name).read_text() for name in ("array.h", "vector.h")] == [False, True]
+    assert (done.directory / "0/base").samefile(done.directory / "1/base")
+    assert not (done.directory / "0/own").samefile(done.directory / "1/own")
+    assert shell.run("resume", "latest").record["status"] == "ok"
+
+
+def test_a_name_that_nothing_refers_to_is_still_a_mistake(shell):
+    recipe = shell.write("recipe.yaml", WITH_A_VARIABLE)
+    with pytest.raises(Refused, match="unknown setting 'kinds'"):
+        request(f"recipe={recipe}", "+kinds=vector")
+    with pytest.raises(Refused, match="given twice"):
+        request("-m", "job=auto_settings", "auto_settings.pin={tp:1},{tp:2}", "auto_settings.pin={mbs:1},{mbs:2}")
+
+
+def test_a_finished_plan_is_not_made_again(shell):
+    done = shell.run("job=auto_settings", "auto_settings.tokens=2e8")
+    assert re.search(r"The training takes \d+ min", done.out)
+    assert "nothing has changed" in shell.run("resume", "latest").out

@@ -72,3 +72,11 @@ def test_tune_batch_as_shipped(shell):
     done = shell.run("job=tune_batch", "hydra.sweeper.n_trials=2", "profile.seq_len=32")
     steps = [float(row["mean_step.step_us"]) for row in done.table("summary.csv")]
     assert yaml.safe_load((done.directory / "optimization_results.yaml").read_text())["best_value"] == min(steps) > 0
+
+
+def test_a_grid_search_survives_a_failing_last_trial(shell):
+    """Whichever point comes last, it fails in one of the two searches."""
+    grid = ["-m", "job=auto_settings", "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "objective=best.step_s"]
+    for caps in ("1,70", "70,1"):
+        done = shell.run(*grid, f"memory.cap_gib={caps}", code=1)
+        assert "the sweeper stopped" not in done.err and (done.directory / "optimization_results.yaml").exists()

@@ -281,3 +281,14 @@ def test_resume_notices_a_module_that_a_profiled_script_imports(shell):
     assert "nothing has changed" in shell.run("resume", "latest").out
     shell.write("code/helper.py", "raise SystemExit('edited')\n")
     assert "helper.py has changed" in shell.run("resume", "latest", code=1).out
+
+
+def test_ctrl_c_during_a_bundle_leaves_no_hidden_copy(shell):
+    shell.write("cache/accel-runner.json", json.dumps({"format": 1, "fingerprint": {"backend": "cpu"}}))
+    for number in range(40):
+        shell.write(f"cache/{number}", os.urandom(2**21))
+    process = shell.start("job=bundle_cache", "embed.inputs=cache", "embed.output=out/bundle.tar.gz")
+    wait_until(lambda: list(shell.folder.glob("out/.accel-runner-*/*")))
+    process.send_signal(signal.SIGINT)
+    shell.finish(process, code=130)
+    assert list((shell.folder / "out").iterdir()) == []

@@ -21,13 +21,13 @@ from runner.display.shell_lines import short_path
 from runner.errors import EXIT_FAILED, EXIT_OK, Refused
 from runner.formats import typed
 from runner.formats.files import absolute
-from runner.formats.run_paths import outputs_root
+from runner.formats.run_paths import find_run, list_runs, outputs_root
 from runner.formats.run_record import LOG_FILE, RECORD_FILE, read_record, settle
 from runner.report.comparison import compare
 from runner.report.page import write_page
 from runner.runs import interrupts
+from runner.runs.after_kill import clean_up
 from runner.runs.changes import changed_inputs
-from runner.runs.directory import find_run, list_runs
 from runner.runs.execute import reason_to_redo
 from runner.runs.stopping import stop_run
 from runner.runs.work import open_run
@@ -54,6 +54,9 @@ def run_command(words: list[str]) -> int:
     command("resume", _resume).add_argument("switch", nargs="?", metavar="background=true")
     command("compare", _compare).add_argument("others", metavar="RUN", type=find_run, nargs="+")
     arguments = parser.parse_args(words)
+    if "run" in arguments and arguments.action is not _stop:
+        for directory in (arguments.run, *getattr(arguments, "others", ())):
+            clean_up(directory)
     return int(arguments.action(arguments))
 
 
@@ -69,6 +72,8 @@ def _runs(arguments: argparse.Namespace) -> int:
         except Refused as refusal:
             damaged.append(str(refusal))
             continue
+        if record.status == "interrupted":
+            clean_up(directory)
         name = record.name if record.kind == "job" else f"{record.name} ({record.kind})"
         took = figure("duration_s", record.duration_s)
         rows.append([record.started_at, _handle(directory), name, record.status, took])
@@ -116,6 +121,7 @@ def _stop(arguments: argparse.Namespace) -> int:
     """End a run and all its processes."""
     was_running = read_record(arguments.run).status == "running"
     stop_run(arguments.run)
+    clean_up(arguments.run)
     status = read_record(arguments.run).status
     terminal.line(f"{short_path(arguments.run)} {'is stopped' if was_running else 'was not running'}: {status}")
     return EXIT_OK

@@ -16,7 +16,7 @@ from runner.config import interpolation
 from runner.config.catalog import GROUPS, Catalog, extended
 from runner.config.reading import trees
 from runner.config.reading.job_files import as_overrides, read_config_file
-from runner.config.reading.overrides import FILE, Override, quoted, text_of
+from runner.config.reading.overrides import FILE, IMPLIED, Override, quoted, text_of
 from runner.config.repository import Config, Repository
 from runner.errors import Refused, suggest
 from runner.formats import typed
@@ -27,6 +27,11 @@ LAUNCH_KEYS = ("dry_run", "background", "objective", "hydra")
 _NEVER_GROUPS = ("stage", "name", "seed", "timeout_s", "recipe", "steps", *LAUNCH_KEYS)
 # A user's option of these groups says itself which settings it has.
 _PLUGIN_PACKAGES = ("hydra.launcher", "hydra.sweeper", "hydra.callbacks")
+_ANY_OTHER = {
+    "model": "For any model on the hub or on disk, give model=hf model.id=NAME",
+    "device": "For any other, run job=measure_device on it, or give device=cuda with device.memory_gib, .peak_tflops, "
+    ".memory_gb_s, .node_link_gb_s and .network_gb_s",
+}
 _EXTRAS = {"submitit": "slurm", "joblib": "joblib", "optuna": "optuna"}
 
 
@@ -63,7 +68,8 @@ def compose(overrides: list[Override], catalog: Catalog, *, skip_missing: bool =
     from_files: list[Override] = []
     layers = [(default, configs[str(default.config_path)]) for default in defaults.defaults]
     for index, (default, config) in enumerate(layers):
-        replaced = {*chosen, *(group for _, later in layers[index + 1 :] for group in later.shorthands)}
+        replaced = {group for group, choice in chosen.items() if choice.rank != IMPLIED}
+        replaced.update(group for _, later in layers[index + 1 :] for group in later.shorthands)
         is_users = config.users_file is not None and not _is_plugin_option(default)
         is_job_option = str(default.config_path).startswith("job/")
         from_files += [Override(group, option, FILE) for group, option in config.shorthands.items()]
@@ -187,6 +193,13 @@ def _one_line(error: Exception) -> str:
         for word, extra in _EXTRAS.items():
             if group.startswith("hydra/") and word in option:
                 return f'{group}={option} needs the {extra} extra: pip install ".[{extra}]" in the checkout'
+        if error.options and group in _ANY_OTHER:
+            # Another number is another model or card, and no typing mistake.
+            alike = [known for known in error.options if re.findall(r"\d+", known) == re.findall(r"\d+", option)]
+            hint = suggest(option, alike, f"{group}=")
+            if "did you mean" in hint:
+                return f"unknown {group} '{option}'{hint}"
+            return f"unknown {group} '{option}'. {_ANY_OTHER[group]}. The options are {', '.join(error.options)}"
         if error.options:
             return f"unknown {group} '{option}'{suggest(option, error.options, f'{group}=')}"
     text = str(error).partition("Config search path")[0]

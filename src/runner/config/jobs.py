@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ from runner.config.catalog import Catalog
 from runner.config.composition import LAUNCH_KEYS, Composition, compose
 from runner.config.launch import Setup
 from runner.config.reading import trees
-from runner.config.reading.overrides import SCRIPT_ARGS, Override, text_of
+from runner.config.reading.overrides import IMPLIED, SCRIPT_ARGS, Override, text_of
 from runner.errors import Refused, suggest
 from runner.formats import typed
 from runner.formats.redaction import with_variables_for_secrets
+from runner.formats.run_paths import find_run
 from runner.stages import JOB_TYPES
 from runner.stages.job import Job
 
@@ -28,6 +29,9 @@ SECTIONS: dict[str, Any] = {
 }
 # Where what follows `--` goes, for each stage that runs a program.
 ARGS_KEYS = {name: f"{name}.args" for name, kind in SECTIONS.items() if "args" in typed.field_types(kind)}
+# These take a run by the names that `show` takes.
+_TAKE_A_RUN = ("profile.baseline", "profile.traces", "embed.inputs")
+_RUN_NAME = re.compile(r"(latest|[0-9a-f]{8})(/.*)?")
 _LATEST = re.compile(r"(\./)?outputs/latest(?=/|$)")
 
 
@@ -53,20 +57,24 @@ class Draft:
     def with_defaults(self) -> dict[str, Any]:
         return dict(trees.merged(_defaults(self.job_type), self.tree))
 
+    def read(self, key: str) -> str | None:
+        """A setting as text, or None if it has no value or waits for one."""
+        value = trees.select(self.with_defaults(), key)
+        try:
+            value = interpolation.resolve({"value": value}, self.with_defaults())["value"]
+        except Refused:
+            # A mistake in it is reported when the whole job is resolved.
+            return None
+        return None if value is None else text_of(value)
+
     def resolve(self, context: Mapping[str, Any]) -> dict[str, Any]:
         """The sections that the stage reads. `context` adds names for `${...}`, such as a recipe's `results`."""
         if needed := [".".join(path) for path, value in trees.leaves(self.tree) if value == trees.MISSING]:
             raise Refused(f"this job needs {needed[0]}: add {needed[0]}=...")
         tree = interpolation.resolve(self.tree, {**_defaults(self.job_type), **context})
-        # Resolve the link now: when the stage starts, it already points at the new run.
-        tree = trees.map_text(
-            tree,
-            lambda _, text: (
-                _LATEST.sub(lambda link: str(Path(link[0]).resolve()), text, 1) if _LATEST.match(text) else text
-            ),
-        )
+        tree = trees.map_text(tree, _with_run_found)
         own = typed.field_types(self.job_type)
-        for name in tree.keys() - own.keys():
+        for name in (tree.keys() & SECTIONS.keys()) - own.keys():
             typed.build(SECTIONS[name], tree[name] or {}, name)
         # A section's heading with nothing under it reads as null.
         return {key: value for key, value in tree.items() if key in own and (value is not None or key not in SECTIONS)}
@@ -86,8 +94,31 @@ class Draft:
         return reasons
 
 
-def draft_job(overrides: list[Override], catalog: Catalog, fallback_name: str = "job") -> Draft:
-    """Later overrides win."""
+def draft_job(
+    overrides: list[Override], catalog: Catalog, fallback_name: str = "job", variables: Collection[str] = ()
+) -> Draft:
+    """Later overrides win. `variables` are names that a recipe refers to, in any of its steps."""
+    draft = _merge(overrides, catalog, fallback_name, variables)
+    chosen = set(draft.composition.defaults.overrides.override_choices)
+    for own in draft.given:
+        chosen.update([f"{own.key}.{key}" for key in own.value] if isinstance(own.value, dict) else [own.key])
+    for group, option in draft.job_type.implied_groups(draft.read).items():
+        # A stored config chooses no option, but names its framework.
+        if chosen.isdisjoint([group, f"{group}.framework"]):
+            draft = _merge([*overrides, Override(group, option, IMPLIED)], catalog, fallback_name, variables)
+    for key, value in draft.job_type.implied_settings(draft.read).items():
+        if trees.select(draft.tree, key) is None:
+            trees.assign(draft.tree, key, value)
+    return draft
+
+
+def referred_names(values: Any) -> set[str]:
+    """The first names in all `${...}` among these. A key that is no setting is the user's variable if it is one."""
+    texts = (value for _, value in trees.leaves({"": values}) if isinstance(value, str))
+    return {name for text in texts for name in re.findall(r"(?<!\\)\$\{\s*([\w-]+)\s*[.\[}]", text)}
+
+
+def _merge(overrides: list[Override], catalog: Catalog, fallback_name: str, variables: Collection[str]) -> Draft:
     composition = compose(overrides, catalog)
     tree, given = composition.tree, list(composition.given)
     tree.setdefault("name", typed.escape_interpolation(composition.name or fallback_name))
@@ -102,8 +133,18 @@ def draft_job(overrides: list[Override], catalog: Catalog, fallback_name: str = 
         elif not trees.remove(tree, edit.key) and not trees.remove(_defaults(_job_type(tree)), edit.key):
             raise Refused(f"~{edit.key}: there is no such setting to remove")
     job_type = _job_type(tree)
-    _refuse_unknown_keys(tree, job_type)
+    _refuse_unknown_keys(tree.keys() - {*variables, *referred_names(tree)}, job_type)
     return Draft(job_type, tree, given, composition)
+
+
+def _with_run_found(path: trees.Path, text: str) -> str:
+    """`latest` is resolved now: when the stage starts, it already points at the new run."""
+    if _LATEST.match(text):
+        return _LATEST.sub(lambda link: str(Path(link[0]).resolve()), text, 1)
+    if ".".join(path[:2]) in _TAKE_A_RUN and _RUN_NAME.fullmatch(text) and not Path(text).exists():
+        name, slash, part = text.partition("/")
+        return f"{find_run(name)}{slash}{part}"
+    return text
 
 
 def warnings_for(unread: Mapping[str, str]) -> list[str]:
@@ -112,7 +153,7 @@ def warnings_for(unread: Mapping[str, str]) -> list[str]:
 
 def _job_type(tree: Mapping[str, Any]) -> type[Job]:
     if "stage" not in tree:
-        _refuse_unknown_keys(tree, Job)
+        _refuse_unknown_keys(tree.keys() - referred_names(tree), Job)
         raise Refused("no job is named: give job=NAME or job=FILE, and in a file `stage:` or `job:`")
     stage = text_of(tree["stage"])
     if stage not in JOB_TYPES:
@@ -120,9 +161,9 @@ def _job_type(tree: Mapping[str, Any]) -> type[Job]:
     return JOB_TYPES[stage]
 
 
-def _refuse_unknown_keys(tree: Mapping[str, Any], job_type: type) -> None:
+def _refuse_unknown_keys(keys: set[str], job_type: type) -> None:
     known = {*typed.field_types(job_type), *SECTIONS}
-    for key in tree.keys() - known:
+    for key in keys - known:
         homes = [name for name, kind in SECTIONS.items() if key in typed.field_types(kind)]
         hint = f"; did you mean '{homes[0]}.{key}'?" if homes else suggest(key, {*known, *LAUNCH_KEYS, "job", "recipe"})
         raise Refused(f"unknown setting '{key}'{hint}")

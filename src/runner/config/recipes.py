@@ -11,7 +11,7 @@ from typing import Any
 from runner.config import references
 from runner.config.catalog import Catalog
 from runner.config.composition import is_launch_setting
-from runner.config.jobs import ARGS_KEYS, Composed, Draft, draft_job, stored_form, stored_text
+from runner.config.jobs import ARGS_KEYS, Composed, Draft, draft_job, referred_names, stored_form, stored_text
 from runner.config.launch import Setup
 from runner.config.reading import trees
 from runner.config.reading.job_files import as_overrides, read_config_file
@@ -81,12 +81,15 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog, context:
     aimed = _aimed_at_steps([override for override in shared if override.key.partition(".")[0] == "steps"], bodies)
     shared = [override for override in shared if override.key.partition(".")[0] != "steps"]
 
+    variables = referred_names([bodies, mapping, [override.value for override in shell]])
     steps: list[Step] = []
     given: dict[str, list[Override]] = {}
     for step_name, own in aimed.items():
         with about_step(step_name):
             given[step_name] = _step_overrides(bodies[step_name], shared, own, given)
-            steps.append(_check_step(step_name, draft_job(given[step_name], catalog, step_name), steps, context))
+            steps.append(
+                _check_step(step_name, draft_job(given[step_name], catalog, step_name, variables), steps, context)
+            )
     return Recipe(name, path, steps, _unread(steps, {key for override in shared for key in _keys(override)}), context)
 
 

@@ -193,6 +193,11 @@ def _with_params(shell: list[Override], master: Launch) -> list[Override]:
     """As in Hydra, a swept setting stands where it was first named, with the value that was given last."""
     written = typed.build(dict[str, Any], master.hydra["sweeper"].get("params") or {}, "hydra.sweeper.params")
     params = [parse_override(f"{key}={text_of(master.hydra['sweeper']['params'][key])}") for key in written]
+    for key in {own.key for own in shell if isinstance(own.value, Swept)}:
+        same = [own for own in shell if own.key == key]
+        # A later value replaces an earlier one, but mappings are merged, and two sweeps look like a product.
+        if len(same) > 1 and all(isinstance(own.value, Swept | dict) for own in same):
+            raise Refused(f"{key} is given twice, and only the last would count; sweep each of its keys by itself")
     overrides = [*params, *shell]
     swept_keys = {own.key for own in overrides if isinstance(own.value, Swept)} | {own.key for own in params}
     last = {own.key: own for own in overrides if own.key in swept_keys}

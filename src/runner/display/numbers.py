@@ -1,5 +1,6 @@
 """A result's fields as people read them. A field's name carries its unit."""
 
+import itertools
 import json
 import re
 from typing import Any
@@ -15,7 +16,8 @@ def unit_of(field: str) -> str:
 
 
 def title_of(field: str) -> str:
-    return re.sub(r"[._]", " ", _UNIT.sub("", field))
+    words = re.split(r"[._]", _UNIT.sub("", field))
+    return " ".join(word for word, _ in itertools.groupby(words))
 
 
 def figure(field: str, value: Any) -> str:
@@ -26,6 +28,8 @@ def figure(field: str, value: Any) -> str:
     unit = unit_of(field)
     if unit in ("s", "us"):
         return duration(value if unit == "s" else value / 1e6)
+    if field.rpartition(".")[2] == "days" and value < 2:
+        return duration(value * 86400)
     if unit in ("gib", "bytes"):
         return size(value * 2**30 if unit == "gib" else value)
     if unit == "pct":

@@ -18,4 +18,8 @@ def percent(share_pct: float) -> str:
     """Only an exact 100 is shown as 100%, and only an exact 0 as 0%, so rounding hides no gap."""
     if share_pct in (0, 100):
         return f"{share_pct:.0f}%"
+    if share_pct < 0:
+        return f"-{percent(-share_pct)}"
+    if share_pct > 100:
+        return f"{max(share_pct, 101):,.0f}%"
     return f"{min(share_pct, 99.9):.3g}%" if share_pct >= 1 else f"{max(share_pct, 0.01):.2f}%"

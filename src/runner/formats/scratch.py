@@ -33,7 +33,7 @@ def scratch_folder(parent: Path | None = None) -> AbstractContextManager[Path]:
 
 @contextmanager
 def _scratch(folder: Path, create: Callable[[Path], None]) -> Iterator[Path]:
-    _remove_leftovers_once(folder)
+    _start_using(folder)
     while True:
         path = folder / f".accel-runner-{os.urandom(6).hex()}.tmp"
         create(path)
@@ -63,7 +63,15 @@ def remove_leftovers(folder: Path) -> None:
                     os.close(descriptor)
 
 
-_remove_leftovers_once = functools.cache(remove_leftovers)
+# Each is told of every folder that gets scratch files, so that another process can clear it if this one is stopped.
+folder_listeners: list[Callable[[Path], None]] = []
+
+
+@functools.cache
+def _start_using(folder: Path) -> None:
+    remove_leftovers(folder)
+    for listener in folder_listeners:
+        listener(folder)
 
 
 def _open(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""Taking a directory for a run, and finding it again."""
+"""Taking a directory for a run."""
 
 import os
 from collections.abc import Iterable
@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from runner.errors import Refused
-from runner.formats.files import absolute, ensure_writable
-from runner.formats.run_paths import outputs_root
-from runner.formats.run_record import CONFIG_FILE, RECORD_FILE, take_lock
-from runner.formats.scratch import remove_leftovers
-
-LATEST = "latest"
+from runner.formats.files import ensure_writable
+from runner.formats.run_paths import LATEST, outputs_root
+from runner.formats.run_record import RECORD_FILE, take_lock
+from runner.runs.after_kill import clean_up
 
 
 def claim_directory(directory: Path, planned: Iterable[Path]) -> BinaryIO:
@@ -47,8 +45,7 @@ def point_latest_at(directory: Path) -> str | None:
         return None
     if os.access(link, os.W_OK):
         # The run before may have been killed, and nobody else will write into its directory.
-        for folder in _with_parts(link.resolve()):
-            remove_leftovers(folder)
+        clean_up(link.resolve())
     # Relative, so that the link survives a move of outputs/ and a mount in a container.
     scratch = root / f".{LATEST}.{os.urandom(4).hex()}"
     scratch.symlink_to(directory.relative_to(root) if directory.is_relative_to(root) else directory)
@@ -58,38 +55,3 @@ def point_latest_at(directory: Path) -> str | None:
         scratch.unlink()
         return f"{link} belongs to another user and still points at their run; name this run by its directory"
     return None
-
-
-def _with_parts(directory: Path) -> list[Path]:
-    records = [*directory.glob(f"*/{RECORD_FILE}"), *directory.glob(f"*/*/{RECORD_FILE}")]
-    return [directory, *(record.parent for record in records)]
-
-
-def list_runs(root: Path) -> list[Path]:
-    """Runs under `root`, without their steps and points."""
-    runs = []
-    for folder, children, files in os.walk(root):
-        if RECORD_FILE in files:
-            runs.append(Path(folder))
-            children.clear()
-    return sorted(runs)
-
-
-def find_run(word: str) -> Path:
-    """By its path, as `latest`, or by the end of its name. `/<step>` or `/<point>` may follow the last two."""
-    path = absolute(word)
-    path = path.parent if path.name in (RECORD_FILE, CONFIG_FILE) else path
-    if (path / RECORD_FILE).is_file():
-        return path.resolve()
-    head, _, part = word.partition("/")
-    if head == LATEST:
-        matches = [outputs_root() / LATEST] if (outputs_root() / LATEST).exists() else []
-    else:
-        matches = [run for run in list_runs(outputs_root()) if head and run.name.endswith(head)]
-    if len(matches) > 1:
-        raise Refused(
-            f"'{head}' ends the names of {len(matches)} runs, such as {matches[0].name} and {matches[1].name}"
-        )
-    if not matches or not (matches[0] / part / RECORD_FILE).is_file():
-        raise Refused(f"there is no run '{word}', here or under {outputs_root()}; `python -m runner runs` lists them")
-    return (matches[0] / part).resolve()

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,6 +29,7 @@ from runner.runs.changes import DeviceQuery, Replay, why_not_reusable
 from runner.runs.child import Outcome, interruption
 from runner.runs.job import check_job, job_environment, job_provenance, work_on_job
 from runner.runs.recording import Run
+from runner.runs.shared_steps import linked_if_done
 from runner.stages.job import NOT_READ_YET
 
 
@@ -111,20 +113,28 @@ def is_still_valid(composed: Composed, directory: Path, parent: Run | None) -> b
 def _run_steps(recipe: Recipe, run: Run) -> Outcome:
     results: dict[str, Any] = {}
     replayed = Replay.of_config(recipe.path, run.directory)
-    all_skipped = True
+    all_skipped, so_far = True, []
     for number, step in enumerate(recipe.steps, start=1):
         if stopped := interruption():
             return stopped
         run.say(f"step {number} of {len(recipe.steps)}: {step.name}", "bold")
         composed, directory = recipe.compose(step, results), run.directory / step.name
+        so_far.append(composed)
         # A step may use what the one before it left on disk, so none is skipped after one that ran.
         all_skipped = all_skipped and is_still_valid(composed, directory, run)
         if not all_skipped:
-            store_single(composed, directory)
-            replay = Replay.of(replayed.directory / step.name) if replayed else None
-            record = finish_single(composed, open_single(composed, directory, run), replay=replay)
-            if record.exit_code:
-                return Outcome(record.exit_code, f"step '{step.name}': {record.error}")
+            if directory.is_symlink():
+                directory.unlink()
+            sharing = linked_if_done(so_far, directory, functools.partial(reason_to_redo, composed))
+            with nullcontext(False) if recipe.setup.chdir else sharing as is_linked:
+                if is_linked:
+                    run.say(f"it is the same as {directory.readlink()}, and is not run again")
+                else:
+                    store_single(composed, directory)
+                    replay = Replay.of(replayed.directory / step.name) if replayed else None
+                    record = finish_single(composed, open_single(composed, directory, run), replay=replay)
+                    if record.exit_code:
+                        return Outcome(record.exit_code, f"step '{step.name}': {record.error}")
         results[step.name] = read_result(directory)
         write_json(run.directory / RESULT_FILE, {"format": RESULT_FORMAT, "steps": results})
     return Outcome(EXIT_OK)

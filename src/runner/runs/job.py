@@ -11,14 +11,16 @@ from runner.config.reading.job_files import config_text
 from runner.config.work import stored_single
 from runner.display.progress import LiveProgress
 from runner.errors import Refused
+from runner.formats.journal import KEPT_FOLDER, Journal
 from runner.formats.run_record import CONFIG_FILE, LOG_FILE, RESULT_FILE
+from runner.formats.scratch import remove_leftovers
 from runner.process.descendants import MARK_VARIABLE
 from runner.process.interpreter import start_dir
 from runner.runs import provenance
 from runner.runs.changes import Replay
 from runner.runs.child import Outcome, run_child
 from runner.runs.recording import Run
-from runner.stages.job import Job
+from runner.stages.job import DETAIL, Job
 
 
 def check_job(job: Job, earlier: Sequence[Job | None] = ()) -> list[str]:
@@ -54,10 +56,13 @@ def job_provenance(composed: Composed) -> dict[str, Any]:
 
 
 def work_on_job(job: Job, run: Run, replay: Replay | None) -> Outcome:
-    record = run.record
+    record, scratch_parents = run.record, list[Path]()
     with LiveProgress(run.log) as live:
         for line in check_job(job):
-            live.say(line)
+            if line.startswith(DETAIL):
+                run.log(line)
+            else:
+                live.say(line)
         if replay:
             record.provenance["replay_of"] = str(replay.directory)
             changes = replay.changes_at_start(record.provenance)
@@ -71,6 +76,8 @@ def work_on_job(job: Job, run: Run, replay: Replay | None) -> Outcome:
                 live.say(event["text"])
             elif event["kind"] == "progress":
                 live.update(event["label"], event["done"], event["total"], event["left_s"])
+            elif event["kind"] == "scratch":
+                scratch_parents.append(Path(event["folder"]))
             elif event["kind"] == "produced":
                 record.outputs += event["paths"]
             else:
@@ -81,7 +88,15 @@ def work_on_job(job: Job, run: Run, replay: Replay | None) -> Outcome:
                 run.save()
 
         environment = {**job_environment(job), MARK_VARIABLE: run.marks}
-        outcome = run_child(job, run.directory, environment, record.process["mark"], on_event, run.log_output)
+        try:
+            outcome = run_child(job, run.directory, environment, record.process["mark"], on_event, run.log_output)
+        finally:
+            # A stage that ends in good order has done this itself.
+            Journal(run.directory).put_back(is_late=False)
+        for folder in scratch_parents if outcome.exit_code else ():
+            remove_leftovers(folder)
+        if outcome.exit_code and (run.directory / KEPT_FOLDER).exists() and KEPT_FOLDER in job.own_files():
+            live.say(f"your files are as they were, and what the script wrote is in {run.directory / KEPT_FOLDER}")
     # Deeper folders hold caches, and the stage reports those files itself.
     own = [run.directory / name for name in (CONFIG_FILE, LOG_FILE, RESULT_FILE, *job.own_files())]
     files = [file for path in own for file in (path, *(path.iterdir() if path.is_dir() else ())) if file.is_file()]

@@ -16,9 +16,10 @@ from pathlib import Path
 from runner.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, Failed, Refused, about_os_error, one_line
 from runner.formats import typed
 from runner.formats.files import hash_path, write_json
+from runner.formats.journal import Journal
 from runner.formats.redaction import redact_data
 from runner.formats.run_record import RESULT_FILE, RESULT_FORMAT
-from runner.formats.scratch import scratch_folder
+from runner.formats.scratch import folder_listeners, scratch_folder
 from runner.inject.users_modules import append_users_modules
 from runner.inject.variables import USERS_MODULES_VARIABLE
 from runner.process import events
@@ -30,9 +31,10 @@ def main() -> int:
     directory, mark = Path(sys.argv[1]), sys.argv[3]
     faulthandler.enable()
     events.connect(int(sys.argv[2]))
+    folder_listeners.append(lambda folder: events.send("scratch", folder=str(folder.absolute())))
     with os.fdopen(os.dup(0), "rb") as job_pipe:
         settings = job_pipe.readline()
-    _end_with_parent(mark, users_input=int(sys.argv[4]))
+    _end_with_parent(directory, mark, users_input=int(sys.argv[4]))
     if not settings.endswith(b"\n"):
         return EXIT_FAILED
     try:
@@ -63,7 +65,7 @@ def _run_stage(settings: dict[str, object], directory: Path) -> tuple[int, str |
         return EXIT_FAILED, about_os_error(error) if isinstance(error, OSError) else one_line(error), None
 
 
-def _end_with_parent(mark: str, users_input: int) -> None:
+def _end_with_parent(directory: Path, mark: str, users_input: int) -> None:
     """The parent keeps our input open, so its end means that the parent died, even by SIGKILL."""
     lifeline = os.dup(0)
     os.dup2(users_input, 0)
@@ -72,7 +74,10 @@ def _end_with_parent(mark: str, users_input: int) -> None:
     def watch() -> None:
         os.read(lifeline, 1)
         end_processes(mark, os.getsid(0), grace_s=0)
-        os.killpg(0, signal.SIGKILL)
+        try:
+            Journal(directory).put_back(is_late=False)
+        finally:
+            os.killpg(0, signal.SIGKILL)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()

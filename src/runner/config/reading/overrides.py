@@ -15,7 +15,7 @@ from runner.formats.redaction import redact_command
 from runner.formats.typed import RawScalar, read_scalar
 
 # Where an override came from. A group named at a higher rank drops the values that lower ranks gave for that group.
-SHELL, STEP, FILE = 2, 1, 0
+SHELL, STEP, FILE, IMPLIED = 2, 1, 0, -1
 
 # A placeholder key for the words after `--`, until the job's stage is known.
 SCRIPT_ARGS = "--"

@@ -1,8 +1,10 @@
 """Letting one of Hydra's sweeper plug-ins choose a sweep's points. We stand in for its launcher."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 from unittest import mock
 
@@ -48,7 +50,9 @@ def run_sweeper(sweep: Sweep, run: Run) -> str | None:
             warnings.simplefilter("ignore", FutureWarning)
             context = HydraContext(launcher, Callbacks())
             sweeper = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=print, config=config)
-        sweeper.sweep(sweep.search.arguments)
+        # At its last point, Optuna's grid sampler calls `stop`, which raises outside Optuna's own loop.
+        with mock.patch("optuna.study.Study.stop") if "optuna" in sys.modules else nullcontext():
+            sweeper.sweep(sweep.search.arguments)
     except _Stop as stop:
         return str(stop) or None
     except (Refused, OSError):
