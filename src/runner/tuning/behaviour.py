@@ -55,6 +55,9 @@ class Behaviour:
         for tensors in variants(target.example(target.traced_shape())):
             with suppress(_EagerFails):
                 self._paths.append(self._try_other_call(tensors).path)
+        # A call that stores a size changes nothing if the call before it had the same size.
+        with suppress(_EagerFails):
+            self._try_other_call(target.example(target.shape_beside(target.shape_of(first))))
 
     def try_call(self, tensors: Sequence[torch.Tensor]) -> Trial:
         target, copies = self._target, [tensor.clone() for tensor in tensors]

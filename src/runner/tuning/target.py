@@ -91,6 +91,13 @@ class Target:
         sizes = zip(self.typical_shape, self.ranges.values(), strict=True)
         return tuple(size if size > step else min(2 * step, highest) for size, (_, highest, step) in sizes)
 
+    def shape_beside(self, shape: Shape) -> Shape:
+        """One step away on each axis that has more than one size."""
+        sizes = zip(shape, self.ranges.values(), strict=True)
+        return tuple(
+            size + step if size < highest else max(size - step, lowest) for size, (lowest, highest, step) in sizes
+        )
+
     def expected_build_s(self, engine: Engine) -> float:
         return engine.build_s + engine.build_per_tensor_s * len(self.module.state_dict())
 
