@@ -15,16 +15,18 @@ import torch
 import typing_extensions
 from packaging.version import Version
 
-# Megatron wants Python 3.12 for this name alone.
+# Megatron wants Python 3.12 for this name.
 typing.override = typing_extensions.override
 
-from megatron.core import parallel_state, utils  # noqa: E402
+from megatron.core import parallel_state, process_groups_config, utils  # noqa: E402
 from megatron.core.models.gpt import GPTModel  # noqa: E402
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec  # noqa: E402
 from megatron.core.transformer.transformer_block import get_num_layers_to_build  # noqa: E402
 from megatron.training import arguments  # noqa: E402
 
 utils.get_te_version = lambda: Version("2.20")
+# This warning uses an argument that came with Python 3.12.
+process_groups_config.warn_process_group_deprecation = lambda *_, **__: None
 
 
 def parse(devices, capability, folder):

@@ -86,7 +86,7 @@ TABLE, ROWS, PRIOR = {"scale": 1.0, "password": "hunter2"}, [[1.0], [2.0]], np.o
 slots, local, variable, get_scale = Slots(), threading.local(), contextvars.ContextVar("scale", default=1.0), closure()
 slots.scale = local.scale = 1.0
 partial, chain = functools.partial(helper, scale=1.0), collections.ChainMap({}, TABLE)
-lookup, TENSOR = Lookup(), torch.ones(1)
+lookup, TENSOR, NAMES = Lookup(), torch.ones(1), {Base, "first"}
 library = types.ModuleType("library")
 library.SCALE = 1.0
 cached_settings()
@@ -127,6 +127,8 @@ READS = {
     "x * TABLE[self.name]": "TABLE['scale'] = 2.0",
     "x * TABLE.get('later', 1)": "TABLE['later'] = 2",
     "x * (1 + ('later' in TABLE))": "TABLE['later'] = 2",
+    "x * (1 + ('later' in NAMES))": "NAMES.add('later')",
+    "x * (1 + (Base in NAMES))": "NAMES.remove(Base)",
     "x * chain['scale']": "chain['scale'] = 2.0",
     "x * lookup[0]": "FACTOR = 2.0",
     "x * torch.tensor(ROWS)": "ROWS[1][0] = 3.0",
@@ -204,6 +206,14 @@ def test_only_what_was_read_counts_and_no_value_is_kept(program):
     assert guard.difference(scope.net) == "CFG.model.scale is different"
     scope.CFG.model.scale = 1.0
     assert guard.difference(scope.net) is None
+
+
+def test_a_registry_may_grow_while_it_holds_what_was_looked_up(program):
+    scope = program("return x * (Base in NAMES) * ('first' in NAMES) * ('later' not in NAMES)")
+    guard, _ = traced(scope.net, X)
+    scope.NAMES.update({scope.Slots, "second"})
+    assert guard.difference(scope.net) is None and Guard(guard.reads).difference(scope.net) is None
+    assert "first" not in json.dumps(guard.reads)
 
 
 # What `forward` does besides computing, and what the trial says of it.

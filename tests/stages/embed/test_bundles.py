@@ -192,7 +192,8 @@ def test_a_newer_miopen_finds_its_kernels_after_a_restore_and_no_stamp_is_left(s
 @pytest.mark.parametrize("device", [["device=cpu"], ROCM], ids=["package", "miopen"])
 def test_shipping(shell, device):
     small = [f"steps.warm.{word}" for word in ("model=null", *network("Small")[1:])]
-    done = shell.run("recipe=ship_mineru", *device, *small)
+    forced = [] if device == ROCM else ["steps.warm.warm.engines=[onnxruntime]", "steps.warm.warm.min_speedup=0"]
+    done = shell.run("recipe=ship_mineru", *device, *small, *forced)
     verified = done.json("verify/result.json")
     assert verified["cache_dir"].startswith(str(done.directory))
     assert (verified["shapes_cached"], verified["shapes_planned"], verified["persistent"]) == (4, 4, True)

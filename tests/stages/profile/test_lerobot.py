@@ -44,7 +44,7 @@ def test_a_dry_run_prints_the_command_and_variables(shell, words):
         "LEROBOT_PROFILE_WAIT=12",
         "LEROBOT_DDP_STATIC_GRAPH=auto",
     }
-    assert lines <= set(out.splitlines())
+    assert lines <= {line.strip() for line in out.splitlines()}
     for part in ("envs/mine/bin/python -m", "--num_processes 8", "--multi_gpu", "--mixed_precision bf16", "--steps=21"):
         assert part in out
     assert re.search(

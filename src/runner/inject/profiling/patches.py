@@ -36,6 +36,7 @@ def follow_optimizer(recorder: Recorder) -> None:
     torch, optimizers = recorder.torch, recorder.torch.optim.Optimizer
     add_range = optimizers.profile_hook_step
     state: dict[str, Any] = {"depth": 0, "first": lambda: None, "passed_over": 0, "in_backward": None}
+    steps_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def is_in_backward() -> bool:
         return bool(torch._C._current_graph_task_id() != -1)
@@ -55,10 +56,11 @@ def follow_optimizer(recorder: Recorder) -> None:
         if state["in_backward"] is not None:
             return
         state["passed_over"] += 1
+        steps_of[optimizer] = steps_of.get(optimizer, 0) + 1
         if state["passed_over"] > _STEPS_TO_TAKE_OVER and not recorder.status["own_profiler"]:
             recorder.discard()
             state["first"] = lambda: None
-            recorder.status.update(updates=0, step=_STEPS_TO_TAKE_OVER)
+            recorder.status.update(updates=0, step=steps_of[optimizer] - 1)
         if state["first"]() in (None, optimizer):
             if state["first"]() is None:
                 recorder.note_optimizer(optimizer)

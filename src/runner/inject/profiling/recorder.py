@@ -168,9 +168,10 @@ class Recorder:
         self.save()
         return not self._is_passive
 
-    def _own_device(self) -> Any:
-        index = getattr(self.torch, self.kind).current_device() if self._device_index is None else self._device_index
-        return self.torch.device(self.kind, index)
+    def _own_device(self) -> int:
+        if self._device_index is None:
+            return int(getattr(self.torch, self.kind).current_device())
+        return self._device_index
 
     def _advance(self) -> None:
         """Moves the profiler on. After its last window, steps are timed until the script's own step time is known."""
@@ -297,7 +298,7 @@ class Recorder:
             return done
         distributed = self.torch.distributed
         is_on_host = self.kind == "cpu" or distributed.get_backend() == "gloo"
-        vote = self.torch.tensor(float(done), device="cpu" if is_on_host else self._own_device())
+        vote = self.torch.tensor(float(done), device="cpu" if is_on_host else f"{self.kind}:{self._own_device()}")
         distributed.all_reduce(vote, distributed.ReduceOp.MIN)
         return bool(vote.item())
 

@@ -20,7 +20,7 @@ import torch
 
 from .effects import TensorEffects, Undo
 from .read_log import ReadLog
-from .reads import CONTAINERS, is_plain
+from .reads import CONTAINERS, describe, is_plain
 from .watch import ABSENT
 
 _UNKNOWN: Any = type("Unknown", (), {})()
@@ -155,7 +155,10 @@ class Frame:
             self._call(function, arguments)
         elif name == "CONTAINS_OP":
             key, container = self._pop(2)
-            if not isinstance(container, dict) or self._item(container, key) is _UNKNOWN:
+            if type(container) is set and (type(key) is str or isinstance(key, type)) and self._log.knows(container):
+                # Libraries register classes in sets, which grow with each import.
+                self._log.read(container, "contains", describe(key))
+            elif not isinstance(container, dict) or self._item(container, key) is _UNKNOWN:
                 self._use(key)
                 self._use(container)
             stack.append(_UNKNOWN)

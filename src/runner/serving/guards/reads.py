@@ -10,6 +10,7 @@ import functools
 import hashlib
 import inspect
 import numbers
+import operator
 import re
 import sys
 import threading
@@ -202,6 +203,14 @@ def _item(container: Any, key: str, watch: Watch) -> Any:
     return watch.probe(container, _getitem, wanted)
 
 
+def _contains(container: Any, description: str, watch: Watch) -> bool:
+    for member in container:
+        if describe(member) == description:
+            return bool(watch.probe(container, operator.contains, member))
+    watch.probe(container, _all_keys)
+    return False
+
+
 def _all_keys(container: Any) -> tuple[Any, ...]:
     return tuple(key if is_plain(key) else id(key) for key in container)
 
@@ -257,6 +266,7 @@ _STEPS: dict[str, Callable[[Any, str, Watch], Any]] = {
     "attribute": _attribute,
     "variable": _variable,
     "item": _item,
+    "contains": _contains,
     "length": lambda container, _, watch: watch.probe(container, len),
     "contents": _contents,
     "member": lambda container, position, _: members(container)[int(position)],

@@ -9,5 +9,5 @@ torch.npu = types.SimpleNamespace(
     device_count=lambda: 1,
     current_device=lambda: 0,
     get_device_name=lambda index: "stand-in",
-    max_memory_allocated=lambda: 2**30,
+    max_memory_allocated=lambda index: 2**30,
 )
