@@ -107,7 +107,11 @@ FLOATS = {
     "attention with a bias": lambda x: attend(
         x.clamp(-3, 3), attn_mask=(x[:, :1] + x[:, 1]).masked_fill(x[:, :1] < 0, -INF)
     ),
+    "attention and a view of its result": lambda x: attend(x.clamp(-3, 3)).transpose(1, 2).view(1, -1, 8),
     "masked softmax": lambda x: x.masked_fill(x <= 0, -INF).softmax(1),
+    # Ordinary inputs make a NaN in these, which `where` leaves out. T5 and MPNet number their distances so.
+    "discarded root": lambda x: torch.where(x > 0, x.sqrt() * 2, x).relu(),
+    "discarded logarithm": lambda x: torch.where(x < 1, 0, (x.log() * 3).long() + 1),
     "views": lambda x: (
         x.view(-1, 4),
         x.flatten(),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from ..errors import Failed
@@ -35,6 +35,7 @@ _BOOKKEEPING = frozenset(
 _INDUCTOR_ONLY = frozenset({"item", "_local_scalar_dense"})
 # No product of two inputs below this overflows float32.
 HUGE = 1e9
+_TAKING_ONLY_A_SHAPE = frozenset({"full_like", "ones_like", "zeros_like"})
 _CASTS = ("to", "_to_copy", "type_as")
 _INTEGERS = (torch.int32, torch.int64)
 
@@ -107,13 +108,16 @@ def make_safe_for_onnx(
             raise Failed(f"it is not tested on {name} with {problem}")
         if any(free_unbacked_symbols(value) for value in _values(node)):
             raise Failed(f"it is not tested on sizes that depend on values, as after {name}")
-    graph, nodes = _Graph(program), list(program.graph.nodes)
+    graph = _Graph(program)
+    graph.avoid_discarded_nans()
+    nodes = list(program.graph.nodes)
     graph.check_finite_numbers(nodes, infinite, operators.LOSING_NAN)
     for node in nodes:
         graph.check_arguments(node)
         graph.check_integers(node, integer_limit)
         graph.check_ties(node)
         graph.rewrite(node)
+    graph.allow_other_strides()
     return graph.finish()
 
 
@@ -190,6 +194,16 @@ class _Graph:
         elif name in operators.INDEXING:
             position, dimension = (1, 0) if name == "embedding" else (2, node.args[1])
             node.update_arg(position, self._safe(node, node.args[position], _clamp, node.args[0], dimension))
+
+    def avoid_discarded_nans(self) -> None:
+        """Code such as `where(n > 0, log(n), 0)` makes an infinity in each call, and would always fail the check."""
+        for node in list(self._graph.nodes):
+            if name_of(node) not in operators.MAY_GIVE_NAN or _is_harmless(node) or not _memory(node):
+                continue
+            if found := _selection_after(node):
+                for position, argument in enumerate(node.args):
+                    if isinstance(argument, fx.Node) and any(value.dim() for value in _values(argument)):
+                        node.update_arg(position, self.inline(node, _ones_where_unused, argument, *found))
 
     def check_finite_numbers(self, nodes: list[fx.Node], infinite: Collection[str], sensitive: Collection[str]) -> None:
         """Most layers keep numbers finite. So a check goes only where a NaN can enter, and reach a `sensitive` one."""
@@ -275,6 +289,15 @@ class _Graph:
             result = self.inline(node, lambda target, value: target.copy_(value), node.args[0], result)
         self._redefine(node, result)
 
+    def allow_other_strides(self) -> None:
+        """The ONNX exporter gives attention's result other strides than eager does, and a `view` of it then fails."""
+        written = {
+            value.untyped_storage()._cdata for node in self._graph.nodes if _writes(node) for value in _values(node)
+        }
+        for node in self._graph.find_nodes(op="call_function", target=_aten.view.default):
+            if _values(node)[0].untyped_storage()._cdata not in written:
+                node.target = _aten.reshape.default
+
     @staticmethod
     def _redefine(node: fx.Node, value: fx.Node) -> None:
         """The node stays, because the program's signature may name it."""
@@ -297,6 +320,42 @@ class _Graph:
             placeholder.meta["val"] = flags.meta["val"]
         self._program.graph_module.recompile()
         return used
+
+
+def _selection_after(start: fx.Node) -> tuple[Any, bool] | None:
+    """If the values go one by one into a `where` and nowhere else: its condition, and the value that selects them."""
+    node = start
+    while _is_elementwise(node):
+        users = [user for user in node.users if name_of(user) not in _BOOKKEEPING | _TAKING_ONLY_A_SHAPE]
+        if len(users) != 1 or not _values(users[0]):
+            return None
+        (user,) = users
+        if not statically_known_true(sym_eq(_values(user)[0].shape, _values(start)[0].shape)):
+            return None
+        if name_of(user) == "where" and len(user.args) == 3:
+            condition: Any = user.args[0]
+            is_written_between = any(_writes(other) for other in start.graph.nodes if start < other < user)
+            if user.args[1] is user.args[2] or not condition < start or is_written_between:
+                return None
+            return condition, user.args[1] is node
+        node = user
+    return None
+
+
+def _is_elementwise(node: Any) -> bool:
+    # A division of whole numbers may raise for a value that is left out later.
+    if name_of(node) is None or _writes(node) or (name_of(node) in operators.DIVIDING and _is_integer(node)):
+        return False
+    is_of_two = node.target in (_aten.min.other, _aten.max.other)
+    return is_of_two or name_of(node) in ("to", "_to_copy") or torch.Tag.pointwise in node.target.tags
+
+
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _ones_where_unused(values: torch.Tensor, condition: torch.Tensor, is_used_if: bool) -> torch.Tensor:
+    return torch.where(condition if is_used_if else ~condition, values, torch.ones_like(values))
 
 
 def _clamp(index: torch.Tensor, source: torch.Tensor, dimension: int, counts_back: bool = False) -> torch.Tensor:

@@ -108,7 +108,7 @@ class Selection:
         traceback.print_exception(error)
         self._candidates.pop(name, None)
         is_ours = isinstance(error, Failed | CacheMismatch)
-        self._reasons[name] = str(error) if is_ours else f"the build failed: {one_line(error)}"
+        self._reasons[name] = str(error) if is_ours else f"the build failed: {one_line(error.__cause__ or error)}"
         if any(sign in "".join(traceback.format_exception(error)) for sign in _SIGNS_OF_SHORTAGE):
             self.lasts = False
 

@@ -5,6 +5,8 @@ which `map` compares without running Python code.
 """
 
 import ctypes
+import gc
+import sys
 import weakref
 from collections.abc import Callable
 from itertools import repeat
@@ -74,7 +76,8 @@ class _Entries:
         if (identity, key) not in self._known:
             self._known.add((identity, key))
             self._holders.append(holder)
-            self._keys.append(key)
+            # A manifest has a copy of a name for each read. The interned one is found without comparing characters.
+            self._keys.append(sys.intern(key) if type(key) is str else key)
             self._values.append(value)
 
     def are_current(self) -> bool:
@@ -103,8 +106,7 @@ class Watch:
 
     def __init__(self, module: object) -> None:
         self._module, self._module_class = weakref.ref(module), type(module)
-        self._entries, self._class_entries = _Entries(dict.get), _Entries(MappingProxyType.get)
-        self._attributes = _Entries(getattr)
+        self._entries, self._attributes = _Entries(dict.get), _Entries(getattr)
         self._instances: dict[int, Any] = {}
         self._classes: list[type] = []
         self._probes: dict[Any, tuple[Callable[..., Any], Any, tuple[Any, ...], Any]] = {}
@@ -124,7 +126,9 @@ class Watch:
     def class_entry(self, kind: type, name: str) -> Any:
         value = vars(kind).get(name, ABSENT)
         if not kind.__flags__ & _IMMUTABLE_TYPE:
-            self._class_entries.add(id(kind), vars(kind), name, value)
+            # The dictionary behind the class's read-only view, which is three times as quick to look into.
+            (entries,) = gc.get_referents(vars(kind))
+            self._entries.add(id(entries), entries, name, value)
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -180,7 +184,7 @@ class Watch:
         module, tensors = self._module(), self._tensors.values()
         if type(module) is not self._module_class or any(self._empty):
             return False
-        if not (self._entries.are_current() and self._class_entries.are_current() and self._attributes.are_current()):
+        if not (self._entries.are_current() and self._attributes.are_current()):
             return False
         if not all(map(is_, map(type, self._instances.values()), self._classes)):
             return False

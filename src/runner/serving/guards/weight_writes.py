@@ -22,6 +22,7 @@ _MAX_COMPARED_BYTES = 64 * 2**20
 _has_flag: Any = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 # Two packages may use one weight. The second must notice that the first has set the flag again.
 _COUNTER = "accel_runner_flags_set"
+_flags_set_in_process = 0
 
 
 class WeightWrites:
@@ -35,15 +36,19 @@ class WeightWrites:
         self._values = [Values(tensor) for tensor in compared]
         compared_ids = set(map(id, compared))
         self._flagged = [tensor for tensor in tensors if id(tensor) not in compared_ids]
-        self._counts = self._times_flagged()
+        self._counts, self._flags_set = self._times_flagged(), _flags_set_in_process
 
     def _times_flagged(self) -> list[int]:
         # The storages are not kept, so that `.half()` or `.cpu()` frees them.
         return list(map(getattr, map(torch.Tensor.untyped_storage, self._flagged), repeat(_COUNTER), repeat(0)))
 
     def any_since_start(self) -> bool:
-        if not all(map(_has_flag, self._flagged)) or self._times_flagged() != self._counts:
+        if not all(map(_has_flag, self._flagged)):
             return True
+        if (flags_set := _flags_set_in_process) != self._flags_set:
+            if self._times_flagged() != self._counts:
+                return True
+            self._flags_set = flags_set
         return not all(map(Values.is_current, self._values))
 
 
@@ -73,6 +78,7 @@ def _set_flags(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _set_flag(tensor: torch.Tensor) -> bool:
+    global _flags_set_in_process
     storage = tensor.untyped_storage()
     if _has_flag(tensor) and hasattr(storage, _COUNTER):
         return True
@@ -83,6 +89,7 @@ def _set_flag(tensor: torch.Tensor) -> bool:
         # The memory is a file's, NumPy's, or shared between processes.
         return False
     setattr(storage, _COUNTER, getattr(storage, _COUNTER, 0) + 1)
+    _flags_set_in_process += 1
     return True
 
 

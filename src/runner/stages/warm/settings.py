@@ -30,7 +30,7 @@ from runner.workload.model_settings import ModelSettings
 # What a MinerU user on a Radeon 7900 XTX reports for each new detector shape.
 _ROCM_SEARCH_S = 1.0
 # Below this, a package is not worth its memory and its first call.
-_MIN_SPEEDUP = 1.1
+_MIN_SPEEDUP = 1.05
 EngineName = Literal["inductor", "onnxruntime", "openvino"]
 ENGINE_NAMES: tuple[str, ...] = get_args(EngineName)
 _MAX_SHARDS = 10_000
@@ -105,7 +105,7 @@ class WarmSettings:
     args: str = ""
     # Whether `job=warm_program` also runs the whole program without and with `exec`, and compares what it prints.
     compare: bool = False
-    # What a package must reach to be kept, if not 1.1. With 0, the fastest valid one is kept even if eager is faster.
+    # What a package must reach to be kept, if not 1.05. With 0, the fastest valid one is kept even if eager is faster.
     min_speedup: float | None = None
 
     def __post_init__(self) -> None:
