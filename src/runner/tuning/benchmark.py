@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-_MIN_ROUNDS, _MAX_ROUNDS = 5, 21
-_BENCHMARK_S = 5.0
+_MIN_ROUNDS = 5
+# More rounds, and the seconds after which they are given up. With 11, two disturbed rounds hide no speed-up.
+_FURTHER_ROUNDS = {11: 25.0, 21: 5.0}
 # The threads of the previous way keep spinning for a few milliseconds, so a turn starts with a pause.
 _PAUSE_S = 0.01
 # Short calls are repeated until a turn is this long.
@@ -44,8 +45,14 @@ class Speedup:
 def take_turns(ways: Mapping[str, Way], *, is_decisive: bool = True) -> list[Round]:
     """Where the times decide nothing, the fewest rounds will do."""
     order, rounds = list(ways), list[Round]()
-    deadline = time.monotonic() + (_BENCHMARK_S if is_decisive else 0)
-    while len(rounds) < _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.monotonic() < deadline):
+    started = time.monotonic()
+
+    def has_time() -> bool:
+        return any(
+            len(rounds) < count and time.monotonic() - started < limit for count, limit in _FURTHER_ROUNDS.items()
+        )
+
+    while len(rounds) < _MIN_ROUNDS or (is_decisive and has_time()):
         rounds.append({name: _turn(ways[name]) for name in order})
         order.append(order.pop(0))
     return rounds

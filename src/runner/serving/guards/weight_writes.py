@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ...errors import CacheMismatch
+from ..weights import checksum
 from .watch import Values, address_of
 
 # Comparing this much takes well under a millisecond.
@@ -28,7 +29,7 @@ _flags_set_in_process = 0
 class WeightWrites:
     """It may move weights out of a memory-mapped file. Later, the caller checks first that none has moved."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], earlier: "WeightWrites | None" = None) -> None:
         tensors = list({id(tensor): tensor for tensor in tensors if tensor.numel()}.values())
         compared = tensors if _size(tensors) <= _CHEAP_BYTES else _set_flags(tensors)
         if _size(compared) > _MAX_COMPARED_BYTES:
@@ -37,19 +38,32 @@ class WeightWrites:
         compared_ids = set(map(id, compared))
         self._flagged = [tensor for tensor in tensors if id(tensor) not in compared_ids]
         self._counts, self._flags_set = self._times_flagged(), _flags_set_in_process
+        # Some of eager's kernels, such as weight_norm's, take write access only to read. For a weight that has lost
+        # its flag before, a checksum decides, so that the engine need not load all weights after each eager call.
+        self._lost_flag: set[int] = set(earlier._lost_flag) if earlier else set()
+        self._checksums = {id(tensor): checksum(tensor) for tensor in self._flagged if id(tensor) in self._lost_flag}
 
     def _times_flagged(self) -> list[int]:
         # The storages are not kept, so that `.half()` or `.cpu()` frees them.
         return list(map(getattr, map(torch.Tensor.untyped_storage, self._flagged), repeat(_COUNTER), repeat(0)))
 
     def any_since_start(self) -> bool:
-        if not all(map(_has_flag, self._flagged)):
+        has_all_flags = self._flags_set == _flags_set_in_process and all(map(_has_flag, self._flagged))
+        if not has_all_flags and not self._set_lost_flags_again():
             return True
-        if (flags_set := _flags_set_in_process) != self._flags_set:
-            if self._times_flagged() != self._counts:
-                return True
-            self._flags_set = flags_set
         return not all(map(Values.is_current, self._values))
+
+    def _set_lost_flags_again(self) -> bool:
+        """Returns False unless the weights that have lost theirs are known to be unchanged."""
+        counts = zip(self._flagged, self._counts, self._times_flagged(), strict=True)
+        lost = [tensor for tensor, before, now in counts if before != now or not _has_flag(tensor)]
+        self._lost_flag.update(map(id, lost))
+        if any(id(tensor) not in self._checksums for tensor in lost) or (lost and _set_flags(lost)):
+            return False
+        if any(checksum(tensor) != self._checksums[id(tensor)] for tensor in lost):
+            return False
+        self._counts, self._flags_set = self._times_flagged(), _flags_set_in_process
+        return True
 
 
 def _size(tensors: Sequence[torch.Tensor]) -> int:

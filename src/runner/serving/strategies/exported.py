@@ -113,7 +113,8 @@ class ExportedGraph:
         try:
             if self._engine.copies_weights:
                 self._binds += 1
-                self._writes, self._threads = WeightWrites(list(bound.values())), torch.get_num_threads()
+                self._writes = WeightWrites(list(bound.values()), self._writes)
+                self._threads = torch.get_num_threads()
                 self._refuse_rare_weights(bound)
             code = self._code or self._load()
             code.bind({**self._literals, **bound})
