@@ -1,5 +1,6 @@
 """The comparison with eager, on planted errors and on honest rounding."""
 
+import copy
 import math
 
 import pytest
@@ -59,6 +60,36 @@ def test_a_more_exact_result_passes_also_where_it_is_one_number_near_zero(dtype,
         exact.load_state_dict(module.state_dict())
         result = exact(rows[:1].double()).to(dtype)
         assert problem(lambda: module(rows[:1]), lambda _: result, dtype) is None  # noqa: B023
+
+
+LAYERS = {
+    "conv1d": lambda: nn.Conv1d(8, 8, 3),
+    "conv2d": lambda: nn.Conv2d(2, 2, 3),
+    "transposed": lambda: nn.ConvTranspose1d(8, 8, 3),
+    "batch norm": lambda: nn.BatchNorm1d(8),
+    "group norm": lambda: nn.GroupNorm(2, 8),
+    "prelu": nn.PReLU,
+    "attention": lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3)),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_each_kind_of_layer_gets_a_reference(layer, mode):
+    torch.manual_seed(0)
+    module, rows = nn.Sequential(nn.Linear(8, 8), LAYERS[layer]()).eval(), torch.randn(2, 8, 8)
+    exact = copy.deepcopy(module).double()
+
+    def eager():
+        # This rounds away all but three digits.
+        return [module(rows) + 3e4 - 3e4]
+
+    with mode():
+        result = exact(rows.double()).float()
+        comparison = compare(eager(), [result], eager, {torch.float32})
+        assert comparison.difference > 1e-4 and comparison.problem is None
+        assert compare(eager(), [result * 0.9], eager, {torch.float32}).problem
 
 
 def test_a_whole_number_may_differ_only_at_a_near_tie():

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -145,7 +146,7 @@ def _typical_size(differing: torch.Tensor, everything: torch.Tensor) -> float:
 def _references(run_eager: Callable[[], Sequence[torch.Tensor]], jitter: float) -> Iterator[Sequence[torch.Tensor]]:
     for seed in range(1 + _JITTERED_REFERENCES):
         try:
-            with _InFloat64(jitter if seed else 0.0, seed):
+            with _InFloat64(jitter if seed else 0.0, seed) as mode, _NoMixedTypes(mode.widen):
                 reference = run_eager()
         except (RuntimeError, TypeError, AssertionError):
             # Some operators have no float64 kernel. Without a reference only the smallest errors pass.
@@ -167,12 +168,12 @@ class _InFloat64(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not operator.is_view:
-            args, kwargs = pytree.tree_map(self._widen, (args, kwargs))
+            args, kwargs = pytree.tree_map(self.widen, (args, kwargs))
         result = operator(*args, **(kwargs or {}))
         # A tensor that the module makes itself, and may write into later.
-        return result if operator.is_view else pytree.tree_map(self._widen, result)
+        return result if operator.is_view else pytree.tree_map(self.widen, result)
 
-    def _widen(self, value: Any) -> Any:
+    def widen(self, value: Any) -> Any:
         if isinstance(value, torch.dtype) and value.is_floating_point:
             return torch.float64
         if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
@@ -183,6 +184,19 @@ class _InFloat64(TorchDispatchMode):
         noise = torch.randn(wide.shape, dtype=torch.float64, generator=self._generator).to(wide.device)
         # Whole numbers may be masks or positions, which are exact.
         return wide.add_(torch.where(wide == wide.round(), 0.0, wide * noise * self._jitter))
+
+
+class _NoMixedTypes(TorchFunctionMode):
+    """Some functions, such as `conv1d`, refuse a float32 weight beside a float64 input before any operator runs."""
+
+    def __init__(self, widen: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._widen = widen
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float64:
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self._widen, (args, kwargs))
+        return function(*args, **(kwargs or {}))
 
 
 def _describe(tensor: torch.Tensor) -> str:
