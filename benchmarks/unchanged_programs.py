@@ -52,7 +52,10 @@ def measure(name, cache, scratch):
         commands.update({engine: [*plain, engine, f"{scratch}/{name}.onnx"] for engine in direct_engines.ENGINES})
     with Path(scratch, "errors.log").open("w+") as log:
         processes = {way: start(command, log) for way, command in commands.items()}
-        rounds = [{way: one_round(own, number) for way, own in processes.items()} for number in range(1, ROUNDS + 1)]
+        rounds, order = [], list(processes)
+        for number in range(1, ROUNDS + 1):
+            rounds.append({way: one_round(processes[way], number) for way in order})
+            order.append(order.pop(0))
         for process in processes.values():
             process.communicate()
         log.seek(0)

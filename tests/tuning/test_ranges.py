@@ -1,9 +1,12 @@
 import pytest
 
+from runner.serving.inputs import Inputs, TensorSpec
 from runner.tuning.benchmark import Speedup, overall
 from runner.tuning.ranges import infer_axes
 from runner.tuning.recorder import Times, stratum_of
 from runner.tuning.replay import choose_replays
+from runner.tuning.target import Target
+from runner.tuning.validate import _other_shapes
 
 IDS_AND_MASK, IMAGE = ["torch.int64"] * 2, ["torch.float32"]
 
@@ -19,6 +22,13 @@ def test_one_call_gives_a_guess_for_the_batch_and_the_length_only():
     assert infer_axes(IDS_AND_MASK, seen, guess=True).template == [["batch", "sequence"]] * 2
     assert infer_axes(IDS_AND_MASK, seen, guess=False).template == [[1, 7]] * 2
     assert infer_axes(IMAGE, [((1, 3, 224, 224),)], guess=True).template == [["batch", 3, 224, 224]]
+
+
+def test_a_short_mask_does_not_let_a_large_batch_into_the_validation():
+    inputs = Inputs([TensorSpec(["batch", "sequence"], "int32"), TensorSpec(["batch", 80, 3000], "float32")])
+    ranges, known = {"batch": [1, 64, 1], "sequence": [1, 16384, 1]}, (1, 3000)
+    target = Target("speech", None, inputs, None, ranges, known, [known], [], [], inputs.arguments, [], [], 1)
+    assert {batch for batch, _ in _other_shapes(target)} == {1, 2, 3}
 
 
 def test_similar_runs_get_the_same_range():

@@ -73,6 +73,11 @@ class Target:
     def named(self, shape: Shape) -> dict[str, int]:
         return dict(zip(self.ranges, shape, strict=True))
 
+    def input_elements(self, shape: Shape) -> int:
+        """A better measure of a call's work than the product of its axes, of which one may be only a mask's."""
+        sizes: dict[Any, int] = self.named(shape)
+        return sum(math.prod(sizes.get(size, size) for size in spec.shape) for spec in self.inputs.tensors)
+
     def shape_of(self, tensors: Sequence[torch.Tensor]) -> Shape:
         sizes = self.inputs.sizes_of(tensors, self.device)
         assert not isinstance(sizes, str), sizes

@@ -162,7 +162,7 @@ def _cases(target: Target, domain: Domain) -> list[Case]:
 
 def _other_shapes(target: Target) -> list[Shape]:
     """Guards mostly single out the smallest sizes, so those are drawn often."""
-    generator, limit = random.Random(target.seed), _MAX_GROWTH * max(map(math.prod, target.shapes))
+    generator, limit = random.Random(target.seed), _MAX_GROWTH * max(map(target.input_elements, target.shapes))
     ranges = dict(target.ranges)
     if target.recorded and "sequence" in ranges:
         # A longer text may lie beyond the model's table of positions, and on a GPU that ends the process's context.
@@ -174,4 +174,4 @@ def _other_shapes(target: Target) -> list[Shape]:
         return generator.choice(generator.choice([sizes[:1], sizes[:4], sizes[: len(sizes) // 4 + 1], sizes]))
 
     shapes = {tuple(size(*limits) for limits in ranges.values()) for _ in range(_OTHER_SHAPES)}
-    return sorted(shape for shape in shapes if math.prod(shape) <= limit)
+    return sorted(shape for shape in shapes if target.input_elements(shape) <= limit)
