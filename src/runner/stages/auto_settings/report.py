@@ -45,7 +45,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     if files := sorted(path.name for path in folder.glob("*")):
         yield Paragraph(f"The settings are in {short_path(folder)}: {', '.join(files)}.")
     if result["remedies"]:
-        effect = "It may not fit. Each of these makes it sure to" if result["best"] else "Each of these makes it fit"
+        effect = "It may not fit. Each of these leaves enough room" if result["best"] else "Each of these makes it fit"
         yield Paragraph(f"{effect}, the last only on a device with that much memory:")
         yield Code("\n".join(result["remedies"]))
     if result["calibration"]:
