@@ -15,6 +15,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import torch._dynamo  # In torch 2.6 its first import fails if that happens while a model is being built.
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
