@@ -75,8 +75,10 @@ class Target:
 
     def input_elements(self, shape: Shape) -> int:
         """A better measure of a call's work than the product of its axes, of which one may be only a mask's."""
-        sizes: dict[Any, int] = self.named(shape)
-        return sum(math.prod(sizes.get(size, size) for size in spec.shape) for spec in self.inputs.tensors)
+        sizes, total = self.named(shape), 0
+        for spec in self.inputs.tensors:
+            total += math.prod([sizes[size] if isinstance(size, str) else size for size in spec.shape])
+        return total
 
     def shape_of(self, tensors: Sequence[torch.Tensor]) -> Shape:
         sizes = self.inputs.sizes_of(tensors, self.device)
