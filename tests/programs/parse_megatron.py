@@ -21,6 +21,7 @@ typing.override = typing_extensions.override
 from megatron.core import parallel_state, process_groups_config, utils  # noqa: E402
 from megatron.core.models.gpt import GPTModel  # noqa: E402
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec  # noqa: E402
+from megatron.core.transformer.dot_product_attention import DotProductAttention  # noqa: E402
 from megatron.core.transformer.transformer_block import get_num_layers_to_build  # noqa: E402
 from megatron.training import arguments  # noqa: E402
 
@@ -57,6 +58,9 @@ def build(parsed, config):
         torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
         parallel_state.initialize_model_parallel()
     torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.Stream = torch.cuda.Event = lambda *_, **__: None
+    # It has no weights, and only TransformerEngine's takes latent attention's arguments.
+    DotProductAttention.__init__ = lambda self, *_, **__: torch.nn.Module.__init__(self)
     config.use_cpu_initialization = True
     config.moe_grouped_gemm = config.gradient_accumulation_fusion = config.persist_layer_norm = False
     model = GPTModel(
