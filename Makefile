@@ -1,6 +1,8 @@
 PYTHON ?= python3
 ARGS ?= job=warm_mineru
 BIN := .venv/bin
+# One thread for each of the two workers: threads that spin while they wait would slow both down.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 DEVICE ?= auto
@@ -15,10 +17,10 @@ bytecode: .venv
 	$(BIN)/python -m compileall -q src
 
 test: bytecode
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: bytecode .venv/frameworks/installed
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow
+	$(PYTEST) -m slow
 
 # In an environment of its own that borrows the packages of $(PYTHON), so the torch for the accelerator stays as it is.
 test-device:

@@ -80,7 +80,8 @@ def test_compare_precision_as_shipped(shell):
 @pytest.mark.slow
 def test_the_oldest_declared_transformers_plans_and_trains(shell):
     (oldest,) = re.findall(r'"transformers>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
-    wanted = [f"transformers=={oldest}", "tokenizers==0.21.*", "huggingface-hub<1", "requests"]
+    wanted = [f"transformers=={oldest}", "tokenizers==0.21.*", "huggingface-hub<1"]
+    wanted += ["requests", "urllib3", "charset-normalizer", "idna", "certifi"]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-deps", "--target", "oldest"]
     subprocess.run([*pip, *wanted], cwd=shell.folder, check=True)
     shell.env["PYTHONPATH"] = str(shell.folder / "oldest")

@@ -8,5 +8,5 @@ optimizer_step_bytes: 4
 # The loss keeps float32 log-probabilities, and its backward pass makes two more such tensors.
 logit_bytes: 12
 # There is one group of ranks at most, so the collectives' buffers are small.
-runtime_gib: 1.0
-margin: 0.02
+runtime_gib: 1.5
+margin: 0.01

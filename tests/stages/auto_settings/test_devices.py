@@ -63,7 +63,7 @@ def test_the_yaml_that_a_refusal_shows_describes_a_device(shell):
     example = str(refusal.value).partition("job file:\n")[2]
     mine = shell.write("mine.yaml", f"defaults:\n  - /job/auto_settings\n  - override /device: cuda\n{example}")
     result = plan(shell.folder, f"job={mine}", *TINY[1:])
-    assert result.cap_gib == 23.0 and "fsdp on my_gpu" in result.notes[0]
+    assert result.cap_gib == 22.5 and "fsdp on my_gpu" in result.notes[0]
 
 
 @pytest.mark.slow

@@ -3,6 +3,8 @@ import json
 import os
 from pathlib import Path
 
+import torch
+
 ProfilerActivity = enum.Enum("ProfilerActivity", "CPU NPU")
 ProfilerLevel = enum.Enum("ProfilerLevel", "Level0 Level1 Level2")
 
@@ -12,7 +14,7 @@ def _ExperimentalConfig(profiler_level):
 
 
 def schedule(wait, active, warmup=0, repeat=0, skip_first=0):
-    return range(wait + warmup, wait + warmup + active)
+    return torch.profiler.schedule(wait=wait, active=active, warmup=warmup, repeat=repeat, skip_first=skip_first)
 
 
 def tensorboard_trace_handler(dir_name=None, worker_name=None, analyse_flag=True):
@@ -24,12 +26,22 @@ class profile:
         self, *, activities, schedule, on_trace_ready, record_shapes, profile_memory, with_stack, experimental_config
     ):
         assert ProfilerActivity.NPU in activities
-        self._steps, self._folder = schedule, on_trace_ready
+        self.schedule, self.step_num, self.current_action = schedule, 0, schedule(0)
+        self._steps, self._folder = [], on_trace_ready
 
     def start(self):
         pass
 
-    step = export_chrome_trace = start
+    export_chrome_trace = start
+
+    def add_metadata_json(self, key, value):
+        json.loads(value)
+
+    def step(self):
+        if "RECORD" in self.current_action.name:
+            self._steps.append(self.step_num)
+        self.step_num += 1
+        self.current_action = self.schedule(self.step_num)
 
     def stop(self):
         # The real one swallows its errors, and then leaves nothing.
