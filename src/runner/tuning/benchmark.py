@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 _MIN_ROUNDS = 5
-# More rounds, and the seconds after which they are given up. With 11, two disturbed rounds hide no speed-up.
-_FURTHER_ROUNDS = {11: 25.0, 21: 5.0}
+# Up to 11 rounds within 25 s, and up to 21 within 5 s. With 11, the interval ignores two disturbed rounds.
+_TIME_LIMITS_S = {11: 25.0, 21: 5.0}
 # The threads of the previous way keep spinning for a few milliseconds, so a turn starts with a pause.
 _PAUSE_S = 0.01
 # Short calls are repeated until a turn is this long.
@@ -49,7 +49,7 @@ def take_turns(ways: Mapping[str, Way], *, is_decisive: bool = True) -> list[Rou
 
     def has_time() -> bool:
         return any(
-            len(rounds) < count and time.monotonic() - started < limit for count, limit in _FURTHER_ROUNDS.items()
+            len(rounds) < count and time.monotonic() - started < limit for count, limit in _TIME_LIMITS_S.items()
         )
 
     while len(rounds) < _MIN_ROUNDS or (is_decisive and has_time()):

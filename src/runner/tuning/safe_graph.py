@@ -200,7 +200,7 @@ class _Graph:
         for node in list(self._graph.nodes):
             if name_of(node) not in operators.MAY_GIVE_NAN or _is_harmless(node) or not _memory(node):
                 continue
-            if found := _selection_after(node):
+            if found := _where_that_selects(node):
                 for position, argument in enumerate(node.args):
                     if isinstance(argument, fx.Node) and any(value.dim() for value in _values(argument)):
                         node.update_arg(position, self.inline(node, _ones_where_unused, argument, *found))
@@ -280,12 +280,11 @@ class _Graph:
             return
         if name == "scaled_dot_product_attention" and (mask := arguments["attn_mask"]) is not None:
             # All layers of a model have the same mask, unless one writes into it.
-            is_written = any(str(user.target).partition(".")[2].partition(".")[0].endswith("_") for user in mask.users)
-            if mask not in self._masks or is_written:
+            if mask not in self._masks or any(map(_writes, mask.users)):
                 self._masks[mask] = self.inline(node, onnx_rewrites.attention_bias, mask, _values(node)[0].dtype)
             arguments["attn_mask"] = self._masks[mask]
         result = self.inline(node, onnx_rewrites.REWRITES[name], *arguments.values())
-        if node.target._schema.is_mutable:  # type: ignore[union-attr]
+        if _writes(node):
             result = self.inline(node, lambda target, value: target.copy_(value), node.args[0], result)
         self._redefine(node, result)
 
@@ -322,7 +321,7 @@ class _Graph:
         return used
 
 
-def _selection_after(start: fx.Node) -> tuple[Any, bool] | None:
+def _where_that_selects(start: fx.Node) -> tuple[Any, bool] | None:
     """If the values go one by one into a `where` and nowhere else: its condition, and the value that selects them."""
     node = start
     while _is_elementwise(node):

@@ -160,7 +160,7 @@ class Recorder:
         else:
             self.status["is_rank"] = True
             if self.kind != "cpu":
-                self.status["device"]["name"] = getattr(self.torch, self.kind).get_device_name(self._own_device())
+                self.status["device"]["name"] = getattr(self.torch, self.kind).get_device_name(self._own_device_index())
             asked, accelerate = self.job["profile"]["mixed_precision"], sys.modules.get("accelerate.state")
             used = accelerate.AcceleratorState._shared_state.get("_mixed_precision") if accelerate else None
             if asked not in ("no", used):
@@ -168,7 +168,7 @@ class Recorder:
         self.save()
         return not self._is_passive
 
-    def _own_device(self) -> int:
+    def _own_device_index(self) -> int:
         if self._device_index is None:
             return int(getattr(self.torch, self.kind).current_device())
         return self._device_index
@@ -243,7 +243,7 @@ class Recorder:
 
     def _note_peak(self) -> None:
         if self.kind != "cpu" and self.status["is_rank"]:
-            self.status["peak_bytes"] = getattr(self.torch, self.kind).max_memory_allocated(self._own_device())
+            self.status["peak_bytes"] = getattr(self.torch, self.kind).max_memory_allocated(self._own_device_index())
 
     def _stop_watching(self) -> None:
         self.modules.mark_calls(False)
@@ -298,7 +298,7 @@ class Recorder:
             return done
         distributed = self.torch.distributed
         is_on_host = self.kind == "cpu" or distributed.get_backend() == "gloo"
-        vote = self.torch.tensor(float(done), device="cpu" if is_on_host else f"{self.kind}:{self._own_device()}")
+        vote = self.torch.tensor(float(done), device="cpu" if is_on_host else f"{self.kind}:{self._own_device_index()}")
         distributed.all_reduce(vote, distributed.ReduceOp.MIN)
         return bool(vote.item())
 
