@@ -50,7 +50,7 @@ def replace_by_hand(module, example, dynamic, wrap):
 
     def forward(*args, **kwargs):
         given = {**dict(zip(example, args, strict=False)), **kwargs}
-        return wrap(run([given[name] for name in example]))
+        return wrap(run([given[name] for name in example])[0])
 
     module.forward = forward
 
@@ -187,22 +187,7 @@ def speech():
     return work
 
 
-def generate():
-    complete = transformers.pipeline("text-generation", "distilbert/distilgpt2", device="cpu")
-
-    def text(words):
-        return complete(" ".join(WORDS[:words]), max_new_tokens=12, do_sample=False)[0]["generated_text"]
-
-    text(2)
-    MODULE_TIME.watch(complete.model)
-
-    def work(number):
-        yield "generate", lambda: [text(words + number) for words in (3, 7)]
-
-    return work
-
-
-PROGRAMS = (sentences, reranker, long_texts, entities, letters, products, images, speech, generate)
+PROGRAMS = (sentences, reranker, long_texts, entities, letters, products, images, speech)
 PART_TIMES = []
 
 

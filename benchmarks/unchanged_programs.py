@@ -2,7 +2,7 @@
 
 python benchmarks/unchanged_programs.py CACHE [PROGRAM ...]
 
-It needs sentence-transformers, and downloads eight models. All ways stay loaded and take turns.
+It needs sentence-transformers, and downloads seven models. All ways stay loaded and take turns.
 `products` cannot be made faster: it is warmed ten times, and no run may claim a speed-up.
 """
 
@@ -19,12 +19,12 @@ import direct_engines
 from measuring import RUNNER
 
 PROGRAM = Path(__file__).with_name("ordinary_program.py")
-PROGRAMS = ("sentences", "reranker", "long_texts", "entities", "letters", "images", "speech", "generate", "products")
+PROGRAMS = ("sentences", "reranker", "long_texts", "entities", "letters", "images", "speech", "products")
 ROUNDS = 7
 
 
-def warm(name, cache, scratch):
-    words = ["job=warm_program", f"warm.script={PROGRAM}", f"warm.cache_dir={cache}", "--", name]
+def warm(name, cache, scratch, program=PROGRAM, settings=()):
+    words = ["job=warm_program", f"warm.script={program}", f"warm.cache_dir={cache}", *settings, "--", name]
     subprocess.run([*RUNNER, *words], cwd=scratch, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
     return json.loads(Path(scratch, "outputs/latest/result.json").read_text())
 
@@ -40,6 +40,20 @@ def one_round(process, number):
     return json.loads(process.stdout.readline())
 
 
+def take_turns(commands, count, scratch):
+    with Path(scratch, "errors.log").open("w+") as log:
+        processes = {way: start(command, log) for way, command in commands.items()}
+        rounds, order = [], list(processes)
+        for number in range(1, count + 1):
+            rounds.append({way: one_round(processes[way], number) for way in order})
+            order.append(order.pop(0))
+        for process in processes.values():
+            process.communicate()
+        log.seek(0)
+        print(*(line for line in log if line.startswith("accel-runner")), sep="", end="")
+    return rounds
+
+
 def is_same(expected, actual):
     return expected == actual if isinstance(expected, str) else math.isclose(expected, actual, abs_tol=1e-3)
 
@@ -48,18 +62,8 @@ def measure(name, cache, scratch):
     result, plain = warm(name, cache, scratch), [sys.executable, PROGRAM, name]
     report = Path(scratch, "report.json")
     commands = {"eager": plain, "exec": [*RUNNER, "exec", "--cache-dir", cache, "--report", report, "--", *plain]}
-    if name != "generate":
-        commands.update({engine: [*plain, engine, f"{scratch}/{name}.onnx"] for engine in direct_engines.ENGINES})
-    with Path(scratch, "errors.log").open("w+") as log:
-        processes = {way: start(command, log) for way, command in commands.items()}
-        rounds, order = [], list(processes)
-        for number in range(1, ROUNDS + 1):
-            rounds.append({way: one_round(processes[way], number) for way in order})
-            order.append(order.pop(0))
-        for process in processes.values():
-            process.communicate()
-        log.seek(0)
-        print(*(line for line in log if line.startswith("accel-runner")), sep="", end="")
+    commands.update({engine: [*plain, engine, f"{scratch}/{name}.onnx"] for engine in direct_engines.ENGINES})
+    rounds = take_turns(commands, ROUNDS, scratch)
     for turn in rounds:
         if not all(is_same(*pair) for pair in zip(turn["eager"]["results"], turn["exec"]["results"], strict=True)):
             sys.exit(f"{name} gives other results under exec")
@@ -99,9 +103,9 @@ def cost_of_checks(cache):
         dispatch([package], model, model.forward, (), call)
         for _ in range(300):
             start_s = time.perf_counter()
-            tensors = package.inputs_of(model, (), call)
+            accepted = package.accept(model, (), call)
             checks_s.append(time.perf_counter() - start_s)
-            package.run(model, tensors)
+            package.run(model, accepted, model.forward)
             calls_s.append(time.perf_counter() - start_s)
     check_s, call_s = statistics.median(checks_s), statistics.median(calls_s)
     print(f"  the checks take {1e6 * check_s:.0f} µs, {100 * check_s / call_s:.1f}% of a single call")

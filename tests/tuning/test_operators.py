@@ -19,7 +19,7 @@ from runner.serving.strategies.exported import ExportedGraph
 from runner.serving.strategies.strategy import FallBack
 from runner.tuning.behaviour import Behaviour
 from runner.tuning.export import Export
-from runner.tuning.safe_graph import name_of
+from runner.tuning.graph_nodes import name_of
 from runner.tuning.target import Target
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("operators")]

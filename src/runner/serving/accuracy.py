@@ -37,6 +37,8 @@ _LIMITS = {
 # One reference says little about an output of one element, or about a near tie in an argmax.
 _JITTERED_REFERENCES = 6
 _TYPICAL_SAMPLE = 4096
+# A vocabulary's matrix can be a quarter of a model. Its float64 copy is made in parts of this many values.
+_LARGE_WEIGHT = 2**20
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,8 @@ def compare(
     weight_types: set[torch.dtype],
 ) -> Comparison:
     """`run_eager` gives `expected` again. `weight_types` count because a float32 output may come from float16."""
-    if len(expected) != len(actual):
-        return Comparison(math.inf, f"it gives {len(actual)} outputs where eager gives {len(expected)}")
-    for index, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
-        if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
-            return Comparison(math.inf, f"output {index} is {_describe(got)} where eager gives {_describe(wanted)}")
+    if problem := why_other_types(expected, actual):
+        return Comparison(math.inf, problem)
     types = weight_types | {tensor.dtype for tensor in expected if tensor.dim()}
     known = [_LIMITS[dtype] for dtype in types if dtype in _LIMITS]
     limits = max(known, key=lambda limits: limits.always_passes, default=_LIMITS[torch.float32])
@@ -71,6 +70,15 @@ def compare(
         if problem := error.problem():
             return Comparison(largest, f"output {index} {problem}")
     return Comparison(largest)
+
+
+def why_other_types(expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> str | None:
+    if len(expected) != len(actual):
+        return f"it gives {len(actual)} outputs where eager gives {len(expected)}"
+    for index, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
+        if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
+            return f"output {index} is {_describe(got)} where eager gives {_describe(wanted)}"
+    return None
 
 
 class _Error:
@@ -167,7 +175,7 @@ class _InFloat64(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not operator.is_view:
+        if not operator.is_view and operator is not torch.ops.aten.embedding.default:
             args, kwargs = pytree.tree_map(self.widen, (args, kwargs))
         result = operator(*args, **(kwargs or {}))
         # A tensor that the module makes itself, and may write into later.
@@ -194,8 +202,13 @@ class _NoMixedTypes(TorchFunctionMode):
         self._widen = widen
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float64:
-            args, kwargs = pytree.tree_map_only(torch.Tensor, self._widen, (args, kwargs))
+        if not args or not isinstance(args[0], torch.Tensor) or args[0].dtype != torch.float64:
+            return function(*args, **(kwargs or {}))
+        if function is torch.nn.functional.linear and not kwargs and args[1].numel() > _LARGE_WEIGHT:
+            rows = max(_LARGE_WEIGHT // args[1].shape[-1], 1)
+            product = torch.cat([function(args[0], self._widen(part)) for part in args[1].split(rows)], -1)
+            return product if len(args) < 3 or args[2] is None else product + self._widen(args[2])
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self._widen, (args, kwargs))
         return function(*args, **(kwargs or {}))
 
 

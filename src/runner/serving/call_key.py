@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn.modules import module as torch_module
 
+from . import caches
+from .inputs import type_name
+
 TRACER = "a tracer on"
-GRADIENTS = "gradients on (use torch.inference_mode())"
 _CONSTANT_TYPES = (type(None), bool, int, float, torch.dtype)
 _MAX_ITEMS = 256
 _MAX_DEPTH = 8
@@ -26,8 +27,12 @@ class FlatCall:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     # The text of each plain value, and the type and keys of each container.
     constants: dict[str, str] = field(default_factory=dict)
-    # The type of an argument that is none of these, such as a key-value cache. No package can take it.
+    # An argument that is none of these, so that no package can take the call. It completes "its calls carry".
     opaque: str | None = None
+    # The key-value cache. Its tensors are among the others, and whether there is one is no part of the digest.
+    cache: Any = None
+    cache_variant: str = ""
+    cache_layout: tuple[Any, ...] = ()
 
     @property
     def digest(self) -> str:
@@ -55,10 +60,14 @@ class Parameters:
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> FlatCall:
         named = {self.name_at(position): value for position, value in enumerate(args)}
         if not named.keys().isdisjoint(kwargs):
-            return FlatCall(opaque="repeated argument")
+            return FlatCall(opaque="a repeated argument")
         call = FlatCall()
         for name, value in {**named, **kwargs}.items():
-            if name not in self._ignored and not (value is None and name in self._none_by_default):
+            if name in self._ignored or (value is None and name in self._none_by_default):
+                continue
+            if call.cache is None and caches.is_cache(value):
+                _add_cache(call, name, value)
+            else:
                 _add(call, name, value, _MAX_DEPTH)
         return call
 
@@ -84,8 +93,24 @@ def _add(call: FlatCall, path: str, value: Any, depth: int) -> None:
         call.constants[path] = f"{type(value).__name__}({', '.join(str(key) for key, _ in items)})"
         for key, item in items:
             _add(call, f"{path}.{key}", item, depth - 1)
+    elif "Cache" in type(value).__name__:
+        call.opaque = f"{caches.NAME} of the kind {type(value).__name__}"
     else:
-        call.opaque = type(value).__name__
+        call.opaque = f"a {type(value).__name__}"
+
+
+def _add_cache(call: FlatCall, name: str, cache: Any) -> None:
+    try:
+        contents = caches.contents(cache)
+    except caches.Unsupported as cause:
+        call.opaque = str(cause)
+        return
+    call.tensors.update(contents.tensors)
+    for attribute, value in contents.attributes.items():
+        _add(call, f"cache[{attribute}]", value, depth=0)
+    state = "filled" if any(path.startswith(caches.SELF) for path in contents.tensors) else "empty"
+    call.cache, call.cache_layout = cache, contents.layout
+    call.cache_variant = f"{name}={type(cache).__name__}, {state}"
 
 
 def _items(container: Any) -> list[tuple[Any, Any]]:
@@ -95,6 +120,8 @@ def _items(container: Any) -> list[tuple[Any, Any]]:
 def _replace(value: Any, path: str, tensors: Mapping[str, torch.Tensor]) -> Any:
     if path in tensors:
         return tensors[path]
+    if caches.is_supported(value):
+        return caches.copy_with(value, tensors)
     if not isinstance(value, MutableMapping | list | tuple):
         return value
     items = {key: _replace(item, f"{path}.{key}", tensors) for key, item in _items(value)}
@@ -107,11 +134,19 @@ def _replace(value: Any, path: str, tensors: Mapping[str, torch.Tensor]) -> Any:
     return replaced
 
 
-def why_context_needs_eager(module: nn.Module, tensors: Sequence[torch.Tensor], device: torch.device) -> str | None:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *module.parameters())):
-        return GRADIENTS
-    if torch.is_autocast_enabled(device.type):
-        return "autocast on"
+def autocast_type(device: torch.device) -> str | None:
+    """The type that autocast computes in, or None if it is off."""
+    return type_name(torch.get_autocast_dtype(device.type)) if torch.is_autocast_enabled(device.type) else None
+
+
+def autocast(device: torch.device, dtype: str | None) -> torch.autocast:
+    """Without its cache of converted weights, which an export or a float64 reference must neither use nor fill."""
+    if dtype is None:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, getattr(torch, dtype), cache_enabled=False)
+
+
+def why_context_needs_eager(device: torch.device) -> str | None:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a hook on all modules"
     is_traced = torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active()

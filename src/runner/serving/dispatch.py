@@ -4,7 +4,6 @@
 """
 
 import functools
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,14 +15,15 @@ import torch
 from torch import nn
 
 from ..errors import CacheMismatch, one_line
-from . import accuracy, outputs, weights
-from .call_key import GRADIENTS, TRACER, Parameters, why_context_needs_eager
+from . import accuracy, caches, gradients, outputs, precision, weights
+from .call_key import TRACER, FlatCall, Parameters, autocast, autocast_type, why_context_needs_eager
 from .engines.registry import ENGINES
 from .forwards import unwrapped
 from .guards.effects import SideEffect
 from .guards.guard import Guard
 from .guards.read_log import ReadLog
 from .guards.tracer import trial
+from .inputs import MASK, work_of
 from .old_packages import InputChecks
 from .packages import Manifest
 from .strategies.exported import ExportedGraph
@@ -32,6 +32,9 @@ from .strategies.strategy import FallBack, Strategy
 STRATEGIES: dict[str, Callable[[Path, Manifest, torch.device], Strategy]] = {"exported": ExportedGraph}
 FIRST_CALL = "the first call, on which the package is compared with eager"
 OTHER_ARGUMENTS = "other arguments than the package takes"
+OTHER_AUTOCAST = "another autocast setting than the package's"
+GRADIENTS = "gradients on (use torch.inference_mode())"
+TRAINING = "gradients on, after a backward pass"
 EAGER_IS_FASTER = "a size at which eager is faster"
 NO_ENGINE = "no engine that is faster than eager"
 # Falling back for these is no news to the user.
@@ -39,7 +42,29 @@ EXPECTED = (FIRST_CALL, EAGER_IS_FASTER, TRACER)
 _MAX_REMEMBERED_SIZES = 10_000
 
 # Runs the module eagerly on these tensors, in the places of the call's own.
-Rerun = Callable[[Sequence[torch.Tensor]], Any]
+Rerun = Callable[[Sequence[torch.Tensor]], outputs.Result]
+
+
+class Call(NamedTuple):
+    """A call that a package takes, with the package's inputs for it."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    tensors: list[torch.Tensor]
+    cache: Any = None
+    variant: str = ""
+    cache_layout: tuple[Any, ...] = ()
+    # For each input and each weight, whether it needs a gradient. Empty if none does.
+    gradients: tuple[bool, ...] = ()
+
+    @property
+    def way(self) -> tuple[Any, ...]:
+        """Each way to call a package is compared with eager once in a process."""
+        return self.variant, self.cache_layout, self.gradients
+
+
+def variant_of(call: FlatCall, lacks_mask: bool) -> str:
+    return f"{call.cache_variant}; no mask" if lacks_mask else call.cache_variant
 
 
 class Outcome(NamedTuple):
@@ -56,16 +81,18 @@ def dispatch(
     reason = OTHER_ARGUMENTS
     for package in packages:
         try:
-            tensors = package.inputs_of(module, args, kwargs)
-            if package.is_validated:
-                return Outcome(package.run(module, tensors), None, package)
+            call = package.accept(module, args, kwargs)
+            if package.is_validated(call):
+                return Outcome(package.run(module, call, eager), None, package)
         except FallBack as cause:
-            reason = str(cause) if reason == OTHER_ARGUMENTS else reason
+            # The package that came nearest gives the reason.
+            if reason in (OTHER_ARGUMENTS, OTHER_AUTOCAST) and str(cause) != OTHER_ARGUMENTS:
+                reason = str(cause)
             continue
         except Exception as error:  # noqa: BLE001 - engines raise types of their own, and the call must go on
             reason = f"inputs on which the package raises {type(error).__name__}"
             continue
-        return package.validate_on_call(module, tensors, eager, args, kwargs)
+        return package.validate_on_call(module, call, eager)
     return Outcome(eager(*args, **kwargs), reason)
 
 
@@ -84,23 +111,29 @@ class Package:
         # How long the package took in the last comparison.
         self.compared_call_s = 0.0
         self._strategy: Strategy | None = None
-        self._template: outputs.Template | None = None
+        self._templates: dict[tuple[Any, ...], outputs.Template] = {}
+        self._is_trained = False
         self._served_sizes: set[tuple[int, ...]] = set()
         self._lock = threading.RLock()
         self._old_checks: tuple[Guard, InputChecks] | None = None
 
-    @property
-    def is_validated(self) -> bool:
-        return self._template is not None
+    def is_validated(self, call: Call) -> bool:
+        return call.way in self._templates
 
-    def inputs_of(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-        """The package's inputs for this call. Raises `FallBack` unless the package gives what the module would."""
-        manifest, call = self.manifest, self._parameters.flatten(args, kwargs)
-        same_tensors = len(call.tensors) == len(self._paths) and all(path in call.tensors for path in self._paths)
-        if call.opaque or not same_tensors or call.digest != manifest.call_digest:
+    def accept(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """Raises `FallBack` unless the package gives what the module would."""
+        manifest, flat = self.manifest, self._parameters.flatten(args, kwargs)
+        given = [flat.tensors.get(path) for path in self._paths]
+        variant = variant_of(flat, MASK in self._paths and MASK not in flat.tensors)
+        has_other_tensors = len(flat.tensors) != sum(tensor is not None for tensor in given)
+        if flat.opaque or has_other_tensors or variant not in manifest.variants or flat.digest != manifest.call_digest:
             raise FallBack(OTHER_ARGUMENTS)
-        tensors = [call.tensors[path] for path in self._paths]
-        if reason := self.refusal or why_context_needs_eager(module, tensors, self.device):
+        tensors = manifest.inputs.complete(given, self.device)
+        if tensors is None:
+            raise FallBack(OTHER_ARGUMENTS)
+        if autocast_type(self.device) != manifest.autocast:
+            raise FallBack(OTHER_AUTOCAST)
+        if reason := self.refusal or why_context_needs_eager(self.device):
             raise FallBack(reason)
         if manifest.inputs.any_strides and not manifest.writes_input:
             tensors = [tensor.contiguous() if tensor.layout == torch.strided else tensor for tensor in tensors]
@@ -108,14 +141,28 @@ class Package:
         with self._lock:
             if difference := self.difference(module):
                 raise FallBack(f"a module that has changed ({difference})")
-            # The module may use trainable tensors that are not its parameters.
-            if torch.is_grad_enabled() and any(
-                self.guard.values[at].requires_grad for at in manifest.bindings.values()
-            ):
-                raise FallBack(GRADIENTS)
-            if self._strategy and self.is_validated:
+            call = Call(args, kwargs, tensors, flat.cache, variant, flat.cache_layout, self._gradients_of(tensors))
+            if self._strategy and self.is_validated(call):
                 self._strategy.follow(self.guard.values)
-        return tensors
+        return call
+
+    def _weights(self) -> list[torch.Tensor]:
+        """The module may use tensors that are not its parameters."""
+        values = self.guard.values
+        return [values[position] for position in dict.fromkeys(self.manifest.bindings.values())]
+
+    def _gradients_of(self, tensors: list[torch.Tensor]) -> tuple[bool, ...]:
+        if not torch.is_grad_enabled():
+            return ()
+        bound = self._weights()
+        needed = tuple(tensor.requires_grad for tensor in (*tensors, *bound))
+        if not any(needed):
+            return ()
+        if not self.manifest.gradients or not all(tensor.is_leaf for tensor in bound):
+            raise FallBack(GRADIENTS)
+        if self._is_trained:
+            raise FallBack(TRAINING)
+        return needed
 
     def _check_sizes(self, tensors: list[torch.Tensor]) -> None:
         manifest = self.manifest
@@ -126,7 +173,7 @@ class Package:
         if key not in self._served_sizes:
             if not manifest.domain.serves(sizes):
                 raise FallBack("a shape outside the package")
-            if manifest.large_from and math.prod(key) >= manifest.large_from:
+            if manifest.large_from and work_of(sizes) >= manifest.large_from:
                 raise FallBack(EAGER_IS_FASTER)
             if len(self._served_sizes) < _MAX_REMEMBERED_SIZES:
                 self._served_sizes.add(key)
@@ -140,41 +187,83 @@ class Package:
             return f"{library}: {difference}"
         return difference or None
 
-    def run(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
-        assert self._strategy and self._template
-        if self._old_checks and (reason := self._old_checks[1].why_not(tensors)):
+    def run(self, module: nn.Module, call: Call, eager: Callable[..., Any]) -> Any:
+        """The call's cache is written last, so a call that falls back finds it as it was."""
+        template = self._templates[call.way]
+        if self._old_checks and (reason := self._old_checks[1].why_not(call.tensors)):
             raise FallBack(reason)
-        return self._template.fill(self._strategy.run(module, tensors))
+        results = template.in_order(self._compute(module, call.tensors))
+        if call.gradients:
+            results = self._with_gradients(module, call, eager, results)
+        return template.fill(results, call.cache)
 
-    def validate_on_call(
-        self, module: nn.Module, tensors: Sequence[torch.Tensor], eager: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Outcome:
+    def _compute(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        assert self._strategy
+        if not self.manifest.autocast and not torch.is_grad_enabled():
+            return self._strategy.run(module, tensors)
+        # Inductor's code calls some of torch's own operators.
+        with torch.no_grad(), autocast(self.device, None):
+            return self._strategy.run(module, tensors)
+
+    def _with_gradients(
+        self, module: nn.Module, call: Call, eager: Callable[..., Any], results: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        rerun, values = self._rerun(call, eager), self.guard.values
+
+        def recompute(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            # From now on a package would only add its time to eager's.
+            self._is_trained = True
+            with self.guard.as_it_was(module, values), autocast(self.device, self.manifest.autocast):
+                if difference := Guard(self.guard.reads).difference(module):
+                    raise RuntimeError(
+                        f"accel-runner cannot compute these gradients: {type(module).__name__} has changed between "
+                        f"the call and backward ({difference}). Run the program without exec"
+                    )
+                return outputs.flatten(rerun(tensors))
+
+        # A program may reuse an input's memory before `backward`.
+        inputs = self._copies(call.tensors)
+        passed_through = dict(self.manifest.passed_through)
+        positions = [at for at in self._templates[call.way].with_gradients if at not in passed_through]
+        return gradients.attach(results, positions, inputs, self._weights(), recompute) if positions else results
+
+    def _copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A cache's tensors are not copied: they are large, and a call replaces them instead of writing into them."""
+        pairs = zip(self._paths, tensors, strict=True)
+        return [tensor if caches.is_cache_tensor(path) else tensor.clone() for path, tensor in pairs]
+
+    def _rerun(self, call: Call, eager: Callable[..., Any]) -> Rerun:
+        """It keeps the call's containers and its cache as they are now."""
+        args, kwargs = self._parameters.replace_tensors(call.args, call.kwargs, {})
+
+        def rerun(tensors: Sequence[torch.Tensor]) -> outputs.Result:
+            by_path = dict(zip(self._paths, tensors, strict=True))
+            return outputs.result_of(eager, *self._parameters.replace_tensors(args, kwargs, by_path))
+
+        return rerun
+
+    def validate_on_call(self, module: nn.Module, call: Call, eager: Callable[..., Any]) -> Outcome:
         """Runs a real call both ways, and returns eager's output. Then the package is validated or refused."""
-
-        def rerun(others: Sequence[torch.Tensor]) -> Any:
-            replaced = self._parameters.replace_tensors(args, kwargs, dict(zip(self._paths, others, strict=True)))
-            return eager(*replaced[0], **replaced[1])
-
         with self._lock:
             reason = FIRST_CALL
             try:
                 # Only a module that changes something is called a second time.
                 changes_something = self.manifest.state or self.manifest.writes_input or self.manifest.is_old
-                first = None if changes_something else _Once(functools.partial(eager, *args, **kwargs))
-                self.validate(module, tensors, rerun, first)
+                first = _Once(functools.partial(outputs.result_of, eager, call.args, call.kwargs))
+                self.validate(module, call, eager, None if changes_something else first)
             except FallBack as cause:
                 reason = str(cause)
             except CacheMismatch as error:
                 reason = self.refusal = f"a package that {error}"
             except Exception as error:  # noqa: BLE001 - if the input is at fault, eager raises below
                 reason = f"inputs on which the package raises {type(error).__name__}"
-        return Outcome(first() if first else eager(*args, **kwargs), reason)
+        return Outcome(first().output, reason)
 
     def validate(
         self,
         module: nn.Module,
-        tensors: Sequence[torch.Tensor],
-        rerun: Rerun,
+        call: Call,
+        eager: Callable[..., Any],
         first_call: Callable[[], Any] | None = None,
         values: list[Any] | None = None,
     ) -> accuracy.Comparison:
@@ -182,21 +271,22 @@ class Package:
 
         Raises `CacheMismatch` if the package is wrong, and `FallBack` if it does not take these inputs.
         """
-        strategy = self._load()
+        strategy, tensors, rerun = self._load(), call.tensors, self._rerun(call, eager)
         if self.manifest.is_old and not self._old_checks:
             self._check_old_package(module, tensors, rerun)
         values = values or self.guard.values
         state_now: list[torch.Tensor] = []
 
-        def with_effects(run: Rerun) -> Any:
-            copies = [tensor.clone() for tensor in tensors]
+        def with_effects(run: Callable[[list[torch.Tensor]], Any]) -> Any:
+            copies = self._copies(tensors)
             with self._state_kept(module, values, state_now):
                 output = run(copies)
             state_now.extend(copies[:1] if self.manifest.writes_input else ())
             return output
 
         def eager_results() -> list[torch.Tensor]:
-            return [*outputs.flatten(with_effects(rerun)), *state_now]
+            with torch.no_grad(), autocast(self.device, self.manifest.autocast):
+                return [*outputs.flatten(with_effects(rerun)), *state_now]
 
         expected = strategy.prepare(first_call or (lambda: with_effects(rerun)))
         try:
@@ -205,19 +295,24 @@ class Package:
                 raise FallBack(reason)
             strategy.follow(values)
             started = time.perf_counter()
-            actual = [*with_effects(functools.partial(strategy.run, module)), *state_now]
+            actual = [*with_effects(functools.partial(self._compute, module)), *state_now]
             self.compared_call_s = time.perf_counter() - started
         except FallBack:
             raise
         except Exception as error:
             raise CacheMismatch(f"raised {one_line(error)}") from error
-        comparison = accuracy.compare(flat, actual, eager_results, weights.float_types(module))
+        if self.manifest.precision == precision.KEEP:
+            types = weights.float_types(module)
+            if self.manifest.autocast:
+                types.add(getattr(torch, self.manifest.autocast))
+            comparison = accuracy.compare(flat, actual, eager_results, types)
+        else:
+            comparison = precision.compare(flat, actual)
         if comparison.problem:
             raise CacheMismatch(f"does not match eager: {comparison.problem}")
         template = outputs.Template(expected, self.manifest.output_orders)
-        if self._template and template.description != self._template.description:
+        if template.description != self._templates.setdefault(call.way, template).description:
             raise CacheMismatch("does not match eager: the output has another structure")
-        self._template = template
         return comparison
 
     @contextmanager

@@ -20,7 +20,7 @@ Handler = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 def unwrapped(function: Any) -> Any:
     # By the code's name, because `functools.wraps` copies every attribute to the program's own wrappers.
-    while type(function) is types.FunctionType and function.__code__.co_name == "accel_runner_forward":
+    while type(function) is types.FunctionType and function.__code__.co_name.startswith("accel_runner_"):
         function = function.__wrapped__  # type: ignore[attr-defined]
     return function
 
@@ -43,12 +43,12 @@ class Wrappers:
 
         def wrapping(method: Any) -> Any:
             @functools.wraps(method)
-            def wrap_class_first(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            def accel_runner_wrap_class(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
                 if self._is_on and not torch.compiler.is_compiling() and is_wanted(type(module)):
                     self.wrap(type(module))
                 return method(module, *args, **kwargs)
 
-            return wrap_class_first
+            return accel_runner_wrap_class
 
         # The second makes copies and unpickled modules.
         for name in ("__init__", "__setstate__"):

@@ -1,12 +1,19 @@
 """A network's inputs: making them for given axis sizes, and recognising them in a call."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 
+# The axes of a call with a key-value cache: its new tokens, those in the cache, and those that an encoder has read.
+SEQUENCE, PAST, SOURCE = "sequence", "past", "source"
+# The length of a decoder's mask. It is no axis of its own.
+CONTEXT = f"{PAST}+{SEQUENCE}"
+# transformers' name for a mask with 1 for each real token.
+MASK = "attention_mask"
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -19,6 +26,16 @@ class TensorSpec:
     shape: list[int | str]
     dtype: str
     name: str | None = None
+
+    def shape_for(self, sizes: Mapping[str, Any]) -> list[Any]:
+        if CONTEXT in self.shape:
+            sizes = {**sizes, CONTEXT: sizes[PAST] + sizes[SEQUENCE]}
+        return [sizes[size] if isinstance(size, str) else size for size in self.shape]
+
+
+def work_of(sizes: Mapping[str, int]) -> int:
+    """A measure of a call's size: the product of its axes, without the tokens that are only attended to."""
+    return math.prod(size for axis, size in sizes.items() if axis not in (PAST, SOURCE))
 
 
 @dataclass(frozen=True)
@@ -34,12 +51,13 @@ class Inputs:
 
     @property
     def axes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(size for spec in self.tensors for size in spec.shape if isinstance(size, str)))
+        sizes = (size for spec in self.tensors for size in spec.shape)
+        return tuple(dict.fromkeys(size for size in sizes if isinstance(size, str) and size != CONTEXT))
 
     def empty(self, sizes: Mapping[str, Any], device: torch.device) -> list[torch.Tensor]:
         return [
             torch.empty(
-                [sizes[size] if isinstance(size, str) else size for size in spec.shape],
+                spec.shape_for(sizes),
                 dtype=getattr(torch, spec.dtype),
                 device=device,
                 memory_format=self._memory_format(spec),
@@ -89,7 +107,39 @@ class Inputs:
                     return "a shape outside the package"
             if not tensor.is_contiguous(memory_format=self._memory_format(spec)):
                 return "an input with other strides"
+        if CONTEXT in sizes and sizes.pop(CONTEXT) != sizes[PAST] + sizes[SEQUENCE]:
+            return "a mask that is not as long as the context"
         return sizes
+
+    def complete_shapes(self, shapes: Sequence[Sequence[int] | None]) -> list[tuple[int, ...]] | None:
+        """A decoder's call may lack its cache and its mask, for which `shapes` has None. None if it lacks more."""
+        sizes = {PAST: 0}
+        for spec, shape in zip(self.tensors, shapes, strict=True):
+            if shape is not None:
+                sizes.update(zip(map(str, spec.shape), shape, strict=False))
+        missing = [spec for spec, shape in zip(self.tensors, shapes, strict=True) if shape is None]
+        if not all(spec.name == MASK or (PAST in spec.shape and not sizes[PAST]) for spec in missing):
+            return None
+        try:
+            return [
+                tuple(spec.shape_for(sizes) if shape is None else shape)
+                for spec, shape in zip(self.tensors, shapes, strict=True)
+            ]
+        except KeyError:
+            return None
+
+    def complete(self, tensors: Sequence[torch.Tensor | None], device: torch.device) -> list[torch.Tensor] | None:
+        """With a cache of no tokens and a mask that hides nothing, where the call has none."""
+        given = [tensor for tensor in tensors if tensor is not None]
+        if len(given) == len(tensors):
+            return given
+        shapes = self.complete_shapes([None if tensor is None else tensor.shape for tensor in tensors])
+        if shapes is None:
+            return None
+        return [
+            torch.ones(shape, dtype=getattr(torch, spec.dtype), device=device) if tensor is None else tensor
+            for spec, shape, tensor in zip(self.tensors, shapes, tensors, strict=True)
+        ]
 
     def _memory_format(self, spec: TensorSpec) -> torch.memory_format:
         formats = _CHANNELS_LAST if self.channels_last else {}

@@ -1,6 +1,5 @@
 """`runner.load`: a module's own weights on the kernels of a built package. This runs inside users' servers."""
 
-import functools
 import logging
 import os
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from torch import nn
 from ..errors import CacheMismatch, one_line, suggest
 from ..formats.files import absolute
 from . import packages, weights
-from .dispatch import FIRST_CALL, Package, dispatch
+from .dispatch import FIRST_CALL, Call, Package, dispatch
 from .guards.effects import SideEffect
 from .guards.read_log import ReadLog
 from .guards.reads import matches
@@ -174,17 +173,17 @@ def _validate_on_probe(package: Package, module: nn.Module) -> None:
     manifest, device = package.manifest, package.device
     probe = manifest.inputs.random(manifest.probe, device, seed=0)
     entry = module if manifest.entry == "__call__" else type(module).forward.__get__(module)
-    rerun = functools.partial(manifest.inputs.call, entry)
+    probing = Call(*manifest.inputs.arguments(probe), probe)
     # Random values may be ones that the package leaves to eager. Its first real call is compared instead.
     with torch.no_grad(), torch.autocast(device.type, enabled=False), weights.evaluating(module), suppress(FallBack):
         if not package.difference(module):
-            package.validate(module, probe, rerun)
+            package.validate(module, probing, entry)
             return
         # What the changed module does is not known, so its call is a trial. That may also fill a table that it lacks.
         log = ReadLog(module)
         log.read_entry(manifest.entry)
         with trial(log, device) as call, suppress(SideEffect):
-            call(rerun, [tensor.clone() for tensor in probe])
+            call(manifest.inputs.call, entry, [tensor.clone() for tensor in probe])
             values = package.guard.values_unchecked(module)
             if all(matches(manifest.reads[at], values[at], values) for at in manifest.bindings.values()):
-                package.validate(module, probe, rerun, values=values)
+                package.validate(module, probing, entry, values=values)

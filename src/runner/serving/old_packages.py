@@ -18,6 +18,7 @@ from ..backends import fingerprint
 from .call_key import digest_of_constants
 from .engines import operators
 from .guards.reads import Read, digest, same_as
+from .inputs import MASK
 
 _CONSTANTS = "constants.pt"
 _STEP = re.compile(r"'s variable (?P<variable>\w+)|\[(?P<item>[^\]]*)\]|\.?(?P<attribute>[^.\['\s]+)")
@@ -113,8 +114,7 @@ class InputChecks(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._is_onnx = is_onnx
         self._inputs = {_storage(tensor): position for position, tensor in enumerate(tensors)}
-        # transformers' name for a mask with 1 for each real token.
-        self._mask = next((at for at, name in enumerate(names) if name.endswith("attention_mask")), None)
+        self._mask = next((at for at, name in enumerate(names) if name.endswith(MASK)), None)
         # The tensors are kept, so that no later one gets the same storage.
         self._from_inputs = {_storage(tensor): tensor for tensor in tensors}
         self._may_be_nan: dict[int, torch.Tensor] = {}

@@ -2,38 +2,77 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
+
+from . import caches
 
 # Numbers may follow the input's size, so they travel as tensors. Other plain values are taken from an eager call.
 _NUMBER_TYPES = {int: torch.int64, torch.SymInt: torch.int64, float: torch.float64, torch.SymFloat: torch.float64}
 _CONSTANT_TYPES = (type(None), bool, str, bytes, torch.dtype, torch.device)
 
 
+class Result(NamedTuple):
+    """What a call gives: its output, and its key-value cache argument, which it has changed."""
+
+    output: Any
+    cache: Any = None
+
+
+def result_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Result:
+    return Result(function(*args, **kwargs), caches.among(args, kwargs))
+
+
 def flatten(output: Any) -> list[torch.Tensor]:
-    tensors = []
-    for leaf in pytree.tree_leaves(output):
+    """The tensors of a key-value cache come last, and once."""
+    tensors, cache = _tensors_and_cache(output)
+    if cache is None:
+        return tensors
+    try:
+        return [*tensors, *caches.contents(cache).tensors.values()]
+    except caches.Unsupported as cause:
+        raise TypeError(f"the output holds {cause}, which a package cannot return") from None
+
+
+def _tensors_and_cache(output: Any) -> tuple[list[torch.Tensor], Any]:
+    tensors, cache = [], None
+    for leaf in _leaves(output):
         if isinstance(leaf, torch.Tensor):
             tensors.append(leaf)
         elif type(leaf) in _NUMBER_TYPES:
             tensors.append(torch.scalar_tensor(leaf, dtype=_NUMBER_TYPES[type(leaf)]))
-        elif dataclasses.is_dataclass(leaf):
-            tensors += flatten(list(_fields(leaf).values()))
+        elif caches.is_cache(leaf) and (cache is None or cache is leaf):
+            cache = leaf
         elif not isinstance(leaf, _CONSTANT_TYPES):
             raise TypeError(f"the output holds a {type(leaf).__name__}, which a package cannot return")
-    return tensors
+    return tensors, cache
+
+
+def _leaves(output: Any) -> Iterator[Any]:
+    for leaf in pytree.tree_leaves(output, is_leaf=caches.is_cache):
+        if dataclasses.is_dataclass(leaf):
+            yield from _leaves(list(_fields(leaf).values()))
+        else:
+            yield leaf
 
 
 class Template:
-    """An output's structure and plain values, without its tensors. `orders` are the manifest's `output_orders`."""
+    """A result's structure and plain values, without its tensors. `orders` are the manifest's `output_orders`."""
 
-    def __init__(self, example: Any, orders: Sequence[list[int] | None]) -> None:
+    def __init__(self, example: Result, orders: Sequence[list[int] | None]) -> None:
         self._orders = orders if any(orders) else None
-        self._example = _refill(example, (torch.zeros((), dtype=tensor.dtype) for tensor in flatten(example)))
-        leaves, self._structure = pytree.tree_flatten(self._example)
+        # The positions among the flat outputs.
+        self.with_gradients = [at for at, tensor in enumerate(flatten(example)) if tensor.requires_grad]
+        tensors, cache = _tensors_and_cache(example)
+        self._tensor_count, self._cache = len(tensors), None
+        if cache is not None:
+            self._cache = caches.copy_with(cache, dict.fromkeys(caches.contents(cache).tensors, torch.zeros(())))
+        zeros = (torch.zeros((), dtype=tensor.dtype) for tensor in tensors)
+        self._example = _refill(example.output, zeros, self._cache)
+        leaves, self._structure = pytree.tree_flatten(self._example, is_leaf=caches.is_cache)
         self._has_only_tensors = all(isinstance(leaf, torch.Tensor) for leaf in leaves)
 
     @property
@@ -41,12 +80,17 @@ class Template:
         """Equal for two outputs that differ only in their tensors and numbers."""
         return repr(self._example)
 
-    def fill(self, tensors: Sequence[torch.Tensor]) -> Any:
-        if self._orders:
-            tensors = list(map(_in_order, tensors, self._orders))
+    def in_order(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return list(map(_in_order, tensors, self._orders)) if self._orders else tensors
+
+    def fill(self, tensors: Sequence[torch.Tensor], cache: Any) -> Any:
+        """The output. It also updates `cache`, which is the call's own, or None if the module makes one."""
+        if self._cache is not None:
+            cache = caches.copy_with(self._cache, {}) if cache is None else cache
+            caches.store(cache, self._cache, iter(tensors[self._tensor_count :]))
         if self._has_only_tensors:
-            return self._structure.unflatten(tensors)
-        return _refill(self._example, iter(tensors))
+            return self._structure.unflatten(tensors[: self._tensor_count])
+        return _refill(self._example, iter(tensors), cache)
 
 
 def _in_order(tensor: torch.Tensor, order: list[int] | None) -> torch.Tensor:
@@ -56,8 +100,10 @@ def _in_order(tensor: torch.Tensor, order: list[int] | None) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-def _refill(example: Any, tensors: Iterator[torch.Tensor]) -> Any:
+def _refill(example: Any, tensors: Iterator[torch.Tensor], cache: Any) -> Any:
     def replace(leaf: Any) -> Any:
+        if caches.is_cache(leaf):
+            return cache
         if isinstance(leaf, torch.Tensor):
             return next(tensors)
         if type(leaf) in _NUMBER_TYPES:
@@ -66,10 +112,10 @@ def _refill(example: Any, tensors: Iterator[torch.Tensor]) -> Any:
             return leaf
         refilled = copy.copy(leaf)
         for name, value in _fields(leaf).items():
-            object.__setattr__(refilled, name, _refill(value, tensors))
+            object.__setattr__(refilled, name, _refill(value, tensors, cache))
         return refilled
 
-    return pytree.tree_map(replace, example)
+    return pytree.tree_map(replace, example, is_leaf=caches.is_cache)
 
 
 def _fields(instance: Any) -> dict[str, Any]:

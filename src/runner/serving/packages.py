@@ -17,6 +17,7 @@ from .domain import Domain
 from .engines.registry import ENGINES
 from .guards.reads import Read
 from .inputs import Inputs, TensorSpec
+from .precision import KEEP
 
 FORMAT = 3
 FOLDER = cache_folder.PACKAGES
@@ -43,9 +44,21 @@ class Manifest:
     strategy: str = "exported"
     # None if no engine was clearly faster than eager. The folder then holds only this verdict.
     engine: str | None = None
+    # The precision that the engine computes in, and the `warm.precision` of the last run for this module.
+    precision: str = KEEP
+    allowed_precision: str = KEEP
+    # For each candidate of lower precision: how near its results were to eager's, by the name of each measure.
+    agreement: dict[str, dict[str, float]] = field(default_factory=dict)
+    # Whether the engine must run on the module's own memory, because another package for it has a copy.
+    shares_weights: bool = False
+    # The type that the calls' autocast computes in, and whether they may have gradients on.
+    autocast: str | None = None
+    gradients: bool = False
+    # A decoder's call may come with or without its cache and its mask. These ways were validated.
+    variants: list[str] = field(default_factory=lambda: [""])
     # Each engine's speed-up, or why it has none.
     speedups: dict[str, float | str] = field(default_factory=dict)
-    # Eager is faster where the product of the axes is this or more.
+    # Eager is faster where `work_of` the sizes is this or more.
     large_from: int | None = None
     # The code's constants. Most are tensors that the forward pass read.
     bindings: dict[str, int] = field(default_factory=dict)
@@ -59,6 +72,8 @@ class Manifest:
     # The code's outputs are the module's, the new state, the written input, and one with a flag for each check.
     # A check is the reason for which the call falls back to eager, or None if this engine does not need it.
     checks: list[str | None] = field(default_factory=list)
+    # The outputs that are inputs, which the code leaves out: the position of each, and that of its input.
+    passed_through: list[tuple[int, int]] = field(default_factory=list)
     # For each of the module's outputs, the order of its dimensions in memory if that is not the usual one.
     output_orders: list[list[int] | None] = field(default_factory=list)
     # The small input on which `runner.load` compares the package with eager.
@@ -76,6 +91,11 @@ class Manifest:
     has_other_calls: bool = False
     # For formats 1 and 2, whose reads are only those that the old manifest names: see `old_packages.py`.
     is_old: bool = False
+
+    @property
+    def candidate(self) -> str:
+        """Its key in `speedups`."""
+        return candidate_name(str(self.engine), self.precision)
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format": FORMAT, **dataclasses.asdict(self)})
@@ -126,6 +146,10 @@ class Manifest:
         for tensor in itertools.chain(module.parameters(), module.buffers()):
             return tensor.device
         return torch.empty(0, device=self.fingerprint["device"]).device
+
+
+def candidate_name(engine: str, precision: str) -> str:
+    return engine if precision == KEEP else f"{engine} {precision}"
 
 
 def machine_fingerprint(device: torch.device, engine: str | None = None) -> dict[str, str]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from . import packages, weights
-from .dispatch import EXPECTED, OTHER_ARGUMENTS, Outcome, Package, dispatch
+from . import packages, precision, weights
+from .dispatch import EXPECTED, GRADIENTS, OTHER_ARGUMENTS, OTHER_AUTOCAST, Outcome, Package, dispatch
 from .forwards import Forward
 from .packages import Manifest
 
@@ -45,8 +45,9 @@ class Server:
             reason = outcome.reason
         finally:
             self._count(module, reason)
-        # The warm run has explained the other calls that it saw, such as those with a key-value cache.
-        is_known = reason == OTHER_ARGUMENTS and any(package.manifest.has_other_calls for package in bound)
+        # The warm run has explained the other calls that it saw, such as those of training.
+        is_other = reason in (OTHER_ARGUMENTS, OTHER_AUTOCAST, GRADIENTS)
+        is_known = is_other and any(package.manifest.has_other_calls for package in bound)
         if reason and reason not in EXPECTED and not is_known:
             self._warn(module, f"got a call with {reason}")
         return outcome
@@ -56,6 +57,7 @@ class Server:
 
     def _bind(self, module: nn.Module) -> list[Package] | str | None:
         bound, misfits, stays_eager = [], [], False
+        allowed_precisions = None
         for folder, manifest in self._available:
             if manifest.class_name != packages.class_name(module) or manifest.entry != "forward":
                 continue
@@ -63,11 +65,14 @@ class Server:
             if differences and _is_another_module(module, manifest):
                 continue
             differences = differences or manifest.machine_differences(manifest.device_of(module))
+            if not differences and allowed_precisions is None:
+                # The last warm run for this module decides, so a package from an earlier request does not linger.
+                allowed_precisions = precision.ALLOWED[manifest.allowed_precision]
             if not manifest.engine:
                 stays_eager = stays_eager or not differences
             elif differences:
                 misfits.append(f"a package that does not fit ({folder}: {differences[0]})")
-            else:
+            elif manifest.precision in (allowed_precisions or ()):
                 bound.append(Package(module, folder, manifest))
         if bound:
             # The package that was built for exactly this module comes first.

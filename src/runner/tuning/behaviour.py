@@ -11,17 +11,19 @@ from torch import nn
 
 from ..backends.fingerprint import portable
 from ..errors import one_line
-from ..serving import outputs, packages, weights
+from ..serving import caches, outputs, packages, weights
 from ..serving.call_key import Parameters
+from ..serving.dispatch import variant_of
 from ..serving.domain import Domain
 from ..serving.forwards import unwrapped
 from ..serving.guards.effects import SideEffect
 from ..serving.guards.read_log import ReadLog
 from ..serving.guards.reads import name_of
 from ..serving.guards.tracer import Trial, trial
+from ..serving.inputs import MASK
 from ..serving.packages import Manifest
 from ..serving.strategies.exported import Literals
-from .target import CannotPackage, Target
+from .target import Arguments, CannotPackage, Target
 
 
 class Behaviour:
@@ -31,6 +33,11 @@ class Behaviour:
         self._target = target
         self.log = ReadLog(target.module)
         self.log.read_entry(target.entry)
+        if caches.LIBRARY in sys.modules and target.variants:
+            # A call may get its cache from outside, and then no read leads to the code that updates it.
+            library = self.log.read(target.module, "import", caches.LIBRARY)
+            for name in caches.CLASSES:
+                self.log.read(library, "attribute", name)
         self._parameters = Parameters(unwrapped(type(target.module).forward), has_self=True)
         # The digests of the tensors that a call makes from Python values.
         self.literals: set[str] = set()
@@ -52,25 +59,61 @@ class Behaviour:
                 raise self._refusal(f"it changes its own state: each call updates {name_of(self.log.reads, position)}")
         # The user's code that runs at the traced sizes, and so is in the graph. Other values may take other branches.
         self._paths = []
-        for tensors in variants(target.example(target.traced_shape())):
+        for tensors in mask_variants(target.example(target.traced_shape())):
             with suppress(_EagerFails):
                 self._paths.append(self._try_other_call(tensors).path)
         # A call that stores a size changes nothing if the call before it had the same size.
         with suppress(_EagerFails):
             self._try_other_call(target.example(target.shape_beside(target.shape_of(first))))
+        if target.gradients:
+            self._refuse_other_code_with_gradients()
+        # By their names, with an example of each.
+        self.variants = {self._variant_of(call): call for call in target.variants if self._runs_same_code(call)}
+
+    def _refuse_other_code_with_gradients(self) -> None:
+        """The graph is traced without them."""
+        example = self._target.example(self._target.traced_shape())
+        with torch.enable_grad():
+            problem = self.why_other_code_runs(
+                [tensor.requires_grad_(tensor.is_floating_point()) for tensor in example]
+            )
+        if problem:
+            raise CannotPackage("it does other things with gradients on than without (use torch.inference_mode())")
+
+    def _variant_of(self, call: Arguments) -> str:
+        flat = self._parameters.flatten(*call)
+        takes_mask = any(spec.name == MASK for spec in self._target.inputs.tensors)
+        return variant_of(flat, takes_mask and MASK not in flat.tensors)
+
+    def _runs_same_code(self, call: Arguments) -> bool:
+        try:
+            result = self._try_arguments(call)
+        except Exception:  # noqa: BLE001 - the module need not take a variant, and such calls stay eager
+            return False
+        return result.path in self._paths and not result.state
 
     def try_call(self, tensors: Sequence[torch.Tensor]) -> Trial:
-        target, copies = self._target, [tensor.clone() for tensor in tensors]
-        args, kwargs = target.arguments(copies)
+        return self._try_arguments(self._target.arguments(tensors))
+
+    def _try_arguments(self, arguments: Arguments) -> Trial:
+        target = self._target
+        copies = {path: tensor.clone() for path, tensor in self._parameters.flatten(*arguments).tensors.items()}
+        args, kwargs = self._parameters.replace_tensors(*arguments, copies)
         before = self._parameters.flatten(args, kwargs)
-        with trial(self.log, target.device, copies) as call, suppress(SideEffect), Literals() as literals:
-            output = call(target.eager, *args, **kwargs)
+        with (
+            target.autocasting(),
+            trial(self.log, target.device, list(copies.values())) as call,
+            suppress(SideEffect),
+            Literals() as literals,
+        ):
+            output = outputs.Result(call(target.eager, *args, **kwargs), before.cache)
         if call.result.problem:
             raise self._refusal(call.result.problem)
         after = self._parameters.flatten(args, kwargs)
-        if after.constants != before.constants or any(
-            after.tensors.get(path) is not before.tensors[path] for path in before.tensors
-        ):
+        if after.opaque and not before.opaque:
+            raise CannotPackage(f"it leaves {after.opaque} in its arguments")
+        replaced = [path for path, tensor in before.tensors.items() if after.tensors.get(path) is not tensor]
+        if after.constants != before.constants or not all(map(caches.is_cache_tensor, replaced)):
             raise CannotPackage("it writes into its arguments")
         try:
             self.output_count = len(outputs.flatten(output))
@@ -128,6 +171,11 @@ class Behaviour:
             reads=self.log.reads,
             state=list(self.state.items()),
             writes_input=self.writes_input,
+            variants=list(self.variants) if target.variants else [""],
+            autocast=target.autocast,
+            gradients=target.gradients,
+            allowed_precision=target.allowed_precision,
+            shares_weights=target.shares_weights,
             libraries={name: version for name, version in versions.items() if version},
             **target.manifest_fields,
         )
@@ -137,7 +185,7 @@ class _EagerFails(Exception):
     """The module need not take every input that we make up."""
 
 
-def variants(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+def mask_variants(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     """The inputs, also with the end of each mask set to 0 and to 1. Libraries skip a mask that hides nothing."""
     is_mask = [
         not tensor.is_floating_point() and tensor.dim() > 1 and math.prod(tensor.shape) > 1 and _is_binary(tensor)

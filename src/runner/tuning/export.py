@@ -14,12 +14,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..errors import Failed, one_line
 from ..formats.files import hash_path
-from ..serving import outputs, packages
+from ..serving import caches, outputs, packages
 from ..serving.engines import operators
 from ..serving.engines.engine import Engine
 from ..serving.engines.registry import ENGINES
 from ..serving.guards.watch import address_of
+from ..serving.inputs import CONTEXT, PAST, SEQUENCE, SOURCE
 from ..serving.packages import Manifest
+from ..serving.precision import KEEP
 from ..serving.strategies.exported import literal_digest
 from . import safe_graph
 from .behaviour import Behaviour
@@ -29,25 +31,29 @@ from .target import CannotPackage, Target
 
 _aten = torch.ops.aten
 _INTEGER_LIMIT = min(engine.integer_limit for engine in ENGINES.values() if engine.integer_limit)
+# For each head of an attention. The scores of a few new tokens are smaller than the cache, whatever its length.
+_MAX_SCORES, _FEW_TOKENS = 2048**2, 16
 
 
 class _Flat(torch.nn.Module):
     """The module as a function that changes nothing. `Manifest` describes its inputs and outputs."""
 
-    def __init__(self, target: Target, behaviour: Behaviour) -> None:
+    def __init__(self, module: torch.nn.Module, run: Callable[[Any], list[torch.Tensor]]) -> None:
         super().__init__()
-        self.network = target.module
-        # In a function, because export would look for tensors in any other attribute.
-        self._run: Callable[[Any], list[torch.Tensor]] = lambda tensors: _call(target, behaviour, tensors)
+        self.network = module
+        # A function, because export would look for tensors in any other attribute.
+        self._run = run
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         return self._run(tensors)
 
 
-def _call(target: Target, behaviour: Behaviour, tensors: Any) -> list[torch.Tensor]:
+def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], tensors: Any) -> list[torch.Tensor]:
+    """It fills in `passed_through`. An engine would copy those outputs, such as an encoder's keys in each step."""
     inputs, state = list(tensors[: len(target.inputs.tensors)]), tensors[len(target.inputs.tensors) :]
     if behaviour.writes_input:
         inputs = [inputs[0].clone()]
+    _tie_sizes(target, inputs)
     slots = behaviour.state_slots()
     before = [holder[key] for holder, key in slots]
     for (holder, key), tensor in zip(slots, state, strict=True):
@@ -59,8 +65,37 @@ def _call(target: Target, behaviour: Behaviour, tensors: Any) -> list[torch.Tens
             holder[key] = tensor
     if behaviour.writes_input:
         results.append(inputs[0])
+    else:
+        positions = {id(tensor): position for position, tensor in enumerate(inputs)}
+        returned = enumerate(results[: behaviour.output_count])
+        passed_through.update({at: positions[id(tensor)] for at, tensor in returned if id(tensor) in positions})
+        results = [tensor for position, tensor in enumerate(results) if position not in passed_through]
     # `safe_graph.py` puts the flags of its checks here.
     return [*results, torch.ones(1, device=target.device)]
+
+
+def _tie_sizes(target: Target, inputs: list[torch.Tensor]) -> None:
+    """Otherwise each tensor of a cache has sizes of its own, and the trace is slow to find out that they are equal."""
+    if PAST not in target.ranges:
+        return
+    sizes: dict[str, Any] = {}
+    for spec, tensor in zip(target.inputs.tensors, inputs, strict=True):
+        for axis, size in zip(spec.shape, tensor.shape, strict=True):
+            if isinstance(axis, str):
+                torch._check(size == sizes.setdefault(axis, size))
+    if CONTEXT in sizes:
+        torch._check(sizes[CONTEXT] == sizes[PAST] + sizes[SEQUENCE])
+
+
+def _limit_on_scores(target: Target) -> list[str]:
+    """An engine holds all of an attention's scores at once, and eager does not. So a long prompt runs eagerly."""
+    names = {axis: f"a{position}" for position, axis in enumerate(target.ranges)}
+    attended = [axis for axis in (PAST, SEQUENCE, SOURCE) if axis in names]
+    if SEQUENCE not in attended or attended == [SEQUENCE]:
+        return []
+    largest = max(target.work(shape) * sum(map(target.named(shape).__getitem__, attended)) for shape in target.shapes)
+    scores = f"{names.get('batch', 1)} * {names[SEQUENCE]} * ({' + '.join(map(names.__getitem__, attended))})"
+    return [f"{names[SEQUENCE]} <= {_FEW_TOKENS} or {scores} <= {max(_MAX_SCORES, largest)}"]
 
 
 @dataclasses.dataclass
@@ -77,29 +112,34 @@ class Export:
         self._target, self._behaviour = target, behaviour
         # The two ONNX engines share a graph, and Inductor has its own. Either is changed in place.
         self._graphs: dict[bool, _Graph | Exception] = {}
+        self._passed_through: dict[int, int] = {}
         started = time.perf_counter()
         self._unchanged: ExportedProgram | None = self._export()
         self._export_s = time.perf_counter() - started
 
-    def build(self, engine: Engine, folder: Path) -> Manifest:
+    def build(self, engine: Engine, folder: Path, precision: str = KEEP) -> Manifest:
         """Writes the code into `folder`. The manifest is for the caller to write, once the code is validated."""
         graph = self._graph_for(engine)
         program, earlier_s = graph.program, graph.seconds + engine.reused_s(graph.program)
         started = time.perf_counter()
-        constants = engine.build(program, folder / engine.code_file)
+        constants = engine.build(program, folder / engine.code_file, precision)
         bindings, literals = self._sources(program, constants)
         nodes = {node.name: node for node in program.graph.nodes}
         fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
         ignored = () if engine.integer_limit else (operators.LARGE_INTEGER,)
+        domain = Symbols(self._target.inputs, fakes[: len(self._target.inputs.tensors)]).domain(self._target.ranges)
+        domain.required += _limit_on_scores(self._target)
         return dataclasses.replace(
             self._behaviour.manifest(),
             engine=engine.name,
+            precision=precision,
             fingerprint=packages.machine_fingerprint(self._target.device, engine.name),
-            domain=Symbols(self._target.inputs, fakes[: len(self._target.inputs.tensors)]).domain(self._target.ranges),
+            domain=domain,
             bindings=bindings,
             literals=literals,
             infinite=[name for name in constants if _is_unbounded(_constant(program, name))],
             checks=[None if reason in ignored else reason for reason in graph.checks],
+            passed_through=sorted(self._passed_through.items()),
             output_orders=self._orders,
             checksums={path.name: hash_path(path) for path in sorted(folder.iterdir())},
             build_s=earlier_s + time.perf_counter() - started,
@@ -130,6 +170,9 @@ class Export:
             infinite.update(
                 str(name) for name, tensor in zip(signature.user_inputs, tensors, strict=False) if _is_unbounded(tensor)
             )
+        # To check a cache's values would double the memory that a step reads. What is made of them is checked instead.
+        inputs = zip(signature.user_inputs, self._target.inputs.tensors, strict=False)
+        infinite.update(str(name) for name, spec in inputs if caches.is_cache_tensor(spec.name))
         if not self._target.recorded:
             # A job does not say what its inputs hold, and any but the first may be a mask.
             infinite.update(map(str, signature.user_inputs[1:]))
@@ -143,15 +186,16 @@ class Export:
     def _export(self) -> ExportedProgram:
         target, behaviour = self._target, self._behaviour
         dims = {axis: _dim(axis, *limits) for axis, limits in target.ranges.items()}
+        dims[CONTEXT] = Dim.AUTO
         dynamic: list[Any] = [
             [dims.get(str(size), Dim.STATIC) for size in spec.shape] for spec in target.inputs.tensors
         ]
         state = [holder[key].detach().clone() for holder, key in behaviour.state_slots()]
         examples = (*target.example(target.traced_shape()), *state)
         try:
-            program = torch.export.export(
-                _Flat(target, behaviour), examples, dynamic_shapes=((*dynamic, *[None] * len(state)),), strict=False
-            )
+            flat = _Flat(target.module, lambda tensors: _call(target, behaviour, self._passed_through, tensors))
+            shapes = ((*dynamic, *[None] * len(state)),)
+            program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
             program = safe_graph.with_tested_operators(program)
         except GuardOnDataDependentSymNode as error:
             place = re.search(r'following call raised this error:\s+File "(.+?)", line (\d+), in (\w+)', str(error))
@@ -160,7 +204,11 @@ class Export:
         except Exception as error:
             raise CannotPackage(f"torch cannot export it ({one_line(error)})") from error
         results: Any = program.graph.output_node().args[0]
-        self._orders = [_memory_order(node.meta["val"]) for node in results[: behaviour.output_count]]
+        computed = iter(results)
+        self._orders = [
+            None if position in self._passed_through else _memory_order(next(computed).meta["val"])
+            for position in range(behaviour.output_count)
+        ]
         self._prepare_constants(program)
         return program
 

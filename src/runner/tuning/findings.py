@@ -21,6 +21,7 @@ class Request:
     only_check: bool
     seed: int
     job_pid: int
+    precision: str
 
 
 @dataclass
@@ -43,6 +44,9 @@ class ModuleFinding:
     was_cached: bool = False
     engine: str | None = None
     speedups: dict[str, float | str] = field(default_factory=dict)
+    precision: str = "keep"
+    speedup: float | None = None
+    agreement: dict[str, dict[str, float]] = field(default_factory=dict)
     large_from: int | None = None
     axes: list[str] = field(default_factory=list)
     shapes: list[ShapeFinding] = field(default_factory=list)

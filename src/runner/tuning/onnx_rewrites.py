@@ -103,18 +103,27 @@ def attention_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return torch.where(has_key, mask, 0.0).to(dtype), has_key
 
 
-def _attention(
+def attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Any, _: float, is_causal: bool, scale: Any, shares_heads: bool
-) -> Any:
-    if shares_heads:
-        key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
-    scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
+) -> tuple[Tensor, Tensor]:
+    """The result, and the scores before any mask."""
+    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = masked = _by_groups(query, key.transpose(-2, -1), shares_heads)
     if is_causal:
         rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
-        scores = scores.masked_fill(rows[:, None] < columns, -math.inf)
+        masked = scores.masked_fill(rows[:, None] < columns, -math.inf)
     if bias is None:
-        return scores.softmax(-1) @ value
-    return torch.where(bias[1], (scores + bias[0]).softmax(-1) @ value, 0.0)
+        return _by_groups(masked.softmax(-1), value, shares_heads), scores
+    return torch.where(bias[1], _by_groups((masked + bias[0]).softmax(-1), value, shares_heads), 0.0), scores
+
+
+def _by_groups(rows: Tensor, matrices: Tensor, shares_heads: bool) -> Tensor:
+    """The heads that share a matrix become more rows, so that no key or value is repeated."""
+    if not shares_heads:
+        return rows @ matrices
+    *batch, heads, tokens, width = rows.shape
+    grouped = rows.reshape(*batch, matrices.shape[-3], heads // matrices.shape[-3] * tokens, width)
+    return (grouped @ matrices).reshape(*batch, heads, tokens, matrices.shape[-1])
 
 
 def has_no_tie(source: Tensor, chosen: Tensor, dimension: int) -> Tensor:
@@ -136,5 +145,4 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "upsample_nearest1d": _nearest,
     "upsample_nearest2d": _nearest,
     "div": _whole_quotient,
-    "scaled_dot_product_attention": _attention,
 }

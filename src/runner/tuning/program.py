@@ -6,35 +6,30 @@ speed-up.
 
 import dataclasses
 import functools
-import math
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import CacheMismatch, Failed, one_line
 from ..process import events
-from ..serving import weights
-from ..serving.call_key import Parameters
+from ..serving import caches, weights
 from ..serving.engines.engine import Engine
 from ..serving.guards.guard import Guard
-from ..serving.inputs import Inputs, TensorSpec
 from . import replay
 from .behaviour import Behaviour
 from .budget import Budget
 from .findings import MIN_SHARE, Findings, ModuleFinding, Request, ShapeFinding
+from .merging import merge_decoder_calls
 from .provide import PackageCache, Provided, choose_engines, for_inference
 from .ranges import Axes, infer_axes
+from .recorded_target import recorded_target
 from .recorder import Kind, Recording, Sample, Shapes, Times
 from .select import OverBudget
-from .target import CannotPackage, Target, TimedCall
-
-_MAX_VALIDATED_SAMPLES = 6
+from .target import CannotPackage, Target
 
 
 @dataclass
@@ -58,9 +53,9 @@ class Verdict:
         return bool(self.provided and self.provided.manifest.engine)
 
     def serves(self, shapes: Shapes) -> bool:
-        return bool(
-            self.provided and self.axes and all(map(all, shapes)) and self.provided.serves(self.axes.shape_of(shapes))
-        )
+        if not self.provided or not self.axes or self.kind.has_empty_input(shapes):
+            return False
+        return self.provided.serves(self.axes.shape_of(shapes))
 
 
 @dataclass
@@ -77,6 +72,7 @@ class Tuner:
             Path(self.request.packages_folder), Budget(self.request.budget_s), self.request.only_check
         )
         _leave_out_set_up(self.recording)
+        merge_decoder_calls(self.recording)
         self._outermost = self._calls_under({None: 1.0})
         self.total_s = sum(times.total_s for calls in self._outermost.values() for times in calls.values()) or 1e-9
 
@@ -84,14 +80,13 @@ class Tuner:
         with for_inference():
             level, tried = self._outermost, set[Kind]()
             while level:
-                found = []
+                first = len(self.verdicts)
                 # The largest first, since the budget may not reach the others.
                 for kind, times in sorted(level.items(), key=lambda entry: -_seconds(entry[1])):
-                    found += self._judge(Verdict(kind, times, list(self.recording.modules[kind].values())))
-                self.verdicts += found
+                    self.verdicts += self._judge(Verdict(kind, times, list(self.recording.modules[kind].values())))
                 tried.update(level)
                 descending: dict[Kind | None, float] = defaultdict(float)
-                for verdict in found:
+                for verdict in self.verdicts[first:]:
                     descending[verdict.kind] += verdict.descends * verdict.seconds / self._all_seconds(verdict.kind)
                 level = {kind: times for kind, times in self._calls_under(descending).items() if kind not in tried}
             self._measure()
@@ -114,10 +109,10 @@ class Tuner:
         is_forced = not self.request.min_speedup and kind in self._outermost
         if kind.context:
             verdict.why_eager = f"it is called with {kind.context}"
+        elif self.recording.is_training(kind):
+            verdict.why_eager = "a backward pass goes through these calls"
         elif kind.opaque:
-            verdict.why_eager = (
-                f"its calls carry {'a key-value cache' if 'Cache' in kind.opaque else f'a {kind.opaque}'}"
-            )
+            verdict.why_eager = f"its calls carry {kind.opaque}"
         elif not kind.tensors:
             verdict.why_eager = "its calls carry no tensor"
         elif verdict.seconds < MIN_SHARE * self.total_s and not is_forced:
@@ -138,10 +133,11 @@ class Tuner:
 
     def _package(self, verdict: Verdict) -> list[Verdict]:
         by_stratum = self._unchanged_samples(verdict)
-        called_with = [shapes for shapes in verdict.times if all(map(all, shapes))]
+        kind = verdict.kind
+        called_with = [shapes for shapes in verdict.times if not kind.has_empty_input(shapes)]
         called_with += [sample.shapes for samples in by_stratum.values() for sample in samples]
-        types = [dtype for _, dtype, _ in verdict.kind.tensors]
-        wide, narrow = (infer_axes(types, set(called_with), guess=guess) for guess in (True, False))
+        names = kind.paths if kind.cache_variant else ()
+        wide, narrow = (infer_axes(kind.types, set(called_with), guess=guess, names=names) for guess in (True, False))
         others: list[Verdict] = []
         # A module that takes only the sizes that it was seen with still gets a package for those.
         for axes in [wide] if wide == narrow else [wide, narrow]:
@@ -173,7 +169,7 @@ class Tuner:
         """Of the calls whose results the module would still give."""
         by_stratum, problem = {}, "no call of it was small enough to keep"
         for stratum, samples in self.recording.samples.get(verdict.kind, {}).items():
-            samples = [sample for sample in samples if all(map(all, sample.shapes))]
+            samples = [sample for sample in samples if not verdict.kind.has_empty_input(sample.shapes)]
             if samples:
                 by_stratum[stratum] = samples
         smallest = by_stratum[min(by_stratum)] if by_stratum else []
@@ -199,58 +195,30 @@ class Tuner:
 
     def _target(self, verdict: Verdict, axes: Axes, by_stratum: dict[int, list[Sample]]) -> Target:
         kind, module = verdict.kind, verdict.modules[0]
-        parameters = Parameters(type(module).forward, has_self=True)
-        paths = [path for path, _, _ in kind.tensors]
-        specs = [
-            TensorSpec(shape, dtype.removeprefix("torch."), path)
-            for (path, dtype, _), shape in zip(kind.tensors, axes.template, strict=True)
-        ]
-
-        def tensors_of(sample: Sample) -> list[torch.Tensor]:
-            tensors = parameters.flatten(sample.args, sample.kwargs).tensors
-            return [tensors[path].clone(memory_format=torch.contiguous_format) for path in paths]
-
-        replays = replay.choose_replays(by_stratum, verdict.times)
-        first = replays[0].sample
-        inputs, device = Inputs(specs, any_strides=True), replay.device_of(first)
-        if isinstance(inputs.sizes_of(tensors_of(first), device), str):
-            raise CannotPackage(f"its inputs are not all plain tensors on {device}")
-        times = {axes.shape_of(shapes): times for shapes, times in verdict.times.items() if all(map(all, shapes))}
-        # A call as it really came, because sizes that vary together may not fit in any other pairing.
-        shapes = sorted(times, key=lambda shape: (1 in shape, -times[shape].calls))
-        ends = {end(shapes, key=lambda shape: shape[at]) for at in range(len(axes.ranges)) for end in (min, max)}
-        validated = [samples[0] for _, samples in sorted(by_stratum.items())]
-        validated = validated[:: math.ceil(len(validated) / _MAX_VALIDATED_SAMPLES)]
-
-        def arguments(tensors: Sequence[torch.Tensor]) -> Any:
-            return parameters.replace_tensors(first.args, first.kwargs, dict(zip(paths, tensors, strict=True)))
-
+        target = recorded_target(kind, module, axes, by_stratum, verdict.times)
+        engines = self._engines(target.device)
+        # A decoder's first call may need a package of its own, and the two must not hold a copy of the weights each.
+        shares_weights = any(
+            other.has_package and module in other.modules and (other.kind.cache_variant or kind.cache_variant)
+            for other in self.verdicts
+        )
+        if shares_weights and any(engine.can_share_weights for engine in engines):
+            engines = [engine for engine in engines if engine.can_share_weights]
         same_class = [other for other in self.recording.modules if other.module_class.__name__ == type(module).__name__]
-        return Target(
-            name=type(module).__name__,
-            module=module,
-            inputs=inputs,
-            device=device,
-            ranges=axes.ranges,
-            typical_shape=shapes[0],
-            shapes=shapes,
-            shapes_to_validate=sorted(ends),
-            timed_calls=[TimedCall(tensors_of(call.sample), call.seconds / verdict.seconds) for call in replays],
-            arguments=arguments,
-            engines=self._engines(device),
+        other_modules = {other.signature_hash for other in same_class} - {weights.signature_hash(module)}
+        has_other_calls = any(other._replace(signature_hash=kind.signature_hash) != kind for other in same_class)
+        return dataclasses.replace(
+            target,
+            engines=engines,
             engine_names=self.request.engine_names,
             min_speedup=self.request.min_speedup,
             seed=self.request.seed,
-            recorded=list(map(tensors_of, validated)),
+            allowed_precision=self.request.precision,
+            shares_weights=shares_weights,
             manifest_fields={
                 "origin": "program",
-                "other_modules": sorted(
-                    {other.signature_hash for other in same_class} - {weights.signature_hash(module)}
-                ),
-                "has_other_calls": any(
-                    other.call_digest != kind.call_digest or other.opaque or other.tensors != kind.tensors
-                    for other in same_class
-                ),
+                "other_modules": sorted(other_modules),
+                "has_other_calls": has_other_calls,
             },
         )
 
@@ -327,7 +295,7 @@ class Tuner:
         return inner
 
     def outermost_calls(self) -> Counter[bool]:
-        """By whether they spend most of their time in packages. One with a key-value cache never counts."""
+        """By whether they spend most of their time in packages. One with a cache that no package takes never does."""
         served = {
             (verdict.kind, shapes) for verdict in self.verdicts for shapes in verdict.times if verdict.serves(shapes)
         }
@@ -339,7 +307,7 @@ class Tuner:
         calls: Counter[bool] = Counter()
         for nesting, number in self.recording.nestings.items():
             served_s = sum(mean_s[call] for call in nesting if call in served)
-            calls[served_s > mean_s[nesting[-1]] / 2 and "Cache" not in str(nesting[-1][0].opaque)] += number
+            calls[served_s > mean_s[nesting[-1]] / 2 and caches.NAME not in str(nesting[-1][0].opaque)] += number
         return calls
 
 
@@ -365,6 +333,8 @@ def _finding(verdict: Verdict, is_outermost: bool) -> ModuleFinding:
         manifest, matched = verdict.provided.manifest, verdict.provided.validation.matched
         finding.package, finding.was_cached = verdict.provided.folder.name, verdict.provided.was_cached
         finding.engine, finding.speedups, finding.large_from = manifest.engine, manifest.speedups, manifest.large_from
+        finding.precision, finding.agreement = manifest.precision, manifest.agreement
+        finding.speedup = verdict.provided.speedups.get(manifest.candidate)
         finding.axes = list(verdict.axes.ranges)
         for shapes, times in verdict.times.items():
             shape = verdict.axes.shape_of(shapes)

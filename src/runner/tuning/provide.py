@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import math
 import shutil
 import sys
 import time
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,6 +21,7 @@ from ..serving import packages
 from ..serving.engines.engine import Engine
 from ..serving.engines.registry import ENGINES
 from ..serving.guards.guard import Guard
+from ..serving.inputs import work_of
 from ..serving.packages import Manifest
 from .behaviour import Behaviour
 from .budget import Budget
@@ -80,8 +81,9 @@ class Provided:
         manifest = self.manifest
         if not manifest.engine or shape in self.validation.errors:
             return False
-        is_large = manifest.large_from is not None and math.prod(shape) >= manifest.large_from
-        return not is_large and manifest.domain.serves(dict(zip(manifest.domain.ranges, shape, strict=True)))
+        sizes = dict(zip(manifest.domain.ranges, shape, strict=True))
+        is_large = manifest.large_from is not None and work_of(sizes) >= manifest.large_from
+        return not is_large and manifest.domain.serves(sizes)
 
 
 @dataclass(frozen=True)
@@ -133,9 +135,7 @@ class PackageCache:
         """Any package that a server would use counts, whatever engines were named when it was built."""
         found, unreadable = packages.read_all(self.root.parent)
         for folder, manifest in found:
-            is_same_request = (manifest.network, manifest.inputs, manifest.domain.ranges, manifest.call_digest) == (
-                (wanted.network, wanted.inputs, wanted.domain.ranges, wanted.call_digest)
-            )
+            is_same_request = _request(manifest) == _request(wanted)
             fits = not manifest.model_differences(target.module) and not manifest.machine_differences(target.device)
             if is_same_request and fits and not Guard(manifest.reads).difference(target.module):
                 manifest.verify_files(folder)
@@ -164,7 +164,7 @@ class PackageCache:
         if manifest.engine:
             self.wait_until_idle()
             validation = validate(target, None, folder, manifest)
-        if manifest.engine and manifest.engine not in manifest.speedups:
+        if manifest.engine and manifest.candidate not in manifest.speedups:
             # A manifest of format 1 has no speed-up.
             rounds = time_packages(target, {"": ready_to_time(target, folder, manifest)}, is_decisive=False)
             manifest.speedups = {manifest.engine: round(speedup_of(target, rounds, "").median, 3)}
@@ -189,17 +189,16 @@ class PackageCache:
         return provided
 
 
+def _request(manifest: Manifest) -> list[Any]:
+    calls = [dataclasses.asdict(manifest.inputs), manifest.domain.ranges, manifest.call_digest]
+    return [manifest.network, *calls, manifest.autocast, manifest.gradients, manifest.allowed_precision]
+
+
 def _key(target: Target, manifest: Manifest) -> str:
     """It changes with anything that changes the package, and not with the weights' values."""
     settings = {name: ENGINES[name].settings for name in target.engine_names}
-    facts = [
-        manifest.class_name,
-        manifest.signature,
-        dataclasses.asdict(manifest.inputs),
-        target.ranges,
-        manifest.reads,
-    ]
+    facts = [manifest.class_name, manifest.signature, manifest.reads, manifest.variants, manifest.shares_weights]
     # The fastest engine for a program depends on its threads.
-    request = [manifest.call_digest, settings, target.min_speedup, torch.get_num_threads() if target.recorded else 0]
+    request = [_request(manifest), settings, target.min_speedup, torch.get_num_threads() if target.recorded else 0]
     text = json.dumps([packages.FORMAT, packages.machine_fingerprint(target.device), facts, request], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -5,6 +5,7 @@ All of it stays in the program's memory. Only the shapes of the outermost calls 
 
 import copy
 import functools
+import itertools
 import json
 import math
 import os
@@ -23,12 +24,14 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..serving import weights
-from ..serving.call_key import FlatCall, Parameters, why_context_needs_eager
+from ..serving import caches, weights
+from ..serving.call_key import FlatCall, Parameters, autocast_type, why_context_needs_eager
 from ..serving.forwards import Forward, Wrappers, is_compiled
 
 # Calls whose sizes are within this ratio share a stratum, and each stratum keeps a few calls.
 _SIZE_RATIO, _SAMPLES_OF_A_STRATUM = 1.5, 4
+# A decoder's step gives one answer, and the error of a lower precision is measured on these.
+_STEPS_OF_A_STRATUM = 16
 # For the copies of the arguments of outermost calls, and again for those of inner calls.
 _MAX_SAMPLE_BYTES = 512 * 2**20
 # A program may pass a counter, and then each call has a new signature.
@@ -49,10 +52,27 @@ class Kind(NamedTuple):
     call_digest: str
     # Path, type and number of dimensions, sorted by path.
     tensors: tuple[tuple[str, str, int], ...]
-    # The type of an argument that no package takes.
+    # An argument that no package takes.
     opaque: str | None
-    # What kept the call from any package, such as gradients.
+    # What kept the call from any package, such as a tracer.
     context: str | None
+    cache_variant: str = ""
+    autocast: str | None = None
+    gradients: bool = False
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path, _, _ in self.tensors]
+
+    @property
+    def types(self) -> list[str]:
+        return [dtype for _, dtype, _ in self.tensors]
+
+    def has_empty_input(self, shapes: Shapes) -> bool:
+        """An empty cache does not count."""
+        return any(
+            0 in shape and not caches.is_cache_tensor(path) for path, shape in zip(self.paths, shapes, strict=True)
+        )
 
 
 @dataclass
@@ -62,7 +82,9 @@ class Sample:
     kwargs: dict[str, Any]
     shapes: Shapes
     size_bytes: int
+    is_outermost: bool
     is_training: bool
+    autocast: str | None
     threads: int = field(default_factory=torch.get_num_threads)
     is_inference_mode: bool = field(default_factory=torch.is_inference_mode_enabled)
     is_grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
@@ -88,6 +110,11 @@ class Recording:
     # The first outermost call of each kind, which also pays for setting things up.
     first_calls: dict[Kind, list[tuple[Kind | None, Kind, Shapes, float]]] = field(default_factory=dict)
     has_parallel_calls: bool = False
+    # The class and the signature's hash of each module that a backward pass went through.
+    trained: set[tuple[type, str]] = field(default_factory=set)
+
+    def is_training(self, kind: Kind) -> bool:
+        return kind.gradients and (kind.module_class, kind.signature_hash) in self.trained
 
 
 def stratum_of(shapes: Shapes) -> int:
@@ -232,6 +259,8 @@ class Recorder:
         thread.calls.append((caller, kind, shapes, ended - started - (thread.overhead_s - overhead_before_s)))
         if sample:
             sample.output_sizes = output_sizes(output)
+        if kind.gradients and not self.recording.is_training(kind):
+            self._watch_for_backward(kind, output)
         with self._turn:
             if sample:
                 self._keep(kind, sample)
@@ -239,6 +268,22 @@ class Recorder:
                 self._add_times(kind, thread.calls)
         thread.overhead_s += time.perf_counter() - ended
         return output
+
+    def _watch_for_backward(self, kind: Kind, output: Any) -> None:
+        def on_backward(_: Any) -> None:
+            recording = self.recording
+            with self._turn:
+                recording.trained.add((kind.module_class, kind.signature_hash))
+                # A training program's modules and batches are not kept alive.
+                for trained in filter(recording.is_training, recording.modules):
+                    recording.modules[trained].clear()
+                    for samples in recording.samples.pop(trained, {}).values():
+                        for sample in samples:
+                            self._sample_bytes[sample.is_outermost] -= sample.size_bytes
+
+        for leaf in pytree.tree_leaves(output):
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
+                leaf.grad_fn.register_prehook(on_backward)
 
     def _describe(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -248,20 +293,23 @@ class Recorder:
         if any(
             type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_nested for tensor in call.tensors.values()
         ):
-            call = FlatCall(opaque="special tensor")
+            call = FlatCall(opaque="a special tensor")
         tensors = dict(sorted(call.tensors.items()))
         device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
-        context = why_context_needs_eager(module, list(tensors.values()), device)
+        context = why_context_needs_eager(device)
         if is_compiled(type(module)):
             context = "torch.compile or TorchScript, which use no package"
         specs = tuple((path, str(tensor.dtype), tensor.dim()) for path, tensor in tensors.items())
-        kind = Kind(type(module), self._hash_of(module), call.digest, specs, call.opaque, context)
+        sources = itertools.chain(tensors.values(), module.parameters())
+        gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sources)
+        signature = (call.digest, specs, call.opaque, context, call.cache_variant, autocast_type(device), gradients)
+        kind = Kind(type(module), self._hash_of(module), *signature)
         if kind not in modules and len(modules) >= _MAX_KINDS:
             kind, tensors = Kind(type(module), "", "", (), None, "arguments that differ in every call"), {}
         shapes = tuple(tuple(tensor.shape) for tensor in tensors.values())
         alike = modules.setdefault(kind, {})
-        # A training program's modules are not kept alive.
-        if kind.context or (id(module) not in alike and len(alike) >= _MAX_KEPT_ALIKE):
+        is_one_too_many = id(module) not in alike and len(alike) >= _MAX_KEPT_ALIKE
+        if kind.context or self.recording.is_training(kind) or is_one_too_many:
             return kind, shapes, None
         alike[id(module)] = module
         size_bytes = sum(tensor.nbytes for tensor in tensors.values())
@@ -275,7 +323,12 @@ class Recorder:
             arguments, size_bytes = _deep_copy(arguments)
         if arguments is None:
             return kind, shapes, None
-        return kind, shapes, Sample(module, arguments[0], arguments[1], shapes, size_bytes, module.training)
+        is_outermost = self._thread.caller is None
+        return (
+            kind,
+            shapes,
+            Sample(module, *arguments, shapes, size_bytes, is_outermost, module.training, kind.autocast),
+        )
 
     def _hash_of(self, module: nn.Module) -> str:
         """It is slow to compute, and changes when the program casts the module."""
@@ -290,20 +343,19 @@ class Recorder:
     def _is_drawn(self, kind: Kind, shapes: Shapes, size_bytes: int) -> bool:
         """Reservoir sampling: each call of a stratum is as likely to be kept as any other."""
         is_outermost, key = self._thread.caller is None, (kind, stratum_of(shapes))
-        if kind.opaque and not (is_outermost and kind.opaque.endswith("Cache")):
+        if kind.opaque and not (is_outermost and kind.opaque.startswith(caches.NAME)):
             return False
         self._seen[key] += 1
         has_room = self._sample_bytes[is_outermost] + size_bytes <= _MAX_SAMPLE_BYTES
         is_first = kind not in self.recording.samples and is_outermost
-        return (has_room or is_first) and self._random.randrange(self._seen[key]) < _SAMPLES_OF_A_STRATUM
+        return (has_room or is_first) and self._random.randrange(self._seen[key]) < _room(kind, size_bytes)
 
     def _keep(self, kind: Kind, sample: Sample) -> None:
         kept = self.recording.samples.setdefault(kind, {}).setdefault(stratum_of(sample.shapes), [])
-        is_outermost = self._thread.caller is None
-        if len(kept) >= _SAMPLES_OF_A_STRATUM:
-            self._sample_bytes[is_outermost] -= kept.pop(self._random.randrange(len(kept))).size_bytes
+        if len(kept) >= _room(kind, sample.size_bytes):
+            self._sample_bytes[sample.is_outermost] -= kept.pop(self._random.randrange(len(kept))).size_bytes
         kept.append(sample)
-        self._sample_bytes[is_outermost] += sample.size_bytes
+        self._sample_bytes[sample.is_outermost] += sample.size_bytes
 
     def _add_times(self, outermost: Kind, calls: list[tuple[Kind | None, Kind, Shapes, float]]) -> None:
         recording = self.recording
@@ -315,6 +367,12 @@ class Recorder:
         nesting = tuple((kind, shapes) for _, kind, shapes, _ in calls)
         if nesting in recording.nestings or len(recording.nestings) < _MAX_NESTINGS:
             recording.nestings[nesting] += 1
+
+
+def _room(kind: Kind, size_bytes: int) -> int:
+    """How many calls a stratum keeps."""
+    is_small_step = kind.cache_variant and size_bytes < _MAX_SAMPLE_BYTES // 100
+    return _STEPS_OF_A_STRATUM if is_small_step else _SAMPLES_OF_A_STRATUM
 
 
 def _deep_copy(arguments: Any) -> tuple[Any, int]:

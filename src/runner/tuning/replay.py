@@ -23,7 +23,7 @@ from ..serving.packages import Manifest
 from ..serving.program import Server
 from .benchmark import Speedup, overall, take_turns
 from .recorder import Sample, Shapes, Times, output_sizes, stratum_of
-from .target import timed
+from .target import timed, timed_autocast
 
 # What one round of a benchmark may take eagerly, if the calls are short enough to choose.
 _ROUND_S = 0.6
@@ -80,7 +80,8 @@ def _as_recorded(sample: Sample) -> Iterator[Callable[[], Any]]:
     """Gives the call, with new copies of its arguments."""
     with torch.inference_mode(sample.is_inference_mode), torch.set_grad_enabled(sample.is_grad_enabled):
         args, kwargs = copy.deepcopy((sample.args, sample.kwargs))
-        yield functools.partial(type(sample.module).forward, sample.module, *args, **kwargs)
+        with timed_autocast(device_of(sample), sample.autocast):
+            yield functools.partial(type(sample.module).forward, sample.module, *args, **kwargs)
 
 
 def why_not_repeatable(sample: Sample) -> str | None:
@@ -134,12 +135,13 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
         return times
 
     ways = {name: functools.partial(time_calls, with_packages=name == "exec") for name in ("plain", "exec")}
-    ways["plain"]()
-    memory_before = _memory_mib()
-    first_s = sum(ways["exec"]())
-    ways["exec"]()
-    extra_memory_mib = _memory_mib() - memory_before
-    rounds = take_turns(ways)
+    with timed_autocast(device_of(replays[0].sample), None):
+        ways["plain"]()
+        memory_before = _memory_mib()
+        first_s = sum(ways["exec"]())
+        ways["exec"]()
+        extra_memory_mib = _memory_mib() - memory_before
+        rounds = take_turns(ways)
     wrappers.switch(on=False)
     shares = [replay.seconds / total_s for replay in replays]
     return Measurement(

@@ -11,52 +11,38 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from ..errors import Failed
 from ..serving.engines import operators
 from ..serving.engines.operators import BAD_INDEX, LARGE_INTEGER, NOT_FINITE, TIE
 from . import onnx_rewrites
+from .graph_nodes import (
+    BOOKKEEPING,
+    arguments_of,
+    before_repeating,
+    is_harmless,
+    is_integer,
+    memory_ids,
+    name_of,
+    operator_name,
+    values_of,
+    where_that_selects,
+    writes,
+)
 
 _aten = torch.ops.aten
-# They only describe the graph, or are checked by the package's domain.
-_BOOKKEEPING = frozenset(
-    {
-        "_assert_tensor_metadata",
-        "_assert_scalar",
-        "_assert_async",
-        "sym_size",
-        "sym_numel",
-        "sym_constrain_range_for_size",
-    }
-)
 # Inductor has no trouble with sizes that depend on values, and raises if an assumption about one is wrong.
 _INDUCTOR_ONLY = frozenset({"item", "_local_scalar_dense"})
 # No product of two inputs below this overflows float32.
 HUGE = 1e9
-_TAKING_ONLY_A_SHAPE = frozenset({"full_like", "ones_like", "zeros_like"})
 _CASTS = ("to", "_to_copy", "type_as")
-_INTEGERS = (torch.int32, torch.int64)
-
-
-def name_of(node: fx.Node) -> str | None:
-    """None for a node that is no operator on tensors."""
-    target: Any = node.target
-    if isinstance(target, torch._ops.HigherOrderOperator):
-        return str(target.name())
-    return _operator_name(target) if isinstance(target, torch._ops.OpOverload) else None
-
-
-def _operator_name(target: Any) -> str:
-    name = str(target.overloadpacket.__name__)
-    if target.namespace != "aten":
-        return f"{target.namespace}.{name}"
-    return name if name.endswith("__") else name.removesuffix("_")
+_ATTENTION, _ATTENTION_OPTIONS = _aten.scaled_dot_product_attention.default, ("attn_mask", "dropout_p", "is_causal")
 
 
 def _untested(program: torch.export.ExportedProgram) -> list[fx.Node]:
-    known = operators.TESTED | _BOOKKEEPING | _INDUCTOR_ONLY | {None}
+    known = operators.TESTED | BOOKKEEPING | _INDUCTOR_ONLY | {None}
     return [node for node in program.graph.nodes if name_of(node) not in known]
 
 
@@ -66,7 +52,7 @@ def with_tested_operators(program: torch.export.ExportedProgram) -> torch.export
         return program
     table = torch.export.default_decompositions().materialize()
     simpler: torch.export.ExportedProgram = program.run_decompositions(
-        {target: function for target, function in table.items() if _operator_name(target) not in operators.TESTED}
+        {target: function for target, function in table.items() if operator_name(target) not in operators.TESTED}
     )
     return simpler
 
@@ -83,7 +69,9 @@ def make_safe_for_inductor(
         is_eagers = node.target in lowering.fallbacks or node.target not in lowering.lowerings
         if not is_eagers or node.target in rewritten or not isinstance(node.target, torch._ops.OpOverload):
             raise Failed(f"it is not tested on the operator {name_of(node)}")
-    graph, nodes = _Graph(program), list(program.graph.nodes)
+    graph = _Graph(program)
+    graph.share_heads()
+    nodes = list(program.graph.nodes)
     # On a GPU a bad index ends eager's context too, and a check would make each call wait.
     if device.type == "cpu":
         graph.check_finite_numbers(nodes, infinite, operators.INDUCTOR_NEEDS_FINITE)
@@ -104,11 +92,12 @@ def make_safe_for_onnx(
         name = name_of(node)
         if node in untested or name in _INDUCTOR_ONLY:
             raise Failed(f"it is not tested on the operator {name}")
-        if name and (problem := onnx_rewrites.why_untested(name, _arguments(node))):
+        if name and (problem := onnx_rewrites.why_untested(name, arguments_of(node))):
             raise Failed(f"it is not tested on {name} with {problem}")
-        if any(free_unbacked_symbols(value) for value in _values(node)):
+        if any(free_unbacked_symbols(value) for value in values_of(node)):
             raise Failed(f"it is not tested on sizes that depend on values, as after {name}")
     graph = _Graph(program)
+    graph.share_heads()
     graph.avoid_discarded_nans()
     nodes = list(program.graph.nodes)
     graph.check_finite_numbers(nodes, infinite, operators.LOSING_NAN)
@@ -116,37 +105,21 @@ def make_safe_for_onnx(
         graph.check_arguments(node)
         graph.check_integers(node, integer_limit)
         graph.check_ties(node)
+        if node.target is _ATTENTION:
+            graph.rewrite_attention(node)
         graph.rewrite(node)
     graph.allow_other_strides()
     return graph.finish()
-
-
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    """By their names in the operator's schema, with the defaults."""
-    schema = node.target._schema  # type: ignore[union-attr]
-    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
-    return {argument.name: argument.default_value for argument in schema.arguments} | given | dict(node.kwargs)
-
-
-def _values(node: fx.Node) -> list[torch.Tensor]:
-    return [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
-
-
-def _memory(node: fx.Node) -> set[int]:
-    """Views share it, so a write through one reaches the others."""
-    return {value.untyped_storage()._cdata for value in _values(node) if value.is_floating_point()}
-
-
-def _is_integer(node: Any) -> bool:
-    return isinstance(node, fx.Node) and any(value.dtype in _INTEGERS for value in _values(node)[:1])
 
 
 class _Graph:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         self._program, self._graph = program, program.graph
         self._flags: dict[str, list[fx.Node]] = {reason: [] for reason in operators.CHECKS}
-        self._fake_mode: Any = next(value for node in self._graph.nodes for value in _values(node)).fake_mode  # type: ignore[attr-defined]
+        self._fake_mode: Any = next(value for node in self._graph.nodes for value in values_of(node)).fake_mode  # type: ignore[attr-defined]
         self._masks: dict[Any, Any] = {}
+        # Those whose keys or values may not be finite. A decoder's are a whole cache, and far larger than its scores.
+        self._attention_to_check: set[fx.Node] = set()
 
     def inline(self, before: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Adds the operators that `function` runs. Nodes among the arguments reach it as tensors and sizes."""
@@ -182,12 +155,12 @@ class _Graph:
         if name == "_assert_async":
             self._check(BAD_INDEX, node, lambda condition: (condition != 0).all(), node.args[0])
             self._graph.erase_node(node)
-        elif name in operators.DIVIDING and _is_integer(node) and _is_integer(node.args[1]):
+        elif name in operators.DIVIDING and is_integer(node) and is_integer(node.args[1]):
             node.update_arg(1, self._safe(node, node.args[1], lambda divisor: divisor.masked_fill(divisor == 0, 1)))
         elif name in ("index", "index_put"):
             indices, dimension = [], 0
             for index in node.args[1]:
-                is_number = _is_integer(index)
+                is_number = is_integer(index)
                 indices.append(self._safe(node, index, _clamp, node.args[0], dimension, True) if is_number else index)
                 dimension += 1 if is_number or index is None else index.meta["val"].dim()
             node.update_arg(1, indices)
@@ -198,35 +171,38 @@ class _Graph:
     def avoid_discarded_nans(self) -> None:
         """Code such as `where(n > 0, log(n), 0)` makes an infinity in each call, and would always fail the check."""
         for node in list(self._graph.nodes):
-            if name_of(node) not in operators.MAY_GIVE_NAN or _is_harmless(node) or not _memory(node):
+            if name_of(node) not in operators.MAY_GIVE_NAN or is_harmless(node) or not memory_ids(node):
                 continue
-            if found := _where_that_selects(node):
+            if found := where_that_selects(node):
                 for position, argument in enumerate(node.args):
-                    if isinstance(argument, fx.Node) and any(value.dim() for value in _values(argument)):
+                    if isinstance(argument, fx.Node) and any(value.dim() for value in values_of(argument)):
                         node.update_arg(position, self.inline(node, _ones_where_unused, argument, *found))
 
     def check_finite_numbers(self, nodes: list[fx.Node], infinite: Collection[str], sensitive: Collection[str]) -> None:
         """Most layers keep numbers finite. So a check goes only where a NaN can enter, and reach a `sensitive` one."""
 
         def is_sensitive(node: fx.Node) -> bool:
-            is_cast_to_float = name_of(node) in _CASTS and bool(_memory(node))
+            is_cast_to_float = name_of(node) in _CASTS and bool(memory_ids(node))
             return name_of(node) in sensitive and not is_cast_to_float
 
         matters: set[int] = set()
         for node in reversed(nodes):
-            if is_sensitive(node) or _memory(node) & matters:
-                matters.update(*map(_memory, node.all_input_nodes))
+            if is_sensitive(node) or memory_ids(node) & matters:
+                matters.update(*map(memory_ids, node.all_input_nodes))
         unsure: set[int] = set()
         inputs = set(self._program.graph_signature.user_inputs) - set(infinite)
         first_operator = next(node for node in nodes if node.op != "placeholder")
         for node in nodes:
-            name, memory = name_of(node), _memory(node)
-            sources = [source for source in node.all_input_nodes if _memory(source) & unsure]
+            name, memory = name_of(node), memory_ids(node)
+            sources = [source for source in node.all_input_nodes if memory_ids(source) & unsure]
             if node.name in inputs and memory & matters:
                 self._check(NOT_FINITE, first_operator, lambda value: value.float().square().sum() < HUGE**2, node)
             if is_sensitive(node):
                 for source in sources:
-                    self._check(NOT_FINITE, node, _finite_check(name, node, source), source)
+                    if node.target is _ATTENTION and source in node.args[1:3]:
+                        self._attention_to_check.add(node)
+                    else:
+                        self._check(NOT_FINITE, node, _finite_check(name, node, source), source)
                 # A logarithm keeps the infinities of a mask.
                 sources = sources if name == "log_softmax" else []
             # A clamp's infinite bound stays out of its result.
@@ -235,13 +211,13 @@ class _Graph:
             )
             if sources or has_infinity or node.name in infinite:
                 unsure |= memory
-            elif name in operators.MAY_GIVE_NAN and memory & matters and not _is_harmless(node):
+            elif name in operators.MAY_GIVE_NAN and memory & matters and not is_harmless(node):
                 self._check(NOT_FINITE, node.next, _is_finite, node)
 
     def check_integers(self, node: Any, limit: int) -> None:
         """The engine has looked at the inputs. This repeats in floats each operator that could leave its range."""
         name = name_of(node)
-        if not name or not any(map(_is_integer, (node, *node.all_input_nodes))):
+        if not name or not any(map(is_integer, (node, *node.all_input_nodes))):
             return
 
         def stays_in_range(*args: Any) -> Any:
@@ -253,9 +229,9 @@ class _Graph:
         numbers = [] if name.startswith("slice") else pytree.tree_leaves(node.args)
         if any(type(number) is int and abs(number) >= limit for number in numbers):
             self._check(LARGE_INTEGER, node, lambda: torch.zeros((), dtype=torch.bool))
-        elif name in _CASTS and _is_integer(node) and _memory(node.args[0]):
+        elif name in _CASTS and is_integer(node) and memory_ids(node.args[0]):
             self._check(LARGE_INTEGER, node, lambda value: (value.abs() < limit).all(), node.args[0])
-        elif name in operators.GROWING and _is_integer(node):
+        elif name in operators.GROWING and is_integer(node):
             self._check(LARGE_INTEGER, node, stays_in_range, *node.args)
 
     def check_ties(self, node: fx.Node) -> None:
@@ -265,7 +241,7 @@ class _Graph:
         used = {user.args[1]: user for user in node.users if user.target is operator.getitem and user.users}
         if 1 not in used:
             return
-        arguments = _arguments(node)
+        arguments = arguments_of(node)
         with self._graph.inserting_after(node):
             chosen = self._graph.call_function(operator.getitem, (node, 0))
         chosen.meta["val"] = node.meta["val"][0]
@@ -275,26 +251,43 @@ class _Graph:
         name = str(name_of(node))
         if name not in onnx_rewrites.REWRITES or node._erased:
             return
-        arguments = _arguments(node)
+        arguments = arguments_of(node)
         if not onnx_rewrites.is_needed(name, arguments, node):
             return
-        if name == "scaled_dot_product_attention" and (mask := arguments["attn_mask"]) is not None:
-            # All layers of a model have the same mask, unless one writes into it.
-            if mask not in self._masks or any(map(_writes, mask.users)):
-                self._masks[mask] = self.inline(node, onnx_rewrites.attention_bias, mask, _values(node)[0].dtype)
-            arguments["attn_mask"] = self._masks[mask]
         result = self.inline(node, onnx_rewrites.REWRITES[name], *arguments.values())
-        if _writes(node):
+        if writes(node):
             result = self.inline(node, lambda target, value: target.copy_(value), node.args[0], result)
+        self._redefine(node, result)
+
+    def share_heads(self) -> None:
+        """transformers repeats keys and values for each head that shares them, which copies the cache in each step."""
+        for node in self._graph.find_nodes(op="call_function", target=_ATTENTION):
+            arguments = arguments_of(node)
+            sources = [before_repeating(arguments[name]) for name in ("key", "value")]
+            if all(sources) and not arguments["enable_gqa"]:
+                key, value = sources
+                node.args = (arguments["query"], key, value, *(arguments[name] for name in _ATTENTION_OPTIONS))
+                node.kwargs = {"scale": arguments["scale"], "enable_gqa": True}
+
+    def rewrite_attention(self, node: fx.Node) -> None:
+        arguments = arguments_of(node)
+        if (mask := arguments["attn_mask"]) is not None:
+            # All layers of a model have the same mask, unless one writes into it.
+            if mask not in self._masks or any(map(writes, mask.users)):
+                self._masks[mask] = self.inline(node, onnx_rewrites.attention_bias, mask, values_of(node)[0].dtype)
+            arguments["attn_mask"] = self._masks[mask]
+        result, scores = self.inline(node, onnx_rewrites.attention, *arguments.values())
+        if node in self._attention_to_check:
+            self._check(NOT_FINITE, node, _attention_is_finite, result, scores)
         self._redefine(node, result)
 
     def allow_other_strides(self) -> None:
         """The ONNX exporter gives attention's result other strides than eager does, and a `view` of it then fails."""
         written = {
-            value.untyped_storage()._cdata for node in self._graph.nodes if _writes(node) for value in _values(node)
+            value.untyped_storage()._cdata for node in self._graph.nodes if writes(node) for value in values_of(node)
         }
         for node in self._graph.find_nodes(op="call_function", target=_aten.view.default):
-            if _values(node)[0].untyped_storage()._cdata not in written:
+            if values_of(node)[0].untyped_storage()._cdata not in written:
                 node.target = _aten.reshape.default
 
     @staticmethod
@@ -310,7 +303,7 @@ class _Graph:
             device = placeholder.meta["val"].device
 
             def combine(groups: list[list[torch.Tensor]]) -> torch.Tensor:
-                passed = [torch.stack([flag.to(device, torch.float32) for flag in group]).prod() for group in groups]
+                passed = [torch.stack([flag.to(device) for flag in group]).float().prod() for group in groups]
                 return torch.stack(passed)
 
             flags = self.inline(output, combine, [self._flags[reason] for reason in used])
@@ -319,38 +312,6 @@ class _Graph:
             placeholder.meta["val"] = flags.meta["val"]
         self._program.graph_module.recompile()
         return used
-
-
-def _where_that_selects(start: fx.Node) -> tuple[Any, bool] | None:
-    """If the values go one by one into a `where` and nowhere else: its condition, and the value that selects them."""
-    node = start
-    while _is_elementwise(node):
-        users = [user for user in node.users if name_of(user) not in _BOOKKEEPING | _TAKING_ONLY_A_SHAPE]
-        if len(users) != 1 or not _values(users[0]):
-            return None
-        (user,) = users
-        if not statically_known_true(sym_eq(_values(user)[0].shape, _values(start)[0].shape)):
-            return None
-        if name_of(user) == "where" and len(user.args) == 3:
-            condition: Any = user.args[0]
-            is_written_between = any(_writes(other) for other in start.graph.nodes if start < other < user)
-            if user.args[1] is user.args[2] or not condition < start or is_written_between:
-                return None
-            return condition, user.args[1] is node
-        node = user
-    return None
-
-
-def _is_elementwise(node: Any) -> bool:
-    # A division of whole numbers may raise for a value that is left out later.
-    if name_of(node) is None or _writes(node) or (name_of(node) in operators.DIVIDING and _is_integer(node)):
-        return False
-    is_of_two = node.target in (_aten.min.other, _aten.max.other)
-    return is_of_two or name_of(node) in ("to", "_to_copy") or torch.Tag.pointwise in node.target.tags
-
-
-def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _ones_where_unused(values: torch.Tensor, condition: torch.Tensor, is_used_if: bool) -> torch.Tensor:
@@ -370,19 +331,16 @@ def _is_finite(value: torch.Tensor) -> torch.Tensor:
     return value.float().sum().abs() < 3e38
 
 
+def _attention_is_finite(result: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Each key is in the scores, and each value in the result, even if its weight is zero."""
+    return scores.float().sum().abs() + result.float().square().sum() < HUGE**2
+
+
 def _finite_check(name: str | None, node: fx.Node, source: fx.Node) -> Callable[[torch.Tensor], torch.Tensor]:
     """A mask's -inf is fine in attention, and in a softmax whose row also has a finite value."""
-    if name == "scaled_dot_product_attention" and source is _arguments(node)["attn_mask"]:
+    if name == "scaled_dot_product_attention" and source is arguments_of(node)["attn_mask"]:
         return lambda mask: (mask < math.inf).all()
     if name in ("softmax", "log_softmax"):
-        dimension = _arguments(node)["dim"]
+        dimension = arguments_of(node)["dim"]
         return lambda value: (value < math.inf).all() & (value > -math.inf).any(dimension).all()
     return lambda value: (value.abs() < HUGE).all()
-
-
-def _is_harmless(node: Any) -> bool:
-    """A division by a number, or a square."""
-    other: Any = node.args[1] if len(node.args) > 1 else None
-    if type(other) not in (int, float):
-        return False
-    return (name_of(node) == "div" and abs(other) > 1e-6) or (name_of(node) == "pow" and other == 2)

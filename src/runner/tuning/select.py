@@ -7,25 +7,32 @@ import itertools
 import math
 import shutil
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from ..errors import CacheMismatch, Failed, one_line
 from ..process import events
 from ..serving.dispatch import Package, dispatch
 from ..serving.engines.engine import Engine
-from ..serving.packages import Manifest
+from ..serving.packages import Manifest, candidate_name
+from ..serving.precision import ALLOWED, KEEP
 from ..serving.strategies.strategy import FallBack
+from .agreement import measure_agreement, why_too_far
 from .behaviour import Behaviour
 from .benchmark import Round, Speedup, overall, take_turns
 from .budget import Budget
 from .export import Export
-from .target import Target, timed
+from .target import Target, timed, timed_autocast
 from .validate import Validation, compare, on_trial, validate
 
 # Where another engine reaches this, Inductor has not been seen to do better, and its build is ten times as long.
 _SPEEDUP_THAT_SPARES_INDUCTOR = 1.25
+# A lower precision must be this much faster to be worth its error.
+_GAIN_FOR_LOWER_PRECISION = 1.05
 _EAGER = "eager"
 
 
@@ -46,6 +53,7 @@ class Selection:
         self._candidates: dict[str, _Candidate] = {}
         # For each engine that has no speed-up to show, the reason.
         self._reasons: dict[str, str] = {}
+        self._agreement: dict[str, dict[str, float]] = {}
         # Whether the outcome says something about the module, and not only about this run.
         self.lasts = True
 
@@ -56,21 +64,26 @@ class Selection:
         if not self._budget.allows(quickest_s):
             raise OverBudget(f"that takes about {quickest_s:.0f} s, and cannot be done in parts")
         task = events.Task(f"{target.name}: exporting", 1)
-        export = Export(target, self._behaviour)
+        with _rare_garbage_collections():
+            export = Export(target, self._behaviour)
         task.advance()
         # The quick builds are timed first, since they may spare the slow one.
         for _, group in itertools.groupby(target.engines, key=lambda engine: engine.is_native):
-            built = [engine.name for engine in group if self._is_worth_building(engine) and self._build(export, engine)]
+            built = [
+                name for engine in group if self._is_worth_building(engine) for name in self._build(export, engine)
+            ]
             if built:
                 wait_until_idle()
                 self._benchmark(built)
         del export
         manifest, validation = self._validate_best()
-        for engine in target.engines:
-            if (self._folder / engine.name).exists():
-                shutil.rmtree(self._folder / engine.name)
+        for path in self._folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
         speedups = {name: round(speedup.median, 3) for name, speedup in self._speedups().items()}
-        return dataclasses.replace(manifest, speedups={**speedups, **self._reasons}), validation
+        return dataclasses.replace(
+            manifest, speedups={**speedups, **self._reasons}, agreement=self._agreement
+        ), validation
 
     def _speedups(self) -> dict[str, Speedup]:
         return {name: candidate.speedup for name, candidate in self._candidates.items() if candidate.speedup}
@@ -90,19 +103,26 @@ class Selection:
             raise OverBudget(f"only {engine.name} is left to try, and that takes about {expected_s:.0f} s")
         return engine.name not in self._reasons
 
-    def _build(self, export: Export, engine: Engine) -> bool:
-        target, folder = self._target, self._folder / engine.name
+    def _build(self, export: Export, engine: Engine) -> list[str]:
+        """Returns the names of the candidates that were built: one for each precision."""
+        target, built = self._target, []
         task = events.Task(f"{target.name}: building with {engine.name}", 1, target.expected_build_s(engine))
-        folder.mkdir()
-        try:
-            self._candidates[engine.name] = _Candidate(folder, export.build(engine, folder))
-        except OSError:
-            # A full disk says nothing about the engine.
-            raise
-        except Exception as error:  # noqa: BLE001 - this engine is out, and its reason is reported
-            self._drop(engine.name, error)
+        lower = [name for name in engine.lower_precisions(target.device) if name in ALLOWED[target.allowed_precision]]
+        for precision in (KEEP, *lower):
+            name = candidate_name(engine.name, precision)
+            folder = self._folder / name.replace(" ", "-")
+            folder.mkdir()
+            try:
+                with _rare_garbage_collections():
+                    self._candidates[name] = _Candidate(folder, export.build(engine, folder, precision))
+                built.append(name)
+            except OSError:
+                # A full disk says nothing about the engine.
+                raise
+            except Exception as error:  # noqa: BLE001 - this candidate is out, and its reason is reported
+                self._drop(name, error)
         task.advance()
-        return engine.name in self._candidates
+        return built
 
     def _drop(self, name: str, error: Exception) -> None:
         traceback.print_exception(error)
@@ -119,10 +139,10 @@ class Selection:
         gc.collect()
         for name in names:
             try:
-                packages[name] = ready_to_time(target, self._candidates[name].folder, self._candidates[name].manifest)
+                packages[name] = self._ready(name)
             except Failed as error:
                 self._drop(name, error)
-        is_decisive = target.min_speedup > 0 or len(target.engines) > 1
+        is_decisive = target.min_speedup > 0 or len(target.engines) > 1 or len(names) > 1
         rounds = time_packages(target, packages, is_decisive=is_decisive) if packages else []
         for name in packages:
             candidate = self._candidates[name]
@@ -131,8 +151,23 @@ class Selection:
             candidate.speedup = speedup_of(target, rounds, name, candidate.manifest.large_from)
         task.advance()
 
+    def _ready(self, name: str) -> Package:
+        candidate = self._candidates[name]
+        package = ready_to_time(self._target, candidate.folder, candidate.manifest)
+        if candidate.manifest.precision != KEEP:
+            self._agreement[name] = measure_agreement(self._target, package)
+            if problem := why_too_far(self._agreement[name]):
+                raise Failed(problem)
+        return package
+
+    def _rank(self, entry: tuple[str, Speedup]) -> tuple[bool, float]:
+        """With `warm.min_speedup=0` a user forces the precision, too."""
+        precision, target = self._candidates[entry[0]].manifest.precision, self._target
+        is_forced = not target.min_speedup and precision == target.allowed_precision
+        return is_forced, entry[1].median / (1 if precision == KEEP else _GAIN_FOR_LOWER_PRECISION)
+
     def _validate_best(self) -> tuple[Manifest, Validation]:
-        for name, speedup in sorted(self._speedups().items(), key=lambda entry: -entry[1].median):
+        for name, speedup in sorted(self._speedups().items(), key=self._rank, reverse=True):
             if not speedup.reaches(self._target.min_speedup):
                 continue
             candidate = self._candidates[name]
@@ -148,16 +183,28 @@ class Selection:
         return self._behaviour.manifest(), Validation()
 
 
+@contextmanager
+def _rare_garbage_collections() -> Iterator[None]:
+    """A trace makes millions of objects that stay, and Python would look through all of them again and again."""
+    before = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 _SIGNS_OF_SHORTAGE = ("MemoryError", "out of memory", "bad_alloc", "allocate memory", "Killed", "No space left")
 
 
 def ready_to_time(target: Target, folder: Path, manifest: Manifest) -> Package:
     """A package that has been compared with eager on a timed call. The full validation is only for the fastest."""
-    package = on_trial(target, folder, manifest, [target.shape_of(call.tensors) for call in target.timed_calls])
+    calls = [*(call.tensors for call in target.timed_calls), *target.sampled]
+    package = on_trial(target, folder, manifest, list(map(target.shape_of, calls)))
     cause = "it has no call to time"
-    for call in sorted(target.timed_calls, key=lambda call: math.prod(target.shape_of(call.tensors))):
+    for call in sorted(target.timed_calls, key=lambda call: target.work(target.shape_of(call.tensors))):
         try:
-            compare(target, package, call.tensors)
+            compare(target, package, target.arguments(call.tensors))
         except CacheMismatch as error:
             raise Failed(f"the package {error}") from error
         except FallBack as reason:
@@ -179,11 +226,12 @@ def time_packages(target: Target, packages: dict[str, Package], *, is_decisive: 
         return times
 
     ways = {name: functools.partial(time_calls, [package]) for name, package in packages.items()}
-    return take_turns({_EAGER: functools.partial(time_calls, []), **ways}, is_decisive=is_decisive)
+    with timed_autocast(target.device, target.autocast), torch.set_grad_enabled(target.gradients):
+        return take_turns({_EAGER: functools.partial(time_calls, []), **ways}, is_decisive=is_decisive)
 
 
 def speedup_of(target: Target, rounds: list[Round], name: str, large_from: int | None = None) -> Speedup:
-    sizes = [math.prod(target.shape_of(call.tensors)) for call in target.timed_calls]
+    sizes = [target.work(target.shape_of(call.tensors)) for call in target.timed_calls]
     weights = [
         call.weight * (size < (large_from or math.inf)) for call, size in zip(target.timed_calls, sizes, strict=True)
     ]
@@ -192,7 +240,7 @@ def speedup_of(target: Target, rounds: list[Round], name: str, large_from: int |
 
 def _switch_size(target: Target, rounds: list[Round], name: str) -> int | None:
     """An engine saves a fixed time on each call, and may still lose on large ones, where only the kernels count."""
-    sizes = sorted({math.prod(target.shape_of(call.tensors)) for call in target.timed_calls})
+    sizes = sorted({target.work(target.shape_of(call.tensors)) for call in target.timed_calls})
     between = [max(math.isqrt(smaller * larger), smaller + 1) for smaller, larger in itertools.pairwise(sizes)]
     best = max([None, *between], key=lambda size: speedup_of(target, rounds, name, size).median)
     # A switch that noise has chosen would cost the speed-up of all larger calls.

@@ -8,15 +8,18 @@ import torch
 from torch.utils._sympy.printers import PythonPrinter
 
 from ..serving.domain import Domain
-from ..serving.inputs import Inputs
+from ..serving.inputs import CONTEXT, PAST, SEQUENCE, Inputs
 
 
 class Symbols:
     """Reads the sizes of the fake tensors that a network was traced with."""
 
     def __init__(self, inputs: Inputs, fakes: Sequence[torch.Tensor]) -> None:
+        names = {axis: f"a{position}" for position, axis in enumerate(inputs.axes)}
+        if PAST in names and SEQUENCE in names:
+            names[CONTEXT] = f"({names[PAST]} + {names[SEQUENCE]})"
         sizes: list[tuple[str, Any]] = [
-            (f"a{inputs.axes.index(axis)}", size)
+            (names[axis], size)
             for spec, fake in zip(inputs.tensors, fakes, strict=True)
             for axis, size in zip(spec.shape, fake.shape, strict=True)
             if isinstance(axis, str)

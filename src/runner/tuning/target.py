@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,8 +12,11 @@ import torch
 from torch import nn
 
 from ..errors import Failed
+from ..serving import outputs
+from ..serving.call_key import autocast
 from ..serving.engines.engine import Engine
-from ..serving.inputs import Inputs
+from ..serving.inputs import Inputs, work_of
+from ..serving.precision import KEEP
 
 T = TypeVar("T")
 # One size for each of the inputs' axes.
@@ -53,6 +57,14 @@ class Target:
     seed: int = 0
     # The inputs of real calls. They may be private, so nothing stores them.
     recorded: list[list[torch.Tensor]] = field(default_factory=list)
+    # More of them, on which the error of a lower precision is measured.
+    sampled: list[list[torch.Tensor]] = field(default_factory=list)
+    # Other calls that the package should take: with an empty key-value cache, or without a cache or a mask.
+    variants: list[Arguments] = field(default_factory=list)
+    autocast: str | None = None
+    gradients: bool = False
+    allowed_precision: str = KEEP
+    shares_weights: bool = False
     # The manifest's fields that only the caller knows.
     manifest_fields: dict[str, Any] = field(default_factory=dict)
     # Runs before the full validation of a build.
@@ -66,19 +78,22 @@ class Target:
     def eager(self) -> Callable[..., Any]:
         return functools.partial(getattr(type(self.module), self.entry), self.module)
 
-    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        args, kwargs = self.arguments(tensors)
-        return self.eager(*args, **kwargs)
+    def autocasting(self) -> AbstractContextManager[Any]:
+        return autocast(self.device, self.autocast) if self.autocast else nullcontext()
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> outputs.Result:
+        with self.autocasting():
+            return outputs.result_of(self.eager, *self.arguments(tensors))
 
     def named(self, shape: Shape) -> dict[str, int]:
         return dict(zip(self.ranges, shape, strict=True))
 
     def input_elements(self, shape: Shape) -> int:
         """A better measure of a call's work than the product of its axes, of which one may be only a mask's."""
-        sizes, total = self.named(shape), 0
-        for spec in self.inputs.tensors:
-            total += math.prod([sizes[size] if isinstance(size, str) else size for size in spec.shape])
-        return total
+        return sum(math.prod(spec.shape_for(self.named(shape))) for spec in self.inputs.tensors)
+
+    def work(self, shape: Shape) -> int:
+        return work_of(self.named(shape))
 
     def shape_of(self, tensors: Sequence[torch.Tensor]) -> Shape:
         sizes = self.inputs.sizes_of(tensors, self.device)
@@ -89,7 +104,9 @@ class Target:
         """New inputs of this shape: a recorded call's values, cut or repeated, or else random ones."""
         if not self.recorded:
             return self.inputs.random(self.named(shape), self.device, self.seed)
-        nearest = min(self.recorded, key=lambda tensors: abs(math.prod(self.shape_of(tensors)) - math.prod(shape)))
+        # A prompt has no values for the cache.
+        complete = [tensors for tensors in self.recorded if all(tensor.numel() for tensor in tensors)]
+        nearest = min(complete, key=lambda tensors: abs(math.prod(self.shape_of(tensors)) - math.prod(shape)))
         wanted = self.inputs.empty(self.named(shape), torch.device("meta"))
         return [_resized(tensor, empty.shape) for tensor, empty in zip(nearest, wanted, strict=True)]
 
@@ -113,6 +130,11 @@ def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     for dimension, size in enumerate(shape):
         tensor = tensor.index_select(dimension, torch.arange(size, device=tensor.device) % tensor.shape[dimension])
     return tensor.clone()
+
+
+def timed_autocast(device: torch.device, dtype: str | None) -> torch.autocast:
+    """Eager keeps its converted weights until the outermost block ends, as if one block held all calls."""
+    return torch.autocast(device.type, getattr(torch, dtype) if dtype else None, enabled=dtype is not None)
 
 
 def timed(device: torch.device, call: Callable[[], T]) -> tuple[T, float]:

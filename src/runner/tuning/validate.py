@@ -5,24 +5,30 @@ import math
 import random
 import traceback
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..errors import CacheMismatch, Failed, one_line
 from ..process import events
+from ..serving.call_key import Parameters
 from ..serving.dispatch import Package
 from ..serving.domain import Domain
+from ..serving.inputs import PAST, SEQUENCE, SOURCE
 from ..serving.packages import Manifest
 from ..serving.strategies.strategy import FallBack
-from .behaviour import Behaviour, variants
-from .target import Shape, Target, timed
+from .behaviour import Behaviour, mask_variants
+from .target import Arguments, Shape, Target, timed
 
 # On the CPU a call this long takes no less the second time, so it is not timed again.
 _LONG_CALL_S = 0.25
 # Shapes between and beyond the known ones: how many are drawn, how large they may be, and how many classes they add.
 _OTHER_SHAPES, _MAX_GROWTH, _MAX_OTHER_CLASSES = 2000, 3, 24
+# For a decoder: the new tokens of such a shape, and the cached ones of one more.
+_MAX_OTHER_TOKENS, _LONG_CONTEXT = 256, 300
 
 # The assumptions of the trace that a shape breaks. Shapes that break the same ones are a class.
 Broken = tuple[int, ...]
@@ -42,26 +48,24 @@ def on_trial(target: Target, folder: Path, manifest: Manifest, shapes: list[Shap
     return Package(target.module, folder, dataclasses.replace(manifest, domain=domain, large_from=None))
 
 
-def compare(target: Target, package: Package, tensors: list[torch.Tensor]) -> dict[str, float]:
+def compare(target: Target, package: Package, arguments: Arguments) -> dict[str, float]:
     """Raises `CacheMismatch` if the package is wrong, `FallBack` if it does not take the call, or eager's error."""
     eager_s: list[float] = []
 
-    def timed_eager(copies: list[torch.Tensor]) -> object:
-        output, seconds = timed(target.device, lambda: target.call(copies))
+    def timed_eager(*args: Any, **kwargs: Any) -> Any:
+        output, seconds = timed(target.device, lambda: target.eager(*args, **kwargs))
         eager_s.append(seconds)
         return output
 
-    accepted = package.inputs_of(target.module, *target.arguments(tensors))
-    comparison = package.validate(target.module, accepted, timed_eager)  # type: ignore[arg-type]
-    times = {
-        "first_call_s": package.compared_call_s,
-        "repeat_call_s": package.compared_call_s,
-        "eager_call_s": eager_s[0],
-    }
-    is_repeatable = not package.manifest.state and not package.manifest.writes_input
-    if is_repeatable and (package.compared_call_s < _LONG_CALL_S or target.device.type != "cpu"):
-        times["eager_call_s"] = timed(target.device, lambda: target.call(tensors))[1]
-        times["repeat_call_s"] = timed(target.device, lambda: package.run(target.module, accepted))[1]
+    with target.autocasting():
+        call = package.accept(target.module, *arguments)
+        comparison = package.validate(target.module, call, timed_eager)
+        times = dict.fromkeys(("first_call_s", "repeat_call_s"), package.compared_call_s) | {"eager_call_s": eager_s[0]}
+        is_repeatable = not package.manifest.state and not package.manifest.writes_input and call.cache is None
+        if is_repeatable and (package.compared_call_s < _LONG_CALL_S or target.device.type != "cpu"):
+            timed_eager(*call.args, **call.kwargs)
+            times["eager_call_s"] = eager_s[-1]
+            times["repeat_call_s"] = timed(target.device, lambda: package.run(target.module, call, target.eager))[1]
     return {**times, "difference": comparison.difference}
 
 
@@ -82,7 +86,7 @@ def validate(target: Target, behaviour: Behaviour | None, folder: Path, manifest
     task = events.Task(f"{target.name}: checking {manifest.engine} against eager", len(cases))
     for shape, broken, tensors in cases:
         try:
-            result.matched[shape] = compare(target, package, tensors or target.example(shape))
+            result.matched[shape] = compare(target, package, target.arguments(tensors or target.example(shape)))
             result.errors.pop(shape, None)
         except CacheMismatch as error:
             if not broken:
@@ -101,21 +105,57 @@ def validate(target: Target, behaviour: Behaviour | None, folder: Path, manifest
                     raise Failed(f"at {target.named(shape)} the package gives a result, and eager raises") from error
                 refused.add(broken)
         task.advance()
+    if behaviour and target.variants:
+        manifest.variants = [name for name, call in behaviour.variants.items() if _matches(target, package, call)]
+    if target.gradients:
+        _compare_with_gradients(target, package)
     seen = {tuple(domain.broken(target.named(shape)) or ()) for shape in result.matched}
     domain.proven = [list(broken) for broken in sorted({*map(tuple, domain.proven), *seen} - refused)]
     served = [shape for shape in result.matched if domain.serves(target.named(shape))]
     if not served:
         first_error = next(iter(result.errors.values()), "its guards hold for none of them")
         raise Failed(f"the package could be checked on no shape of the plan: {first_error}")
-    manifest.probe = target.named(min(served, key=math.prod))
+    manifest.probe = target.named(min(served, key=_size))
     return result
 
 
+def _matches(target: Target, package: Package, variant: Arguments) -> bool:
+    try:
+        compare(target, package, variant)
+        compare(target, package, _with_padding_tokens(target, variant))
+    except Exception as error:  # noqa: BLE001 - also eager's, since the module need not take a variant
+        print(f"a variant of {target.name}'s calls stays eager: {one_line(error)}")
+        return False
+    return True
+
+
+def _with_padding_tokens(target: Target, arguments: Arguments) -> Arguments:
+    """A module that gets no mask may make one from its token ids. The package would use a mask of ones."""
+    parameters = Parameters(type(target.module).forward, has_self=True)
+    tensors = parameters.flatten(*arguments).tensors
+    padding = getattr(getattr(target.module, "config", None), "pad_token_id", None)
+    padded = {path: tensor.clone() for path, tensor in tensors.items() if path.endswith("input_ids")}
+    for ids in padded.values():
+        ids[..., 0] = padding if type(padding) is int and padding > 0 else 0
+    return parameters.replace_tensors(*arguments, padded)
+
+
+def _compare_with_gradients(target: Target, package: Package) -> None:
+    """Some of torch's layers take a quicker path without them, which gives other values for padding."""
+    for tensors in (*target.recorded, *mask_variants(target.example(target.traced_shape()))):
+        try:
+            with torch.enable_grad(), suppress(FallBack):
+                compare(target, package, target.arguments(tensors))
+        except CacheMismatch as error:
+            raise Failed(f"with gradients on, the package {error}") from error
+
+
 def _serves_what_eager_refuses(target: Target, package: Package, tensors: list[torch.Tensor]) -> bool:
-    if not package.is_validated or package.manifest.state:
+    if package.manifest.state:
         return False
     try:
-        package.run(target.module, package.inputs_of(target.module, *target.arguments(tensors)))
+        with target.autocasting():
+            package.run(target.module, package.accept(target.module, *target.arguments(tensors)), target.eager)
     except Exception:  # noqa: BLE001 - whatever it raises, a real call then runs eagerly
         return False
     return True
@@ -141,7 +181,7 @@ def _cases(target: Target, domain: Domain) -> list[Case]:
 
     def by_class(shapes: list[Shape]) -> dict[Broken, list[Shape]]:
         classes = defaultdict(list)
-        for shape in sorted(shapes, key=math.prod):
+        for shape in sorted(shapes, key=_size):
             if (broken := domain.broken(target.named(shape))) is not None:
                 classes[tuple(broken)].append(shape)
         return classes
@@ -151,8 +191,10 @@ def _cases(target: Target, domain: Domain) -> list[Case]:
     extra = [members for broken, members in others.items() if target.recorded or broken not in known]
     classes = [*known.values(), *sorted(extra, key=len, reverse=True)[:_MAX_OTHER_CLASSES]]
     ends = {shape for members in classes for shape in (members[0], members[-1])}
-    given = [*target.recorded, *variants(target.example(target.traced_shape()))]
-    cases = [(shape, None) for shape in sorted({*ends, *target.shapes_to_validate}, key=math.prod)]
+    given = [*target.recorded, *mask_variants(target.example(target.traced_shape()))]
+    cases = [
+        (shape, None) for shape in sorted({*ends, *target.shapes_to_validate, *_decoder_shapes(target)}, key=_size)
+    ]
     return [
         (shape, tuple(broken), tensors)
         for shape, tensors in (*((target.shape_of(tensors), tensors) for tensors in given), *cases)
@@ -160,18 +202,44 @@ def _cases(target: Target, domain: Domain) -> list[Case]:
     ]
 
 
+def _size(shape: Shape) -> int:
+    """An empty cache does not make a prompt small."""
+    return math.prod(max(size, 1) for size in shape)
+
+
+def _decoder_shapes(target: Target) -> list[Shape]:
+    """That of the variants, and a long context, since a model may treat distant tokens in a way of their own."""
+    if PAST not in target.ranges:
+        return []
+    shapes = [{**target.named(target.traced_shape()), PAST: 0}]
+    if target.device.type == "cpu":
+        shapes.append({**target.named(min(target.shapes, key=target.work)), PAST: _LONG_CONTEXT})
+    return [tuple(sizes.values()) for sizes in shapes]
+
+
 def _other_shapes(target: Target) -> list[Shape]:
     """Guards mostly single out the smallest sizes, so those are drawn often."""
     generator, limit = random.Random(target.seed), _MAX_GROWTH * max(map(target.input_elements, target.shapes))
     ranges = dict(target.ranges)
-    if target.recorded and "sequence" in ranges:
-        # A longer text may lie beyond the model's table of positions, and on a GPU that ends the process's context.
-        longest = max(target.named(shape)["sequence"] for shape in target.shapes)
-        ranges["sequence"] = [1, max(longest, 2), 1]
+    # A longer text may lie beyond the model's table of positions, and on a GPU that ends the process's context.
+    for axis in ranges.keys() & {SEQUENCE, PAST, SOURCE} if target.recorded else ():
+        longest = max(target.named(shape)[axis] for shape in target.shapes)
+        ranges[axis] = [ranges[axis][0], max(longest, 2), 1]
+
+    def context(shape: Shape) -> int:
+        sizes = target.named(shape)
+        return sizes[PAST] + sizes.get(SEQUENCE, 0) if PAST in sizes else 0
 
     def size(lowest: int, highest: int, multiple: int) -> int:
         sizes = range(lowest, highest + 1, multiple)
         return generator.choice(generator.choice([sizes[:1], sizes[:4], sizes[: len(sizes) // 4 + 1], sizes]))
 
     shapes = {tuple(size(*limits) for limits in ranges.values()) for _ in range(_OTHER_SHAPES)}
-    return sorted(shape for shape in shapes if target.input_elements(shape) <= limit)
+    longest_context = max(map(context, (*target.shapes, target.traced_shape())))
+    if PAST in ranges:
+        # A prompt's work is in its tokens, and they are few elements beside a cache.
+        most_work = min(_MAX_GROWTH * max(map(target.work, target.shapes)), _MAX_OTHER_TOKENS)
+        shapes = {shape for shape in shapes if target.work(shape) <= max(most_work, 8)}
+    return sorted(
+        shape for shape in shapes if target.input_elements(shape) <= limit and context(shape) <= longest_context
+    )

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,6 +15,13 @@ class LoadedCode(Protocol):
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None: ...
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]: ...
+
+
+class Options(NamedTuple):
+    """From the manifest's fields of the same names."""
+
+    precision: str
+    shares_weights: bool
 
 
 @dataclass(frozen=True)
@@ -28,15 +35,19 @@ class Engine:
     build_per_tensor_s: float
     # If true, `bind` copies the weights and starts threads. It must be called again when either should change.
     copies_weights: bool
+    # Whether it can do without that copy, which may be slower.
+    can_share_weights: bool
     # Whether its code file holds machine code, which runs only on the kind of machine that built it.
     is_native: bool
     # Whole numbers from this size on come out wrong.
     integer_limit: int | None
     # Why this machine cannot build for a device, or None if it can.
     why_unavailable: Callable[[torch.device], str | None]
-    # Writes the code's file, and returns the names of the constants that `bind` needs.
-    build: Callable[["torch.export.ExportedProgram", Path], list[str]]
-    load: Callable[[Path, torch.device], LoadedCode]
+    # Writes the code's file for a precision, and returns the names of the constants that `bind` needs.
+    build: Callable[["torch.export.ExportedProgram", Path, str], list[str]]
+    load: Callable[[Path, torch.device, Options], LoadedCode]
+    # Those that it has on a device, besides the module's own.
+    lower_precisions: Callable[[torch.device], tuple[str, ...]] = lambda device: ()
     # The time that another engine has spent on this program, and that `build` will not spend again.
     reused_s: Callable[["torch.export.ExportedProgram"], float] = lambda program: 0.0
 

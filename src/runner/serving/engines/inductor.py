@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .engine import Engine
+from .engine import Engine, Options
 
 _SETTINGS = {
     "aot_inductor.package_constants_in_so": False,
@@ -38,7 +38,7 @@ def _why_unavailable(device: torch.device) -> str | None:
     return None
 
 
-def _build(program: "torch.export.ExportedProgram", code: Path) -> list[str]:
+def _build(program: "torch.export.ExportedProgram", code: Path, precision: str) -> list[str]:
     from torch._inductor import aoti_compile_and_package, config
 
     settings: dict[str, Any] = dict(_SETTINGS)
@@ -60,7 +60,7 @@ def _open(code: Path, device_index: int | None) -> Any:
 
 
 class _LoadedCode:
-    def __init__(self, code: Path, device: torch.device) -> None:
+    def __init__(self, code: Path, device: torch.device, options: Options) -> None:
         self._loader = _open(code, device.index)
         self._bound: Mapping[str, torch.Tensor] = {}
 
@@ -82,6 +82,7 @@ INDUCTOR = Engine(
     build_s=10.0,
     build_per_tensor_s=0.12,
     copies_weights=False,
+    can_share_weights=True,
     is_native=True,
     integer_limit=None,
     why_unavailable=_why_unavailable,

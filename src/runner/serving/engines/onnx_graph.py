@@ -3,15 +3,18 @@
 import os
 import time
 import weakref
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from ...errors import Failed
-from ..guards.watch import memory_of
+from . import onnx_weights
 from .engine import why_not_installed
 
-SETTINGS = {"opset": 20}
+if TYPE_CHECKING:
+    from .onnx_editor import Editor
+
+SETTINGS = {"opset": 20, "weights": onnx_weights.FORMAT}
 # Making the graph is nearly all of a build, for both engines.
 EXPORT_S, EXPORT_PER_TENSOR_S = 3.0, 0.015
 # Before this, the exporter cannot leave its own optimiser out, which would merge the weights into new constants.
@@ -38,36 +41,33 @@ def why_cannot_export(extra: str) -> str | None:
     return why_not_installed(extra, "onnx", "onnxscript")
 
 
-def graph_with_weight_inputs(program: "torch.export.ExportedProgram") -> tuple[Any, list[str]]:
-    """A new `onnx.ModelProto`, and the names of its last inputs, which are the weights."""
+def editor_for(program: "torch.export.ExportedProgram") -> tuple["Editor", list[str]]:
+    """For a new copy of the program's graph, and the names of the graph's last inputs, which are the weights."""
     turn_off_telemetry()
     import onnx_ir
+
+    from .onnx_editor import Editor
 
     if program not in _conversions:
         started = time.perf_counter()
         model, names = _convert(program)
         _conversions[program] = _Conversion(model, names, time.perf_counter() - started)
     conversion = _conversions[program]
-    return onnx_ir.to_proto(conversion.model), conversion.weight_names
+    editor = Editor(onnx_ir.to_proto(conversion.model), conversion.weight_names)
+    if any(value.dtype == torch.bfloat16 for value in tensors_in(program)):
+        editor.compute_bfloat16_in_float32()
+    return editor, conversion.weight_names
+
+
+def tensors_in(program: "torch.export.ExportedProgram") -> list[torch.Tensor]:
+    return [value for node in program.graph.nodes if isinstance(value := node.meta.get("val"), torch.Tensor)]
 
 
 def refuse_types(program: "torch.export.ExportedProgram", supported: tuple[torch.dtype, ...], message: str) -> None:
-    for node in program.graph.nodes:
-        value = node.meta.get("val")
+    for value in tensors_in(program):
         # Numbers leave the graph as float64 scalars, which are not computed with.
-        if not isinstance(value, torch.Tensor) or not value.dim() or value.dtype in supported:
-            continue
-        if value.is_floating_point() or value.is_complex():
+        if value.dim() and value.dtype not in supported and (value.is_floating_point() or value.is_complex()):
             raise Failed(message.format(value.dtype))
-
-
-def weight_array(weight: torch.Tensor) -> Any:
-    """A view that does not keep the memory alive: the guard sees before each call that it is still the weight's."""
-    import numpy
-
-    if not weight.is_cpu or not weight.is_contiguous() or not weight.numel():
-        return weight.detach().to("cpu", copy=True).contiguous().numpy()
-    return numpy.frombuffer(memory_of(weight), str(weight.dtype).removeprefix("torch.")).reshape(weight.shape)
 
 
 def conversion_s(program: "torch.export.ExportedProgram") -> float:
@@ -77,7 +77,6 @@ def conversion_s(program: "torch.export.ExportedProgram") -> float:
 
 def _convert(program: "torch.export.ExportedProgram") -> tuple[Any, list[str]]:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-    from onnxscript import optimizer
 
     converted: Any = torch.onnx.export(
         program, dynamo=True, optimize=False, opset_version=SETTINGS["opset"], verbose=False
@@ -90,8 +89,20 @@ def _convert(program: "torch.export.ExportedProgram") -> tuple[Any, list[str]]:
             weight.const_value = None
             graph.inputs.append(weight)
             names.append(name)
-    optimizer.optimize(converted.model)
+    _optimise(converted.model)
     # The notes hold stack traces, which are most of the file and name this machine's paths.
     ClearMetadataAndDocStringPass()(converted.model)
     graph.metadata_props.clear()
     return converted.model, names
+
+
+def _optimise(model: Any) -> None:
+    """As onnxscript does by default, but for one rule that tries each pair of slices: most of a minute for a Llama."""
+    from onnxscript import optimizer, rewriter
+
+    rules = [rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule.name != "SlicesSplit"]
+    optimizer.inline(model)
+    for _ in range(2):
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        rewriter.rewrite(model, rules)
+    optimizer.optimize(model, num_iterations=0)

@@ -1,13 +1,21 @@
 """ONNX Runtime, in whichever build is installed."""
 
+import ctypes
+import functools
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...errors import Failed
 from . import onnx_graph
-from .engine import Engine, why_not_installed
+from .engine import Engine, Options, why_not_installed
+from .onnx_weights import INT8, Weight, as_array, make_weights, read_weights
+
+if TYPE_CHECKING:
+    from .onnx_editor import Editor, Product
 
 _NAME = "onnxruntime"
 # By torch's device type, the best first. torch calls AMD's GPUs "cuda" too.
@@ -16,6 +24,9 @@ _PROVIDERS = {
     "cuda": ("CUDAExecutionProvider", "MIGraphXExecutionProvider", "ROCMExecutionProvider"),
 }
 _ONLY_FATAL_MESSAGES = 4
+_OWN_OPERATORS = "com.microsoft"
+_INT8_ACTIVATIONS = 4
+_BFLOAT16, _ONNX_BFLOAT16 = "tensor(bfloat16)", 16
 
 
 def _import() -> Any:
@@ -40,32 +51,60 @@ def _why_unavailable(device: torch.device) -> str | None:
     return None
 
 
-def _build(program: "torch.export.ExportedProgram", code: Path) -> list[str]:
+def _build(program: "torch.export.ExportedProgram", code: Path, precision: str) -> list[str]:
     import onnx
 
-    onnx_graph.refuse_types(program, (torch.float16, torch.float32, torch.float64), "ONNX Runtime is given no {}")
-    model, names = onnx_graph.graph_with_weight_inputs(program)
-    first_weight = len(model.graph.input) - len(names)
-    # It optimises only initializers. These name a file that is never read, because `bind` supplies their values.
-    for weight in model.graph.input[first_weight:]:
+    is_on_cpu = all(value.is_cpu for value in onnx_graph.tensors_in(program))
+    types = (torch.float16, torch.float32, torch.float64, *([torch.bfloat16] if is_on_cpu else []))
+    onnx_graph.refuse_types(program, types, "ONNX Runtime is given no {}")
+    editor, names = onnx_graph.editor_for(program)
+    if is_on_cpu:
+        editor.model.opset_import.add(domain=_OWN_OPERATORS, version=1)
+        editor.replace_products(functools.partial(_product, editor, precision))
+    weights, graph = editor.finish(code), editor.graph
+    # It optimises only initializers. Each names a file, which `bind` supplies from memory.
+    for weight in weights:
         tensor_type = weight.type.tensor_type
-        initializer = model.graph.initializer.add(
+        initializer = graph.initializer.add(
             name=weight.name,
             data_type=tensor_type.elem_type,
             dims=[size.dim_value for size in tensor_type.shape.dim],
             data_location=onnx.TensorProto.EXTERNAL,
         )
-        initializer.external_data.add(key="location", value="weights")
-    del model.graph.input[first_weight:]
-    code.write_bytes(model.SerializeToString())
+        initializer.external_data.add(key="location", value=_file_of(weight.name))
+    del graph.input[len(graph.input) - len(weights) :]
+    code.write_bytes(editor.model.SerializeToString())
     return names
 
 
+def _file_of(weight: str) -> str:
+    # A module's names may hold characters that a path must not.
+    return hashlib.sha256(weight.encode()).hexdigest()[:16]
+
+
+def _product(editor: "Editor", precision: str, product: "Product") -> str | None:
+    import onnx
+
+    if precision == INT8 and (weight := product.as_int8()):
+        editor.take(weight, product)
+        sizes = {"K": product.inputs, "N": product.outputs, "block_size": weight.block}
+        options: dict[str, Any] = {"bits": 8, "accuracy_level": _INT8_ACTIVATIONS, "domain": _OWN_OPERATORS, **sizes}
+        return editor.add("MatMulNBits", product.activation, weight.name, weight.scales_name, **options)
+    if product.source_type != onnx.TensorProto.FLOAT:
+        if precision == INT8:
+            return None
+        raise Failed("it would need a float32 copy of the module's bfloat16 weights, which is twice their size")
+    if product.is_transposed:
+        return None
+    # It would keep a transposed copy of each weight until all are packed.
+    return editor.add("FusedMatMul", product.activation, product.source, transB=1, domain=_OWN_OPERATORS)
+
+
 class _LoadedCode:
-    def __init__(self, code: Path, device: torch.device) -> None:
+    def __init__(self, code: Path, device: torch.device, options: Options) -> None:
         self._runtime = _import()
-        self._code = code.read_bytes()
-        self._device = device
+        self._code, self._weights = code.read_bytes(), read_weights(code)
+        self._device, self._shares_weights = device, options.shares_weights
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
         options = self._runtime.SessionOptions()
@@ -73,9 +112,20 @@ class _LoadedCode:
         options.intra_op_num_threads = torch.get_num_threads()
         # Its idle threads would keep spinning after a call, on the cores that the eager parts need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        arrays = list(map(onnx_graph.weight_array, constants.values()))
-        weights = [self._runtime.OrtValue.ortvalue_from_numpy(array) for array in arrays]
-        options.add_external_initializers(list(constants), weights)
+        # It plans the memory for each set of shapes, and keeps the plan. A decoder has new shapes in each step.
+        options.enable_mem_pattern = False
+        arrays = make_weights(self._weights or map(Weight, constants), constants)
+        # The other way came with its version 1.24.
+        if self._weights is None or not hasattr(options, "add_external_initializers_from_files_in_memory"):
+            values = list(map(self._runtime.OrtValue.ortvalue_from_numpy, arrays.values()))
+            options.add_external_initializers(list(arrays), values)
+        elif arrays:
+            # Then it copies only the weights that it repacks for a faster product.
+            options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+            options.add_session_config_entry("session.disable_prepacking", str(int(self._shares_weights)))
+            files = [array.reshape(-1).view("uint8") for array in arrays.values()]
+            names = list(map(_file_of, arrays))
+            options.add_external_initializers_from_files_in_memory(names, files, list(map(len, files)))
         provider = _provider(self._device.type)
         if provider is None:
             raise RuntimeError(f"the installed build of ONNX Runtime does not run on {self._device.type}")
@@ -85,7 +135,8 @@ class _LoadedCode:
         if session.get_providers()[0] != provider:
             raise RuntimeError(f"ONNX Runtime could not start its {provider}")
         self._input_names = [value.name for value in session.get_inputs()]
-        self._session = session
+        self._has_bfloat16 = any(value.type == _BFLOAT16 for value in (*session.get_inputs(), *session.get_outputs()))
+        self._session, self._arrays = session, arrays
 
     def _provider_options(self, provider: str) -> dict[str, Any]:
         if self._device.type == "cpu":
@@ -96,13 +147,27 @@ class _LoadedCode:
         return options
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if self._has_bfloat16:
+            values = dict(zip(self._input_names, map(self._as_value, tensors), strict=True))
+            return list(map(_as_tensor, self._session.run_with_ort_values(None, values)))
         # GPU tensors pass through the host. The benchmark includes that cost.
-        feeds = dict(zip(self._input_names, map(_array, tensors), strict=True))
+        feeds = dict(zip(self._input_names, map(as_array, tensors), strict=True))
         return [torch.from_numpy(array).to(self._device) for array in self._session.run(None, feeds)]
 
+    def _as_value(self, tensor: torch.Tensor) -> Any:
+        if tensor.dtype == torch.bfloat16:
+            return self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(as_array(tensor), _ONNX_BFLOAT16)
+        return self._runtime.OrtValue.ortvalue_from_numpy(as_array(tensor))
 
-def _array(tensor: torch.Tensor) -> Any:
-    return tensor.contiguous().numpy(force=True)
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if value.data_type() != _BFLOAT16:
+        return torch.from_numpy(value.numpy())
+    if not value.tensor_size_in_bytes():
+        return torch.empty(value.shape(), dtype=torch.bfloat16, device="cpu")
+    memory: Any = (ctypes.c_char * value.tensor_size_in_bytes()).from_address(value.data_ptr())
+    memory.owner = value
+    return torch.frombuffer(memory, dtype=torch.bfloat16).view(value.shape())
 
 
 ONNX_RUNTIME = Engine(
@@ -112,10 +177,12 @@ ONNX_RUNTIME = Engine(
     build_s=onnx_graph.EXPORT_S,
     build_per_tensor_s=onnx_graph.EXPORT_PER_TENSOR_S,
     copies_weights=True,
+    can_share_weights=True,
     is_native=False,
     integer_limit=None,
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,
+    lower_precisions=lambda device: (INT8,) if device.type == "cpu" else (),
     reused_s=onnx_graph.conversion_s,
 )

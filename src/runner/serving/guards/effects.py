@@ -67,7 +67,7 @@ class Undo:
         self._restorers: dict[Any, Callable[[], str | None]] = {}
         self._random_state = _RandomState(device)
 
-    def save_container(self, container: Any, name: str) -> None:
+    def save_container(self, container: Any, name: Callable[[], str]) -> None:
         if id(container) in self._restorers or not isinstance(container, dict | list | set | deque):
             return
         before = members(container)
@@ -77,11 +77,11 @@ class Undo:
             if len(now) == len(before) and all(map(is_, now, before)):
                 return None
             _refill(container, before)
-            return name
+            return name()
 
         self._restorers[id(container)] = restore
 
-    def save_array(self, array: Any, name: str) -> None:
+    def save_array(self, array: Any, name: Callable[[], str]) -> None:
         if id(array) in self._restorers or not is_array(array) or not array.flags.writeable:
             return
         before = array.copy()
@@ -90,7 +90,7 @@ class Undo:
             if array.tobytes() == before.tobytes():
                 return None
             array[...] = before
-            return name
+            return name()
 
         self._restorers[id(array)] = restore
 

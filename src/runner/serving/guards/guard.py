@@ -1,12 +1,14 @@
 """Checks before each call that all which the forward pass read is still what it was."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from .reads import Read, describe, explain, follow, is_second_way, matches
+from .effects import Undo
+from .reads import Read, describe, explain, follow, is_plain, is_second_way, matches
 from .watch import Watch
 
 
@@ -46,6 +48,25 @@ class Guard:
             if read.step == "attribute" and read.key in names:
                 self.reads[position] = read._replace(digest=describe(self._value_at(module, position)))
 
+    @contextmanager
+    def as_it_was(self, module: nn.Module, values: Sequence[Any]) -> Iterator[None]:
+        """Puts back the options and tensors that were replaced since the guard had these values, for the block."""
+        undo, watch = Undo(torch.device("cpu")), Watch(module)
+        try:
+            for read, value in zip(self.reads[1:], values[1:], strict=True):
+                owner: Any = values[read.owner] if read.owner else module
+                if not _was_replaced(value, follow(owner, read.step, read.key, watch)):
+                    continue
+                if read.step == "attribute":
+                    undo.save_attribute(owner, read.key, "")
+                    setattr(owner, read.key, value)
+                elif read.step == "variable" and read.key in owner.__globals__:
+                    undo.save_entry(owner.__globals__, read.key, "")
+                    owner.__globals__[read.key] = value
+            yield
+        finally:
+            undo.run()
+
     def values_unchecked(self, module: nn.Module) -> list[Any]:
         watch, values = Watch(module), [module]
         for read in self.reads[1:]:
@@ -57,3 +78,10 @@ class Guard:
             return module
         read = self.reads[position]
         return follow(self._value_at(module, read.owner), read.step, read.key, Watch(module))
+
+
+def _was_replaced(before: Any, now: Any) -> bool:
+    if isinstance(before, torch.Tensor):
+        return now is not before
+    # Among the values, None also stands for the module.
+    return is_plain(before) and not isinstance(now, nn.Module) and describe(now) != describe(before)

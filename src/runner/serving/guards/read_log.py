@@ -6,7 +6,9 @@ import importlib.util
 import sys
 import threading
 import types
+import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -213,7 +215,8 @@ class ReadLog:
         if id(value) in self._whole:
             return None
         self._whole.add(id(value))
-        name = name_of(self.reads, self.position_of(value))
+        # Finding a name takes long, and few are ever shown.
+        name = functools.partial(name_of, self.reads, self.position_of(value))
         if is_array(value) and not value.dtype.hasobject:
             self.read(value, "values")
             self._undo.save_array(value, name)
@@ -319,23 +322,24 @@ def _has_attributes(value: Any) -> bool:
     return _is_python_class(kind) or issubclass(kind, type | types.ModuleType | types.SimpleNamespace | threading.local)
 
 
-def _why_opaque(value: Any, name: str) -> str | None:
+def _why_opaque(value: Any, name: Callable[[], str]) -> str | None:
     """Python classes are followed. An object in C, such as a file, a counter or a generator, hides its state."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         is_special = kind not in (torch.Tensor, nn.Parameter) or value.layout != torch.strided or value.is_quantized
-        return f"its tensor {name} is not a plain one" if is_special else None
+        return f"its tensor {name()} is not a plain one" if is_special else None
     if issubclass(kind, type):
         return None if _is_python_class(value) or issubclass(value, BaseException) else why_impure(value)
     in_c = next(base for base in kind.__mro__ if not _is_python_class(base))
-    if in_c is object or issubclass(in_c, _HARMLESS):
+    # The tracer judges a warning when it is given, by whose code gives it.
+    if in_c is object or issubclass(in_c, _HARMLESS) or value is warnings.warn:
         return None
     if callable(value):
         # A method of a list or a counter that the program has put aside.
         owner = getattr(value, "__self__", None)
         if isinstance(owner, CONTAINERS) or (owner is not None and hasattr(owner, "__next__")):
-            return f"it calls {name}, which a package would leave out"
+            return f"it calls {name()}, which a package would leave out"
         return why_impure(value)
     if in_c.__module__.startswith(("torch", "numpy", "pybind11", "typing")) and "Generator" not in kind.__name__:
-        return None if not is_array(value) else f"it uses {name}, an array of objects"
-    return f"it uses {name}, a {kind.__name__} whose state cannot be checked"
+        return None if not is_array(value) else f"it uses {name()}, an array of objects"
+    return f"it uses {name()}, a {kind.__name__} whose state cannot be checked"

@@ -5,6 +5,8 @@ NumPy, DLPack or `data_ptr`. So we set the flag, and look at it before each call
 its access already. Where there may be one, or where the flag cannot be set, the bytes are compared.
 """
 
+import ctypes
+import mmap
 from collections import Counter
 from collections.abc import Sequence
 from itertools import repeat
@@ -24,6 +26,8 @@ _has_flag: Any = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 # Two packages may use one weight. The second must notice that the first has set the flag again.
 _COUNTER = "accel_runner_flags_set"
 _flags_set_in_process = 0
+# MADV_PAGEOUT, which loses no page that the program has written.
+_PAGE_OUT = 21
 
 
 class WeightWrites:
@@ -118,8 +122,10 @@ def _private_file_mappings() -> list[range]:
 
 
 def _move_into_memory(tensor: torch.Tensor) -> None:
-    mapped = tensor.untyped_storage()
+    mapped, address = tensor.untyped_storage(), address_of(tensor)
     with torch.inference_mode(tensor.is_inference()):
         tensor.data = tensor.detach().clone()
-    # Another thread may be reading the old memory. It belongs to the file, so the system can take it back.
+    # Another thread may be reading the old memory, so it stays mapped. The system is asked to take its pages back.
     tensor.untyped_storage().accel_runner_mapped = mapped  # type: ignore[attr-defined]
+    start = address - address % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + tensor.nbytes - start), _PAGE_OUT)

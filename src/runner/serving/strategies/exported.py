@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...errors import CacheMismatch
 from .. import old_packages, weights
 from ..engines import operators
-from ..engines.engine import LoadedCode
+from ..engines.engine import LoadedCode, Options
 from ..engines.registry import ENGINES
 from ..guards.watch import address_of, memory_of
 from ..guards.weight_writes import WeightWrites
@@ -55,7 +55,8 @@ class ExportedGraph:
 
     def _load(self) -> LoadedCode:
         try:
-            code = self._engine.load(self._folder / self._engine.code_file, self._device)
+            options = Options(self._manifest.precision, self._manifest.shares_weights)
+            code = self._engine.load(self._folder / self._engine.code_file, self._device, options)
         except ImportError as error:
             install = f"pip install {self._engine.name}"
             raise CacheMismatch(
@@ -163,6 +164,8 @@ class ExportedGraph:
             else:
                 read = manifest.reads[position]
                 setattr(values[read.owner] if read.owner else module, read.key, results.pop())
+        for position, source in manifest.passed_through:
+            results.insert(position, tensors[source])
         return results
 
 

@@ -15,12 +15,15 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
     result = run.result
     networks = result["networks"]
     rows = [
-        [name, percent(network["time_pct"]), network["engine"] or "eager", _times(network["speedup"])]
+        [name, percent(network["time_pct"]), _kept(network), _times(network["speedup"])]
         for name, network in networks.items()
     ]
     yield Table(["module", "time", "engine", "speed-up"], rows)
     yield Paragraph("A module's time is its share of all time in modules, and includes the modules inside it.")
     yield from engine_outcomes(result)
+    for name, network in networks.items():
+        for candidate, agreement in network["agreement"].items():
+            yield Paragraph(f"{name} with {candidate}, {_agreement(agreement)}.")
     yield from map(Paragraph, result["notes"])
     yield from budget(run)
     if not any(network["engine"] for network in networks.values()):
@@ -48,6 +51,22 @@ def engine_outcomes(result: dict[str, Any]) -> Iterator[Block]:
                 for engine, outcome in network["engines"].items()
             )
             yield Paragraph(f"{name} against eager: {', '.join(outcomes)}.")
+
+
+def _kept(network: dict[str, Any]) -> str:
+    if network["precision"] != "keep":
+        return f"{network['engine']} {network['precision']}"
+    return str(network["engine"] or "eager")
+
+
+def _agreement(agreement: dict[str, Any]) -> str:
+    measures = []
+    if "top_1" in agreement:
+        answers = count(int(agreement["answers"]), "top-1 answer")
+        measures.append(f"{percent(100 * agreement['top_1'])} of {answers} are the same as eager's")
+    if "cosine" in agreement:
+        measures.append(f"the mean cosine similarity to eager's output is {agreement['cosine']:.5f}")
+    return f"on {count(int(agreement['calls']), 'recorded call')}: {', and '.join(measures) or 'nothing was compared'}"
 
 
 def _times(speedup: float | None) -> str:

@@ -69,6 +69,11 @@ class NetworkResult:
     engine: str | None = None
     # Each engine's speed-up, or why it has none.
     engines: dict[str, float | str] = field(default_factory=dict)
+    # The precision that the kept engine computes in.
+    precision: str = "keep"
+    # For each candidate of lower precision, on `calls` recorded calls: the mean `cosine` similarity to eager's outputs,
+    # and `top_1`, the share of `answers` that were the same.
+    agreement: dict[str, dict[str, float]] = field(default_factory=dict)
     why_eager: str | None = None
     # Its share of the time that a recorded program spent in modules.
     time_pct: float | None = None

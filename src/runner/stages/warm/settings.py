@@ -107,6 +107,8 @@ class WarmSettings:
     compare: bool = False
     # What a package must reach to be kept, if not 1.05. With 0, the fastest valid one is kept even if eager is faster.
     min_speedup: float | None = None
+    # The lowest precision that a program's packages may compute in. Any but `keep` changes the results a little.
+    precision: Literal["keep", "fp16", "bf16", "int8"] = "keep"
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "shards")
@@ -239,6 +241,8 @@ class WarmJob(Job):
             )
         if key in ("warm.args", "warm.compare"):
             return "it is for a warm.script"
+        if key == "warm.precision":
+            return "its error is measured on a program's real calls, so it is for job=warm_program"
         if key == "warm.min_speedup" and self.warm.mode not in ("auto", "aot"):
             return "it is for packages"
         if key.startswith("warm.compile") and self.warm.mode != "compile":

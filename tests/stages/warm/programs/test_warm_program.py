@@ -55,7 +55,7 @@ def test_it_goes_down_to_the_module_without_state_and_measures_the_program(warme
 
 def test_no_input_and_no_weight_is_kept(module_shell, warmed):
     files = [path for path in (module_shell.folder / "cache").rglob("*") if path.is_file() and path.stat().st_size]
-    assert sorted(path.name for path in files) == ["accel-runner.json", "manifest.json", "model.onnx"]
+    assert sorted(path.name for path in files) == ["accel-runner.json", "manifest.json", "model.onnx", "weights.json"]
     assert not any(b"private" in path.read_bytes() for path in [*files, *warmed.directory.iterdir()])
 
 
@@ -330,7 +330,7 @@ def test_a_stopped_run_leaves_nothing_behind(shell):
     assert not list(shell.folder.glob("temp/.accel-runner-*")) and not shell.processes()
 
 
-def test_calls_with_a_cache_gradients_or_torchscript_are_explained(shell):
+def test_calls_with_an_unknown_cache_a_backward_pass_or_torchscript_are_explained(shell):
     program = """
         import torch
         class KeyValueCache: pass
@@ -340,13 +340,14 @@ def test_calls_with_a_cache_gradients_or_torchscript_are_explained(shell):
         decoder, trained = Decoder(900, 900), Trained(900, 900)
         scripted = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()))
         for _ in range(30):
-            trained(torch.ones(9, 900))
+            trained(torch.ones(9, 900)).sum().backward()
             with torch.no_grad():
                 decoder(torch.ones(9, 900), KeyValueCache()), scripted(torch.ones(2))
     """
     done = shell.run("job=warm_program", f"warm.script={shell.write('odd.py', program)}")
     causes = {name: network["why_eager"] for name, network in done.result["networks"].items()}
-    assert causes["Decoder"] == "its calls carry a key-value cache" and "gradients on" in causes["Trained"]
+    assert causes["Decoder"] == "its calls carry a key-value cache of the kind KeyValueCache"
+    assert "backward pass" in causes["Trained"]
     assert "TorchScript" in causes["RecursiveScriptModule"]
     assert (done.result["calls_recorded"], done.result["calls_covered_pct"]) == (90, 0)
     assert "Nothing measurable was gained" in done.out

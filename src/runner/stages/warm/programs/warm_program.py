@@ -37,7 +37,14 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
     folder = job.open_packages_folder(run_dir, result)
     engines = list(settings.engines or ENGINE_NAMES)
     request = Request(
-        str(folder), engines, settings.needed_speedup(), settings.budget_s, settings.check, job.seed, os.getpid()
+        str(folder),
+        engines,
+        settings.needed_speedup(),
+        settings.budget_s,
+        settings.check,
+        job.seed,
+        os.getpid(),
+        settings.precision,
     )
     # Ctrl-C reaches this process as SIGTERM, which would otherwise end it before the folder below is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -111,8 +118,8 @@ def _add_modules(result: WarmResult, processes: list[Findings], run_dir: Path) -
         counts = result.networks[name] = NetworkResult(module.class_name, shapes, shapes)
         counts.time_pct, counts.why_eager = round(100 * min(module.seconds / total_s, 1.0), 3), module.why_eager
         counts.engine, counts.engines = module.engine, module.speedups
-        speedup = module.speedups.get(str(module.engine))
-        counts.speedup = None if isinstance(speedup, str) else speedup
+        counts.speedup, counts.agreement = module.speedup, module.agreement
+        counts.precision = module.precision if module.engine else counts.precision
         for sizes, shape in {tuple(shape.sizes): shape for shape in module.shapes}.items():
             outcome = "eager" if not shape.is_served else "ok" if shape.measures else "in_range"
             table.add(plans[name], [sizes], outcome, "", **shape.measures)

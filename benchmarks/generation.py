@@ -1,0 +1,66 @@
+"""The steady time of generating programs under `exec`, against eager, each engine set up by hand, and CTranslate2.
+
+python benchmarks/generation.py CACHE [PROGRAM ...]
+
+It needs ctranslate2, and downloads five models. All ways stay loaded and take turns.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import direct_engines
+from measuring import RUNNER
+from unchanged_programs import take_turns, warm
+
+PROGRAM = Path(__file__).with_name("generating_program.py")
+PEERS = {
+    "gpt2": (*direct_engines.ENGINES, "ctranslate2"),
+    "smollm2": direct_engines.ENGINES,
+    "smollm2_int8": (direct_engines.INT8,),
+    "smollm2_bfloat16": (),
+    "flan_t5": direct_engines.ENGINES,
+    "whisper": (*direct_engines.ENGINES, "ctranslate2"),
+    "dinov2": direct_engines.ENGINES,
+}
+ROUNDS = 5
+
+
+def measure(name, cache, scratch):
+    started, is_int8 = time.perf_counter(), name.endswith("_int8")
+    result = warm(name, cache / name, scratch, PROGRAM, ["warm.precision=int8"] if is_int8 else [])
+    warm_s, plain = time.perf_counter() - started, [sys.executable, PROGRAM, name]
+    report, by_hand = Path(scratch, "report.json"), cache / f"{name.removesuffix('_int8')}-by-hand"
+    by_hand.mkdir(exist_ok=True)
+    commands = {
+        "eager": plain,
+        "exec": [*RUNNER, "exec", "--cache-dir", cache / name, "--report", report, "--", *plain],
+    }
+    rounds = take_turns(commands | {peer: [*plain, peer, by_hand] for peer in PEERS[name]}, ROUNDS, scratch)
+    for part in rounds[0]["eager"]["seconds"]:
+        ratios = {
+            way: statistics.median(turn["eager"]["seconds"][part] / turn[way]["seconds"][part] for turn in rounds)
+            for way in ("exec", *PEERS[name])
+        }
+        same = sum(turn["eager"]["results"][part] == turn["exec"]["results"][part] for turn in rounds)
+        print(f"{name}, {part}:", "; ".join(f"{way} {ratio:.2f}x" for way, ratio in ratios.items()), end="; ")
+        print(f"the same tokens in {same} of {ROUNDS} rounds")
+        if same < ROUNDS and not name.endswith(("int8", "bfloat16")):
+            sys.exit(f"{name} gives other results under exec")
+    calls, last = json.loads(report.read_text()), rounds[-1]
+    for module, network in result["networks"].items():
+        print(f"  {module}: {network['engine']} {network['precision']} {network['engines']} {network['agreement']}")
+    print(
+        f"  {calls['package_calls']} calls served, {calls['eager_calls']} eager; the summary says {result['speedup']}x"
+    )
+    extra = (last["exec"]["peak_mib"] - last["eager"]["peak_mib"]) / last["eager"]["weights_mib"]
+    print(f"  warming took {warm_s:.0f} s; peak memory is the plain program's plus {extra:.2f} times the weights")
+
+
+if __name__ == "__main__":
+    for program in sys.argv[2:] or PEERS:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(program, Path(sys.argv[1]).absolute(), folder)

@@ -1,0 +1,202 @@
+"""Programs that generate with a key-value cache give the same tokens under `exec`, from packages."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+from support import PROGRAMS
+
+from runner.serving.dispatch import FIRST_CALL
+
+pytestmark = pytest.mark.slow
+SCRIPT = PROGRAMS / "generating.py"
+DECODERS = pytest.mark.xdist_group("decoders")
+CLASSES = {
+    "gpt2": "GPT2LMHeadModel",
+    "llama": "LlamaForCausalLM",
+    "qwen": "Qwen3ForCausalLM",
+    "t5": "T5ForConditionalGeneration",
+    "bart": "BartForConditionalGeneration",
+    "whisper": "WhisperForConditionalGeneration",
+}
+
+
+def warm(shell, engine, *models, script=SCRIPT, settings=()):
+    forced = [f"warm.engines=[{engine}]", "warm.min_speedup=0", "warm.cache_dir=cache", *settings]
+    return shell.run("job=warm_program", f"warm.script={script}", *forced, "--", "short", *models)
+
+
+def both_ways(shell, *command):
+    """What the program prints without packages and with them, and the report on the second run."""
+    plain = shell.run("exec", "--cache-dir", "none", "--", sys.executable, *command)
+    served = shell.run("exec", "--cache-dir", "cache", "--report", "report.json", "--", sys.executable, *command)
+    return plain, served, json.loads((shell.folder / "report.json").read_text())["modules"]
+
+
+def assert_same_tokens_from_packages(shell, *models):
+    plain, served, modules = both_ways(shell, SCRIPT, "all", *models)
+    assert served.out == plain.out and served.err == ""
+    for model in set(models) & CLASSES.keys():
+        calls = modules[CLASSES[model]]
+        assert calls["reasons"].keys() == {FIRST_CALL} and calls["package_calls"] > 100, model
+
+
+def manifests(shell, model):
+    found = [json.loads(path.read_text()) for path in (shell.folder / "cache/packages").glob("*/manifest.json")]
+    return [manifest for manifest in found if manifest["class_name"] == CLASSES[model]]
+
+
+@pytest.fixture(scope="module")
+def decoders(module_shell):
+    return warm(module_shell, "onnxruntime", "gpt2", "llama", "qwen", "sliding")
+
+
+def program_with_models(shell, code):
+    start = f"import sys\nsys.path.insert(0, {str(PROGRAMS)!r})\nfrom generating import *\n"
+    return shell.write("changed.py", start + textwrap.dedent(code))
+
+
+@DECODERS
+def test_each_way_to_generate_gives_the_same_tokens_on_unseen_lengths(module_shell, decoders):
+    assert_same_tokens_from_packages(module_shell, "gpt2", "llama", "qwen", "sliding")
+
+
+@DECODERS
+def test_prompts_and_steps_share_one_package_and_another_cache_is_explained(module_shell, decoders):
+    (llama,) = manifests(module_shell, "llama")
+    assert llama["domain"]["ranges"]["past"][0] == 0 and len(llama["variants"]) == 4
+    # The hand-written loop has other arguments than `generate`, and its package has no second copy of the weights.
+    assert sorted(manifest["shares_weights"] for manifest in manifests(module_shell, "gpt2")) == [False, True]
+    assert "MistralForCausalLM stays eager: its calls carry a key-value cache with layers of the kind " in decoders.out
+    assert "DynamicSlidingWindowLayer" in decoders.out
+
+
+@DECODERS
+def test_no_key_or_value_is_repeated_for_the_heads_that_share_it(module_shell, decoders):
+    import onnx
+
+    (code,) = (module_shell.folder / "cache/packages").glob("Llama*/model.onnx")
+    graph = onnx.shape_inference.infer_shapes(onnx.load(code, load_external_data=False)).graph
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.value_info}
+    assert max(ranks[node.output[0]] for node in graph.node if node.op_type == "Expand") == 4
+
+
+@DECODERS
+def test_a_call_that_falls_back_finds_its_cache_as_it_was(module_shell, decoders):
+    code = """
+        model = build("gpt2")
+        with torch.no_grad():
+            ids = prompts(model, POSITIONS - 3)["input_ids"]
+            cache = model(ids).past_key_values
+            for token in (5, 6, 500, 7, 8):
+                try:
+                    print(model(torch.tensor([[token]]), past_key_values=cache).logits.argmax().item())
+                except IndexError as error:
+                    print(error)
+                print(cache.get_seq_length(), cache.get_seq_length(1))
+            for part in ("keys", "values"):
+                cache = model(ids[:, :9]).past_key_values
+                getattr(cache.layers[1], part)[0, 0, 3, 0] = torch.nan
+                print(model(ids[:, :1], past_key_values=cache).logits.isnan().all())
+            cache = model(ids[:, :9]).past_key_values
+            update = hf.cache_utils.DynamicLayer.update
+            hf.cache_utils.DynamicLayer.update = lambda layer, keys, values, *_, **__: update(layer, keys, values * 9)
+            print(f"{model(ids[:, :1], past_key_values=cache).logits.sum():.2f}")
+    """
+    plain, served, modules = both_ways(module_shell, program_with_models(module_shell, code))
+    assert served.out == plain.out and plain.out.count("index out of range") == 2 and plain.out.count("True") == 2
+    calls = modules["GPT2LMHeadModel"]
+    assert calls["package_calls"] == 5 and "DynamicLayer.update is different" in str(calls["reasons"])
+
+
+@pytest.mark.xdist_group("encoder-decoders")
+def test_encoder_decoder_models(shell):
+    warm(shell, "onnxruntime", "t5", "bart", "whisper")
+    assert_same_tokens_from_packages(shell, "t5", "bart", "whisper")
+    for model in ("t5", "bart", "whisper"):
+        assert sorted(manifest["shares_weights"] for manifest in manifests(shell, model)) == [False, True]
+        # A step hands the encoder's output, keys and values on without copying them.
+        assert max(len(manifest["passed_through"]) for manifest in manifests(shell, model)) == 5
+
+
+@pytest.mark.parametrize(("engine", "models"), [("openvino", ["llama", "bart"]), ("inductor", ["llama"])])
+def test_the_other_engines(shell, engine, models):
+    warm(shell, engine, *models)
+    assert_same_tokens_from_packages(shell, *models)
+
+
+def test_a_hand_written_loop_with_gradients_on_gets_them_through_the_cache(shell):
+    code = """
+        model = build("llama")
+        for length in (3, 5):
+            output = model(prompts(model, length)["input_ids"])
+            for token in (5, 6, 7):
+                output = model(torch.tensor([[token]]), past_key_values=output.past_key_values)
+        if sys.argv[1] == "backward":
+            output.logits.square().mean().backward()
+            print(*(f"{weight.grad.norm():.3g}" for weight in model.parameters()))
+    """
+    script = program_with_models(shell, code)
+    warm(shell, "onnxruntime", script=script)
+    plain, served, modules = both_ways(shell, script, "backward")
+    assert served.out == plain.out and modules["LlamaForCausalLM"]["package_calls"] == 6
+
+
+SCORES = """
+    model = build("llama").to(getattr(torch, sys.argv[2]))
+    with torch.no_grad():
+        for length in (30, 40, 50):
+            output = model(prompts(model, length)["input_ids"])
+            output = model(torch.tensor([[5]]), past_key_values=output.past_key_values)
+    print(output.logits.dtype, output.past_key_values.layers[0].keys.dtype)
+    print(output.logits.flatten().tolist())
+"""
+
+
+def relative_error(plain, served):
+    import torch
+
+    (types, expected), (served_types, actual) = plain.out.splitlines(), served.out.splitlines()
+    assert types == served_types
+    expected, actual = torch.tensor(json.loads(expected)), torch.tensor(json.loads(actual))
+    return float((expected - actual).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(("engine", "dtype"), [("onnxruntime", "bfloat16"), ("openvino", "float32")])
+def test_a_lower_precision_is_used_only_while_it_is_asked_for(shell, engine, dtype):
+    script = program_with_models(shell, SCORES)
+    done = warm(shell, engine, dtype, script=script, settings=["warm.precision=int8"])
+    network = done.result["networks"]["LlamaForCausalLM"]
+    agreement = network["agreement"][f"{engine} int8"]
+    assert (network["engine"], network["precision"]) == (engine, "int8") and agreement["answers"] == 123
+    assert 0.99 < agreement["cosine"] < 1 and "of 123 top-1 answers are the same as eager's" in done.out
+    plain, served, modules = both_ways(shell, script, "short", dtype)
+    assert 1e-3 < relative_error(plain, served) < 0.2 and modules["LlamaForCausalLM"]["package_calls"] == 4
+    if engine == "openvino":
+        assert network["agreement"].keys() == {"openvino fp16", "openvino bf16", "openvino int8"}
+        warm(shell, engine, dtype, script=script)
+        assert relative_error(*both_ways(shell, script, "short", dtype)[:2]) < 1e-4
+
+
+def test_a_bfloat16_model_keeps_its_types(shell):
+    script = program_with_models(shell, SCORES)
+    warm(shell, "openvino", "bfloat16", script=script)
+    plain, served, modules = both_ways(shell, script, "short", "bfloat16")
+    assert relative_error(plain, served) < 0.1 and modules["LlamaForCausalLM"]["package_calls"] == 4
+
+
+def test_a_precision_beyond_the_bound_is_not_kept(shell):
+    program = """
+        import torch
+        torch.manual_seed(0)
+        # The one large weight of a row sets its scale, and the weights that count are rounded to zero.
+        layer = torch.nn.Linear(64, 16, bias=False).requires_grad_(False)
+        layer.weight[:, 0] = 1000
+        for _ in range(5):
+            layer(torch.randn(3, 64) * (torch.arange(64) > 0))
+    """
+    done = warm(shell, "onnxruntime", script=shell.write("outlier.py", program), settings=["warm.precision=int8"])
+    network = done.result["networks"]["Linear"]
+    assert (network["engine"], network["precision"]) == ("onnxruntime", "keep")
+    assert "differ from eager's" in network["engines"]["onnxruntime int8"]
