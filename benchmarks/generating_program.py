@@ -15,8 +15,8 @@ from pathlib import Path
 import direct_engines
 import torch
 import transformers
+from ordinary_program import WORDS
 
-WORDS = Path(__file__).parents[1].joinpath("docs/packages.md").read_text().split()
 ENGINE, FOLDER = (sys.argv[2], Path(sys.argv[3])) if len(sys.argv) > 2 else (None, None)
 GPT2, SMOLLM2, WHISPER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "openai/whisper-base"
 NEW_TOKENS = 32
@@ -31,8 +31,8 @@ def load(model_class, model_id, dtype=torch.float32):
 
 
 def texts(number, *lengths):
-    starts = random.Random(number).sample(range(len(WORDS) - max(lengths)), len(lengths))
-    return [" ".join(WORDS[start : start + length]) for start, length in zip(starts, lengths, strict=True)]
+    generator = random.Random(number)
+    return [" ".join(generator.choices(WORDS, k=length)) for length in lengths]
 
 
 def generate(model, inputs, tokens=NEW_TOKENS, **options):
@@ -68,7 +68,7 @@ def completing(model_id, parts, dtype=torch.float32):
         if "batch" in parts:
             yield "batch", lambda: complete(texts(number, 5, 9, 12 + number, 7), tokens)
         if "long" in parts and number:
-            yield "long", lambda: complete(texts(number, 900), longest=980 + number)
+            yield "long", lambda: complete(texts(number, 1000), longest=980 + number)
 
     return work
 
@@ -142,13 +142,13 @@ WEIGHTS_MIB = []
 
 
 def report(work, number):
-    seconds, results, peaks = {}, {}, {}
+    seconds, results = {}, {}
     for name, run in work(number):
         start = time.perf_counter()
         results[name] = run()
         seconds[name] = time.perf_counter() - start
-        peaks[name] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    figures = {"seconds": seconds, "results": results, "peak_mib": max(peaks.values()), "weights_mib": sum(WEIGHTS_MIB)}
+    peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    figures = {"seconds": seconds, "results": results, "peak_mib": peak_mib, "weights_mib": sum(WEIGHTS_MIB)}
     print(json.dumps(figures), flush=True)
 
 

@@ -382,6 +382,6 @@ def test_a_call_is_the_same_by_position_and_by_keyword():
     )
     assert by_position.digest == by_keyword.digest != parameters.flatten([batch], {"flag": False}).digest
     assert list(by_keyword.tensors) == ["batch.tokens.0"]
-    assert parameters.flatten([batch], {"cache": object()}).opaque == "object"
+    assert parameters.flatten([batch], {"cache": object()}).opaque == "an object of the type object"
     (replaced,), _ = parameters.replace_tensors([batch], {}, {"batch.tokens.0": 5})
     assert replaced == {"tokens": (5, None), "owner": "private words"} and batch["tokens"][0] is ids

@@ -96,7 +96,7 @@ def _add(call: FlatCall, path: str, value: Any, depth: int) -> None:
     elif "Cache" in type(value).__name__:
         call.opaque = f"{caches.NAME} of the kind {type(value).__name__}"
     else:
-        call.opaque = f"a {type(value).__name__}"
+        call.opaque = f"an object of the type {type(value).__name__}"
 
 
 def _add_cache(call: FlatCall, name: str, cache: Any) -> None:

@@ -257,6 +257,7 @@ class Package:
                 reason = self.refusal = f"a package that {error}"
             except Exception as error:  # noqa: BLE001 - if the input is at fault, eager raises below
                 reason = f"inputs on which the package raises {type(error).__name__}"
+        weights.give_back_free_memory()
         return Outcome(first().output, reason)
 
     def validate(

@@ -1,5 +1,6 @@
 """A module's tensors: naming them, describing them without their values, and giving them other values."""
 
+import ctypes
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,12 @@ def describe(tensor: torch.Tensor) -> str:
 def checksum(tensor: torch.Tensor) -> int:
     values = tensor.detach().cpu().contiguous()
     return zlib.crc32(memory_of(values)) if values.numel() else 0
+
+
+def give_back_free_memory() -> None:
+    """glibc keeps what was freed, such as the float64 copies of a comparison, for later."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def float_types(module: nn.Module) -> set[torch.dtype]:

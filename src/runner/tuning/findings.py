@@ -47,7 +47,9 @@ class ModuleFinding:
     precision: str = "keep"
     speedup: float | None = None
     agreement: dict[str, dict[str, float]] = field(default_factory=dict)
+    # Eager is faster where the product of `size_axes` is this or more.
     large_from: int | None = None
+    size_axes: list[str] = field(default_factory=list)
     axes: list[str] = field(default_factory=list)
     shapes: list[ShapeFinding] = field(default_factory=list)
 

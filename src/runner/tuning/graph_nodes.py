@@ -116,13 +116,13 @@ def before_repeating(node: Any) -> fx.Node | None:
 
 
 def is_harmless(node: Any) -> bool:
-    """A division by a number, a square, or the root in an RMS norm."""
+    """A division by a number, a square or a cube, or the root in an RMS norm."""
     if name_of(node) == "rsqrt":
         return _is_positive(node.args[0])
     other: Any = node.args[1] if len(node.args) > 1 else None
     if type(other) not in (int, float):
         return False
-    return (name_of(node) == "div" and abs(other) > 1e-6) or (name_of(node) == "pow" and other == 2)
+    return (name_of(node) == "div" and abs(other) > 1e-6) or (name_of(node) == "pow" and other in (2, 3))
 
 
 def _is_positive(node: Any) -> bool:

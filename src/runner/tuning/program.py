@@ -19,6 +19,7 @@ from ..process import events
 from ..serving import caches, weights
 from ..serving.engines.engine import Engine
 from ..serving.guards.guard import Guard
+from ..serving.inputs import PAST, SOURCE
 from . import replay
 from .behaviour import Behaviour
 from .budget import Budget
@@ -335,6 +336,7 @@ def _finding(verdict: Verdict, is_outermost: bool) -> ModuleFinding:
         finding.engine, finding.speedups, finding.large_from = manifest.engine, manifest.speedups, manifest.large_from
         finding.precision, finding.agreement = manifest.precision, manifest.agreement
         finding.speedup = verdict.provided.speedups.get(manifest.candidate)
+        finding.size_axes = [axis for axis in verdict.axes.ranges if axis not in (PAST, SOURCE)]
         finding.axes = list(verdict.axes.ranges)
         for shapes, times in verdict.times.items():
             shape = verdict.axes.shape_of(shapes)

@@ -1,7 +1,6 @@
 """Makes a program's recorded calls again: to check that they can be, and to time them with and without the packages."""
 
 import copy
-import ctypes
 import functools
 import gc
 import math
@@ -21,6 +20,7 @@ from ..serving.guards.read_log import ReadLog
 from ..serving.guards.tracer import trial
 from ..serving.packages import Manifest
 from ..serving.program import Server
+from ..serving.weights import give_back_free_memory
 from .benchmark import Speedup, overall, take_turns
 from .recorder import Sample, Shapes, Times, output_sizes, stratum_of
 from .target import timed, timed_autocast
@@ -155,7 +155,6 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
 def _memory_mib() -> float:
     """The process's own memory, without files' pages and without what the allocator only keeps for later."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    give_back_free_memory()
     _, resident, shared = map(int, Path("/proc/self/statm").read_text().split()[:3])
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 2**20

@@ -15,7 +15,7 @@ from ..errors import Failed
 from ..serving import outputs
 from ..serving.call_key import autocast
 from ..serving.engines.engine import Engine
-from ..serving.inputs import Inputs, work_of
+from ..serving.inputs import PAST, Inputs, work_of
 from ..serving.precision import KEEP
 
 T = TypeVar("T")
@@ -123,7 +123,9 @@ class Target:
         )
 
     def expected_build_s(self, engine: Engine) -> float:
-        return engine.build_s + engine.build_per_tensor_s * len(self.module.state_dict())
+        # With a cache, each layer has more operators, and their sizes are sums.
+        tensors = len(self.module.state_dict()) * (3 if PAST in self.ranges else 1)
+        return engine.build_s + engine.build_per_tensor_s * tensors
 
 
 def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

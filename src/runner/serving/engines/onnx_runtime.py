@@ -114,6 +114,8 @@ class _LoadedCode:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # It plans the memory for each set of shapes, and keeps the plan. A decoder has new shapes in each step.
         options.enable_mem_pattern = False
+        # By default it runs the graph's checks last, and keeps all that they look at until then.
+        options.execution_order = self._runtime.ExecutionOrder.PRIORITY_BASED
         arrays = make_weights(self._weights or map(Weight, constants), constants)
         # The other way came with its version 1.24.
         if self._weights is None or not hasattr(options, "add_external_initializers_from_files_in_memory"):

@@ -103,9 +103,11 @@ class _LoadedCode:
         for parameter in model.get_parameters():
             for name in parameter.output(0).get_names() & weights.keys():
                 for use in parameter.output(0).get_target_inputs():
-                    # It caches a repacked weight by its address, and would give it to an operator of another kind.
                     key = (name, f"{use.get_node().get_type_name()} {use.get_node().get_attributes()}")
-                    if key not in arrays:
+                    if use.get_node().get_type_name() == "Gather":
+                        arrays[key] = weights[name]
+                    elif key not in arrays:
+                        # It caches a repacked weight by its address, and would give it to an operator of another kind.
                         array = weights[name]
                         arrays[key] = array.copy() if array.ctypes.data in addresses else array
                         addresses.add(array.ctypes.data)

@@ -127,8 +127,12 @@ def _add_modules(result: WarmResult, processes: list[Findings], run_dir: Path) -
                 table.mark_cached(plans[name], [sizes])
         if name in plans:
             table.fill_counters(plans[name], counts, only_listed=False)
+        if module.engine and sum(shape.calls for shape in module.shapes) == 1:
+            result.notes.append(
+                f"{name} was called once. A first call is compared with eager, so only a run with more calls gains."
+            )
         if module.engine and module.large_from:
-            size = " × ".join(module.axes)
+            size = " × ".join(module.size_axes)
             result.notes.append(
                 f"{name} stays eager where {size} is {module.large_from:,} or more: it was faster there."
             )
