@@ -21,6 +21,7 @@ from ..engines.registry import ENGINES
 from ..guards.watch import address_of, memory_of
 from ..guards.weight_writes import WeightWrites
 from ..packages import Manifest
+from .idle_threads import end_idle_threads
 from .strategy import FallBack
 
 # An engine that copies the weights is slow to bind. After this many times, binding gets only a share of the time.
@@ -150,6 +151,8 @@ class ExportedGraph:
         if self._engine.integer_limit and any(map(self._has_large_integer, tensors)):
             raise FallBack(operators.LARGE_INTEGER)
         state = [values[position] for position, _ in manifest.state]
+        if self._engine.copies_weights and self._device.type == "cpu":
+            end_idle_threads()
         results = code.run([*tensors, *(tensor.detach() for tensor in state)])
         if not manifest.is_old:
             flags = results.pop()
