@@ -289,6 +289,10 @@ class Package:
             with torch.no_grad(), autocast(self.device, self.manifest.autocast):
                 return [*outputs.flatten(with_effects(rerun)), *state_now]
 
+        if call.gradients:
+            # Eager's graph will hold views of the weights, which then could not be told from the program's own.
+            with suppress(FallBack):
+                strategy.follow(values)
         expected = strategy.prepare(first_call or (lambda: with_effects(rerun)))
         try:
             flat = [*outputs.flatten(expected), *state_now]

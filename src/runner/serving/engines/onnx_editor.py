@@ -25,6 +25,8 @@ class Product(NamedTuple):
     outputs: int
     inputs: int
     source_type: int
+    # Whether the module computes it in that type, which it may do by autocast.
+    is_in_bfloat16: bool
 
     def as_int8(self) -> Weight | None:
         block = next((size for size in _BLOCKS if self.inputs % size == 0), None)
@@ -42,6 +44,8 @@ class Editor:
         }
         self._nodes: list[onnx.NodeProto] = []
         self._names_made = 0
+        # The outputs of casts that are float32 only because the engines need that.
+        self._were_bfloat16: set[str] = set()
 
     def add(self, operator: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         """Adds a node in the place of the one that is being replaced, and returns the name of its output."""
@@ -93,11 +97,13 @@ class Editor:
         is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
         if node.op_type not in ("MatMul", "Gemm") or not is_plain:
             return None
-        name, is_transposed = node.input[1], not options.get("transB")
+        name, is_transposed, last_cast = node.input[1], not options.get("transB"), None
         while before := producers.get(name):
             if before.op_type == "Transpose" and _attributes(before).get("perm", [1, 0]) == [1, 0]:
                 is_transposed = not is_transposed
-            elif before.op_type != "Cast" or _attributes(before)["to"] != TensorProto.FLOAT:
+            elif before.op_type == "Cast" and _attributes(before)["to"] == TensorProto.FLOAT:
+                last_cast = last_cast or name
+            else:
                 return None
             name = before.input[0]
         source = self._sources.get(name)
@@ -105,7 +111,9 @@ class Editor:
             return None
         rows, columns = (size.dim_value for size in source.shape.dim)
         outputs, inputs = (columns, rows) if is_transposed else (rows, columns)
-        return Product(node.input[0], name, is_transposed, outputs, inputs, source.elem_type)
+        return Product(
+            node.input[0], name, is_transposed, outputs, inputs, source.elem_type, last_cast in self._were_bfloat16
+        )
 
     def compute_bfloat16_in_float32(self) -> None:
         """Neither engine has CPU kernels for all operators in it. Inputs, weights and outputs keep their type."""
@@ -121,6 +129,7 @@ class Editor:
         def wide(name: str) -> str:
             if name in at_the_ends and name not in widened:
                 widened[name] = self.add("Cast", name, to=TensorProto.FLOAT)
+                self._were_bfloat16.add(widened[name])
             return widened.get(name, name)
 
         def narrow(name: str) -> str:
@@ -136,6 +145,8 @@ class Editor:
                 # Only the rows that are used of an embedding.
                 self.add("Cast", self.add("Gather", *inputs, **_attributes(node)), to=TensorProto.FLOAT, output=output)
             else:
+                if node.op_type == "Cast" and _attributes(node)["to"] == TensorProto.BFLOAT16:
+                    self._were_bfloat16.add(output)
                 _widen_attributes(node)
                 node.input[:] = inputs if node.op_type == "Shape" else map(wide, inputs)
                 finals = [name for name in node.output if name in narrow_outputs]

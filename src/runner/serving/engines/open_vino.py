@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..precision import KEEP
 from . import onnx_graph
 from .engine import Engine, Options, why_not_installed
 from .onnx_weights import INT8, ZERO_POINT, Weight, as_array, make_weights, read_weights
@@ -22,8 +21,6 @@ _CONVERTER = "openvino.tools.ovc"
 # It computes int64 in 32 bits, and many operators even in float32.
 _INTEGER_LIMIT = 2**23
 _TYPES = {"fp16": "float16", "bf16": "bfloat16"}
-# Models apply these to positions, which bfloat16 cannot tell apart from 256 on.
-_ON_POSITIONS = ("Sin", "Cos", "Log")
 
 
 @functools.cache
@@ -62,30 +59,47 @@ def _build(program: "torch.export.ExportedProgram", code: Path, precision: str) 
     types = (torch.float32, torch.bfloat16)
     onnx_graph.refuse_types(program, types, "it would compute this module's {} in float32")
     editor, names = onnx_graph.editor_for(program)
-    if precision != KEEP:
-        editor.replace_products(functools.partial(_product, editor, precision))
+    editor.replace_products(functools.partial(_product, editor, precision))
     editor.finish(code)
     code.write_bytes(editor.model.SerializeToString())
     return names
 
 
 def _product(editor: "Editor", precision: str, product: "Product") -> str | None:
-    """It recognises these nodes, and converts each weight as it reads it for the product."""
-    import numpy
-    import onnx
+    if precision == INT8 and (weight := product.as_int8()):
+        return _int8_product(editor, product, weight)
+    if product.is_in_bfloat16:
+        return _half_product(editor, product, "bfloat16")
+    return _half_product(editor, product, _TYPES[precision]) if precision in _TYPES else None
 
-    weight = (
-        product.as_int8() if precision == INT8 else Weight(product.source, _TYPES[precision], product.is_transposed)
-    )
-    if weight is None or (precision != INT8 and product.source_type != onnx.TensorProto.FLOAT):
-        return None
+
+def _half_product(editor: "Editor", product: "Product", dtype: str) -> str:
+    """With a float32 activation, it would convert the weight once, and keep the float32 copy."""
+    from onnx import TensorProto
+
+    half = getattr(TensorProto, dtype.upper())
+    matrix, is_transposed = product.source, product.is_transposed
+    if product.source_type != half:
+        weight = Weight(product.source, dtype, product.is_transposed)
+        editor.take(weight, product)
+        matrix, is_transposed = weight.name, False
+    if not is_transposed:
+        matrix = editor.add("Transpose", matrix, perm=[1, 0])
+    result = editor.add("MatMul", editor.add("Cast", product.activation, to=half), matrix)
+    return editor.add("Cast", result, to=TensorProto.FLOAT)
+
+
+def _int8_product(editor: "Editor", product: "Product", weight: Weight) -> str:
+    """It recognises these nodes, and converts each value as it reads it for the product."""
+    import numpy
+    from onnx import TensorProto
+
     editor.take(weight, product)
-    matrix = editor.add("Cast", weight.name, to=onnx.TensorProto.FLOAT)
-    if precision == INT8:
-        zero_point = editor.add("Cast", editor.constant(numpy.uint8(ZERO_POINT)), to=onnx.TensorProto.FLOAT)
-        scales = editor.add("Unsqueeze", weight.scales_name, editor.constant([2]))
-        matrix = editor.add("Mul", editor.add("Sub", matrix, zero_point), scales)
-        matrix = editor.add("Reshape", matrix, editor.constant([product.outputs, product.inputs]))
+    values = editor.add("Cast", weight.name, to=TensorProto.FLOAT)
+    zero_point = editor.add("Cast", editor.constant(numpy.uint8(ZERO_POINT)), to=TensorProto.FLOAT)
+    scales = editor.add("Unsqueeze", weight.scales_name, editor.constant([2]))
+    blocks = editor.add("Mul", editor.add("Sub", values, zero_point), scales)
+    matrix = editor.add("Reshape", blocks, editor.constant([product.outputs, product.inputs]))
     return editor.add("MatMul", product.activation, editor.add("Transpose", matrix, perm=[1, 0]))
 
 
@@ -116,8 +130,11 @@ class _LoadedCode:
                     use.replace_source_output(weight.output(0))
                 model.remove_parameter(parameter)
         model.validate_nodes_and_infer_types()
+        has_half_weights = any(array.itemsize == 2 for array in weights.values())
+        is_float32 = self._precision == INT8 or not has_half_weights
         settings = {
-            "INFERENCE_PRECISION_HINT": "bf16" if self._computes_in_bfloat16(model) else "f32",
+            # The second keeps each operator's own type, and would not quantise the inputs of int8 products.
+            **({"INFERENCE_PRECISION_HINT": "f32"} if is_float32 else {"EXECUTION_MODE_HINT": "ACCURACY"}),
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "PERFORMANCE_HINT": "LATENCY",
             # Pinning would also pin the program's own thread.
@@ -125,12 +142,6 @@ class _LoadedCode:
         }
         self._compiled, self._arrays = _core().compile_model(model, "CPU", settings), arrays
         self._idle_requests: list[Any] = []
-
-    def _computes_in_bfloat16(self, model: Any) -> bool:
-        """Otherwise only the weights have the lower precision."""
-        if self._precision != "bf16" or "BF16" not in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            return False
-        return not any(node.get_type_name() in _ON_POSITIONS for node in model.get_ops())
 
     def _as_value(self, array: Any, is_bfloat16: bool) -> Any:
         openvino = self._openvino

@@ -102,8 +102,6 @@ class ExportedGraph:
         self._bound = []
         if started < self._next_bind_at and (self._last_problem or self._binds >= _FREE_BINDS):
             raise FallBack(self._last_problem or "weights that keep changing")
-        if manifest.literals.keys() - self._literals.keys():
-            raise FallBack("a path through the module that does not make all of the package's constants")
         bound = {constant: values[position] for constant, position in manifest.bindings.items()}
         for constant, position in manifest.bindings.items():
             if bound[constant].device.type not in (self._device.type, "cpu"):
@@ -118,6 +116,8 @@ class ExportedGraph:
                 self._writes = WeightWrites(list(bound.values()), self._writes)
                 self._threads = torch.get_num_threads()
                 self._refuse_rare_weights(bound)
+            if manifest.literals.keys() - self._literals.keys():
+                raise FallBack("a path through the module that does not make all of the package's constants")
             code = self._code or self._load()
             code.bind({**self._literals, **bound})
         except CacheMismatch as error:

@@ -89,3 +89,18 @@ def test_training_goes_on_eagerly(module_shell, warmed):
     modules, errors = run_both_ways(module_shell, warmed, code)
     assert modules["Scorer"]["reasons"]["gradients on, after a backward pass"] == 3 and errors.count("\n") == 1
     assert modules["Scorer"]["package_calls"] == 4
+
+
+def test_large_weights_in_a_mapped_file_are_served(shell):
+    program = """
+        import os, torch
+        layer = torch.nn.Linear(4200, 4200)
+        if not os.path.exists("weights.pt"):
+            torch.save(layer.state_dict(), "weights.pt")
+        layer.load_state_dict(torch.load("weights.pt", mmap=True), assign=True)
+        outputs = [layer(torch.ones(2, 4200)) for _ in range(3)]
+    """
+    script, forced = shell.write("mapped.py", program), ["warm.engines=[onnxruntime]", "warm.min_speedup=0"]
+    shell.run("job=warm_program", f"warm.script={script}", *forced, "warm.cache_dir=cache")
+    shell.run("exec", "--cache-dir", "cache", "--report", "report.json", "--", sys.executable, script)
+    assert json.loads((shell.folder / "report.json").read_text())["package_calls"] == 2
