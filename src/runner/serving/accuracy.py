@@ -22,17 +22,20 @@ class _Limits:
     always_passes: float
     # How many times eager's own error a package may have.
     times_eager: float
-    # A root mean square error above this fails, unless the package is more exact than eager.
+    # A root mean square error above this fails, unless the package is as exact as eager. In a deep model with
+    # 16-bit numbers, eager's own error is above it.
     never_passes: float
     # The relative change to inputs and weights that stands for another order of rounding.
     jitter: float
+    # How many times as far from the reference as eager a package may be, and still count as no less exact.
+    as_exact: float = 1.0
 
 
 _LIMITS = {
     torch.float64: _Limits(1e-9, 8, 1e-6, 1e-15),
     torch.float32: _Limits(1e-4, 8, 3e-3, 5e-7),
-    torch.float16: _Limits(2e-3, 3, 2e-2, 5e-4),
-    torch.bfloat16: _Limits(1.6e-2, 3, 4e-2, 4e-3),
+    torch.float16: _Limits(2e-3, 3, 2e-2, 5e-4, 1.5),
+    torch.bfloat16: _Limits(1.6e-2, 3, 4e-2, 4e-3, 1.5),
 }
 # One reference says little about an output of one element, or about a near tie in an argmax.
 _JITTERED_REFERENCES = 6
@@ -91,8 +94,8 @@ class _Error:
         self._differs = (expected != actual) & ~(expected.isnan() & actual.isnan())
         self._expected = expected[self._differs]
         self.largest = self._mean = self._eager_largest = self._eager_mean = 0.0
-        # Whether the package is nearer to the first reference than eager is.
-        self._is_better: bool | None = None
+        # Whether the package is as near to the first reference as eager is.
+        self._is_as_exact: bool | None = None
         if self._is_exact:
             self._is_near_tie = torch.zeros_like(self._expected, dtype=torch.bool)
         elif len(self._expected):
@@ -105,10 +108,10 @@ class _Error:
         return float(relative.max()), float(relative.square().mean().sqrt())
 
     def may_be_rounding(self) -> bool:
-        return self.problem() is not None and (self._is_better is None or self._mean <= self._limits.never_passes)
+        return self.problem() is not None and (self._is_as_exact is None or self._mean <= self._limits.never_passes)
 
     def add_reference(self, reference: torch.Tensor) -> None:
-        is_first, self._is_better = self._is_better is None, bool(self._is_better)
+        is_first, self._is_as_exact = self._is_as_exact is None, bool(self._is_as_exact)
         if reference.shape != self._shape or not len(self._expected):
             return
         values = _numbers(reference)[self._differs]
@@ -118,7 +121,8 @@ class _Error:
         largest, mean = self._measure(values)
         if math.isfinite(largest):
             if is_first:
-                self._is_better = self._measure(self._expected + self._actual - values)[1] <= mean
+                own_mean = self._measure(self._expected + self._actual - values)[1]
+                self._is_as_exact = own_mean <= self._limits.as_exact * mean
             self._eager_largest, self._eager_mean = max(self._eager_largest, largest), max(self._eager_mean, mean)
 
     def problem(self) -> str | None:
@@ -128,7 +132,7 @@ class _Error:
         limits = self._limits
         allowed = limits.always_passes + limits.times_eager * self._eager_largest
         allowed_mean = min(limits.always_passes + limits.times_eager * self._eager_mean, limits.never_passes)
-        if self.largest <= allowed and (self._mean <= allowed_mean or self._is_better):
+        if self.largest <= allowed and (self._mean <= allowed_mean or self._is_as_exact):
             return None
         return f"differs from eager by up to {self.largest:.2g} of its size, which rounding does not explain"
 

@@ -8,7 +8,7 @@ import hashlib
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules import module as torch_module
@@ -37,6 +37,28 @@ class FlatCall:
     @property
     def digest(self) -> str:
         return digest_of_constants(self.constants)
+
+
+class Call(NamedTuple):
+    """A call that a package takes, with the package's inputs for it."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    tensors: list[torch.Tensor]
+    cache: Any = None
+    variant: str = ""
+    cache_layout: tuple[Any, ...] = ()
+    # For each input and each weight, whether it needs a gradient. Empty if none does.
+    gradients: tuple[bool, ...] = ()
+
+    @property
+    def way(self) -> tuple[Any, ...]:
+        """Each way to call a package is compared with eager once in a process."""
+        return self.variant, self.cache_layout, self.gradients
+
+
+def variant_of(call: FlatCall, lacks_mask: bool) -> str:
+    return f"{call.cache_variant}; no mask" if lacks_mask else call.cache_variant
 
 
 def digest_of_constants(constants: Mapping[str, str]) -> str:

@@ -16,7 +16,7 @@ from torch import nn
 
 from ..errors import CacheMismatch, one_line
 from . import accuracy, caches, gradients, outputs, precision, weights
-from .call_key import TRACER, FlatCall, Parameters, autocast, autocast_type, why_context_needs_eager
+from .call_key import TRACER, Call, Parameters, autocast, autocast_type, variant_of, why_context_needs_eager
 from .engines.registry import ENGINES
 from .forwards import unwrapped
 from .guards.effects import SideEffect
@@ -43,28 +43,6 @@ _MAX_REMEMBERED_SIZES = 10_000
 
 # Runs the module eagerly on these tensors, in the places of the call's own.
 Rerun = Callable[[Sequence[torch.Tensor]], outputs.Result]
-
-
-class Call(NamedTuple):
-    """A call that a package takes, with the package's inputs for it."""
-
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    tensors: list[torch.Tensor]
-    cache: Any = None
-    variant: str = ""
-    cache_layout: tuple[Any, ...] = ()
-    # For each input and each weight, whether it needs a gradient. Empty if none does.
-    gradients: tuple[bool, ...] = ()
-
-    @property
-    def way(self) -> tuple[Any, ...]:
-        """Each way to call a package is compared with eager once in a process."""
-        return self.variant, self.cache_layout, self.gradients
-
-
-def variant_of(call: FlatCall, lacks_mask: bool) -> str:
-    return f"{call.cache_variant}; no mask" if lacks_mask else call.cache_variant
 
 
 class Outcome(NamedTuple):
@@ -158,7 +136,7 @@ class Package:
         needed = tuple(tensor.requires_grad for tensor in (*tensors, *bound))
         if not any(needed):
             return ()
-        if not self.manifest.gradients or not all(tensor.is_leaf for tensor in bound):
+        if not self.manifest.gradients or not gradients.can_attach(bound):
             raise FallBack(GRADIENTS)
         if self._is_trained:
             raise FallBack(TRAINING)
@@ -257,7 +235,8 @@ class Package:
                 reason = self.refusal = f"a package that {error}"
             except Exception as error:  # noqa: BLE001 - if the input is at fault, eager raises below
                 reason = f"inputs on which the package raises {type(error).__name__}"
-        weights.give_back_free_memory()
+        if self.is_validated(call):
+            weights.give_back_free_memory()
         return Outcome(first().output, reason)
 
     def validate(

@@ -10,6 +10,12 @@ import torch
 Recompute = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
+def can_attach(weights: Sequence[torch.Tensor]) -> bool:
+    """Checkpointing sets hooks on saved tensors, and needs each repetition of a call to save the same ones."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return not has_hooks and all(tensor.is_leaf for tensor in weights)
+
+
 def attach(
     results: Sequence[torch.Tensor],
     positions: Sequence[int],
@@ -42,6 +48,8 @@ class PackageCall(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *output_gradients: torch.Tensor | None) -> Any:
+        if all(gradient is None for gradient in output_gradients):
+            return (None,) * len(context.needs_input_grad)
         sources, is_wanted = list(context.saved_tensors), context.needs_input_grad[3:]
         creates_graph, count = torch.is_grad_enabled(), context.input_count
         with torch.enable_grad():

@@ -13,7 +13,8 @@ from torch import nn
 from ..errors import CacheMismatch, one_line, suggest
 from ..formats.files import absolute
 from . import packages, weights
-from .dispatch import FIRST_CALL, Call, Package, dispatch
+from .call_key import Call
+from .dispatch import FIRST_CALL, Package, dispatch
 from .guards.effects import SideEffect
 from .guards.read_log import ReadLog
 from .guards.reads import matches

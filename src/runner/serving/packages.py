@@ -47,6 +47,8 @@ class Manifest:
     # The precision that the engine computes in, and the `warm.precision` of the last run for this module.
     precision: str = KEEP
     allowed_precision: str = KEEP
+    # The `program_name` of that run, if it allowed a lower one.
+    allowed_for: str | None = None
     # For each candidate of lower precision: how near its results were to eager's, by the name of each measure.
     agreement: dict[str, dict[str, float]] = field(default_factory=dict)
     # Whether the engine must run on the module's own memory, because another package for it has a copy.

@@ -5,7 +5,9 @@ Whether it is good enough is decided over many calls, when it is built: see `tun
 
 import math
 import statistics
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -24,6 +26,12 @@ _MAX_ERROR = 0.3
 # One number near zero can be off by any share of its size.
 FEW_VALUES = 8
 _MASKED = 1e8
+
+
+def program_name() -> str:
+    """Programs share a cache, and a lower precision is only for the one that asked for it."""
+    script = Path(sys.argv[0] if sys.argv else "")
+    return script.parent.name if script.name == "__main__.py" else script.name
 
 
 def compare(expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> Comparison:

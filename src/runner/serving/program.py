@@ -67,7 +67,8 @@ class Server:
             differences = differences or manifest.machine_differences(manifest.device_of(module))
             if not differences and allowed_precisions is None:
                 # The last warm run for this module decides, so a package from an earlier request does not linger.
-                allowed_precisions = precision.ALLOWED[manifest.allowed_precision]
+                has_asked = manifest.allowed_for == precision.program_name()
+                allowed_precisions = precision.ALLOWED[manifest.allowed_precision if has_asked else precision.KEEP]
             if not manifest.engine:
                 stays_eager = stays_eager or not differences
             elif differences:

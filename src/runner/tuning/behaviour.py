@@ -12,8 +12,7 @@ from torch import nn
 from ..backends.fingerprint import portable
 from ..errors import one_line
 from ..serving import caches, outputs, packages, weights
-from ..serving.call_key import Parameters
-from ..serving.dispatch import variant_of
+from ..serving.call_key import Parameters, variant_of
 from ..serving.domain import Domain
 from ..serving.forwards import unwrapped
 from ..serving.guards.effects import SideEffect

@@ -20,6 +20,7 @@ from ..serving import caches, weights
 from ..serving.engines.engine import Engine
 from ..serving.guards.guard import Guard
 from ..serving.inputs import PAST, SOURCE
+from ..serving.precision import KEEP, program_name
 from . import replay
 from .behaviour import Behaviour
 from .budget import Budget
@@ -218,6 +219,7 @@ class Tuner:
             shares_weights=shares_weights,
             manifest_fields={
                 "origin": "program",
+                "allowed_for": None if self.request.precision == KEEP else program_name(),
                 "other_modules": sorted(other_modules),
                 "has_other_calls": has_other_calls,
             },

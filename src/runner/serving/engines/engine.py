@@ -18,10 +18,12 @@ class LoadedCode(Protocol):
 
 
 class Options(NamedTuple):
-    """From the manifest's fields of the same names."""
+    """What the manifest says about how the code is to run."""
 
     precision: str
     shares_weights: bool
+    # As a key-value cache does, whose tensors have a new size in each call.
+    has_growing_inputs: bool
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ class _LoadedCode:
     def __init__(self, code: Path, device: torch.device, options: Options) -> None:
         self._runtime = _import()
         self._code, self._weights = code.read_bytes(), read_weights(code)
-        self._device, self._shares_weights = device, options.shares_weights
+        self._device, self._options = device, options
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
         options = self._runtime.SessionOptions()
@@ -112,8 +112,9 @@ class _LoadedCode:
         options.intra_op_num_threads = torch.get_num_threads()
         # Its idle threads would keep spinning after a call, on the cores that the eager parts need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        # It plans the memory for each set of shapes, and keeps the plan. A decoder has new shapes in each step.
-        options.enable_mem_pattern = False
+        if self._options.has_growing_inputs:
+            # It would keep a plan and blocks of memory for each size: as much as GPT-2's weights at 1,000 tokens.
+            options.enable_mem_pattern = options.enable_cpu_mem_arena = False
         # By default it runs the graph's checks last, and keeps all that they look at until then.
         options.execution_order = self._runtime.ExecutionOrder.PRIORITY_BASED
         arrays = make_weights(self._weights or map(Weight, constants), constants)
@@ -124,7 +125,7 @@ class _LoadedCode:
         elif arrays:
             # Then it copies only the weights that it repacks for a faster product.
             options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-            options.add_session_config_entry("session.disable_prepacking", str(int(self._shares_weights)))
+            options.add_session_config_entry("session.disable_prepacking", str(int(self._options.shares_weights)))
             files = [array.reshape(-1).view("uint8") for array in arrays.values()]
             names = list(map(_file_of, arrays))
             options.add_external_initializers_from_files_in_memory(names, files, list(map(len, files)))

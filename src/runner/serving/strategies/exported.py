@@ -20,6 +20,7 @@ from ..engines.engine import LoadedCode, Options
 from ..engines.registry import ENGINES
 from ..guards.watch import address_of, memory_of
 from ..guards.weight_writes import WeightWrites
+from ..inputs import PAST
 from ..packages import Manifest
 from .idle_threads import end_idle_threads
 from .strategy import FallBack
@@ -55,8 +56,9 @@ class ExportedGraph:
         self._code: LoadedCode | None = self._load()
 
     def _load(self) -> LoadedCode:
+        manifest = self._manifest
         try:
-            options = Options(self._manifest.precision, self._manifest.shares_weights)
+            options = Options(manifest.precision, manifest.shares_weights, PAST in manifest.domain.ranges)
             code = self._engine.load(self._folder / self._engine.code_file, self._device, options)
         except ImportError as error:
             install = f"pip install {self._engine.name}"

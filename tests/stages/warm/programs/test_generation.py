@@ -173,7 +173,10 @@ def test_a_lower_precision_is_used_only_while_it_is_asked_for(shell, engine, dty
     assert 0.99 < agreement["cosine"] < 1 and "of 123 top-1 answers are the same as eager's" in done.out
     plain, served, modules = both_ways(shell, script, "short", dtype)
     assert 1e-3 < relative_error(plain, served) < 0.2 and modules["LlamaForCausalLM"]["package_calls"] == 4
-    if engine == "openvino":
+    if engine == "onnxruntime":
+        other = shell.write("another_program.py", script.read_text())
+        assert relative_error(*both_ways(shell, other, "short", dtype)[:2]) == 0
+    else:
         assert network["agreement"].keys() == {"openvino fp16", "openvino bf16", "openvino int8"}
         warm(shell, engine, dtype, script=script)
         assert relative_error(*both_ways(shell, script, "short", dtype)[:2]) < 1e-4

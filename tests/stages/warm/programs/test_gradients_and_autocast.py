@@ -58,6 +58,14 @@ BACKWARD_PASSES = {
         print(scorer.drop.training, scorer.gain, OFFSET)
         {WEIGHTS}
     """,
+    "a checkpoint, whose second pass must save what its first did": """
+        start = rows.clone().requires_grad_()
+        scorer(start), scorer(start)
+        scorer.second.bias.requires_grad_(False)
+        from torch.utils.checkpoint import checkpoint
+        checkpoint(scorer, start, use_reentrant=False)["scores"].sum().backward()
+        show(start.grad, scorer.first.weight.grad)
+    """,
     "its own output as input, and a gradient of a gradient": f"""
         start = rows.clone().requires_grad_()
         scorer(start)
