@@ -278,6 +278,16 @@ def test_a_lock_a_silent_logger_and_a_value_that_is_set_back_are_no_side_effects
     assert guard.difference(scope.net)
 
 
+def test_a_garbage_collection_does_not_count_as_part_of_the_call(program):
+    scope = program("return x * len([[] for _ in range(5000)])")
+    callback = lambda *_: time.time()  # noqa: E731
+    gc.callbacks.append(callback)
+    try:
+        assert traced(scope.net, X)[1].problem is None and gc.isenabled()
+    finally:
+        gc.callbacks.remove(callback)
+
+
 def test_a_trial_puts_the_modules_tensors_back_and_names_them():
     module = changing_nets.Stateful()
     before = copy.deepcopy(module.state_dict())

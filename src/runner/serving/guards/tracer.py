@@ -1,6 +1,7 @@
 """Runs a forward pass as a trial, and records every Python value that it reads and all that it changes."""
 
 import contextvars
+import gc
 import sys
 import types
 import warnings
@@ -49,6 +50,18 @@ def trial(log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor] = (
         tracer.finish()
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """It would run the program's finalizers and callbacks inside the call, and they would count as the module's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Tracer:
     def __init__(self, log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor]) -> None:
         self.log, self.result = log, Trial()
@@ -67,7 +80,7 @@ class Tracer:
         before, context = (sys.gettrace(), sys.getprofile()), contextvars.copy_context()
         # Python 3.12 reports instructions only if a frame has asked for that before tracing starts.
         sys._getframe().f_trace_opcodes = True
-        with warnings.catch_warnings(), self.tensors:
+        with warnings.catch_warnings(), _no_garbage_collection(), self.tensors:
             warnings.simplefilter("ignore")
             sys.setprofile(self._on_c_call)
             sys.settrace(self._on_frame)

@@ -143,6 +143,30 @@ def test_a_hand_written_loop_with_gradients_on_gets_them_through_the_cache(shell
     assert served.out == plain.out and modules["LlamaForCausalLM"]["package_calls"] == 6
 
 
+def test_a_module_that_makes_its_own_mask_gets_no_mask_of_ones(shell):
+    code = """
+        class Wrapper(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.model = build("gpt2")
+            def forward(self, input_ids, cache, **given):
+                own = torch.nn.functional.pad((input_ids != 0).long(), (cache.get_seq_length(), 0), value=1)
+                return self.model(input_ids, past_key_values=cache, attention_mask=given.get("attention_mask", own))[0]
+        wrapper = Wrapper().eval().requires_grad_(False)
+        for first in (5, 6, 0):
+            cache = hf.DynamicCache()
+            for ids in ([first, 7, 8], [9]):
+                mask = {"attention_mask": torch.ones(1, cache.get_seq_length() + len(ids), dtype=torch.int64)}
+                scores = wrapper(torch.tensor([ids]), cache, **(mask if sys.argv[1] == "short" else {}))
+                print(f"{scores.sum():.1f}", cache.get_seq_length())
+    """
+    script = program_with_models(shell, code)
+    warm(shell, "onnxruntime", script=script)
+    for use, served_calls in (("short", 4), ("without a mask", 0)):
+        plain, served, modules = both_ways(shell, script, use)
+        assert served.out == plain.out and modules["Wrapper"]["package_calls"] == served_calls
+
+
 SCORES = """
     model = build("llama").to(getattr(torch, sys.argv[2]))
     with torch.no_grad():
