@@ -113,7 +113,7 @@ class _LoadedCode:
         # Its idle threads would keep spinning after a call, on the cores that the eager parts need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if self._options.has_growing_inputs:
-            # It would keep a plan and blocks of memory for each size: as much as GPT-2's weights at 1,000 tokens.
+            # It would keep a plan and blocks of memory for each size that it has seen.
             options.enable_mem_pattern = options.enable_cpu_mem_arena = False
         # By default it runs the graph's checks last, and keeps all that they look at until then.
         options.execution_order = self._runtime.ExecutionOrder.PRIORITY_BASED
