@@ -6,7 +6,7 @@ A call's signature is all of it but the sizes and values of its tensors: the nes
 import copy
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from torch.nn.modules import module as torch_module
 
 from . import caches
-from .inputs import type_name
+from .inputs import MASK, type_name
 
 TRACER = "a tracer on"
 _CONSTANT_TYPES = (type(None), bool, int, float, torch.dtype)
@@ -52,12 +52,14 @@ class Call(NamedTuple):
     gradients: tuple[bool, ...] = ()
 
     @property
-    def way(self) -> tuple[Any, ...]:
-        """Each way to call a package is compared with eager once in a process."""
+    def validation_key(self) -> tuple[Any, ...]:
+        """In each process, the first call with each key is compared with eager."""
         return self.variant, self.cache_layout, self.gradients
 
 
-def variant_of(call: FlatCall, lacks_mask: bool) -> str:
+def variant_of(call: FlatCall, input_names: Collection[str | None]) -> str:
+    """Says which of a package's optional inputs, the cache and the mask, the call has."""
+    lacks_mask = MASK in input_names and MASK not in call.tensors
     return f"{call.cache_variant}; no mask" if lacks_mask else call.cache_variant
 
 

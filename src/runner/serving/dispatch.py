@@ -23,7 +23,7 @@ from .guards.effects import SideEffect
 from .guards.guard import Guard
 from .guards.read_log import ReadLog
 from .guards.tracer import trial
-from .inputs import MASK, work_of
+from .inputs import work_of
 from .old_packages import InputChecks
 from .packages import Manifest
 from .strategies.exported import ExportedGraph
@@ -96,13 +96,13 @@ class Package:
         self._old_checks: tuple[Guard, InputChecks] | None = None
 
     def is_validated(self, call: Call) -> bool:
-        return call.way in self._templates
+        return call.validation_key in self._templates
 
     def accept(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Raises `FallBack` unless the package gives what the module would."""
         manifest, flat = self.manifest, self._parameters.flatten(args, kwargs)
         given = [flat.tensors.get(path) for path in self._paths]
-        variant = variant_of(flat, MASK in self._paths and MASK not in flat.tensors)
+        variant = variant_of(flat, self._paths)
         has_other_tensors = len(flat.tensors) != sum(tensor is not None for tensor in given)
         if flat.opaque or has_other_tensors or variant not in manifest.variants or flat.digest != manifest.call_digest:
             raise FallBack(OTHER_ARGUMENTS)
@@ -167,7 +167,7 @@ class Package:
 
     def run(self, module: nn.Module, call: Call, eager: Callable[..., Any]) -> Any:
         """The call's cache is written last, so a call that falls back finds it as it was."""
-        template = self._templates[call.way]
+        template = self._templates[call.validation_key]
         if self._old_checks and (reason := self._old_checks[1].why_not(call.tensors)):
             raise FallBack(reason)
         results = template.in_order(self._compute(module, call.tensors))
@@ -202,7 +202,7 @@ class Package:
         # A program may reuse an input's memory before `backward`.
         inputs = self._copies(call.tensors)
         passed_through = dict(self.manifest.passed_through)
-        positions = [at for at in self._templates[call.way].with_gradients if at not in passed_through]
+        positions = [at for at in self._templates[call.validation_key].with_gradients if at not in passed_through]
         return gradients.attach(results, positions, inputs, self._weights(), recompute) if positions else results
 
     def _copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -295,7 +295,7 @@ class Package:
         if comparison.problem:
             raise CacheMismatch(f"does not match eager: {comparison.problem}")
         template = outputs.Template(expected, self.manifest.output_orders)
-        if template.description != self._templates.setdefault(call.way, template).description:
+        if template.description != self._templates.setdefault(call.validation_key, template).description:
             raise CacheMismatch("does not match eager: the output has another structure")
         return comparison
 

@@ -19,7 +19,6 @@ from ..serving.guards.effects import SideEffect
 from ..serving.guards.read_log import ReadLog
 from ..serving.guards.reads import name_of
 from ..serving.guards.tracer import Trial, trial
-from ..serving.inputs import MASK
 from ..serving.packages import Manifest
 from ..serving.strategies.exported import Literals
 from .target import Arguments, CannotPackage, Target
@@ -80,9 +79,7 @@ class Behaviour:
             raise CannotPackage("it does other things with gradients on than without (use torch.inference_mode())")
 
     def _variant_of(self, call: Arguments) -> str:
-        flat = self._parameters.flatten(*call)
-        takes_mask = any(spec.name == MASK for spec in self._target.inputs.tensors)
-        return variant_of(flat, takes_mask and MASK not in flat.tensors)
+        return variant_of(self._parameters.flatten(*call), [spec.name for spec in self._target.inputs.tensors])
 
     def _runs_same_code(self, call: Arguments) -> bool:
         try:

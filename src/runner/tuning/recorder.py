@@ -348,11 +348,11 @@ class Recorder:
         self._seen[key] += 1
         has_room = self._sample_bytes[is_outermost] + size_bytes <= _MAX_SAMPLE_BYTES
         is_first = kind not in self.recording.samples and is_outermost
-        return (has_room or is_first) and self._random.randrange(self._seen[key]) < _room(kind, size_bytes)
+        return (has_room or is_first) and self._random.randrange(self._seen[key]) < _samples_to_keep(kind, size_bytes)
 
     def _keep(self, kind: Kind, sample: Sample) -> None:
         kept = self.recording.samples.setdefault(kind, {}).setdefault(stratum_of(sample.shapes), [])
-        if len(kept) >= _room(kind, sample.size_bytes):
+        if len(kept) >= _samples_to_keep(kind, sample.size_bytes):
             self._sample_bytes[sample.is_outermost] -= kept.pop(self._random.randrange(len(kept))).size_bytes
         kept.append(sample)
         self._sample_bytes[sample.is_outermost] += sample.size_bytes
@@ -369,7 +369,7 @@ class Recorder:
             recording.nestings[nesting] += 1
 
 
-def _room(kind: Kind, size_bytes: int) -> int:
+def _samples_to_keep(kind: Kind, size_bytes: int) -> int:
     """How many calls a stratum keeps."""
     is_small_step = kind.cache_variant and size_bytes < _MAX_SAMPLE_BYTES // 100
     return _STEPS_OF_A_STRATUM if is_small_step else _SAMPLES_OF_A_STRATUM
