@@ -92,7 +92,8 @@ def cost_of_checks(cache):
     from sentence_transformers import SentenceTransformer
 
     from runner.serving import packages
-    from runner.serving.dispatch import Package, dispatch
+    from runner.serving.dispatch import dispatch
+    from runner.serving.loaded_package import Package
 
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").eval()[0].auto_model
     folder, manifest = next(found for found in packages.read_all(cache)[0] if found[1].class_name == "BertModel")

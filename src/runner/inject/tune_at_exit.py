@@ -28,7 +28,8 @@ from ..tuning.findings import Findings, Request
 from .messages import warn_about_fault
 
 if TYPE_CHECKING:
-    from ..tuning.recorder import Recorder, Recording
+    from ..tuning.recorder import Recorder
+    from ..tuning.recording import Recording
 
 _POLL_S = 0.1
 _RUNNING_CALL_S = 60.0

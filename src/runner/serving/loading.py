@@ -14,11 +14,12 @@ from ..errors import CacheMismatch, one_line, suggest
 from ..formats.files import absolute
 from . import packages, weights
 from .call_key import Call
-from .dispatch import FIRST_CALL, Package, dispatch
+from .dispatch import dispatch
 from .guards.effects import SideEffect
 from .guards.read_log import ReadLog
 from .guards.reads import matches
 from .guards.tracer import trial
+from .loaded_package import FIRST_CALL, Package
 from .packages import Manifest
 from .strategies.strategy import FallBack
 

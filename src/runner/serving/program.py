@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 
 from . import packages, precision, weights
-from .dispatch import EXPECTED, GRADIENTS, OTHER_ARGUMENTS, OTHER_AUTOCAST, Outcome, Package, dispatch
+from .dispatch import dispatch
 from .forwards import Forward
+from .loaded_package import EXPECTED, GRADIENTS, OTHER_ARGUMENTS, OTHER_AUTOCAST, Outcome, Package
 from .packages import Manifest
 
 

@@ -6,7 +6,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ..serving import caches, outputs
-from ..serving.dispatch import Package, dispatch
+from ..serving.dispatch import dispatch
+from ..serving.loaded_package import Package
 from ..serving.precision import FEW_VALUES, without_masked_values
 from .target import Target
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 from ..serving.inputs import Inputs, TensorSpec
 from .ranges import infer_axes
-from .recorder import Kind, Recording, Shapes, Times, stratum_of
+from .recording import Kind, Recording, Shapes, Times, stratum_of
 
 
 def merge_decoder_calls(recording: Recording) -> None:

@@ -29,7 +29,7 @@ from .merging import merge_decoder_calls
 from .provide import PackageCache, Provided, choose_engines, for_inference
 from .ranges import Axes, infer_axes
 from .recorded_target import recorded_target
-from .recorder import Kind, Recording, Sample, Shapes, Times
+from .recording import Kind, Recording, Sample, Shapes, Times
 from .select import OverBudget
 from .target import CannotPackage, Target
 

@@ -12,7 +12,7 @@ from ..serving.call_key import Parameters
 from ..serving.inputs import MASK, PAST, Inputs, TensorSpec
 from . import replay
 from .ranges import Axes
-from .recorder import Kind, Sample, Shapes, Times
+from .recording import Kind, Sample, Shapes, Times
 from .target import Arguments, CannotPackage, Target, TimedCall
 
 _MAX_VALIDATED_SAMPLES = 6

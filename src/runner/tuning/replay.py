@@ -22,7 +22,7 @@ from ..serving.packages import Manifest
 from ..serving.program import Server
 from ..serving.weights import give_back_free_memory
 from .benchmark import Speedup, overall, take_turns
-from .recorder import Sample, Shapes, Times, output_sizes, stratum_of
+from .recording import Sample, Shapes, Times, output_sizes, stratum_of
 from .target import timed, timed_autocast
 
 # What one round of a benchmark may take eagerly, if the calls are short enough to choose.

@@ -16,8 +16,9 @@ import torch
 
 from ..errors import CacheMismatch, Failed, one_line
 from ..process import events
-from ..serving.dispatch import Package, dispatch
+from ..serving.dispatch import dispatch
 from ..serving.engines.engine import Engine
+from ..serving.loaded_package import Package
 from ..serving.packages import Manifest, candidate_name
 from ..serving.precision import ALLOWED, KEEP
 from ..serving.strategies.strategy import FallBack

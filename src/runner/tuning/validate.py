@@ -15,9 +15,9 @@ import torch
 from ..errors import CacheMismatch, Failed, one_line
 from ..process import events
 from ..serving.call_key import Parameters
-from ..serving.dispatch import Package
 from ..serving.domain import Domain
 from ..serving.inputs import PAST, SEQUENCE, SOURCE
+from ..serving.loaded_package import Package
 from ..serving.packages import Manifest
 from ..serving.strategies.strategy import FallBack
 from .behaviour import Behaviour, mask_variants

@@ -70,6 +70,12 @@ class WeightWrites:
         return True
 
 
+def move_out_of_files(tensors: Sequence[torch.Tensor]) -> None:
+    """Call it before autograd makes views of these weights. Those could not be told from the program's own arrays."""
+    if _size(tensors) > _CHEAP_BYTES:
+        _set_flags(tensors)
+
+
 def _size(tensors: Sequence[torch.Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 

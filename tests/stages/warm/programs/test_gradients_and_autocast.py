@@ -112,3 +112,11 @@ def test_large_weights_in_a_mapped_file_are_served(shell):
     shell.run("job=warm_program", f"warm.script={script}", *forced, "warm.cache_dir=cache")
     shell.run("exec", "--cache-dir", "cache", "--report", "report.json", "--", sys.executable, script)
     assert json.loads((shell.folder / "report.json").read_text())["package_calls"] == 2
+
+
+def test_an_output_that_outlives_the_calls_does_not_cost_the_package(shell):
+    script, forced = PROGRAMS / "keeps_an_output.py", ["warm.engines=[onnxruntime]", "warm.min_speedup=0"]
+    warmed = shell.run("job=warm_program", f"warm.script={script}", "warm.cache_dir=cache", *forced)
+    assert warmed.result["networks"]["Sequential"]["engine"] == "onnxruntime"
+    shell.run("exec", "--cache-dir", "cache", "--report", "report.json", "--", sys.executable, script)
+    assert json.loads((shell.folder / "report.json").read_text())["package_calls"] == 2

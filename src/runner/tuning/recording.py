@@ -1,0 +1,105 @@
+"""What is recorded of a program's module calls: their kinds, their times, and a few real calls of each kind."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from ..serving import caches
+
+# Calls whose sizes are within this ratio share a stratum, and each stratum keeps a few calls.
+_SIZE_RATIO = 1.5
+
+# Each tensor's shape, in the order of its kind's tensors.
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Kind(NamedTuple):
+    """Modules with the same class and weight shapes, called with one signature. One package can serve them."""
+
+    module_class: type
+    signature_hash: str
+    call_digest: str
+    # Path, type and number of dimensions, sorted by path.
+    tensors: tuple[tuple[str, str, int], ...]
+    # An argument that no package takes.
+    opaque: str | None
+    # What kept the call from any package, such as a tracer.
+    context: str | None
+    cache_variant: str = ""
+    autocast: str | None = None
+    gradients: bool = False
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path, _, _ in self.tensors]
+
+    @property
+    def types(self) -> list[str]:
+        return [dtype for _, dtype, _ in self.tensors]
+
+    def has_empty_input(self, shapes: Shapes) -> bool:
+        """An empty cache does not count."""
+        return any(
+            0 in shape and not caches.is_cache_tensor(path) for path, shape in zip(self.paths, shapes, strict=True)
+        )
+
+
+@dataclass
+class Sample:
+    module: nn.Module
+    args: Any
+    kwargs: dict[str, Any]
+    shapes: Shapes
+    size_bytes: int
+    is_outermost: bool
+    is_training: bool
+    autocast: str | None
+    threads: int = field(default_factory=torch.get_num_threads)
+    is_inference_mode: bool = field(default_factory=torch.is_inference_mode_enabled)
+    is_grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    # The sum of each output's magnitudes. A replay that gives others shows that the module has changed.
+    output_sizes: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Times:
+    calls: int = 0
+    total_s: float = 0.0
+
+
+@dataclass
+class Recording:
+    # By the caller's kind, which is None for an outermost call.
+    times: dict[tuple[Kind | None, Kind], dict[Shapes, Times]] = field(default_factory=dict)
+    samples: dict[Kind, dict[int, list[Sample]]] = field(default_factory=dict)
+    # By their ids.
+    modules: dict[Kind, dict[int, nn.Module]] = field(default_factory=dict)
+    # How often an outermost call was made of these calls. The last is the outermost call itself.
+    nestings: Counter[tuple[tuple[Kind, Shapes], ...]] = field(default_factory=Counter)
+    # The first outermost call of each kind, which also pays for setting things up.
+    first_calls: dict[Kind, list[tuple[Kind | None, Kind, Shapes, float]]] = field(default_factory=dict)
+    has_parallel_calls: bool = False
+    # The class and the signature's hash of each module that a backward pass went through.
+    trained: set[tuple[type, str]] = field(default_factory=set)
+
+    def is_training(self, kind: Kind) -> bool:
+        return kind.gradients and (kind.module_class, kind.signature_hash) in self.trained
+
+
+def stratum_of(shapes: Shapes) -> int:
+    return int(math.log(1 + sum(map(math.prod, shapes)), _SIZE_RATIO))
+
+
+def output_sizes(output: Any) -> list[float]:
+    """Masked values are left out, since they would hide all others."""
+    sizes = []
+    for leaf in pytree.tree_leaves(output):
+        if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
+            magnitudes = leaf.detach().float().abs()
+            sizes.append(float(magnitudes.where(magnitudes < 1e4, 0).sum()))
+    return sizes
