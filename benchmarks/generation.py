@@ -50,13 +50,15 @@ def measure(name, cache, scratch):
         print(f"the same tokens in {same} of {ROUNDS} rounds")
         if same < ROUNDS and not name.endswith(("int8", "bfloat16")):
             sys.exit(f"{name} gives other results under exec")
-    calls, last = json.loads(report.read_text()), rounds[-1]
+    calls = json.loads(report.read_text())
     for module, network in result["networks"].items():
         print(f"  {module}: {network['engine']} {network['precision']} {network['engines']} {network['agreement']}")
     print(
         f"  {calls['package_calls']} calls served, {calls['eager_calls']} eager; the summary says {result['speedup']}x"
     )
-    extra = (last["exec"]["peak_mib"] - last["eager"]["peak_mib"]) / last["eager"]["weights_mib"]
+    # One at a time: pages of the weights' file that another process has mapped would stay in a process's count.
+    eager, served = (take_turns({way: commands[way]}, 2, scratch)[-1][way] for way in ("eager", "exec"))
+    extra = (served["peak_mib"] - eager["peak_mib"]) / eager["weights_mib"]
     print(f"  warming took {warm_s:.0f} s; peak memory is the plain program's plus {extra:.2f} times the weights")
 
 
