@@ -16,6 +16,8 @@ from torch import nn
 Forward = Callable[..., Any]
 # Gets the module, its class's own `forward`, and the call's arguments.
 Handler = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
+# Not None below a function that `torch.compile` has made.
+_dynamo_callback: Any = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
 
 
 def unwrapped(function: Any) -> Any:
@@ -73,7 +75,8 @@ class Wrappers:
         if any(unwrapped(original) is unwrapped(wrapper) and owner is known for known, _, wrapper in self._wrappers):
             return
         # TorchScript compiles the original's source with the wrapper's globals, so the wrapper gets the original's.
-        plain = _wrapper(original, torch.compiler.is_dynamo_compiling, functools.partial(self._call, name))
+        to_handler = functools.partial(self._call, name)
+        plain = _wrapper(original, torch.compiler.is_dynamo_compiling, _dynamo_callback, to_handler)
         wrapper = types.FunctionType(plain.__code__, original.__globals__, closure=plain.__closure__)
         self._wrappers.append((owner, name, functools.update_wrapper(wrapper, original)))
         setattr(owner, name, wrapper)
@@ -102,9 +105,29 @@ def is_compiled(kind: type) -> bool:
     return kind.__module__.startswith(("torch.jit.", "torch._dynamo."))
 
 
-def _wrapper(_original: Forward, _is_compiling: Callable[[], bool], _to_handler: Handler) -> Any:
+def hide_from_dynamo() -> None:
+    """`torch.compile` must make the same graphs with and without the wrappers, or its cache would miss.
+
+    They share one code object. As a frame of Dynamo's, they would also share its limit of graphs and its seen shapes.
+    """
+    from torch._dynamo import eval_frame, trace_rules
+
+    eval_frame.skip_code(_wrapper(print, bool, bool, print).__code__)
+    is_torchs_own = trace_rules.check
+
+    def check_original(function: Any, *args: Any, **kwargs: Any) -> bool:
+        original = unwrapped(getattr(function, "__func__", function))
+        is_wrapper = original is not getattr(function, "__func__", function)
+        return is_torchs_own(original if is_wrapper else function, *args, **kwargs)
+
+    trace_rules.check = check_original  # type: ignore[assignment]
+
+
+def _wrapper(
+    _original: Forward, _is_compiling: Callable[[], bool], _callback: Callable[[], Any], _to_handler: Handler
+) -> Any:
     def accel_runner_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_compiling():
+        if _is_compiling() or _callback() is not None:
             return _original(self, *args, **kwargs)
         return _to_handler(self, _original, args, kwargs)
 
