@@ -1,8 +1,9 @@
 """A warm cache as a whole: where it is by default, what machine filled it, and who may write to it."""
 
+import fcntl
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import Refused
@@ -13,12 +14,28 @@ from ..process import events
 FORMAT = 1
 STAMP = "accel-runner.json"
 LOCK = ".accel-runner.lock"
+# Each process that uses the cache holds a shared lock on this file.
+IN_USE = ".in-use.lock"
 PACKAGES = "packages"
 PACKAGE_MANIFEST = "manifest.json"
+_in_use: set[Path] = set()
 
 
 def default_cache_dir() -> Path:
     return absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "accel-runner" / "warm"
+
+
+def mark_in_use(root: Path, *, passes_on: bool = False) -> None:
+    """Keeps `cache clean` away until this process ends. With `passes_on`, so does the program that replaces it."""
+    if root in _in_use:
+        return
+    # A cache that is absent or read-only, or on a file system without locks, is used all the same.
+    with suppress(OSError):
+        descriptor = os.open(root / IN_USE, os.O_RDONLY | os.O_CREAT, 0o666)
+        _in_use.add(root)
+        os.set_inheritable(descriptor, passes_on)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        os.utime(descriptor)
 
 
 def write_stamp(folder: Path, fingerprint: Mapping[str, str]) -> None:

@@ -5,26 +5,25 @@ import re
 from pathlib import Path
 
 from runner.backends.ascend import ASCEND
+from runner.backends.compile_caches import COMPILE_CACHES, users_caches
 from runner.backends.cpu import CPU
 from runner.backends.cuda import CUDA
-from runner.backends.kernel_cache import folder_cache
+from runner.backends.kernel_cache import KernelCache
 from runner.backends.rocm.backend import ROCM
 from runner.backends.xpu import XPU
 
 # `device=auto` takes the first accelerator that is present.
 BACKENDS = {backend.name: backend for backend in (CPU, CUDA, ROCM, ASCEND, XPU)}
 
-INDUCTOR_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
-INDUCTOR = folder_cache(
-    "inductor",
-    INDUCTOR_VARIABLE,
-    defeating_values={"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"},
-)
-_TRITON = folder_cache("triton", "TRITON_CACHE_DIR", defeating_values={"TRITON_ALWAYS_COMPILE": "1"})
 # These hold kernels for the device alone, so they also serve a host with another processor.
 VENDOR_CACHES = {cache.part: cache for backend in BACKENDS.values() for cache in backend.caches}
-KERNEL_CACHES = {**VENDOR_CACHES, INDUCTOR.part: INDUCTOR, _TRITON.part: _TRITON}
+KERNEL_CACHES = {**VENDOR_CACHES, **COMPILE_CACHES}
 OWN_FOLDERS = {part: cache.own_folders for part, cache in KERNEL_CACHES.items() if cache.own_folders}
+
+
+def caches_in(root: Path) -> dict[str, KernelCache]:
+    """With those that users' jobs have added to this cache folder."""
+    return {**KERNEL_CACHES, **users_caches(root)}
 
 
 def own_folders() -> list[list[Path]]:

@@ -28,11 +28,7 @@ def writable_copy(folder: Path) -> Path:
         return copy
     with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
         unfinished = Path(scratch, "copy")
-        unfinished.mkdir()
-        if folder.is_dir():
-            shutil.copytree(folder, unfinished, ignore=_NOT_COPIED, dirs_exist_ok=True)
-        for path in (unfinished, *unfinished.rglob("*")):
-            path.chmod(path.stat().st_mode | stat.S_IWUSR)
+        copy_cache(folder, unfinished)
         try:
             unfinished.rename(copy)
         except OSError:
@@ -40,6 +36,15 @@ def writable_copy(folder: Path) -> Path:
             if not copy.is_dir():
                 raise
     return copy
+
+
+def copy_cache(folder: Path, target: Path) -> None:
+    """The copy is writable."""
+    target.mkdir(parents=True)
+    if folder.is_dir():
+        shutil.copytree(folder, target, ignore=_NOT_COPIED, dirs_exist_ok=True)
+    for path in (target, *target.rglob("*")):
+        path.chmod(path.stat().st_mode | stat.S_IWUSR)
 
 
 def _private_folder() -> Path:

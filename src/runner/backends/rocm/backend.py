@@ -7,7 +7,7 @@ from typing import Any
 from runner.backends.backend import Backend, TorchDevice
 from runner.backends.kernel_cache import KernelCache, OwnFolders, ProgramSetup, Store
 from runner.backends.rocm import bundles, folders
-from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
+from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, read_keys, remove_time_stamps
 from runner.backends.rocm.names import miopen_version_text, version_of
 from runner.backends.rocm.switches import defeating_flags, defeating_variables
 
@@ -42,7 +42,7 @@ def _prepare_program(chosen: Path | None, setup: ProgramSetup) -> None:
     results = _use_cache_dir(chosen, setup) if chosen else _use_own_folders(setup)
     if os.access(results, os.W_OK):
         remove_time_stamps(results)
-    setup.find_db_folder = results
+    setup.find_db_folder = setup.folders[folders.CACHE_PART] = results
     setup.holds_kernels = setup.holds_kernels or any(path.stat().st_size for path in results.glob("*.ufdb.txt"))
     setup.warnings += [f"{cause}, which defeats the cache" for cause in defeating_variables(os.environ)]
 
@@ -77,12 +77,17 @@ def _use_own_folders(setup: ProgramSetup) -> Path:
     return results
 
 
+def _searched_problems(results: Path) -> set[str]:
+    return {key for path in results.glob("*.ufdb.txt") for key in read_keys(path)}
+
+
 _MIOPEN = KernelCache(
     part=folders.CACHE_PART,
     store=_store,
     prepare_program=_prepare_program,
     finish_restore=bundles.finish_restore,
     defeated_by=_defeated_by,
+    list_compiled=_searched_problems,
     has_find_db=True,
     own_folders=OwnFolders(_default_folders, bundles.name_in_cache, bundles.restore_path, bundles.is_local),
 )

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends.cache_folder import PACKAGES
-from runner.backends.registry import INDUCTOR, KERNEL_CACHES
+from runner.backends.compile_caches import INDUCTOR
+from runner.backends.registry import KERNEL_CACHES
 from runner.display.blocks import Block, Code, Paragraph, Plot, Table
 from runner.display.numbers import size
 from runner.display.run_files import RunFiles
@@ -53,7 +54,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
                 ]
             )
         )
-    elif parts & {*KERNEL_CACHES, PACKAGES}:
+    elif parts & {*KERNEL_CACHES, PACKAGES} or result["cache_variables"]:
         yield Paragraph(f"{done}. Start your program with:")
         yield exec_command(["--cache-dir", output] if settings["output"] else [])
         if INDUCTOR.part in parts:

@@ -11,8 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from runner.backends.cache_folder import PACKAGES, default_cache_dir
-from runner.backends.registry import BACKENDS, INDUCTOR, INDUCTOR_VARIABLE, own_folders
+from runner.backends.cache_folder import PACKAGES, default_cache_dir, mark_in_use
+from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE, VARIABLE_NAME
+from runner.backends.registry import BACKENDS, KERNEL_CACHES, own_folders
 from runner.backends.rocm.misses import MISSES_FILE
 from runner.display.units import count, duration
 from runner.errors import Refused
@@ -109,6 +110,8 @@ class WarmSettings:
     min_speedup: float | None = None
     # The lowest precision that a program's packages may compute in. Any but `keep` changes the results a little.
     precision: Literal["keep", "fp16", "bf16", "int8"] = "keep"
+    # More caches of a program: for each one's name, the environment variable that names its folder.
+    caches: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "shards")
@@ -133,6 +136,14 @@ class WarmSettings:
             raise ValueError("script is needed for warm.mode=program")
         if self.cache_dir == "":
             raise ValueError("cache_dir is empty; give a folder, or null for the default")
+        known = {cache.variable: name for name, cache in KERNEL_CACHES.items()}
+        for name, variable in self.caches.items():
+            if name in KERNEL_CACHES or name == PACKAGES or not re.fullmatch(r"\w[\w-]{0,63}", name):
+                raise ValueError(f"caches cannot have the name '{name}': take a new one, of letters, digits and _")
+            if not re.fullmatch(VARIABLE_NAME, variable):
+                raise ValueError(f"caches.{name} must be the name of an environment variable, not '{variable}'")
+            if known.setdefault(variable, name) != name:
+                raise ValueError(f"caches.{name} names {variable}, which the cache '{known[variable]}' has already")
 
     def script_file(self) -> Path | None:
         """None if there is no script, or if it is a command's or a module's name."""
@@ -239,7 +250,7 @@ class WarmJob(Job):
                 if key.startswith(("shape_grid", "warm.")) and key not in _FOR_RECORDING
                 else None
             )
-        if key in ("warm.args", "warm.compare"):
+        if key in ("warm.args", "warm.compare") or key.startswith("warm.caches"):
             return "it is for a warm.script"
         if key == "warm.precision":
             return "its error is measured on a program's real calls, so it is for job=warm_program"
@@ -275,6 +286,7 @@ class WarmJob(Job):
         result.cache_dir, result.cache_folders = str(cache_dir), [str(cache_dir)]
         if not self.warm.check:
             ensure_writable(cache_dir / PACKAGES, "the cache; warm.cache_dir chooses another")
+        mark_in_use(cache_dir)
         if self.warm.fresh:
             os.environ[INDUCTOR_VARIABLE] = str(cache_dir / INDUCTOR.part)
         return cache_dir / PACKAGES

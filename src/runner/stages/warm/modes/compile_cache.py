@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from runner.backends import cache_folder
-from runner.backends.registry import INDUCTOR, INDUCTOR_VARIABLE
+from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE
 from runner.display.units import count
 from runner.errors import Failed, one_line
 from runner.formats.files import ensure_writable, read_versioned_json, write_json

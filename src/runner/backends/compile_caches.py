@@ -1,0 +1,154 @@
+"""The caches of libraries that compile on first use. Those that need more than a variable are in `inject/caches/`."""
+
+import dataclasses
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import Refused
+from ..formats.files import read_versioned_json, write_json
+from .kernel_cache import KernelCache, ProgramSetup, folder_cache
+
+# These libraries name an entry by a hash of at least 32 characters.
+_HASHED = r"(.*?[/_.-])??([a-z2-7]{51,52}|[A-Z2-7]{52}|[0-9a-f]{32,64})(?![0-9A-Za-z])"
+_EXTENSION_BUILD = r"(\w+/)+(?=(build\.ninja|main\.cpp|cuda\.cu|\w+\.so|[^/]+\.o|\.ninja_\w+|lock)$)"
+_DEVICE_CODE = r".*\.(so|cubin|hsaco)"
+
+
+def _is_inductors_default(folder: Path) -> bool:
+    """Inductor writes its default into the environment, which every process that it starts then inherits."""
+    return folder.name.startswith("torchinductor_") and folder.parent == Path(tempfile.gettempdir())
+
+
+INDUCTOR_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+INDUCTOR = folder_cache(
+    "inductor",
+    INDUCTOR_VARIABLE,
+    defeating_values={"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"},
+    compiled_pattern=rf"fxgraph/.*/\w+|{_DEVICE_CODE}",
+    cache_dir_comes_first=True,
+    is_default_folder=_is_inductors_default,
+    entry_pattern=_HASHED,
+    marks=("fxgraph/*/*", "aotautograd/*", f"??/c{'?' * 51}.*"),
+)
+TRITON = folder_cache(
+    "triton",
+    "TRITON_CACHE_DIR",
+    switches={"TRITON_CACHE_AUTOTUNING": "1"},
+    defeating_values={"TRITON_ALWAYS_COMPILE": "1"},
+    compiled_pattern=rf".*\.autotune\.json|{_DEVICE_CODE}",
+    cache_dir_comes_first=True,
+    entry_pattern=_HASHED,
+    marks=("*/__grp__*.json",),
+    names_its_hardware=True,
+)
+CPP_EXTENSION = folder_cache(
+    "cpp_extension",
+    "TORCH_EXTENSIONS_DIR",
+    compiled_pattern=r".*\.so",
+    entry_pattern=f"{_HASHED}|{_EXTENSION_BUILD}",
+    marks=("build.ninja", "*/build.ninja", "py*/*/build.ninja", "stored-builds"),
+    names_its_hardware=True,
+)
+_NUMBA = folder_cache(
+    "numba",
+    "NUMBA_CACHE_DIR",
+    compiled_pattern=r".*\.nbc",
+    entry_pattern=rf"{_HASHED}|.*\.py\d+(?=[.\d]*\.nb[ic]$)",
+    marks=("*.nb[ic]", "*_" + "?" * 40 + "/*.nbi"),
+    names_its_hardware=True,
+)
+_CUDA_JIT = folder_cache(
+    "cuda_jit",
+    "CUDA_CACHE_PATH",
+    defeating_values={"CUDA_CACHE_DISABLE": "1"},
+    compiled_pattern=r"./.*",
+    entry_pattern=r"[0-9a-f]/[0-9a-f]/[0-9a-f]+$",
+)
+_VLLM = folder_cache(
+    "vllm",
+    "VLLM_CACHE_ROOT",
+    defeating_values={"VLLM_DISABLE_COMPILE_CACHE": "1"},
+    compiled_pattern=rf".*/(artifact_[^/]*|vllm_compile_cache\.py)|{_DEVICE_CODE}",
+    entry_pattern=r"torch_compile_cache/(torch_aot_compile/)?[0-9a-f]{10,}/",
+    marks=("torch_compile_cache",),
+)
+_SGLANG = folder_cache("sglang", "SGLANG_CACHE_DIR", compiled_pattern=_DEVICE_CODE, entry_pattern=_HASHED)
+_FLASHINFER = folder_cache(
+    "flashinfer", "FLASHINFER_WORKSPACE_BASE", compiled_pattern=_DEVICE_CODE, entry_pattern=r".*/cached_ops/[^/]+/"
+)
+_DEEP_GEMM = folder_cache(
+    "deep_gemm",
+    "DG_JIT_CACHE_DIR",
+    compiled_pattern=_DEVICE_CODE,
+    entry_pattern=_HASHED,
+    marks=("cache/kernel.*/kernel.cu",),
+)
+_AITER = folder_cache(
+    "aiter", "AITER_JIT_DIR", compiled_pattern=r"[^/]+/[^/]+\.so", entry_pattern=r"[^/]+/(build/[^/]+/|\w+\.so$)"
+)
+
+_TUNABLE_OP_FILE, _TUNABLE_OP_SWITCH = "PYTORCH_TUNABLEOP_FILENAME", "PYTORCH_TUNABLEOP_ENABLED"
+_TUNABLE_OP_RESULTS = "tunableop_results*.csv"
+
+
+def _tunable_op_variables(folder: Path) -> dict[str, str]:
+    # torch adds the device's number to the name.
+    variables = {_TUNABLE_OP_FILE: str(folder / "tunableop_results.csv")}
+    if _TUNABLE_OP_SWITCH not in os.environ:
+        # A program that did not ask for tuning uses the results, and never stops to tune a new size.
+        variables[_TUNABLE_OP_SWITCH] = "1"
+        variables["PYTORCH_TUNABLEOP_TUNING"] = os.environ.get("PYTORCH_TUNABLEOP_TUNING", "0")
+    return variables
+
+
+def _prepare_tunable_op(chosen: Path | None, setup: ProgramSetup) -> None:
+    """It is off by default. The user turns it on for the warm run."""
+    folder = _TUNABLE_OP_FOLDER.store(chosen, None).root / "tunableop"
+    has_results = any(folder.glob(_TUNABLE_OP_RESULTS))
+    if os.environ.get(_TUNABLE_OP_FILE) and setup.purpose != "check":
+        setup.users_variables["tunableop"] = _TUNABLE_OP_FILE
+    elif has_results or (setup.purpose != "exec" and os.environ.get(_TUNABLE_OP_SWITCH) == "1"):
+        folder = setup.folders["tunableop"] = setup.writable(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        setup.variables.update(_tunable_op_variables(folder))
+        setup.holds_kernels = setup.holds_kernels or has_results
+
+
+def _tuned_products(folder: Path) -> set[str]:
+    lines = (line for path in folder.glob(_TUNABLE_OP_RESULTS) for line in path.read_text().splitlines())
+    return {" ".join(line.split(",")[:2]) for line in lines if line and not line.startswith("Validator")}
+
+
+_TUNABLE_OP_FOLDER = folder_cache("tunableop", _TUNABLE_OP_FILE, entry_pattern=r"tunableop_results\d*\.csv$")
+_TUNABLE_OP = dataclasses.replace(
+    _TUNABLE_OP_FOLDER,
+    prepare_program=_prepare_tunable_op,
+    finish_restore=lambda root, _: _tunable_op_variables(root / "tunableop"),
+    list_compiled=_tuned_products,
+)
+
+_LIBRARIES = (INDUCTOR, TRITON, CPP_EXTENSION, _NUMBA, _TUNABLE_OP, _CUDA_JIT)
+COMPILE_CACHES = {cache.part: cache for cache in (*_LIBRARIES, _VLLM, _SGLANG, _FLASHINFER, _DEEP_GEMM, _AITER)}
+
+# In the folder of a cache that a job's `warm.caches` names.
+DESCRIPTION_FILE, _FORMAT = ".accel-runner-cache.json", 1
+VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+
+
+def describe_users_caches(root: Path, variables: Mapping[str, str]) -> None:
+    for name, variable in variables.items():
+        (root / name).mkdir(parents=True, exist_ok=True)
+        write_json(root / name / DESCRIPTION_FILE, {"format": _FORMAT, "variable": variable})
+
+
+def users_caches(root: Path) -> dict[str, KernelCache]:
+    caches = {}
+    for path in sorted(root.glob(f"*/{DESCRIPTION_FILE}")):
+        variable = read_versioned_json(path, _FORMAT).get("variable")
+        if not isinstance(variable, str) or not re.fullmatch(VARIABLE_NAME, variable):
+            raise Refused(f"{path} names no environment variable")
+        caches[path.parent.name] = folder_cache(path.parent.name, variable)
+    return caches

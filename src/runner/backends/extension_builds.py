@@ -1,0 +1,168 @@
+"""Builds of C++ extensions, stored by the content of what went into them.
+
+ninja goes by paths and time stamps. So it builds again after a move, and not after an edit that has an old time stamp.
+"""
+
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..formats.files import hash_blocks, hash_path, read_versioned_json, replacing, write_json
+from .fingerprint import processor_fingerprint
+
+FORMAT = 1
+BUILDS, NINJA_FILE, NINJA_DEPENDENCIES = "stored-builds", "build.ninja", ".ninja_deps"
+_HEADERS_FILE = "headers.json"
+_INCLUDE_FLAGS = ("-isystem", "-iquote", "-I")
+_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".cu", ".hip")
+
+
+def digest(value: Any) -> str:
+    return hash_blocks([json.dumps(value, sort_keys=True).encode()])[:32]
+
+
+class Build:
+    """What the `build.ninja` in a folder asks for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.text = folder, (folder / NINJA_FILE).read_text()
+        self.target: str = re.findall(r"(?m)^default (.*)$", self.text)[0]
+        sources = re.findall(r"(?m)^build .*: \w*compile (.*)$", self.text)
+        self._sources = sorted((Path(source.replace("$ ", " ")) for source in sources), key=lambda path: path.name)
+        # Where headers are looked for. A header is stored by its path below one of these, which a move keeps.
+        self._roots = [source.parent for source in self._sources]
+        # Headers that change only with torch, Python or the system.
+        self._ignored = [Path("/usr/include"), Path("/usr/lib/gcc")]
+        self._inputs = list(self._sources)
+        # What the key is made of. A value that begins with # is a digest.
+        self.facts = {"the machine": platform.machine()}
+        variables = re.findall(r"(?m)^(\w+) = (.*)$", self.text)
+        flags = {name: list(self._without_paths(shlex.split(value))) for name, value in variables}
+        self.facts["a flag or a linked file"] = f"#{digest(flags)}"
+        self.facts["the processor"] = f"#{digest(processor_fingerprint())}" if "=native" in self.text else ""
+        self.facts.update({source.name: f"#{hash_path(source)}" for source in self._sources})
+        self._key = digest([self.target, self.facts])
+
+    def _without_paths(self, words: list[str]) -> Iterator[str]:
+        libraries = [word[2:] for word in words if word.startswith("-l")]
+        for previous, word in zip(["", *words], words, strict=False):
+            flag = next((flag for flag in _INCLUDE_FLAGS if word.startswith(flag) and word != flag), None)
+            if flag or previous in _INCLUDE_FLAGS:
+                yield self._include_folder(self.folder / word.removeprefix(flag or ""))
+            elif word.startswith("-L") and word != "-L" or previous == "-L":  # noqa: RUF021
+                yield self._library_folder(self.folder / word.removeprefix("-L"), libraries)
+            elif previous and os.path.isfile(self.folder / word):  # noqa: PTH113 - it takes a flag of any length
+                # A shared library is found again at run time, perhaps by this path.
+                yield f"{word if '.so' in word else ''} {self._content(self.folder / word)}"
+            else:
+                yield word
+
+    def _include_folder(self, folder: Path) -> str:
+        folder = Path(os.path.normpath(folder))
+        if any(map(folder.is_relative_to, self._ignored)):
+            return "ignored"
+        if (folder / "ATen").is_dir() and (folder.parent / "version.py").is_file():
+            self.facts["torch"] = f"#{self._content(folder.parent / 'version.py')}"
+        elif (folder / "Python.h").is_file():
+            self.facts["Python"] = folder.name
+        else:
+            self._roots.append(folder)
+            return "root"
+        self._ignored.append(folder)
+        return "ignored"
+
+    def _library_folder(self, folder: Path, libraries: list[str]) -> str:
+        """The code of a static library goes into the extension."""
+        archives = [folder / f"lib{name}.a" for name in libraries]
+        return " ".join(self._content(archive) for archive in archives if archive.is_file())
+
+    def _content(self, path: Path) -> str:
+        self._inputs.append(path)
+        return str(hash_path(path))
+
+    def find(self, cache: Path) -> tuple[Path | None, str | None]:
+        """The stored file. If there is none: the name of a header that has changed, if that is why."""
+        changed = None
+        for listing in sorted((cache / BUILDS / self._key).glob(f"*/{_HEADERS_FILE}")):
+            headers = read_versioned_json(listing, FORMAT)["headers"]
+            changed = next((Path(header["path"]).name for header in headers if not self._is_same(header)), None)
+            if not changed and listing.with_name(self.target).is_file():
+                return listing.with_name(self.target), None
+        return None, changed
+
+    def _is_same(self, header: dict[str, Any]) -> bool:
+        # A header outside the roots may have moved with them, or may have stayed.
+        places = [self._roots[header["root"]] / header["path"], *map(Path, header["also"])]
+        return ({hash_path(place) for place in places} - {None} or {None}) == {header["sha256"]}
+
+    def store(self, cache: Path, built_in: Path, built_at_ns: int) -> bool:
+        """Stores what ninja has built in that folder, unless an input has changed since that time."""
+        headers = self._headers(built_in)
+        for path in (*self._inputs, *headers):
+            if not path.is_file():
+                return False
+            # An edit can keep the old modification time. A copy of the build's own folder has new change times.
+            status = path.stat()
+            if max(status.st_mtime_ns, 0 if path.parent == self.folder else status.st_ctime_ns) > built_at_ns:
+                return False
+        listing = list(self._describe(headers))
+        stored = cache / BUILDS / self._key / digest(listing)[:16]
+        stored.mkdir(parents=True, exist_ok=True)
+        copy_library(built_in / self.target, stored / self.target)
+        write_json(stored / _HEADERS_FILE, {"format": FORMAT, "headers": listing})
+        return True
+
+    def store_earlier_build(self, cache: Path) -> bool:
+        """For what torch has built in the folder without us."""
+        library = self.folder / self.target
+        if not library.is_file() or not (self.folder / NINJA_DEPENDENCIES).is_file():
+            return False
+        self._inputs.append(self.folder / NINJA_FILE)
+        return self.store(cache, self.folder, library.stat().st_mtime_ns)
+
+    def _headers(self, built_in: Path) -> list[Path]:
+        paths = {Path(os.path.normpath(self.folder / name)) for name in _dependencies(built_in / NINJA_DEPENDENCIES)}
+        if len(re.findall(r"(?m)^rule \w*compile", self.text)) > self.text.count("depfile ="):
+            # hipcc and SYCL's compiler are not asked which headers they read.
+            paths.update(path for root in self._roots for path in root.rglob("*") if path.suffix in _HEADER_SUFFIXES)
+        ignored = tuple(f"{folder}/" for folder in self._ignored)
+        return sorted(
+            path for path in paths - {*self._sources} if path.suffix != ".o" and not str(path).startswith(ignored)
+        )
+
+    def _describe(self, headers: list[Path]) -> Iterator[dict[str, Any]]:
+        source_text = b"".join(source.read_bytes() for source in self._sources)
+        for header in headers:
+            paths = [os.path.relpath(header, root) for root in self._roots]
+            below = sorted({path for path in paths if not path.startswith("../")})
+            if not below or os.fsencode(header) in source_text:
+                nearest = min(paths, key=lambda path: path.count("../"))
+                also = [str(header)]
+                yield {"root": paths.index(nearest), "path": nearest, "also": also, "sha256": hash_path(header)}
+            # Under every root, since a new file of this name in another one could be found first.
+            for path in below:
+                for position, root in enumerate(self._roots):
+                    yield {"root": position, "path": path, "also": [], "sha256": hash_path(root / path)}
+
+
+def copy_library(source: Path, target: Path) -> None:
+    with replacing(target) as scratch:
+        shutil.copy(source, scratch)
+
+
+def _dependencies(log: Path) -> Iterator[str]:
+    """The paths in ninja's log. After a heading, each record has its size first. The top bit marks other records."""
+    data, position = log.read_bytes() if log.exists() else b"", 16
+    while position + 4 <= len(data):
+        (size,) = struct.unpack_from("<i", data, position)
+        if size > 0:
+            # The last four bytes are a checksum.
+            yield os.fsdecode(data[position + 4 : position + size].rstrip(b"\0"))
+        position += 4 + (size & 0x7FFFFFFF)
