@@ -56,11 +56,13 @@ lint: .venv
 	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
-# The training frameworks that must accept our settings. In a folder of their own, since transformers and torch behave
-# differently once they find DeepSpeed or Triton. Megatron has wheels only for newer Pythons, but its parser runs on all.
+# The training frameworks that must accept our settings, and the libraries whose caches we keep. In a folder of their
+# own, since transformers and torch behave differently once they find DeepSpeed or Triton. Megatron has wheels only for
+# newer Pythons, but its parser runs on all.
 .venv/frameworks/installed: tests/frameworks.txt | .venv
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) -r $<
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --python-version 3.12 --ignore-requires-python \
 		--only-binary :all: megatron-core==0.21.0
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ $(@D)/numba $(@D)/llvmlite
 	touch $@

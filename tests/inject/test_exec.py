@@ -109,6 +109,13 @@ def test_near_sizes_are_adapted_and_far_ones_avoid_the_library_until_they_keep_c
     assert "warning" not in done.err
 
 
+def test_the_report_names_the_problems_that_were_missed(shell):
+    options = ["--find-db", shell.write("warmed.txt", key(2, 16, 16)), "--report", "report.json"]
+    shell.run("exec", *options, "--", *CONVOLVE, "3x15x12", "1x40x8", "1x40x8")
+    report = json.loads((shell.folder / "report.json").read_text())["caches"]["miopen"]
+    assert report["misses"] == 1 and report["missed"][0]["name"] == key(1, 40, 8)
+
+
 @pytest.mark.slow
 def test_the_next_warm_gives_the_command_that_warms_the_misses(shell, under_exec):
     """Here that command runs on the CPU."""

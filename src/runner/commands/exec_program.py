@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from runner.backends.cache_folder import PACKAGE_MANIFEST, PACKAGES, default_cache_dir
+from runner.backends.cache_folder import PACKAGE_MANIFEST, PACKAGES, default_cache_dir, mark_in_use
 from runner.backends.kernel_cache import ProgramSetup
-from runner.backends.registry import KERNEL_CACHES, own_folders
+from runner.backends.registry import caches_in, own_folders
 from runner.backends.rocm.find_db import read_keys
 from runner.errors import Refused
 from runner.formats.files import absolute
@@ -39,7 +39,7 @@ def parse_options(words: list[str]) -> argparse.Namespace:
         "--find-db", metavar="FILE", help="a find-db or conv_problems.txt; convolutions are then adapted on any device"
     )
     parser.add_argument(
-        "--report", metavar="FILE", help="when the command ends, write how many calls the packages served"
+        "--report", metavar="FILE", help="when the command ends, write what the packages served and the caches missed"
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(words)
@@ -56,44 +56,43 @@ def exec_program(words: list[str]) -> NoReturn:
     options = parse_options(words)
     program = _find_program(options.command[0])
     find_db = _checked_find_db(absolute(options.find_db)) if options.find_db else None
-    setup, settings = _prepare(absolute(options.cache_dir) if options.cache_dir else None, find_db)
-    if setup.warnings:
-        # Importing the terminal's library takes longer than all the rest of this command.
-        from runner.display import terminal
-
-        for warning in setup.warnings:
-            terminal.warn(warning)
+    setup = ProgramSetup("report" if options.report else "exec")
+    settings = _prepare(setup, absolute(options.cache_dir) if options.cache_dir else None, find_db)
+    # Importing the terminal's library would take longer than all the rest of this command.
+    for warning in setup.warnings:
+        text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in warning)
+        print(f"warning: {text}", file=sys.stderr, flush=True)
     # Python finds its environment from the name that it was started by.
     command = options.command if shutil.which(options.command[0]) else [program, *options.command[1:]]
     if options.report:
         from runner.commands.exec_report import run_and_report
 
-        run_and_report(absolute(options.report), settings, functools.partial(_become, program, command, setup))
+        run_and_report(absolute(options.report), setup, settings, functools.partial(_become, program, command, setup))
     _become(program, command, setup, settings)
 
 
-def _prepare(chosen: Path | None, find_db: Path | None) -> tuple[ProgramSetup, ExecSettings]:
+def _prepare(setup: ProgramSetup, chosen: Path | None, find_db: Path | None) -> ExecSettings:
     if chosen and chosen.exists() and not chosen.is_dir():
         raise Refused(f"--cache-dir: {chosen} is not a folder; --find-db takes a file")
-    setup = ProgramSetup()
-    for cache in KERNEL_CACHES.values():
+    root = chosen or default_cache_dir()
+    mark_in_use(root, passes_on=True)
+    for cache in caches_in(root).values():
         cache.prepare_program(chosen, setup)
     if find_db and not find_db.stat().st_size:
         setup.warnings.append(f"the find-db {find_db} is empty, so nothing is warmed")
-    packages = (chosen or default_cache_dir()) / PACKAGES
+    packages = root / PACKAGES
     has_packages = any(packages.glob(f"[!.]*/{PACKAGE_MANIFEST}"))
     if not find_db and not setup.holds_kernels and not has_packages:
         places = [chosen] if chosen else [*(folders[0] for folders in own_folders()), default_cache_dir()]
         state = "does not exist" if chosen and not chosen.exists() else "is empty"
         where = " and ".join(map(str, places))
         setup.warnings.append(f"the cache in {where} {state}, so no kernel is warmed; run a warm job first")
-    settings = ExecSettings(
-        results_folder=str(setup.find_db_folder),
-        kernels_root=str(setup.kernels_root) if setup.kernels_root else None,
+    return ExecSettings.of(
+        setup,
+        root,
         find_db=str(find_db) if find_db else None,
         packages_folder=str(packages) if has_packages else None,
     )
-    return setup, settings
 
 
 def _find_program(name: str) -> str:

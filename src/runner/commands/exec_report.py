@@ -1,4 +1,4 @@
-"""`exec --report`: runs the command as a child, and writes what its packages served when it ends."""
+"""`exec --report`: runs the command as a child, and then writes what its packages served and its caches missed."""
 
 import dataclasses
 import os
@@ -8,9 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from runner.backends.kernel_cache import ProgramSetup
+from runner.backends.registry import caches_in
 from runner.errors import EXIT_REFUSED, Refused
 from runner.formats.files import ensure_writable, write_json
 from runner.formats.scratch import scratch_folder
+from runner.inject.caches.usage import CacheWatch
 from runner.inject.call_counts import call_report
 from runner.inject.environment import ExecSettings
 
@@ -19,23 +22,29 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 _FROM_KERNEL = 0x80
 
 
-def run_and_report(report: Path, settings: ExecSettings, become: Callable[[ExecSettings], NoReturn]) -> NoReturn:
+def run_and_report(
+    report: Path, setup: ProgramSetup, settings: ExecSettings, become: Callable[[ExecSettings], NoReturn]
+) -> NoReturn:
     """Ends as the command has ended: with its exit code, or by its signal."""
     if report.is_dir():
         raise Refused(f"--report: {report} is a folder")
     ensure_writable(report.parent, "--report")
-    with scratch_folder() as counters:
+    with scratch_folder() as scratch:
+        counters = scratch / "counters"
+        counters.mkdir()
+        watch = CacheWatch(caches_in(Path(str(settings.cache_root))), setup, scratch / "caches.log")
         awaited = {*_PASSED_ON, signal.SIGCHLD}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
         child = os.fork()
         if not child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            _start(become, dataclasses.replace(settings, report_folder=str(counters)))
+            _start(become, dataclasses.replace(settings, report_folder=str(counters), cache_log=str(watch.log)))
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             received = signal.sigwaitinfo(awaited)
             if received.si_signo != signal.SIGCHLD and received.si_code != _FROM_KERNEL:
                 os.kill(child, received.si_signo)
-        write_json(report, call_report(counters))
+        caches = {name: dataclasses.asdict(usage) for name, usage in watch.finish().items()}
+        write_json(report, {**call_report(counters), "caches": caches})
     code = os.waitstatus_to_exitcode(ended[1])
     if code < 0:
         if -code != signal.SIGKILL:

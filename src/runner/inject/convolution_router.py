@@ -16,6 +16,7 @@ from ..backends.rocm.names import MiopenTarget, miopen_version_text
 from ..backends.rocm.problems import ConvCall, problem_of
 from ..backends.rocm.routes import Route, read_route, warmed_keys
 from ..backends.rocm.switches import defeating_flags, keeps_channels_last
+from .caches import records
 from .convolving import (
     convolve,
     convolve_adapted,
@@ -45,6 +46,7 @@ class ConvolutionRouter:
     def __init__(self, settings: ExecSettings) -> None:
         self._settings = settings
         self._misses = MissCounter(Path(str(settings.results_folder), MISSES_FILE) if settings.logs_misses else None)
+        self._reported: set[str] = set()
         self._devices: dict[torch.device, DeviceCache | None] = {}
         self._decisions: dict[tuple[Any, ...], Decision] = {}
         # Calls that run as they are: their other arguments, by their tensors' shapes and type.
@@ -110,6 +112,9 @@ class ConvolutionRouter:
         memory_format = output_format(call)
         adaptation = cache.warmed.adapt(key)
         if adaptation is None:
+            if key not in self._reported:
+                self._reported.add(key)
+                records.log("miopen", key, "no warmed problem is near it")
             return partial(self._run_miss, cache, key, memory_format)
         if cache.route == "adapted":
             return lambda arguments: convolve_adapted(ConvCall(*arguments), problem, adaptation.pieces, memory_format)

@@ -5,7 +5,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
+from ..backends.kernel_cache import ProgramSetup
 from ..backends.rocm.routes import Route
 from .variables import EXEC_VARIABLE
 
@@ -30,6 +32,23 @@ class ExecSettings:
     report_folder: str | None = None
     # For `warm.compare`: the calls of these classes are timed.
     timed_classes: list[str] = field(default_factory=list)
+    cache_root: str | None = None
+    # By each compile cache's name. `users_caches` are those whose folder the user's own variable names.
+    cache_folders: dict[str, str] = field(default_factory=dict)
+    users_caches: list[str] = field(default_factory=list)
+    # The file in which each process logs the caches' hits and misses.
+    cache_log: str | None = None
+
+    @classmethod
+    def of(cls, setup: ProgramSetup, root: Path, **fields: Any) -> "ExecSettings":
+        return cls(
+            results_folder=str(setup.find_db_folder),
+            kernels_root=str(setup.kernels_root) if setup.kernels_root else None,
+            cache_root=str(root),
+            cache_folders={name: str(folder) for name, folder in setup.folders.items()},
+            users_caches=list(setup.users_variables),
+            **fields,
+        )
 
     def variables(self) -> dict[str, str]:
         return {EXEC_VARIABLE: json.dumps(asdict(self))}

@@ -31,6 +31,11 @@ def wait_for_torch() -> None:
 
         watch_files(files_settings)
 
+    if exec_settings:
+        from .caches import wait_for_libraries
+
+        wait_for_libraries(exec_settings)
+
     if tune_settings:
         from .tune_at_exit import TuneAtExit
 
@@ -53,7 +58,17 @@ def wait_for_torch() -> None:
         except Exception as error:  # noqa: BLE001 - a fault of ours must not break `import torch`
             warn_about_fault("the program runs without it", error)
 
+    def hide_wrappers() -> None:
+        try:
+            from ..serving.forwards import hide_from_dynamo
+
+            hide_from_dynamo()
+        except Exception as error:  # noqa: BLE001 - a fault of ours must not break the import
+            warn_about_fault("torch.compile may make other graphs than it would", error)
+
     after_import("torch", start)
+    if tune_settings or record_folder or exec_settings:
+        after_import("torch._dynamo", hide_wrappers)
 
 
 def _start_exec(settings_json: str, *, with_packages: bool) -> None:

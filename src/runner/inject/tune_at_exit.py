@@ -25,6 +25,7 @@ from ..formats.locks import only_writer
 from ..process import events
 from ..tuning import findings
 from ..tuning.findings import Findings, Request
+from .caches import records
 from .messages import warn_about_fault
 
 if TYPE_CHECKING:
@@ -153,6 +154,11 @@ class TuneAtExit:
         from ..tuning.program import tune
 
         assert self._recorder
+        records.stop()
+        for variable, value in self._request.build_variables.items():
+            os.environ.pop(variable, None)
+            if value is not None:
+                os.environ[variable] = value
         # Compilers use pools of threads, which refuse work once the interpreter is ending.
         vars(threading)["_SHUTTING_DOWN"] = vars(sys.modules["concurrent.futures.thread"])["_shutdown"] = False
         # One process at a time, so that none disturbs another's timing.

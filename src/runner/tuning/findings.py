@@ -22,6 +22,8 @@ class Request:
     seed: int
     job_pid: int
     precision: str
+    # The environment in which packages are built, so that their files stay out of the program's caches. None unsets.
+    build_variables: dict[str, str | None]
 
 
 @dataclass

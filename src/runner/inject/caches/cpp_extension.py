@@ -1,0 +1,130 @@
+"""`torch.utils.cpp_extension`: a lock that dies with its holder, and builds that are found by their content."""
+
+import filecmp
+import functools
+import inspect
+import re
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...backends.extension_builds import NINJA_DEPENDENCIES, NINJA_FILE, Build, copy_library
+from ...formats.locks import only_writer
+from ...formats.scratch import scratch_folder
+from . import records
+
+_NAME = "cpp_extension"
+_thread = threading.local()
+
+
+def install() -> None:
+    library: Any = sys.modules["torch.utils.cpp_extension"]
+    library.load_inline = _locked(library, library.load_inline)
+    library._jit_compile = _locked(library, library._jit_compile)
+    library.FileBaton = _AlreadyLocked
+    run_ninja, need_ninja = library._run_ninja_build, library.verify_ninja_availability
+
+    def build(build_directory: str, *args: Any, **kwargs: Any) -> None:
+        def run() -> None:
+            need_ninja()
+            run_ninja(build_directory, *args, **kwargs)
+
+        cache, wanted = _cache_for_this_build(), None
+        with records.not_fatal("an extension is left to ninja"):
+            wanted = cache and Build(Path(build_directory).absolute())
+        if cache and wanted:
+            _provide(wanted, cache, run)
+        else:
+            run()
+
+    def need_ninja_only_to_build() -> None:
+        if not _cache_for_this_build():
+            need_ninja()
+
+    library._run_ninja_build, library.verify_ninja_availability = build, need_ninja_only_to_build
+
+
+def _cache_for_this_build() -> Path | None:
+    """A `setup.py` runs ninja too, outside the lock."""
+    return records.folder_of(_NAME) if getattr(_thread, "has_lock", False) else None
+
+
+def _locked(library: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """From writing the source to loading the library: two programs may give one name to different extensions."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if getattr(_thread, "has_lock", False):
+            return function(*args, **kwargs)
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        folder = Path(given.get("build_directory") or library._get_build_directory(given["name"], False))
+        with only_writer(folder / ".build.lock", say=lambda _: None):
+            _thread.has_lock = True
+            try:
+                return function(*args, **kwargs)
+            finally:
+                _thread.has_lock = False
+
+    return call
+
+
+class _AlreadyLocked:
+    """torch's own lock is a file that a killed build leaves behind."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def try_acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+def _provide(build: Build, cache: Path, run_ninja: Callable[[], None]) -> None:
+    stored = changed_header = None
+    with records.not_fatal(f"{build.target} is built again"):
+        stored, changed_header = build.find(cache)
+        if not stored and build.store_earlier_build(cache):
+            stored, changed_header = build.find(cache)
+    if stored:
+        records.hit(_NAME)
+        _put_in_place(stored, build)
+        return
+    records.miss(_NAME, lambda: (build.target, build.facts), changed_header and f"{changed_header} has changed")
+    ninja_file = build.folder / NINJA_FILE
+    # The compilers of a killed build may still be writing, so each build has a folder of its own.
+    with scratch_folder(build.folder) as outputs:
+        ninja_file.write_text(_with_outputs_in(outputs.name, build.text))
+        started_ns = ninja_file.stat().st_mtime_ns
+        try:
+            run_ninja()
+        finally:
+            ninja_file.write_text(build.text)
+        with records.not_fatal(f"{build.target} is not kept"):
+            build.store(cache, outputs, started_ns)
+        _put_in_place(outputs / build.target, build)
+
+
+def _put_in_place(library: Path, build: Build) -> None:
+    target = build.folder / build.target
+    if not target.exists() or not filecmp.cmp(library, target, shallow=False):
+        # ninja must not take this file for its own work.
+        for log in (NINJA_DEPENDENCIES, ".ninja_log"):
+            (build.folder / log).unlink(missing_ok=True)
+        copy_library(library, target)
+
+
+def _with_outputs_in(folder: str, text: str) -> str:
+    outputs = re.findall(r"(?m)^build (.*?): ", text)
+    output = re.compile(rf"(?<=[^$] )({'|'.join(map(re.escape, outputs))})(?=[: ]|$)")
+    lines = [f"builddir = {folder}"]
+    for line in text.splitlines():
+        if line.startswith(("build ", "default ")):
+            lines.append(output.sub(rf"{folder}/\1", line))
+        else:
+            # Headers from `-isystem` folders count too.
+            lines.append(line.replace("$cxx -MMD ", "$cxx -MD "))
+    return "\n".join([*lines, ""])

@@ -1,0 +1,147 @@
+"""`torch.compile`: counting what it compiles, and the parts of a warm start that its own cache does not cover."""
+
+import os
+import shlex
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...backends.compile_caches import INDUCTOR_VARIABLE
+from ...backends.extension_builds import digest
+from ...backends.fingerprint import processor_fingerprint
+from ...formats.files import write_text
+from . import records
+
+_NAME = "inductor"
+# Beside a compiled kernel: the instruction sets of the processor that it was built on.
+_NEEDS = ".needs"
+_thread = threading.local()
+
+
+def install() -> None:
+    folder = records.folder_of(_NAME)
+    if not folder:
+        return
+    codecache, builder = sys.modules["torch._inductor.codecache"], sys.modules["torch._inductor.cpp_builder"]
+    _count_graphs(sys.modules["torch._inductor.compile_fx"], codecache.FxGraphCache)
+    _count_kernels(builder.CppBuilder)
+    _keep_processors_apart(codecache)
+    if shlex.quote(str(folder)) != str(folder):
+        _quote_in_commands(builder, str(folder))
+    if hasattr(codecache, "_precompile_header"):
+        _precompile_only_for_a_build(codecache)
+    instruction_set = sys.modules["torch._inductor.cpu_vec_isa"].VecISA
+    if hasattr(instruction_set, "_probe_load"):
+        _remember_probes(instruction_set)
+
+
+def _count_graphs(compiler: Any, cache: Any) -> None:
+    compile_graph, prepare_key, look_up = compiler.fx_codegen_and_compile, cache.prepare_key, cache._lookup_graph
+
+    def prepare_key_noted(*args: Any, **kwargs: Any) -> Any:
+        key, info = prepare_key(*args, **kwargs)
+        _thread.cause = None if key else f"Inductor cannot cache this graph: {info.get('cache_bypass_reason')}"
+        return key, info
+
+    def look_up_counted(*args: Any, **kwargs: Any) -> Any:
+        found = look_up(*args, **kwargs)
+        if found[0] is not None:
+            records.hit(_NAME, os.environ.get(INDUCTOR_VARIABLE))
+        return found
+
+    def compile_counted(graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        cause = vars(_thread).pop("cause", None)
+        records.miss(_NAME, lambda: _describe(graph, inputs, kwargs.get("is_backward", False)), cause)
+        return compile_graph(graph, inputs, *args, **kwargs)
+
+    cache.prepare_key, cache._lookup_graph = staticmethod(prepare_key_noted), staticmethod(look_up_counted)
+    compiler.fx_codegen_and_compile = compile_counted
+
+
+def _describe(graph: Any, inputs: Any, is_backward: bool) -> records.Description:
+    traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
+    # The first ones may be torch's own wrappers.
+    own = [code for code in traced if "/torch/" not in code.co_filename] or traced
+    where = f" of {own[0].co_name} in {Path(own[0].co_filename).name}" if own else ""
+    tensors = [f"{value.dtype}{list(value.shape)}" for value in inputs if isinstance(value, torch.Tensor)]
+    facts = {
+        "torch": str(torch.__version__),
+        "the thread count": str(torch.get_num_threads()),
+        "an input's shape or type": f"#{digest(tensors)}",
+        "the graph": f"#{digest(graph.code)}",
+    }
+    return f"{'backward ' if is_backward else ''}graph{where}", facts
+
+
+def _count_kernels(builder: Any) -> None:
+    build = builder.build
+
+    def build_counted(self: Any) -> Any:
+        target = Path(self.get_target_file_path())
+        if target.suffix == ".so":
+            cause = "its graph is new, or the compiler, the processor or the folder of torch or Python differs"
+            records.log(_NAME, f"C++ kernel {target.name[:12]}", cause)
+            with records.not_fatal("the cache does not say which processors can run a kernel"):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                write_text(target.with_suffix(_NEEDS), _features())
+        return build(self)
+
+    builder.build = build_counted
+
+
+def _quote_in_commands(builder: Any, folder: str) -> None:
+    """Inductor splits its compiler's command at each space, also at one in the name of the cache's folder."""
+    run = builder.run_compile_cmd
+
+    def run_quoted(command: str, *args: Any, **kwargs: Any) -> Any:
+        return run(command.replace(f" {folder}", f" {shlex.quote(folder)}"), *args, **kwargs)
+
+    builder.run_compile_cmd = run_quoted
+
+
+def _features() -> str:
+    return processor_fingerprint()["processor_features"]
+
+
+def _keep_processors_apart(codecache: Any) -> None:
+    """A kernel is built with `-march=native`, and its key does not say for which processor. Another could crash."""
+    write = codecache.write
+
+    def write_for_this_processor(content: Any, extension: str, extra: str = "", *args: Any, **kwargs: Any) -> Any:
+        key, path = write(content, extension, extra, *args, **kwargs)
+        if extension not in ("cpp", "main.cpp"):
+            return key, path
+        needs = Path(path).with_suffix(_NEEDS)
+        if needs.exists() and set(needs.read_text().split()) - set(_features().split()):
+            key, path = write(content, extension, extra + _features(), *args, **kwargs)
+        _thread.library = Path(path).with_suffix(".so")
+        return key, path
+
+    codecache.write = write_for_this_processor
+
+
+def _precompile_only_for_a_build(codecache: Any) -> None:
+    """The precompiled header lies outside the cache. It is made before Inductor looks whether a kernel is there."""
+    precompile = codecache._precompile_header
+
+    def precompile_if_needed(*args: Any, **kwargs: Any) -> Any:
+        library = getattr(_thread, "library", None)
+        return None if library and library.exists() else precompile(*args, **kwargs)
+
+    codecache._precompile_header = precompile_if_needed
+
+
+def _remember_probes(instruction_set: Any) -> None:
+    """For each instruction set, Inductor starts a new Python that imports torch and loads a small library."""
+    probe = instruction_set._probe_load
+
+    def probe_once(self: Any, library: str) -> bool:
+        passed = Path(library).with_suffix(f".loads-on-{digest(processor_fingerprint())[:16]}")
+        if not passed.exists() and probe(self, library):
+            passed.touch()
+        return passed.exists()
+
+    instruction_set._probe_load = probe_once

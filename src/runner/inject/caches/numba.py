@@ -1,0 +1,167 @@
+"""Numba's compiled functions, each in a file that is named by all that went into it.
+
+Numba's own cache goes by the path of the source, so a move defeats it. It also misses a change to a function or a
+constant in another file, which it has compiled in.
+"""
+
+import glob
+import importlib
+import io
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+from ...backends.extension_builds import digest
+from ...formats.files import replacing
+from . import records
+from .numba_dependencies import Dependencies, code_of, is_from_library, options_of, source_of
+
+_NAME = "numba"
+
+
+def install() -> None:
+    folder = records.folder_of(_NAME)
+    if not folder:
+        return
+    cache, dispatcher = sys.modules["numba.core.caching"].Cache, sys.modules["numba.core.dispatcher"].Dispatcher
+    start_cache, enable_caching = cache.__init__, dispatcher.enable_caching
+
+    def start_with_our_files(self: Any, function: Any) -> None:
+        start_cache(self, function)
+        # A notebook's cell or a zipped module stays in Numba's own files.
+        if Path(function.__code__.co_filename).is_file():
+            self._cache_file = _Entries(folder, function, self._cache_file, self._impl.filename_base)
+
+    def enable_with_options(self: Any) -> None:
+        enable_caching(self)
+        if isinstance(entries := self._cache._cache_file, _Entries):
+            entries.options, entries.context = options_of(self), self.targetctx
+            self._cache.load_overload = self._cache._load_overload
+
+    cache.__init__, dispatcher.enable_caching = start_with_our_files, enable_with_options
+    if records.is_logging():
+        _count_functions_without_cache(importlib.import_module("numba.core.event"))
+
+
+def _count_functions_without_cache(events: Any) -> None:
+    class Listener(events.Listener):  # type: ignore[misc]
+        def on_start(self, event: Any) -> None:
+            dispatcher = event.data["dispatcher"]
+            function, cache = dispatcher.py_func, getattr(dispatcher, "_cache", None)
+            # Numba compiles its own helpers and the functions of `@overload` as a part of their callers.
+            if type(cache).__name__ == "NullCache" and not is_from_library(function) and not self.depth:
+                records.log(_NAME, _name_of(function), "it is not declared with cache=True")
+            self.depth += 1
+
+        def on_end(self, event: Any) -> None:
+            self.depth -= 1
+
+        depth = 0
+
+    events.register("numba:compile", Listener())
+
+
+class _Entries:
+    """In the place of Numba's `IndexDataCacheFile`. It has no index, so processes need no lock."""
+
+    def __init__(self, folder: Path, function: Any, numbas_own: Any, base_name: str) -> None:
+        self._folder, self._function, self._numbas_own, self._base_name = folder, function, numbas_own, base_name
+        self._source = source_of(function)
+        self.options = ""
+        # If it is set, Numba has not prepared it for a load.
+        self.context: Any = None
+
+    def _facts(self, key: Any, used: Dependencies) -> dict[str, str]:
+        signature, processor, code = key
+        return {
+            "the source file": f"#{self._source}",
+            "the signature": str(signature),
+            "an option": f"#{digest(self.options)}",
+            "the module's name": str(self._function.__module__),
+            "Numba": sys.modules["numba"].__version__,
+            "the processor": f"#{digest(processor)}",
+            "the code or its closure": f"#{digest([code, code_of(self._function.__code__)])}",
+            **{name: f"#{digest(text)}" for name, text in used.texts.items()},
+        }
+
+    def _path(self, facts: dict[str, str]) -> Path:
+        return self._folder / f"{self._base_name[-150:]}.{digest(facts)}.nbc"
+
+    def load(self, key: Any) -> Any:
+        data = symbols = None
+        with records.not_fatal(f"{_name_of(self._function)} is compiled again"):
+            data, symbols = self._find(key)
+        if data is None:
+            records.miss(_NAME, lambda: (_name_of(self._function), self._facts(key, Dependencies(self._function))))
+            return None
+        records.hit(_NAME)
+        if self.context:
+            _prepare_to_load(self.context, symbols)
+        return data
+
+    def _find(self, key: Any) -> tuple[Any, list[str] | None]:
+        used = Dependencies(self._function)
+        path = self._path(self._facts(key, used))
+        if path.is_file():
+            stored_key, data, symbols = _Unpickler(io.BytesIO(path.read_bytes())).load()
+            return data if stored_key == key else None, symbols
+        return self._load_numbas_own(key) if used.are_in_own_file else None, None
+
+    def _load_numbas_own(self, key: Any) -> Any:
+        """From a folder that Numba has filled without us. Its index tells whether the source file is the same."""
+        name = glob.escape(f"{self._base_name}.nbi")
+        for index in (*self._folder.glob(name), *self._folder.glob(f"*/{name}")):
+            files = type(self._numbas_own)(str(index.parent), self._base_name, self._numbas_own._source_stamp)
+            if (data := files.load(key)) is not None:
+                return data
+        return None
+
+    def save(self, key: Any, data: Any) -> None:
+        with records.not_fatal(f"{_name_of(self._function)} is not kept"):
+            symbols = _outside_symbols(data) if self.context else None
+            with replacing(self._path(self._facts(key, Dependencies(self._function)))) as scratch:
+                scratch.write_bytes(self._numbas_own._dump((key, data, symbols)))
+
+    def flush(self) -> None:
+        self._numbas_own.flush()
+        for path in self._folder.glob(f"{glob.escape(self._base_name[-150:])}.*.nbc"):
+            path.unlink(missing_ok=True)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if (module, name) != ("numba.core.environment", "_rebuild_env"):
+            return found
+        environments = sys.modules[module]
+
+        def rebuild(owner: str, constants: list[Any], key: str) -> Any:
+            # Numba's own array functions need no globals once compiled, and their modules import SciPy.
+            if not owner.startswith("numba.np.") or owner in sys.modules or environments.lookup_environment(key):
+                return found(owner, constants, key)
+            environment = environments.Environment({"__name__": owner})
+            environment.consts[:], environment.env_name = constants, key
+            environments.Environment._memo[key] = environment
+            return environment
+
+        return rebuild
+
+
+def _name_of(function: Any) -> str:
+    return f"{function.__qualname__} in {Path(function.__code__.co_filename).name}"
+
+
+def _outside_symbols(data: Any) -> list[str]:
+    """What a compiled function expects to find in the process."""
+    (_, _, (_, bitcode)), *_ = data
+    module = sys.modules["llvmlite.binding"].parse_bitcode(bitcode)
+    values = (*module.functions, *module.global_variables)
+    return [value.name for value in values if value.is_declaration and not value.name.startswith("llvm.")]
+
+
+def _prepare_to_load(context: Any, symbols: list[str] | None) -> None:
+    """Numba would import all of its compiler, which takes longer than compiling a small function."""
+    sys.modules["numba.core.runtime.nrt"].rtsys.initialize(context)
+    if symbols is None or not all(map(sys.modules["llvmlite.binding"].address_of_symbol, symbols)):
+        context.refresh()

@@ -1,0 +1,121 @@
+"""Logs a cache's hits and misses for the report, and finds the likely cause of a miss.
+
+Each thing that is compiled leaves a note of what its key was made of. A later miss is compared with these notes.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ...backends.cache_folder import mark_in_use
+from ...backends.extension_builds import digest
+from ...formats.files import read_versioned_json, write_json
+from ..messages import warn_about_fault
+
+_NOTES, _FORMAT = ".compiled", 1
+_NOT_IN_CACHE = "the cache has no record of it: the warm run did not reach it, or the cache was emptied"
+_SAME_FACTS = "its files were removed from the cache, or a setting of the library differs"
+_DIFFERENCES_SHOWN = 3
+# Of `ExecSettings`.
+_settings: dict[str, Any] = {}
+
+# A name, and what the library's key for it is made of. A value that begins with # is a digest.
+Description = tuple[str, Mapping[str, str]]
+
+
+def start(settings_json: str) -> None:
+    if not _settings:
+        _settings.update(json.loads(settings_json))
+    _mark_in_use()
+
+
+def _mark_in_use() -> None:
+    """A detached server has not inherited the lock of `exec`."""
+    if _settings.get("cache_root"):
+        mark_in_use(Path(_settings["cache_root"]))
+
+
+def stop() -> None:
+    """What this process compiles from now on is not the program's."""
+    _settings.update(cache_folders={}, cache_log=None)
+
+
+def folder_of(cache: str) -> Path | None:
+    """None if the library keeps its own."""
+    folder = _settings.get("cache_folders", {}).get(cache)
+    return Path(folder) if folder else None
+
+
+def is_users_choice(cache: str) -> bool:
+    return cache in _settings.get("users_caches", ())
+
+
+def is_logging() -> bool:
+    return bool(_settings.get("cache_log"))
+
+
+def hit(cache: str, found_in: str | None = None) -> None:
+    """A hit in a folder that the program has chosen itself would be a miss on another machine."""
+    folders = _settings.get("cache_folders", {}).values()
+    if found_in and is_logging() and not any(Path(found_in).absolute().is_relative_to(folder) for folder in folders):
+        log(cache, "a kernel outside the cache", "the program sets the library's folder itself")
+    else:
+        log(cache, None, None)
+
+
+@contextmanager
+def not_fatal(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - a fault of ours or a damaged cache must not break the program
+        warn_about_fault(consequence, error)
+
+
+def miss(cache: str, describe: Callable[[], Description], cause: str | None = None, otherwise: str = "") -> None:
+    """`cause` is given where it is known. `otherwise` is the cause if a note has the same facts."""
+    folder, name = folder_of(cache), "unknown"
+    if not folder:
+        return
+    with not_fatal(f"a miss in the {cache} cache is not explained"):
+        name, facts = describe()
+        notes = folder / _NOTES / digest(name)
+        cause = cause or _likely_cause(notes, facts) or otherwise or _SAME_FACTS
+        notes.mkdir(parents=True, exist_ok=True)
+        write_json(notes / f"{digest(facts)[:16]}.json", {"format": _FORMAT, "name": name, "facts": facts})
+        _mark_in_use()
+    log(cache, name, cause or "unknown")
+
+
+def _likely_cause(notes: Path, facts: Mapping[str, str]) -> str:
+    earlier = [read_versioned_json(path, _FORMAT)["facts"] for path in sorted(notes.glob("*.json"))]
+    if not earlier:
+        return _NOT_IN_CACHE
+    nearest = min((_differences(before, facts) for before in earlier), key=len)
+    return "; ".join(nearest[:_DIFFERENCES_SHOWN])
+
+
+def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    found = []
+    for fact in {**now, **before}:
+        old, new = before.get(fact, "#"), now.get(fact, "#")
+        if old != new and "#" in (old[:1], new[:1]):
+            found.append(f"{fact} has changed")
+        elif old != new:
+            found.append(f"{fact} was {old} and is {new}")
+    return found
+
+
+def log(cache: str, name: str | None, cause: str | None) -> None:
+    """A line without a name is a hit. It is written at once, since workers get killed."""
+    if not is_logging():
+        return
+    path = Path(_settings["cache_log"])
+    try:
+        with path.open("ab", buffering=0) as file:
+            file.write(json.dumps([cache, name, cause]).encode() + b"\n")
+    except OSError as error:
+        # A detached server may outlive the command, whose report is written by then.
+        if path.parent.exists():
+            warn_about_fault("misses are missing from the report", error)

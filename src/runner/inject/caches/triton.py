@@ -1,0 +1,44 @@
+"""Triton lists a kernel's files by their absolute paths, so it would compile again after a move."""
+
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from . import records
+
+_NAME = "triton"
+_OPTIONS = ("target", "triton_version", "num_warps", "num_stages")
+
+
+def install() -> None:
+    manager = sys.modules["triton.runtime.cache"].FileCacheManager
+    put, put_group = manager.put, manager.put_group
+
+    def get_moved_group(self: Any, filename: str) -> dict[str, str] | None:
+        try:
+            paths = json.loads(Path(self.cache_dir, f"__grp__{filename}").read_bytes())["child_paths"]
+        except (FileNotFoundError, ValueError):
+            # Triton compiles it again.
+            return None
+        group = {name: Path(self.cache_dir, Path(path).name) for name, path in paths.items()}
+        if not all(path.exists() for path in group.values()):
+            return None
+        records.hit(_NAME, self.cache_dir)
+        return {name: str(path) for name, path in group.items()}
+
+    def put_counted_group(self: Any, filename: str, group: Mapping[str, str]) -> Any:
+        def describe() -> records.Description:
+            metadata = json.loads(Path(group[filename]).read_bytes())
+            return f"kernel {filename.removesuffix('.json')}", {name: str(metadata.get(name)) for name in _OPTIONS}
+
+        records.miss(_NAME, describe, otherwise="its source, its argument types or a constant has changed")
+        return put_group(self, filename, group)
+
+    def put_counted(self: Any, data: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+        if filename.endswith((".autotune.json", ".so")):
+            records.miss(_NAME, lambda: (filename, {}), otherwise="the sizes, the source or the GPU has changed")
+        return put(self, data, filename, *args, **kwargs)
+
+    manager.get_group, manager.put_group, manager.put = get_moved_group, put_counted_group, put_counted
