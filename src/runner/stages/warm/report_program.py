@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.display.blocks import Block, Code, Paragraph, Table
+from runner.display.numbers import figure
 from runner.display.run_files import RunFiles
 from runner.display.units import count, duration, percent
 from runner.stages.warm.report_exec import exec_line
@@ -13,6 +14,31 @@ from runner.stages.warm.report_usage import budget
 
 def program_summary(run: RunFiles) -> Iterator[Block]:
     result = run.result
+    has_packages = any(network["engine"] for network in result["networks"].values())
+    if result["networks"]:
+        yield from _modules(result)
+    if result["caches"]:
+        yield from _caches(result["caches"], run.config["warm"]["check"])
+    yield from map(Paragraph, result["notes"])
+    yield from budget(run)
+    if has_packages:
+        covered, calls = percent(result["calls_covered_pct"]), count(result["calls_recorded"], "recorded call")
+        yield Paragraph(f"Covered: {covered} of the {calls} spend most of their time in packages.")
+        if result["speedup"]:
+            yield Paragraph(_measured(result))
+        if result["program"]:
+            yield from _whole_runs(result["program"])
+    elif not result["caches"]:
+        yield Paragraph("Nothing measurable was gained: every module stays eager, and no package was kept.")
+        return
+    elif result["networks"]:
+        yield Paragraph("No package was kept, so exec can shorten only the start of the program.")
+    yield Paragraph("Start the program with:")
+    line = exec_line(run).text
+    yield Code(line.removesuffix("YOUR_COMMAND") + shlex.join(result["command"]) if result["command"] else line)
+
+
+def _modules(result: dict[str, Any]) -> Iterator[Block]:
     networks = result["networks"]
     rows = [
         [name, percent(network["time_pct"]), _kept(network), _times(network["speedup"])]
@@ -24,20 +50,18 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
     for name, network in networks.items():
         for candidate, agreement in network["agreement"].items():
             yield Paragraph(f"{name} with {candidate}, {_agreement(agreement)}.")
-    yield from map(Paragraph, result["notes"])
-    yield from budget(run)
-    if not any(network["engine"] for network in networks.values()):
-        yield Paragraph("Nothing measurable was gained: every module stays eager, and no package was kept.")
-        return
-    covered, calls = percent(result["calls_covered_pct"]), count(result["calls_recorded"], "recorded call")
-    yield Paragraph(f"Covered: {covered} of the {calls} spend most of their time in packages.")
-    if result["speedup"]:
-        yield Paragraph(_measured(result))
-    if result["program"]:
-        yield from _whole_runs(result["program"])
-    yield Paragraph("Start the program with:")
-    line = exec_line(run).text
-    yield Code(line.removesuffix("YOUR_COMMAND") + shlex.join(result["command"]) if result["command"] else line)
+
+
+def _caches(caches: dict[str, Any], is_check: bool) -> Iterator[Block]:
+    rows = [
+        [name, *(figure(field, cache[field]) for field in ("hits", "misses", "files", "size_bytes"))]
+        for name, cache in caches.items()
+    ]
+    yield Table(["cache", "hits", "misses", "files added", "size added"], rows)
+    if is_check:
+        yield Paragraph("The program has compiled nothing.")
+    elif any(cache["misses"] for cache in caches.values()):
+        yield Paragraph("The same job with warm.check=true shows whether the next start compiles anything.")
 
 
 def engine_outcomes(result: dict[str, Any]) -> Iterator[Block]:

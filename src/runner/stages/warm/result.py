@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from runner.inject.caches.usage import Miss
+
 SHAPES_FILE = "shapes.csv"
 PROBLEMS_FILE = "conv_problems.txt"
 
@@ -45,6 +47,18 @@ class ProgramRuns:
     same_output: bool
     # The first lines in which the outputs differ: "-" without `exec`, "+" with it.
     differences: list[str] = field(default_factory=list)
+
+
+@dataclass
+class CacheResult:
+    # What the program has added.
+    files: int
+    size_bytes: int
+    # What it has found there, if that can be seen, and what it had to compile.
+    hits: int | None
+    misses: int
+    missed: list[Miss]
+    folder: str
 
 
 @dataclass
@@ -127,6 +141,8 @@ class WarmResult:
     # The program, as it is typed after `exec --`.
     command: list[str] | None = None
     program: ProgramRuns | None = None
+    # A program's compile caches, by their names.
+    caches: dict[str, CacheResult] = field(default_factory=dict)
     budget_used_up: bool = False
     alternatives: list[Alternative] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

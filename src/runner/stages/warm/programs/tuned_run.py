@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -40,23 +40,26 @@ class TunedRun(Follower):
         self.calls = 0
         self.lost_processes = 0
 
-    def run(self) -> tuple[Ending, list[Findings]]:
+    def record(self, cache_variables: Mapping[str, str]) -> Ending:
         settings = self._settings
         variables = {TUNE_VARIABLE: json.dumps({"folder": str(self._folder), **dataclasses.asdict(self._request)})}
         task = events.Task("recording the program", 1)
-        try:
-            with input_kept(self._scratch) if settings.compare else nullcontext() as stdin:
-                ending = run_program(settings, variables, self._scratch, self, stdin)
-            task.advance()
-            if ending.exit_code:
-                raise Failed(f"{settings.script} ended with exit code {ending.exit_code}; run.log has its output")
-            (self._folder / findings.GO).touch()
-            self._wait_for(list(self._notices()))
-        finally:
-            for pid in self.own_processes():
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(os.getpgid(pid), signal.SIGKILL)
-        return ending, self._findings()
+        with input_kept(self._scratch) if settings.compare else nullcontext() as stdin:
+            ending = run_program(settings, {**cache_variables, **variables}, self._scratch, self, stdin)
+        task.advance()
+        if ending.exit_code:
+            raise Failed(f"{settings.script} ended with exit code {ending.exit_code}; run.log has its output")
+        return ending
+
+    def tune(self) -> list[Findings]:
+        (self._folder / findings.GO).touch()
+        self._wait_for(list(self._notices()))
+        return self._findings()
+
+    def close(self) -> None:
+        for pid in self.own_processes():
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
 
     def outermost_classes(self) -> list[str]:
         return sorted({name for name, _ in self._logs.read()})

@@ -1,10 +1,11 @@
-"""`job=warm_program`: run a program once, build packages for its modules, and report the measured speed-up."""
+"""`job=warm_program`: run a program once, keep what it compiles, and build packages for its modules."""
 
 import os
 import shutil
 import signal
 import sys
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 from runner.backends.cache_folder import write_stamp
@@ -12,6 +13,7 @@ from runner.errors import Failed
 from runner.formats.redaction import redact_command
 from runner.formats.scratch import scratch_folder
 from runner.process import events
+from runner.stages.warm.programs.caches import ProgramCaches, fail_on_misses
 from runner.stages.warm.programs.compare import FailsUnderExec, compare
 from runner.stages.warm.programs.running import Ending
 from runner.stages.warm.programs.tuned_run import TunedRun
@@ -22,7 +24,10 @@ from runner.stages.warm.shapes.shape_table import ShapeTable
 from runner.tuning.findings import MIN_SHARE, Findings, ModuleFinding, Request
 from runner.workload.device_settings import DeviceSettings
 
-_NO_CALL = "no call reached a module with weights. A server that was running before the program is not seen"
+_NOTHING_TO_WARM = (
+    "no call reached a module with weights, and the program used no compile cache. "
+    "A server that was running before the program is not seen"
+)
 _KILLED = "ended without running Python's exit steps, as after SIGKILL or a crash"
 
 
@@ -35,42 +40,55 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
         # Left by the attempt that this one resumes.
         shutil.rmtree(earlier)
     folder = job.open_packages_folder(run_dir, result)
-    engines = list(settings.engines or ENGINE_NAMES)
-    request = Request(
-        str(folder),
-        engines,
-        settings.needed_speedup(),
-        settings.budget_s,
-        settings.check,
-        job.seed,
-        os.getpid(),
-        settings.precision,
-    )
     # Ctrl-C reaches this process as SIGTERM, which would otherwise end it before the folder below is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with scratch_folder() as scratch:
-        run = TunedRun(settings, request, scratch)
-        ending, processes = run.run()
-        if not run.calls:
-            raise Failed(_NO_CALL)
-        if not processes:
+        caches = ProgramCaches(settings, job.chosen_cache_dir(run_dir), scratch)
+        with closing(TunedRun(settings, _request(job, folder, caches), scratch)) as run:
+            ending = run.record(caches.variables())
+            result.caches = caches.finish(result.notes)
+            if settings.check:
+                fail_on_misses(result.caches)
+            processes = run.tune()
+        if not result.caches and not run.calls:
+            raise Failed(_NOTHING_TO_WARM)
+        if not result.caches and not processes:
             raise Failed(f"each process that called a module {_KILLED}. End them with SIGTERM, or give warm.budget_s")
         for process in processes:
             if process.error:
                 raise Failed(process.error)
         _add_notes(result, ending, processes, run.lost_processes)
-        _add_modules(result, processes, run_dir)
-        _add_speedup(result, processes)
+        result.speedup = result.speedup_low = result.speedup_high = 1.0
         result.calls_recorded = run.calls
-        result.calls_covered_pct = min(100 * sum(process.covered_calls for process in processes) / run.calls, 100)
+        if processes:
+            _add_modules(result, processes, run_dir)
+            _add_speedup(result, processes)
+            result.calls_covered_pct = min(100 * sum(process.covered_calls for process in processes) / run.calls, 100)
         _add_device(result, processes, writes_stamp=not settings.check)
         events.produced(*(path for name in result.packages or () for path in (folder / name).iterdir()))
+        if not settings.check:
+            events.produced(*(Path(cache.folder) for cache in result.caches.values() if cache.files))
         if result.packages and settings.compare and not settings.check:
             if ending.hit_time_limit or ending.left_a_process:
                 result.notes.append("The program does not end by itself, so it was not run again to compare.")
             else:
                 _compare(job, result, folder, run.outermost_classes(), scratch)
     return result
+
+
+def _request(job: WarmJob, folder: Path, caches: ProgramCaches) -> Request:
+    settings = job.warm
+    return Request(
+        str(folder),
+        list(settings.engines or ENGINE_NAMES),
+        settings.needed_speedup(),
+        settings.budget_s,
+        settings.check,
+        job.seed,
+        os.getpid(),
+        settings.precision,
+        caches.build_variables(),
+    )
 
 
 def _add_notes(result: WarmResult, ending: Ending, processes: list[Findings], lost_processes: int) -> None:
@@ -160,7 +178,11 @@ def _add_device(result: WarmResult, processes: list[Findings], *, writes_stamp: 
     # Importing torch takes seconds, and the program must not share the processor with that.
     from runner.workload.hardware import open_device
 
-    for name in {process.device for process in processes if process.device}:
+    devices = {process.device for process in processes if process.device}
+    if result.caches and writes_stamp:
+        # Its kernels may be for the accelerator.
+        devices = devices or {"auto"}
+    for name in devices:
         kind, _, index = name.partition(":")
         device = open_device(DeviceSettings(backend="cpu" if kind == "cpu" else "auto", index=int(index or 0)))
         result.backend = device.backend.name
