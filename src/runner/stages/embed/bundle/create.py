@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends import cache_folder, fingerprint
-from runner.backends.registry import KERNEL_CACHES, OWN_FOLDERS
+from runner.backends.registry import KERNEL_CACHES, OWN_FOLDERS, caches_in
 from runner.errors import Refused
 from runner.formats.files import ensure_writable, files_under, hash_path
 from runner.formats.merging import copy_consistently, merge_into
@@ -14,6 +14,7 @@ from runner.formats.run_record import RECORD_FILE, read_result
 from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.stages.embed.bundle.archive import is_bundle, read_bundle, write_bundle
+from runner.stages.embed.bundle.library_folders import library_of, with_stored_builds
 from runner.stages.embed.bundle.package_checks import why_damaged
 from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob, with_companions
@@ -21,6 +22,7 @@ from runner.stages.embed.settings import EmbedJob, with_companions
 # Locks, unfinished files, SQLite's side files, and precompiled headers, which are huge and made again in seconds.
 _LEFT_OUT = re.compile(
     r"(^|/)(locks|precompiled_headers|__pycache__|\.restoring)/|(\.(lock|tmp|gch|pch)|-(wal|shm|journal))$"
+    r"|^(triton|aiter|flashinfer|sglang|vllm)/(.*/)?(tmp\.pid_[^/]*/.*|lock(_\w+)?)$"
 )
 # What lies under these is in its place already.
 _PARTS = tuple(f"{part}/" for part in (cache_folder.PACKAGES, *KERNEL_CACHES))
@@ -42,13 +44,16 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
     before = hash_path(output)
     if before and output.stat().st_size and not is_bundle(output):
         raise Refused(f"embed.output: {output} exists and is no bundle; choose another name, or remove that file")
-    with scratch_folder(output.resolve().parent) as scratch:
+    with scratch_folder(output.resolve().parent) as scratch, scratch_folder() as builds:
         # Listed before anything is gathered, since the output may lie inside a source.
         files = [(name, path) for source in sources for name, path in _files(source, sources) if path != output]
-        unwanted = tuple(f"{folder}/" for folder in _packages_of_other_runs(job.embed.paths()))
+        unwanted = tuple(f"{folder}/" for folder in _folders_of_other_runs(job.embed.paths()))
         files = [(name, path) for name, path in files if not str(path).startswith(unwanted)]
+        files = with_stored_builds(files, builds, result.notes)
         if not files:
-            raise Refused(f"there is nothing to bundle in {', '.join(map(str, sources))}")
+            raise Refused(
+                f"there is nothing to bundle in {', '.join(map(str, sources))}. {' '.join(result.notes)}".rstrip(". ")
+            )
         for package in {path.parent for name, path in files if name.startswith(f"{cache_folder.PACKAGES}/")}:
             if problem := why_damaged(package):
                 raise Refused(f"{problem}; run the warm job again, which builds it anew")
@@ -60,8 +65,8 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
     return result
 
 
-def _packages_of_other_runs(inputs: list[Path]) -> set[Path]:
-    """Runs share the default cache, and a run stands only for its own packages there."""
+def _folders_of_other_runs(inputs: list[Path]) -> set[Path]:
+    """Runs share the default cache, and a run stands only for its own packages and its program's kinds of cache."""
     everything, wanted = set(), set()
     for path in inputs:
         folder = with_companions(path)[0] / cache_folder.PACKAGES
@@ -70,6 +75,11 @@ def _packages_of_other_runs(inputs: list[Path]) -> set[Path]:
             everything.add(package)
             if result is None or _is_package_of(result, package.name):
                 wanted.add(package)
+        is_program = result is not None and result.get("mode") == "program" and "caches" in result
+        for name in caches_in(folder.parent):
+            everything.add(folder.parent / name)
+            if not (result and is_program) or name in result["caches"]:
+                wanted.add(folder.parent / name)
     return everything - wanted
 
 
@@ -83,8 +93,9 @@ def _is_package_of(result: dict[str, Any], package: str) -> bool:
 def _files(source: Path, sources: list[Path]) -> Iterator[tuple[str, Path]]:
     """Each file with its path in a cache folder as `warm.cache_dir` has it."""
     root = source if source.is_dir() else source.parent
+    library = library_of(source)
     for path in files_under(source) if source.is_dir() else [source]:
-        name = path.relative_to(root).as_posix()
+        name = Path(library or "", path.relative_to(root)).as_posix()
         unfinished = (
             name.startswith(f"{cache_folder.PACKAGES}/") and not (path.parent / cache_folder.PACKAGE_MANIFEST).exists()
         )

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from runner.backends import cache_folder, fingerprint
-from runner.backends.registry import KERNEL_CACHES, VENDOR_CACHES, own_folders
+from runner.backends.registry import KERNEL_CACHES, VENDOR_CACHES, caches_in, own_folders
 from runner.errors import Refused
 from runner.formats.files import absolute, ensure_writable, hash_path, replacing
 from runner.formats.merging import merge_into
@@ -22,6 +22,7 @@ _STAGING = ".restoring"
 _VENDOR_FILES = re.compile(rf"({'|'.join(VENDOR_CACHES)})/.*|.*(fdb\.txt|\.udb(\.txt)?|\.ukdb)")
 # An ONNX graph is compiled where it runs. Its manifest says what it needs.
 _PORTABLE_FILES = re.compile(rf"{cache_folder.PACKAGES}/[^/]+/(.*\.onnx|manifest\.json|weights\.json|constants\.pt)")
+_KEYED = tuple(f"{part}/" for part, cache in KERNEL_CACHES.items() if cache.names_its_hardware)
 _OVERRIDE = "embed.force=true to restore it unchecked, as in an image build"
 
 
@@ -62,7 +63,7 @@ def restore(job: EmbedJob) -> EmbedResult:
                 here,
             )
             result.items += manifest.items()
-        for part, cache in KERNEL_CACHES.items():
+        for part, cache in caches_in(root).items():
             if paths := [path for name, (_, path) in places.items() if name.startswith(f"{part}/")]:
                 result.cache_variables.update(cache.finish_restore(root, paths))
     if not cache_folder.read_stamp(Path(result.output)):
@@ -81,7 +82,7 @@ def restore(job: EmbedJob) -> EmbedResult:
 
 def _refuse_mismatch(manifests: dict[Path, Manifest], here: dict[str, str]) -> None:
     for path, manifest in manifests.items():
-        tied = [name for name in manifest.files if not _PORTABLE_FILES.fullmatch(name)]
+        tied = [name for name in manifest.files if not _PORTABLE_FILES.fullmatch(name) and not name.startswith(_KEYED)]
         if not tied:
             continue
         ignored = fingerprint.HOST_FIELDS if all(map(_VENDOR_FILES.fullmatch, tied)) else ()
