@@ -2,7 +2,7 @@
 
 import re
 
-from runner.commands import exec_program, old_scripts, past_runs
+from runner.commands import cache, exec_program, old_scripts, past_runs
 from runner.config.catalog import GROUPS, Catalog
 from runner.config.schema import all_settings
 
@@ -16,12 +16,14 @@ def completions(line: str) -> list[str]:
     if len(words) > 2 and words[1] in past_runs.NAMES:
         offered = ["latest"]
     elif len(words) > 2 and words[1] == exec_program.NAME:
-        offered = [] if "--" in words[:-1] else ["--cache-dir", "--find-db", "--"]
+        offered = [] if "--" in words[:-1] else ["--cache-dir", "--find-db", "--report", "--"]
+    elif len(words) > 2 and words[1] == cache.NAME:
+        offered = ["list", "clean"] if len(words) == 3 else ["--cache-dir"]
     elif "=" in word:
         key = word.partition("=")[0]
         offered = [f"{key}={choice}" for choice in choices.get(key, ())]
     else:
         depth = word.count(".") + 1
         offered = [".".join(key.split(".")[:depth]) + ("." if key.count(".") >= depth else "=") for key in choices]
-        offered += [exec_program.NAME, *past_runs.NAMES, *old_scripts.NAMES] if len(words) == 2 else []
+        offered += [exec_program.NAME, cache.NAME, *past_runs.NAMES, *old_scripts.NAMES] if len(words) == 2 else []
     return sorted({candidate for candidate in offered if candidate.startswith(word)})

@@ -8,6 +8,7 @@ python -m runner job=NAME|FILE [key=value ...]     run a job
 python -m runner recipe=NAME|FILE [key=value ...]  run a recipe's steps in order
 python -m runner -m job=NAME key=a,b,c             sweep
 python -m runner exec -- COMMAND [ARG...]          run a program, warmed
+python -m runner cache list | cache clean          see or trim what is stored
 python -m runner runs | show RUN | logs [-f] RUN | stop RUN | resume RUN
 python -m runner compare RUN RUN...    RUN is a path, `latest` or a name's end
 python -m runner cache-warmer | run-profiling | embed-cache   old scripts' flags

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..backends.cache_folder import mark_in_use
 from ..errors import CacheMismatch, one_line, suggest
 from ..formats.files import absolute
 from . import packages, weights
@@ -36,6 +37,7 @@ def load(cache_dir: str | os.PathLike[str], module: nn.Module, network: str | No
     `network` is the name that the job gave it, and is needed only to choose between packages of one class.
     """
     root = absolute(cache_dir)
+    mark_in_use(root)
     found, unreadable = packages.read_all(root)
     # Each refusal is ranked by how near its package came, so that the message is about the likeliest one.
     refusals = [(1, cause) for cause in unreadable]
