@@ -21,7 +21,7 @@ COMMAND = re.compile(r"(?m)^(?:#   |RUN |    )?(?:python -m runner|accel-runner)
 # What the examples take their reader to have.
 USERS_FILES = [
     *("train.py", "serve.py", "runs.csv", "calibration.json", "traces/rank0.json", "dumps/net.cache"),
-    *("cache/packages/x", "bundle.tar.gz"),
+    *("cache/packages/x", "torch_extensions/x", "bundle.tar.gz"),
     *("shards/0/x", "shards/0.tar.gz", "cache_data.h", "lerobot/src/lerobot/scripts/lerobot_train_profiling.py"),
 ]
 
@@ -59,6 +59,8 @@ def test_the_docs_commands_yaml_and_links(dry_run, shell, page):
     for words in commands_in(page):
         if words[:1] == ["exec"]:
             assert exec_program.parse_options(words[1:]).command
+        elif words[:1] == ["cache"]:
+            shell.run(*words)
         elif words and words[0] not in past_runs.NAMES:
             dry_run(words)
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
