@@ -11,4 +11,4 @@ steps:
     embed.output: ${results.bundle.output}.restored
   verify:
     extends: warm
-    warm: {check: true, fresh: false, budget_s: null, cache_dir: "${results.restore.output}"}
+    warm: {check: true, fresh: false, cache_dir: "${results.restore.output}"}

@@ -107,6 +107,8 @@ def test_clean_removes_stale_entries_and_nothing_else(shell):
     stale += ["cpp_extension/twice/twice.so", f"inductor/fxgraph/a2/{HASH}/x"]
     others = ["notes.txt", "inductor/notes.txt", "triton/python/setup.py", "packages/a/mine", "packages/web/index.js"]
     others += ["cpp_extension/twice/notes.txt", "miopen/db/gfx.ufdb.txt", f"data/{HASH}.bin", "../outside/kernel.so"]
+    others += [f"triton/.git/objects/ab/{'c3' * 19}", "cpp_extension/src/main.cpp"]
+    shell.write("cache/cpp_extension/twice/.build.lock", "")
     # One file of this entry is in use.
     used = [f"inductor/b2/{HASH}.main.cpp", f"inductor/b2/{HASH}.main.so"]
     fill(shell, [*stale, *others, *used], MONTHS_AGO)
@@ -122,7 +124,7 @@ def test_clean_removes_stale_entries_and_nothing_else(shell):
     shell.run("cache", "clean", "--cache-dir", "cache")
     assert before - left(shell) == {*stale, "packages/a/manifest.json"}
     assert "above --max-size" in shell.run("cache", "clean", "--cache-dir", "cache", "--max-size", "0").err
-    assert left(shell) == set(others[:-1]) and (shell.folder / "outside/kernel.so").exists()
+    assert left(shell) == set(others) - {"../outside/kernel.so"} and (shell.folder / "outside/kernel.so").exists()
 
 
 def test_beyond_a_size_the_least_recently_used_go_first(shell):

@@ -13,13 +13,16 @@ MAIN = """
     here = pathlib.Path(__file__).resolve().parent
     options = {"extra_include_paths": [str(here / "first"), str(here / "include")], "is_python_module": False}
     options["extra_cflags"] = [f"-isystem '{here}/vendor'", *sys.argv[1:]]
-    options["extra_ldflags"] = [f"'-L{here}/lib'", "-lmore"]
+    options["extra_ldflags"] = [f"'-L{here}/lib'", "-l:libmore.a"]
     print(ctypes.CDLL(load("answer", [str(here / "src/answer.cpp")], **options)).answer())
 """
 SOURCE = """
     #include "../near.h"
     #include "tens.h"
     #include <vendor.h>
+    #if __has_include("local.h")
+    #include "local.h"
+    #endif
     extern "C" int more();
     extern "C" int answer() { return 1 + TENS + NEAR + VENDOR + more(); }
 """
@@ -57,6 +60,7 @@ def test_it_moves_and_each_change_is_built_again(extension):
         (lambda: extension.edit("near.h", "100", "200"), "11232", "near.h has changed"),
         (lambda: extension.edit("vendor/vendor.h", "1000", "2000"), "12232", ".h has changed"),
         (lambda: write_archive(extension, 20000), "22232", "a flag or a linked file has changed"),
+        (lambda: extension.write("src/local.h", "#undef NEAR\n#define NEAR 300\n"), "22332", ".h has changed"),
     ]
     for change, expected, cause in changes:
         change()
@@ -70,6 +74,13 @@ def test_a_folder_that_torch_has_filled_is_used_unless_it_is_stale(extension):
     extension.edit("include/tens.h", "10", "20")
     assert "its sources have changed" in extension.shell.refused("job=bundle_cache", f"embed.inputs={own}")
     shutil.rmtree(extension.shell.folder / own)
+    older = extension.write("older/tens.h", "#define TENS 90\n").parent
+    extension.plain()
+    older.with_name("include").rename(older.with_name("aside"))
+    older.rename(older.with_name("include"))
+    assert "its sources have changed" in extension.shell.refused("job=bundle_cache", f"embed.inputs={own}")
+    shutil.rmtree(extension.shell.folder / own)
+    extension.edit("include/tens.h", "90", "20")
     extension.plain()
     extension.ship(own)
     output, report = extension.run("cpp_extension")

@@ -82,6 +82,34 @@ def test_it_moves_and_a_change_in_any_file_is_compiled_again(program):
     assert "the cache was emptied" in program.run("numba")[1]["missed"][0]["cause"]
 
 
+def test_values_that_are_hard_to_find_count_too(program):
+    main = """
+        import sys, numba, maths.scale, wave
+
+        EARLY = int(sys.argv[1])
+        helper = numba.njit(lambda: EARLY)
+        helper()
+        EARLY = 0
+
+        @numba.njit(cache=True)
+        def total():
+            return maths.scale.scale() + wave.LENGTH + helper()
+
+        print(total(), numba.vectorize(["int64(int64)"])(lambda x: x)(0))
+    """
+    program.write("main.py", main)
+    program.write("maths/scale.py", "import numba\n@numba.njit\ndef scale(): return 100")
+    program.write("wave.py", "LENGTH = 10")
+    assert program.run("numba", "1")[0] == "111 0"
+    output, report = program.run("numba", "1")
+    assert (output, report["hits"], report["misses"]) == ("111 0", 1, 2)
+    assert program.run("numba", "2")[0] == "112 0"
+    program.edit("wave.py", "10", "20")
+    assert program.run("numba", "2")[0] == "122 0"
+    program.edit("maths/scale.py", "100", "200")
+    assert program.run("numba", "2")[0] == "222 0"
+
+
 def test_a_folder_that_numba_has_filled_is_used_also_read_only(program):
     program.write("main.py", SIMPLE)
     program.plain(NUMBA_CACHE_DIR="mine")

@@ -30,4 +30,7 @@ def test_bash_completes_through_the_installed_function(shell):
         echo "${COMPREPLY[@]}"
     """
     environment = {**shell.env, "PATH": f"{Path(sys.executable).parent}:{shell.env['PATH']}"}
-    assert subprocess.check_output(["bash", "-c", script], env=environment, text=True).strip() == "recipe=ship_mineru"
+    assert (
+        subprocess.check_output(["bash", "-c", script], env=environment, text=True).strip()
+        == "recipe=ship_mineru recipe=ship_program"
+    )

@@ -10,8 +10,11 @@ from pathlib import Path
 
 from ..formats.scratch import is_scratch
 from .cache_folder import IN_USE, PACKAGE_MANIFEST, PACKAGES
+from .extension_builds import BUILD_LOCK
 from .kernel_cache import files_in
 from .registry import caches_in
+
+_IN_BUILD_FOLDER = re.compile(r"build\.ninja|main\.cpp|cuda\.cu|\w+\.so|.+\.o|\.ninja_\w+|lock")
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ def _entry_of(cache: str, pattern: str | None, file: str, path: Path) -> str | N
         return file
     if cache == PACKAGES:
         return str(path.parent) if path.name in _files_of_package(path.parent) else None
+    if _IN_BUILD_FOLDER.fullmatch(path.name) and path.with_name(BUILD_LOCK).exists():
+        return str(path.parent)
     match = re.match(pattern, file) if pattern else None
     return match[0] if match else None
 

@@ -11,9 +11,13 @@ from ..errors import Refused
 from ..formats.files import read_versioned_json, write_json
 from .kernel_cache import KernelCache, ProgramSetup, folder_cache
 
-# These libraries name an entry by a hash of at least 32 characters.
-_HASHED = r"(.*?[/_.-])??([a-z2-7]{51,52}|[A-Z2-7]{52}|[0-9a-f]{32,64})(?![0-9A-Za-z])"
-_EXTENSION_BUILD = r"(\w+/)+(?=(build\.ninja|main\.cpp|cuda\.cu|\w+\.so|[^/]+\.o|\.ninja_\w+|lock)$)"
+# The paths of entries. They are strict, since a folder with such a name may be a checkout of the library.
+_NOTE = r"\.compiled/[0-9a-f]{32}/"
+_TRITON_ENTRY = r"([A-Z2-7]{52}|[0-9a-f]{64})/"
+_INDUCTOR_ENTRY = rf"(\w\w|fxgraph/\w\w|aotautograd|locks)/([a-z2-7]{{52}}|[0-9a-f]{{64}})\b|triton/\d+/{_TRITON_ENTRY}"
+_DEEP_GEMM_ENTRY = r"cache/kernel\.[^/]+\.[0-9a-f]{32}/"
+_NUMBA_ENTRY = r"[^/]+\.[0-9a-f]{32}\.nbc$|([^/]+_[0-9a-f]{40}/)?[^/]+\.py\d+(?=[.\d]*\.nb[ic]$)"
+_EXTENSION_ENTRY = r"stored-builds/[0-9a-f]{32}/[0-9a-f]{16}/"
 _DEVICE_CODE = r".*\.(so|cubin|hsaco)"
 
 
@@ -30,7 +34,7 @@ INDUCTOR = folder_cache(
     compiled_pattern=rf"fxgraph/.*/\w+|{_DEVICE_CODE}",
     cache_dir_comes_first=True,
     is_default_folder=_is_inductors_default,
-    entry_pattern=_HASHED,
+    entry_pattern=f"{_NOTE}|{_INDUCTOR_ENTRY}",
     marks=("fxgraph/*/*", "aotautograd/*", f"??/c{'?' * 51}.*"),
 )
 TRITON = folder_cache(
@@ -40,7 +44,7 @@ TRITON = folder_cache(
     defeating_values={"TRITON_ALWAYS_COMPILE": "1"},
     compiled_pattern=rf".*\.autotune\.json|{_DEVICE_CODE}",
     cache_dir_comes_first=True,
-    entry_pattern=_HASHED,
+    entry_pattern=f"{_NOTE}|{_TRITON_ENTRY}",
     marks=("*/__grp__*.json",),
     names_its_hardware=True,
 )
@@ -48,7 +52,7 @@ CPP_EXTENSION = folder_cache(
     "cpp_extension",
     "TORCH_EXTENSIONS_DIR",
     compiled_pattern=r".*\.so",
-    entry_pattern=f"{_HASHED}|{_EXTENSION_BUILD}",
+    entry_pattern=f"{_NOTE}|{_EXTENSION_ENTRY}",
     marks=("build.ninja", "*/build.ninja", "py*/*/build.ninja", "stored-builds"),
     names_its_hardware=True,
 )
@@ -56,7 +60,7 @@ _NUMBA = folder_cache(
     "numba",
     "NUMBA_CACHE_DIR",
     compiled_pattern=r".*\.nbc",
-    entry_pattern=rf"{_HASHED}|.*\.py\d+(?=[.\d]*\.nb[ic]$)",
+    entry_pattern=f"{_NOTE}|{_NUMBA_ENTRY}",
     marks=("*.nb[ic]", "*_" + "?" * 40 + "/*.nbi"),
     names_its_hardware=True,
 )
@@ -75,19 +79,27 @@ _VLLM = folder_cache(
     entry_pattern=r"torch_compile_cache/(torch_aot_compile/)?[0-9a-f]{10,}/",
     marks=("torch_compile_cache",),
 )
-_SGLANG = folder_cache("sglang", "SGLANG_CACHE_DIR", compiled_pattern=_DEVICE_CODE, entry_pattern=_HASHED)
+_SGLANG = folder_cache(
+    "sglang",
+    "SGLANG_CACHE_DIR",
+    compiled_pattern=_DEVICE_CODE,
+    entry_pattern=f"inductor/({_INDUCTOR_ENTRY})|triton/{_TRITON_ENTRY}|deep_gemm/{_DEEP_GEMM_ENTRY}",
+)
 _FLASHINFER = folder_cache(
-    "flashinfer", "FLASHINFER_WORKSPACE_BASE", compiled_pattern=_DEVICE_CODE, entry_pattern=r".*/cached_ops/[^/]+/"
+    "flashinfer",
+    "FLASHINFER_WORKSPACE_BASE",
+    compiled_pattern=_DEVICE_CODE,
+    entry_pattern=r"\.cache/flashinfer/.*/cached_ops/[^/]+/",
 )
 _DEEP_GEMM = folder_cache(
     "deep_gemm",
     "DG_JIT_CACHE_DIR",
     compiled_pattern=_DEVICE_CODE,
-    entry_pattern=_HASHED,
+    entry_pattern=_DEEP_GEMM_ENTRY,
     marks=("cache/kernel.*/kernel.cu",),
 )
 _AITER = folder_cache(
-    "aiter", "AITER_JIT_DIR", compiled_pattern=r"[^/]+/[^/]+\.so", entry_pattern=r"[^/]+/(build/[^/]+/|\w+\.so$)"
+    "aiter", "AITER_JIT_DIR", compiled_pattern=r"[^/]+/[^/]+\.so", entry_pattern=r"\d[^/]*/(build/[^/]+/|\w+\.so$)"
 )
 
 _TUNABLE_OP_FILE, _TUNABLE_OP_SWITCH = "PYTORCH_TUNABLEOP_FILENAME", "PYTORCH_TUNABLEOP_ENABLED"

@@ -3,6 +3,7 @@
 ninja goes by paths and time stamps. So it builds again after a move, and not after an edit that has an old time stamp.
 """
 
+import itertools
 import json
 import os
 import platform
@@ -19,8 +20,11 @@ from .fingerprint import processor_fingerprint
 
 FORMAT = 1
 BUILDS, NINJA_FILE, NINJA_DEPENDENCIES = "stored-builds", "build.ninja", ".ninja_deps"
+BUILD_LOCK = ".build.lock"
 _HEADERS_FILE = "headers.json"
-_INCLUDE_FLAGS = ("-isystem", "-iquote", "-I")
+_INCLUDE_FLAGS = ("-isystem", "-iquote", "-idirafter", "-I")
+_INCLUDE_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
+_OPTIONAL_HEADER = re.compile(rb'__has_include\s*\(\s*["<]([^">]+)')
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".cu", ".hip")
 
 
@@ -44,7 +48,10 @@ class Build:
         # What the key is made of. A value that begins with # is a digest.
         self.facts = {"the machine": platform.machine()}
         variables = re.findall(r"(?m)^(\w+) = (.*)$", self.text)
-        flags = {name: list(self._without_paths(shlex.split(value))) for name, value in variables}
+        words = {name: _words(value) for name, value in variables}
+        words["cflags"] += [f"-I{folder}" for name in _INCLUDE_VARIABLES for folder in _folders_in(name)]
+        words["ldflags"] += [f"-L{folder}" for folder in _folders_in("LIBRARY_PATH")]
+        flags = {name: list(self._without_paths(of_variable)) for name, of_variable in words.items()}
         self.facts["a flag or a linked file"] = f"#{digest(flags)}"
         self.facts["the processor"] = f"#{digest(processor_fingerprint())}" if "=native" in self.text else ""
         self.facts.update({source.name: f"#{hash_path(source)}" for source in self._sources})
@@ -52,7 +59,8 @@ class Build:
 
     def _without_paths(self, words: list[str]) -> Iterator[str]:
         libraries = [word[2:] for word in words if word.startswith("-l")]
-        for previous, word in zip(["", *words], words, strict=False):
+        libraries += [word for previous, word in itertools.pairwise(words) if previous == "-l"]
+        for previous, word in itertools.pairwise(["", *words]):
             flag = next((flag for flag in _INCLUDE_FLAGS if word.startswith(flag) and word != flag), None)
             if flag or previous in _INCLUDE_FLAGS:
                 yield self._include_folder(self.folder / word.removeprefix(flag or ""))
@@ -80,7 +88,7 @@ class Build:
 
     def _library_folder(self, folder: Path, libraries: list[str]) -> str:
         """The code of a static library goes into the extension."""
-        archives = [folder / f"lib{name}.a" for name in libraries]
+        archives = [folder / (name[1:] if name.startswith(":") else f"lib{name}.a") for name in libraries]
         return " ".join(self._content(archive) for archive in archives if archive.is_file())
 
     def _content(self, path: Path) -> str:
@@ -105,19 +113,26 @@ class Build:
     def store(self, cache: Path, built_in: Path, built_at_ns: int) -> bool:
         """Stores what ninja has built in that folder, unless an input has changed since that time."""
         headers = self._headers(built_in)
-        for path in (*self._inputs, *headers):
-            if not path.is_file():
-                return False
-            # An edit can keep the old modification time. A copy of the build's own folder has new change times.
-            status = path.stat()
-            if max(status.st_mtime_ns, 0 if path.parent == self.folder else status.st_ctime_ns) > built_at_ns:
-                return False
+        if not all(path.is_file() and self._changed_at_ns(path) <= built_at_ns for path in (*self._inputs, *headers)):
+            return False
         listing = list(self._describe(headers))
         stored = cache / BUILDS / self._key / digest(listing)[:16]
         stored.mkdir(parents=True, exist_ok=True)
         copy_library(built_in / self.target, stored / self.target)
         write_json(stored / _HEADERS_FILE, {"format": FORMAT, "headers": listing})
         return True
+
+    def _changed_at_ns(self, path: Path) -> int:
+        """An edit can keep the old modification time, and a renamed folder or a new link changes no file's times."""
+        times = [path.stat().st_mtime_ns]
+        if path.parent == self.folder:
+            return times[0]
+        for step in (path, *path.parents):
+            status = step.lstat()
+            # A new file in a folder sets both of the folder's times. Renaming the folder sets only one.
+            if step is path or step.is_symlink() or status.st_ctime_ns != status.st_mtime_ns:
+                times.append(status.st_ctime_ns)
+        return max(*times, path.stat().st_ctime_ns)
 
     def store_earlier_build(self, cache: Path) -> bool:
         """For what torch has built in the folder without us."""
@@ -139,17 +154,30 @@ class Build:
 
     def _describe(self, headers: list[Path]) -> Iterator[dict[str, Any]]:
         source_text = b"".join(source.read_bytes() for source in self._sources)
+        below: set[str] = set()
+        for text in (source_text, *(header.read_bytes() for header in headers)):
+            below.update(map(os.fsdecode, _OPTIONAL_HEADER.findall(text)))
         for header in headers:
             paths = [os.path.relpath(header, root) for root in self._roots]
-            below = sorted({path for path in paths if not path.startswith("../")})
-            if not below or os.fsencode(header) in source_text:
+            inside = {path for path in paths if not path.startswith("../")}
+            below |= inside
+            if not inside or os.fsencode(header) in source_text:
                 nearest = min(paths, key=lambda path: path.count("../"))
                 also = [str(header)]
                 yield {"root": paths.index(nearest), "path": nearest, "also": also, "sha256": hash_path(header)}
-            # Under every root, since a new file of this name in another one could be found first.
-            for path in below:
-                for position, root in enumerate(self._roots):
-                    yield {"root": position, "path": path, "also": [], "sha256": hash_path(root / path)}
+        # Under every root, since a new file of this name in another one could be found first.
+        for path in sorted(below):
+            for position, root in enumerate(self._roots):
+                yield {"root": position, "path": path, "also": [], "sha256": hash_path(root / path)}
+
+
+def _words(flags: str) -> list[str]:
+    """Also those that `-Wl,` passes on to the linker."""
+    return [part for word in shlex.split(flags) for part in (word.split(",") if word.startswith("-Wl,") else [word])]
+
+
+def _folders_in(variable: str) -> list[str]:
+    return [folder for folder in os.environ.get(variable, "").split(os.pathsep) if folder]
 
 
 def copy_library(source: Path, target: Path) -> None:

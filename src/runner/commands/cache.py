@@ -89,7 +89,7 @@ def _clean(root: Path, arguments: argparse.Namespace) -> None:
     files, verb = count(sum(len(entry.files) for entry in removed), "file"), "Removed"
     if arguments.dry_run:
         verb = "Would remove"
-    terminal.line(f"{verb} {files} ({size(_total(removed))}), which leaves {size(left_bytes)} in {short_path(root)}.")
+    terminal.line(f"{verb} {files} ({size(_total(removed))}), which leaves {size(left_bytes)}.")
     if arguments.max_size is not None and left_bytes > arguments.max_size:
         terminal.warn("that is above --max-size, but the rest is a database, or is not known to be a library's file")
 

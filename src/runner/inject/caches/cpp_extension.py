@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...backends.extension_builds import NINJA_DEPENDENCIES, NINJA_FILE, Build, copy_library
+from ...backends.extension_builds import BUILD_LOCK, NINJA_DEPENDENCIES, NINJA_FILE, Build, copy_library
 from ...formats.locks import only_writer
 from ...formats.scratch import scratch_folder
 from . import records
@@ -60,7 +60,7 @@ def _locked(library: Any, function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         given = inspect.signature(function).bind(*args, **kwargs).arguments
         folder = Path(given.get("build_directory") or library._get_build_directory(given["name"], False))
-        with only_writer(folder / ".build.lock", say=lambda _: None):
+        with only_writer(folder / BUILD_LOCK, say=lambda _: None):
             _thread.has_lock = True
             try:
                 return function(*args, **kwargs)

@@ -5,19 +5,21 @@ constant in another file, which it has compiled in.
 """
 
 import glob
-import importlib
 import io
 import pickle
 import sys
+import types
+import weakref
 from pathlib import Path
 from typing import Any
 
 from ...backends.extension_builds import digest
 from ...formats.files import replacing
 from . import records
-from .numba_dependencies import Dependencies, code_of, is_from_library, options_of, source_of
+from .numba_dependencies import Dependencies, code_of, is_from_library, note_compiled, options_of, source_of
 
 _NAME = "numba"
+_cached_functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def install() -> None:
@@ -29,6 +31,7 @@ def install() -> None:
 
     def start_with_our_files(self: Any, function: Any) -> None:
         start_cache(self, function)
+        _cached_functions.add(function)
         # A notebook's cell or a zipped module stays in Numba's own files.
         if Path(function.__code__.co_filename).is_file():
             self._cache_file = _Entries(folder, function, self._cache_file, self._impl.filename_base)
@@ -40,26 +43,28 @@ def install() -> None:
             self._cache.load_overload = self._cache._load_overload
 
     cache.__init__, dispatcher.enable_caching = start_with_our_files, enable_with_options
-    if records.is_logging():
-        _count_functions_without_cache(importlib.import_module("numba.core.event"))
+    _watch_compiling(sys.modules["numba.core.compiler"])
 
 
-def _count_functions_without_cache(events: Any) -> None:
-    class Listener(events.Listener):  # type: ignore[misc]
-        def on_start(self, event: Any) -> None:
-            dispatcher = event.data["dispatcher"]
-            function, cache = dispatcher.py_func, getattr(dispatcher, "_cache", None)
-            # Numba compiles its own helpers and the functions of `@overload` as a part of their callers.
-            if type(cache).__name__ == "NullCache" and not is_from_library(function) and not self.depth:
-                records.log(_NAME, _name_of(function), "it is not declared with cache=True")
-            self.depth += 1
+def _watch_compiling(compiler: Any) -> None:
+    """All of Numba's decorators compile through this function, under one lock."""
+    compile_function, depth = compiler.compile_extra, 0
 
-        def on_end(self, event: Any) -> None:
-            self.depth -= 1
+    def compile_watched(typingctx: Any, targetctx: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        if isinstance(func, types.FunctionType) and not is_from_library(func):
+            with records.not_fatal(f"a later change to what {func.__name__} reads may be missed"):
+                note_compiled(func)
+            # A function that another one calls is stored as a part of that one.
+            if not depth and func not in _cached_functions:
+                records.log(_NAME, _name_of(func), "it is not declared with cache=True")
+        depth += 1
+        try:
+            return compile_function(typingctx, targetctx, func, *args, **kwargs)
+        finally:
+            depth -= 1
 
-        depth = 0
-
-    events.register("numba:compile", Listener())
+    compiler.compile_extra = compile_watched
 
 
 class _Entries:
@@ -90,6 +95,9 @@ class _Entries:
 
     def load(self, key: Any) -> Any:
         data = symbols = None
+        if _takes_a_function(key):
+            records.log(_NAME, _name_of(self._function), "Numba cannot cache a function that takes another one")
+            return None
         with records.not_fatal(f"{_name_of(self._function)} is compiled again"):
             data, symbols = self._find(key)
         if data is None:
@@ -102,6 +110,7 @@ class _Entries:
 
     def _find(self, key: Any) -> tuple[Any, list[str] | None]:
         used = Dependencies(self._function)
+        note_compiled(self._function)
         path = self._path(self._facts(key, used))
         if path.is_file():
             stored_key, data, symbols = _Unpickler(io.BytesIO(path.read_bytes())).load()
@@ -118,6 +127,8 @@ class _Entries:
         return None
 
     def save(self, key: Any, data: Any) -> None:
+        if _takes_a_function(key):
+            return
         with records.not_fatal(f"{_name_of(self._function)} is not kept"):
             symbols = _outside_symbols(data) if self.context else None
             with replacing(self._path(self._facts(key, Dependencies(self._function)))) as scratch:
@@ -146,6 +157,11 @@ class _Unpickler(pickle.Unpickler):
             return environment
 
         return rebuild
+
+
+def _takes_a_function(key: Any) -> bool:
+    """Its type has the function's address in it."""
+    return " at 0x" in str(key[0])
 
 
 def _name_of(function: Any) -> str:

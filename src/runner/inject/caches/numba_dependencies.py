@@ -2,8 +2,10 @@
 
 import enum
 import hashlib
+import os
 import sys
 import types
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,21 +14,25 @@ import numpy
 
 from ...formats.files import hash_path
 
-# Numba has its own code for what these define.
-_LIBRARIES = {"numba", "numpy", "llvmlite", *sys.stdlib_module_names}
+# Numba has its own code for what these and the standard library define.
+_LIBRARIES = ("numba", "numpy", "llvmlite")
+_STANDARD_FOLDER = os.path.dirname(os.__file__)  # noqa: PTH120
+# For each function that this process has compiled or loaded: what it depended on then, which may have changed since.
+_compiled_with: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 _PLAIN_VALUES = (int, float, complex, str, bytes, type(None), enum.Enum, numpy.dtype, slice)
 
 
 class Dependencies:
     """The functions and values that Numba compiles into a function, each as text."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, *, only_names: bool = False) -> None:
         self.texts: dict[str, str] = {}
         self.are_in_own_file = True
         self._file, self._seen = function.__code__.co_filename, {id(function)}
+        self._only_names = only_names
         self._follow(function)
         # No name in the caller leads to the code that `@overload` has registered.
-        for implementation in _users_overloads():
+        for implementation in () if only_names else _users_overloads():
             self._add(f"the overload {implementation.__qualname__}", implementation, ())
 
     def _follow(self, function: Any) -> None:
@@ -41,11 +47,13 @@ class Dependencies:
 
     def _add(self, label: str, value: Any, names: Any) -> None:
         if isinstance(value, types.ModuleType):
-            if value.__name__.partition(".")[0] not in _LIBRARIES:
+            # Modules may import each other.
+            if not _is_library(value.__name__) and id(value) not in self._seen:
+                self._seen.add(id(value))
                 for name in names:
                     if name in vars(value):
-                        # Without its own name, so that modules which import each other end the search.
-                        self._add(f"{name} of {label}", vars(value)[name], [one for one in names if one != name])
+                        self._add(f"{name} of {label}", vars(value)[name], names)
+                self._seen.remove(id(value))
         elif isinstance(value, tuple | list):
             self._note(label, f"{type(value).__name__} {getattr(value, '_fields', len(value))}")
             for position, item in enumerate(value):
@@ -60,6 +68,9 @@ class Dependencies:
             self._note(label, function.__qualname__, is_known=True)
             return
         text = f"{source_of(function)} {code_of(function.__code__)} {options}"
+        earlier = None if self._only_names else _compiled_with.get(function)
+        if earlier and earlier != _named_by(function):
+            self._note(label, earlier)
         self._note(label, text, is_known=function.__code__.co_filename == self._file)
         if id(function) not in self._seen:
             self._seen.add(id(function))
@@ -69,6 +80,15 @@ class Dependencies:
         """`is_known` if the text follows from the function's own file."""
         self.texts[label] = self.texts.get(label, "") + text
         self.are_in_own_file = self.are_in_own_file and is_known
+
+
+def note_compiled(function: Any) -> None:
+    if function not in _compiled_with:
+        _compiled_with[function] = _named_by(function)
+
+
+def _named_by(function: Any) -> str:
+    return str(Dependencies(function, only_names=True).texts)
 
 
 def _python_function(value: Any) -> Any:
@@ -109,7 +129,16 @@ def _users_overloads() -> list[Any]:
 
 def is_from_library(value: Any) -> bool:
     module = getattr(value, "__module__", None) or type(value).__module__
-    return str(module).partition(".")[0] in _LIBRARIES
+    return _is_library(str(module))
+
+
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    # A program's own module may have such a name.
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return not file or file.startswith(_STANDARD_FOLDER)
 
 
 def source_of(function: Any) -> str | None:

@@ -16,7 +16,7 @@ from ..messages import warn_about_fault
 
 _NOTES, _FORMAT = ".compiled", 1
 _NOT_IN_CACHE = "the cache has no record of it: the warm run did not reach it, or the cache was emptied"
-_SAME_FACTS = "its files were removed from the cache, or a setting of the library differs"
+_SAME_FACTS = "its last build did not end well, its files were removed, or a setting of the library differs"
 _DIFFERENCES_SHOWN = 3
 # Of `ExecSettings`.
 _settings: dict[str, Any] = {}

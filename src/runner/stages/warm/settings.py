@@ -122,7 +122,7 @@ class WarmSettings:
             )
         if self.budget_s is not None and self.budget_s <= 0:
             raise ValueError(f"budget_s must be above 0, not {self.budget_s:g}")
-        if self.budget_s and self.check:
+        if self.budget_s and self.check and self.mode != "program":
             raise ValueError("budget_s would leave part of warm.check undone: set one of them")
         if not all(1 <= number <= _MAX_BUCKETS for number in self.buckets.values()):
             raise ValueError(f"buckets must give an axis from 1 to {_MAX_BUCKETS:,} sizes")

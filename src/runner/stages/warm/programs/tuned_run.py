@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from runner.display.units import duration
 from runner.errors import Failed
 from runner.formats import typed
 from runner.inject.variables import TUNE_VARIABLE
@@ -37,6 +38,7 @@ class TunedRun(Follower):
         self._tails: dict[Path, Tail] = {}
         self._started = time.monotonic()
         self._first_call_at: float | None = None
+        self._has_explained = False
         self.calls = 0
         self.lost_processes = 0
 
@@ -77,6 +79,9 @@ class TunedRun(Follower):
 
     def is_time_up(self) -> bool:
         budget_s = self._settings.budget_s
+        if budget_s and not self.calls and time.monotonic() > self._started + budget_s and not self._has_explained:
+            self._has_explained = True
+            events.say(f"no module was called yet, so the budget starts {duration(_START_UP_S)} after the program")
         if budget_s is None or time.monotonic() <= (self._first_call_at or self._started + _START_UP_S) + budget_s:
             return False
         # A program that is tuned in place as it exits is not a server.
