@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from runner.backends.rocm.adapting import MAX_GROWTH, MAX_PIECES, WarmedProblems
 from runner.backends.rocm.problems import ConvCall, has_channels_last_strides, problem_of
 from runner.inject.convolution_router import ConvolutionRouter
+from runner.inject.convolving import convolve_without_library
 from runner.inject.environment import ExecSettings
 
 COMPUTE = torch.library.get_kernel("aten::_convolution", "CPU")
@@ -100,7 +101,9 @@ def test_outputs_strides_and_gradients_equal_the_plain_ones(tmp_path_factory, dr
         assert torch.equal(ours, theirs)
     assert adapted[0].stride() == plain[0].stride()
     # Whatever reaches the library is warmed.
-    assert seen and all(key in keys for key, uses_library in seen if key and uses_library)
+    may_be_a_product = call.weight.dim() == 5 and tuple(call.stride) == call.weight.shape[2:]
+    assert seen or may_be_a_product
+    assert all(key in keys for key, uses_library in seen if key and uses_library)
 
 
 def key(batch, height, width):
@@ -178,3 +181,18 @@ def test_a_traced_module_keeps_none_of_the_padding(tmp_path):
         traced = torch.jit.trace(layer, torch.randn(1, 3, 4, 5))
     source = torch.randn(2, 3, 9, 9)
     assert torch.equal(traced(source), layer(source))
+
+
+@pytest.mark.parametrize("kernel", [(1, 1, 1), (2, 4, 3)])
+def test_a_patch_embedding_that_misses_is_one_matrix_product(kernel):
+    source, weight, bias = (
+        torch.randn(5, 3, *(2 * size + 1 for size in kernel)),
+        torch.randn(4, 3, *kernel),
+        torch.randn(4),
+    )
+    call = ConvCall(source, weight, bias, kernel, [0], [1], False, [0], 1)
+    with torch.profiler.profile() as profile:
+        output = convolve_without_library(call, torch.contiguous_format)
+    expected = torch.convolution(*call)
+    torch.testing.assert_close(output, expected, check_stride=True, atol=1e-4, rtol=1e-4)
+    assert not any("conv" in event.name for event in profile.events())

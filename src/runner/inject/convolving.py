@@ -40,11 +40,28 @@ def output_format(call: ConvCall) -> torch.memory_format:
 
 def convolve_without_library(call: ConvCall, memory_format: torch.memory_format) -> torch.Tensor:
     """torch's own kernels need no search. They may choose other strides than the library would."""
-    output = convolve(call.as_2d(), use_library=False)
+    full = call.as_2d()
+    output = _as_one_product(full) if _has_separate_patches(full) else convolve(full, use_library=False)
     wanted = torch.empty_like(output, memory_format=memory_format)
     if output.stride() != wanted.stride():
         output = wanted.copy_(output)
     return _as_called(output, call)
+
+
+def _has_separate_patches(call: ConvCall) -> bool:
+    """As in a video's patch embedding. torch's own 3-D kernel would loop over its samples, often thousands."""
+    kernel = call.weight.shape[2:]
+    is_plain = not call.transposed and call.groups == 1 and set(call.padding) == {0} and set(call.dilation) == {1}
+    return is_plain and len(kernel) == 3 and spatial(call.stride, len(kernel)) == tuple(kernel)
+
+
+def _as_one_product(call: ConvCall) -> torch.Tensor:
+    patches, dimensions = call.source, call.weight.dim() - 2
+    for dimension, size in enumerate(call.weight.shape[2:], start=2):
+        patches = patches.unfold(dimension, size, size)
+    # [samples, *places, channels, *kernel]
+    rows = patches.movedim(1, 1 + dimensions).flatten(1 + dimensions)
+    return torch.nn.functional.linear(rows, call.weight.flatten(1), call.bias).movedim(-1, 1)
 
 
 def convolve_adapted(
