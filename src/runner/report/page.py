@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 
 import jinja2
@@ -40,6 +41,7 @@ def write_page(directory: Path, record: Record | None = None) -> None:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         plots=_drawn_plots(run),
+        can_draw=bool(find_spec("matplotlib")),
         parts=[name for name in run.parts() if (directory / name / REPORT_FILE).exists()],
         settings=_listing("setting", run.config),
         provenance=_listing("fact", provenance),
@@ -54,7 +56,7 @@ def _listing(noun: str, data: dict[str, object]) -> Table:
 
 def _drawn_plots(run: RunFiles) -> list[tuple[str, str]]:
     described = plots(run)
-    if not described:
+    if not described or not find_spec("matplotlib"):
         return []
     # Importing matplotlib is slow, so a run without plots does not do it.
     from runner.display.drawing import data_uri
