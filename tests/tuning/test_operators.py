@@ -298,7 +298,7 @@ def problem_of(case, tensor, run):
     return None
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [name for name, engine in ENGINES.items() if not engine.needs_gpu])
 @torch.no_grad()
 def test_the_engine_is_right_on_edge_values_and_sizes(exported, engine, tmp_path):
     target, behaviour, export, _ = exported

@@ -22,11 +22,15 @@ from .guards.read_log import ReadLog
 from .guards.tracer import trial
 from .inputs import work_of
 from .old_packages import InputChecks
-from .packages import Manifest
+from .packages import CUDA_GRAPHS, Manifest
+from .strategies.cuda_graph import CudaGraphs
 from .strategies.exported import ExportedGraph
 from .strategies.strategy import FallBack, Strategy
 
-STRATEGIES: dict[str, Callable[[Path, Manifest, torch.device], Strategy]] = {"exported": ExportedGraph}
+STRATEGIES: dict[str, Callable[[Path, Manifest, torch.device], Strategy]] = {
+    "exported": ExportedGraph,
+    CUDA_GRAPHS: CudaGraphs,
+}
 FIRST_CALL = "the first call, on which the package is compared with eager"
 OTHER_ARGUMENTS = "other arguments than the package takes"
 OTHER_AUTOCAST = "another autocast setting than the package's"
@@ -304,7 +308,7 @@ class Package:
     def _check_old_package(self, module: nn.Module, tensors: Sequence[torch.Tensor], rerun: Rerun) -> None:
         log, copies = ReadLog(module), [tensor.clone() for tensor in tensors]
         log.read_entry("forward")
-        checks = InputChecks(copies, self._paths, is_onnx=not ENGINES[str(self.manifest.engine)].is_native)
+        checks = InputChecks(copies, self._paths, is_onnx=ENGINES[str(self.manifest.engine)].graph == "onnx")
         # Without inference mode, operators have the names that the checks know.
         with (
             torch.inference_mode(False),

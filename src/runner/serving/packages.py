@@ -22,6 +22,8 @@ from .precision import KEEP
 FORMAT = 3
 FOLDER = cache_folder.PACKAGES
 MANIFEST = cache_folder.PACKAGE_MANIFEST
+# The strategy. The engine of this name has no other, and Inductor has it besides the plain one.
+CUDA_GRAPHS = "cuda_graph"
 
 
 @dataclass
@@ -66,6 +68,8 @@ class Manifest:
     bindings: dict[str, int] = field(default_factory=dict)
     # Others it makes from Python values. They are found by these digests in an eager call.
     literals: dict[str, str] = field(default_factory=dict)
+    # Those that the module keeps on the host and copies to the GPU in each call. The code takes them on the GPU.
+    moved: list[str] = field(default_factory=list)
     # The constants in which the code expects infinities, such as masks.
     infinite: list[str] = field(default_factory=list)
     # The tensors that a call changes, each with whether it does so in place. They are the code's last inputs.
@@ -95,9 +99,15 @@ class Manifest:
     is_old: bool = False
 
     @property
+    def engine_and_strategy(self) -> str | None:
+        if self.engine and self.strategy == CUDA_GRAPHS != self.engine:
+            return f"{self.engine} + {CUDA_GRAPHS}"
+        return self.engine
+
+    @property
     def candidate(self) -> str:
         """Its key in `speedups`."""
-        return candidate_name(str(self.engine), self.precision)
+        return candidate_name(str(self.engine_and_strategy), self.precision)
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format": FORMAT, **dataclasses.asdict(self)})

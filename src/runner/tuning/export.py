@@ -15,15 +15,16 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ..errors import Failed, one_line
 from ..formats.files import hash_path
 from ..serving import caches, outputs, packages
+from ..serving.domain import Domain
 from ..serving.engines import operators
-from ..serving.engines.engine import Engine
+from ..serving.engines.engine import BuildOptions, Engine
 from ..serving.engines.registry import ENGINES
 from ..serving.guards.watch import address_of
 from ..serving.inputs import CONTEXT, PAST, SEQUENCE, SOURCE
-from ..serving.packages import Manifest
+from ..serving.packages import CUDA_GRAPHS, Manifest
 from ..serving.precision import KEEP
 from ..serving.strategies.exported import literal_digest
-from . import safe_graph
+from . import gpu_graph, safe_graph
 from .behaviour import Behaviour
 from .cpu_rewrites import speed_up_for_cpu
 from .symbolic import Symbols
@@ -110,33 +111,46 @@ class Export:
 
     def __init__(self, target: Target, behaviour: Behaviour) -> None:
         self._target, self._behaviour = target, behaviour
-        # The two ONNX engines share a graph, and Inductor has its own. Either is changed in place.
-        self._graphs: dict[bool, _Graph | Exception] = {}
+        # The ONNX engines share a graph, and the others have their own. Each is changed in place.
+        self._graphs: dict[str, _Graph | Exception] = {}
         self._passed_through: dict[int, int] = {}
+        self._moved: dict[str, torch.Tensor] = {}
         started = time.perf_counter()
         self._unchanged: ExportedProgram | None = self._export()
         self._export_s = time.perf_counter() - started
+        self.why_not_capturable = gpu_graph.why_not_capturable(self._unchanged, target)
 
     def build(self, engine: Engine, folder: Path, precision: str = KEEP) -> Manifest:
         """Writes the code into `folder`. The manifest is for the caller to write, once the code is validated."""
+        if engine.name == CUDA_GRAPHS and self.why_not_capturable:
+            raise Failed(self.why_not_capturable)
         graph = self._graph_for(engine)
         program, earlier_s = graph.program, graph.seconds + engine.reused_s(graph.program)
         started = time.perf_counter()
-        constants = engine.build(program, folder / engine.code_file, precision)
+        profile, limits = None, []
+        if engine.sizes != "any":
+            ends = gpu_graph.sizes_for_profile(self._target, self._domain(program), has_range=engine.sizes == "range")
+            profile = gpu_graph.profile_of(self._target, ends)
+            limits = [f"{ends[0][axis]} <= a{at} <= {ends[-1][axis]}" for at, axis in enumerate(self._target.ranges)]
+        options = BuildOptions(precision, self._target.device, profile)
+        constants = engine.build(program, folder / engine.code_file, options)
         bindings, literals = self._sources(program, constants)
-        nodes = {node.name: node for node in program.graph.nodes}
-        fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
         ignored = () if engine.integer_limit else (operators.LARGE_INTEGER,)
-        domain = Symbols(self._target.inputs, fakes[: len(self._target.inputs.tensors)]).domain(self._target.ranges)
-        domain.required += _limit_on_scores(self._target)
+        # After the build, in which Inductor makes more assumptions.
+        domain = self._domain(program)
+        domain.required += limits
+        if engine.graph != "aten":
+            domain.required += _limit_on_scores(self._target)
         return dataclasses.replace(
             self._behaviour.manifest(),
             engine=engine.name,
+            strategy=CUDA_GRAPHS if engine.name == CUDA_GRAPHS else Manifest.strategy,
             precision=precision,
             fingerprint=packages.machine_fingerprint(self._target.device, engine.name),
             domain=domain,
             bindings=bindings,
             literals=literals,
+            moved=[name for name in constants if name in self._moved],
             infinite=[name for name in constants if _is_unbounded(_constant(program, name))],
             checks=[None if reason in ignored else reason for reason in graph.checks],
             passed_through=sorted(self._passed_through.items()),
@@ -145,21 +159,28 @@ class Export:
             build_s=earlier_s + time.perf_counter() - started,
         )
 
+    def _domain(self, program: ExportedProgram) -> Domain:
+        nodes = {node.name: node for node in program.graph.nodes}
+        fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
+        return Symbols(self._target.inputs, fakes[: len(self._target.inputs.tensors)]).domain(self._target.ranges)
+
     def _graph_for(self, engine: Engine) -> _Graph:
-        if engine.is_native not in self._graphs:
+        if engine.graph not in self._graphs:
             program, self._unchanged = self._unchanged or self._export(), None
             started = time.perf_counter()
             try:
                 checks = self._make_safe(program, engine)
-                self._graphs[engine.is_native] = _Graph(program, checks, self._export_s + time.perf_counter() - started)
+                self._graphs[engine.graph] = _Graph(program, checks, self._export_s + time.perf_counter() - started)
             except Failed as error:
-                self._graphs[engine.is_native] = error
-        graph = self._graphs[engine.is_native]
+                self._graphs[engine.graph] = error
+        graph = self._graphs[engine.graph]
         if isinstance(graph, Exception):
             raise graph
         return graph
 
     def _make_safe(self, program: ExportedProgram, engine: Engine) -> list[str]:
+        if engine.graph == "aten":
+            return []
         signature = program.graph_signature
         infinite = {
             spec.arg.name
@@ -176,7 +197,7 @@ class Export:
         if not self._target.recorded:
             # A job does not say what its inputs hold, and any but the first may be a mask.
             infinite.update(map(str, signature.user_inputs[1:]))
-        if not engine.is_native:
+        if engine.graph == "onnx":
             return safe_graph.make_safe_for_onnx(program, infinite, _INTEGER_LIMIT)
         checks = safe_graph.make_safe_for_inductor(program, infinite, self._target.device)
         if self._target.device.type == "cpu":
@@ -210,6 +231,7 @@ class Export:
             for position in range(behaviour.output_count)
         ]
         self._prepare_constants(program)
+        self._moved = gpu_graph.move_constants(program, target.device)
         return program
 
     def _prepare_constants(self, program: ExportedProgram) -> None:
@@ -248,7 +270,7 @@ class Export:
         """Where a server finds each constant: among the reads, or among the tensors that an eager call makes."""
         bindings, literals = {}, {}
         for name in constants:
-            tensor = _constant(program, name)
+            tensor = self._moved[name] if name in self._moved else _constant(program, name)
             if (position := self._position_of(tensor)) is not None:
                 bindings[name] = position
             elif (digest := literal_digest(tensor)) in self._behaviour.literals:

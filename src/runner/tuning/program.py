@@ -18,6 +18,7 @@ from ..errors import CacheMismatch, Failed, one_line
 from ..process import events
 from ..serving import caches, weights
 from ..serving.engines.engine import Engine
+from ..serving.engines.registry import ENGINES
 from ..serving.guards.guard import Guard
 from ..serving.inputs import PAST, SOURCE
 from ..serving.precision import KEEP, program_name
@@ -230,11 +231,13 @@ class Tuner:
         if not engines and not self.request.only_check:
             raise Failed(f"no engine can build here: {'; '.join(dict.fromkeys(unavailable.values()))}")
         if self.recording.has_parallel_calls and self.request.min_speedup:
-            for engine in [engine for engine in engines if engine.is_native]:
+            for engine in [engine for engine in engines if engine.graph == "inductor"]:
                 unavailable[engine.name] = (
                     "the program calls modules from several threads, and they would have to queue"
                 )
                 engines.remove(engine)
+        if device.type == "cpu" and len(self.request.engine_names) == len(ENGINES):
+            unavailable = {name: cause for name, cause in unavailable.items() if not ENGINES[name].needs_gpu}
         for name, cause in unavailable.items():
             if (note := f"{name} was not tried: {cause}.") not in self.cache.notes:
                 self.cache.notes.append(note)
@@ -335,7 +338,11 @@ def _finding(verdict: Verdict, is_outermost: bool) -> ModuleFinding:
     if verdict.provided and verdict.axes:
         manifest, matched = verdict.provided.manifest, verdict.provided.validation.matched
         finding.package, finding.was_cached = verdict.provided.folder.name, verdict.provided.was_cached
-        finding.engine, finding.speedups, finding.large_from = manifest.engine, manifest.speedups, manifest.large_from
+        finding.engine, finding.speedups, finding.large_from = (
+            manifest.engine_and_strategy,
+            manifest.speedups,
+            manifest.large_from,
+        )
         finding.precision, finding.agreement = manifest.precision, manifest.agreement
         finding.speedup = verdict.provided.speedups.get(manifest.candidate)
         finding.size_axes = [axis for axis in verdict.axes.ranges if axis not in (PAST, SOURCE)]

@@ -297,9 +297,12 @@ def _deep_copy(arguments: Any) -> tuple[Any, int]:
 
 
 def _now() -> float:
-    """The time after the GPU's queued work is done, which belongs to the call that queued it."""
+    """The time after the GPUs' queued work is done, which belongs to the call that queued it."""
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        torch.cuda.synchronize()
+        for index in range(torch.cuda.device_count()):
+            # Waiting for a GPU that the program does not use would start it.
+            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+                torch.cuda.synchronize(index)
     return time.perf_counter()
 
 

@@ -153,8 +153,9 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
 
 
 def _memory_mib() -> float:
-    """The process's own memory, without files' pages and without what the allocator only keeps for later."""
+    """The process's own memory and its GPUs', without files' pages and without what glibc only keeps for later."""
     gc.collect()
     give_back_free_memory()
     _, resident, shared = map(int, Path("/proc/self/statm").read_text().split()[:3])
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 2**20
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return ((resident - shared) * os.sysconf("SC_PAGE_SIZE") + sum(map(torch.cuda.memory_reserved, gpus))) / 2**20

@@ -1,5 +1,6 @@
 """Building a module with each engine that is worth its time, and keeping the fastest package that is right."""
 
+import copy
 import dataclasses
 import functools
 import gc
@@ -19,7 +20,7 @@ from ..process import events
 from ..serving.dispatch import dispatch
 from ..serving.engines.engine import Engine
 from ..serving.loaded_package import Package
-from ..serving.packages import Manifest, candidate_name
+from ..serving.packages import CUDA_GRAPHS, Manifest, candidate_name
 from ..serving.precision import ALLOWED, KEEP
 from ..serving.strategies.strategy import FallBack
 from .agreement import measure_agreement, why_too_far
@@ -69,7 +70,7 @@ class Selection:
             export = Export(target, self._behaviour)
         task.advance()
         # The quick builds are timed first, since they may spare the slow one.
-        for _, group in itertools.groupby(target.engines, key=lambda engine: engine.is_native):
+        for _, group in itertools.groupby(target.engines, key=lambda engine: engine.is_native and engine.name):
             built = [
                 name for engine in group if self._is_worth_building(engine) for name in self._build(export, engine)
             ]
@@ -94,7 +95,8 @@ class Selection:
         if not engine.is_native or engine is target.engines[0]:
             return True
         expected_s = target.expected_build_s(engine)
-        if any(
+        # On a GPU, the compilers gain by fusing kernels, which the quick engines do not.
+        if target.device.type == "cpu" and any(
             speedup.reaches(max(_SPEEDUP_THAT_SPARES_INDUCTOR, target.min_speedup)) for speedup in speedups.values()
         ):
             self._reasons[engine.name] = f"not built: it takes about {expected_s:.0f} s, and another engine is fast"
@@ -122,6 +124,14 @@ class Selection:
                 raise
             except Exception as error:  # noqa: BLE001 - this candidate is out, and its reason is reported
                 self._drop(name, error)
+        is_asked = any(other.name == CUDA_GRAPHS for other in target.engines)
+        if built and engine.graph == "inductor" and is_asked and not export.why_not_capturable:
+            plain = self._candidates[engine.name]
+            manifest = dataclasses.replace(
+                plain.manifest, strategy=CUDA_GRAPHS, domain=copy.deepcopy(plain.manifest.domain)
+            )
+            self._candidates[manifest.candidate] = _Candidate(plain.folder, manifest)
+            built.append(manifest.candidate)
         task.advance()
         return built
 

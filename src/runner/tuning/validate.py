@@ -18,7 +18,7 @@ from ..serving.call_key import Parameters
 from ..serving.domain import Domain
 from ..serving.inputs import PAST, SEQUENCE, SOURCE
 from ..serving.loaded_package import Package
-from ..serving.packages import Manifest
+from ..serving.packages import CUDA_GRAPHS, Manifest
 from ..serving.strategies.strategy import FallBack
 from .behaviour import Behaviour, mask_variants
 from .target import Arguments, Shape, Target, timed
@@ -60,6 +60,9 @@ def compare(target: Target, package: Package, arguments: Arguments) -> dict[str,
     with target.autocasting():
         call = package.accept(target.module, *arguments)
         comparison = package.validate(target.module, call, timed_eager)
+        if package.manifest.strategy == CUDA_GRAPHS:
+            # The second call with these sizes is the first that a graph serves.
+            comparison = package.validate(target.module, call, timed_eager)
         times = dict.fromkeys(("first_call_s", "repeat_call_s"), package.compared_call_s) | {"eager_call_s": eager_s[0]}
         is_repeatable = not package.manifest.state and not package.manifest.writes_input and call.cache is None
         if is_repeatable and (package.compared_call_s < _LONG_CALL_S or target.device.type != "cpu"):

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
@@ -24,12 +24,31 @@ class Options(NamedTuple):
     shares_weights: bool
     # As a key-value cache does, whose tensors have a new size in each call.
     has_growing_inputs: bool
+    # Whether it runs inside CUDA graphs.
+    is_captured: bool = False
+
+
+class Profile(NamedTuple):
+    """Each input's shape in the smallest call, in a typical one and in the largest."""
+
+    smallest: list[list[int]]
+    typical: list[list[int]]
+    largest: list[list[int]]
+
+
+class BuildOptions(NamedTuple):
+    precision: str
+    device: torch.device
+    # For an engine that does not take any size.
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True)
 class Engine:
     name: str
     code_file: str
+    # The form of the graph that it builds from. Each has its own checks and rewrites, and `aten` needs none.
+    graph: Literal["onnx", "inductor", "aten"]
     # A package is built again when these change.
     settings: Mapping[str, Any]
     # A build's time on two cores: a fixed part, and a part for each of the module's tensors.
@@ -45,9 +64,12 @@ class Engine:
     integer_limit: int | None
     # Why this machine cannot build for a device, or None if it can.
     why_unavailable: Callable[[torch.device], str | None]
-    # Writes the code's file for a precision, and returns the names of the constants that `bind` needs.
-    build: Callable[["torch.export.ExportedProgram", Path, str], list[str]]
+    # Writes the code's file, and returns the names of the constants that `bind` needs.
+    build: Callable[["torch.export.ExportedProgram", Path, BuildOptions], list[str]]
     load: Callable[[Path, torch.device, Options], LoadedCode]
+    # Whether its code takes any size, only a range that is given in advance, or only one size.
+    sizes: Literal["any", "range", "one"] = "any"
+    needs_gpu: bool = False
     # Those that it has on a device, besides the module's own.
     lower_precisions: Callable[[torch.device], tuple[str, ...]] = lambda device: ()
     # The time that another engine has spent on this program, and that `build` will not spend again.
@@ -59,3 +81,9 @@ def why_not_installed(extra: str, *modules: str) -> str | None:
     if missing:
         return f"{missing[0]} is not installed (it is in the extra accel-runner[{extra}])"
     return None
+
+
+def allows_tf32() -> bool:
+    """For matrix products on a GPU. The older flag raises in a program that has used the newer setting."""
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32)

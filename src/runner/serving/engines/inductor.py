@@ -2,13 +2,16 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .engine import Engine, Options
+from ...errors import CacheMismatch
+from ..guards.watch import address_of
+from .engine import BuildOptions, Engine, Options
 
 _SETTINGS = {
     "aot_inductor.package_constants_in_so": False,
@@ -21,6 +24,8 @@ _SETTINGS = {
 }
 # Before this, a loader copies the weights that it is given, and takes no device.
 _OLDEST_TORCH = "2.8"
+# The code for a GPU assumes that each tensor starts at a multiple of this.
+_ALIGNMENT_BYTES = 16
 
 
 def _why_unavailable(device: torch.device) -> str | None:
@@ -38,45 +43,78 @@ def _why_unavailable(device: torch.device) -> str | None:
     return None
 
 
-def _build(program: "torch.export.ExportedProgram", code: Path, precision: str) -> list[str]:
+def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:
     from torch._inductor import aoti_compile_and_package, config
 
     settings: dict[str, Any] = dict(_SETTINGS)
-    # The wrapper only calls kernels, and optimising it is a third of the build. Older releases lack the setting.
-    if hasattr(config.aot_inductor, "compile_wrapper_opt_level"):
+    # The wrapper only calls kernels, and optimising it is a third of the build. On a GPU those calls are the cost.
+    if options.device.type == "cpu" and hasattr(config.aot_inductor, "compile_wrapper_opt_level"):
         settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
     # A pool of compiling processes would outlive a build in a user's program.
     settings["compile_threads"] = 1
-    with torch.no_grad():
+    with torch.no_grad(), _with_driver_stub(options.device):
         aoti_compile_and_package(program, package_path=str(code), inductor_configs=settings)
-    names: list[str] = _open(code, None).get_constant_fqns()
+    names: list[str] = _open(code, options.device, is_captured=False).get_constant_fqns()
     return names
 
 
-def _open(code: Path, device_index: int | None) -> Any:
+@contextmanager
+def _with_driver_stub(device: torch.device) -> Iterator[None]:
+    """The code is linked against the driver. torch finds its stub only if the CUDA_HOME variable is set."""
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    before = os.environ.get("LIBRARY_PATH")
+    if device.type == "cuda" and CUDA_HOME:
+        stubs = [str(Path(CUDA_HOME, folder, "stubs")) for folder in ("lib64", "lib")]
+        os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [before, *stubs]))
+    try:
+        yield
+    finally:
+        os.environ.pop("LIBRARY_PATH", None)
+        os.environ.update({"LIBRARY_PATH": before} if before else {})
+
+
+def _on(device: torch.device) -> Any:
+    """The loader makes its GPU the current one, and its kernels run on the current one. -1 changes nothing."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
+def _open(code: Path, device: torch.device, *, is_captured: bool) -> Any:
     # The public loader compiles processor probes, which takes seconds; the fingerprint has made those checks.
-    index = -1 if device_index is None else device_index
-    return torch._C._aoti.AOTIModelPackageLoader(str(code), "model", False, 1, index)
+    index = -1 if device.index is None else device.index
+    with _on(device):
+        # Unless it is told that only one thread runs it, it waits for events, which a capture does not allow.
+        return torch._C._aoti.AOTIModelPackageLoader(str(code), "model", is_captured, 1, index)
+
+
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    return address_of(tensor) % _ALIGNMENT_BYTES == 0
 
 
 class _LoadedCode:
     def __init__(self, code: Path, device: torch.device, options: Options) -> None:
-        self._loader = _open(code, device.index)
+        self._loader, self._device = _open(code, device, is_captured=options.is_captured), device
         self._bound: Mapping[str, torch.Tensor] = {}
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
+        if not all(tensor.is_cpu or _is_aligned(tensor) for tensor in constants.values()):
+            raise CacheMismatch("one is a slice that does not start at a multiple of 16 bytes")
         if constants:
-            self._loader.load_constants(dict(constants), False, True, True)
+            with _on(self._device):
+                self._loader.load_constants(dict(constants), False, True, True)
         # The loader keeps only pointers.
         self._bound = constants
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        results: list[torch.Tensor] = self._loader.run(list(tensors))
-        return results
+        if self._device.type == "cpu":
+            return list(self._loader.run(list(tensors)))
+        with _on(self._device):
+            return list(self._loader.run([tensor if _is_aligned(tensor) else tensor.clone() for tensor in tensors]))
 
 
 INDUCTOR = Engine(
     name="inductor",
+    graph="inductor",
     code_file="model.pt2",
     settings=_SETTINGS,
     build_s=10.0,

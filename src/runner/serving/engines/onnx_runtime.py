@@ -1,6 +1,5 @@
 """ONNX Runtime, in whichever build is installed."""
 
-import ctypes
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,8 @@ import torch
 
 from ...errors import Failed
 from . import onnx_graph
-from .engine import Engine, Options, why_not_installed
+from .engine import BuildOptions, Engine, Options, allows_tf32, why_not_installed
+from .onnx_binding import BoundSession, import_runtime
 from .onnx_weights import INT8, Weight, as_array, make_weights, read_weights
 
 if TYPE_CHECKING:
@@ -26,20 +26,10 @@ _PROVIDERS = {
 _ONLY_FATAL_MESSAGES = 4
 _OWN_OPERATORS = "com.microsoft"
 _INT8_ACTIVATIONS = 4
-_BFLOAT16, _ONNX_BFLOAT16 = "tensor(bfloat16)", 16
-
-
-def _import() -> Any:
-    onnx_graph.turn_off_telemetry()
-    import onnxruntime
-
-    # For a program that had imported it before the variable was set.
-    onnxruntime.disable_telemetry_events()
-    return onnxruntime
 
 
 def _provider(device_type: str) -> str | None:
-    available = _import().get_available_providers()
+    available = import_runtime().get_available_providers()
     return next((name for name in _PROVIDERS.get(device_type, ()) if name in available), None)
 
 
@@ -51,7 +41,7 @@ def _why_unavailable(device: torch.device) -> str | None:
     return None
 
 
-def _build(program: "torch.export.ExportedProgram", code: Path, precision: str) -> list[str]:
+def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:
     import onnx
 
     is_on_cpu = all(value.is_cpu for value in onnx_graph.tensors_in(program))
@@ -60,7 +50,7 @@ def _build(program: "torch.export.ExportedProgram", code: Path, precision: str) 
     editor, names = onnx_graph.editor_for(program)
     if is_on_cpu:
         editor.model.opset_import.add(domain=_OWN_OPERATORS, version=1)
-        editor.replace_products(functools.partial(_product, editor, precision))
+        editor.replace_products(functools.partial(_product, editor, options.precision))
     weights, graph = editor.finish(code), editor.graph
     # It optimises only initializers. Each names a file, which `bind` supplies from memory.
     for weight in weights:
@@ -102,7 +92,7 @@ def _product(editor: "Editor", precision: str, product: "Product") -> str | None
 
 class _LoadedCode:
     def __init__(self, code: Path, device: torch.device, options: Options) -> None:
-        self._runtime = _import()
+        self._runtime = import_runtime()
         self._code, self._weights = code.read_bytes(), read_weights(code)
         self._device, self._options = device, options
 
@@ -138,7 +128,9 @@ class _LoadedCode:
         if session.get_providers()[0] != provider:
             raise RuntimeError(f"ONNX Runtime could not start its {provider}")
         self._input_names = [value.name for value in session.get_inputs()]
-        self._has_bfloat16 = any(value.type == _BFLOAT16 for value in (*session.get_inputs(), *session.get_outputs()))
+        # NumPy's arrays are the quickest way in on the CPU, but they have no bfloat16.
+        has_bfloat16 = any("bfloat16" in value.type for value in (*session.get_inputs(), *session.get_outputs()))
+        self._bound = BoundSession(session, self._device) if has_bfloat16 or self._device.type != "cpu" else None
         self._session, self._arrays = session, arrays
 
     def _provider_options(self, provider: str) -> dict[str, Any]:
@@ -146,35 +138,19 @@ class _LoadedCode:
             return {}
         options: dict[str, Any] = {"device_id": self._device.index}
         if provider == "CUDAExecutionProvider":
-            options.update(use_tf32=int(torch.backends.cuda.matmul.allow_tf32), cudnn_conv_algo_search="HEURISTIC")
+            options.update(use_tf32=int(allows_tf32()), cudnn_conv_algo_search="HEURISTIC")
         return options
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        if self._has_bfloat16:
-            values = dict(zip(self._input_names, map(self._as_value, tensors), strict=True))
-            return list(map(_as_tensor, self._session.run_with_ort_values(None, values)))
-        # GPU tensors pass through the host. The benchmark includes that cost.
+        if self._bound:
+            return self._bound.run(dict(zip(self._input_names, tensors, strict=True)))
         feeds = dict(zip(self._input_names, map(as_array, tensors), strict=True))
-        return [torch.from_numpy(array).to(self._device) for array in self._session.run(None, feeds)]
-
-    def _as_value(self, tensor: torch.Tensor) -> Any:
-        if tensor.dtype == torch.bfloat16:
-            return self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(as_array(tensor), _ONNX_BFLOAT16)
-        return self._runtime.OrtValue.ortvalue_from_numpy(as_array(tensor))
-
-
-def _as_tensor(value: Any) -> torch.Tensor:
-    if value.data_type() != _BFLOAT16:
-        return torch.from_numpy(value.numpy())
-    if not value.tensor_size_in_bytes():
-        return torch.empty(value.shape(), dtype=torch.bfloat16, device="cpu")
-    memory: Any = (ctypes.c_char * value.tensor_size_in_bytes()).from_address(value.data_ptr())
-    memory.owner = value
-    return torch.frombuffer(memory, dtype=torch.bfloat16).view(value.shape())
+        return list(map(torch.from_numpy, self._session.run(None, feeds)))
 
 
 ONNX_RUNTIME = Engine(
     name=_NAME,
+    graph="onnx",
     code_file="model.onnx",
     settings=onnx_graph.SETTINGS,
     build_s=onnx_graph.EXPORT_S,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from . import onnx_graph
-from .engine import Engine, Options, why_not_installed
+from .engine import BuildOptions, Engine, Options, why_not_installed
 from .onnx_weights import INT8, ZERO_POINT, Weight, as_array, make_weights, read_weights
 
 if TYPE_CHECKING:
@@ -55,11 +55,11 @@ def _why_unavailable(device: torch.device) -> str | None:
     return why_not_installed(_NAME, "openvino") or onnx_graph.why_cannot_export(_NAME)
 
 
-def _build(program: "torch.export.ExportedProgram", code: Path, precision: str) -> list[str]:
+def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:
     types = (torch.float32, torch.bfloat16)
     onnx_graph.refuse_types(program, types, "it would compute this module's {} in float32")
     editor, names = onnx_graph.editor_for(program)
-    editor.replace_products(functools.partial(_product, editor, precision))
+    editor.replace_products(functools.partial(_product, editor, options.precision))
     editor.finish(code)
     code.write_bytes(editor.model.SerializeToString())
     return names
@@ -166,6 +166,7 @@ class _LoadedCode:
 
 OPENVINO = Engine(
     name=_NAME,
+    graph="onnx",
     code_file="model.onnx",
     settings=onnx_graph.SETTINGS,
     build_s=onnx_graph.EXPORT_S,

@@ -21,7 +21,7 @@ from ..engines.registry import ENGINES
 from ..guards.watch import address_of, memory_of
 from ..guards.weight_writes import WeightWrites
 from ..inputs import PAST
-from ..packages import Manifest
+from ..packages import CUDA_GRAPHS, Manifest
 from .idle_threads import end_idle_threads
 from .strategy import FallBack
 
@@ -51,6 +51,7 @@ class ExportedGraph:
         self._values: list[Any] = []
         self._bound: list[tuple[Any, ...]] = []
         self._tensors: list[torch.Tensor] = []
+        self._moved: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._writes: WeightWrites | None = None
         self._threads = 0
         self._code: LoadedCode | None = self._load()
@@ -58,13 +59,12 @@ class ExportedGraph:
     def _load(self) -> LoadedCode:
         manifest = self._manifest
         try:
-            options = Options(manifest.precision, manifest.shares_weights, PAST in manifest.domain.ranges)
+            has_cache, is_captured = PAST in manifest.domain.ranges, manifest.strategy == CUDA_GRAPHS
+            options = Options(manifest.precision, manifest.shares_weights, has_cache, is_captured)
             code = self._engine.load(self._folder / self._engine.code_file, self._device, options)
         except ImportError as error:
-            install = f"pip install {self._engine.name}"
-            raise CacheMismatch(
-                f"it needs {self._engine.name}, which cannot be imported ({error}): {install}"
-            ) from error
+            install = "" if self._engine.needs_gpu else f": pip install {self._engine.name}"
+            raise CacheMismatch(f"it needs {self._engine.name}, which cannot be imported ({error}){install}") from error
         if self._engine.copies_weights:
             _code_with_threads.add(code)
         return code
@@ -121,7 +121,13 @@ class ExportedGraph:
             if manifest.literals.keys() - self._literals.keys():
                 raise FallBack("a path through the module that does not make all of the package's constants")
             code = self._code or self._load()
-            code.bind({**self._literals, **bound})
+            constants = {**self._literals, **bound}
+            with torch.inference_mode(False):
+                on_device = {name: constants[name].detach().to(self._device) for name in manifest.moved}
+            code.bind({**constants, **on_device})
+            # A write into the original makes an engine that copies its weights bind again.
+            stale = [] if self._engine.copies_weights else [name for name in on_device if name in bound]
+            self._moved = [(bound[name], on_device[name]) for name in stale]
         except CacheMismatch as error:
             self._last_problem = f"weights that {self._engine.name} cannot take ({error})"
             raise FallBack(self._last_problem) from error
@@ -155,6 +161,8 @@ class ExportedGraph:
         state = [values[position] for position, _ in manifest.state]
         if self._engine.copies_weights and self._device.type == "cpu":
             end_idle_threads()
+        for original, copy in self._moved:
+            copy.copy_(original.detach())
         results = code.run([*tensors, *(tensor.detach() for tensor in state)])
         if not manifest.is_old:
             flags = results.pop()

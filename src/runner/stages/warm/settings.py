@@ -32,7 +32,7 @@ from runner.workload.model_settings import ModelSettings
 _ROCM_SEARCH_S = 1.0
 # Below this, a package is not worth its memory and its first call.
 _MIN_SPEEDUP = 1.05
-EngineName = Literal["inductor", "onnxruntime", "openvino"]
+EngineName = Literal["inductor", "onnxruntime", "openvino", "cuda_graph", "tensorrt"]
 ENGINE_NAMES: tuple[str, ...] = get_args(EngineName)
 _MAX_SHARDS = 10_000
 _MAX_BUCKETS = 1000
@@ -131,7 +131,7 @@ class WarmSettings:
         if self.min_speedup is not None and not 0 <= self.min_speedup < math.inf:
             raise ValueError(f"min_speedup must be 0 or more, not {self.min_speedup:g}")
         if self.engines == []:
-            raise ValueError("engines is empty; name one or more of inductor, onnxruntime and openvino")
+            raise ValueError(f"engines is empty; name one or more of {', '.join(ENGINE_NAMES)}")
         if self.mode == "program" and not self.script:
             raise ValueError("script is needed for warm.mode=program")
         if self.cache_dir == "":

@@ -21,7 +21,9 @@ from runner.stages.embed.settings import EmbedJob
 _STAGING = ".restoring"
 _VENDOR_FILES = re.compile(rf"({'|'.join(VENDOR_CACHES)})/.*|.*(fdb\.txt|\.udb(\.txt)?|\.ukdb)")
 # An ONNX graph is compiled where it runs. Its manifest says what it needs.
-_PORTABLE_FILES = re.compile(rf"{cache_folder.PACKAGES}/[^/]+/(.*\.onnx|manifest\.json|weights\.json|constants\.pt)")
+_PORTABLE_FILES = re.compile(
+    rf"{cache_folder.PACKAGES}/[^/]+/(model\.onnx|graph\.py|manifest\.json|weights\.json|constants\.pt)"
+)
 _KEYED = tuple(f"{part}/" for part, cache in KERNEL_CACHES.items() if cache.names_its_hardware)
 _OVERRIDE = "embed.force=true to restore it unchecked, as in an image build"
 

@@ -111,7 +111,11 @@ def _record(context: Context, plan: Plan, provided: Provided) -> list[Shape]:
     """Returns a shape that the package serves, unless eager stays."""
     counts, table = context.result.networks[plan.network], context.table
     manifest, matched = provided.manifest, provided.validation.matched
-    counts.engine, counts.engines, counts.why_eager = manifest.engine, manifest.speedups, provided.why_eager()
+    counts.engine, counts.engines, counts.why_eager = (
+        manifest.engine_and_strategy,
+        manifest.speedups,
+        provided.why_eager(),
+    )
     counts.speedup = provided.speedups.get(str(manifest.engine))
     served, unserved = [], defaultdict(list)
     for shape in plan:

@@ -64,7 +64,6 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
             _add_modules(result, processes, run_dir)
             _add_speedup(result, processes)
             result.calls_covered_pct = min(100 * sum(process.covered_calls for process in processes) / run.calls, 100)
-        _add_device(result, processes, writes_stamp=not settings.check)
         events.produced(*(path for name in result.packages or () for path in (folder / name).iterdir()))
         if not settings.check:
             events.produced(*(Path(cache.folder) for cache in result.caches.values() if cache.files))
@@ -73,6 +72,8 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
                 result.notes.append("The program does not end by itself, so it was not run again to compare.")
             else:
                 _compare(job, result, folder, run.outermost_classes(), scratch)
+    # Last, since it opens the GPU, which the program may need whole.
+    _add_device(result, processes, writes_stamp=not settings.check)
     return result
 
 
