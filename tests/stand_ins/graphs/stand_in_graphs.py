@@ -1,0 +1,77 @@
+"""Gives `torch.cpu` the graph object of `torch.cuda`. A replay repeats the recorded operators on the recorded tensors.
+
+Like the real one, it runs no Python again, computes nothing during a capture, and refuses to wait for a value there.
+A replay ruins the tensors of the other graphs in its pool.
+"""
+
+import itertools
+import weakref
+from collections import Counter
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+counts = Counter()
+memory = {"total": 2**40, "reserved": 0}
+failing = set()
+_graphs = weakref.WeakSet()
+
+
+def _tensors(values):
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+class CUDAGraph(TorchDispatchMode):
+    def capture_begin(self, pool, capture_error_mode):
+        assert torch.cpu.current_stream() is not torch.cpu._default_cpu_stream and capture_error_mode == "thread_local"
+        self.pool, self.steps = pool, []
+        _graphs.add(self)
+        self.__enter__()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten._local_scalar_dense.default or "operator" in failing:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        result = operator(*args, **(kwargs or {}))
+        given = {tensor.untyped_storage()._cdata for tensor in _tensors((args, kwargs))}
+        made = [None if tensor.untyped_storage()._cdata in given else tensor for tensor in _tensors(result)]
+        self.steps.append((operator, args, kwargs or {}, made))
+        return result
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        counts["captures"] += 1
+        memory["reserved"] += 2**20
+        self.ruin()
+        if "end" in failing:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    def ruin(self):
+        for *_, made in self.steps:
+            for tensor in _tensors(made):
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
+
+    def replay(self):
+        counts["replays"] += 1
+        for other in [graph for graph in _graphs if graph.pool == self.pool]:
+            other.ruin()
+        for operator, args, kwargs, made in () if "replay" in failing else self.steps:
+            for tensor, value in zip(made, _tensors(operator(*args, **kwargs)), strict=True):
+                if tensor is not None:
+                    tensor.copy_(value)
+
+
+class Generator:
+    def graphsafe_get_state(self):
+        return self
+
+    clone_state = graphsafe_get_state
+
+    def graphsafe_set_state(self, state):
+        pass
+
+
+torch.cpu.CUDAGraph, torch.cpu.graph_pool_handle = CUDAGraph, itertools.count().__next__
+torch.cpu.default_generators = [Generator()]
+torch.cpu.memory_reserved = lambda device: memory["reserved"]
+torch.cpu.mem_get_info = lambda device: (memory["total"], memory["total"])
