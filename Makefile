@@ -22,20 +22,13 @@ test: bytecode
 test-slow: bytecode .venv/frameworks/installed
 	$(PYTEST) -m slow
 
-# In an environment of its own that borrows the packages of $(PYTHON), so the torch for the accelerator stays as it is.
+# With the torch of $(PYTHON), whose environment stays as it is. The figures go to device-test.json.
 test-device:
-	@$(PYTHON) -c "import torch" || { echo "$(PYTHON) has no torch; give one that has with PYTHON=..." >&2; exit 2; }
-	$(PYTHON) -m venv --clear --without-pip .venv-device
-	$(PYTHON) -c "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\n')" \
-		> "$$(echo .venv-device/lib/*/site-packages)/borrowed.pth"
-	.venv-device/bin/python -m pip install --quiet $(if $(wildcard wheels/*.whl),--no-index --find-links wheels) \
-		-e . pytest hypothesis
-	RUNNER_TEST_DEVICE=$(DEVICE) .venv-device/bin/python -m pytest tests/device
+	$(PYTHON) tests/device/check.py --device $(DEVICE) $(CHECKS)
 
-# For a machine with no network: what `test-device` may have to install there, which is all but torch.
-wheels: .venv
-	grep -vE '^(torch|bitsandbytes|peft|mypy|ruff|playwright|onnx.*|openvino.*|.*lightning.*|torchmetrics|aiohttp|optuna|SQLAlchemy)==' constraints.txt | $(BIN)/pip wheel --quiet --no-deps -w wheels -r /dev/stdin
-	$(BIN)/pip wheel --quiet -w wheels hatchling editables
+# For a machine with no network: what `test-device` needs there besides torch and transformers.
+wheels:
+	$(PYTHON) tests/device/wheels.py
 
 lint: .venv
 	$(BIN)/ruff check .
