@@ -82,7 +82,7 @@ class Shell:
         finished = Finished(process.returncode, out, err, self.latest)
         log = self.latest / "run.log" if self.latest else None
         assert finished.code == code, f"{out}\n{err}\n{log.read_text()[-4000:] if log and log.exists() else ''}"
-        assert "Traceback" not in err
+        assert "Traceback" not in err, err
         if self.runs_this_checkout and self.latest and self.latest.is_relative_to(self.folder / "outputs"):
             assert_only_declared_files(self.latest)
         return finished

@@ -188,7 +188,7 @@ def test_an_onnx_package_is_restored_for_another_processor_but_not_damaged_or_wi
     (code,) = copy.glob("packages/*/model.onnx")
     code.write_bytes(code.read_bytes()[:-1])
     assert "model.onnx is missing or damaged" in module_shell.refused(*bundle)
-    for other in (copy / "accel-runner.json", *copy.glob("packages/.*")):
+    for other in (copy / "accel-runner.json", *copy.glob(".*"), *copy.glob("packages/.*")):
         other.unlink()
     write_bundle(copy, stamp["fingerprint"], module_shell.folder / "elsewhere.tar.gz")
     assert "holds a damaged package" in module_shell.refused(*restore)
