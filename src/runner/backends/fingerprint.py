@@ -1,6 +1,7 @@
 """The facts about a machine that decide whether compiled code can run on it."""
 
 import functools
+import os
 import platform
 import re
 from collections.abc import Mapping
@@ -69,3 +70,14 @@ def differences(built: Mapping[str, str], here: Mapping[str, str]) -> list[str]:
         elif then != now:
             found.append(f"{field} was {then} and is {now} here")
     return found
+
+
+def host_facts() -> dict[str, str]:
+    """What a measured step time depends on, as far as that is known without torch."""
+    models = Path("/proc/driver/nvidia/gpus").glob("*/information")
+    gpus = {" ".join(path.read_text().partition("\n")[0].split()[1:]) for path in models}
+    return {
+        **processor_fingerprint(),
+        "cores": str(len(os.sched_getaffinity(0))),
+        "gpu": ", ".join(sorted(gpus)) or "none",
+    }

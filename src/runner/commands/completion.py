@@ -16,7 +16,7 @@ def completions(line: str) -> list[str]:
     if len(words) > 2 and words[1] in past_runs.NAMES:
         offered = ["latest"]
     elif len(words) > 2 and words[1] == exec_program.NAME:
-        offered = [] if "--" in words[:-1] else ["--cache-dir", "--find-db", "--report", "--"]
+        offered = [] if "--" in words[:-1] else ["--cache-dir", "--find-db", "--report", "--tuning", "--"]
     elif len(words) > 2 and words[1] == cache.NAME:
         offered = ["list", "clean"] if len(words) == 3 else ["--cache-dir"]
     elif "=" in word:

@@ -4,6 +4,7 @@ Without `--report` it replaces this process, and it must start quickly, so it im
 """
 
 import argparse
+import dataclasses
 import errno
 import functools
 import os
@@ -22,7 +23,7 @@ from runner.formats.files import absolute
 from runner.inject.environment import ExecSettings, with_injection
 
 NAME = "exec"
-USAGE = "python -m runner exec [--cache-dir DIR] [--find-db FILE] [--report FILE] -- COMMAND [ARG...]"
+USAGE = "python -m runner exec [--cache-dir DIR] [--find-db FILE] [--report FILE] [--tuning RUN] -- COMMAND [ARG...]"
 # Enough to tell a find-db from another kind of file.
 _CHECKED_BYTES = 2**16
 
@@ -41,13 +42,14 @@ def parse_options(words: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--report", metavar="FILE", help="when the command ends, write what the packages served and the caches missed"
     )
+    parser.add_argument("--tuning", metavar="RUN", help="a run of job=tune_training, or its tuning.json")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(words)
     if options.command[:1] == ["--"]:
         del options.command[0]
     if not options.command:
         parser.error("there is no command to run")
-    if "" in (options.cache_dir, options.find_db, options.report):
+    if "" in (options.cache_dir, options.find_db, options.report, options.tuning):
         parser.error("an option's value is empty")
     return options
 
@@ -57,7 +59,13 @@ def exec_program(words: list[str]) -> NoReturn:
     program = _find_program(options.command[0])
     find_db = _checked_find_db(absolute(options.find_db)) if options.find_db else None
     setup = ProgramSetup("report" if options.report else "exec")
-    settings = _prepare(setup, absolute(options.cache_dir) if options.cache_dir else None, find_db)
+    chosen = absolute(options.cache_dir) if options.cache_dir else None
+    settings = _prepare(setup, chosen, find_db, needs_cache=bool(chosen) or not options.tuning)
+    if options.tuning:
+        from runner.commands.exec_tuning import read_tuning
+
+        tuning = read_tuning(options.tuning, options.command, setup.warnings)
+        settings = dataclasses.replace(settings, changes=tuning.changes, tuned_with_torch=tuning.torch)
     # Importing the terminal's library would take longer than all the rest of this command.
     for warning in setup.warnings:
         text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in warning)
@@ -71,7 +79,7 @@ def exec_program(words: list[str]) -> NoReturn:
     _become(program, command, setup, settings)
 
 
-def _prepare(setup: ProgramSetup, chosen: Path | None, find_db: Path | None) -> ExecSettings:
+def _prepare(setup: ProgramSetup, chosen: Path | None, find_db: Path | None, *, needs_cache: bool) -> ExecSettings:
     if chosen and chosen.exists() and not chosen.is_dir():
         raise Refused(f"--cache-dir: {chosen} is not a folder; --find-db takes a file")
     root = chosen or default_cache_dir()
@@ -82,7 +90,7 @@ def _prepare(setup: ProgramSetup, chosen: Path | None, find_db: Path | None) -> 
         setup.warnings.append(f"the find-db {find_db} is empty, so nothing is warmed")
     packages = root / PACKAGES
     has_packages = any(packages.glob(f"[!.]*/{PACKAGE_MANIFEST}"))
-    if not find_db and not setup.holds_kernels and not has_packages:
+    if needs_cache and not find_db and not setup.holds_kernels and not has_packages:
         places = [chosen] if chosen else [*(folders[0] for folders in own_folders()), default_cache_dir()]
         state = "does not exist" if chosen and not chosen.exists() else "is empty"
         where = " and ".join(map(str, places))
@@ -105,7 +113,7 @@ def _find_program(name: str) -> str:
     if "=" in name:
         raise Refused(
             f"exec: {name} is not a command. "
-            "Its options are --cache-dir, --find-db and --report; variables go before it"
+            "Its options are --cache-dir, --find-db, --report and --tuning; variables go before it"
         )
     if "/" in name and Path(name).exists():
         raise Refused(f"exec: {name} is not an executable file")

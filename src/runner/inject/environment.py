@@ -32,6 +32,9 @@ class ExecSettings:
     report_folder: str | None = None
     # For `warm.compare`: the calls of these classes are timed.
     timed_classes: list[str] = field(default_factory=list)
+    # `--tuning`: each change's value, and the version of torch that they were measured with.
+    changes: dict[str, Any] = field(default_factory=dict)
+    tuned_with_torch: str | None = None
     cache_root: str | None = None
     # By each compile cache's name. `users_caches` are those whose folder the user's own variable names.
     cache_folders: dict[str, str] = field(default_factory=dict)

@@ -1,9 +1,10 @@
 """Starts the features that the environment asks for, once the program has imported torch."""
 
 import os
+import sys
 
 from .after_import import after_import
-from .messages import warn_about_fault
+from .messages import warn_about_fault, warn_once
 from .variables import (
     EXEC_VARIABLE,
     FILES_VARIABLE,
@@ -80,6 +81,14 @@ def _start_exec(settings_json: str, *, with_packages: bool) -> None:
 
     settings = ExecSettings(**json.loads(settings_json))
     install(settings)
+    if settings.changes:
+        from .changes import registry
+
+        registry.install(settings.changes)
+        if settings.tuned_with_torch not in (None, version := str(sys.modules["torch"].__version__)):
+            warn_once(
+                "tuning", f"the tuning was measured with torch {settings.tuned_with_torch}, and this is {version}"
+            )
     if (settings.packages_folder or settings.timed_classes) and with_packages:
         from .use_packages import use_packages
 

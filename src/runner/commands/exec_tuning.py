@@ -1,0 +1,41 @@
+"""`exec --tuning`: reading what a `tune_training` run kept, and saying what has changed since."""
+
+from pathlib import Path
+
+from runner.backends import fingerprint
+from runner.errors import Refused
+from runner.formats.files import absolute, hash_path
+from runner.formats.run_paths import find_run
+from runner.formats.tuning_file import TUNING_FILE, Tuning
+from runner.inject.changes.registry import CHANGES
+
+_AGAIN = "The tuning is applied, but nothing shows that it is still faster and trains the same; run tune_training again"
+
+
+def read_tuning(word: str, command: list[str], warnings: list[str]) -> Tuning:
+    path = absolute(word)
+    if not path.is_file():
+        path = (path if path.is_dir() else find_run(word)) / TUNING_FILE
+    if not path.is_file():
+        raise Refused(f"--tuning: {path.parent} has no {TUNING_FILE}; it must be a finished run of job=tune_training")
+    tuning = Tuning.read(path)
+    if unknown := sorted(tuning.changes.keys() - CHANGES.keys()):
+        raise Refused(f"--tuning: {path} has the change '{unknown[0]}', which needs a newer accel-runner")
+    if not tuning.changes:
+        warnings.append(f"{path} has kept no change, so the program runs as it is")
+        return tuning
+    if problem := _about_script(tuning, command):
+        warnings.append(f"{problem}. {_AGAIN}")
+    if differences := fingerprint.differences(tuning.machine, fingerprint.host_facts()):
+        warnings.append(f"the machine has changed since the tuning: {'; '.join(differences)}. {_AGAIN}")
+    return tuning
+
+
+def _about_script(tuning: Tuning, command: list[str]) -> str | None:
+    name = Path(tuning.script).name
+    given = next((word for word in command if Path(word).name == name), None)
+    if given is None:
+        return f"the tuning is for the script {name}, which this command does not name"
+    if tuning.script_sha256 and Path(given).is_file() and hash_path(Path(given)) != tuning.script_sha256:
+        return f"the script {given} has changed since the tuning"
+    return None

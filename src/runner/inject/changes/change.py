@@ -1,0 +1,51 @@
+"""What a change provides. These modules import torch only in `install`, since the job reads them too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What the profile and a plain run have shown of the script."""
+
+    # Shares of a step, by the names of a profile's `mean_step` without `_us`.
+    shares: dict[str, float]
+    # The share of the step in which the script waits for its loader, without the profiler.
+    loading: float
+    device: str
+    world_size: int
+    threads: int
+    # Those that each rank can have.
+    cores: int
+    has_convolutions: bool
+    is_16_bit: bool
+    has_fast_bfloat16: bool
+    is_compiled: bool
+    # The `fused` and `foreach` that the optimizer has, if it has them.
+    optimizer: dict[str, bool | None]
+    # Of the loader that the training reads: see `loaders.describe`. Empty if there is none.
+    loader: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    # A guess at the share of the step that it saves.
+    saving: float
+    # What `install` gets. It is stored as JSON.
+    value: Any
+    # The same change in the user's own source.
+    source: str
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    # None if the script gives no reason to try it.
+    propose: Callable[[Seen], Proposal | None]
+    # Runs right after the program has imported torch.
+    install: Callable[[Any], None]
+    # Whether it changes the numbers beyond rounding, and so must be named in `profile.allow`.
+    lowers_precision: bool = False
+    # What a trial may take besides its steps.
+    start_up_s: float = 0.0
