@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import patches
+from .observer import Observer, seed_everything
 from .recorder import Recorder
 from .script_profiler import ScriptProfiler
 
@@ -18,7 +19,11 @@ def install(recorder: Recorder) -> None:
     patches.force_ddp_options(recorder)
     if not recorder.job["profile"]["step_module"]:
         patches.follow_optimizer(recorder)
-    recorder.modules.follow()
+    if recorder.plan["is_trial"]:
+        seed_everything(recorder.torch, recorder.job["seed"])
+        recorder.observer = Observer(recorder.torch, recorder.status)
+    else:
+        recorder.modules.follow()
     recorder.facts.watch_loaders()
     recorder.theirs = ScriptProfiler(recorder)
     # A forked process ends without `atexit`, and keeps only the finalizers that are made after the fork.

@@ -24,6 +24,9 @@ from .recorder import Recorder
 def main() -> int:
     plan_file = os.environ.pop(PROFILE_PLAN_VARIABLE)
     plan = json.loads(Path(plan_file).read_bytes())
+    if plan["has_all_threads"]:
+        # accelerate sets it to 1, also for a single process.
+        os.environ.pop("OMP_NUM_THREADS", None)
     script = sys.argv[0] if sys.argv else None
     if script is None:
         sys.argv.append("profile_model")

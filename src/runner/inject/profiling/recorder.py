@@ -46,6 +46,8 @@ class Recorder:
         self.modules = ModuleCalls(self)
         # What watches a profiler of the script's own.
         self.theirs: Any = None
+        # In a trial of `tune_training`, steps are only timed and observed.
+        self.observer: Any = None
         self.status: dict[str, Any] = {}
         self._reset(is_first)
         os.register_at_fork(after_in_child=self._forget_the_parent)
@@ -176,9 +178,11 @@ class Recorder:
     def _advance(self) -> None:
         """Moves the profiler on. After its last window, steps are timed until the script's own step time is known."""
         status, settings = self.status, self.job["profiler"]
-        is_recorded = settings["ranks"] is None or status["rank"] in settings["ranks"]
+        is_timed = settings["ranks"] is None or status["rank"] in settings["ranks"]
+        is_recorded = is_timed and not self.observer
         if self._watch is None:
             self.facts.start_training()
+            status["first_step_at"] = time.time()
             self._watch = HostWatch(self.facts)
             self._profiler = self._new_profiler() if is_recorded else None
         else:
@@ -195,7 +199,7 @@ class Recorder:
             status["has_window"] = True
             self.save()
         if extra_steps >= 0:
-            self._is_timed = not is_recorded or step_times.is_enough(self._watch.steps, extra_steps, self.facts.loader)
+            self._is_timed = not is_timed or step_times.is_enough(self._watch.steps, extra_steps, self.facts.loader)
         if self._is_timed:
             self._stop_watching()
             return
@@ -314,6 +318,8 @@ class Recorder:
         if self.status["own_profiler"] and (self.status["is_rank"] or self._claim_rank()):
             self.theirs.collect()
         self._note_peak()
+        if self.observer and self.status["is_rank"]:
+            self.status["observed"] = self.observer.notes()
         self.status["done"] = self.status["updates"] >= self.plan["updates_needed"]
 
     def finish_and_save(self) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 from runner.errors import Refused
 from runner.formats.files import absolute
 from runner.formats.journal import JOURNAL_FOLDER, KEPT_FOLDER
+from runner.formats.tuning_file import TUNING_FILE
 from runner.stages.job import DETAIL, Job
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER, Launch, plan_launch, script_file
 from runner.stages.profile.capture.lerobot import config_file
-from runner.stages.profile.result import MENDED_FOLDER, TABLE_FILES, ProfileResult
+from runner.stages.profile.result import MAX_STARTS, MENDED_FOLDER, TABLE_FILES, TRIALS_FILE, ProfileResult
 from runner.stages.profile.settings import ProfileSettings
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.workload.device_settings import DeviceSettings
@@ -34,7 +35,16 @@ _FOR_SCRIPTS = ("profile.args", "profile.python", "profile.project_dir", "profil
 @dataclass(frozen=True, kw_only=True)
 class ProfileJob(Job):
     result_type = ProfileResult
-    run_files = (*TABLE_FILES, *TABLE_ANALYSES, MENDED_FOLDER, TRACES_FOLDER, JOURNAL_FOLDER, KEPT_FOLDER)
+    run_files = (
+        *TABLE_FILES,
+        *TABLE_ANALYSES,
+        MENDED_FOLDER,
+        TRACES_FOLDER,
+        JOURNAL_FOLDER,
+        KEPT_FOLDER,
+        TUNING_FILE,
+        TRIALS_FILE,
+    )
 
     device: DeviceSettings = field(default_factory=DeviceSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -62,6 +72,11 @@ class ProfileJob(Job):
         lines = [f"{window}: {profiler.updates_needed} {steps} on {settings.world_size} process(es)"]
         if not settings.script:
             return lines
+        if settings.tune:
+            lines.append(
+                f"The script starts up to {MAX_STARTS} times, and is stopped after a few steps. "
+                "Its files are put back each time, but not what it sends elsewhere, such as to a tracking server."
+            )
         launch = self.launch(Path("RUN"), str(settings.port or "FREE_PORT"))
         variables = [f"{name}={shlex.quote(value)}" for name, value in launch.variables.items() if value is not None]
         legend = "RUN stands for the run's directory"
@@ -86,12 +101,16 @@ class ProfileJob(Job):
 
     def own_files(self) -> tuple[str, ...]:
         tables = (*TABLE_FILES, *TABLE_ANALYSES, MENDED_FOLDER)
-        return tables if self.profile.traces else self.run_files
+        if self.profile.traces:
+            return tables
+        return tuple(name for name in self.run_files if self.profile.tune or name not in (TUNING_FILE, TRIALS_FILE))
 
     def why_unread(self, key: str) -> str | None:
         settings = self.profile
         if settings.traces:
             return None if key.startswith(_FOR_ANALYSIS) else "nothing is run when traces are given"
+        if not settings.tune and key.startswith(("profile.allow", "profile.budget_s")):
+            return "it is for job=tune_training"
         if settings.trainer != "lerobot" and key in ("profile.config", "profile.resume"):
             return "only LeRobot's trainer reads it; a script's own arguments follow --"
         if not settings.script:

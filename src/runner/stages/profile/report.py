@@ -14,6 +14,7 @@ from runner.stages.profile import report_details
 from runner.stages.profile.plots import CATEGORIES, plots
 from runner.stages.profile.report_details import details
 from runner.stages.profile.result import KERNELS_FILE
+from runner.stages.profile.tuning.report import summarise_tuning
 
 __all__ = ["details", "headline", "plots", "summarise", "sweep_notes"]
 
@@ -25,6 +26,11 @@ _BUSY_PCT = 20
 
 def summarise(run: RunFiles) -> Iterator[Block]:
     result = run.result
+    if result.get("tuning"):
+        for finding in result["findings"]:
+            yield Paragraph(f"In the profile, {finding['evidence']}.")
+        yield from summarise_tuning(run)
+        return
     yield from _step_time(result)
     for finding in result["findings"]:
         yield Paragraph(f"{finding['evidence']}: {finding['advice']}.")
@@ -115,6 +121,7 @@ def _about_files(run: RunFiles) -> Iterator[Block]:
 def headline(result: dict[str, Any]) -> dict[str, Any]:
     first = result["findings"][0]["kind"] if result["findings"] else None
     return {
+        **({"tuning.speedup": result["tuning"]["speedup"]} if result.get("tuning") else {}),
         **({"step_us": result["step_us"]} if result.get("step_us") else {}),
         "mean_step.step_us": result["mean_step"]["step_us"],
         "peak_memory_gib": result["peak_memory_gib"],

@@ -18,6 +18,9 @@ TABLE_FILES = (
     *(MODULES_FILE, GAPS_FILE, PEAK_FILE, TIMELINE_FILE),
 )
 MENDED_FOLDER = "mended"
+TRIALS_FILE = "trials.csv"
+# Of the script, in one `tune_training` job.
+MAX_STARTS = 30
 
 
 @dataclass
@@ -57,6 +60,38 @@ class Change:
     name: str
     baseline_us: float
     now_us: float
+
+
+@dataclass
+class TrialResult:
+    change: str
+    # "kept", "no gain", "rejected", "failed" or "not tried".
+    outcome: str
+    reason: str
+    source: str
+    # The share of the step that it was guessed to save.
+    expected_pct: float
+    # Against the changes that were kept before it, with its 90% interval.
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    # How much longer the first steps took, and after how many steps that is made up for.
+    start_up_s: float | None = None
+    pays_off_steps: int | None = None
+
+
+@dataclass
+class TuningResult:
+    kept: list[str] = field(default_factory=list)
+    # The plain step's time over the tuned one's, with its 90% interval. All are 1 if nothing was kept.
+    speedup: float = 1.0
+    speedup_low: float = 1.0
+    speedup_high: float = 1.0
+    plain_step_us: float | None = None
+    tuned_step_us: float | None = None
+    trials: list[TrialResult] = field(default_factory=list)
+    # How often the script was started, with the profile.
+    starts: int = 1
 
 
 @dataclass
@@ -105,4 +140,5 @@ class ProfileResult:
     regression_low_pct: float | None = None
     regression_high_pct: float | None = None
     changes: list[Change] = field(default_factory=list)
+    tuning: TuningResult | None = None
     notes: list[str] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """The profile stage: capture unless traces are given, analyse, and compare with a baseline."""
 
+import time
 from pathlib import Path
 
 from runner.errors import Failed, Refused
@@ -13,13 +14,14 @@ from runner.stages.profile.findings.stalls import with_stalls_of_all_steps
 from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import ProfileResult
 from runner.stages.profile.tables import write_tables
+from runner.stages.profile.tuning.search import tune
 
 # A core runs this much slower while the other thread of the same physical core is busy.
 _SHARED_CORE_LOSS = 0.6
 
 
 def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
-    settings = job.profile
+    settings, started = job.profile, time.monotonic()
     # First, so that a bad baseline costs no training time.
     baseline = read_baseline(absolute(settings.baseline)) if settings.baseline else None
     captured = None if settings.traces else capture(job, run_dir)
@@ -39,6 +41,8 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
         limit, change = settings.max_regression_pct, result.regression_pct or 0.0
         if limit is not None and change > limit and (result.regression_low_pct or 0.0) > 0:
             raise Failed(f"a step takes {change:.1f}% longer than the baseline's, and the limit is {limit:g}%", result)
+    if settings.tune:
+        result.tuning = tune(job, run_dir, result, started)
     return result
 
 

@@ -66,6 +66,12 @@ class ProfileSettings:
     baseline: str | None = None
     # Fail if a step is more than this much longer than the baseline's.
     max_regression_pct: float | None = None
+    # After the profile, try changes on the script, and keep those that are faster and train the same.
+    tune: bool = False
+    # Changes that alter the numbers beyond rounding are tried only if they are named here.
+    allow: list[Literal["bf16", "tf32", "workers"]] = field(default_factory=list)
+    # No trial starts that would end later. If not given: 260 s, or 14 starts of the script if they take longer.
+    budget_s: float | None = None
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "nproc", "machines", "port", "mbs", "microbatches")
@@ -87,6 +93,14 @@ class ProfileSettings:
             raise ValueError(f"port must be at most 65535, not {self.port}")
         if self.max_regression_pct is not None and not self.baseline:
             raise ValueError("max_regression_pct needs a profile.baseline")
+        if self.budget_s is not None and self.budget_s <= 0:
+            raise ValueError(f"budget_s must be above 0, not {self.budget_s:g}")
+        if self.tune and not self.script:
+            raise ValueError("tune needs a profile.script")
+        if self.tune and (self.keep_going or self.step_module or self.machines > 1):
+            raise ValueError(
+                "tune needs a script that trains on one machine: leave out keep_going, step_module, machines"
+            )
         require_splittable(self.args)
 
     @property

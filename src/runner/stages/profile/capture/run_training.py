@@ -32,6 +32,7 @@ from runner.stages.profile.capture.protect_files import start_journal
 from runner.stages.profile.capture.statuses import Statuses
 from runner.stages.profile.findings.advice import Facts
 from runner.stages.profile.job import ProfileJob
+from runner.workload.profiler_settings import ProfilerSettings
 
 _POLL_S = 0.2
 _GRACE_S = 1.0
@@ -40,6 +41,7 @@ _WAIT_FOR_OPTIMIZER_S = 30.0
 # With no progress for this long, what has been seen is said, and a program that can give no more is ended.
 _PATIENCE_S = 60.0
 _MANY_CALLS = 100
+_SHORTEST_WINDOW = ProfilerSettings(wait=0, warmup=0, active=1)
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,20 @@ class Capture:
     others_load: float
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A run of `tune_training`, which has no profiler."""
+
+    label: str
+    variables: dict[str, str]
+    # By `time.monotonic`.
+    deadline: float
+
+
+class OutOfTime(Exception):
+    pass
+
+
 def capture(job: ProfileJob, run_dir: Path) -> Capture:
     folder = run_dir / TRACES_FOLDER
     if folder.exists():
@@ -67,13 +83,8 @@ def capture(job: ProfileJob, run_dir: Path) -> Capture:
         shutil.rmtree(folder)
     folder.mkdir()
     load_pct = psutil.cpu_percent(_POLL_S)
-    with scratch_folder() as status_dir:
-        code, output = _launch(job, run_dir, status_dir)
-        statuses = Statuses.read(status_dir)
-    restored = Journal(run_dir).put_back(is_late=False)
+    statuses, code, restored = run_script(job, run_dir)
     load_pct = max(load_pct, psutil.cpu_percent(_POLL_S))
-    statuses.raise_if_crashed(job, code or 0, output)
-    statuses.raise_if_unrecorded(job)
     ranks, first = statuses.ranks, statuses.first_processes[0]
     lowest = ranks[min(ranks)]
     events.record(device=lowest["device"], training_versions=first["versions"], **first.get("provenance", {}))
@@ -104,10 +115,29 @@ def capture(job: ProfileJob, run_dir: Path) -> Capture:
     )
 
 
-def _launch(job: ProfileJob, run_dir: Path, status_dir: Path) -> tuple[int | None, str]:
+def run_script(job: ProfileJob, run_dir: Path, trial: Trial | None = None) -> tuple[Statuses, int | None, Restored]:
+    """With the exit code, or None if we ended the program."""
+    with scratch_folder() as status_dir:
+        code, output = _launch(job, run_dir, status_dir, trial)
+        statuses = Statuses.read(status_dir)
+    restored = Journal(run_dir).put_back(is_late=False)
+    if trial and code is None and not statuses.are_all_done() and time.monotonic() > trial.deadline:
+        raise OutOfTime
+    statuses.raise_if_crashed(job, code or 0, output)
+    # A trial takes as many steps as the script has.
+    statuses.raise_if_unrecorded(dataclasses.replace(job, profiler=_SHORTEST_WINDOW) if trial else job)
+    return statuses, code, restored
+
+
+def _launch(job: ProfileJob, run_dir: Path, status_dir: Path, trial: Trial | None) -> tuple[int | None, str]:
     """The exit code, or None if we ended the program, and the end of its output."""
     launch = job.launch(run_dir, str(_port(job)))
+    wanted = {name: value for name, value in {**os.environ, **launch.variables}.items() if value is not None}
+    wanted.update(trial.variables if trial else {})
+    is_started_plainly = job.profile.world_size == 1 and not job.profile.accelerate_config
     plan = {
+        "is_trial": trial is not None,
+        "has_all_threads": is_started_plainly and "OMP_NUM_THREADS" not in wanted,
         "status_dir": str(status_dir),
         "traces": str(run_dir / TRACES_FOLDER),
         "world_size": job.profile.world_size,
@@ -119,7 +149,6 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path) -> tuple[int | Non
     }
     # A file, because a variable holds at most 128 KiB.
     (status_dir / "plan").write_text(json.dumps(plan))
-    wanted = {name: value for name, value in {**os.environ, **launch.variables}.items() if value is not None}
     is_protected = job.profile.script and not job.profile.keep_going
     if is_protected:
         wanted.update(start_journal(run_dir, launch.folder, status_dir, wanted))
@@ -138,7 +167,7 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path) -> tuple[int | Non
     # A daemon: something that the script left running may keep the pipe open.
     copier = threading.Thread(target=copy_output, daemon=True)
     copier.start()
-    was_ended = _follow(job, launcher, status_dir, Journal(run_dir))
+    was_ended = _follow(job, launcher, status_dir, Journal(run_dir), trial)
     # Nothing of the program may write any more when its files are put back.
     if was_ended or is_protected:
         end_processes(mark, None, _GRACE_S)
@@ -147,16 +176,20 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path) -> tuple[int | Non
     return None if was_ended else launcher.returncode, "".join(list(tail))
 
 
-def _follow(job: ProfileJob, launcher: "subprocess.Popen[str]", status_dir: Path, journal: Journal) -> bool:
+def _follow(
+    job: ProfileJob, launcher: "subprocess.Popen[str]", status_dir: Path, journal: Journal, trial: Trial | None
+) -> bool:
     """Returns whether the program is for us to end: it has given all that is needed, or never will."""
     needed = job.profiler.updates_needed
-    task, shown, progress_at = events.Task("training", needed), 0, time.monotonic()
+    task, shown, progress_at = events.Task(trial.label if trial else "training", needed), 0, time.monotonic()
     done_at: float | None = None
     while launcher.poll() is None:
         with suppress(subprocess.TimeoutExpired):
             launcher.wait(_POLL_S)
         journal.beat()
         statuses, now = Statuses.read(status_dir), time.monotonic()
+        if trial and now > trial.deadline:
+            return True
         updates = min((status["updates"] for status in statuses.ranks.values()), default=0)
         for _ in range(shown, min(updates, needed)):
             task.advance()

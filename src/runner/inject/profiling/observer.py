@@ -1,0 +1,154 @@
+"""For a trial of `tune_training`: seeds the script, and notes what shows whether two runs train the same."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import random
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..changes import loaders
+
+# Gradients and weights are sampled in this many steps, which are not timed.
+SAMPLED_STEPS = 3
+_VALUES_OF_A_TENSOR, _MAX_TENSORS, _VALUES_OF_A_BATCH, _MAX_NOTES = 256, 300, 4096, 500
+
+
+def seed_everything(torch: Any, seed: int) -> None:
+    """A script's own seed comes later, and wins."""
+    seed = (seed + int(os.environ.get("RANK", "0"))) % 2**32
+    numpy = importlib.import_module("numpy")
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+    # `default_rng()` takes its seed from this.
+    numpy.random.bit_generator.randbits = random.Random(seed).getrandbits
+
+
+class Observer:
+    def __init__(self, torch: Any, status: Mapping[str, Any]) -> None:
+        self._torch, self._status = torch, status
+        self._losses: list[Any] = []
+        self._steps: list[dict[str, list[list[float]]]] = []
+        self._weights_before: list[list[Any]] = []
+        self._batches: list[int] = []
+        self._generators: list[int] = []
+        self._loaders: dict[str, dict[str, Any]] = {}
+        self._batches_of: Counter[str] = Counter()
+        self._facts: dict[str, Any] = {"is_16_bit": False, "has_convolutions": False, "is_compiled": False}
+        hooks = importlib.import_module("torch.optim.optimizer")
+        hooks.register_optimizer_step_pre_hook(self._before_step)
+        hooks.register_optimizer_step_post_hook(self._after_step)
+        self._watch_backward()
+        self._watch_loaders()
+
+    def _watch_backward(self) -> None:
+        backward = self._torch.autograd.backward
+
+        @functools.wraps(backward)
+        def noting(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            is_loss = isinstance(tensors, self._torch.Tensor) and tensors.numel() == 1
+            if is_loss and len(self._losses) < _MAX_NOTES:
+                if not self._losses:
+                    self._look_at_graph(tensors.grad_fn)
+                self._losses.append(tensors.detach().clone())
+            return backward(tensors, *args, **kwargs)
+
+        self._torch.autograd.backward = noting
+
+    def _look_at_graph(self, last: Any) -> None:
+        pending, seen = [last], set()
+        while pending:
+            node = pending.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            self._facts["is_compiled"] |= "CompiledFunction" in node.name()
+            for output in getattr(node, "_input_metadata", ()):
+                self._facts["is_16_bit"] |= output.dtype in (self._torch.float16, self._torch.bfloat16)
+                self._facts["has_convolutions"] |= "Convolution" in node.name() and len(output.shape) == 4
+            pending += [following for following, _ in node.next_functions]
+
+    def _watch_loaders(self) -> None:
+        module = self._torch.utils.data.dataloader
+        iterate, fetch = module.DataLoader.__iter__, module._BaseDataLoaderIter.__next__
+
+        @functools.wraps(iterate)
+        def iterate_noted(loader: Any) -> Any:
+            described = loaders.describe(loader)
+            self._loaders.setdefault(described["identity"], {**described, "epochs": 0})["epochs"] += 1
+            iterator = iterate(loader)
+            iterator.accel_runner_identity = described["identity"]
+            return iterator
+
+        @functools.wraps(fetch)
+        def fetch_noted(iterator: Any) -> Any:
+            batch = fetch(iterator)
+            self._batches_of[getattr(iterator, "accel_runner_identity", "")] += self._status["step"] > 0
+            if len(self._batches) < _MAX_NOTES:
+                self._batches.append(zlib.crc32(b"".join(self._bytes_of(batch))))
+            return batch
+
+        module.DataLoader.__iter__, module._BaseDataLoaderIter.__next__ = iterate_noted, fetch_noted
+
+    def _bytes_of(self, batch: Any) -> Iterator[bytes]:
+        if isinstance(batch, self._torch.Tensor) and not batch.is_nested:
+            values = self._sample(batch, _VALUES_OF_A_BATCH)
+            yield str(batch.shape).encode() + values.cpu().numpy().tobytes()
+        elif isinstance(batch, Mapping | list | tuple):
+            for item in batch.values() if isinstance(batch, Mapping) else batch:
+                yield from self._bytes_of(item)
+        elif isinstance(batch, str | int | float):
+            yield repr(batch).encode()
+
+    def _sample(self, tensor: Any, count: int = _VALUES_OF_A_TENSOR) -> Any:
+        tensor = tensor.detach()
+        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        values = (tensor if tensor.layout == self._torch.strided else tensor.to_dense()).reshape(-1)
+        # An odd stride does not stay in one column.
+        return values[:: len(values) // count | 1].to(self._torch.float64, copy=True)
+
+    def _weights_of(self, optimizer: Any) -> list[Any]:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        return weights[:: len(weights) // _MAX_TENSORS + 1]
+
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
+        if self._status["step"] < SAMPLED_STEPS:
+            self._weights_before.append(list(map(self._sample, self._weights_of(optimizer))))
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        """The gradients are read now, since a closure makes them inside the step."""
+        if len(self._generators) < _MAX_NOTES:
+            numpy_state = sys.modules["numpy"].random.get_state()
+            states = (
+                self._torch.get_rng_state().numpy(),
+                numpy_state[1],
+                str((numpy_state[2], hash(random.getstate()[1]))).encode(),
+            )
+            self._generators.append(zlib.crc32(b"".join(map(bytes, states))))
+        if not self._weights_before:
+            return
+        weights, before = self._weights_of(optimizer), self._weights_before.pop()
+        gradients: list[Any] = [[] if weight.grad is None else self._sample(weight.grad).tolist() for weight in weights]
+        updates = [(self._sample(weight) - old).tolist() for weight, old in zip(weights, before, strict=True)]
+        self._steps.append({"gradients": gradients, "updates": updates})
+        options = {name: optimizer.defaults[name] for name in ("fused", "foreach") if name in optimizer.defaults}
+        self._facts.setdefault("optimizer", options)
+        self._facts.update(device=weights[0].device.type, threads=self._torch.get_num_threads())
+
+    def notes(self) -> dict[str, Any]:
+        torch, device = self._torch, self._facts.get("device", "cpu")
+        if device == "cpu":
+            has_fast_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        else:
+            has_fast_bfloat16 = device != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+        most_read = max(self._loaders, key=self._batches_of.__getitem__, default=None)
+        facts = {**self._facts, "has_fast_bfloat16": has_fast_bfloat16, "loader": self._loaders.get(str(most_read), {})}
+        losses = [float(loss) for loss in self._losses]
+        notes = {"losses": losses, "steps": self._steps, "batches": self._batches, "generators": self._generators}
+        return {**notes, "facts": facts, "torch": str(torch.__version__)}

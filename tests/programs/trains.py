@@ -1,0 +1,77 @@
+"""`trains.py WAY` trains a small network with dropout. It sets no seed."""
+
+import os
+import sys
+import time
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+WAY, PLANTED = sys.argv[1], os.environ.get("PLANTED")
+
+
+class Images(Dataset):
+    def __len__(self):
+        return 8 * int(os.environ.get("STEPS", 40))
+
+    def __getitem__(self, index):
+        time.sleep(float(os.environ.get("WAIT_S", 0)))
+        image = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(index))
+        return {"images": image + torch.rand(()) if PLANTED == "augmentation" else image, "labels": index % 2}
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.Flatten())
+        self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(288, 2))
+
+    def forward(self, images, labels):
+        return {"loss": nn.functional.cross_entropy(self.head(self.features(images)), labels)}
+
+
+def plain(model, loader, optimizer, backward=torch.Tensor.backward):
+    for batch in loader:
+        optimizer.zero_grad()
+        backward(model(**batch)["loss"])
+        if optimizer.defaults["fused"] and PLANTED in ("all", "one"):
+            for weight in model.parameters() if PLANTED == "all" else [model.features[1].weight]:
+                weight.grad *= 1.01
+        optimizer.step()
+        torch.save(model.state_dict(), "model.pt")
+
+
+def with_accelerate(model, loader, optimizer):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator()
+    plain(*accelerator.prepare(model, loader, optimizer), accelerator.backward)
+
+
+def with_trainer(model, loader, _):
+    from transformers import Trainer, TrainingArguments
+
+    settings = TrainingArguments("out", num_train_epochs=1, optim="adamw_torch", report_to=[], use_cpu=True)
+    Trainer(model, settings, train_dataset=loader.dataset).train()
+
+
+def with_lightning(model, loader, optimizer):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return optimizer
+
+    module = Module()
+    module.model = model
+    lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(module, loader)
+
+
+if __name__ == "__main__":
+    net = Net()
+    train = plain if WAY == "plain" else globals()[f"with_{WAY}"]
+    train(net, DataLoader(Images(), batch_size=8, shuffle=True), torch.optim.AdamW(net.parameters()))
