@@ -7,7 +7,6 @@ from runner.errors import Refused
 from runner.formats.files import absolute, hash_path
 from runner.formats.run_paths import find_run
 from runner.formats.tuning_file import TUNING_FILE, Tuning
-from runner.inject.changes.registry import CHANGES
 
 _AGAIN = "The tuning is applied, but nothing shows that it is still faster and trains the same; run tune_training again"
 
@@ -19,8 +18,6 @@ def read_tuning(word: str, command: list[str], warnings: list[str]) -> Tuning:
     if not path.is_file():
         raise Refused(f"--tuning: {path.parent} has no {TUNING_FILE}; it must be a finished run of job=tune_training")
     tuning = Tuning.read(path)
-    if unknown := sorted(tuning.changes.keys() - CHANGES.keys()):
-        raise Refused(f"--tuning: {path} has the change '{unknown[0]}', which needs a newer accel-runner")
     if not tuning.changes:
         warnings.append(f"{path} has kept no change, so the program runs as it is")
         return tuning

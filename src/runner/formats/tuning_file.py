@@ -8,6 +8,11 @@ from ..errors import Refused
 from .files import read_versioned_json, write_json
 
 TUNING_FILE, FORMAT = "tuning.json", 1
+# Users have stored these names, so none may go.
+CHANGE_NAMES = {
+    *("workers", "prefetch", "persistent_workers", "pin_memory", "fused_optimizer", "foreach_optimizer"),
+    *("channels_last", "compile", "cudnn_benchmark", "bf16", "tf32", "threads", "freeze_gc", "ddp_buckets"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,4 +36,6 @@ class Tuning:
         for name, kind in {**kinds, "torch": str}.items():
             if name not in data or not isinstance(data[name], kind):
                 raise Refused(f"{path} is no tuning of tune_training, or its field '{name}' is damaged")
+        if unknown := sorted(data["changes"].keys() - CHANGE_NAMES):
+            raise Refused(f"{path} has the change '{unknown[0]}', which needs a newer accel-runner")
         return cls(**{name: data[name] for name in (*kinds, "torch")})

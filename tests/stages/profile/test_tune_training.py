@@ -9,7 +9,8 @@ import pytest
 from support import PROGRAMS, job
 
 from runner.backends.fingerprint import host_facts
-from runner.formats.tuning_file import Tuning
+from runner.formats.tuning_file import CHANGE_NAMES, Tuning
+from runner.inject.changes.registry import CHANGES
 from runner.inject.variables import USERS_MODULES_VARIABLE
 from runner.stages.profile.tuning import same_training
 from runner.stages.profile.tuning.trials import Run, Trials, speedup_of
@@ -130,6 +131,10 @@ def test_persistent_workers_keep_the_order_and_see_a_changed_data_set(shell):
     value = {"identity": "Numbers with RandomSampler", "settings": {"persistent_workers": True}}
     plain, kept = shell.python(code), tuned(shell, {"persistent_workers": value}, code).out
     assert (plain[0], kept[0]) == ("4", "2") and plain[1:] == kept[1:]
+
+
+def test_every_change_can_be_stored_and_every_stored_one_applied():
+    assert set(CHANGES) == CHANGE_NAMES
 
 
 def test_another_machine_is_named_and_a_bad_tuning_is_refused(shell):
