@@ -74,6 +74,8 @@ def _role(category: str, name: str) -> Role:
         # A collective's name says so before its arguments, which may mention anything.
         is_collective = _COLLECTIVE.search(re.split("[<(]", name.replace("(anonymous namespace)", ""))[0])
         return Role.COLLECTIVE if is_collective else Role.COPY if _COPY_KERNEL.match(name) else Role.KERNEL
+    if category == "collective":
+        return Role.COLLECTIVE
     if category in ("gpu_memset", "memset"):
         return Role.KERNEL
     if category in ("gpu_memcpy", "memcpy"):

@@ -113,3 +113,5 @@ class TraceReader:
     read: Callable[[Path], Trace]
     # Writes a repaired, gzipped copy of a damaged file. A format whose reader repairs nothing has none.
     write_mended: Callable[[Path, Path], None] | None = None
+    # For a format that shares its endings with others: whether a file is its own, going by the content.
+    recognises: Callable[[Path], bool] | None = None

@@ -1,7 +1,6 @@
 """Steps, ranks and tables, on real traces and on small ones with one fault each."""
 
 import io
-import json
 import sqlite3
 import tarfile
 import zipfile
@@ -225,10 +224,10 @@ def test_an_archive_of_two_ranks(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("ascend_pytorch_profiler_0.db", None, "Ascend's profile database.*ExportType.Text"),
-        ("12_results.json", json.dumps({"rocprofiler-sdk-tool": []}), "rocprofv3.*job=profile_script"),
-        ("12_kernel_trace.csv", '"Kind","Agent_Id"\n', "rocprofv3"),
-        ("report1.nsys-rep", "NVIDIA Tegra Profiler Report", "Nsight"),
+        ("analysis.db", None, "Ascend's summary database.*ascend_pytorch_profiler.db"),
+        ("mlflow.db", None, "a database of another tool.*job=profile_script"),
+        ("12_kernel_trace.csv", '"Kind","Agent_Id"\n', "rocprofv3.*--output-format"),
+        ("report1.ncu-rep", "NVR", "Nsight Compute"),
     ],
 )
 def test_a_format_that_is_not_read_is_named(tmp_path, name, content, message, as_folder):

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from runner.display.units import count, duration
+from runner.errors import Refused
 from runner.process import events
 from runner.stages.profile.findings.advice import Facts
 from runner.stages.profile.findings.findings import Evidence, find
@@ -14,6 +15,8 @@ from runner.stages.profile.measuring import Measured, measure_file
 from runner.stages.profile.ranks import Device, Rank
 from runner.stages.profile.result import ProfileResult, RankResult
 from runner.traces.analyses.gaps import OPENING
+from runner.traces.read.chrome import CHROME
+from runner.traces.read.registry import reader_for
 from runner.traces.read.trace_files import find_traces
 from runner.traces.trace import NotATrace, Source
 from runner.workload.device_settings import DeviceSettings
@@ -40,18 +43,28 @@ class Analysis:
         return [source for source in self.sources if source.mended or source.lost or source.cut_off]
 
     def _read_all(self) -> dict[Any, Rank]:
-        found, skipped = find_traces(self.source, self._scratch / "unpacked"), []
+        found = find_traces(self.source, self._scratch / "unpacked")
         self.notes += [f"Left out: {problem}." for problem in found.unreadable[:10]]
         ranks: dict[Any, Rank] = {}
+        damaged: list[str] = []
+        skipped: list[str] = []
         task = events.Task("reading traces", len(found.ranks))
-        for path, rank_in_path in found.ranks.items():
-            try:
-                self._add_file(path, rank_in_path, ranks)
-            except NotATrace as refusal:
-                skipped.append(self._as_named(str(refusal)))
-            task.advance()
+        for paths in found.by_format(damaged):
+            if ranks:
+                self.notes.append(f"Left out: {paths[0].name} is in another format; name it alone to read it.")
+                continue
+            # A vendor's file that cannot be read matters more than a JSON file that is no trace.
+            problems = skipped if reader_for(paths[0]) is CHROME else damaged
+            for path in paths:
+                try:
+                    self._add_file(path, found.ranks[path], ranks)
+                except NotATrace as refusal:
+                    problems.append(str(refusal))
+                task.advance()
+        damaged, skipped = ([self._as_named(text) for text in texts] for texts in (damaged, skipped))
         if not ranks:
-            raise found.refusal(self.source, skipped[0])
+            raise Refused(damaged[0]) if damaged else found.refusal(self.source, skipped[0])
+        self.notes += [f"Left out: {problem}." for problem in damaged[:10]]
         self.notes += [f"{count(len(skipped), 'file')} left out, such as: {skipped[0]}."] if skipped else []
         return ranks
 

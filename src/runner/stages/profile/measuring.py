@@ -103,5 +103,9 @@ def _missing_share(events: Events) -> float | None:
     launches = trace.named(_KERNEL_LAUNCH, events.where(Role.LAUNCH))
     if len(events.work):
         launches = launches[trace.link[launches] >= 0]
+        # The host runs ahead, so the last launches were still queued when the recording stopped.
+        last_run = trace.start[events.launch[events.launch >= 0]].max(initial=np.iinfo(np.int64).min)
+        started = trace.start[launches]
+        launches = launches[(started <= last_run) | (started > trace.end[events.work].max()) | (last_run < 0)]
     share = float(np.mean(~np.isin(trace.link[launches], trace.link[events.work]))) if len(launches) else 0.0
     return share if share > _MAX_MISSING_SHARE else None

@@ -10,7 +10,7 @@ from runner.traces.events import Events
 from runner.traces.intervals import Intervals, Ints
 from runner.traces.roles import Role
 
-_SYNC = re.compile(r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)(Memcpy|MemcpyWithStream|MemcpyDtoH)$")
+_SYNC = re.compile(r"(Stream|Device|Event|Ctx|aclrt)Synchronize|^(cuda|hip)(Memcpy|MemcpyWithStream|MemcpyDtoH)$")
 _MAX_GAPS = 200
 _SHORTEST_GAP_NS = 500_000
 # Frames that say nothing of what the program does.

@@ -63,10 +63,11 @@ def _shape(sizes: Any) -> list[Any]:
         return []
 
 
-def _inputs(shapes_text: bytes, types_text: bytes, values_text: bytes) -> Inputs:
-    shapes, types, values = (
-        json.loads(text.decode(errors="replace")) for text in (shapes_text, types_text, values_text)
-    )
+def _inputs(*texts: bytes) -> Inputs:
+    return as_inputs(*(json.loads(text.decode(errors="replace")) for text in texts))
+
+
+def as_inputs(shapes: Any, types: Any, values: Any) -> Inputs:
     if isinstance(shapes, str):
         # Ascend writes "2,3;\r\n3,4".
         shapes = [[int(size) for size in re.findall(r"\d{1,18}", shape)] for shape in shapes.split(";")]

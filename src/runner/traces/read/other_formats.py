@@ -4,28 +4,22 @@ import re
 from pathlib import Path
 
 _FROM_TORCH = "record the program with job=profile_script, or export a trace from torch.profiler"
-_ASCEND = "get trace_view.json with export_type=ExportType.Text, or from torch_npu.profiler.profiler.analyse"
+_ASCEND = "torch_npu.profiler.profiler.analyse makes trace_view.json or ascend_pytorch_profiler.db from it"
 # For each format: what its files are called, what they begin with or hold near their start, and the way out.
 _FORMATS = {
-    "Ascend's profile database": (
-        r"(ascend_pytorch_profiler|msprof).*\.db$|^analysis\.db$",
-        rb"CANN_API|PYTORCH_API",
-        _ASCEND,
-    ),
+    "Ascend's summary database": (r"^analysis\.db$", None, "name ascend_pytorch_profiler.db, or their folder"),
     "Ascend's raw profile": (r"^(torch\.op_range|profiler_info.*\.json|sample\.json)$", None, _ASCEND),
-    "the output of rocprofv3": (
-        r"_results\.(db|json|pftrace)$|_(kernel_trace|kernel_stats|hip_api_trace|agent_info)\.csv$|\.rpd$",
-        rb'"rocprofiler-sdk-tool"|rocpd_|"Kind","Agent_Id"',
-        _FROM_TORCH,
+    "a table or a Perfetto trace of rocprofv3": (
+        r"_results\.pftrace$|_(kernel_trace|kernel_stats|hip_api_trace|agent_info)\.csv$",
+        rb'"Kind","Agent_Id"',
+        "record with --output-format rocpd or json",
     ),
-    "an Nsight report": (
-        r"\.(nsys-rep|qdrep|qdstrm|ncu-rep|sqlite)$",
-        rb"NVIDIA Tegra Profiler|CUPTI_ACTIVITY_KIND",
-        _FROM_TORCH,
-    ),
+    "an old or unfinished Nsight report": (r"\.(qdrep|qdstrm)$", None, "export it to SQLite with Nsight Systems"),
+    "an Nsight Compute report": (r"\.ncu-rep$", None, _FROM_TORCH),
     "a Perfetto trace in its binary form": (r"\.(pftrace|perfetto-trace)$", None, _FROM_TORCH),
+    "perhaps a memory snapshot": (r"\.(pickle|pkl)$", None, "name it alone, unpacked"),
     "an XLA profile": (r"\.xplane\.pb$", None, _FROM_TORCH),
-    "a database": (None, rb"\ASQLite format 3", f"{_FROM_TORCH}; on Ascend, {_ASCEND}"),
+    "a database of another tool": (None, rb"\ASQLite format 3", _FROM_TORCH),
 }
 _START_BYTES = 2**18
 

@@ -8,9 +8,11 @@ from runner.errors import Refused
 from runner.formats import archives
 from runner.formats.files import walk
 from runner.traces.read.other_formats import about_other_format
-from runner.traces.read.registry import READERS
+from runner.traces.read.registry import READERS, SUFFIXES, reader_for
+from runner.traces.trace import NotATrace, TraceReader
 
 _ASCEND_TRACE = "trace_view.json"
+_ASCEND_DATABASE = "ascend_pytorch_profiler*.db"
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})", re.IGNORECASE)
 
 
@@ -21,6 +23,16 @@ class TraceFiles:
     # A message for each entry that cannot be read.
     unreadable: list[str]
     everything: list[Path]
+
+    def by_format(self, problems: list[str]) -> list[list[Path]]:
+        """The best format first. `problems` gets a message for each file that is too damaged to have one."""
+        files: dict[TraceReader, list[Path]] = {reader: [] for reader in READERS}
+        for path in self.ranks:
+            try:
+                files[reader_for(path)].append(path)
+            except NotATrace as refusal:
+                problems.append(str(refusal))
+        return [paths for paths in files.values() if paths]
 
     def refusal(self, source: Path, cause: str) -> Refused:
         """For when none of the candidates is a trace."""
@@ -41,26 +53,27 @@ def find_traces(source: Path, scratch: Path) -> TraceFiles:
         unreadable += [f"{file} is an archive beside other traces; name it alone to read it" for file in packed]
     elif packed:
         for archive in packed:
-            archives.unpack(archive, scratch / archive.relative_to(root), (*READERS, ".csv"))
+            archives.unpack(archive, scratch / archive.relative_to(root), (*SUFFIXES, ".csv"))
         everything, root = [*everything, *walk(scratch / source.name)[0]], scratch
         files = _traces_among(everything)
     found = TraceFiles({file: _rank_from_path(file, root) for file in files}, unreadable, everything)
     if not files:
-        raise found.refusal(source, f"it has no {' or '.join(READERS)} file")
+        raise found.refusal(source, f"it has no {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file")
     return found
 
 
 def _traces_among(everything: list[Path]) -> list[Path]:
-    files = [file for file in everything if file.name.endswith(tuple(READERS))]
-    # Ascend leaves many other JSON files around its trace, some of them copies of its events.
-    ascend = {file.parents[1] for file in files if file.name == _ASCEND_TRACE and "ASCEND" in file.parent.name}
-    files = [file for file in files if file.name == _ASCEND_TRACE or ascend.isdisjoint(file.parents)]
+    files = [file for file in everything if file.name.endswith(SUFFIXES)]
+    # Ascend leaves many other files around its trace, some of them copies of its events.
+    for trace in (_ASCEND_TRACE, _ASCEND_DATABASE):
+        ascend = {file.parents[1] for file in files if file.match(trace) and "ASCEND" in file.parent.name}
+        files = [file for file in files if file.match(trace) or ascend.isdisjoint(file.parents)]
     # A trace that was unpacked beside its archive is one trace.
     return [file for file in files if file.suffix != ".gz" or not file.with_suffix("").is_file()]
 
 
 def _rank_from_path(file: Path, root: Path) -> int | None:
-    if file.name == _ASCEND_TRACE:
+    if file.name == _ASCEND_TRACE or file.match(_ASCEND_DATABASE):
         for info in file.parent.parent.glob("profiler_info_*.json"):
             if (number := info.stem.rpartition("_")[2]).isdecimal():
                 return int(number)

@@ -1,0 +1,170 @@
+"""Making a trace from the rows of a profiler's tables."""
+
+import functools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.traces.intervals import Ints
+from runner.traces.read.chrome_details import as_inputs
+from runner.traces.roles import STEP_NAME
+from runner.traces.trace import Inputs, Message, NotATrace, Source, Trace
+
+# Start and end in nanoseconds; category and name as in torch's traces; the process; the device, or None for the host;
+# the thread or stream; the id that a launch and its kernel share within the process; and the event's details.
+Row = tuple[int, int, str, str, int, int | None, int | str, int | None, Inputs | Message | None]
+
+_ROWS_AT_ONCE = 50_000
+# What torch's `emit_nvtx` adds to an operator's name.
+_TORCH_SUFFIX = re.compile(r", (seq|op_id|sizes) = ")
+_SIZES = re.compile(r", sizes = (\[[\[\]\d, ]*\])")
+_OPERATOR = re.compile(r"[a-z_][a-z\d_]*::")
+_STEP_RANGE = re.compile(r"((?:train(?:ing)?[ _]?)?(?:step|iter|iteration|batch))\W*_?(\d{0,18})\W*", re.IGNORECASE)
+
+
+def named_range(start: int, end: int, text: str, process: int, thread: int) -> Row:
+    """An NVTX or ROCTx range."""
+    name, *added = _TORCH_SUFFIX.split(text, maxsplit=1)
+    is_operator = added[:1] == ["seq"] or _OPERATOR.match(name)
+    sizes = _SIZES.search(text)
+    inputs = _shapes(sizes[1]) if sizes else None
+    return start, end, "cpu_op" if is_operator else "user_annotation", name, process, None, thread, None, inputs
+
+
+@functools.lru_cache(maxsize=4096)
+def _shapes(text: str) -> Inputs | None:
+    try:
+        return as_inputs(json.loads(text), None, None)
+    except ValueError:
+        # The user's own text can be anything.
+        return None
+
+
+class TraceBuilder:
+    def __init__(self, path: Path) -> None:
+        self.source = Source(path)
+        self._labels: dict[tuple[str, str], int] = defaultdict(count().__next__)
+        self._threads: dict[tuple[int, int | None, Any], int] = defaultdict(count().__next__)
+        self._detail_numbers: dict[str, int] = {}
+        self._details: list[Inputs | Message] = []
+        self._parts = [np.zeros((0, 6), np.int64)]
+
+    def add(self, rows: Iterable[Row]) -> None:
+        labels, threads, remaining = self._labels, self._threads, iter(rows)
+        while batch := list(islice(remaining, _ROWS_AT_ONCE)):
+            numbers = [
+                (
+                    start,
+                    end,
+                    labels[category, name],
+                    threads[process, device, thread],
+                    link % 2**32 + (process % 2**30 << 32) if type(link) is int else -1,
+                    -1 if detail is None else self._number_of(detail),
+                )
+                for start, end, category, name, process, device, thread, link, detail in batch
+                if type(start) is int and type(end) is int and -(2**62) < start <= end < 2**62
+            ]
+            self.source.lost += len(batch) - len(numbers)
+            self._parts.append(np.array(numbers, np.int64).reshape(-1, 6))
+
+    def _number_of(self, detail: Inputs | Message) -> int:
+        number = self._detail_numbers.setdefault(repr(detail), len(self._details))
+        if number == len(self._details):
+            self._details.append(detail)
+        return number
+
+    def finish(self, how_to_record: str) -> Trace:
+        """`how_to_record` is the profiler's option for recording kernels."""
+        with_work = {process for process, device, _ in self._threads if device is not None}
+        if not with_work:
+            raise NotATrace(f"{self.source.path} has no kernel; record it with {how_to_record}")
+        rows = np.concatenate(self._parts)
+        self._parts.clear()
+        # Ranks are numbered in the order of the threads. A launcher or a loader's worker is no rank.
+        kept = sorted((key for key in self._threads if key[0] in with_work), key=lambda key: key[0])
+        renumbered = np.full(len(self._threads), -1, np.int32)
+        renumbered[[self._threads[key] for key in kept]] = np.arange(len(kept))
+        thread = renumbered[rows[:, 3]]
+        start, end, label, link, detail = (rows[thread >= 0, column] for column in (0, 1, 2, 4, 5))
+        trace = Trace(
+            *(self.source, start, end, label.astype(np.int32), thread[thread >= 0], link),
+            labels=list(self._labels),
+            threads=self._named(kept),
+            processes={},
+            memory=np.zeros((0, 3), np.int64),
+            detail=detail.astype(np.int32),
+            details=self._details,
+        )
+        _mark_steps(trace)
+        _note_what_is_missing(trace)
+        return trace
+
+    def _named(self, threads: list[tuple[int, int | None, Any]]) -> list[tuple[Any, Any]]:
+        """As in torch's traces, a device is a process. Files from two containers may have the same process ids."""
+        users = defaultdict(set)
+        for process, device, _ in threads:
+            users[device].add(process)
+        named: list[tuple[Any, Any]] = []
+        for process, device, thread in threads:
+            if device is None:
+                named.append((f"{process} in {self.source.path}", thread))
+            else:
+                named.append((device if len(users[device]) == 1 else f"{device} of process {process}", thread))
+        return named
+
+
+def _mark_steps(trace: Trace) -> None:
+    """Ranges with names such as "step 7" or "iteration" become steps, unless torch's profiler has marked them."""
+    if any(STEP_NAME.fullmatch(name) for _, name in trace.labels):
+        return
+    by_word, numbers = defaultdict(list), {}
+    for label, (category, name) in enumerate(trace.labels):
+        if category == "user_annotation" and (found := _STEP_RANGE.fullmatch(name)):
+            by_word[found[1] + (" N" if found[2] else "")].append(label)
+            numbers[label] = found[2]
+    choices = {word: _steps_by_process(trace, labels) for word, labels in by_word.items()}
+    lengths = {word: sum(_length(trace, marks) for marks in choice) for word, choice in choices.items() if choice}
+    if not lengths:
+        return
+    word = max(lengths, key=lengths.__getitem__)
+    for marks in choices[word]:
+        for position, mark in enumerate(marks.tolist()):
+            trace.labels.append(("user_annotation", f"ProfilerStep#{numbers[trace.label[mark]] or position}"))
+            trace.label[mark] = len(trace.labels) - 1
+    trace.source.notes.append(f"the ranges named '{word}' are taken as its steps")
+
+
+def _steps_by_process(trace: Trace, labels: list[int]) -> list[Ints]:
+    """Steps follow each other and fill most of their time. A range "step" around the optimizer alone does not."""
+    ranges = np.flatnonzero(np.isin(trace.label, labels))
+    ranges = ranges[np.argsort(trace.start[ranges], kind="stable")]
+    found: dict[Any, Ints] = {}
+    for thread in np.unique(trace.thread[ranges]):
+        own = ranges[trace.thread[ranges] == thread]
+        follow = (trace.start[own[1:]] >= trace.end[own[:-1]]).all()
+        fill = 2 * _length(trace, own) > trace.end[own[-1]] - trace.start[own[0]]
+        if follow and fill and (len(own) > 1 or re.search(r"\d", trace.name_of(own[0]))):
+            found.setdefault(trace.threads[thread][0], own)
+    return list(found.values())
+
+
+def _length(trace: Trace, events: Ints) -> int:
+    return int((trace.end[events] - trace.start[events]).sum())
+
+
+def _note_what_is_missing(trace: Trace) -> None:
+    categories, notes = {category for category, _ in trace.labels}, trace.source.notes
+    if not any(STEP_NAME.fullmatch(name) for _, name in trace.labels):
+        notes.append("it marks no steps; put a range named 'step' around each")
+    if "runtime" not in categories:
+        notes.append("it has no launches of kernels, so the causes of idle time are not known")
+    if "cpu_op" not in categories:
+        notes.append("it has no operators, so there are no FLOPs; torch.autograd.profiler.emit_nvtx() marks them")
+    elif not any(isinstance(detail, Inputs) for detail in trace.details):
+        notes.append("it has no shapes, so there are no FLOPs; record it with record_shapes=True")
