@@ -44,6 +44,8 @@ def read_baseline(path: Path) -> Baseline:
             analysis = Analysis(path, scratch)
         return Baseline(dataclasses.asdict(analysis.result()), analysis.step_time_by_name(), analysis.steps_us())
     stored = read_result(path) or {}
+    if stored.get("snapshots"):
+        raise Refused(f"profile.baseline compares times, and {path} is about a memory snapshot, which has none")
     if "mean_step" not in stored or not (path / KERNELS_FILE).is_file():
         raise Refused(f"profile.baseline: {path} is not a finished profile run; for a recipe or sweep name one part")
     if stored["on_device"] and "mfu_pct" not in stored and Path(stored["traces"]).exists():

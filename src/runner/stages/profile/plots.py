@@ -10,6 +10,7 @@ from runner.display.blocks import Plot
 from runner.display.run_files import RunFiles
 from runner.stages.profile.report_details import first_ranks_rows
 from runner.stages.profile.result import MEMORY_FILE, OPERATORS_FILE, STEPS_FILE
+from runner.stages.profile.snapshots import plot_snapshots
 
 # These add up to a step.
 CATEGORIES = {
@@ -28,6 +29,9 @@ _MAX_DOTS = 300
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:
+    if run.result.get("snapshots"):
+        yield from plot_snapshots(run.result["snapshots"])
+        return
     steps, memory = run.table(STEPS_FILE), run.table(MEMORY_FILE)
     bars = [(f"rank {row['rank']}" + (f", step {row['step']}" if row["step"] else ""), [row]) for row in steps]
     bars = [(name + (f", device {rows[0]['device']}" if rows[0].get("device") else ""), rows) for name, rows in bars]

@@ -14,6 +14,7 @@ from runner.stages.profile import report_details
 from runner.stages.profile.plots import CATEGORIES, plots
 from runner.stages.profile.report_details import details
 from runner.stages.profile.result import KERNELS_FILE
+from runner.stages.profile.snapshots import summarise_snapshots
 from runner.stages.profile.tuning.report import summarise_tuning
 
 __all__ = ["details", "headline", "plots", "summarise", "sweep_notes"]
@@ -26,6 +27,9 @@ _BUSY_PCT = 20
 
 def summarise(run: RunFiles) -> Iterator[Block]:
     result = run.result
+    if result.get("snapshots"):
+        yield from summarise_snapshots(result["snapshots"])
+        return
     if result.get("tuning"):
         for finding in result["findings"]:
             yield Paragraph(f"In the profile, {finding['evidence']}.")
@@ -119,6 +123,8 @@ def _about_files(run: RunFiles) -> Iterator[Block]:
 
 
 def headline(result: dict[str, Any]) -> dict[str, Any]:
+    if result.get("snapshots"):
+        return {name: result[name] for name in ("peak_memory_gib", "peak_reserved_gib")}
     first = result["findings"][0]["kind"] if result["findings"] else None
     return {
         **({"tuning.speedup": result["tuning"]["speedup"]} if result.get("tuning") else {}),

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from runner.traces.snapshots.explain import DeviceMemory
+
 STEPS_FILE = "steps.csv"
 RANKS_FILE = "ranks.csv"
 KERNELS_FILE = "kernels.csv"
@@ -106,6 +108,9 @@ class ProfileResult:
     mean_step: dict[str, float]
     straggler: int | None = None
     peak_memory_gib: float | None = None
+    # Only from memory snapshots, which have no ranks and no steps.
+    peak_reserved_gib: float | None = None
+    snapshots: list[DeviceMemory] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     events_mended: int = 0
     events_lost: int = 0

@@ -13,6 +13,7 @@ from runner.stages.profile.capture.run_training import Capture, capture
 from runner.stages.profile.findings.stalls import with_stalls_of_all_steps
 from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import ProfileResult
+from runner.stages.profile.snapshots import analyse_snapshots, snapshots_in
 from runner.stages.profile.tables import write_tables
 from runner.stages.profile.tuning.search import tune
 
@@ -22,6 +23,10 @@ _SHARED_CORE_LOSS = 0.6
 
 def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
     settings, started = job.profile, time.monotonic()
+    if settings.traces and (snapshots := snapshots_in(absolute(settings.traces))):
+        if settings.baseline:
+            raise Refused("profile.baseline compares times, and a memory snapshot has none")
+        return analyse_snapshots(absolute(settings.traces), snapshots)
     # First, so that a bad baseline costs no training time.
     baseline = read_baseline(absolute(settings.baseline)) if settings.baseline else None
     captured = None if settings.traces else capture(job, run_dir)

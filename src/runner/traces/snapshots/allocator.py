@@ -1,0 +1,150 @@
+"""The allocator's state at any moment of a snapshot's history."""
+
+import re
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from runner.traces.snapshots.read import Action, Segment
+
+BEFORE_HISTORY, NO_STACK = "(before the history)", "(no Python stack, as in the backward pass)"
+_INSIDE_TORCH = re.compile(r"[/\\]torch(_npu)?[/\\]")
+_FREES, _RESERVES, _RELEASES = (
+    ("free_requested", "free"),
+    ("segment_alloc", "segment_map"),
+    ("segment_free", "segment_unmap"),
+)
+# Every block is a multiple of this.
+_BLOCK_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Unused:
+    """Reserved bytes that no tensor has, by their cause."""
+
+    empty_segments: int
+    between_tensors: int
+    awaiting_stream: int
+    rounding: int
+    largest_free: int
+
+
+def python_frames(frames: Any) -> list[dict[str, Any]]:
+    """The innermost first."""
+    if not isinstance(frames, list):
+        return []
+    frames = [frame for frame in frames if isinstance(frame, dict) and isinstance(frame.get("filename"), str)]
+    return [frame for frame in frames if frame["filename"].endswith((".py", ">")) or "ipykernel" in frame["filename"]]
+
+
+def line_of(frames: Any) -> str:
+    """The innermost line outside torch, since that is what a user can change."""
+    stack = python_frames(frames)
+    if not stack:
+        return NO_STACK
+    frame = next((frame for frame in stack if not _INSIDE_TORCH.search(frame["filename"])), stack[0])
+    return f"{frame['filename'].rpartition('-packages/')[2]}:{frame.get('line')} in {frame.get('name')}"
+
+
+class Allocator:
+    """It starts at the first action. Only the last state is stored, so the first is found by undoing the history."""
+
+    def __init__(self, segments: list[Segment], history: list[Action]) -> None:
+        self._history, self.position = history, 0
+        self._is_expandable = any(segment.is_expandable for segment in segments)
+        # By address: a tensor's size and frames, the size of a freed one that a stream still uses, a segment's size.
+        self._live: dict[int, tuple[int, Any]] = {}
+        self._awaiting: dict[int, int] = {}
+        self._segments = {segment.address: segment.total_size for segment in segments}
+        for segment in segments:
+            address = segment.address
+            for block in segment.blocks:
+                if block.state == "active_allocated":
+                    self._live[address] = (block.requested_size or block.size, block.frames or None)
+                elif block.state != "inactive":
+                    self._awaiting[address] = block.requested_size or block.size
+                address += block.size
+        # Allocations that the end does not account for, as when the history was stopped early.
+        self.mismatches = 0
+        for action in reversed(history):
+            self._undo(action)
+        self.allocated = sum(size for size, _ in self._live.values())
+        self.reserved = sum(self._segments.values())
+
+    def _undo(self, action: Action) -> None:
+        if action.action == "alloc":
+            self.mismatches += self._live.pop(action.addr, None) is None
+        elif action.action in _FREES:
+            self._awaiting.pop(action.addr, None)
+            self._live[action.addr] = (action.size, None)
+        elif action.action == "free_completed":
+            self._awaiting[action.addr] = action.size
+        elif action.action in _RESERVES:
+            self._release(action.addr, action.size)
+        elif action.action in _RELEASES:
+            self._segments[action.addr] = action.size
+
+    def advance(self, position: int) -> None:
+        """Until that many actions have happened."""
+        for action in self._history[self.position : position]:
+            if action.action == "alloc":
+                self._live[action.addr] = (action.size, action.frames or [])
+                self.allocated += action.size
+            elif action.action in _FREES:
+                self.allocated -= self._live.pop(action.addr, (0, None))[0]
+                if action.action == "free_requested":
+                    self._awaiting[action.addr] = action.size
+            elif action.action == "free_completed":
+                self._awaiting.pop(action.addr, None)
+            elif action.action in _RESERVES:
+                self._segments[action.addr] = action.size
+                self.reserved += action.size
+            elif action.action in _RELEASES:
+                self._release(action.addr, action.size)
+                self.reserved -= action.size
+        self.position = position
+
+    def _release(self, address: int, size: int) -> None:
+        """An expandable segment gives back any part of itself."""
+        if self._segments.get(address) == size:
+            del self._segments[address]
+            return
+        for start, length in list(self._segments.items()):
+            if start < address + size and address < start + length:
+                del self._segments[start]
+                rest = {start: address - start, address + size: start + length - address - size}
+                self._segments.update({begin: left for begin, left in rest.items() if left > 0})
+
+    def by_line(self) -> tuple[Counter[str], Counter[str]]:
+        """The bytes and the number of the live tensors."""
+        sizes, tensors = Counter[str](), Counter[str]()
+        for size, frames in self._live.values():
+            line = BEFORE_HISTORY if frames is None else line_of(frames)
+            sizes[line] += size
+            tensors[line] += 1
+        return sizes, tensors
+
+    def unused(self) -> Unused:
+        taken = {**self._awaiting, **{address: size for address, (size, _) in self._live.items()}}
+        addresses, empty, holes = sorted(taken), [], []
+        for start, end in self._ranges():
+            inside = addresses[bisect_left(addresses, start) : bisect_left(addresses, end)]
+            if not inside:
+                empty.append(end - start)
+                continue
+            ends = [address - (-taken[address] // _BLOCK_BYTES) * _BLOCK_BYTES for address in inside]
+            holes += [max(stop - begin, 0) for begin, stop in zip([start, *ends], [*inside, end], strict=True)]
+        awaiting = sum(self._awaiting.values())
+        rounding = self.reserved - self.allocated - awaiting - sum(empty) - sum(holes)
+        return Unused(sum(empty), sum(holes), awaiting, max(rounding, 0), max(empty + holes, default=0))
+
+    def _ranges(self) -> list[tuple[int, int]]:
+        """A tensor may lie across the parts of an expandable segment."""
+        ranges: list[tuple[int, int]] = []
+        for start, size in sorted(self._segments.items()):
+            if self._is_expandable and ranges and ranges[-1][1] == start:
+                ranges[-1] = (ranges[-1][0], start + size)
+            else:
+                ranges.append((start, start + size))
+        return ranges
