@@ -52,12 +52,12 @@ def rows_of(folder, framework):
 def errors_by_table(tables, predictions):
     found, start = {}, 0
     for name, rows in tables.items():
-        own = {column: values[start : start + len(rows)] for column, values in predictions.items()}
-        found[name] = errors_of(rows, own)
+        of_table = {column: values[start : start + len(rows)] for column, values in predictions.items()}
+        found[name] = errors_of(rows, of_table)
         if name == "megatron_h100":
             for precision in ("bf16", "fp8"):
                 chosen = [index for index, row in enumerate(rows) if row.job.auto_settings.precision == precision]
-                part = {column: values[chosen] for column, values in own.items()}
+                part = {column: values[chosen] for column, values in of_table.items()}
                 found[f"{name} in {precision}"] = errors_of([rows[index] for index in chosen], part)
         start += len(rows)
     return found
@@ -66,7 +66,7 @@ def errors_by_table(tables, predictions):
 def calibrate(folder, framework):
     """The errors with each model left out, and the calibration file."""
     tables = rows_of(folder, framework)
-    rows = [row for own in tables.values() for row in own]
+    rows = [row for table in tables.values() for row in table]
     left_out = predict_left_out(rows[0].job, rows)
     sources = {"tables": {f"{name}.csv": hash_path(Path(folder, f"{name}.csv")) for name in tables}}
     fitted = fit(rows[0].job, rows)
@@ -75,7 +75,7 @@ def calibrate(folder, framework):
 
 def uncalibrated(folder, framework):
     tables = rows_of(folder, framework)
-    rows = [row for own in tables.values() for row in own]
+    rows = [row for table in tables.values() for row in table]
     return errors_by_table(tables, predict(rows, lambda job: Calibration(assumed(job), False, [], {}, "")))
 
 

@@ -56,14 +56,17 @@ def main(cache_dir):
         if fast.eager_calls:
             sys.exit(f"{network.name} did not run on its package")
         ratios = {name: [shape[name] for shape in measured] for name in ways}
-        own = ratios.pop("load")
+        of_load = ratios.pop("load")
         peers = ", ".join(f"{name} by hand {statistics.geometric_mean(peer):.2f}x" for name, peer in ratios.items())
-        print(f"{network.name}: {statistics.geometric_mean(own):.2f}x ({min(own):.2f} to {max(own):.2f}); {peers}")
-        ours += own
+        spread = f"{min(of_load):.2f} to {max(of_load):.2f}"
+        print(f"{network.name}: {statistics.geometric_mean(of_load):.2f}x ({spread}); {peers}")
+        ours += of_load
         best_by_hand += max(ratios.values(), key=statistics.geometric_mean)
-    gain, peer_gain = statistics.geometric_mean(ours), statistics.geometric_mean(best_by_hand)
-    print(f"both: {gain:.2f}x eager (target 2.2)")
-    print(f"the better engine by hand: {peer_gain:.2f}x, of which that is {gain / peer_gain:.2f} (target 0.95)")
+    speedup, peer_speedup = statistics.geometric_mean(ours), statistics.geometric_mean(best_by_hand)
+    print(f"both: {speedup:.2f}x eager (target 2.2)")
+    print(
+        f"the better engine by hand: {peer_speedup:.2f}x, of which that is {speedup / peer_speedup:.2f} (target 0.95)"
+    )
 
 
 if __name__ == "__main__":

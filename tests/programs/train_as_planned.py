@@ -1,4 +1,4 @@
-"""Fine-tunes a model with the files of a plan, as docs/fine-tuning.md shows: train_as_planned.py MODEL SETTINGS."""
+"""Fine-tunes a model with the files of a plan, as docs/planning.md shows: train_as_planned.py MODEL SETTINGS."""
 
 import importlib
 import json

@@ -167,7 +167,7 @@ def test_what_no_package_can_do_is_said_plainly(shell, target, cause):
     assert cause in error and "Try warm.mode=compile" in error and not list(shell.folder.glob("cache/packages/m*"))
 
 
-def test_eager_stays_if_no_engine_gains_and_a_run_bundles_only_its_own_packages(shell):
+def test_eager_stays_if_no_engine_is_faster_and_a_run_bundles_only_its_own_packages(shell):
     linear = "model.networks.main={build: {_target_: torch.nn.ReLU}, inputs: [{shape: [batch, 4]}]}"
     words = [*job_for("KeepsSize")[:-1], linear, "warm.engines=[onnxruntime]", "warm.min_speedup=50"]
     first = shell.run(*words)

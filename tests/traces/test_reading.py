@@ -54,7 +54,7 @@ def read(request, tmp_path, monkeypatch):
 )
 def test_forms_of_a_sound_trace(read, content):
     trace = read(content)
-    assert (trace.source.mended, trace.source.lost, trace.source.cut_off) == (0, 0, False)
+    assert (trace.source.repaired, trace.source.lost, trace.source.cut_off) == (0, 0, False)
     assert measure(trace).totals == measure(read(SOUND)).totals
 
 
@@ -67,9 +67,9 @@ def test_sizes_are_whole_numbers_however_they_are_written(read):
 @pytest.mark.parametrize("name", [b'a "quoted" name', b"back\\slash\\", b"byte\xff", b"line\nbreak"])
 def test_a_damaged_name_is_mended(read, name, tmp_path):
     trace = read(SOUND.replace(b"gemm", name))
-    assert (trace.source.mended, trace.source.lost) == (40, 0)
+    assert (trace.source.repaired, trace.source.lost) == (40, 0)
     assert measure(trace).totals["compute_us"] == 40 * 9000
-    chrome_events.write_mended(trace.source.path, tmp_path / "mended.gz")
+    chrome_events.write_repaired(trace.source.path, tmp_path / "mended.gz")
     assert len(json.loads(gzip.decompress((tmp_path / "mended.gz").read_bytes()))["traceEvents"]) == 280
 
 
@@ -133,5 +133,5 @@ def test_intervals_behave_as_sets(one, other):
 
 def test_only_sound_numbers_are_taken_from_the_header(read, tmp_path):
     trace = read(text(steps(), rank=3).replace(b'"world_size": 4', b'"world_size": "\\ud800"'))
-    chrome_events.write_mended(trace.source.path, tmp_path / "mended.gz")
+    chrome_events.write_repaired(trace.source.path, tmp_path / "mended.gz")
     assert read_trace(tmp_path / "mended.gz").source.distributed == {"rank": 3}

@@ -14,10 +14,10 @@ from runner.serving.engines.tensor_rt import TENSOR_RT
 from runner.serving.inputs import Inputs, TensorSpec
 from runner.serving.loaded_package import Package
 from runner.serving.strategies.strategy import FallBack
-from runner.tuning.behaviour import Behaviour
 from runner.tuning.export import Export
 from runner.tuning.gpu_graph import move_constants
 from runner.tuning.target import Target
+from runner.tuning.trial_calls import Behaviour
 from runner.tuning.validate import validate
 
 pytestmark = pytest.mark.usefixtures("without_gradients")

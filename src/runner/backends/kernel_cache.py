@@ -78,7 +78,7 @@ class KernelCache:
     prepare_program: Callable[[Path | None, ProgramSetup], None]
     # Gets the cache folder and the paths of the restored files. Returns the variables that a program then needs.
     finish_restore: Callable[[Path, Sequence[Path]], dict[str, str]]
-    # A sentence for each setting under which warming would gain nothing. It gets torch.
+    # A sentence for each setting under which warming would not help. It gets torch.
     defeated_by: Callable[[Any], list[str]]
     # The names of the things in a folder that had to be compiled or searched for.
     list_compiled: Callable[[Path], set[str]]

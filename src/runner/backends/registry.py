@@ -28,7 +28,7 @@ def caches_in(root: Path) -> dict[str, KernelCache]:
 
 def own_folders() -> list[list[Path]]:
     """For each library that has default folders of its own, those folders."""
-    return [own.folders() for own in OWN_FOLDERS.values()]
+    return [cache.folders() for cache in OWN_FOLDERS.values()]
 
 
 def name_for_device_type(device_type: str) -> str:

@@ -13,9 +13,8 @@ from runner.backends.cache_entries import Entry, read_entries, remove
 from runner.config.reading.arguments import Parser
 from runner.display import terminal
 from runner.display.blocks import Table
-from runner.display.numbers import size
+from runner.display.numbers import count, size
 from runner.display.shell_lines import short_path
-from runner.display.units import count
 from runner.errors import EXIT_OK, Failed, Refused
 from runner.formats.files import absolute
 from runner.formats.locks import try_lock

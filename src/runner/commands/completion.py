@@ -25,5 +25,6 @@ def completions(line: str) -> list[str]:
     else:
         depth = word.count(".") + 1
         offered = [".".join(key.split(".")[:depth]) + ("." if key.count(".") >= depth else "=") for key in choices]
-        offered += [exec_program.NAME, cache.NAME, *past_runs.NAMES, *old_scripts.NAMES] if len(words) == 2 else []
+        if len(words) == 2:
+            offered += [exec_program.NAME, cache.NAME, *past_runs.NAMES, *old_scripts.NAMES]
     return sorted({candidate for candidate in offered if candidate.startswith(word)})

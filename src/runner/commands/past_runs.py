@@ -27,7 +27,7 @@ from runner.report.comparison import compare
 from runner.report.page import write_page
 from runner.runs import interrupts
 from runner.runs.after_kill import clean_up
-from runner.runs.changes import changed_inputs
+from runner.runs.differences import changed_inputs
 from runner.runs.execute import reason_to_redo
 from runner.runs.stopping import stop_run
 from runner.runs.work import open_run
@@ -41,11 +41,13 @@ def run_command(words: list[str]) -> int:
     commands = parser.add_subparsers()
 
     def command(name: str, action: Callable[[argparse.Namespace], int], takes_run: bool = True) -> Parser:
-        own = commands.add_parser(name, description=action.__doc__)
-        own.set_defaults(action=action)
+        subparser = commands.add_parser(name, description=action.__doc__)
+        subparser.set_defaults(action=action)
         if takes_run:
-            own.add_argument("run", metavar="RUN", type=find_run, help="a path, `latest`, or the end of a run's name")
-        return own
+            subparser.add_argument(
+                "run", metavar="RUN", type=find_run, help="a path, `latest`, or the end of a run's name"
+            )
+        return subparser
 
     command("runs", _runs, takes_run=False).add_argument("folder", nargs="?", help="outputs/ if not given")
     command("show", _show)

@@ -30,24 +30,24 @@ def show_config(arguments: Arguments) -> None:
     """The job's settings are always resolved and checked. Hydra's own are resolved only with `--resolve`."""
     names_work = read_catalog(arguments).primary or not all(map(is_launch_setting, arguments.overrides))
     if arguments.show_config == "hydra" and not names_work:
-        settings, own = {}, read_launch_only(arguments.overrides, read_catalog(arguments)).hydra
+        settings, hydra = {}, read_launch_only(arguments.overrides, read_catalog(arguments)).hydra
     else:
         request = read_request(arguments)
-        settings, own = stored_work(request.work), request.work.setup.hydra
+        settings, hydra = stored_work(request.work), request.work.setup.hydra
         for warning in request.warnings:
             terminal.warn(warning)
         context = request.work.settings if isinstance(request.work, Sweep) else settings
     if arguments.show_config != "job":
-        own = {key: value for key, value in own.items() if key not in ("help", "hydra_help")}
+        hydra = {key: value for key, value in hydra.items() if key not in ("help", "hydra_help")}
         if arguments.resolve:
             # Hydra knows the number only inside a sweep's point.
-            own = trees.merged(own, {"job": {"num": 0}}) if own["job"]["num"] == trees.MISSING else own
-            own = trees.map_text(
-                interpolation.resolve({"hydra": own}, context if settings else {})["hydra"], stored_text
+            hydra = trees.merged(hydra, {"job": {"num": 0}}) if hydra["job"]["num"] == trees.MISSING else hydra
+            hydra = trees.map_text(
+                interpolation.resolve({"hydra": hydra}, context if settings else {})["hydra"], stored_text
             )
         else:
-            own = trees.merged(own, {"job": {"env_set": trees.map_text(own["job"]["env_set"], stored_text)}})
-        settings = {**(settings if arguments.show_config == "all" else {}), "hydra": own}
+            hydra = trees.merged(hydra, {"job": {"env_set": trees.map_text(hydra["job"]["env_set"], stored_text)}})
+        settings = {**(settings if arguments.show_config == "all" else {}), "hydra": hydra}
     terminal.output(yaml_files.dump(_select(settings, arguments.package)))
 
 
@@ -64,7 +64,7 @@ class _Loader:
     """The part of Hydra's config loader that `--info` uses."""
 
     def __init__(self, arguments: Arguments) -> None:
-        overrides = [own for own in all_overrides(arguments) if not isinstance(own.value, Swept)]
+        overrides = [override for override in all_overrides(arguments) if not isinstance(override.value, Swept)]
         if any(override.key == "recipe" for override in overrides):
             raise Refused("--info shows how one job is composed; for a recipe's steps use --cfg job")
         self._composition = compose(overrides, read_catalog(arguments), skip_missing=True)

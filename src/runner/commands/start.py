@@ -20,7 +20,7 @@ from runner.runs import interrupts
 from runner.runs.background import detach
 from runner.runs.directory import point_latest_at
 from runner.runs.recording import Run
-from runner.runs.sweeps.cluster import check_launcher
+from runner.runs.sweeps.launchers import check_launcher
 from runner.runs.work import check_work, finish_run, start_run
 from runner.stages.job import NOT_READ_YET
 

@@ -54,7 +54,14 @@ class Composition:
 
 def compose(overrides: list[Override], catalog: Catalog, *, skip_missing: bool = False) -> Composition:
     """Later overrides win. With `skip_missing`, a group that needs a choice may have none yet."""
-    job = next((text_of(own.value) for own in reversed(overrides) if own.key == "job" and own.value is not None), None)
+    job = next(
+        (
+            text_of(override.value)
+            for override in reversed(overrides)
+            if override.key == "job" and override.value is not None
+        ),
+        None,
+    )
     catalog, job_file = _with_job_file(with_search_path(catalog, overrides, catalog.primary), job)
     rest = [override for override in overrides if override.key != "job"]
     chosen = {_choice_key(override.key): override for override in rest if is_choice(override, catalog)}
@@ -81,23 +88,24 @@ def compose(overrides: list[Override], catalog: Catalog, *, skip_missing: bool =
             elif is_launch_setting(edit):
                 from_files.append(edit)
             else:
-                from_files += [edit] if is_users and not default.package else []
+                if is_users and not default.package:
+                    from_files.append(edit)
                 trees.apply(tree, edit.key, edit.value, removes=edit.removes)
     # As in Hydra, only the shell and the file that it names can change the search path.
     for _, config in layers:
         if config.users_file not in (None, job_file, catalog.primary) and _search_path_in(config.data):
             raise Refused(f"{config.users_file}: hydra.searchpath works only in the primary config or the job's file")
 
-    values = [own for own in rest if not is_choice(own, catalog) and not _is_outranked(own, chosen)]
+    values = [override for override in rest if not is_choice(override, catalog) and not _is_outranked(override, chosen)]
     named_first = [file for file in (job_file, catalog.primary) if file]
     files = [*named_first, *(config.users_file for _, config in reversed(layers) if config.users_file)]
     job_option = defaults.overrides.known_choices.get("job")
     return Composition(
         tree=tree,
-        edits=[own for own in values if not is_launch_setting(own)],
-        given=[own for own in (*from_files, *chosen.values(), *values) if not is_launch_setting(own)],
+        edits=[override for override in values if not is_launch_setting(override)],
+        given=[override for override in (*from_files, *chosen.values(), *values) if not is_launch_setting(override)],
         hydra=hydra["hydra"],
-        launch=[own for own in (*from_files, *chosen.values(), *values) if is_launch_setting(own)],
+        launch=[override for override in (*from_files, *chosen.values(), *values) if is_launch_setting(override)],
         files=list(dict.fromkeys(files)),
         name=job_option if (job and not job_file) or not named_first else named_first[0].stem,
         defaults=defaults,

@@ -73,11 +73,13 @@ class Draft:
             raise Refused(f"this job needs {needed[0]}: add {needed[0]}=...")
         tree = interpolation.resolve(self.tree, {**_defaults(self.job_type), **context})
         tree = trees.map_text(tree, _with_run_found)
-        own = typed.field_types(self.job_type)
-        for name in (tree.keys() & SECTIONS.keys()) - own.keys():
+        fields = typed.field_types(self.job_type)
+        for name in (tree.keys() & SECTIONS.keys()) - fields.keys():
             typed.build(SECTIONS[name], tree[name] or {}, name)
         # A section's heading with nothing under it reads as null.
-        return {key: value for key, value in tree.items() if key in own and (value is not None or key not in SECTIONS)}
+        return {
+            key: value for key, value in tree.items() if key in fields and (value is not None or key not in SECTIONS)
+        }
 
     def finish(self, context: Mapping[str, Any]) -> Composed:
         job = typed.build(self.job_type, self.resolve(context))
@@ -100,8 +102,10 @@ def draft_job(
     """Later overrides win. `variables` are names that a recipe refers to, in any of its steps."""
     draft = _merge(overrides, catalog, fallback_name, variables)
     chosen = set(draft.composition.defaults.overrides.override_choices)
-    for own in draft.given:
-        chosen.update([f"{own.key}.{key}" for key in own.value] if isinstance(own.value, dict) else [own.key])
+    for override in draft.given:
+        chosen.update(
+            [f"{override.key}.{key}" for key in override.value] if isinstance(override.value, dict) else [override.key]
+        )
     for group, option in draft.job_type.implied_groups(draft.read).items():
         # A stored config chooses no option, but names its framework.
         if chosen.isdisjoint([group, f"{group}.framework"]):

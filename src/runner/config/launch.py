@@ -90,9 +90,9 @@ class Launch:
         return dict(typed.plain(self.having("sweeper.params", None).read(key)))
 
     def having(self, key: str, value: Any) -> "Launch":
-        own = copy.deepcopy(self.hydra)
-        trees.assign(own, key, typed.escape_interpolation(value) if isinstance(value, str) else value)
-        return dataclasses.replace(self, hydra=own)
+        hydra = copy.deepcopy(self.hydra)
+        trees.assign(hydra, key, typed.escape_interpolation(value) if isinstance(value, str) else value)
+        return dataclasses.replace(self, hydra=hydra)
 
     @property
     def is_multirun(self) -> bool:
@@ -114,8 +114,17 @@ class Launch:
 
 def read_launch(composition: Composition, overrides: list[Override], context: dict[str, Any]) -> Launch:
     """`overrides` are all that the shell gave. `context` holds the job's settings, or at least its name."""
-    switches = {own.key: own.value for own in composition.launch if not own.key.startswith("hydra") and not own.removes}
-    given = [leaf for own in composition.launch if own.key.partition(".")[0] == "hydra" for leaf in _leaves(own)]
+    switches = {
+        override.key: override.value
+        for override in composition.launch
+        if not override.key.startswith("hydra") and not override.removes
+    }
+    given = [
+        leaf
+        for override in composition.launch
+        if override.key.partition(".")[0] == "hydra"
+        for leaf in _leaves(override)
+    ]
     tree = {"hydra": copy.deepcopy(composition.hydra)}
     name = text_of(context.get("name", "sweep"))
     tree["hydra"]["job"]["name"] = (composition.name or "job") if "hydra" in name else name
@@ -126,7 +135,7 @@ def read_launch(composition: Composition, overrides: list[Override], context: di
         _apply(tree, setting)
     choices = composition.defaults.overrides.known_choices
     warnings = []
-    for key, value in [*((own.key, own.value) for own in given), *choices.items()]:
+    for key, value in [*((override.key, override.value) for override in given), *choices.items()]:
         if key in _ALREADY_SO and text_of(value).lower() in _ALREADY_SO[key]:
             warnings += [] if value == "default" else [f"{key} has no effect: the runner has its own log and files"]
         elif key in _ALREADY_SO or (key.startswith("hydra.") and not f"{key}.".startswith(_HONOURED)):
@@ -135,7 +144,7 @@ def read_launch(composition: Composition, overrides: list[Override], context: di
     for source in composition.catalog.repository.get_sources():
         if source.provider == "hydra.searchpath" and not source.available():
             warnings.append(f"hydra.searchpath: there is no {source.full_path()}")
-    from_shell = {own.key for own in composition.launch if own.rank == SHELL}
+    from_shell = {override.key for override in composition.launch if override.rank == SHELL}
     return Launch(typed.build(Switches, switches), tree["hydra"], context, from_shell, warnings)
 
 
@@ -171,24 +180,26 @@ def _apply(tree: dict[str, Any], setting: Override) -> None:
         trees.assign(tree, setting.key, setting.value)
 
 
-def _fill_in_runtime(own: dict[str, Any], composition: Composition, overrides: list[Override]) -> None:
+def _fill_in_runtime(settings: dict[str, Any], composition: Composition, overrides: list[Override]) -> None:
     typed_words = [override for override in overrides if override.word]
     for_hydra = [override for override in typed_words if override.key.startswith(("hydra.", "hydra/"))]
     for_job = [word for word in typed_words if word not in for_hydra and word.key not in typed.field_types(Switches)]
-    style = own["job"]["config"]["override_dirname"]
+    style = settings["job"]["config"]["override_dirname"]
     excluded = typed.build(list[str], style["exclude_keys"], "hydra.job.config.override_dirname.exclude_keys")
     named = sorted(_words([word for word in for_job if word.key.partition("@")[0] not in excluded]))
-    own["job"]["override_dirname"] = text_of(style["item_sep"]).join(named).replace("=", text_of(style["kv_sep"]))
+    settings["job"]["override_dirname"] = text_of(style["item_sep"]).join(named).replace("=", text_of(style["kv_sep"]))
     primary = composition.catalog.primary
-    own["job"]["config_name"] = primary.stem if primary else "config"
-    own["overrides"] = {"hydra": _words(for_hydra), "task": _words(for_job)}
+    settings["job"]["config_name"] = primary.stem if primary else "config"
+    settings["overrides"] = {"hydra": _words(for_hydra), "task": _words(for_job)}
     sources = composition.catalog.repository.get_sources()
-    own["runtime"].update(
+    settings["runtime"].update(
         version=hydra.__version__,
         version_base="1.3",
         cwd=typed.escape_interpolation(str(Path.cwd())),
         choices=dict(composition.defaults.overrides.known_choices),
-        config_sources=[{"path": own.path, "schema": own.scheme(), "provider": own.provider} for own in sources],
+        config_sources=[
+            {"path": source.path, "schema": source.scheme(), "provider": source.provider} for source in sources
+        ],
     )
 
 

@@ -84,9 +84,9 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog, context:
     variables = referred_names([bodies, mapping, [override.value for override in shell]])
     steps: list[Step] = []
     given: dict[str, list[Override]] = {}
-    for step_name, own in aimed.items():
+    for step_name, for_step in aimed.items():
         with about_step(step_name):
-            given[step_name] = _step_overrides(bodies[step_name], shared, own, given)
+            given[step_name] = _step_overrides(bodies[step_name], shared, for_step, given)
             steps.append(
                 _check_step(step_name, draft_job(given[step_name], catalog, step_name, variables), steps, context)
             )
@@ -98,20 +98,20 @@ def _keys(override: Override) -> list[str]:
 
 
 def _step_overrides(
-    body: dict[str, Any], shared: list[Override], own: list[Override], earlier: Mapping[str, list[Override]]
+    body: dict[str, Any], shared: list[Override], for_step: list[Override], earlier: Mapping[str, list[Override]]
 ) -> list[Override]:
     written = as_overrides({key: value for key, value in body.items() if key != "extends"}, STEP)
     if "extends" not in body:
         in_file = [
             *(override for override in shared if override.rank == STEP),
             *written,
-            *(override for override in own if override.rank == STEP),
+            *(override for override in for_step if override.rank == STEP),
         ]
-        return in_file + [override for override in (*shared, *own) if override.rank != STEP]
+        return in_file + [override for override in (*shared, *for_step) if override.rank != STEP]
     if (base := text_of(body["extends"])) not in earlier:
         raise Refused(f"extends names no earlier step{suggest(base, earlier)}")
     # Its own changes must win, so only a shell override that names this step can replace them.
-    return [*earlier[base], *(dataclasses.replace(override, rank=SHELL) for override in written), *own]
+    return [*earlier[base], *(dataclasses.replace(override, rank=SHELL) for override in written), *for_step]
 
 
 def _step_bodies(steps: Any, rest: Mapping[str, Any], path: Path) -> dict[str, dict[str, Any]]:

@@ -87,21 +87,23 @@ class Repository(ConfigRepository):
             result.defaults_list = self._primary_entries(result.defaults_list or [])
         return result
 
-    def _primary_entries(self, own: list[InputDefault]) -> list[InputDefault]:
+    def _primary_entries(self, written: list[InputDefault]) -> list[InputDefault]:
         """The shipped groups come first. The job comes last, unless the primary config has a place for it."""
-        entries = [ConfigDefault(path=self._name(self._root)), *(entry for entry in own if not entry.is_override())]
-        if not any(entry.is_self() for entry in own):
+        entries = [ConfigDefault(path=self._name(self._root)), *(entry for entry in written if not entry.is_override())]
+        if not any(entry.is_self() for entry in written):
             entries.append(ConfigDefault(path="_self_"))
         if self._job_file:
             entries.append(ConfigDefault(path=self._name(self._job_file)))
-        elif self._catalog.primary and not self._builds_on_others(own):
+        elif self._catalog.primary and not self._builds_on_others(written):
             entries.append(GroupDefault(group="job"))
             self._listed.add("job")
-        return [*entries, *(entry for entry in own if entry.is_override())]
+        return [*entries, *(entry for entry in written if entry.is_override())]
 
-    def _builds_on_others(self, own: list[InputDefault]) -> bool:
+    def _builds_on_others(self, written: list[InputDefault]) -> bool:
         """Another file may then have the entry for the job."""
-        return "job" in self._listed or any(isinstance(entry, ConfigDefault) and not entry.is_self() for entry in own)
+        return "job" in self._listed or any(
+            isinstance(entry, ConfigDefault) and not entry.is_self() for entry in written
+        )
 
     def _read(self, config_path: str, file: Path) -> ConfigResult:
         text = read_text(file, yaml_files.MAX_BYTES)
@@ -160,7 +162,8 @@ class Repository(ConfigRepository):
             if found and _names_a_job(found):
                 # What a file chooses beside a job is meant for that job.
                 settled |= chosen
-            entries += [found] if found else []
+            if found:
+                entries.append(found)
         self._settled |= settled
         return entries
 

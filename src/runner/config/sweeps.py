@@ -79,8 +79,8 @@ class Sweep:
         if any(point.subdir != str(index) for index, point in enumerate(self.points)):
             added["subdirs"] = [point.subdir for point in self.points]
         if search := self.search:
-            own = {"command": search.command, "sweeper": search.sweeper, "objective": search.objective}
-            added["search"] = trees.map_text(own, stored_text)
+            of_search = {"command": search.command, "sweeper": search.sweeper, "objective": search.objective}
+            added["search"] = trees.map_text(of_search, stored_text)
         return {**stored, **added, **trees.map_text(self.setup.stored(), stored_text)}
 
     def point_for(self, words: Sequence[str]) -> Point:
@@ -88,8 +88,8 @@ class Sweep:
         assert self.search
         picks = list(map(parse_override, words))
         values = {pick.key: _label(pick) for pick in picks}
-        own = _outline_point(len(self.points), values, [*self.search.fixed, *picks], self.search.catalog)
-        return _finish_point(len(self.points), values, own, self.directory)
+        outlined = _outline_point(len(self.points), values, [*self.search.fixed, *picks], self.search.catalog)
+        return _finish_point(len(self.points), values, outlined, self.directory)
 
 
 @dataclass(frozen=True)
@@ -129,8 +129,8 @@ def compose_sweep(shell: list[Override], catalog: Catalog, master: Launch, comma
     for index, picks in enumerate(combinations):
         picked = {pick.key: pick for pick in picks}
         values = {pick.key: _label(pick) for pick in picks}
-        own = [picked.get(override.key, override) for override in overrides]
-        outlines.append((values, _outline_point(index, values, own, catalog)))
+        of_point = [picked.get(override.key, override) for override in overrides]
+        outlines.append((values, _outline_point(index, values, of_point, catalog)))
     sweep = _finish_sweep(outlines, master)
     launch = outlines[0][1].launch.having("sweep.dir", str(sweep.directory))
     if sweeper := launch.plugin("sweeper"):
@@ -148,14 +148,16 @@ def replay_sweep(config: Path, overrides: list[Override], catalog: Catalog, dire
     stored = typed.build(StoredSweep, read_config_file(config), str(config))
     outlines = []
     for index, values in enumerate(stored.points):
-        if clash := [own.key for own in overrides if own.key in values or isinstance(own.value, Swept)]:
+        if clash := [
+            override.key for override in overrides if override.key in values or isinstance(override.value, Swept)
+        ]:
             raise Refused(f"{clash[0]} cannot change in the replay of a sweep, whose points are fixed")
         subdir = stored.subdirs[index] if stored.subdirs else str(index)
         path = config.parent / subdir / CONFIG_FILE
-        own = outline([stored_source(path), *overrides], catalog).having("job.num", index)
-        if own.launch.hydra["sweep"]["subdir"] == _DEFAULT_SUBDIR:
-            own = own.having("sweep.subdir", subdir)
-        outlines.append((values, own))
+        outlined = outline([stored_source(path), *overrides], catalog).having("job.num", index)
+        if outlined.launch.hydra["sweep"]["subdir"] == _DEFAULT_SUBDIR:
+            outlined = outlined.having("sweep.subdir", subdir)
+        outlines.append((values, outlined))
     if not outlines:
         if directory is None:
             raise Refused(f"{config} has no points: its sweeper never started one")
@@ -193,15 +195,21 @@ def _with_params(shell: list[Override], master: Launch) -> list[Override]:
     """As in Hydra, a swept setting stands where it was first named, with the value that was given last."""
     written = typed.build(dict[str, Any], master.hydra["sweeper"].get("params") or {}, "hydra.sweeper.params")
     params = [parse_override(f"{key}={text_of(master.hydra['sweeper']['params'][key])}") for key in written]
-    for key in {own.key for own in shell if isinstance(own.value, Swept)}:
-        same = [own for own in shell if own.key == key]
+    for key in {override.key for override in shell if isinstance(override.value, Swept)}:
+        same = [override for override in shell if override.key == key]
         # A later value replaces an earlier one, but mappings are merged, and two sweeps look like a product.
-        if len(same) > 1 and all(isinstance(own.value, Swept | dict) for own in same):
+        if len(same) > 1 and all(isinstance(override.value, Swept | dict) for override in same):
             raise Refused(f"{key} is given twice, and only the last would count; sweep each of its keys by itself")
     overrides = [*params, *shell]
-    swept_keys = {own.key for own in overrides if isinstance(own.value, Swept)} | {own.key for own in params}
-    last = {own.key: own for own in overrides if own.key in swept_keys}
-    return [last.pop(own.key, own) for own in overrides if own.key in last or own.key not in swept_keys]
+    swept_keys = {override.key for override in overrides if isinstance(override.value, Swept)} | {
+        override.key for override in params
+    }
+    last = {override.key: override for override in overrides if override.key in swept_keys}
+    return [
+        last.pop(override.key, override)
+        for override in overrides
+        if override.key in last or override.key not in swept_keys
+    ]
 
 
 def _outline_point(index: int, values: dict[str, str], overrides: list[Override], catalog: Catalog) -> Outline:
@@ -218,14 +226,14 @@ def _finish_sweep(
     directory: Path | None = None,
 ) -> Sweep:
     first = outlines[0][1].launch
-    for index, (values, own) in enumerate(outlines):
+    for index, (values, outlined) in enumerate(outlines):
         for key, expected in (("launcher", first), ("sweeper", master), ("sweep.dir", first)):
-            if trees.select(own.launch.hydra, key) != trees.select(expected.hydra, key):
+            if trees.select(outlined.launch.hydra, key) != trees.select(expected.hydra, key):
                 raise Refused(f"{about_point(index, values)} changes hydra.{key}, which is for the whole sweep")
-    names = {own.name for _, own in outlines}
+    names = {outlined.name for _, outlined in outlines}
     name = name or (names.pop() if len(names) == 1 else "sweep")
     directory = directory or first.folder("sweep.dir") or new_run_path(name)
-    points = [_finish_point(index, values, own, directory) for index, (values, own) in enumerate(outlines)]
+    points = [_finish_point(index, values, outlined, directory) for index, (values, outlined) in enumerate(outlines)]
     refuse_shared_folders(points)
     launch = first.having("sweep.dir", str(directory))
     size = launch.read("sweeper.max_batch_size") if not launch.plugin("sweeper") else None
@@ -234,15 +242,15 @@ def _finish_sweep(
     return Sweep(name, directory, points, launch.plugin("launcher"), batch_size or None, setup=setup)
 
 
-def _finish_point(index: int, values: dict[str, str], own: Outline, directory: Path) -> Point:
-    own = own.having("job.id", str(index)).having("mode", "MULTIRUN").having("sweep.dir", str(directory))
+def _finish_point(index: int, values: dict[str, str], outlined: Outline, directory: Path) -> Point:
+    outlined = outlined.having("job.id", str(index)).having("mode", "MULTIRUN").having("sweep.dir", str(directory))
     try:
         subdir = str(index)
-        if own.launch.hydra["sweep"]["subdir"] != _DEFAULT_SUBDIR:
-            subdir = typed.build(str, own.launch.read("sweep.subdir"), "hydra.sweep.subdir")
+        if outlined.launch.hydra["sweep"]["subdir"] != _DEFAULT_SUBDIR:
+            subdir = typed.build(str, outlined.launch.read("sweep.subdir"), "hydra.sweep.subdir")
         if Path(subdir).is_absolute() or not Path(subdir).parts or ".." in Path(subdir).parts:
             raise Refused(f"hydra.sweep.subdir must be a folder inside the sweep's directory, not '{subdir}'")
-        return Point(values, own.finish(directory / subdir), subdir)
+        return Point(values, outlined.finish(directory / subdir), subdir)
     except Refused as refusal:
         raise Refused(f"{about_point(index, values)}: {refusal}") from refusal
 

@@ -69,7 +69,11 @@ def read_launch_only(overrides: list[Override], catalog: Catalog) -> Launch:
     settings = [*top_level(recipe), *rest]
     names = [override.value for override in settings if override.key == "name"]
     composition = compose([override for override in settings if is_launch_setting(override)], catalog)
-    variables = {own.key: own.value for own in settings if own.key.isidentifier() and not is_launch_setting(own)}
+    variables = {
+        override.key: override.value
+        for override in settings
+        if override.key.isidentifier() and not is_launch_setting(override)
+    }
     name = names[-1] if names else typed.escape_interpolation(recipe.stem)
     return read_launch(composition, overrides, {**variables, "name": name})
 

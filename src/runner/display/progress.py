@@ -7,7 +7,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColum
 from rich.text import Text
 
 from runner.display import terminal
-from runner.display.units import duration
+from runner.display.numbers import duration
 
 _SECONDS_BETWEEN_LINES = 15.0
 

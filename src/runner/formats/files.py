@@ -106,7 +106,7 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 def overlaps(pattern: Path, path: Path) -> bool:
     """Whether one lies inside the other, if the pattern's wildcards match."""
     return all(
-        part == own or fnmatch.fnmatchcase(own, part) for part, own in zip(pattern.parts, path.parts, strict=False)
+        part == name or fnmatch.fnmatchcase(name, part) for part, name in zip(pattern.parts, path.parts, strict=False)
     )
 
 

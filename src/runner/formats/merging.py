@@ -68,10 +68,10 @@ def _merge_rows(target: Path, new: Path, on_repeat: str) -> int | None:
     """In place and in one transaction: a program may have the database open."""
     with _database(target) as database, database:
         database.execute("ATTACH ? AS new", (str(new),))
-        own, theirs = (
+        ours, theirs = (
             {name for (name,) in database.execute(f"SELECT name FROM {side}.sqlite_master")} for side in ("main", "new")
         )
-        table = next((name for name in ("kern_db", "perf_db") if name in own & theirs), None)
+        table = next((name for name in ("kern_db", "perf_db") if name in ours & theirs), None)
         if table is None:
             return None
         before = database.execute(f"SELECT count(*) FROM main.{table}").fetchone()[0]

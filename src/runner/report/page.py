@@ -59,6 +59,6 @@ def _drawn_plots(run: RunFiles) -> list[tuple[str, str]]:
     if not described or not find_spec("matplotlib"):
         return []
     # Importing matplotlib is slow, so a run without plots does not do it.
-    from runner.display.drawing import data_uri
+    from runner.display.plot_images import data_uri
 
     return [(plot.title, data_uri(plot)) for plot in described]

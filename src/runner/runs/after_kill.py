@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from runner.display import terminal
+from runner.display.numbers import count
 from runner.display.shell_lines import short_path
-from runner.display.units import count
 from runner.formats.journal import KEPT_FOLDER, Journal
 from runner.formats.run_record import RECORD_FILE, is_locked, read_record
 from runner.formats.scratch import remove_leftovers

@@ -25,8 +25,8 @@ from runner.formats.run_record import (
     read_result,
 )
 from runner.runs import hydra_setup, provenance
-from runner.runs.changes import DeviceQuery, Replay, why_not_reusable
 from runner.runs.child import Outcome, interruption
+from runner.runs.differences import DeviceQuery, Replay, why_not_reusable
 from runner.runs.job import check_job, job_environment, job_provenance, work_on_job
 from runner.runs.recording import Run
 from runner.runs.shared_steps import linked_if_done
@@ -60,8 +60,8 @@ def planned_paths(work: Single, directory: Path) -> Iterator[Path]:
         yield from (directory / name for name in work.job.own_files())
         return
     for step in work.steps:
-        own = step.job.own_files() if step.job else step.draft.job_type.run_files
-        yield from (directory / step.name / name for name in (*COMMON_FILES, *own))
+        written = step.job.own_files() if step.job else step.draft.job_type.run_files
+        yield from (directory / step.name / name for name in (*COMMON_FILES, *written))
 
 
 def store_single(work: Single, directory: Path) -> None:

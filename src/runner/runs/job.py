@@ -17,8 +17,8 @@ from runner.formats.scratch import remove_leftovers
 from runner.process.descendants import MARK_VARIABLE
 from runner.process.interpreter import start_dir
 from runner.runs import provenance
-from runner.runs.changes import Replay
 from runner.runs.child import Outcome, run_child
+from runner.runs.differences import Replay
 from runner.runs.recording import Run
 from runner.stages.job import DETAIL, Job
 
@@ -98,7 +98,7 @@ def work_on_job(job: Job, run: Run, replay: Replay | None) -> Outcome:
         if outcome.exit_code and (run.directory / KEPT_FOLDER).exists() and KEPT_FOLDER in job.own_files():
             live.say(f"your files are as they were, and what the script wrote is in {run.directory / KEPT_FOLDER}")
     # Deeper folders hold caches, and the stage reports those files itself.
-    own = [run.directory / name for name in (CONFIG_FILE, LOG_FILE, RESULT_FILE, *job.own_files())]
-    files = [file for path in own for file in (path, *(path.iterdir() if path.is_dir() else ())) if file.is_file()]
+    written = [run.directory / name for name in (CONFIG_FILE, LOG_FILE, RESULT_FILE, *job.own_files())]
+    files = [file for path in written for file in (path, *(path.iterdir() if path.is_dir() else ())) if file.is_file()]
     record.outputs += sorted(str(file.relative_to(run.directory)) for file in files if not file.name.startswith("."))
     return outcome

@@ -13,7 +13,7 @@ from runner.errors import Failed, Refused
 from runner.formats.run_record import read_record
 from runner.process.descendants import end_processes
 from runner.runs.recording import process_identity
-from runner.runs.sweeps.cluster import cancel_jobs, queued
+from runner.runs.sweeps.launchers import cancel_jobs, queued
 
 # Enough for the runner to end its children, cancel its Slurm jobs and write its report.
 _PATIENCE_S = 45.0

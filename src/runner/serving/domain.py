@@ -23,7 +23,8 @@ class Domain:
     required: list[str] = field(default_factory=list)
     # Inequalities that it assumed. Most say only that a size is not 1, and the code is right without them.
     assumed: list[str] = field(default_factory=list)
-    # Each entry is a set of broken assumptions under which the package was validated against eager.
+    # Each entry is a set of broken assumptions under which the package was validated against eager. Stored manifests
+    # fix this name.
     proven: list[list[int]] = field(default_factory=lambda: [[]])
 
     def broken(self, sizes: Mapping[str, int]) -> list[int] | None:

@@ -41,12 +41,14 @@ def clip_overruns(trace: Trace, kernels: Ints) -> None:
     if ASCEND_PROCESSES & {*trace.processes.values()}:
         return
     kernels = kernels[np.lexsort((trace.start[kernels], trace.thread[kernels]))]
-    own, following = kernels[:-1], kernels[1:]
-    overruns = (trace.thread[own] == trace.thread[following]) & (trace.end[own] > trace.end[following] + _OVERRUN_NS)
-    overruns &= (trace.start[own] < trace.start[following]) & (trace.end[following] > trace.start[following])
+    earlier, following = kernels[:-1], kernels[1:]
+    overruns = (trace.thread[earlier] == trace.thread[following]) & (
+        trace.end[earlier] > trace.end[following] + _OVERRUN_NS
+    )
+    overruns &= (trace.start[earlier] < trace.start[following]) & (trace.end[following] > trace.start[following])
     if overruns.any():
-        trace.end[own[overruns]] = trace.start[following[overruns]]
-        name = trace.name_of(int(own[overruns][0]))[:60]
+        trace.end[earlier[overruns]] = trace.start[following[overruns]]
+        name = trace.name_of(int(earlier[overruns][0]))[:60]
         trace.source.notes.append(
             f"{int(overruns.sum()):,} of its kernels, such as '{name}', outlast the next on their stream, "
             "and are cut at its start"
@@ -90,8 +92,8 @@ def _owners_by_process(trace: Trace) -> Ints | None:
     devices = [pid for pid in processes(Role.KERNEL, Role.COLLECTIVE, Role.COPY) if pid not in hosts]
     links = {}
     for pid in (*hosts, *devices):
-        own = np.array([process == pid for process, _ in trace.threads])[trace.thread]
-        links[pid] = np.unique(trace.link[own & (trace.link >= 0)])
+        in_process = np.array([process == pid for process, _ in trace.threads])[trace.thread]
+        links[pid] = np.unique(trace.link[in_process & (trace.link >= 0)])
     owner = {pid: index for index, pid in enumerate(hosts)}
     for place, device in enumerate(devices):
         shared = [len(np.intersect1d(links[device], links[host])) for host in hosts]

@@ -23,7 +23,7 @@ class Source:
 
     path: Path
     # Damaged events that could be repaired, and those that could not.
-    mended: int = 0
+    repaired: int = 0
     lost: int = 0
     cut_off: bool = False
     # `rank` and `world_size`, if the file states them.
@@ -112,6 +112,6 @@ class TraceReader:
     suffixes: tuple[str, ...]
     read: Callable[[Path], Trace]
     # Writes a repaired, gzipped copy of a damaged file. A format whose reader repairs nothing has none.
-    write_mended: Callable[[Path, Path], None] | None = None
+    write_repaired: Callable[[Path, Path], None] | None = None
     # For a format that shares its endings with others: whether a file is its own, going by the content.
     recognises: Callable[[Path], bool] | None = None

@@ -34,17 +34,19 @@ def speed_up_for_cpu(program: torch.export.ExportedProgram) -> None:
 
 def _fold_batch_norm(norm: Any) -> None:
     """Scale the convolution's weights once, where Inductor would take a square root for every pixel."""
-    conv, gain, shift, mean, variance, training, _, epsilon = norm.args[:8]
+    conv, weight_scale, shift, mean, variance, training, _, epsilon = norm.args[:8]
     foldable = conv.target in _CONVOLUTIONS and len(conv.users) == 1 and not conv.kwargs and not training
     if not foldable or conv.meta["val"].dtype != torch.float32:
         return
-    if not all(isinstance(part, fx.Node) and part.op == "placeholder" for part in (gain, shift, mean, variance)):
+    if not all(
+        isinstance(part, fx.Node) and part.op == "placeholder" for part in (weight_scale, shift, mean, variance)
+    ):
         return
     source, weight, bias, *rest = (*conv.args, None) if len(conv.args) == 2 else conv.args
     call = norm.graph.call_function
     with norm.graph.inserting_before(conv):
         scale = call(
-            _aten.mul.Tensor, (gain, call(_aten.rsqrt.default, (call(_aten.add.Tensor, (variance, epsilon)),)))
+            _aten.mul.Tensor, (weight_scale, call(_aten.rsqrt.default, (call(_aten.add.Tensor, (variance, epsilon)),)))
         )
         column = call(_aten.view.default, (scale, [-1] + [1] * (conv.meta["val"].dim() - 1)))
         centred = call(_aten.neg.default, (mean,)) if bias is None else call(_aten.sub.Tensor, (bias, mean))

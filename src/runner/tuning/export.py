@@ -25,10 +25,10 @@ from ..serving.packages import CUDA_GRAPHS, Manifest
 from ..serving.precision import KEEP
 from ..serving.strategies.exported import literal_digest
 from . import gpu_graph, safe_graph
-from .behaviour import Behaviour
 from .cpu_rewrites import speed_up_for_cpu
 from .symbolic import Symbols
 from .target import CannotPackage, Target
+from .trial_calls import Behaviour
 
 _aten = torch.ops.aten
 _INTEGER_LIMIT = min(engine.integer_limit for engine in ENGINES.values() if engine.integer_limit)

@@ -23,16 +23,16 @@ from ..serving.guards.guard import Guard
 from ..serving.inputs import PAST, SOURCE
 from ..serving.precision import KEEP, program_name
 from . import replay
-from .behaviour import Behaviour
 from .budget import Budget
+from .find_or_build import PackageCache, Provided, choose_engines, for_inference
 from .findings import MIN_SHARE, Findings, ModuleFinding, Request, ShapeFinding
-from .merging import merge_decoder_calls
-from .provide import PackageCache, Provided, choose_engines, for_inference
+from .prompt_as_step import merge_decoder_calls
 from .ranges import Axes, infer_axes
 from .recorded_target import recorded_target
 from .recording import Kind, Recording, Sample, Shapes, Times
 from .select import OverBudget
 from .target import CannotPackage, Target
+from .trial_calls import Behaviour
 
 
 @dataclass

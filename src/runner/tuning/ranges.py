@@ -78,19 +78,19 @@ def infer_axes(
 
 
 def _decoder_axes(names: Sequence[str], sizes_at: dict[Place, tuple[int, ...]], *, guess: bool) -> dict[Place, str]:
-    own = [(tensor, caches.TOKENS) for tensor, name in enumerate(names) if name.startswith(caches.SELF)]
+    decoded = [(tensor, caches.TOKENS) for tensor, name in enumerate(names) if name.startswith(caches.SELF)]
     encoded = [(tensor, caches.TOKENS) for tensor, name in enumerate(names) if name.startswith(caches.CROSS)]
     # transformers' name for what the encoder has made.
     encoded += [(tensor, 1) for tensor, name in enumerate(names) if name.startswith("encoder_outputs")]
     lengths = [(tensor, 1) for tensor, name in enumerate(names) if not caches.is_cache_tensor(name)]
     encoded, lengths = ([place for place in places if place in sizes_at] for places in (encoded, lengths))
-    axis_at = dict.fromkeys(own, PAST)
+    axis_at = dict.fromkeys(decoded, PAST)
     if encoded and (guess or len(set(sizes_at[encoded[0]])) > 1):
         masks = [place for place in lengths if "mask" in names[place[0]]]
         axis_at.update({place: SOURCE for place in (*encoded, *masks) if sizes_at[place] == sizes_at[encoded[0]]})
     lengths = [place for place in lengths if place not in axis_at]
-    for tokens in lengths if own else ():
-        context = tuple(map(sum, zip(sizes_at[own[0]], sizes_at[tokens], strict=True)))
+    for tokens in lengths if decoded else ():
+        context = tuple(map(sum, zip(sizes_at[decoded[0]], sizes_at[tokens], strict=True)))
         if masks := [place for place in lengths if sizes_at[place] == context != sizes_at[tokens]]:
             axis_at.update({place: SEQUENCE for place in lengths if sizes_at[place] == sizes_at[tokens]})
             axis_at.update(dict.fromkeys(masks, CONTEXT))

@@ -24,17 +24,17 @@ from ..serving.packages import CUDA_GRAPHS, Manifest, candidate_name
 from ..serving.precision import ALLOWED, KEEP
 from ..serving.strategies.strategy import FallBack
 from .agreement import measure_agreement, why_too_far
-from .behaviour import Behaviour
 from .benchmark import Round, Speedup, overall, take_turns
 from .budget import Budget
 from .export import Export
 from .target import Target, timed, timed_autocast
+from .trial_calls import Behaviour
 from .validate import Validation, compare, on_trial, validate
 
 # Where another engine reaches this, Inductor has not been seen to do better, and its build is ten times as long.
 _SPEEDUP_THAT_SPARES_INDUCTOR = 1.25
 # A lower precision must be this much faster to be worth its error.
-_GAIN_FOR_LOWER_PRECISION = 1.05
+_SPEEDUP_FOR_LOWER_PRECISION = 1.05
 _EAGER = "eager"
 
 
@@ -95,7 +95,7 @@ class Selection:
         if not engine.is_native or engine is target.engines[0]:
             return True
         expected_s = target.expected_build_s(engine)
-        # On a GPU, the compilers gain by fusing kernels, which the quick engines do not.
+        # On a GPU, the compilers win by fusing kernels, which the quick engines do not.
         if target.device.type == "cpu" and any(
             speedup.reaches(max(_SPEEDUP_THAT_SPARES_INDUCTOR, target.min_speedup)) for speedup in speedups.values()
         ):
@@ -175,7 +175,7 @@ class Selection:
         """With `warm.min_speedup=0` a user forces the precision, too."""
         precision, target = self._candidates[entry[0]].manifest.precision, self._target
         is_forced = not target.min_speedup and precision == target.allowed_precision
-        return is_forced, entry[1].median / (1 if precision == KEEP else _GAIN_FOR_LOWER_PRECISION)
+        return is_forced, entry[1].median / (1 if precision == KEEP else _SPEEDUP_FOR_LOWER_PRECISION)
 
     def _validate_best(self) -> tuple[Manifest, Validation]:
         for name, speedup in sorted(self._speedups().items(), key=self._rank, reverse=True):

@@ -62,8 +62,10 @@ class Symbols:
         guards += [check.expr for checks in self._env.deferred_runtime_asserts.values() for check in checks]
         for symbol in self._to_axes:
             known = self._env.var_to_range[symbol]
-            guards += [sympy.Ge(symbol, known.lower, evaluate=False)] if known.lower.is_Integer else []
-            guards += [sympy.Le(symbol, known.upper, evaluate=False)] if known.upper.is_Integer else []
+            if known.lower.is_Integer:
+                guards.append(sympy.Ge(symbol, known.lower, evaluate=False))
+            if known.upper.is_Integer:
+                guards.append(sympy.Le(symbol, known.upper, evaluate=False))
         guards = [self._env.replace(guard) for guard in guards]
         # A guard on a value in the data is checked by the compiled code itself.
         return [guard for guard in guards if guard.free_symbols and guard.free_symbols <= self._to_axes.keys()]

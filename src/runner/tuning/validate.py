@@ -20,8 +20,8 @@ from ..serving.inputs import PAST, SEQUENCE, SOURCE
 from ..serving.loaded_package import Package
 from ..serving.packages import CUDA_GRAPHS, Manifest
 from ..serving.strategies.strategy import FallBack
-from .behaviour import Behaviour, mask_variants
 from .target import Arguments, Shape, Target, timed
+from .trial_calls import Behaviour, mask_variants
 
 # On the CPU a call this long takes no less the second time, so it is not timed again.
 _LONG_CALL_S = 0.25

@@ -32,8 +32,8 @@ class Device:
 
     def fingerprint(self) -> dict[str, str]:
         """What a whole cache depends on: more than a package does, since it may hold the vendors' kernels too."""
-        own = {"backend": self.backend.name, "python": sysconfig.get_python_version()}
-        return {**fingerprint(torch, self.handle), **own, **self.backend.library_versions(torch)}
+        basic = {"backend": self.backend.name, "python": sysconfig.get_python_version()}
+        return {**fingerprint(torch, self.handle), **basic, **self.backend.library_versions(torch)}
 
     def synchronize(self) -> None:
         if self.handle.type != "cpu":

@@ -82,20 +82,20 @@ class WarmedProblems:
 
     def _find_cheapest_by_batch(self, family: str, in_size: str, out_size: str) -> tuple[int, list[Piece]]:
         """The problem's own positions, and for each warmed batch size the cheapest problem that is large enough."""
-        own = _piece(_Key(family, in_size, out_size, "1"))
+        unpadded = _piece(_Key(family, in_size, out_size, "1"))
         pieces = self._pieces_of(family)
-        first = bisect.bisect_left(pieces, (own.positions,))
-        last = bisect.bisect_left(pieces, (MAX_GROWTH * own.positions + 1,))
+        first = bisect.bisect_left(pieces, (unpadded.positions,))
+        last = bisect.bisect_left(pieces, (MAX_GROWTH * unpadded.positions + 1,))
         batches = {piece.batch for piece in pieces[first:last]}
         cheapest: dict[int, Piece] = {}
         for piece in pieces[first:last]:
             if piece.batch in cheapest:
                 continue
-            if all(map(operator.ge, piece.in_size + piece.out_size, own.in_size + own.out_size)):
+            if all(map(operator.ge, piece.in_size + piece.out_size, unpadded.in_size + unpadded.out_size)):
                 cheapest[piece.batch] = piece
                 if len(cheapest) == len(batches):
                     break
-        return own.positions, sorted(cheapest.values(), key=lambda piece: -piece.batch)
+        return unpadded.positions, sorted(cheapest.values(), key=lambda piece: -piece.batch)
 
     def _pieces_of(self, family: str) -> list[Piece]:
         pieces = self._pieces.get(family)

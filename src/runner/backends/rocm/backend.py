@@ -22,9 +22,9 @@ def _default_folders() -> list[Path]:
 
 def _store(chosen: Path | None, torch: Any) -> Store:
     if chosen is None:
-        own = {USER_DB_VARIABLE: folders.user_db_folder(), KERNELS_VARIABLE: folders.kernels_folder()}
-        variables = {name: str(folder) for name, folder in own.items() if os.environ.get(name)}
-        return Store(folders.user_db_folder(), own, variables)
+        by_variable = {USER_DB_VARIABLE: folders.user_db_folder(), KERNELS_VARIABLE: folders.kernels_folder()}
+        variables = {name: str(folder) for name, folder in by_variable.items() if os.environ.get(name)}
+        return Store(folders.user_db_folder(), by_variable, variables)
     # Older releases add no version to a folder that they are given, and must not load another release's kernels.
     kernels = chosen / folders.CACHE_PART / miopen_version_text(torch)
     inside = {USER_DB_VARIABLE: chosen / folders.RESULTS_PART, KERNELS_VARIABLE: kernels}
@@ -34,7 +34,7 @@ def _store(chosen: Path | None, torch: Any) -> Store:
 def _defeated_by(torch: Any) -> list[str]:
     causes = defeating_variables(os.environ)
     if causes:
-        causes[-1] += " (unset it for this run, and for the program that is to gain)"
+        causes[-1] += " (unset it for this run, and for your program)"
     return causes + defeating_flags(torch) + folders.unusable_default_folders()
 
 

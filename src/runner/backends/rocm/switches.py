@@ -19,7 +19,7 @@ _DEFEATING_SWITCHES = {
 
 
 def defeating_variables(environ: Mapping[str, str]) -> list[str]:
-    """A sentence for each variable under which warming would gain nothing."""
+    """A sentence for each variable under which warming would not help."""
     found = []
     mode = environ.get(FIND_MODE_VARIABLE, "")
     if mode.upper() in ("FAST", "2"):

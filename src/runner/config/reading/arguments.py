@@ -37,7 +37,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(words: list[str]) -> Arguments:
-    own = words[: words.index("--")] if "--" in words else words
+    runner_words = words[: words.index("--")] if "--" in words else words
     parser = Parser(add_help=False, allow_abbrev=False)
     switches = (("--help", "-h"), ("--version",), ("--multirun", "-m"), ("--run", "-r"), ("--resolve",))
     for names in (*switches, *_HYDRA_SWITCHES):
@@ -46,7 +46,7 @@ def parse_arguments(words: list[str]) -> Arguments:
         parser.add_argument(*names)
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO_TOPICS)
-    flags, rest = parser.parse_known_args(own)
+    flags, rest = parser.parse_known_args(runner_words)
     for word in rest:
         if word.startswith("-"):
             known = [name for name in parser._option_string_actions if name.startswith("--")]
@@ -55,7 +55,7 @@ def parse_arguments(words: list[str]) -> Arguments:
     return Arguments(
         overrides=[parse_override(word) for word in rest],
         typed=words,
-        script_args=words[len(own) + 1 :] if "--" in words else None,
+        script_args=words[len(runner_words) + 1 :] if "--" in words else None,
         multirun=flags.multirun,
         help=flags.help,
         version=flags.version,

@@ -84,7 +84,7 @@ class _Reader:
 
     def _mapping(self, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        written: dict[str, Any] = {}
         lines: dict[str, int] = {}
         for key in self._until(yaml.MappingEndEvent):
             if not isinstance(key, yaml.ScalarEvent):
@@ -94,13 +94,13 @@ class _Reader:
             lines[key.value] = _line(key)
             value = self._value(next(self._events), depth + 1)
             if key.value != _MERGE:
-                own[key.value] = value
+                written[key.value] = value
                 continue
             for part in reversed(value if isinstance(value, list) else [value]):
                 if not isinstance(part, dict):
                     raise self._refusal(key, "<< takes a mapping or a list of them")
                 merged.update(part)
-        return {**merged, **own}
+        return {**merged, **written}
 
     def _until(self, end: type) -> Any:
         return iter(lambda: None if isinstance(event := next(self._events), end) else event, None)

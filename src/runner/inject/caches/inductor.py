@@ -64,8 +64,8 @@ def _count_graphs(compiler: Any, cache: Any) -> None:
 def _describe(graph: Any, inputs: Any, is_backward: bool) -> records.Description:
     traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
     # The first ones may be torch's own wrappers.
-    own = [code for code in traced if "/torch/" not in code.co_filename] or traced
-    where = f" of {own[0].co_name} in {Path(own[0].co_filename).name}" if own else ""
+    users_code = [code for code in traced if "/torch/" not in code.co_filename] or traced
+    where = f" of {users_code[0].co_name} in {Path(users_code[0].co_filename).name}" if users_code else ""
     tensors = [f"{value.dtype}{list(value.shape)}" for value in inputs if isinstance(value, torch.Tensor)]
     facts = {
         "torch": str(torch.__version__),

@@ -82,15 +82,15 @@ class ScriptProfiler:
 
     def _cycle_ended(self, args: Any, _: Any) -> None:
         """A handler that only prints a table saves nothing, and the next cycle would overwrite this one."""
-        own = args[0]
+        profiler = args[0]
         if (
-            own is self._profiler
+            profiler is self._profiler
             and self._saw_training()
-            and own.on_trace_ready
-            and own.profiler is not self._last_exported
+            and profiler.on_trace_ready
+            and profiler.profiler is not self._last_exported
         ):
             self._recorder.folder.mkdir(exist_ok=True)
-            own.export_chrome_trace(str(self._recorder.folder / f"cycle{len(self._exported)}.trace.json"))
+            profiler.export_chrome_trace(str(self._recorder.folder / f"cycle{len(self._exported)}.trace.json"))
 
     def is_done(self) -> bool:
         in_folder = [path for path in self._recorder.folder.rglob("*.json*") if "trace" in path.name]

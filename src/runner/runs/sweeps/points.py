@@ -16,7 +16,7 @@ from runner.formats.files import write_text
 from runner.formats.run_record import COMMON_FILES, CONFIG_FILE, RECORD_FILE, SUMMARY_FILE, read_record
 from runner.runs import execute, interrupts
 from runner.runs.recording import Run
-from runner.runs.sweeps.cluster import has_own_processes, run_elsewhere
+from runner.runs.sweeps.launchers import has_own_processes, run_elsewhere
 
 # Optuna's sweeper writes this.
 _SWEEPERS_FILE = "optimization_results.yaml"

@@ -1,4 +1,4 @@
-"""The exported graph on torch's own kernels. It needs no compiler, and gains by running inside CUDA graphs."""
+"""The exported graph on torch's own kernels. It needs no compiler, and is faster by running inside CUDA graphs."""
 
 import types
 from collections.abc import Mapping, Sequence

@@ -11,8 +11,8 @@ from runner.workload.known_devices import recognise
 
 def with_local_device(job: AutoSettingsJob) -> tuple[AutoSettingsJob, str | None]:
     """The job with specifications if any are found, and what messages should call the device."""
-    own = own_calibration(job)
-    measured = own.specifications if own else None
+    users_file = own_calibration(job)
+    measured = users_file.specifications if users_file else None
     if measured and (job.device.backend == "auto" or job.hardware == measured.name) and not job.has_figures:
         return with_figures(job, measured), None
     if job.has_figures or job.device.backend != "auto":

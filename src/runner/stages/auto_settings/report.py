@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.display.blocks import Block, Code, Paragraph, Table
-from runner.display.numbers import figure, title_of
+from runner.display.numbers import count, figure, title_of
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import override, short_path
-from runner.display.units import count
 from runner.stages.auto_settings.plots import plots
 from runner.stages.auto_settings.result import (
     LAYOUTS_FILE,

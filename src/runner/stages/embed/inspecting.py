@@ -5,7 +5,7 @@ import struct
 from collections import Counter
 from pathlib import Path
 
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats.files import csv_text, ensure_writable, replacing, write_text
 from runner.process import events

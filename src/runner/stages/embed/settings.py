@@ -8,7 +8,7 @@ from typing import Literal
 
 from runner.backends.cache_folder import default_cache_dir
 from runner.backends.registry import own_folders
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats.files import absolute, files_under, overlaps, writable_target
 from runner.formats.run_record import RECORD_FILE, read_result

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from runner.display.units import count, duration
+from runner.display.numbers import count, duration
 from runner.errors import Refused
 from runner.process import events
 from runner.stages.profile.findings.advice import Facts
@@ -40,7 +40,7 @@ class Analysis:
 
     @property
     def damaged(self) -> list[Source]:
-        return [source for source in self.sources if source.mended or source.lost or source.cut_off]
+        return [source for source in self.sources if source.repaired or source.lost or source.cut_off]
 
     def _read_all(self) -> dict[Any, Rank]:
         found = find_traces(self.source, self._scratch / "unpacked")
@@ -65,7 +65,8 @@ class Analysis:
         if not ranks:
             raise Refused(damaged[0]) if damaged else found.refusal(self.source, skipped[0])
         self.notes += [f"Left out: {problem}." for problem in damaged[:10]]
-        self.notes += [f"{count(len(skipped), 'file')} left out, such as: {skipped[0]}."] if skipped else []
+        if skipped:
+            self.notes.append(f"{count(len(skipped), 'file')} left out, such as: {skipped[0]}.")
         return ranks
 
     def _add_file(self, path: Path, rank_in_path: int | None, ranks: dict[Any, Rank]) -> None:
@@ -79,9 +80,9 @@ class Analysis:
             self._add(ranks.setdefault(key, Rank(self._scratch / f"rank{len(ranks)}")), measured)
         self.sources.append(source)
         self.notes += [f"{path.name}: {note}." for note in source.notes]
-        if source.mended or source.lost or source.cut_off:
+        if source.repaired or source.lost or source.cut_off:
             cut = " It is cut off, so all that followed is missing too." if source.cut_off else ""
-            self.notes.append(f"{path.name}: {count(source.mended, 'event')} mended, {source.lost:,} lost.{cut}")
+            self.notes.append(f"{path.name}: {count(source.repaired, 'event')} repaired, {source.lost:,} lost.{cut}")
 
     def _add(self, rank: Rank, measured: Measured) -> None:
         path = measured.source.path
@@ -159,7 +160,7 @@ class Analysis:
             cut_off=cut_off,
             kernels_missing=self._lacks_kernels,
             findings=find(evidence) if is_whole else [],
-            events_mended=sum(source.mended for source in self.sources),
+            events_mended=sum(source.repaired for source in self.sources),
             events_lost=sum(source.lost for source in self.sources),
             device_name=named.device_name if self._on_device else None,
             peak_tflops=hardware.peak_tflops if hardware else None,

@@ -11,7 +11,7 @@ from runner.formats.tuning_file import TUNING_FILE
 from runner.stages.job import DETAIL, Job
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER, Launch, plan_launch, script_file
 from runner.stages.profile.capture.lerobot import config_file
-from runner.stages.profile.result import MAX_STARTS, MENDED_FOLDER, TABLE_FILES, TRIALS_FILE, ProfileResult
+from runner.stages.profile.result import MAX_STARTS, REPAIRED_FOLDER, TABLE_FILES, TRIALS_FILE, ProfileResult
 from runner.stages.profile.settings import ProfileSettings
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.workload.device_settings import DeviceSettings
@@ -38,7 +38,7 @@ class ProfileJob(Job):
     run_files = (
         *TABLE_FILES,
         *TABLE_ANALYSES,
-        MENDED_FOLDER,
+        REPAIRED_FOLDER,
         TRACES_FOLDER,
         JOURNAL_FOLDER,
         KEPT_FOLDER,
@@ -96,11 +96,11 @@ class ProfileJob(Job):
         found.update(
             script=script_file(settings), config=config_file(settings) if settings.trainer == "lerobot" else None
         )
-        own = {f"profile.{name}": path for name, path in found.items() if path}
-        return own if settings.traces or settings.script else {**own, **self.model.input_files()}
+        by_setting = {f"profile.{name}": path for name, path in found.items() if path}
+        return by_setting if settings.traces or settings.script else {**by_setting, **self.model.input_files()}
 
     def own_files(self) -> tuple[str, ...]:
-        tables = (*TABLE_FILES, *TABLE_ANALYSES, MENDED_FOLDER)
+        tables = (*TABLE_FILES, *TABLE_ANALYSES, REPAIRED_FOLDER)
         if self.profile.traces:
             return tables
         return tuple(name for name in self.run_files if self.profile.tune or name not in (TUNING_FILE, TRIALS_FILE))

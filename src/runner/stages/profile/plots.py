@@ -79,19 +79,19 @@ def _draw_roofline(rows: list[dict[str, str]], result: dict[str, Any], canvas: A
     longest = max(float(row["device_us"]) for row in rows)
     intensities = [int(row["flops"]) / int(row["bytes"]) for row in rows]
     for kind, colour in (("attention|attn", "#d9622b"), ("convolution", "#3b6fb6"), ("mm$", "#3f8f5b")):
-        own = [
+        points = [
             (row, intensity)
             for row, intensity in zip(rows, intensities, strict=True)
             if re.search(kind, row["operator"])
         ]
-        areas = [12 + 400 * float(row["device_us"]) / longest for row, _ in own]
-        if own:
+        areas = [12 + 400 * float(row["device_us"]) / longest for row, _ in points]
+        if points:
             rates, label = (
-                [float(row["tflops_per_s"]) for row, _ in own],
+                [float(row["tflops_per_s"]) for row, _ in points],
                 kind.partition("|")[0].replace("mm$", "matrix product"),
             )
             axes.scatter(
-                [intensity for _, intensity in own], rates, areas, colour, alpha=0.55, linewidths=0, label=label
+                [intensity for _, intensity in points], rates, areas, colour, alpha=0.55, linewidths=0, label=label
             )
     peak, bandwidth = result["peak_tflops"], result["memory_gb_s"]
     if peak and bandwidth:

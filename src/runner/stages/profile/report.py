@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.display.blocks import Block, Paragraph, Table
-from runner.display.numbers import figure
+from runner.display.numbers import count, figure
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import short_path
-from runner.display.units import count
 from runner.formats.journal import KEPT_FOLDER
 from runner.stages.profile import report_details
 from runner.stages.profile.plots import CATEGORIES, plots

@@ -19,7 +19,7 @@ TABLE_FILES = (
     *(STEPS_FILE, RANKS_FILE, KERNELS_FILE, MEMORY_FILE, DIFF_FILE, OPERATORS_FILE, COLLECTIVES_FILE),
     *(MODULES_FILE, GAPS_FILE, PEAK_FILE, TIMELINE_FILE),
 )
-MENDED_FOLDER = "mended"
+REPAIRED_FOLDER = "mended"
 TRIALS_FILE = "trials.csv"
 # Of the script, in one `tune_training` job.
 MAX_STARTS = 30
@@ -67,7 +67,7 @@ class Change:
 @dataclass
 class TrialResult:
     change: str
-    # "kept", "no gain", "rejected", "failed" or "not tried".
+    # "kept", "not faster", "rejected", "failed" or "not tried".
     outcome: str
     reason: str
     source: str

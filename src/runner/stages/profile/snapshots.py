@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.display.blocks import Block, Paragraph, Plot, Table
-from runner.display.numbers import size
-from runner.display.units import count
+from runner.display.numbers import count, size
 from runner.errors import Refused
 from runner.formats.files import walk
 from runner.stages.profile.result import ProfileResult
@@ -47,15 +46,15 @@ def analyse_snapshots(source: Path, files: list[Path]) -> ProfileResult:
     if not devices:
         raise Refused(f"{source} is empty: the snapshot was taken before anything was on the device")
     # The summary explains the first.
-    devices.sort(key=lambda own: (own.out_of_memory is None, -own.peak.allocated_bytes))
+    devices.sort(key=lambda device: (device.out_of_memory is None, -device.peak.allocated_bytes))
     return ProfileResult(
         traces=str(source),
         world_size=len(files),
         ranks=[],
         on_device=True,
         mean_step={},
-        peak_memory_gib=max(own.peak.allocated_bytes for own in devices) / 2**30,
-        peak_reserved_gib=max(own.peak_reserved_bytes for own in devices) / 2**30,
+        peak_memory_gib=max(device.peak.allocated_bytes for device in devices) / 2**30,
+        peak_reserved_gib=max(device.peak_reserved_bytes for device in devices) / 2**30,
         snapshots=devices,
     )
 
@@ -64,8 +63,13 @@ def summarise_snapshots(devices: list[dict[str, Any]]) -> Iterator[Block]:
     memory, peak = devices[0], devices[0]["peak"]
     if len(devices) > 1:
         rows = [
-            [own["file"], str(own["device"]), size(own["peak"]["allocated_bytes"]), size(own["peak_reserved_bytes"])]
-            for own in devices
+            [
+                device["file"],
+                str(device["device"]),
+                size(device["peak"]["allocated_bytes"]),
+                size(device["peak_reserved_bytes"]),
+            ]
+            for device in devices
         ]
         yield Table(["snapshot", "device", "peak allocated", "peak reserved"], rows, "The rest is about the first")
     if memory["mismatches"]:
@@ -99,7 +103,8 @@ def summarise_snapshots(devices: list[dict[str, Any]]) -> Iterator[Block]:
 
 def _lines(moment: dict[str, Any], title: str) -> Table:
     rows = [
-        [_short(own["line"]), size(own["size_bytes"]), f"{own['tensors']:,}"] for own in moment["lines"][:_LINES_SHOWN]
+        [_short(line["line"]), size(line["size_bytes"]), f"{line['tensors']:,}"]
+        for line in moment["lines"][:_LINES_SHOWN]
     ]
     return Table(["allocated by", "size", "tensors"], rows, title)
 
@@ -110,7 +115,7 @@ def _short(line: str) -> str:
 
 def _about_growth(memory: dict[str, Any]) -> Iterator[Block]:
     if memory["growth"]:
-        rows = [[_short(own["line"]), size(own["step_bytes"])] for own in memory["growth"][:_LINES_SHOWN]]
+        rows = [[_short(line["line"]), size(line["step_bytes"])] for line in memory["growth"][:_LINES_SHOWN]]
         yield Table(["allocated by", "in each step"], rows, f"Growing over {memory['steps']} steps")
     elif memory["steps"]:
         yield Paragraph(f"Nothing grows over {memory['steps']} steps.")
@@ -136,7 +141,7 @@ def _about_failure(failure: dict[str, Any], memory: dict[str, Any]) -> str:
     else:
         text += "Together that is enough for this request: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True "
         text += "(PYTORCH_NPU_ALLOC_CONF on Ascend), which lets the allocator join the pieces."
-    if growing := sum(own["step_bytes"] for own in memory["growth"]):
+    if growing := sum(line["step_bytes"] for line in memory["growth"]):
         text += f" Memory also grows by {size(growing)} a step, most at {memory['growth'][0]['line']}; end that first."
     return text
 

@@ -44,7 +44,7 @@ def write_tables(analysis: Analysis, result: ProfileResult, directory: Path) -> 
             while some := list(itertools.islice(pending, 1000)):
                 table.write(csv_text(some))
     write_text(directory / files.TIMELINE_FILE, json.dumps(_timeline(analysis, result), separators=(",", ":")))
-    _write_mended_copies(analysis, directory / files.MENDED_FOLDER, result)
+    _write_repaired_copies(analysis, directory / files.REPAIRED_FOLDER, result)
 
 
 def _steps(analysis: Analysis, result: ProfileResult) -> Rows:
@@ -74,12 +74,24 @@ def _operators(analysis: Analysis, result: ProfileResult) -> Rows:
             calls.update(details.operators.calls)
             device_ns.update(details.operators.device_ns)
             self_ns.update(details.operators.self_ns)
-        for own, time_ns in device_ns.most_common():
-            call_ns = time_ns / calls[own]
-            tflops, gb_s = own.flops and own.flops / call_ns / 1000, own.bytes and own.bytes / call_ns
+        for operator, time_ns in device_ns.most_common():
+            call_ns = time_ns / calls[operator]
+            tflops, gb_s = (
+                operator.flops and operator.flops / call_ns / 1000,
+                operator.bytes and operator.bytes / call_ns,
+            )
             yield [
-                *(number, own.operator, own.input_shapes, own.dtype, calls[own], time_ns / 1000, own.flops, own.bytes),
-                *(tflops, gb_s, self_ns[own] / 1000, *_on_roofline(tflops, gb_s, result)),
+                *(
+                    number,
+                    operator.operator,
+                    operator.input_shapes,
+                    operator.dtype,
+                    calls[operator],
+                    time_ns / 1000,
+                    operator.flops,
+                    operator.bytes,
+                ),
+                *(tflops, gb_s, self_ns[operator] / 1000, *_on_roofline(tflops, gb_s, result)),
             ]
 
 
@@ -104,10 +116,17 @@ def _collectives(analysis: Analysis) -> Rows:
         "wait_us",
     ]
     for number, rank in analysis.ranks.items():
-        for own in (own for details in rank.details() for own in details.collectives):
-            transfer_us = analysis.network.transfer_us(own)
-            wait_us = None if transfer_us is None else round(own.device_us - transfer_us, 3)
-            yield [number, *own[:4], own.bus_gb_s(own.device_us), own.step, transfer_us, wait_us]
+        for collective in (collective for details in rank.details() for collective in details.collectives):
+            transfer_us = analysis.network.transfer_us(collective)
+            wait_us = None if transfer_us is None else round(collective.device_us - transfer_us, 3)
+            yield [
+                number,
+                *collective[:4],
+                collective.bus_gb_s(collective.device_us),
+                collective.step,
+                transfer_us,
+                wait_us,
+            ]
 
 
 def _modules(analysis: Analysis) -> Rows:
@@ -157,23 +176,23 @@ def _timeline(analysis: Analysis, result: ProfileResult) -> dict[str, Any]:
 
     ranks = []
     for number in shown:
-        own = next(analysis.ranks[number].details()).timeline
-        limit = max(_TIMELINE_SPANS // len(shown) // max(len(own.tracks), 1), 10)
+        timeline = next(analysis.ranks[number].details()).timeline
+        limit = max(_TIMELINE_SPANS // len(shown) // max(len(timeline.tracks), 1), 10)
         tracks = {
             track: [
                 [round(start, 1), round(end - start, 1), kind, index_of(name), events]
                 for start, end, kind, name, events in coarsened(spans, limit)
             ]
-            for track, spans in own.tracks.items()
+            for track, spans in timeline.tracks.items()
         }
-        ranks.append({"rank": number, "step": own.step, "length_us": own.length_us, "tracks": tracks})
+        ranks.append({"rank": number, "step": timeline.step, "length_us": timeline.length_us, "tracks": tracks})
     return {"format": 1, "names": list(names), "ranks": ranks}
 
 
-def _write_mended_copies(analysis: Analysis, folder: Path, result: ProfileResult) -> None:
+def _write_repaired_copies(analysis: Analysis, folder: Path, result: ProfileResult) -> None:
     for index, damaged in enumerate(analysis.damaged):
-        if write_mended := reader_for(damaged.path).write_mended:
+        if write_repaired := reader_for(damaged.path).write_repaired:
             folder.mkdir(exist_ok=True)
-            write_mended(damaged.path, folder / f"{index}_{damaged.path.name.removesuffix('.gz')}.gz")
+            write_repaired(damaged.path, folder / f"{index}_{damaged.path.name.removesuffix('.gz')}.gz")
     if analysis.damaged and folder.exists():
         result.notes.append(f"Copies that Perfetto opens are in {folder}.")

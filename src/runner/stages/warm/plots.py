@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.display.blocks import Plot
+from runner.display.numbers import duration
 from runner.display.run_files import RunFiles
-from runner.display.units import duration
 from runner.stages.warm.result import SHAPES_FILE
 
 _FAILURES = ("failed", "out_of_memory")
@@ -16,16 +16,18 @@ _MAX_TICKS = 10
 def plots(run: RunFiles) -> Iterator[Plot]:
     rows = run.table(SHAPES_FILE)
     for name in run.result["networks"]:
-        own = [row for row in rows if row["network"] == name]
-        columns = list(own[0])[1 : list(own[0]).index("outcome")] if own else []
+        its_rows = [row for row in rows if row["network"] == name]
+        columns = list(its_rows[0])[1 : list(its_rows[0]).index("outcome")] if its_rows else []
         # The last two axes that vary, which for an image are its height and width.
-        axes = sorted((axis for axis in columns if own[0][axis]), key=lambda axis: len({row[axis] for row in own}) > 1)
+        axes = sorted(
+            (axis for axis in columns if its_rows[0][axis]), key=lambda axis: len({row[axis] for row in its_rows}) > 1
+        )
         axes = ["height", "width"] if {"height", "width"} <= set(axes) else axes[-2:]
         if axes:
             title = f"{name}: " + (
                 "shapes in the find-db" if run.result["mode"] == "coverage" else "first call by shape"
             )
-            yield Plot(title, functools.partial(_draw_map, own, axes), 4.4 if axes[0] == "height" else 2.8)
+            yield Plot(title, functools.partial(_draw_map, its_rows, axes), 4.4 if axes[0] == "height" else 2.8)
     for name, network in run.result["networks"].items():
         for axis, buckets in network["buckets"].items():
             yield Plot(

@@ -1,4 +1,4 @@
-"""The summary of a warm run: what was gained, how to use it, and what is still not covered."""
+"""The summary of a warm run: what got faster, how to use it, and what is still not covered."""
 
 import dataclasses
 import shlex
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.display.blocks import Block, Code, Paragraph, Table
+from runner.display.numbers import count, duration, percent
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import export_lines, replay_command
-from runner.display.units import count, duration, percent
 from runner.stages.warm.plots import plots
 from runner.stages.warm.report_exec import exec_forecast, exec_line, misses, route
 from runner.stages.warm.report_program import engine_outcomes, program_summary
@@ -42,7 +42,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         yield Paragraph(f"The plan has {count(result['conv_problems'], 'convolution problem')}{held}.")
     yield from map(Paragraph, result["notes"])
     if result["first_call_s"] is not None:
-        yield from {"aot": _package_gain, "compile": _compile_gain, "eager": _eager_gain}[result["mode"]](run)
+        yield from {"aot": _package_speedup, "compile": _compile_speedup, "eager": _eager_speedup}[result["mode"]](run)
     yield from usage(run)
     yield from route(run)
     yield from _coverage(run)
@@ -74,7 +74,7 @@ def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
     if not all(network["receives"] for point in points for network in point.config["model"]["networks"].values()):
         yield "Where a network does not say what it `receives`, coverage is of the point's own plan: compare shapes."
     if not any(result["persistent"] or result["mode"] in ("coverage", "record") for result in results):
-        yield "No point left anything that a fresh process was seen to gain from."
+        yield "No point left anything that made a fresh process faster."
 
 
 def _networks_table(result: dict[str, Any]) -> Table:
@@ -116,16 +116,17 @@ def _figure(field: str, value: Any) -> str:
     return value if isinstance(value, str) else f"{value:,}"
 
 
-def _package_gain(run: RunFiles) -> Iterator[Block]:
+def _package_speedup(run: RunFiles) -> Iterator[Block]:
     result = run.result
     first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
     if not result["persistent"]:
-        yield Paragraph(f"Nothing was gained: a fresh process took {first} to load and call, and building took {cold}.")
+        yield Paragraph(f"No speed-up: a fresh process took {first} to load and call, and building took {cold}.")
         return
     built = {name: network for name, network in result["networks"].items() if network["speedup"]}
     slow = [name for name, network in built.items() if network["speedup"] < _CLEARLY_FASTER]
-    text = f"fresh process loads and calls the compiled code in {first}, where building it took {cold}."
-    text = f"No gain over eager was seen. A {text}" if len(slow) == len(built) else f"Gained: a {text}"
+    text = f"A fresh process loads and calls the compiled code in {first}, where building it took {cold}."
+    if len(slow) == len(built):
+        text = f"No speed-up over eager was seen. {text}"
     for name in slow:
         text += f" In steady calls, {name} runs at {built[name]['speedup']:.2f}× eager's speed."
     if slow and not run.config["warm"].get("engines"):
@@ -136,35 +137,35 @@ def _package_gain(run: RunFiles) -> Iterator[Block]:
     classes = ", ".join(dict.fromkeys(network["class_name"].rpartition(".")[2] for network in built.values()))
     text = f"A package serves only code that builds the same module ({classes}), through runner.load or exec."
     if application := run.config["model"]["application"]:
-        text += f" Unchanged {application} gains nothing from it: it gains from MIOpen's caches, with device=rocm."
+        text += f" Unchanged {application} does not use it. What helps it is MIOpen's caches, with device=rocm."
     yield Paragraph(text)
 
 
-def _eager_gain(run: RunFiles) -> Iterator[Block]:
+def _eager_speedup(run: RunFiles) -> Iterator[Block]:
     result = run.result
     first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
     if not result["cache_folders"]:
         yield Paragraph(
-            f"Nothing was gained: on {result['backend']} nothing from an eager pass outlives the process, and a fresh "
+            f"No speed-up: on {result['backend']} nothing from an eager pass outlives the process, and a fresh "
             f"one took {first} for its first call. warm.mode=aot builds what lasts."
         )
     elif not result["persistent"]:
         yield Paragraph(
-            f"No gain was seen: a first call in a fresh process took {first} with the cache and {cold} without it."
+            f"No speed-up was seen: a first call in a fresh process took {first} with the cache and {cold} without it."
         )
     else:
-        gained = f"Gained: a first call in a fresh process takes {first} with the cache, and {cold} without it."
+        faster = f"A first call in a fresh process takes {first} with the cache, and {cold} without it."
         if result["exec_covered_pct"]:
             # The summary began with the line to copy.
-            yield Paragraph(f"{gained} In a container, mount:")
+            yield Paragraph(f"{faster} In a container, mount:")
         else:
-            yield Paragraph(f"{gained} Start your program with:")
+            yield Paragraph(f"{faster} Start your program with:")
             yield exec_line(run)
             yield Paragraph("In a container, mount:")
         yield Code(" ".join(f"-v {shlex.quote(_mount(folder, result))}" for folder in result["cache_folders"]))
 
 
-def _compile_gain(run: RunFiles) -> Iterator[Block]:
+def _compile_speedup(run: RunFiles) -> Iterator[Block]:
     result, settings = run.result, CompileSettings(**run.config["warm"]["compile"])
     first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
     graphs = ", ".join(
@@ -172,9 +173,9 @@ def _compile_gain(run: RunFiles) -> Iterator[Block]:
     )
     yield Paragraph(f"Graphs in one process, against Dynamo's limit of {settings.recompile_limit}: {graphs}.")
     if not result["persistent"]:
-        yield Paragraph(f"No gain was seen: a first result took {first} in a fresh process, and {cold} before.")
+        yield Paragraph(f"No speed-up was seen: a first result took {first} in a fresh process, and {cold} before.")
         return
-    yield Paragraph(f"Gained: a fresh process has its first result in {first}, where it took {cold}. Start it with:")
+    yield Paragraph(f"A fresh process has its first result in {first}, where it took {cold}. Start it with:")
     yield exec_line(run)
     yield Paragraph("That sets:")
     yield export_lines(result["cache_variables"])

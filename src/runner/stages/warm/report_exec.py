@@ -7,9 +7,9 @@ from pathlib import Path
 from runner.backends.cache_folder import default_cache_dir
 from runner.backends.registry import BACKENDS
 from runner.display.blocks import Block, Code, Paragraph
+from runner.display.numbers import count, percent
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, override, replay_command, short_path
-from runner.display.units import count, percent
 
 _ROUTES = {
     "adapted": "pads them to warmed sizes",
@@ -46,12 +46,12 @@ def exec_line(run: RunFiles) -> Code:
     if settings["cache_dir"] or settings["fresh"]:
         return exec_command(["--find-db" if cache.is_file() else "--cache-dir", short_path(cache)])
     # The user's own variables moved the default folders.
-    own = [
+    assignments = [
         f"{name}={shlex.quote(value)}"
         for name, value in run.result["cache_variables"].items()
         if value in run.result["cache_folders"] and not Path(value).is_relative_to(default_cache_dir())
     ]
-    return Code(" ".join([*own, exec_command([]).text]))
+    return Code(" ".join([*assignments, exec_command([]).text]))
 
 
 def route(run: RunFiles) -> Iterator[Block]:

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.display.blocks import Block, Code, Paragraph, Table
-from runner.display.numbers import figure
+from runner.display.numbers import count, duration, figure, percent
 from runner.display.run_files import RunFiles
-from runner.display.units import count, duration, percent
 from runner.stages.warm.report_exec import exec_line
 from runner.stages.warm.report_usage import budget
 
@@ -29,7 +28,7 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
         if result["program"]:
             yield from _whole_runs(result["program"])
     elif not result["caches"]:
-        yield Paragraph("Nothing measurable was gained: every module stays eager, and no package was kept.")
+        yield Paragraph("No measurable speed-up: every module stays eager, and no package was kept.")
         return
     elif result["networks"]:
         yield Paragraph("No package was kept, so exec can shorten only the start of the program.")
@@ -104,7 +103,7 @@ def _measured(result: dict[str, Any]) -> str:
         f"with {count(result['threads'], 'thread')}. Its time outside modules does not change."
     )
     if result["speedup_low"] <= 1:
-        text = f"Nothing measurable was gained, and the packages were kept only because of warm.min_speedup. {text}"
+        text = f"No measurable speed-up, and the packages were kept only because of warm.min_speedup. {text}"
     return (
         f"{text} Each process needs {result['extra_memory_mib']:,.0f} MiB more memory, and its first calls take "
         f"{duration(result['first_call_extra_s'])} longer, to load the packages and compare them with eager."

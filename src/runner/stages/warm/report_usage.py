@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.display.blocks import Block, Code, Paragraph, Table
+from runner.display.numbers import count, duration, percent
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import override, short_path
-from runner.display.units import count, duration, percent
 from runner.stages.warm.result import SHAPES_FILE
 
 _COUNTS_SHOWN = 8

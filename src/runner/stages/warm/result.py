@@ -101,7 +101,7 @@ class WarmResult:
     mode: str
     backend: str
     networks: dict[str, NetworkResult]
-    # Whether a fresh process was seen to gain from the cache.
+    # Whether a fresh process was measured to be faster with the cache.
     persistent: bool = False
     cache_dir: str | None = None
     # What another process needs in order to find the cache.

@@ -15,7 +15,7 @@ from runner.backends.cache_folder import PACKAGES, default_cache_dir, mark_in_us
 from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE, VARIABLE_NAME
 from runner.backends.registry import BACKENDS, KERNEL_CACHES, own_folders
 from runner.backends.rocm.misses import MISSES_FILE
-from runner.display.units import count, duration
+from runner.display.numbers import count, duration
 from runner.errors import Refused
 from runner.formats.files import absolute, ensure_writable, overlaps
 from runner.formats.typed import require_at_least, require_splittable

@@ -11,14 +11,14 @@ from runner.backends.registry import BACKENDS
 from runner.errors import Failed, Refused
 from runner.process import events
 from runner.serving.engines.registry import DEFAULT_ENGINE
-from runner.stages.warm.checks.alternatives import time_alternatives
+from runner.stages.warm.checks.exec_routes import time_alternatives
 from runner.stages.warm.context import Context
 from runner.stages.warm.convolutions.exec_forecast import report_misses_in_cache
 from runner.stages.warm.modes.aot import build_packages
 from runner.stages.warm.modes.compile_cache import fill_compile_cache
 from runner.stages.warm.modes.coverage import report_coverage
 from runner.stages.warm.modes.eager import warm_eagerly
-from runner.stages.warm.modes.stores import activate_driver_stores, activate_store
+from runner.stages.warm.modes.vendor_caches import activate_driver_stores, activate_store
 from runner.stages.warm.networks import network_for
 from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
 from runner.stages.warm.settings import WarmJob
@@ -26,7 +26,7 @@ from runner.stages.warm.shapes.from_settings import take_shard
 from runner.stages.warm.shapes.plan import Plan
 from runner.stages.warm.shapes.shape_table import ShapeTable
 from runner.tuning.budget import Budget
-from runner.tuning.provide import choose_engines
+from runner.tuning.find_or_build import choose_engines
 from runner.workload.hardware import Device, open_device
 
 

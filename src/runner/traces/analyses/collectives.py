@@ -84,14 +84,19 @@ def measure_collectives(events: Events, steps: Steps) -> Collectives:
 def _describe(events: Events, event: int, host: int) -> tuple[str, int | None, int | None, str]:
     """From the kernel's own arguments, else from the host's range around its launch, else from its name."""
     trace, world_size = events.trace, events.trace.source.distributed.get("world_size")
-    own, around = (
+    described, around = (
         trace.details[trace.detail[at]] if trace.detail is not None and at >= 0 and trace.detail[at] >= 0 else None
         for at in (event, host)
     )
-    if isinstance(own, Message):
-        size = type_bytes(own.dtype)
-        name = _kind(own.collective) if own.collective.startswith("hcom_") else own.collective
-        return name, own.group_size, own.elements * size if own.elements is not None and size else None, own.group
+    if isinstance(described, Message):
+        size = type_bytes(described.dtype)
+        name = _kind(described.collective) if described.collective.startswith("hcom_") else described.collective
+        return (
+            name,
+            described.group_size,
+            described.elements * size if described.elements is not None and size else None,
+            described.group,
+        )
     name = _kind(trace.name_of(host)) if host >= 0 else ""
     name = name or _kind(re.split("[<(]", trace.name_of(event).replace("(anonymous namespace)", ""))[0])
     if not isinstance(around, Inputs):

@@ -36,16 +36,18 @@ class Gap:
 class Idle:
     """One device's idle time. `own` says which of the trace's work is that device's."""
 
-    def __init__(self, events: Events, own: Ints, idle: Intervals) -> None:
+    def __init__(self, events: Events, on_device: Ints, idle: Intervals) -> None:
         self._events, self.all = events, idle
         trace = events.trace
         self.loading = idle & events.time_of(Role.LOADER)
-        self.other_device = (idle & events.union(events.work[~own])) - self.loading
+        self.other_device = (idle & events.union(events.work[~on_device])) - self.loading
         elsewhere = self.loading | self.other_device
         late = known = np.ones(len(idle.start), bool)
         if events.on_device:
             # A last entry stands for "no work follows".
-            launch = np.append(events.launch[own], -1)[np.searchsorted(trace.start[events.work[own]], idle.end)]
+            launch = np.append(events.launch[on_device], -1)[
+                np.searchsorted(trace.start[events.work[on_device]], idle.end)
+            ]
             known, late = launch >= 0, trace.start[launch] > idle.start
         self.host, self.queued = idle.pick(known & late) - elsewhere, idle.pick(known & ~late) - elsewhere
         self.unknown = idle.pick(~known) - elsewhere
@@ -102,10 +104,10 @@ def find_gaps(events: Events, steps: Steps, idle: Idle) -> list[Gap]:
     edges = np.column_stack([chosen.start, chosen.end]).ravel()
     causes = {LOADER: idle.loading, GARBAGE: idle.garbage, COMPILING: idle.compiling, SYNC: idle.sync}
     causes.update({OTHER_DEVICE: idle.other_device, QUEUED: idle.queued})
-    times = {cause: own.totals_between(edges)[::2] for cause, own in causes.items()} if len(edges) else {}
+    times = {cause: intervals.totals_between(edges)[::2] for cause, intervals in causes.items()} if len(edges) else {}
     frames, gaps = _main_frames(events, steps), []
     for index, (start, end) in enumerate(zip(chosen.start.tolist(), chosen.end.tolist(), strict=True)):
-        cause = next((cause for cause, own in times.items() if 2 * own[index] >= end - start), HOST)
+        cause = next((cause for cause, lengths in times.items() if 2 * lengths[index] >= end - start), HOST)
         functions = (None, None) if cause in (QUEUED, OTHER_DEVICE) else _functions(events, frames, start, end)
         step = steps.numbers[int(np.searchsorted(steps.edges[1:], (start + end) // 2))]
         gaps.append(Gap(step, (start - origin) / 1000, (end - start) / 1000, cause, *functions))

@@ -63,7 +63,7 @@ def measure_operators(events: Events, steps: Steps) -> Operators:
             trace.start[members] < trace.end[steps.marks[-1]]
         )
     totals_in_steps: Any = found.in_steps
-    calls, device_ns = (np.bincount(row[in_steps], own, len(described)) for own in (None, times[in_steps]))
+    calls, device_ns = (np.bincount(row[in_steps], weights, len(described)) for weights in (None, times[in_steps]))
     for operator, number, time_ns in zip(described, calls.tolist(), device_ns.tolist(), strict=True):
         totals_in_steps["flops"] += number * (operator.flops or 0)
         totals_in_steps["softmax"] += time_ns / 1000 if _SOFTMAX.match(operator.operator) else 0

@@ -118,7 +118,7 @@ def coarsened(spans: list[Span], limit: int) -> list[Span]:
             if span[1] - last[0] > resolution:
                 merged.append(span)
             else:
-                longer = max(last, span, key=lambda own: own[1] - own[0])
+                longer = max(last, span, key=lambda interval: interval[1] - interval[0])
                 merged[-1] = (last[0], max(last[1], span[1]), longer[2], longer[3], last[4] + span[4])
         spans = merged
     return spans

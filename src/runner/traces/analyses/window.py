@@ -61,13 +61,13 @@ def measure(events: Events, steps: Steps, collectives: Collectives) -> list[Wind
         first, last = min(first, int(steps.edges[0])), max(last, int(steps.edges[-1]))
     whole = Intervals.between(min(first, int(steps.edges[0])), max(last, int(steps.edges[-1])))
     windows = []
-    for device, own in _devices(events).items():
-        compute, comm, copies = _busy_times(events, own)
-        idle = Idle(events, own, whole - (compute | comm | copies))
+    for device, on_device in _devices(events).items():
+        compute, comm, copies = _busy_times(events, on_device)
+        idle = Idle(events, on_device, whole - (compute | comm | copies))
         exposed = comm - compute
         parts = {"compute_us": compute, "exposed_comm_us": exposed, "exposed_copy_us": copies - (compute | comm)}
         parts.update(idle_us=idle.all, comm_us=comm, **idle.by_category())
-        parts.update(optimizer_us=_optimizer(events, own, idle.all), **idle.by_cause())
+        parts.update(optimizer_us=_optimizer(events, on_device, idle.all), **idle.by_cause())
         parts["bubble_us"] = exposed & events.union(collectives.point_to_point)
         parts["small_collectives_us"] = exposed & events.union(collectives.small)
         span = np.array([first, last])
@@ -106,7 +106,7 @@ def _devices(events: Events) -> dict[str | None, Ints]:
     return {str(names[index]): device == index for index in sorted(used, key=lambda index: (len(names[index]), index))}
 
 
-def _busy_times(events: Events, own: Ints) -> tuple[Intervals, Intervals, Intervals]:
+def _busy_times(events: Events, on_device: Ints) -> tuple[Intervals, Intervals, Intervals]:
     """The times of computing, communicating and copying."""
     if not events.on_device:
         # Operators that build a batch, or that a compiler traces, are not the step's own.
@@ -115,12 +115,12 @@ def _busy_times(events: Events, own: Ints) -> tuple[Intervals, Intervals, Interv
     if len(events.where(Role.VENDOR_COMPUTE, Role.VENDOR_COMMUNICATION)):
         return events.time_of(Role.VENDOR_COMPUTE), events.time_of(Role.VENDOR_COMMUNICATION), events.time_of(Role.COPY)
     compute, comm, copies = (
-        events.union(events.work[own & (events.roles[events.work] == role)]) for role in DEVICE_WORK
+        events.union(events.work[on_device & (events.roles[events.work] == role)]) for role in DEVICE_WORK
     )
     return compute, comm, copies
 
 
-def _optimizer(events: Events, own: Ints, idle: Intervals) -> Intervals:
+def _optimizer(events: Events, on_device: Ints, idle: Intervals) -> Intervals:
     """A closure runs the forward and backward pass inside the optimizer's range. The update is what follows them."""
     trace, ranges = events.trace, events.where(Role.OPTIMIZER)
     backward = np.sort(trace.end[trace.named(_ENDS_BACKWARD, events.where(Role.OPERATOR))])
@@ -128,7 +128,7 @@ def _optimizer(events: Events, own: Ints, idle: Intervals) -> Intervals:
     updating = Intervals.union_of(np.maximum(trace.start[ranges], last_inside), trace.end[ranges])
     if not events.on_device:
         return updating
-    its_work = own & (events.launch >= 0) & updating.holds(trace.start[events.launch])
+    its_work = on_device & (events.launch >= 0) & updating.holds(trace.start[events.launch])
     return events.union(events.work[its_work]) | (updating & idle)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from runner.traces.intervals import Ints
 from runner.traces.read.chrome_details import Details
-from runner.traces.read.chrome_events import Arguments, Event, EventStream, write_mended
+from runner.traces.read.chrome_events import Arguments, Event, EventStream, write_repaired
 from runner.traces.roles import ASCEND_PROCESSES, MODULE_PREFIX, STEP_NAME
 from runner.traces.trace import NotATrace, Trace, TraceReader
 
@@ -54,7 +54,9 @@ def _read(stream: EventStream) -> Trace:
         except ValueError as error:
             raise _BadTime from error
         totals = [(event.args.allocated, event.args.device_type) for event in memory if event.args]
-        changes = [(own.args.address, own.args.size, threads[own.pid, own.tid]) for own in memory if own.args]
+        changes = [
+            (event.args.address, event.args.size, threads[event.pid, event.tid]) for event in memory if event.args
+        ]
         parts = (
             start,
             start + np.nan_to_num(lengths).clip(0, _LATEST_NS).round().astype(np.int64),
@@ -127,7 +129,7 @@ def _add_host_spans(spans: list[tuple[str, float, float]], columns: list[list[In
         return
     is_mark = [np.isin(part, marks) for part in columns[2]]
     starts, threads = (
-        np.concatenate([part[own] for part, own in zip(columns[index], is_mark, strict=True)]) for index in (0, 3)
+        np.concatenate([part[marks] for part, marks in zip(columns[index], is_mark, strict=True)]) for index in (0, 3)
     )
     times = starts.min() + (np.array([span[1:] for span in spans], np.float64).clip(0, 1e12) * 1000).astype(np.int64)
     names = np.array([labels["python_function", span[0]] for span in spans], np.int32)
@@ -159,4 +161,4 @@ def _times(events: list[Event]) -> Ints:
     return np.asarray((times * 1000).clip(-_LATEST_NS, _LATEST_NS).round(), np.int64)
 
 
-CHROME = TraceReader((".json", ".json.gz"), _read_file, write_mended)
+CHROME = TraceReader((".json", ".json.gz"), _read_file, write_repaired)

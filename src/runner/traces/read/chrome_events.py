@@ -1,4 +1,4 @@
-"""A Chrome trace's events, a piece at a time. What is damaged is mended or counted, and never stops the reading."""
+"""A Chrome trace's events, a piece at a time. What is damaged is repaired or counted, and never stops the reading."""
 
 import codecs
 import gzip
@@ -208,7 +208,7 @@ class EventStream:
         except (ValueError, msgspec.DecodeError, RecursionError):
             self.source.lost += 1
             return None
-        self.source.mended += changed or encoded.decode() != source
+        self.source.repaired += changed or encoded.decode() != source
         return event, encoded
 
 
@@ -225,7 +225,7 @@ def _after_separator(text: str, position: int) -> int:
     return found.end() if found else position
 
 
-def write_mended(source: Path, target: Path) -> None:
+def write_repaired(source: Path, target: Path) -> None:
     """A copy that viewers such as Perfetto open."""
     stream = EventStream(source, careful=True)
     with replacing(target) as scratch, gzip.open(scratch, "wb", compresslevel=1) as copy:

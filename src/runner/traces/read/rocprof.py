@@ -118,7 +118,9 @@ def _add_process(builder: TraceBuilder, process: _Process) -> None:
     pid, records = process.metadata.pid, process.buffer_records
     gpus = [agent for agent in process.agents if agent.type == _GPU]
     devices = {agent.id: number for number, agent in enumerate(gpus)}
-    kernels = {own.kernel_id: own.formatted_kernel_name or own.kernel_name for own in process.kernel_symbols}
+    kernels = {
+        symbol.kernel_id: symbol.formatted_kernel_name or symbol.kernel_name for symbol in process.kernel_symbols
+    }
     texts = {text.key: text.value for text in process.strings.marker_api}
     operations = {
         (kind, operation): name
@@ -132,20 +134,22 @@ def _add_process(builder: TraceBuilder, process: _Process) -> None:
         return record.start_timestamp, record.end_timestamp, category, name, pid, device, thread, link, None
 
     builder.add(
-        row(own, "kernel", kernels.get(info.kernel_id), devices.get(info.agent_id, 0), _stream(own, info))
-        for own in records.kernel_dispatch
-        if (info := own.dispatch_info)
+        row(record, "kernel", kernels.get(info.kernel_id), devices.get(info.agent_id, 0), _stream(record, info))
+        for record in records.kernel_dispatch
+        if (info := record.dispatch_info)
     )
     builder.add(
-        row(own, "gpu_memcpy", None, device, own.stream_id.handle)
-        for own in records.memory_copy
-        if (device := devices.get(own.dst_agent_id, devices.get(own.src_agent_id))) is not None
+        row(record, "gpu_memcpy", None, device, record.stream_id.handle)
+        for record in records.memory_copy
+        if (device := devices.get(record.dst_agent_id, devices.get(record.src_agent_id))) is not None
     )
-    builder.add(row(own, "runtime", None, None, own.thread_id) for own in records.hip_api)
+    builder.add(row(record, "runtime", None, None, record.thread_id) for record in records.hip_api)
     builder.add(
-        named_range(own.start_timestamp, own.end_timestamp, texts[own.correlation_id.internal], pid, own.thread_id)
-        for own in records.marker_api
-        if own.correlation_id.internal in texts
+        named_range(
+            record.start_timestamp, record.end_timestamp, texts[record.correlation_id.internal], pid, record.thread_id
+        )
+        for record in records.marker_api
+        if record.correlation_id.internal in texts
     )
     if records.kernel_dispatch and (first := records.kernel_dispatch[0].dispatch_info) and first.agent_id in devices:
         builder.source.device_name = gpus[devices[first.agent_id]].product_name
@@ -171,7 +175,9 @@ def _read_database(path: Path) -> Trace:
         calls = "start, end, 'runtime', name, pid, NULL, tid, stack_id, NULL"
         builder.add(database.select(calls, "regions", "WHERE category LIKE 'HIP_RUNTIME%'"))
         ranges = "start, end, '' || IFNULL(JSON_EXTRACT(extdata, '$.message'), name), pid, tid"
-        builder.add(named_range(*own) for own in database.select(ranges, "regions", "WHERE category LIKE 'MARKER%'"))
+        builder.add(
+            named_range(*region) for region in database.select(ranges, "regions", "WHERE category LIKE 'MARKER%'")
+        )
         for (name,) in database.select("product_name", "rocpd_info_agent", "WHERE type = 'GPU' LIMIT 1"):
             builder.source.device_name = name
     return builder.finish(_HOW_TO_RECORD)

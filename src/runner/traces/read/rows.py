@@ -146,11 +146,11 @@ def _steps_by_process(trace: Trace, labels: list[int]) -> list[Ints]:
     ranges = ranges[np.argsort(trace.start[ranges], kind="stable")]
     found: dict[Any, Ints] = {}
     for thread in np.unique(trace.thread[ranges]):
-        own = ranges[trace.thread[ranges] == thread]
-        follow = (trace.start[own[1:]] >= trace.end[own[:-1]]).all()
-        fill = 2 * _length(trace, own) > trace.end[own[-1]] - trace.start[own[0]]
-        if follow and fill and (len(own) > 1 or re.search(r"\d", trace.name_of(own[0]))):
-            found.setdefault(trace.threads[thread][0], own)
+        on_thread = ranges[trace.thread[ranges] == thread]
+        follow = (trace.start[on_thread[1:]] >= trace.end[on_thread[:-1]]).all()
+        fill = 2 * _length(trace, on_thread) > trace.end[on_thread[-1]] - trace.start[on_thread[0]]
+        if follow and fill and (len(on_thread) > 1 or re.search(r"\d", trace.name_of(on_thread[0]))):
+            found.setdefault(trace.threads[thread][0], on_thread)
     return list(found.values())
 
 

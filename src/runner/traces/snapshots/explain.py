@@ -99,7 +99,7 @@ def explain(file: str, device: int, segments: list[Segment], history: list[Actio
         growth=_growth([held[position] for position in steps]),
         out_of_memory=failure,
         mismatches=allocator.mismatches,
-        curve=[(part[0][0], max(own[1] for own in part), max(own[2] for own in part)) for part in stretches],
+        curve=[(part[0][0], max(point[1] for point in part), max(point[2] for point in part)) for part in stretches],
     )
 
 
@@ -113,10 +113,10 @@ def _step_starts(history: list[Action]) -> list[int]:
             # Sizes vary with the batch.
             positions[stack, None].append(position)
     by_count: dict[int, list[list[int]]] = defaultdict(list)
-    for own in positions.values():
-        distances = [after - before for before, after in pairwise(own)]
-        if len(own) >= _MIN_STEPS and max(distances) <= 1.5 * min(distances) and 2 * sum(distances) >= len(history):
-            by_count[len(own)].append(own)
+    for places in positions.values():
+        distances = [after - before for before, after in pairwise(places)]
+        if len(places) >= _MIN_STEPS and max(distances) <= 1.5 * min(distances) and 2 * sum(distances) >= len(history):
+            by_count[len(places)].append(places)
     if not by_count:
         return []
     starts = min(max(by_count.values(), key=len))

@@ -23,7 +23,7 @@ def cache(built):
     return built.result["cache_dir"]
 
 
-def test_auto_builds_a_package_that_a_fresh_process_gains_from(built):
+def test_auto_builds_a_package_that_makes_a_fresh_process_faster(built):
     result = built.result
     assert (result["mode"], result["persistent"], result["shapes_warmed"]) == ("aot", True, 32)
     assert "runner.load(" in built.out and "serves only code that builds the same module" in built.out
@@ -115,4 +115,4 @@ def test_minerus_networks_at_full_size(shell):
     done = shell.run("job=warm_mineru", "device=cpu", env={"OMP_NUM_THREADS": "2"})
     assert (done.result["shapes_warmed"], done.result["persistent"]) == (1326, True)
     assert done.result["coverage_pct"] == {"detector": 6.25, "recognizer": 100}
-    assert "Unchanged MinerU gains nothing" in done.out and "shape_grid=mineru_full" in done.out
+    assert "Unchanged MinerU does not use it" in done.out and "shape_grid=mineru_full" in done.out

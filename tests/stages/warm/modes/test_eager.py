@@ -14,7 +14,7 @@ def test_failed_shapes_are_recorded_and_the_rest_go_on(shell):
     }
     assert float(rows["8", "8"]["repeat_call_s"]) > 0
     assert (done.result["shapes_warmed"], done.result["shapes_failed"], done.result["persistent"]) == (2, 2, False)
-    assert "Nothing was gained" in done.out and "=too wide [bold]<b>" in done.err
+    assert "No speed-up" in done.out and "=too wide [bold]<b>" in done.err
     assert "[bold]&lt;b&gt;" in (done.directory / "report.html").read_text()
 
 

@@ -302,7 +302,7 @@ def test_nothing_is_kept_or_claimed_without_a_speed_up_or_for_a_module_that_chan
     done = shell.run(*FORCED, "warm.min_speedup=50", f"warm.script={shell.write('plain.py', program)}")
     result = done.result
     assert (result["speedup"], result["speedup_low"], result["speedup_high"], result["packages"]) == (1, 1, 1, [])
-    assert "Nothing measurable was gained" in done.out and not list(shell.folder.glob("cache/packages/*/model.*"))
+    assert "No measurable speed-up" in done.out and not list(shell.folder.glob("cache/packages/*/model.*"))
     assert "has changed since the program called it" in result["networks"]["Scaled"]["why_eager"]
 
 
@@ -350,7 +350,7 @@ def test_calls_with_an_unknown_cache_a_backward_pass_or_torchscript_are_explaine
     assert "backward pass" in causes["Trained"]
     assert "TorchScript" in causes["RecursiveScriptModule"]
     assert (done.result["calls_recorded"], done.result["calls_covered_pct"]) == (90, 0)
-    assert "Nothing measurable was gained" in done.out
+    assert "No measurable speed-up" in done.out
 
 
 def test_a_program_that_fails_or_calls_nothing_is_a_failure(shell):

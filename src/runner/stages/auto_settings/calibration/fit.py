@@ -123,8 +123,8 @@ class _Problem:
         pulls = self._pulls(unknowns, np.vstack([np.zeros(count), _STEP * np.eye(count)]))
         slopes = ((pulls[1:] - pulls[0]) / _STEP).T
         by_device = [
-            slopes * np.outer(own, self._logs(unknowns, device) < self._most)
-            for device, own in zip(self._devices, self._on_device, strict=True)
+            slopes * np.outer(is_its_run, self._logs(unknowns, device) < self._most)
+            for device, is_its_run in zip(self._devices, self._on_device, strict=True)
         ]
         return np.vstack(
             [np.hstack([sum(by_device) if by_device else slopes, *by_device]), np.diag(self._prior_weights)]

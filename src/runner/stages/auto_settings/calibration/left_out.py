@@ -80,7 +80,7 @@ def _ranges(rows: Sequence[MeasuredRun], predictions: Predictions, without: list
     kinds = [ranges.kinds_of(row.job.hardware, row.model) for row in rows]
     found = {}
     for figure in ranges.FIGURES:
-        columns = [column for column, own in RANGE_OF.items() if own == figure]
+        columns = [column for column, its_figure in RANGE_OF.items() if its_figure == figure]
         ratios = np.array([predictions[column] / measured(rows, column) for column in columns])
         ratios[:, without] = np.nan
         if factors := ranges.from_errors(ratios.ravel(), kinds * len(columns)):

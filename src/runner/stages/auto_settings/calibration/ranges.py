@@ -30,8 +30,8 @@ def kinds_of(device: str, model: Architecture) -> tuple[str, str, str]:
 def from_errors(ratios: Array, kinds: Sequence[tuple[str, ...]]) -> dict[str, float]:
     """`ratios` has each run's predicted over measured figure, or NaN."""
     factors = {}
-    for kind in sorted({kind for own in kinds for kind in own}):
-        off = np.abs(np.log(ratios[[kind in own for own in kinds]]))
+    for kind in sorted({kind for of_run in kinds for kind in of_run}):
+        off = np.abs(np.log(ratios[[kind in of_run for of_run in kinds]]))
         off = np.sort(off[~np.isnan(off)])
         if len(off) >= _FEWEST_RUNS:
             # A new run is as likely to fall in any of the n + 1 gaps between n errors.
@@ -40,9 +40,9 @@ def from_errors(ratios: Array, kinds: Sequence[tuple[str, ...]]) -> dict[str, fl
 
 
 def factor(ranges: Ranges, figure: str, kinds: tuple[str, ...]) -> float:
-    own = ranges.get(figure)
-    if not own:
+    by_kind = ranges.get(figure)
+    if not by_kind:
         other = _OTHER_MEMORY.get(figure, "")
         return factor(ranges, other, kinds) * _WIDENING[figure] if ranges.get(other) else _UNCALIBRATED[figure]
-    kind = next(kind for kind in kinds if kind in own)
-    return own[kind] * (_WIDENING[figure] if kind == ALL_RUNS else 1)
+    kind = next(kind for kind in kinds if kind in by_kind)
+    return by_kind[kind] * (_WIDENING[figure] if kind == ALL_RUNS else 1)

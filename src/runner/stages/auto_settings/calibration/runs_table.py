@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats.tables import Table, is_empty
 from runner.stages.auto_settings.calibration import row_settings

@@ -36,8 +36,11 @@ class Predictor:
             groups[id(row.job), row.model].append(index)
         self._count = len(rows)
         self._groups = [
-            (own, footprint(rows[own[0]].job, rows[own[0]].model, [rows[index].candidate for index in own]))
-            for own in groups.values()
+            (
+                indices,
+                footprint(rows[indices[0]].job, rows[indices[0]].model, [rows[index].candidate for index in indices]),
+            )
+            for indices in groups.values()
         ]
 
     def __call__(
@@ -48,10 +51,10 @@ class Predictor:
     ) -> Predictions:
         """With `tries`, each coefficient is a column of so many values, and each prediction gets as many rows."""
         predictions = {column: np.zeros(self._count if tries is None else (tries, self._count)) for column in columns}
-        for own, held in self._groups:
+        for indices, held in self._groups:
             prices = Prices(held, coefficients_of(held.job))
             for column in columns:
-                predictions[column][..., own] = getattr(prices, column)
+                predictions[column][..., indices] = getattr(prices, column)
         return predictions
 
 
@@ -65,7 +68,7 @@ def with_ranges(predictions: Predictions, factors: Sequence[dict[str, float]]) -
     bounds = {}
     for column, figure in RANGE_OF.items():
         low, high = bound_names(column)
-        factor = np.array([own[figure] for own in factors])
+        factor = np.array([of_row[figure] for of_row in factors])
         bounds.update({low: predictions[column] / factor, high: predictions[column] * factor})
     return {**predictions, **bounds}
 

@@ -43,8 +43,8 @@ class Fit:
     memory_runs: int
 
     def of(self, job: AutoSettingsJob) -> Coefficients:
-        own = self.devices[job.hardware].time if job.hardware in self.devices else {}
-        return {**assumed(job), **self.coefficients.get("memory", {}), **self.coefficients.get("time", {}), **own}
+        of_device = self.devices[job.hardware].time if job.hardware in self.devices else {}
+        return {**assumed(job), **self.coefficients.get("memory", {}), **self.coefficients.get("time", {}), **of_device}
 
 
 @dataclass(frozen=True)
@@ -104,10 +104,10 @@ def is_for(stored: StoredCalibration, job: AutoSettingsJob) -> bool:
 
 
 def check_own_calibration(jobs: list[AutoSettingsJob]) -> None:
-    own, job = own_calibration(jobs[0]), jobs[0]
-    if own and not any(is_for(own, one) for one in jobs):
+    users_file, job = own_calibration(jobs[0]), jobs[0]
+    if users_file and not any(is_for(users_file, one) for one in jobs):
         raise Refused(
-            f"memory.calibration is for {own.framework} on {', '.join(own.devices)}, "
+            f"memory.calibration is for {users_file.framework} on {', '.join(users_file.devices)}, "
             f"not {job.memory.framework} on {job.hardware}"
         )
 
@@ -117,8 +117,8 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
     framework, device = job.memory.framework, job.hardware
     coefficients, found_ranges = assumed(job), ranges.Ranges()
     sources = dict.fromkeys(("memory", "time"), "assumptions alone")
-    own, calibrated = own_calibration(job), False
-    for stored in (shipped_calibration(job), own if own and is_for(own, job) else None):
+    users_file, calibrated = own_calibration(job), False
+    for stored in (shipped_calibration(job), users_file if users_file and is_for(users_file, job) else None):
         if stored is None:
             continue
         calibrated = is_for(stored, job)
@@ -152,7 +152,7 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
 
 
 def _known_names(job: AutoSettingsJob) -> frozenset[tuple[str, str]]:
-    return frozenset((group, name) for group, own in priors(job).items() for name in own)
+    return frozenset((group, name) for group, of_group in priors(job).items() for name in of_group)
 
 
 def _read(path: Path, known: frozenset[tuple[str, str]]) -> StoredCalibration:
@@ -165,15 +165,17 @@ def _read(path: Path, known: frozenset[tuple[str, str]]) -> StoredCalibration:
         stored = typed.build(StoredCalibration, {name: data[name] for name in names & data.keys()})
         groups = [*stored.coefficients.items(), *(("time", fit.time) for fit in stored.devices.values())]
         sound = all(
-            0 < value < math.inf and (group, name) in known for group, own in groups for name, value in own.items()
+            0 < value < math.inf and (group, name) in known
+            for group, values in groups
+            for name, value in values.items()
         )
-        factors = [own for own in stored.ranges.values() if own]
-        sound = sound and all(ranges.ALL_RUNS in own and min(own.values()) >= 1 for own in factors)
+        factors = [by_kind for by_kind in stored.ranges.values() if by_kind]
+        sound = sound and all(ranges.ALL_RUNS in by_kind and min(by_kind.values()) >= 1 for by_kind in factors)
     except (KeyError, TypeError, AttributeError, Refused):
         sound = False
     if not sound:
         raise Refused(f"{path} is not a calibration file as `calibrate` writes them")
     if data["format"] == 1:
-        for group, own in groups:
-            own.update(_BEFORE_VERSION_2[group] if own else {})
+        for group, values in groups:
+            values.update(_BEFORE_VERSION_2[group] if values else {})
     return stored

@@ -26,10 +26,10 @@ def score(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     runs = read_runs(absolute(job.auto_settings.runs or ""), job)
     jobs = {id(row.job): row.job for row in runs.rows}
     stored.check_own_calibration(list(jobs.values()))
-    calibrations = {key: stored.calibration_for(own) for key, own in jobs.items()}
+    calibrations = {key: stored.calibration_for(row_job) for key, row_job in jobs.items()}
     result = _empty_result(runs, list(dict.fromkeys(note for one in calibrations.values() for note in one.notes)))
     result.calibrated = all(one.calibrated for one in calibrations.values())
-    _report(runs, predict(runs.rows, lambda own: calibrations[id(own)]), result, run_dir)
+    _report(runs, predict(runs.rows, lambda row_job: calibrations[id(row_job)]), result, run_dir)
     return result
 
 

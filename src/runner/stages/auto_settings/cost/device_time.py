@@ -108,4 +108,4 @@ def _modules_s(held: Footprint, weight_s: Array, experts_s: Array | float, bandw
         "mlp": weight_s * stages.dense_layers * per_unit * model.ffn,
         "moe": weight_s * stages.expert_layers * per_unit * model.shared_expert_ffn + experts_s,
     }
-    return np.asarray(sum(np.where(held.recomputes(name), own, 0) for name, own in seconds.items()))
+    return np.asarray(sum(np.where(held.recomputes(name), module_s, 0) for name, module_s in seconds.items()))

@@ -101,11 +101,11 @@ class StageMemory:
         fewest = np.zeros_like(self.layers)
         # Most stages of most layouts fit as they are, and drop out here.
         short = np.flatnonzero(self.reserved(fewest) > limit)
-        own = self._only(short)
-        low, high = fewest[short], own.chunk_layers
+        of_short = self._only(short)
+        low, high = fewest[short], of_short.chunk_layers
         while (low < high).any():
             middle = np.floor((low + high) / 2)
-            fits = own.reserved(middle) <= limit
+            fits = of_short.reserved(middle) <= limit
             low, high = np.where(fits, low, np.minimum(middle + 1, high)), np.where(fits, middle, high)
         fewest[short] = high
         return fewest

@@ -106,9 +106,11 @@ class Prices:
         )
 
     def stages(self, index: int) -> list[dict[str, float]]:
-        own = self._stages.of(index)
-        parts = {f"{name}_gib": values[own] / GIB for name, values in self._memory.parts(self._counts).items()}
-        parts.update(allocated_gib=np.sum(list(parts.values()), axis=0), reserved_gib=self.stage_reserved_gib[own])
+        of_layout = self._stages.of(index)
+        parts = {f"{name}_gib": values[of_layout] / GIB for name, values in self._memory.parts(self._counts).items()}
+        parts.update(
+            allocated_gib=np.sum(list(parts.values()), axis=0), reserved_gib=self.stage_reserved_gib[of_layout]
+        )
         return [dict(zip(parts, map(float, values), strict=True)) for values in zip(*parts.values(), strict=True)]
 
 

@@ -45,10 +45,10 @@ class _Watcher(TorchDispatchMode):
                 self._alive[id(storage)] = storage.nbytes()
                 self._total += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage))
-        self.enter(self.phase)
+        self.start_phase(self.phase)
         return output
 
-    def enter(self, phase: str) -> None:
+    def start_phase(self, phase: str) -> None:
         self.phase = phase
         self.peaks[phase] = max(self.peaks[phase], self._total)
 
@@ -117,13 +117,13 @@ def _run(
         names += ["bottom kept", *["middle"] * (kept - 2), "top kept"]
         for turn in ("first", "later"):
             with _phases_marked(training.layers_of(model), [f"{turn} {name}" for name in names], turn, watcher):
-                watcher.enter(f"{turn} forward")
+                watcher.start_phase(f"{turn} forward")
                 with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                     loss = model(batch)
-                watcher.enter(f"{turn} loss backward")
+                watcher.start_phase(f"{turn} loss backward")
                 loss.backward()
                 del loss
-        watcher.enter("optimizer")
+        watcher.start_phase("optimizer")
         optimizer.step()
         return {**watcher.peaks, _PARAMETERS: sum(weight.numel() for weight in model.parameters())}
 
@@ -134,14 +134,14 @@ def _phases_marked(layers: list[torch.nn.Module], names: list[str], turn: str, w
 
     def on_gradient(tensors: Any, phase: str) -> None:
         first = next(leaf for leaf in pytree.tree_leaves(tensors) if torch.is_tensor(leaf))
-        first.register_hook(lambda _: watcher.enter(phase))
+        first.register_hook(lambda _: watcher.start_phase(phase))
 
     hooks = [
         layer.register_forward_hook(lambda _, __, output, name=name: on_gradient(output, name))
         for layer, name in zip(layers, names, strict=True)
     ]
     hooks.append(layers[0].register_forward_pre_hook(lambda _, inputs: on_gradient(inputs, f"{turn} embedding")))
-    hooks.append(layers[-1].register_forward_hook(lambda *_: watcher.enter(f"{turn} loss")))
+    hooks.append(layers[-1].register_forward_hook(lambda *_: watcher.start_phase(f"{turn} loss")))
     try:
         yield
     finally:

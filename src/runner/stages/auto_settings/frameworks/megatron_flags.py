@@ -16,7 +16,8 @@ def write_flags(training: Training, own_flags: list[str]) -> Files:
     modules = layout.recomputed_modules
     if layout.recompute == "selective":
         flags.append("--recompute-granularity selective")
-        flags += [f"--recompute-modules {' '.join(modules)}"] if modules else []
+        if modules:
+            flags.append(f"--recompute-modules {' '.join(modules)}")
 
     counts = [math.ceil(count / layout.vpp) for count in layout.recompute_layers]
     comments = []

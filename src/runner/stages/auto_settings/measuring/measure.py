@@ -34,14 +34,14 @@ def measure(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     events.record(device=device.facts())
     autocast = device.backend.is_accelerator or job.memory.mixed_precision == "bf16"
     trials = _trials(job, device.backend.is_accelerator)
-    models = [architecture_of(own[0].config)[0] for own in trials]
+    models = [architecture_of(of_model[0].config)[0] for of_model in trials]
     figures = time_on_ranks(job.device, ranks, trials, autocast)
 
     specifications, notes = _specifications(job, device, figures)
     measured = dataclasses.replace(job, device=specifications).changed("memory", runtime_gib=0)
     times, rows = iter(figures["step_s"]), []
-    for model, own in zip(models, trials, strict=True):
-        for trial in own:
+    for model, of_model in zip(models, trials, strict=True):
+        for trial in of_model:
             candidate = Candidate(trial.seq_len, 1, 1, 1, 1, 1, False, trial.mbs, 1, 0, False, 0, (model.layers,))
             rows.append(MeasuredRun(measured, model, candidate, None, {"step_s": next(times)}))
     stored = {"specifications": dataclasses.asdict(specifications), "mixed_precision": "bf16" if autocast else "no"}
@@ -104,4 +104,4 @@ def _as_table(rows: list[MeasuredRun], notes: list[str]) -> Runs:
         ]
         for row in rows
     ]
-    return Runs([*sizes, "seq", "mbs", "step_s"], [(list(map(str, own)), None) for own in cells], rows, notes)
+    return Runs([*sizes, "seq", "mbs", "step_s"], [(list(map(str, row)), None) for row in cells], rows, notes)

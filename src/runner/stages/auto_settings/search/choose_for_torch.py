@@ -114,9 +114,9 @@ def _model_to_time(
     job: AutoSettingsJob, config: dict[str, Any], calibration: Calibration
 ) -> tuple[Architecture | None, str]:
     """None where no time can be predicted, and in both cases what the time rests on."""
-    own = own_calibration(job)
+    users_file = own_calibration(job)
     # A maker's peak is for 16 bits.
-    needed = (own.mixed_precision if own else None) or "bf16"
+    needed = (users_file.mixed_precision if users_file else None) or "bf16"
     if not job.has_figures or job.memory.mixed_precision != needed:
         return None, (
             f"time is predicted only with memory.mixed_precision={needed}"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from runner.backends import cache_folder
 from runner.backends.registry import OWN_FOLDERS
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.archives import BoundedHeader

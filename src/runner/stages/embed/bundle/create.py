@@ -102,15 +102,15 @@ def _files(source: Path, sources: list[Path]) -> Iterator[tuple[str, Path]]:
         if not path.is_file() or _LEFT_OUT.search(name) or ".tmp/" in name or unfinished:
             continue
         # The bundle has its own fingerprint.
-        if name == cache_folder.STAMP or any(own.is_local(name) for own in OWN_FOLDERS.values()):
+        if name == cache_folder.STAMP or any(cache.is_local(name) for cache in OWN_FOLDERS.values()):
             continue
         yield _name_in_cache(name, path, sources), path
 
 
 def _name_in_cache(name: str, path: Path, sources: list[Path]) -> str:
     if not name.startswith(_PARTS):
-        for own in OWN_FOLDERS.values():
-            if placed := own.name_in_cache(path, sources):
+        for cache in OWN_FOLDERS.values():
+            if placed := cache.name_in_cache(path, sources):
                 return placed
     return name
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Failed, Refused
 from runner.formats.files import ensure_writable, hash_blocks, hash_path, replacing
 from runner.formats.locks import only_writer

@@ -21,7 +21,8 @@ def find_python(wanted: str) -> str:
     places = [absolute(wanted), absolute(wanted) / "bin/python"]
     if "/" not in wanted:
         places += [folder / "bin/python" for folder in conda_environments(wanted)]
-        places += [Path(found)] if (found := shutil.which(wanted)) else []
+        if found := shutil.which(wanted):
+            places.append(Path(found))
     for place in places:
         if place.is_file() and os.access(place, os.X_OK):
             return str(place)

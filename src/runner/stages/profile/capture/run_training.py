@@ -91,14 +91,14 @@ def capture(job: ProfileJob, run_dir: Path) -> Capture:
     chosen = [rank for rank in sorted(ranks) if job.profiler.ranks is None or rank in job.profiler.ranks]
     if not chosen:
         raise Failed(f"profiler.ranks names none of the ranks that ran, which are {min(ranks)} to {max(ranks)}")
-    own = [rank for rank in chosen if ranks[rank]["own_profiler"]]
-    notes = ["The script ran its own profiler, and was given the schedule in variables."] if own else []
+    with_own_profiler = [rank for rank in chosen if ranks[rank]["own_profiler"]]
+    notes = ["The script ran its own profiler, and was given the schedule in variables."] if with_own_profiler else []
     notes += lowest["notes"]
     if guessed := lowest.get("guessed_module"):
         notes.append(
             f"There is no optimizer, so each call of {guessed} is a step; profile.step_module chooses another class."
         )
-    steps = {rank: None if rank in own else ranks[rank]["recorded_steps"] for rank in chosen}
+    steps = {rank: None if rank in with_own_profiler else ranks[rank]["recorded_steps"] for rank in chosen}
     peak = max(status["peak_bytes"] for status in ranks.values())
     was_stopped = job.profile.script and (code is None or lowest.get("was_stopped"))
     return Capture(

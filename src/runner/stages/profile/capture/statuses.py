@@ -78,7 +78,9 @@ class Statuses:
         killed = [(rank, number) for rank, number in ended.items() if number != signal.SIGTERM]
         causes = [f"rank {rank} was killed by {signal.Signals(number).name}" for rank, number in killed[:1]]
         errors = sorted((status for status in self.all if status.get("error")), key=lambda status: status["failed_at"])
-        causes += [f"rank {own['rank']} failed: {own['error']} (run.log has its traceback)" for own in errors[:1]]
+        causes += [
+            f"rank {status['rank']} failed: {status['error']} (run.log has its traceback)" for status in errors[:1]
+        ]
         if causes and job.profile.world_size == 1 and re.search(r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'", causes[0]):
             causes.append("a single process is not given that variable: set it in profile.env, or use profile.nproc=2")
         if code and causes:
@@ -107,7 +109,9 @@ class Statuses:
         if len(self.first_processes) != settings.nproc:
             raise Failed(f"{len(self.first_processes)} of {settings.nproc} processes started")
         steps = f"calls of {settings.step_module}" if settings.step_module else "optimizer steps"
-        silent = [own["rank"] for own in self.first_processes if own["rank"] not in ranks and settings.world_size > 1]
+        silent = [
+            status["rank"] for status in self.first_processes if status["rank"] not in ranks and settings.world_size > 1
+        ]
         if silent or not ranks:
             who = f"rank {silent[0]}" if silent else "the program"
             raise Failed(f"{who} made 0 {steps}, and the schedule needs {needed}: {self.what_was_seen(job)}")

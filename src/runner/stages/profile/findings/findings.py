@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
 
-from runner.display.units import duration
+from runner.display.numbers import duration
 from runner.stages.profile.findings import advice as advise
 from runner.stages.profile.findings.advice import Facts
 from runner.stages.profile.findings.network import Network
@@ -122,15 +122,15 @@ def find(evidence: Evidence) -> list[Finding]:
 
 
 def _straggling(lanes: list[_Lane], straggler: int, whole: str) -> Finding:
-    own = next(lane.mean for lane in lanes if lane.number == straggler)
+    its_step = next(lane.mean for lane in lanes if lane.number == straggler)
     others = median(lane.mean["comm_us"] for lane in lanes if lane.number != straggler)
-    share = 100 * (others - own["comm_us"]) / own["step_us"]
+    share = 100 * (others - its_step["comm_us"]) / its_step["step_us"]
     evidence = (
         f"{share:.0f}% of {whole} waits for rank {straggler}, the straggler "
-        f"(it spends {_us(own['comm_us'])} in collectives, the others {_us(others)})"
+        f"(it spends {_us(its_step['comm_us'])} in collectives, the others {_us(others)})"
     )
     advice = "look at that rank's data, its device's clocks and what else runs there"
-    if own["bubble_us"] > own["comm_us"] / 2:
+    if its_step["bubble_us"] > its_step["comm_us"] / 2:
         advice = "it is the slowest stage of the pipeline, so give it fewer layers"
     return Finding("straggler", share, evidence, advice, share)
 

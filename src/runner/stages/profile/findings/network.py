@@ -19,14 +19,14 @@ class Network:
         self._shortest: dict[Any, tuple[Collective, int]] = {}
 
     def add(self, collectives: list[Collective]) -> None:
-        for own in collectives:
-            if own.match:
-                shortest, ranks = self._shortest.get(own.match, (own, 0))
-                self._shortest[own.match] = (min(own, shortest, key=lambda row: row.device_us), ranks + 1)
+        for collective in collectives:
+            if collective.match:
+                shortest, ranks = self._shortest.get(collective.match, (collective, 0))
+                self._shortest[collective.match] = (min(collective, shortest, key=lambda row: row.device_us), ranks + 1)
 
-    def transfer_us(self, own: Collective) -> float | None:
+    def transfer_us(self, collective: Collective) -> float | None:
         """None unless several ranks recorded it."""
-        shortest, ranks = self._shortest.get(own.match, (own, 0))
+        shortest, ranks = self._shortest.get(collective.match, (collective, 0))
         return shortest.device_us if ranks > 1 else None
 
     def small_in_a_step(self) -> float:

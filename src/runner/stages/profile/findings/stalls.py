@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from statistics import fmean, median
 
-from runner.display.units import duration
+from runner.display.numbers import duration
 from runner.inject.profiling.step_times import FIRST_STEPS, HostStep
 from runner.stages.profile.ranks import Device
 from runner.stages.profile.result import Finding

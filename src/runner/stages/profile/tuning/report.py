@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.display.blocks import Block, Code, Paragraph, Table
-from runner.display.numbers import figure
+from runner.display.numbers import count, duration, figure
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, short_path
-from runner.display.units import count, duration
 
 
 def summarise_tuning(run: RunFiles) -> Iterator[Block]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends.fingerprint import host_facts
-from runner.display.units import duration
+from runner.display.numbers import duration
 from runner.errors import Failed
 from runner.formats.files import csv_text, hash_path, write_text
 from runner.formats.tuning_file import Tuning
@@ -124,7 +124,7 @@ class _Search:
             pairs.append((again, self._trials.run(f"again with {change.name}", changes, deadline)))
             self._note_speed(trial, pairs)
         if not speedup_of(pairs).reaches(_MIN_SPEEDUP):
-            trial.outcome = "no gain"
+            trial.outcome = "not faster"
             trial.reason = "it is slower" if speedup_of(pairs).high < 1 else "its effect is within the noise"
             return
         trial.outcome, self.kept, self._best = "kept", changes, [after for _, after in pairs]
@@ -172,7 +172,7 @@ class _Search:
             return
         for trial in result.trials:
             if trial.change in self.kept:
-                trial.outcome = "no gain"
+                trial.outcome = "not faster"
                 trial.reason = f"the closing runs did not confirm it ({speedup.low:.2f}× to {speedup.high:.2f}×)"
         self.kept = {}
 

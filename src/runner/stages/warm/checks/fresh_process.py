@@ -41,12 +41,14 @@ class Calls:
     graphs: int
 
 
-def is_gain(cold_s: float, first_s: float) -> bool:
+def is_faster(cold_s: float, first_s: float) -> bool:
     return cold_s >= _MIN_RATIO * first_s and cold_s - first_s >= _MIN_SAVED_S
 
 
-def all_gain(networks: Sequence[NetworkResult]) -> bool:
-    return bool(networks) and all(is_gain(network.cold_call_s or 0, network.first_call_s or 0) for network in networks)
+def all_faster(networks: Sequence[NetworkResult]) -> bool:
+    return bool(networks) and all(
+        is_faster(network.cold_call_s or 0, network.first_call_s or 0) for network in networks
+    )
 
 
 def call_in_fresh_process(

@@ -28,8 +28,8 @@ class _Costs(dict[str, tuple[float, float] | None]):
         if key in self._warmed:
             cost = (arithmetic(key), 0.0)
         elif _direction(key) in self._directions and (adaptation := self._warmed.adapt(key)):
-            own = arithmetic(key)
-            cost = (own, own * (adaptation.growth - 1))
+            unpadded = arithmetic(key)
+            cost = (unpadded, unpadded * (adaptation.growth - 1))
         self[key] = cost
         return cost
 
@@ -52,7 +52,7 @@ def forecast_exec(context: Context, listings: Mapping[str, Listing], warmed_keys
             served = [cost for key in problems[shape] if (cost := costs[key])]
             if len(served) == len(problems[shape]):
                 covered += times
-                own_arithmetic += times * sum(own for own, _ in served)
+                own_arithmetic += times * sum(unpadded for unpadded, _ in served)
                 extra_arithmetic += times * sum(extra for _, extra in served)
     # A shard may have none of a network's shapes, and that network's calls still count.
     total = sum(sum(calls_of(context, plan).values()) + plan.unplaced_calls for plan in context.job.plans())

@@ -18,8 +18,8 @@ from runner.stages.warm.convolutions.find_db import FindDb, keys_in, shipped_for
 from runner.stages.warm.convolutions.listing import Listing
 from runner.stages.warm.convolutions.pieces import PIECE_PROBLEMS, PieceCaller, merge_piece
 from runner.stages.warm.convolutions.problems import list_all
-from runner.stages.warm.modes.ledger import Ledger
 from runner.stages.warm.modes.shape_runs import ShapeCaller, in_running_order, run_shapes, skip_cached
+from runner.stages.warm.modes.warmed_shapes import WarmedShapes
 from runner.stages.warm.shapes.plan import Shape
 
 # Starting a worker takes seconds, which only this many searches repay.
@@ -44,12 +44,12 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str,
             "MIOpen's search results were there but its compiled kernels were not, so none was skipped."
         )
 
-    ledgers = {network.name: Ledger(context, network, folder) for network, _ in context.work}
+    warmed_shapes = {network.name: WarmedShapes(context, network, folder) for network, _ in context.work}
     usable = before if kernels_are_there else FindDb(set(), set())
     pending = {}
     for _, plan in context.work:
         name = plan.network
-        ran_before = ledgers[name].read() if kernels_are_there else set()
+        ran_before = warmed_shapes[name].read() if kernels_are_there else set()
         pending[name] = skip_cached(context, plan, functools.partial(usable.holds, listings[name], ran=ran_before))
         if check:
             context.table.add(plan, pending[name], "missing", "not in MIOpen's caches")
@@ -59,9 +59,9 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str,
     new_problems = len(planned) - before.count(planned)
     if new_problems >= _FEWEST_PROBLEMS_FOR_PIECES and len(before.own) + new_problems > PIECE_PROBLEMS:
         with closing(PieceCaller(context.job, queue, listings, folder)) as caller:
-            ran = run_shapes(context, queue, caller, ledgers)
+            ran = run_shapes(context, queue, caller, warmed_shapes)
     else:
-        ran = run_shapes(context, queue, ShapeCaller(context.device, context.job.seed), ledgers)
+        ran = run_shapes(context, queue, ShapeCaller(context.device, context.job.seed), warmed_shapes)
 
     find_db = files.find_db(folder)
     after = FindDb(keys_in(find_db), before.shipped)
@@ -69,7 +69,7 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str,
     events.produced(*filter(None, [find_db]), *files.kernel_dbs(kernels_folder))
     for _, plan in context.work:
         name, listing = plan.network, listings[plan.network]
-        context.table.set_coverage(plan, functools.partial(after.holds, listing, ran=ledgers[name].read()))
+        context.table.set_coverage(plan, functools.partial(after.holds, listing, ran=warmed_shapes[name].read()))
         if listing.problems and not any(listing.problems.values()):
             result.notes.append(f"{name} has no convolution, so MIOpen has nothing to keep for it.")
         needed = _problems_of(listing, ran[name])

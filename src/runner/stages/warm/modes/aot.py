@@ -5,21 +5,21 @@ from collections import defaultdict
 
 import torch
 
-from runner.display.units import duration
+from runner.display.numbers import duration
 from runner.errors import CacheMismatch, Failed, one_line
 from runner.process import events
 from runner.serving import weights
 from runner.serving.engines.engine import Engine
 from runner.serving.engines.registry import DEFAULT_ENGINE
 from runner.serving.loading import runs_more_than_forward
-from runner.stages.warm.checks.fresh_process import all_gain, call_in_fresh_process
+from runner.stages.warm.checks.fresh_process import all_faster, call_in_fresh_process
 from runner.stages.warm.context import Context
 from runner.stages.warm.convolutions.problems import start_listing
 from runner.stages.warm.shapes.plan import Plan, Shape
-from runner.tuning.behaviour import Behaviour
-from runner.tuning.provide import PackageCache, Provided, choose_engines, for_inference
+from runner.tuning.find_or_build import PackageCache, Provided, choose_engines, for_inference
 from runner.tuning.select import OverBudget
 from runner.tuning.target import CannotPackage, Target, TimedCall
+from runner.tuning.trial_calls import Behaviour
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def build_packages(context: Context) -> None:
     if probes:
         for name, calls in call_in_fresh_process(context, probes, "package").items():
             result.networks[name].first_call_s = calls.seconds[0]
-        result.persistent = all_gain([result.networks[name] for name in probes])
+        result.persistent = all_faster([result.networks[name] for name in probes])
 
 
 def _call_once(target: Target) -> None:

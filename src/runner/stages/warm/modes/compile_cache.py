@@ -8,15 +8,15 @@ from pathlib import Path
 
 from runner.backends import cache_folder
 from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Failed, one_line
 from runner.formats.files import ensure_writable, read_versioned_json, write_json
 from runner.formats.scratch import scratch_folder
 from runner.process import events
-from runner.stages.warm.checks.fresh_process import Calls, all_gain, call_in_fresh_process
+from runner.stages.warm.checks.fresh_process import Calls, all_faster, call_in_fresh_process
 from runner.stages.warm.context import Context
 from runner.stages.warm.modes import dynamo
-from runner.stages.warm.modes.ledger import network_key
+from runner.stages.warm.modes.warmed_shapes import network_key
 from runner.stages.warm.shapes.plan import Plan, Shape
 from runner.tuning.target import timed
 from runner.workload.networks import Network
@@ -61,7 +61,7 @@ def fill_compile_cache(context: Context) -> None:
         if network.name in calls:
             counts.first_call_s, counts.graphs = calls[network.name].seconds[0], calls[network.name].graphs
             counts.cold_call_s = _cold_call_s(context, network, folder) or counts.first_call_s
-    result.persistent = all_gain([result.networks[name] for name in calls])
+    result.persistent = all_faster([result.networks[name] for name in calls])
 
 
 def _starts(network: Network, plan: Plan, dynamic: bool | None) -> list[list[Shape]]:
@@ -128,7 +128,7 @@ def _until_nothing_is_new(context: Context, folder: Path) -> dict[str, Calls]:
         plan.network: [shape for shape in plan if shape in context.table.served[plan.network]]
         for _, plan in context.work
     }
-    shapes = {name: own for name, own in shapes.items() if own}
+    shapes = {name: its_shapes for name, its_shapes in shapes.items() if its_shapes}
     for _ in range(_MAX_ROUNDS if shapes else 0):
         before = _entries(folder)
         calls = call_in_fresh_process(context, shapes, "compile", label="walk in a fresh process")

@@ -11,14 +11,14 @@ from runner.backends.rocm.probe import probe_files
 from runner.errors import Refused
 from runner.formats.scratch import scratch_folder
 from runner.process import events
-from runner.stages.warm.checks.alternatives import time_alternatives
-from runner.stages.warm.checks.fresh_process import call_in_fresh_process, is_gain
+from runner.stages.warm.checks.exec_routes import time_alternatives
+from runner.stages.warm.checks.fresh_process import call_in_fresh_process, is_faster
 from runner.stages.warm.context import Context
 from runner.stages.warm.convolutions.fill_miopen import fill_miopen, store_route
 from runner.stages.warm.convolutions.problems import list_all
-from runner.stages.warm.modes import stores
-from runner.stages.warm.modes.ledger import Ledger
+from runner.stages.warm.modes import vendor_caches
 from runner.stages.warm.modes.shape_runs import ShapeCaller, in_running_order, run_shapes, skip_cached
+from runner.stages.warm.modes.warmed_shapes import WarmedShapes
 from runner.stages.warm.shapes.plan import Shape
 
 
@@ -31,9 +31,9 @@ def warm_eagerly(context: Context, store: Store | None) -> None:
         if store:
             result.cache_dir, result.cache_variables = str(store.root), store.variables
             result.cache_folders = [str(folder) for folder in store.folders.values()]
-            stores.refuse_if_warming_is_defeated(backend)
+            vendor_caches.refuse_if_warming_is_defeated(backend)
             if not check:
-                stores.ensure_store_writable(store)
+                vendor_caches.ensure_store_writable(store)
                 held.enter_context(only_writer(next(iter(store.folders.values())) / LOCK))
         if store and backend.keeps_find_db:
             _warm_miopen(context, store)
@@ -59,11 +59,13 @@ def _warm_miopen(context: Context, store: Store) -> None:
 def _fill_unseen_store(context: Context, store: Store | None) -> dict[str, set[Shape]]:
     """For a cache whose contents we cannot read, or for none. Returns the shapes that were ever run into it."""
     list_all(context, beyond_plan=False)
-    ledgers = {network.name: Ledger(context, network, *store.folders.values()) for network, _ in context.work if store}
-    earlier = {plan.network: ledgers[plan.network].read() if store else set() for _, plan in context.work}
+    warmed_shapes = {
+        network.name: WarmedShapes(context, network, *store.folders.values()) for network, _ in context.work if store
+    }
+    earlier = {plan.network: warmed_shapes[plan.network].read() if store else set() for _, plan in context.work}
     pending = {plan.network: skip_cached(context, plan, earlier[plan.network].__contains__) for _, plan in context.work}
     caller = ShapeCaller(context.device, context.job.seed)
-    ran = run_shapes(context, in_running_order(context, pending), caller, ledgers)
+    ran = run_shapes(context, in_running_order(context, pending), caller, warmed_shapes)
     warmed = {name: ran[name] | earlier[name] for name in ran}
     for _, plan in context.work:
         context.table.set_coverage(plan, warmed[plan.network].__contains__)
@@ -82,7 +84,7 @@ def _check_in_fresh_process(context: Context, store: Store | None, warmed: dict[
                 Path(folder).mkdir()
             cold = _first_calls(context, shapes, {**os.environ, **elsewhere})
         events.produced(*store.folders.values())
-        context.result.persistent = is_gain(sum(cold.values()), sum(first.values()))
+        context.result.persistent = is_faster(sum(cold.values()), sum(first.values()))
     for name in shapes:
         context.result.networks[name].first_call_s = first[name]
         context.result.networks[name].cold_call_s = cold[name]

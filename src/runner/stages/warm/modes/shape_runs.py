@@ -2,19 +2,19 @@
 
 import logging
 import math
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from runner.display.units import count, duration
+from runner.display.numbers import count, duration
 from runner.errors import one_line
 from runner.process import events
 from runner.stages.warm.context import Context
-from runner.stages.warm.modes.ledger import Ledger
+from runner.stages.warm.modes.warmed_shapes import WarmedShapes
 from runner.stages.warm.shapes.plan import Plan, Shape
-from runner.stages.warm.shapes.time_estimate import Pace
 from runner.tuning.target import timed
 from runner.workload.hardware import Device
 from runner.workload.networks import Network
@@ -96,7 +96,7 @@ def run_shapes(
     context: Context,
     queue: list[PendingShape],
     call: Callable[[PendingShape], Outcome],
-    ledgers: Mapping[str, Ledger],
+    warmed_shapes: Mapping[str, WarmedShapes],
 ) -> dict[str, set[Shape]]:
     """Returns the shapes that ran well, by network."""
     names = [plan.network for _, plan in context.work]
@@ -110,8 +110,8 @@ def run_shapes(
         seconds = _record(context, entry, call(entry))
         if seconds is not None:
             done[name].add(entry.shape)
-            if ledgers:
-                ledgers[name].add(entry.shape)
+            if warmed_shapes:
+                warmed_shapes[name].add(entry.shape)
         pace.add(name, entry.shape, seconds)
         if position == (_ESTIMATE_FROM + 1) * len(names) < len(queue):
             events.say(f"{count(len(queue) - position, 'more shape')} will take about {duration(pace.left_s())}")
@@ -129,3 +129,33 @@ def _record(context: Context, entry: PendingShape, outcome: Outcome) -> float | 
         entry.plan, [entry.shape], "ok", first_call_s=outcome.first_call_s, repeat_call_s=outcome.repeat_call_s
     )
     return outcome.first_call_s + outcome.repeat_call_s
+
+
+class Pace:
+    """Time left, by linear regression of time on size: the search time is constant, and computing grows."""
+
+    def __init__(self, pending: dict[str, list[Shape]]) -> None:
+        self._shapes_left = {name: len(shapes) for name, shapes in pending.items()}
+        self._size_left = {name: sum(map(math.prod, shapes)) for name, shapes in pending.items()}
+        self._seen: dict[str, list[tuple[int, float]]] = {name: [] for name in pending}
+
+    def add(self, network: str, shape: Shape, seconds: float | None) -> None:
+        self._shapes_left[network] -= 1
+        self._size_left[network] -= math.prod(shape)
+        if seconds is not None:
+            self._seen[network].append((math.prod(shape), seconds))
+
+    def left_s(self) -> float:
+        return sum(self._time(name, self._shapes_left[name], self._size_left[name]) for name in self._seen)
+
+    def expected_s(self, network: str, shape: Shape) -> float:
+        return self._time(network, 1, math.prod(shape))
+
+    def _time(self, network: str, shapes: int, size: int) -> float:
+        seen = self._seen[network]
+        if not seen:
+            return 0.0
+        sizes, times = zip(*seen[max(len(seen) - 200, min(len(seen) - 1, 1)) :], strict=True)
+        slope = statistics.linear_regression(sizes, times).slope if len(set(sizes)) > 1 else 0.0
+        slope = min(max(slope, 0.0), sum(times) / sum(sizes))
+        return float((sum(times) - slope * sum(sizes)) / len(times) * shapes + slope * size)

@@ -8,7 +8,7 @@ from runner.backends.cache_folder import default_cache_dir
 from runner.backends.compile_caches import INDUCTOR_VARIABLE, TRITON, describe_users_caches
 from runner.backends.kernel_cache import ProgramSetup, files_in
 from runner.backends.registry import caches_in
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Failed
 from runner.formats.files import ensure_writable
 from runner.formats.read_only import copy_cache

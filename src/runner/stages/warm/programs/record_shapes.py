@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Failed
 from runner.formats.files import csv_text, read_csv, write_text
 from runner.formats.scratch import scratch_folder

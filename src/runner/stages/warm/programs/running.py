@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from runner.display.units import duration
+from runner.display.numbers import duration
 from runner.errors import Failed, Refused, about_os_error
 from runner.inject.environment import with_injection
 from runner.process import events

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from runner.display.units import duration
+from runner.display.numbers import duration
 from runner.errors import Failed
 from runner.formats import typed
 from runner.inject.variables import TUNE_VARIABLE

@@ -148,7 +148,7 @@ def _add_modules(result: WarmResult, processes: list[Findings], run_dir: Path) -
             table.fill_counters(plans[name], counts, only_listed=False)
         if module.engine and sum(shape.calls for shape in module.shapes) == 1:
             result.notes.append(
-                f"{name} was called once. A first call is compared with eager, so only a run with more calls gains."
+                f"{name} was called once. A first call is compared with eager, so only later calls get faster."
             )
         if module.engine and module.large_from:
             size = " × ".join(module.size_axes)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from runner.backends.rocm.keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
 from runner.backends.rocm.logs import Problems, read_problems
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats.files import absolute
 from runner.stages.warm.shapes.plan import PROBLEM_AXIS, Plan, Shape

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Refused, suggest
 from runner.formats.files import absolute
 from runner.formats.shape_files import Row, read_shape_file
@@ -57,15 +57,20 @@ def _calls_by_network(
     used: set[int] = set()
     for name, network in model.networks.items():
         given = [axis for axis in network.axes if axis in filled]
-        own = _rows_of(name, network, [row for row in rows if given and row.sizes.keys() >= set(given)], model, path)
+        its_rows = _rows_of(
+            name, network, [row for row in rows if given and row.sizes.keys() >= set(given)], model, path
+        )
         # An axis that the file is silent about takes the grid's sizes.
-        others = {axis: sizes(spec) for axis, spec in grid_axes(name, network, grid, skip=given).items()} if own else {}
+        others = (
+            {axis: sizes(spec) for axis, spec in grid_axes(name, network, grid, skip=given).items()} if its_rows else {}
+        )
         refuse_if_huge(
-            f"{path} with the grid's {' and '.join(others) or 'sizes'}", len(own) * math.prod(map(len, others.values()))
+            f"{path} with the grid's {' and '.join(others) or 'sizes'}",
+            len(its_rows) * math.prod(map(len, others.values())),
         )
         if others:
             notes.append(f"the file has no {' or '.join(others)}, so {name} takes that from the grid")
-        for row in own:
+        for row in its_rows:
             used.add(id(row))
             for shape in itertools.product(*(others.get(axis) or [row.sizes[axis]] for axis in network.axes)):
                 calls.setdefault(name, Counter())[shape] += row.calls
@@ -85,10 +90,10 @@ def _calls_by_network(
 def _rows_of(name: str, network: NetworkSettings, rows: list[Row], model: ModelSettings, path: Path) -> list[Row]:
     """A record made without the model calls each network by its class."""
     # A class that two networks share does not tell their rows apart.
-    own = network.class_names.difference(
+    its_classes = network.class_names.difference(
         *(other.class_names for other in model.networks.values() if other is not network)
     )
-    named = [row for row in rows if row.network.lower() in ("", name.lower()) or row.network in own]
+    named = [row for row in rows if row.network.lower() in ("", name.lower()) or row.network in its_classes]
     strangers = sorted({row.network for row in rows if row.network not in model.networks})
     if named or len(model.networks) > 1:
         return named
@@ -128,7 +133,7 @@ def _pad(calls: Counter[Shape], place: int, multiple: int, number: int) -> tuple
         by_size[shape[place] + -shape[place] % multiple] += times
     total = sum(shape[place] * times for shape, times in calls.items())
     rounding = sum(size * times for size, times in by_size.items()) - total
-    # Twice as many as asked for, to show what more would gain.
+    # Twice as many as asked for, to show what more would save.
     choices = list(itertools.islice(best_buckets(by_size), 2 * number))
     chosen = choices[:number][-1].sizes
     padded: Counter[Shape] = Counter()
@@ -144,8 +149,8 @@ def take_shard(plans: list[Plan], shard: int, shards: int, whole_networks: bool)
     for index, plan in enumerate(plans):
         # Searching costs the same for each shape, and computing grows with its size.
         mean = sum(map(math.prod, plan)) / len(plan)
-        own = [(1 + (0 if plan.is_replay else math.prod(shape) / mean), index, [shape]) for shape in plan]
-        pieces += [(len(plan), index, list(plan))] if whole_networks else own
+        by_shape = [(1 + (0 if plan.is_replay else math.prod(shape) / mean), index, [shape]) for shape in plan]
+        pieces += [(len(plan), index, list(plan))] if whole_networks else by_shape
     loads = [(0.0, number) for number in range(shards)]
     mine: list[set[Shape]] = [set() for _ in plans]
     for cost, index, shapes in sorted(pieces, reverse=True):
@@ -153,7 +158,7 @@ def take_shard(plans: list[Plan], shard: int, shards: int, whole_networks: bool)
         heapq.heapreplace(loads, (load + cost, number))
         mine[index].update(shapes if number == shard else ())
     return [
-        dataclasses.replace(plan, part=[shape for shape in plan if shape in own])
-        for plan, own in zip(plans, mine, strict=True)
-        if own
+        dataclasses.replace(plan, part=[shape for shape in plan if shape in taken])
+        for plan, taken in zip(plans, mine, strict=True)
+        if taken
     ]

@@ -7,7 +7,7 @@ import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from runner.display.units import count
+from runner.display.numbers import count
 from runner.errors import Refused, suggest
 from runner.stages.warm.result import Buckets
 from runner.workload.grid_settings import Axis, GridSettings, Span, bounds, sizes
@@ -51,7 +51,9 @@ class Plan:
         multiples: Sequence[int] = (1,),
     ) -> "Plan":
         axes: dict[str, Sequence[int]] = {name: sorted({shape[at] for shape in calls}) for at, name in enumerate(names)}
-        ranges = {name: [own[0], own[-1], step] for (name, own), step in zip(axes.items(), multiples, strict=True)}
+        ranges = {
+            name: [along[0], along[-1], step] for (name, along), step in zip(axes.items(), multiples, strict=True)
+        }
         return cls(network, axes, ranges, left_out, listed=list(calls), calls=calls)
 
     @property

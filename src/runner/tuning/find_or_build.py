@@ -23,10 +23,10 @@ from ..serving.engines.registry import ENGINES
 from ..serving.guards.guard import Guard
 from ..serving.inputs import work_of
 from ..serving.packages import Manifest
-from .behaviour import Behaviour
 from .budget import Budget
 from .select import Selection, ready_to_time, speedup_of, time_packages
 from .target import Shape, Target
+from .trial_calls import Behaviour
 from .validate import Validation, validate
 
 

@@ -1,4 +1,4 @@
-"""The vendors' caches that an eager pass fills, and the checks that filling them can gain anything."""
+"""The vendors' caches that an eager pass fills, and the checks that filling them can help."""
 
 import os
 from pathlib import Path
@@ -40,7 +40,7 @@ def activate_driver_stores(wanted_backend: str, chosen: Path | None) -> dict[str
 def refuse_if_warming_is_defeated(backend: Backend) -> None:
     """Call this once the networks are built: importing a model can change torch's flags."""
     if causes := [cause for cache in backend.caches for cause in cache.defeated_by(torch)]:
-        raise Refused(f"warming would gain nothing: {'; '.join(causes)}")
+        raise Refused(f"warming would not help: {'; '.join(causes)}")
 
 
 def ensure_store_writable(store: Store) -> None:

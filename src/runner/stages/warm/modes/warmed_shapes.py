@@ -19,7 +19,7 @@ def network_key(context: Context, network: Network, *more: object) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
-class Ledger:
+class WarmedShapes:
     """It lies among the vendor's files, so that it goes when they are deleted, and travels with them."""
 
     def __init__(self, context: Context, network: Network, folder: Path) -> None:
