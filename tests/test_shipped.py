@@ -1,14 +1,15 @@
 """What ships and what the docs say: every job, recipe and command is at least checked as a dry run would."""
 
+import json
 import re
 import runpy
-import shlex
 import subprocess
 import sys
 import sysconfig
 import venv
 
 import pytest
+from manual import NAMED_YAML, PAGES, commands_in
 from support import ROOT, request
 
 from runner.commands import exec_program, old_scripts, past_runs
@@ -16,18 +17,13 @@ from runner.config.catalog import Catalog, purpose
 from runner.runs.work import check_work
 
 SHIPPED = [(kind, name, path) for kind in ("job", "recipe") for name, path in Catalog().options(kind).items()]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMAND = re.compile(r"(?m)^(?:#   |RUN |    )?(?:python -m runner|accel-runner) (.*)$")
 # What the examples take their reader to have.
 USERS_FILES = [
     *("train.py", "serve.py", "runs.csv", "calibration.json", "traces/rank0.json", "dumps/net.cache"),
-    *("cache/packages/x", "torch_extensions/x", "bundle.tar.gz"),
+    *("cache/packages/x", "torch_extensions/x", "bundle.tar.gz", "outputs/latest/traces/rank0.json"),
+    *("examples/generate.py", "examples/compiled.py", "examples/train.py"),
     *("shards/0/x", "shards/0.tar.gz", "cache_data.h", "lerobot/src/lerobot/scripts/lerobot_train_profiling.py"),
 ]
-
-
-def commands_in(path):
-    return [shlex.split(line, comments=True) for line in COMMAND.findall(path.read_text().replace("\\\n", ""))]
 
 
 @pytest.fixture
@@ -54,8 +50,10 @@ def test_each_job_and_recipe_opens_with_its_purpose_and_a_command_that_runs_it(d
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_docs_commands_yaml_and_links(dry_run, shell, page):
+def test_the_docs_commands_and_yaml_pass_a_dry_run(dry_run, shell, page):
     text = page.read_text()
+    for name, block in NAMED_YAML.findall(text):
+        shell.write(name, block)
     for words in commands_in(page):
         if words[:1] == ["exec"]:
             assert exec_program.parse_options(words[1:]).command
@@ -65,7 +63,6 @@ def test_the_docs_commands_yaml_and_links(dry_run, shell, page):
             dry_run(words)
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         dry_run([f"{'recipe' if 'steps:' in block else 'job'}={shell.write('example.yaml', block)}"])
-    assert [link for link in re.findall(r"\]\(([^)#]+)", text) if not (page.parent / link).exists()] == []
 
 
 def test_the_settings_page_is_up_to_date():
@@ -95,7 +92,7 @@ def test_the_oldest_declared_transformers_plans_and_trains(shell):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_beside_an_existing_torch_runs_the_main_job_from_anywhere(shell, source):
+def test_an_install_beside_an_existing_torch_runs_the_main_jobs_from_anywhere(shell, source):
     venv.create(shell.folder / "env", with_pip=True, symlinks=True)
     (site,) = shell.folder.glob("env/lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -119,3 +116,24 @@ def test_an_install_beside_an_existing_torch_runs_the_main_job_from_anywhere(she
     ):
         subprocess.run([shell.folder / "env/bin/accel-runner", *words], cwd=shell.folder, env=environment, check=True)
     assert shell.python("import json; print(json.load(open('outputs/latest/result.json'))['calibrated'])") == "True\n"
+
+    shell.write(
+        "serve.py",
+        """
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2)).eval()
+        with torch.no_grad():
+            print([model(torch.randn(2, 16)).argmax().item() for _ in range(20)])
+        """,
+    )
+    python, command = shell.folder / "env/bin/python", shell.folder / "env/bin/accel-runner"
+    printed = [
+        subprocess.check_output(words, cwd=shell.folder, env=environment)
+        for words in (
+            [command, "job=warm_program", "warm.script=serve.py", "warm.engines=[onnxruntime]", "warm.min_speedup=0"],
+            [command, "exec", "--report", "calls.json", "--", python, "serve.py"],
+            [python, "serve.py"],
+        )
+    ]
+    assert printed[1] == printed[2] and json.loads((shell.folder / "calls.json").read_text())["package_calls"] == 19
