@@ -26,14 +26,14 @@ MOST = {
         "megatron_b200": {
             "allocated_gib.median_pct": 1.5,
             "allocated_gib.worst_pct": 4,
-            "step_s.median_pct": 12,
+            "step_s.median_pct": 6.5,
             "fit_called_oom_pct": 0,
         },
         "megatron_a100": {"step_s.median_pct": 10, "fit_called_oom_pct": 0},
         "megatron_h100 in bf16": {"step_s.median_pct": 10, "fit_called_oom_pct": 10},
         "megatron_h100 in fp8": {"step_s.median_pct": 10, "fit_called_oom_pct": 10},
-        "megatron_bridge": {"step_s.median_pct": 20},
-        "megatron_moe": {"step_s.median_pct": 20},
+        "megatron_bridge": {"step_s.median_pct": 15},
+        "megatron_moe": {"step_s.median_pct": 13},
     },
     "fsdp": {
         "transformers_a100": {
@@ -44,7 +44,7 @@ MOST = {
         },
         "fsdp_mpt": {"step_s.median_pct": 12, "fit_called_oom_pct": 10},
     },
-    "torchtitan": {"torchtitan": {"reserved_gib.median_pct": 15, "step_s.median_pct": 15}},
+    "torchtitan": {"torchtitan": {"reserved_gib.median_pct": 8, "step_s.median_pct": 15, "fit_called_oom_pct": 5}},
     "mindspeed": {
         "mindspeed_memory": {"allocated_gib.median_pct": 8, "fit_called_oom_pct": 10},
         "mindspeed_times": {"step_s.median_pct": 10, "fit_called_oom_pct": 10},

@@ -8,8 +8,9 @@ from scipy.optimize import least_squares
 
 from runner.stages.auto_settings.calibration.runs_table import MeasuredRun
 from runner.stages.auto_settings.calibration.scoring import Predictor, measured
-from runner.stages.auto_settings.calibration.stored import DeviceFit, Fit
+from runner.stages.auto_settings.calibration.stored import DeviceFit, Fit, training_kind
 from runner.stages.auto_settings.cost.coefficients import Coefficients, Prior, assumed, priors
+from runner.stages.auto_settings.cost.pricing import mfu_pct
 from runner.stages.auto_settings.search.layouts import Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
 
@@ -43,9 +44,22 @@ def fit(job: AutoSettingsJob, rows: Sequence[MeasuredRun], memory_start: Coeffic
         coefficients["time"], by_device = problem.solve()
     counts = collections.Counter(row.job.hardware for row in rows if is_evidence(row))
     common = coefficients.get("time", {})
-    devices = {name: DeviceFit(runs, by_device.get(name, common)) for name, runs in counts.most_common()}
+    devices = {
+        name: DeviceFit(runs, by_device.get(name, common), _top_mfu_pct(timed, name))
+        for name, runs in counts.most_common()
+    }
     with_memory = [row for row in telling if row.measured.keys() & MEMORY_COLUMNS.keys()]
     return Fit(coefficients, devices, len(with_memory or telling))
+
+
+def _top_mfu_pct(timed: Sequence[MeasuredRun], device: str) -> dict[str, float]:
+    top: dict[str, float] = {}
+    for row in timed:
+        if row.job.hardware == device:
+            kind = training_kind(row.job, row.model)
+            reached = mfu_pct(row.job, row.model, row.candidate, row.measured["step_s"])
+            top[kind] = max(top.get(kind, 0), float(f"{reached:.3g}"))
+    return top
 
 
 def is_evidence(row: MeasuredRun) -> bool:

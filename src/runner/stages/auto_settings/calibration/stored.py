@@ -15,16 +15,21 @@ from runner.stages.auto_settings.model.architecture import Architecture
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.device_settings import DeviceSettings
 
-FORMAT = 2
-# With these, today's formulas are those that a file of version 1 was fitted to.
-_BEFORE_VERSION_2: dict[str, Coefficients] = {
-    "memory": {"counts_fused_layers": True, "first_step_share": 0.0},
-    "time": {
-        **dict.fromkeys(("assumes_switch", "host_ignores_exchange"), True),
-        "cast_launch_share": 0.0,
-        **dict.fromkeys(("expert_efficiency", "tp_exposed_share", "gradient_exposed_share"), 1.0),
-        **dict.fromkeys(("expert_half_rows", "routing_passes", "unfused_passes", "sharded_exposed_share"), 0.0),
+FORMAT = 3
+# Up to here, as in Mixtral, each expert is as wide as a dense MLP.
+_FEW_EXPERTS = 16
+# For each version: with these values, today's formulas are those that the files before it were fitted to.
+_BEFORE_VERSION: dict[int, dict[str, Coefficients]] = {
+    2: {
+        "memory": {"counts_fused_layers": True, "first_step_share": 0.0},
+        "time": {
+            **dict.fromkeys(("assumes_switch", "host_ignores_exchange"), True),
+            "cast_launch_share": 0.0,
+            **dict.fromkeys(("expert_efficiency", "tp_exposed_share", "gradient_exposed_share"), 1.0),
+            **dict.fromkeys(("expert_half_rows", "routing_passes", "unfused_passes", "sharded_exposed_share"), 0.0),
+        },
     },
+    3: {"memory": {"ignores_dtensor_copies": True}, "time": {"operand_passes": 0.0}},
 }
 
 
@@ -32,6 +37,8 @@ _BEFORE_VERSION_2: dict[str, Coefficients] = {
 class DeviceFit:
     runs: int
     time: dict[str, float]
+    # The highest of the runs, for each `training_kind`.
+    top_mfu_pct: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -71,10 +78,19 @@ class Calibration:
     ranges: ranges.Ranges
     # The device whose runs the ranges may be taken from.
     device: str
+    top_mfu_pct: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def range_factors(self, model: Architecture) -> dict[str, float]:
         kinds = ranges.kinds_of(self.device, model)
         return {figure: ranges.factor(self.ranges, figure, kinds) for figure in ranges.FIGURES}
+
+
+def training_kind(job: AutoSettingsJob, model: Architecture) -> str:
+    """Runs of one kind reach a similar MFU."""
+    precision = job.auto_settings.precision
+    if not model.experts:
+        return f"dense model in {precision}"
+    return f"model with {'many' if model.experts > _FEW_EXPERTS else 'few'} experts in {precision}"
 
 
 def as_stored(framework: str, fitted: Fit, found_ranges: ranges.Ranges, more: dict[str, Any]) -> dict[str, Any]:
@@ -118,6 +134,7 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
     coefficients, found_ranges = assumed(job), ranges.Ranges()
     sources = dict.fromkeys(("memory", "time"), "assumptions alone")
     users_file, calibrated = own_calibration(job), False
+    top_mfu_pct: dict[str, float] = {}
     for stored in (shipped_calibration(job), users_file if users_file and is_for(users_file, job) else None):
         if stored is None:
             continue
@@ -133,6 +150,8 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
             found_ranges.update({name: stored.ranges[name] for name in stored.ranges.keys() - {"step_s"}})
         if device in stored.devices and stored.devices[device].time:
             coefficients.update(stored.devices[device].time)
+            # `measure_device` times cut-down models, which say nothing of what a real run reaches.
+            top_mfu_pct = {} if stored.specifications else stored.devices[device].top_mfu_pct
             sources["time"] = f"{stored.devices[device].runs:,} runs{whose} on {device}"
             if stored.mixed_precision == "no":
                 sources["time"] += ", in float32"
@@ -148,7 +167,7 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
     verdict = "Calibrated" if calibrated else "Uncalibrated, with no measured runs"
     basis = "; ".join(f"{group} rests on {source}" for group, source in sources.items())
     note = f"{verdict} for {framework} on {device}: {basis}."
-    return Calibration(coefficients, calibrated, [note], found_ranges, device if calibrated else "")
+    return Calibration(coefficients, calibrated, [note], found_ranges, device if calibrated else "", top_mfu_pct)
 
 
 def _known_names(job: AutoSettingsJob) -> frozenset[tuple[str, str]]:
@@ -175,7 +194,8 @@ def _read(path: Path, known: frozenset[tuple[str, str]]) -> StoredCalibration:
         sound = False
     if not sound:
         raise Refused(f"{path} is not a calibration file as `calibrate` writes them")
-    if data["format"] == 1:
+    for version, old_formulas in _BEFORE_VERSION.items():
         for group, values in groups:
-            values.update(_BEFORE_VERSION_2[group] if values else {})
+            if values and data["format"] < version:
+                values.update(old_formulas[group])
     return stored

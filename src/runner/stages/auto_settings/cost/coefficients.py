@@ -49,10 +49,13 @@ def priors(job: AutoSettingsJob) -> dict[str, dict[str, Prior]]:
         "time": {
             # For what slows everything alike, such as a power limit.
             "step_scale": Prior(1.0, 1.5),
-            "matmul_efficiency": Prior(0.75, 1.2, 1.0),
-            # The share of each format's peak that is reached, against the share in 16 bits.
-            "fp8_efficiency": Prior(0.85, 1.2),
-            "mxfp8_efficiency": Prior(0.8, 1.2),
+            # The share of the peak that very wide matrices reach.
+            "matmul_efficiency": Prior(0.88, 1.2, 1.0),
+            # How often a product waits for memory, for each byte of its input and output.
+            "operand_passes": Prior(4.0, 2.0),
+            # The share of each format's peak that is reached, against the share in 16 bits. It cannot be much higher.
+            "fp8_efficiency": Prior(0.85, 1.2, 1.1),
+            "mxfp8_efficiency": Prior(0.8, 1.2, 1.1),
             "nvfp4_efficiency": Prior(0.55, 1.3),
             # Grouped products: their efficiency against dense ones, and the rows of an expert that reach half of it.
             "expert_efficiency": Prior(0.8, 1.3),

@@ -30,9 +30,12 @@ def device_time(held: Footprint, c: Coefficients) -> DeviceTime:
     tokens, layers = held.inside_tokens, stages.layers
     # Forward, the input's gradient, and the weight's unless it is frozen.
     products = 2 if job.is_frozen else 3
-    weight_s = 2 * tokens / (_matmul_flops(held, c) * c["matmul_efficiency"])
+    at_full_speed = 2 * tokens / (_matmul_flops(held, c) * c["matmul_efficiency"])
+    # Beside routed experts, attention has most of the weights that tensor parallelism splits.
+    split_width = (model.heads * model.v_dim if model.experts else model.ffn) / stages.tp
+    weight_s = at_full_speed * _narrow_slowdown(held, c, model.hidden, split_width)
     shared = stages.dense_layers * sum(model.weights(False)) + stages.expert_layers * sum(model.weights(True)[:2])
-    experts_s = _experts_s(held, weight_s, c)
+    experts_s = _experts_s(held, at_full_speed * _narrow_slowdown(held, c, model.hidden), c)
     matrices = weight_s * shared + experts_s
 
     attention = 3 * tokens * layers * model.attention_flops(stages.seq_len) / (flops * c["attention_efficiency"])
@@ -46,6 +49,7 @@ def device_time(held: Footprint, c: Coefficients) -> DeviceTime:
         forward = forward - weight_s * stages.dense_layers * model.hidden * model.ffn
 
     head = 2 * products * held.logits * model.hidden / (flops * c["matmul_efficiency"])
+    head = head * _narrow_slowdown(held, c, model.hidden)
     logit_bytes = job.memory.logit_bytes if job.loss == job.framework.losses[0] else 12 if job.loss == "plain" else 4
     head = head + held.logits * logit_bytes * c["activation_passes"] / bandwidth
 
@@ -61,6 +65,16 @@ def _matmul_flops(held: Footprint, c: Coefficients) -> Any:
     precision = held.job.auto_settings.precision
     efficiency = 1 if OPERAND_BYTES[precision] == BYTES else c[f"{precision}_efficiency"]
     return held.job.peak_tflops * 1e12 * efficiency
+
+
+def _narrow_slowdown(held: Footprint, c: Coefficients, *widths: Array | float) -> Any:
+    """A product also pays for each value that it reads or writes, and a narrow matrix does little work with each.
+
+    So small models, and matrices that tensor parallelism has split, stay further below the peak.
+    """
+    device = held.job.device
+    flops_per_byte = 1e3 * (device.peak_tflops or 0) / (device.memory_gb_s or 1)
+    return 1 + sum(c["operand_passes"] * flops_per_byte / width for width in widths)
 
 
 def _experts_s(held: Footprint, weight_s: Array, c: Coefficients) -> Array | float:

@@ -31,8 +31,10 @@ def eager_memory(held: Footprint, c: Coefficients) -> StageMemory:
     if job.is_frozen:
         kept_input = kept_input * (1 + np.where(stages.zero >= 2, c["sharded_adapter_copies"], 0))
 
-    dense = c["activation_scale"] * _saved(held, False)
-    routed = c["expert_activation_scale"] * _saved(held, True) if model.experts else dense
+    # Attention and the MLP each have one.
+    gathered_inputs = 2 * _gathered_input(held, c)
+    dense = c["activation_scale"] * (_saved(held, False) + gathered_inputs)
+    routed = c["expert_activation_scale"] * (_saved(held, True) + gathered_inputs) if model.experts else dense
     # The gradients of the MLP's two widest tensors, and of the residual stream.
     working = BYTES * held.inside_tokens * (2 if model.gated else 1) * held.mlp_width(bool(model.experts))
     # An adapter works on a float32 copy of what it reads or writes, and casts the result back.
@@ -52,8 +54,11 @@ def eager_memory(held: Footprint, c: Coefficients) -> StageMemory:
     at_the_bottom = one_layer + working - np.where(is_in_place, table_gradient, 0)
     at_the_embedding = np.where(is_in_place, 0, table_gradient * (2 if model.tied else 1))
     head_casts = np.where(autocast & stages.is_last, BYTES * held.head, 0)
-    final_norm = np.where(stages.is_last, _final_norm(held), 0) + head_casts
+    final_norm = np.where(stages.is_last, _final_norm(held) + _gathered_input(held, c), 0) + head_casts
     logits = common_memory.loss_bytes(held, c)
+    if not c.get("ignores_dtensor_copies"):
+        # torch's loss over a split vocabulary is a chain of operators, with one more float32 copy of the logits.
+        logits = logits + np.where(stages.tp > 1, MASTER_BYTES * held.logits, 0)
     # The head's backward pass has the logits' 16-bit gradient and its own.
     in_the_head = head_gradient + (logits if job.loss == "chunked" else BYTES * held.logits)
     return StageMemory(
@@ -170,6 +175,13 @@ def _norm_bytes(held: Footprint) -> float:
     if held.job.fused_kernels:
         return BYTES
     return saved.frozen_norm if held.job.is_frozen else saved.norm
+
+
+def _gathered_input(held: Footprint, c: Coefficients) -> Array | float:
+    """The other ranks' share of a split linear module's input. DTensor keeps it, where Megatron gathers it again."""
+    if c.get("ignores_dtensor_copies"):
+        return 0.0
+    return np.asarray(BYTES * held.model.hidden * held.stages.tokens - held.layer_input)
 
 
 def _final_norm(held: Footprint) -> Array:

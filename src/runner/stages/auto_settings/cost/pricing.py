@@ -84,8 +84,6 @@ class Prices:
         recomputed = [round(count * candidate.vpp) for count in self._counts[self._stages.of(index)].tolist()]
         split, step_s = list(candidate.split), float(self.step_s[index])
         tokens_per_s = candidate.dp * candidate.mbs * candidate.microbatches * candidate.seq_len / step_s
-        device_tokens_per_s = tokens_per_s / (candidate.dp * candidate.tp * candidate.cp * len(split))
-        flops_per_token = self._held.model.flops_per_token(candidate.seq_len, self._job.is_frozen)
         is_selective = candidate.selective or candidate.modules
         return Layout(
             **{name: getattr(candidate, name) for name in _COPIED},
@@ -98,8 +96,8 @@ class Prices:
             reserved_gib=float(self.reserved_gib[index]),
             step_s=step_s,
             tokens_per_s=tokens_per_s,
-            mfu_pct=100 * device_tokens_per_s * flops_per_token / (self._job.peak_tflops * 1e12),
-            device_tokens_per_s=device_tokens_per_s,
+            mfu_pct=mfu_pct(self._job, self._held.model, candidate, step_s),
+            device_tokens_per_s=_device_tokens(candidate) / step_s,
             recomputed_modules=[name for name, bit in MODULES.items() if candidate.modules & bit],
             offload=OFFLOADS[candidate.offload],
             host_gib=float(self._host_gib[index]) if candidate.offload else 0.0,
@@ -112,6 +110,17 @@ class Prices:
             allocated_gib=np.sum(list(parts.values()), axis=0), reserved_gib=self.stage_reserved_gib[of_layout]
         )
         return [dict(zip(parts, map(float, values), strict=True)) for values in zip(*parts.values(), strict=True)]
+
+
+def mfu_pct(job: AutoSettingsJob, model: Architecture, candidate: Candidate, step_s: float) -> float:
+    flops = _device_tokens(candidate) * model.flops_per_token(candidate.seq_len, job.is_frozen)
+    return 100 * flops / (step_s * job.peak_tflops * 1e12)
+
+
+def _device_tokens(candidate: Candidate) -> float:
+    """One device's share of a step's tokens."""
+    replica_tokens = candidate.mbs * candidate.microbatches * candidate.seq_len
+    return replica_tokens / (candidate.tp * candidate.cp * len(candidate.split))
 
 
 def recompute_kind(stage_layers: list[int], recomputed: list[int]) -> str:

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from runner.display.numbers import duration
 from runner.formats.files import write_text
-from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for
+from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for, training_kind
 from runner.stages.auto_settings.frameworks.framework import Training
 from runner.stages.auto_settings.model.architecture import Architecture
 from runner.stages.auto_settings.model.details import details_of
@@ -20,6 +21,8 @@ from runner.workload.transformer_config import read_config
 
 # The share of the memory from which the logits are worth a word.
 _MANY_LOGITS = 0.25
+# A searched layout may well beat the measured ones by this much.
+_PLAUSIBLE_LEAD = 1.1
 
 
 def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsResult, run_dir: Path) -> None:
@@ -55,6 +58,20 @@ def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsRes
             enough = math.ceil(100 * (best.reserved_high_gib or 0)) / 100
             result.remedies = [*remedies(careful_job, fits), f"memory.cap_gib={enough:g}"]
     result.notes += _layout_notes(training, result.safe_stages or result.stages)
+    result.notes += _extrapolation_notes(training, calibration)
+
+
+def _extrapolation_notes(training: Training, calibration: Calibration) -> Iterator[str]:
+    """The search favours layouts that the formulas flatter, and the intervals come from layouts that people chose."""
+    job, layout = training.job, training.layout
+    kind = training_kind(job, training.model)
+    top = calibration.top_mfu_pct.get(kind)
+    if top and layout.mfu_pct and layout.step_s and layout.mfu_pct > _PLAUSIBLE_LEAD * top:
+        yield (
+            f"Warning: this step time is an extrapolation. It needs an MFU of {layout.mfu_pct:.1f}%, and no measured run of "
+            f"a {kind} on {job.hardware} passed {top:g}%. At that MFU a step takes "
+            f"{duration(layout.step_s * layout.mfu_pct / top)}. Time a few steps before you rely on it."
+        )
 
 
 def _layout_notes(training: Training, stages: list[dict[str, float]]) -> Iterator[str]:
