@@ -68,8 +68,8 @@ def _extrapolation_notes(training: Training, calibration: Calibration) -> Iterat
     top = calibration.top_mfu_pct.get(kind)
     if top and layout.mfu_pct and layout.step_s and layout.mfu_pct > _PLAUSIBLE_LEAD * top:
         yield (
-            f"Warning: this step time is an extrapolation. It needs an MFU of {layout.mfu_pct:.1f}%, and no measured run of "
-            f"a {kind} on {job.hardware} passed {top:g}%. At that MFU a step takes "
+            f"Warning: this step time is an extrapolation. It needs an MFU of {layout.mfu_pct:.1f}%, and no measured "
+            f"run of a {kind} on {job.hardware} passed {top:g}%. At that MFU a step takes "
             f"{duration(layout.step_s * layout.mfu_pct / top)}. Time a few steps before you rely on it."
         )
 
