@@ -60,7 +60,7 @@ def read_request(arguments: Arguments) -> Request:
         catalog = dataclasses.replace(catalog, primary=None)
     if stored:
         overrides = fixed = [override for override in overrides if override.key not in ("job", "recipe")]
-    master = read_launch_only([own for own in fixed if not isinstance(own.value, Swept)], catalog)
+    master = read_launch_only([override for override in fixed if not isinstance(override.value, Swept)], catalog)
     if stored or arguments.multirun or master.is_multirun:
         command = shlex.join(arguments.typed)
         sweep = (
@@ -118,7 +118,7 @@ def _folder(given: str | None, flag: str) -> Path | None:
 
 
 def _stored_config(overrides: list[Override], catalog: Catalog) -> Path | None:
-    named = [own for own in overrides if own.key in ("job", "recipe") and own.value is not None]
+    named = [override for override in overrides if override.key in ("job", "recipe") and override.value is not None]
     path = absolute(text_of(named[-1].value)) if named else catalog.primary
     if path is None or (named and text_of(named[-1].value) in catalog.options(named[-1].key)):
         return None

@@ -119,7 +119,8 @@ def _step_starts(history: list[Action]) -> list[int]:
             by_count[len(places)].append(places)
     if not by_count:
         return []
-    starts = min(max(by_count.values(), key=len))
+    most_common = max(by_count, key=lambda steps: len(by_count[steps]))
+    starts = min(by_count[most_common])
     # Of a long history, the latest steps are enough.
     return starts[-100:]
 
