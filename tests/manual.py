@@ -12,4 +12,8 @@ _COMMAND = re.compile(r"(?m)^(?:#   |RUN |\$ )?(?:python -m runner|accel-runner)
 
 
 def commands_in(path):
-    return [shlex.split(line, comments=True) for line in _COMMAND.findall(path.read_text().replace("\\\n", ""))]
+    text = path.read_text().replace("\\\n", "")
+    if path.suffix == ".md":
+        # A sentence may start with the product's name too.
+        text = "\n".join(re.findall(r"```.*?```", text, re.DOTALL))
+    return [shlex.split(line, comments=True) for line in _COMMAND.findall(text)]

@@ -20,7 +20,7 @@ SHIPPED = [(kind, name, path) for kind in ("job", "recipe") for name, path in Ca
 # What the examples take their reader to have.
 USERS_FILES = [
     *("train.py", "serve.py", "runs.csv", "calibration.json", "traces/rank0.json", "dumps/net.cache"),
-    *("cache/packages/x", "torch_extensions/x", "bundle.tar.gz", "outputs/latest/traces/rank0.json"),
+    *("cache/packages/x", "torch_extensions/x", "bundle.tar.gz"),
     *("examples/generate.py", "examples/compiled.py", "examples/train.py"),
     *("shards/0/x", "shards/0.tar.gz", "cache_data.h", "lerobot/src/lerobot/scripts/lerobot_train_profiling.py"),
 ]
@@ -60,6 +60,8 @@ def test_the_docs_commands_and_yaml_pass_a_dry_run(dry_run, shell, page):
         elif words[:1] == ["cache"]:
             shell.run(*words)
         elif words and words[0] not in past_runs.NAMES:
+            if "latest" in " ".join(words) and not shell.latest:
+                shell.run("job=profile_model", "profiler=quick", "profile.seq_len=16")
             dry_run(words)
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         dry_run([f"{'recipe' if 'steps:' in block else 'job'}={shell.write('example.yaml', block)}"])
