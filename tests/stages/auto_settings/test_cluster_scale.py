@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from support import plan, read_table
 
 from runner.display.run_files import read_run
 from runner.report import sweep
+from runner.stages.auto_settings.model.architecture import Architecture
 from runner.stages.auto_settings.search.splits import chunk_sizes, with_short_chunks
 
 LLAMA = ["job=auto_settings", "model=llama3_70b", "auto_settings.devices=64"]
@@ -31,14 +33,9 @@ def test_short_chunks_keep_every_layer_and_differ_by_one_at_most(layers, pp, vpp
 @pytest.mark.parametrize(
     ("model", "batch", "pins"),
     [
-        # This layout fills the device. To keep a margin it would recompute half its layers, and be another layout.
-        ([*LLAMA_405B, "memory.margin=0"], 1536, "{tp: 8, pp: 8, vpp: 8, cp: 2, mbs: 1}"),
-        pytest.param(
-            ["model=deepseek_v3"],
-            8192,
-            "{tp: 2, pp: 8, vpp: 4, cp: 1, ep: 64, expert_tp: 1, mbs: 1}",
-            marks=pytest.mark.xfail(strict=True, reason="22% slower: the experts' exchange is priced without overlap"),
-        ),
+        # Megatron-Bridge's recipe has 16-bit gradients. With float32 ones, this layout must recompute half its layers.
+        ([*LLAMA_405B, "memory.gradient_bytes=2"], 1536, "{tp: 8, pp: 8, vpp: 8, cp: 2, mbs: 1}"),
+        (["model=deepseek_v3"], 8192, "{tp: 2, pp: 8, vpp: 4, cp: 1, ep: 64, expert_tp: 1, mbs: 1}"),
     ],
     ids=["llama 405b", "deepseek-v3"],
 )
@@ -47,6 +44,20 @@ def test_nvidias_layout_on_h100_is_near_our_best(tmp_path, model, batch, pins):
     words.append(f"auto_settings.global_batch={batch}")
     best = plan(tmp_path, *words).best
     assert best.step_s <= plan(tmp_path, *words, f"auto_settings.pin={pins}").best.step_s <= 1.15 * best.step_s
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 4, 8, 32])
+@pytest.mark.parametrize(("groups", "chosen"), [(1, 1), (8, 4), (8, 3)])
+def test_the_nodes_that_a_token_needs_agree_with_a_simulated_router(nodes, groups, chosen):
+    experts, topk, tokens, draw = 1024, 8, 2000, random.Random(0)
+    size, needed = experts // groups, 0
+    for _ in range(tokens):
+        allowed = draw.sample(range(groups), chosen)
+        picked = [allowed[place // size] * size + place % size for place in draw.sample(range(chosen * size), topk)]
+        needed += len({expert * nodes // experts for expert in picked})
+    routing = {"experts": experts, "topk": topk, "expert_groups": groups, "topk_groups": chosen}
+    model = Architecture(2, 8, 8, 1, 1, 8, 10, expert_ffn=8, **routing)
+    assert model.chance_to_need_node(nodes) == pytest.approx(needed / tokens / nodes, rel=0.02)
 
 
 def test_a_plan_says_so_if_no_measured_run_was_as_fast(tmp_path):
@@ -142,8 +153,8 @@ def test_ranges_are_wider_where_nothing_is_calibrated(tmp_path):
 
 
 def test_where_the_fastest_may_not_fit_all_that_is_printed_is_the_safe_layouts(shell):
-    # One stage, so that only recomputing can save memory.
-    words = [*LLAMA, "device=b200", "auto_settings.pin={tp: 8, pp: 1, cp: 1, mbs: 2, zero: 1, sp: true}"]
+    # With the split pinned too, only recomputing can save memory.
+    words = [*PINNED, "auto_settings.pin.stage_layers=[19,21,21,19]"]
     roomy = plan(shell.folder, *words)
     assert roomy.safe is None
     cap = 1.01 * roomy.best.reserved_gib

@@ -57,6 +57,14 @@ def test_parameter_counts_equal_transformers_own(family, more):
     assert architecture_of(saved, with_modules=True)[0].parameters == count
 
 
+@pytest.mark.parametrize(("given", "found"), [({}, (8, 4)), ({"n_group": 4, "topk_group": 2}, (4, 2))])
+@pytest.mark.parametrize("with_modules", [False, True])
+def test_the_groups_of_deepseeks_router_are_read(given, found, with_modules):
+    config = {"model_type": "deepseek_v3", **SIZES, **LATENT, "q_lora_rank": 20, **given}
+    model, _ = architecture_of(config, with_modules)
+    assert (model.expert_groups, model.topk_groups) == found
+
+
 def test_every_family_that_is_read_without_transformers_has_a_case():
     quick = [family for family, more in CASES if quick_sizes({"model_type": family, **SIZES, **more})]
     assert set(quick) == FAMILIES.keys()

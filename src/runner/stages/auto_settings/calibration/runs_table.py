@@ -25,7 +25,8 @@ _FROM_ZERO = (
     *("experts", "topk", "expert_ffn", "shared_expert_ffn", "dense_layers"),
     *("q_lora_rank", "kv_lora_rank", "rope_head_dim", "v_head_dim"),
 )
-_FROM_ONE = ("kv_heads", "head_dim", "cp", "ep", "vpp", "expert_tp", "gradient_bytes")
+_ROUTER_GROUPS = ("expert_groups", "topk_groups")
+_FROM_ONE = ("kv_heads", "head_dim", "cp", "ep", "vpp", "expert_tp", "gradient_bytes", *_ROUTER_GROUPS)
 _WORDS = {"mlp": ("gated", "plain"), "recompute": typing.get_args(Recompute), "status": ("ok", "oom")}
 # A word that is not among these costs its row the prediction, and not the whole table.
 _SETTING_WORDS = {"precision": Precision, "method": Method, "loss": Loss}
@@ -131,7 +132,7 @@ def _run(row: dict[str, Any], jobs: row_settings.RowJobs) -> MeasuredRun:
     model = Architecture(
         **{
             name: row[name]
-            for name in ("layers", "hidden", "ffn", "heads", "vocab", "tied", *_FROM_ZERO)
+            for name in ("layers", "hidden", "ffn", "heads", "vocab", "tied", *_FROM_ZERO, *_ROUTER_GROUPS)
             if name in row
         },
         kv_heads=row.get("kv_heads", row["heads"]),

@@ -29,7 +29,7 @@ _BEFORE_VERSION: dict[int, dict[str, Coefficients]] = {
             **dict.fromkeys(("expert_half_rows", "routing_passes", "unfused_passes", "sharded_exposed_share"), 0.0),
         },
     },
-    3: {"memory": {"ignores_dtensor_copies": True}, "time": {"operand_passes": 0.0}},
+    3: {"memory": {"ignores_dtensor_copies": True}, "time": {"operand_passes": 0.0, "ignores_expert_groups": True}},
 }
 
 

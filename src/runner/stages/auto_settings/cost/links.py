@@ -3,6 +3,7 @@
 import numpy as np
 
 from runner.stages.auto_settings.cost.coefficients import Coefficients
+from runner.stages.auto_settings.model.architecture import Architecture
 from runner.stages.auto_settings.search.layouts import Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
 
@@ -36,11 +37,21 @@ class Links:
         latency = np.where(crossing, calls * (size - 1) * self._latency_s, 0)
         return np.asarray(size_bytes * (1 - 1 / size) * np.maximum(inside, across) + latency)
 
-    def all_to_all(self, size_bytes: Array, size: Array, stride: Array | float, copies: int = 1) -> Array:
-        """Each byte goes to `copies` members. As in DeepEP, it crosses the network once for each node that it needs."""
+    def all_to_all(
+        self, size_bytes: Array, size: Array, stride: Array | float, routed_by: Architecture | None = None
+    ) -> Array:
+        """Each byte goes to one member, or to each of its experts in the model that it is `routed_by`.
+
+        As in DeepEP, it crosses the network once for each node that it needs.
+        """
         local = self._local(size, stride)
+        nodes = size / local
+        copies, chance = 1, 1 / nodes
+        if routed_by:
+            counts, places = np.unique(nodes, return_inverse=True)
+            copies, chance = routed_by.topk, np.array([routed_by.chance_to_need_node(one) for one in counts])[places]
         inside = copies * (local - 1) / size / self._node(local)
-        other_nodes = (size / local - 1) * (1 - (1 - local / size) ** copies)
+        other_nodes = (nodes - 1) * chance
         moving = size_bytes * np.maximum(inside, other_nodes / self._network)
         return np.asarray(moving + np.where(size > local, self._latency_s * np.log2(size), 0))
 

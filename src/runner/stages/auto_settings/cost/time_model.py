@@ -1,5 +1,7 @@
 """A step's time by part: computing, recomputing, each kind of communication, and the pipeline's bubble."""
 
+import dataclasses
+
 import numpy as np
 
 from runner.backends.registry import BACKENDS
@@ -144,6 +146,9 @@ def _ep_s(held: Footprint, links: Links, c: Coefficients) -> Array:
     stages = held.stages
     if not held.model.experts:
         return np.zeros_like(stages.layers)
-    exchanged = links.all_to_all(held.layer_input, stages.ep, stages.expert_tp, held.model.topk)
+    model = held.model
+    if c.get("ignores_expert_groups"):
+        model = dataclasses.replace(model, expert_groups=1, topk_groups=1)
+    exchanged = links.all_to_all(held.layer_input, stages.ep, stages.expert_tp, model)
     gathered = links.gather(held.routed, stages.expert_tp, 1)
     return np.asarray(stages.expert_layers * 4 * (exchanged * c["all_to_all_scale"] + gathered))

@@ -1,6 +1,7 @@
 """A decoder-only transformer by its sizes, and its parameters by how they are sharded."""
 
 from dataclasses import dataclass
+from math import comb
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,9 @@ class Architecture:
     topk: int = 0
     expert_ffn: int = 0
     shared_expert_ffn: int = 0
+    # DeepSeek's router first chooses `topk_groups` of the groups, and then the experts among those.
+    expert_groups: int = 1
+    topk_groups: int = 1
     # With experts, this many layers have none. They come first, unless they are interleaved with the others.
     dense_layers: int = 0
     interleaved: bool = False
@@ -90,6 +94,8 @@ class Architecture:
             raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} key and value heads")
         if self.experts and not (1 <= self.topk <= self.experts and self.expert_ffn):
             raise ValueError(f"{self.experts} experts need their width, and a topk from 1 to {self.experts}")
+        if not 1 <= self.topk_groups <= self.expert_groups:
+            raise ValueError(f"a router cannot choose {self.topk_groups} of {self.expert_groups} groups of experts")
 
     @property
     def layers_without_experts(self) -> int:
@@ -144,6 +150,19 @@ class Architecture:
     def takes_all_to_all(self, tp: Any, cp: Any) -> Any:
         """Context parallelism splits the heads, where they can be split; else keys and values travel round a ring."""
         return (cp > 1) & (self.kv_heads % (tp * cp) == 0)
+
+    def chance_to_need_node(self, nodes: float) -> float:
+        """That a token has an expert on one given node, if the experts are dealt out in order to `nodes` nodes."""
+        groups, chosen = self.expert_groups, self.topk_groups
+        on_node = max(int(groups / nodes), 1)
+        # Below 1 where several nodes share a group.
+        part_of_group = groups / nodes / on_node
+        chance = 0.0
+        for hits in range(1, min(on_node, chosen) + 1):
+            chance_of_hits = comb(on_node, hits) * comb(groups - on_node, chosen - hits) / comb(groups, chosen)
+            share_of_choice = min(hits * part_of_group / chosen, 1)
+            chance += chance_of_hits * (1 - (1 - share_of_choice) ** self.topk)
+        return chance
 
     def weights(self, with_experts: bool) -> Weights:
         hidden, queries = self.hidden, self.heads * self.qk_dim

@@ -106,6 +106,8 @@ def _deepseek(config: _Config) -> dict[str, Any]:
         "kv_lora_rank": config.size("kv_lora_rank"),
         "shared_expert_ffn": config.size("n_shared_experts", lowest=0) * sizes["expert_ffn"],
         "dense_layers": config.size("first_k_dense_replace", lowest=0),
+        "expert_groups": config.size("n_group", derived=8),
+        "topk_groups": config.size("topk_group", derived=4),
     }
 
 

@@ -184,6 +184,9 @@ def _mlp_sizes(text: Any, layers: list[nn.Module]) -> dict[str, Any]:
     if not isinstance(topk, int) or not isinstance(experts, int) or not experts or not topk:
         raise Refused(f"model_type '{text.model_type}' cannot be priced: its config has no count of experts or no topk")
     weights = _routed_weights(routed[0]).values()
+    groups, topk_groups = _setting(text, "n_group"), _setting(text, "topk_group")
+    if groups and topk_groups and _setting(text, "topk_method") != "greedy":
+        sizes.update(expert_groups=groups, topk_groups=topk_groups)
     return {
         **sizes,
         "experts": experts,
