@@ -75,7 +75,10 @@ class TestWithGraphs:
             "cuda_graph"
         }
         assert "waits for values" in networks["Picks"]["why_eager"]
-        assert "no position_ids" in networks["T5ForConditionalGeneration"]["why_eager"]
+        # T5 has two call signatures, named in the order of their measured time. Only the later steps have a cache.
+        of_t5 = [one for one in networks.values() if one["class_name"] == "T5ForConditionalGeneration"]
+        (later_steps,) = [one for one in of_t5 if one["shapes_planned"] > 1]
+        assert later_steps["engine"] is None and "no position_ids" in later_steps["why_eager"]
 
     def test_generation_gives_the_same_tokens_from_few_graphs(self, both_ways):
         code = """
