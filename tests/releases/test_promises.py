@@ -12,7 +12,6 @@ import pkgutil
 import re
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -52,8 +51,7 @@ class Release:
 
     def __init__(self, archive, folder):
         self.code, self.shell = folder / "release", Shell(folder)
-        with tarfile.open(archive) as files:
-            files.extractall(self.code, filter="data")
+        shutil.unpack_archive(archive, self.code)
         compileall.compile_dir(self.code / "src", quiet=1)
         self.environment = {"PYTHONPATH": f"{self.code / 'src'}:{self.shell.env['PYTHONPATH']}"}
         imported = self.shell.python("import runner; print(runner.__file__)", self.environment)

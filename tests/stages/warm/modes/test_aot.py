@@ -112,7 +112,8 @@ def test_a_changed_model_never_gets_the_old_package(module_shell, built):
 
 @pytest.mark.slow
 def test_minerus_networks_at_full_size(shell):
-    done = shell.run("job=warm_mineru", "device=cpu", env={"OMP_NUM_THREADS": "2"})
+    # A thread that spins while it waits would take the core of the other test.
+    done = shell.run("job=warm_mineru", "device=cpu", env={"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"})
     assert (done.result["shapes_warmed"], done.result["persistent"]) == (1326, True)
     assert done.result["coverage_pct"] == {"detector": 6.25, "recognizer": 100}
     assert "Unchanged MinerU does not use it" in done.out and "shape_grid=mineru_full" in done.out
