@@ -1,7 +1,5 @@
-"""The tests start some thousand programs. Looking for cycles among torch's objects is a fifth of a short one's time."""
+"""The tests start some thousand programs, which would look for cycles again and again while they import torch."""
 
-import atexit
 import gc
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
