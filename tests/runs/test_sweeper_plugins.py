@@ -61,7 +61,9 @@ def test_joblib_outlives_a_killed_point_and_is_stopped_and_resumed(shell):
     process = shell.start("-m", *words, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     wait_until(lambda: (shell.folder / "hanging").exists() and "failed" in (shell.latest / "0/run.json").read_text())
     shell.run("stop", "latest")
-    assert [row["status"] for row in shell.finish(process, code=143).table("summary.csv")] == ["failed", "interrupted"]
+    stopped = shell.finish(process, code=143)
+    assert [row["status"] for row in stopped.table("summary.csv")] == ["failed", "interrupted"]
+    assert "resource_tracker" not in stopped.err
     wait_until(lambda: not shell.processes())
     shell.write("mended", "")
     assert [row["status"] for row in shell.run("resume", "latest").table("summary.csv")] == ["ok", "ok"]

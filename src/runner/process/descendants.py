@@ -45,6 +45,19 @@ def any_marked(mark: str, spared: Callable[[], Collection[int]] = tuple) -> bool
     return bool(_find(mark, None, set(), spared))
 
 
+def our_trackers() -> list[int]:
+    """This process's resource trackers, from multiprocessing or joblib. They end with it, and free its shared memory.
+
+    One that is killed earlier is started again, and prints a traceback for each resource that it does not know.
+    """
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            if any("resource_tracker import main" in word for word in child.cmdline()):
+                found.append(child.pid)
+    return found
+
+
 def _find(
     mark: str, session: int | None, known: set[psutil.Process], spared: Callable[[], Collection[int]]
 ) -> set[psutil.Process]:
