@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -35,3 +36,7 @@ if trainer.is_world_process_zero():
         "modules": sorted({type(module).__name__ for module in model.modules()}),
     }
     Path("seen.json").write_text(json.dumps(seen))
+if torch.distributed.is_initialized() and "deepspeed" not in settings:
+    torch.distributed.barrier()
+    # gloo's threads may still free tensors while Python shuts down, and that aborts the process.
+    os._exit(0)
