@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import peft
@@ -37,6 +38,9 @@ if trainer.is_world_process_zero():
     }
     Path("seen.json").write_text(json.dumps(seen))
 if torch.distributed.is_initialized() and "deepspeed" not in settings:
-    torch.distributed.barrier()
+    # Files, because a rank that leaves gloo's barrier first would close the connection that the other still reads.
+    Path(f"done.{arguments.process_index}").touch()
+    while len(list(Path().glob("done.*"))) < arguments.world_size:
+        time.sleep(0.02)
     # gloo's threads may still free tensors while Python shuts down, and that aborts the process.
     os._exit(0)
