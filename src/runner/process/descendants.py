@@ -45,7 +45,7 @@ def any_marked(mark: str, spared: Callable[[], Collection[int]] = tuple) -> bool
     return bool(_find(mark, None, set(), spared))
 
 
-def our_trackers() -> list[int]:
+def resource_trackers() -> list[int]:
     """This process's resource trackers, from multiprocessing or joblib. They end with it, and free its shared memory.
 
     One that is killed earlier is started again, and prints a traceback for each resource that it does not know.

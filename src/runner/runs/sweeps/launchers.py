@@ -26,7 +26,7 @@ from runner.errors import Refused, one_line
 from runner.formats.files import shipped
 from runner.formats.run_record import RECORD_FILE, read_record
 from runner.formats.typed import escape_interpolation
-from runner.process.descendants import MARK_VARIABLE, any_marked, end_processes, our_trackers
+from runner.process.descendants import MARK_VARIABLE, any_marked, end_processes, resource_trackers
 from runner.runs import interrupts
 from runner.runs.recording import Run
 
@@ -94,7 +94,9 @@ def run_elsewhere(
         if queue:
             queue.cancel()
         # A worker that has other points goes on living after its point has ended.
-        end_processes(mark, None, _GRACE_S, lambda: not has_own_processes(launcher) and watcher.is_idle(), our_trackers)
+        end_processes(
+            mark, None, _GRACE_S, lambda: not has_own_processes(launcher) and watcher.is_idle(), resource_trackers
+        )
     watcher.report()
     unstarted = len(watcher.statuses) < len(folders) and not interrupts.received()
     return f"not every point started: {errors[0] if errors else f'see the logs in {folder}'}" if unstarted else None

@@ -147,6 +147,7 @@ def _ep_s(held: Footprint, links: Links, c: Coefficients) -> Array:
     if not held.model.experts:
         return np.zeros_like(stages.layers)
     model = held.model
+    # Calibration files before version 3 were fitted without the groups.
     if c.get("ignores_expert_groups"):
         model = dataclasses.replace(model, expert_groups=1, topk_groups=1)
     exchanged = links.all_to_all(held.layer_input, stages.ep, stages.expert_tp, model)

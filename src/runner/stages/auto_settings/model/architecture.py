@@ -152,7 +152,7 @@ class Architecture:
         return (cp > 1) & (self.kv_heads % (tp * cp) == 0)
 
     def chance_to_need_node(self, nodes: float) -> float:
-        """That a token has an expert on one given node, if the experts are dealt out in order to `nodes` nodes."""
+        """The probability that a token has an expert on a given node. The experts are split in order over `nodes`."""
         groups, chosen = self.expert_groups, self.topk_groups
         on_node = max(int(groups / nodes), 1)
         # Below 1 where several nodes share a group.
