@@ -5,60 +5,32 @@ speed-up.
 """
 
 import dataclasses
-import functools
 import traceback
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from ..errors import CacheMismatch, Failed, one_line
 from ..process import events
-from ..serving import caches, weights
+from ..serving import weights
 from ..serving.engines.engine import Engine
 from ..serving.engines.registry import ENGINES
 from ..serving.guards.guard import Guard
-from ..serving.inputs import PAST, SOURCE
 from ..serving.precision import KEEP, program_name
 from . import replay
 from .budget import Budget
-from .find_or_build import PackageCache, Provided, choose_engines, for_inference
-from .findings import MIN_SHARE, Findings, ModuleFinding, Request, ShapeFinding
-from .prompt_as_step import merge_decoder_calls
+from .call_tree import CallTree, seconds_of
+from .find_or_build import PackageCache, choose_engines, for_inference
+from .findings import MIN_SHARE, Findings, Request
 from .ranges import Axes, infer_axes
 from .recorded_target import recorded_target
 from .recording import Kind, Recording, Sample, Shapes, Times
 from .select import OverBudget
 from .target import CannotPackage, Target
 from .trial_calls import Behaviour
-
-
-@dataclass
-class Verdict:
-    kind: Kind
-    # The calls that no package around them serves.
-    times: dict[Shapes, Times]
-    modules: list[nn.Module]
-    why_eager: str | None = None
-    provided: Provided | None = None
-    axes: Axes | None = None
-    # Whether its parts are tried in its place.
-    descends: bool = False
-
-    @property
-    def seconds(self) -> float:
-        return sum(times.total_s for times in self.times.values())
-
-    @property
-    def has_package(self) -> bool:
-        return bool(self.provided and self.provided.manifest.engine)
-
-    def serves(self, shapes: Shapes) -> bool:
-        if not self.provided or not self.axes or self.kind.has_empty_input(shapes):
-            return False
-        return self.provided.serves(self.axes.shape_of(shapes))
+from .verdict import Verdict
 
 
 @dataclass
@@ -74,42 +46,27 @@ class Tuner:
         self.cache = PackageCache(
             Path(self.request.packages_folder), Budget(self.request.budget_s), self.request.only_check
         )
-        _leave_out_set_up(self.recording)
-        merge_decoder_calls(self.recording)
-        self._outermost = self._calls_under({None: 1.0})
-        self.total_s = sum(times.total_s for calls in self._outermost.values() for times in calls.values()) or 1e-9
+        self.tree = CallTree(self.recording)
 
     def run(self) -> None:
         with for_inference():
-            level, tried = self._outermost, set[Kind]()
+            level, tried = self.tree.outermost, set[Kind]()
             while level:
                 first = len(self.verdicts)
                 # The largest first, since the budget may not reach the others.
-                for kind, times in sorted(level.items(), key=lambda entry: -_seconds(entry[1])):
+                for kind, times in sorted(level.items(), key=lambda entry: -seconds_of(entry[1])):
                     self.verdicts += self._judge(Verdict(kind, times, list(self.recording.modules[kind].values())))
                 tried.update(level)
                 descending: dict[Kind | None, float] = defaultdict(float)
                 for verdict in self.verdicts[first:]:
-                    descending[verdict.kind] += verdict.descends * verdict.seconds / self._all_seconds(verdict.kind)
-                level = {kind: times for kind, times in self._calls_under(descending).items() if kind not in tried}
+                    descending[verdict.kind] += verdict.descends * self.tree.share_of(verdict.kind, verdict.times)
+                level = {kind: times for kind, times in self.tree.calls_under(descending).items() if kind not in tried}
             self._measure()
-
-    def _calls_under(self, callers: dict[Kind | None, float]) -> dict[Kind, dict[Shapes, Times]]:
-        """`callers` has the share of each one's calls that counts."""
-        calls: dict[Kind, dict[Shapes, Times]] = defaultdict(lambda: defaultdict(Times))
-        for (caller, kind), by_shapes in self.recording.times.items():
-            for shapes, times in by_shapes.items() if callers.get(caller) else ():
-                calls[kind][shapes].calls += max(round(times.calls * callers[caller]), 1)
-                calls[kind][shapes].total_s += times.total_s * callers[caller]
-        return calls
-
-    def _all_seconds(self, kind: Kind) -> float:
-        return sum(_seconds(times) for (_, called), times in self.recording.times.items() if called == kind) or 1e-9
 
     def _judge(self, verdict: Verdict) -> list[Verdict]:
         """Modules that differ in an attribute get verdicts of their own."""
         kind, verdict.descends = verdict.kind, True
-        is_forced = not self.request.min_speedup and kind in self._outermost
+        is_forced = not self.request.min_speedup and kind in self.tree.outermost
         if kind.context:
             verdict.why_eager = f"it is called with {kind.context}"
         elif self.recording.is_training(kind):
@@ -118,7 +75,7 @@ class Tuner:
             verdict.why_eager = f"its calls carry {kind.opaque}"
         elif not kind.tensors:
             verdict.why_eager = "its calls carry no tensor"
-        elif verdict.seconds < MIN_SHARE * self.total_s and not is_forced:
+        elif verdict.seconds < MIN_SHARE * self.tree.total_s and not is_forced:
             verdict.why_eager = "it takes too little of the time"
         else:
             try:
@@ -148,7 +105,7 @@ class Tuner:
             behaviour = Behaviour(target)
             if len(verdict.modules) > 1 and axes is wide:
                 others = self._split_off_others(verdict, behaviour)
-                if verdict.seconds < MIN_SHARE * self.total_s and self.request.min_speedup:
+                if verdict.seconds < MIN_SHARE * self.tree.total_s and self.request.min_speedup:
                     verdict.why_eager = "it takes too little of the time"
                     break
             try:
@@ -251,8 +208,8 @@ class Tuner:
             return
         task = events.Task("timing the program's calls with and without the packages", 1)
         available = [(verdict.provided.folder, verdict.provided.manifest) for verdict in kept if verdict.provided]
-        replays = self._replays(self._outermost, {verdict.kind for verdict in kept}, set())
-        measured = self.measurement = replay.measure(replays, self.total_s, available) if replays else None
+        replays = self.tree.replays_around({verdict.kind for verdict in kept})
+        measured = self.measurement = replay.measure(replays, self.tree.total_s, available) if replays else None
         task.advance()
         for verdict in kept:
             assert verdict.provided
@@ -270,106 +227,23 @@ class Tuner:
                 verdict.provided, manifest=dataclasses.replace(verdict.provided.manifest, engine=None)
             )
 
-    def _replays(
-        self, level: dict[Kind, dict[Shapes, Times]], packaged: set[Kind], tried: set[Kind]
-    ) -> list[replay.Replay]:
-        """The outermost calls around the packages that can be repeated without a side effect."""
-        replays, descending = [], dict[Kind | None, float]()
-        for kind, times in level.items():
-            if kind in tried or not self._contains(kind, packaged, frozenset()):
-                continue
-            samples = self.recording.samples.get(kind)
-            chosen = replay.choose_replays(samples, times) if samples else []
-            problems = [replay.why_not_repeatable(call.sample) for call in chosen]
-            if chosen and (kind in packaged or not any(problems)):
-                replays += [call for call, problem in zip(chosen, problems, strict=True) if not problem]
-            else:
-                descending[kind] = _seconds(times) / self._all_seconds(kind)
-        return replays + (
-            self._replays(self._calls_under(descending), packaged, tried | level.keys()) if descending else []
-        )
-
-    def _contains(self, kind: Kind, packaged: set[Kind], callers: frozenset[Kind]) -> bool:
-        inner = self._inner_kinds.get(kind, set()) - callers
-        return kind in packaged or any(self._contains(part, packaged, callers | {kind}) for part in inner)
-
-    @functools.cached_property
-    def _inner_kinds(self) -> dict[Kind | None, set[Kind]]:
-        inner = defaultdict(set)
-        for caller, kind in self.recording.times:
-            inner[caller].add(kind)
-        return inner
-
-    def outermost_calls(self) -> Counter[bool]:
-        """By whether they spend most of their time in packages. One with a cache that no package takes never does."""
-        served = {
-            (verdict.kind, shapes) for verdict in self.verdicts for shapes in verdict.times if verdict.serves(shapes)
-        }
-        mean_s = {
-            (kind, shapes): times.total_s / times.calls
-            for (_, kind), by_shapes in self.recording.times.items()
-            for shapes, times in by_shapes.items()
-        }
-        calls: Counter[bool] = Counter()
-        for nesting, number in self.recording.nestings.items():
-            served_s = sum(mean_s[call] for call in nesting if call in served)
-            calls[served_s > mean_s[nesting[-1]] / 2 and caches.NAME not in str(nesting[-1][0].opaque)] += number
-        return calls
-
 
 def tune(recording: Recording, request: Request, kept_by_others: set[str]) -> Findings:
     tuner = Tuner(recording, request, kept_by_others)
     tuner.run()
-    found = Findings(seconds=tuner.total_s, covered_calls=tuner.outermost_calls()[True], notes=tuner.cache.notes)
+    tree, verdicts = tuner.tree, tuner.verdicts
+    served = {(verdict.kind, shapes) for verdict in verdicts for shapes in verdict.times if verdict.serves(shapes)}
+    found = Findings(seconds=tree.total_s, covered_calls=tree.covered_calls(served), notes=tuner.cache.notes)
     found.threads, found.budget_used_up = torch.get_num_threads(), tuner.cache.budget.used_up
-    found.modules = [_finding(verdict, (None, verdict.kind) in recording.times) for verdict in tuner.verdicts]
+    found.modules = [verdict.finding(is_outermost=verdict.kind in tree.outermost) for verdict in verdicts]
     if measured := tuner.measurement:
         found.speedup = list(dataclasses.astuple(measured.speedup))
         found.extra_memory_mib, found.first_call_extra_s = measured.extra_memory_mib, measured.first_call_extra_s
-    for verdict in tuner.verdicts:
+    for verdict in verdicts:
         if verdict.provided:
             found.device = str(verdict.provided.manifest.device_of(verdict.modules[0]))
     return found
 
 
-def _finding(verdict: Verdict, is_outermost: bool) -> ModuleFinding:
-    name = verdict.kind.module_class.__name__
-    finding = ModuleFinding(name, verdict.seconds, is_outermost, verdict.why_eager, len(verdict.times))
-    if verdict.provided and verdict.axes:
-        manifest, matched = verdict.provided.manifest, verdict.provided.validation.matched
-        finding.package, finding.was_cached = verdict.provided.folder.name, verdict.provided.was_cached
-        finding.engine, finding.speedups, finding.large_from = (
-            manifest.engine_and_strategy,
-            manifest.speedups,
-            manifest.large_from,
-        )
-        finding.precision, finding.agreement = manifest.precision, manifest.agreement
-        finding.speedup = verdict.provided.speedups.get(manifest.candidate)
-        finding.size_axes = [axis for axis in verdict.axes.ranges if axis not in (PAST, SOURCE)]
-        finding.axes = list(verdict.axes.ranges)
-        for shapes, times in verdict.times.items():
-            shape = verdict.axes.shape_of(shapes)
-            finding.shapes.append(
-                ShapeFinding(list(shape), times.calls, verdict.serves(shapes), matched.get(shape, {}))
-            )
-    return finding
-
-
-def _seconds(times: dict[Shapes, Times]) -> float:
-    return sum(entry.total_s for entry in times.values())
-
-
 def _scaled(times: dict[Shapes, Times], share: float) -> dict[Shapes, Times]:
     return {shapes: Times(max(round(entry.calls * share), 1), entry.total_s * share) for shapes, entry in times.items()}
-
-
-def _leave_out_set_up(recording: Recording) -> None:
-    """A first call also starts threads and reads weights from disk. It counts as the mean of the later ones."""
-    for calls in recording.first_calls.values():
-        first: dict[tuple[Kind | None, Kind, Shapes], list[float]] = defaultdict(list)
-        for caller, kind, shapes, seconds in calls:
-            first[caller, kind, shapes].append(seconds)
-        for (caller, kind, shapes), durations in first.items():
-            times = recording.times[caller, kind][shapes]
-            if times.calls > len(durations):
-                times.total_s = (times.total_s - sum(durations)) * times.calls / (times.calls - len(durations))
