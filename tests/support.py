@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -189,3 +190,14 @@ def skip_or_fail(reason):
     if os.environ.get("RUNNER_TEST_NO_SKIPS"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+@contextmanager
+def busy_core():
+    command = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            yield
+        finally:
+            process.kill()

@@ -23,6 +23,7 @@ from ..serving.engines.registry import ENGINES
 from ..serving.guards.guard import Guard
 from ..serving.inputs import work_of
 from ..serving.packages import Manifest
+from . import busy_machine
 from .budget import Budget
 from .select import Selection, ready_to_time, speedup_of, time_packages
 from .target import Shape, Target
@@ -97,6 +98,10 @@ class PackageCache:
     # Returns once the run's other work no longer disturbs a timing.
     wait_until_idle: Callable[[], None] = lambda: None
 
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
     def provide(self, target: Target, behaviour: Behaviour) -> Provided:
         """Raises `CannotPackage`, `OverBudget`, or `Failed` if a check finds no package or a wrong one."""
         if self.only_check:
@@ -128,6 +133,12 @@ class PackageCache:
                 (provided.folder / name).unlink(missing_ok=True)
         return dataclasses.replace(provided, manifest=verdict)
 
+    def remove(self, provided: Provided) -> None:
+        """Leaves no verdict, so that the next run tries again."""
+        with only_writer(self._lock_of(provided.folder)):
+            if provided.folder.exists():
+                shutil.rmtree(provided.folder)
+
     def _lock_of(self, folder: Path) -> Path:
         return self.root / f".{folder.name}.lock"
 
@@ -150,12 +161,12 @@ class PackageCache:
             manifest = Manifest.read(folder)
             manifest.verify_files(folder)
         except CacheMismatch as error:
-            self.notes.append(f"{error}, so the package was built again.")
+            self.note(f"{error}, so the package was built again.")
             return None
         if manifest.machine_differences(target.device) or Guard(manifest.reads).difference(target.module):
             return None
         if newcomers := [engine.name for engine in target.engines if engine.name not in manifest.speedups]:
-            self.notes.append(f"{newcomers[0]} can build now, so the engines were timed again for {manifest.network}.")
+            self.note(f"{newcomers[0]} can build now, so the engines were timed again for {manifest.network}.")
             return None
         return manifest
 
@@ -166,8 +177,8 @@ class PackageCache:
             validation = validate(target, None, folder, manifest)
         if manifest.engine and manifest.candidate not in manifest.speedups:
             # A manifest of format 1 has no speed-up.
-            rounds = time_packages(target, {"": ready_to_time(target, folder, manifest)}, is_decisive=False)
-            manifest.speedups = {manifest.engine: round(speedup_of(target, rounds, "").median, 3)}
+            timing = time_packages(target, {"": ready_to_time(target, folder, manifest)}, is_decisive=False)
+            manifest.speedups = {manifest.engine: round(speedup_of(target, timing, "").median, 3)}
         return Provided(folder, manifest, validation, was_cached=True, min_speedup=target.min_speedup)
 
     def _build(self, target: Target, behaviour: Behaviour, folder: Path) -> Provided:
@@ -179,6 +190,8 @@ class PackageCache:
         try:
             selection = Selection(target, behaviour, folder, self.budget)
             provided = Provided(folder, *selection.run(self.wait_until_idle), False, target.min_speedup)
+            if selection.was_busy:
+                self.note(busy_machine.NOTE)
             # A program goes on without the module, and stores the verdict so that its next run builds nothing.
             if provided.every_engine_failed and not target.recorded:
                 raise Failed(str(provided.why_eager()))

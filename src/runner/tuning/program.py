@@ -19,7 +19,7 @@ from ..serving.engines.engine import Engine
 from ..serving.engines.registry import ENGINES
 from ..serving.guards.guard import Guard
 from ..serving.precision import KEEP, program_name
-from . import replay
+from . import busy_machine, replay
 from .budget import Budget
 from .call_tree import CallTree, seconds_of
 from .find_or_build import PackageCache, choose_engines, for_inference
@@ -196,8 +196,7 @@ class Tuner:
         if device.type == "cpu" and len(self.request.engine_names) == len(ENGINES):
             unavailable = {name: cause for name, cause in unavailable.items() if not ENGINES[name].needs_gpu}
         for name, cause in unavailable.items():
-            if (note := f"{name} was not tried: {cause}.") not in self.cache.notes:
-                self.cache.notes.append(note)
+            self.cache.note(f"{name} was not tried: {cause}.")
         if not engines and not self.request.only_check:
             raise CannotPackage("it is called from several threads, which Inductor's code would make queue")
         return engines
@@ -211,6 +210,9 @@ class Tuner:
         replays = self.tree.replays_around({verdict.kind for verdict in kept})
         measured = self.measurement = replay.measure(replays, self.tree.total_s, available) if replays else None
         task.advance()
+        was_busy = bool(measured and measured.was_busy)
+        if was_busy:
+            self.cache.note(busy_machine.NOTE)
         for verdict in kept:
             assert verdict.provided
             name = verdict.provided.folder.name
@@ -222,7 +224,10 @@ class Tuner:
                 continue
             verdict.why_eager = cause
             if name not in self.kept_by_others and not self.request.only_check:
-                self.cache.withdraw(verdict.provided, cause)
+                if was_busy:
+                    self.cache.remove(verdict.provided)
+                else:
+                    self.cache.withdraw(verdict.provided, cause)
             verdict.provided = dataclasses.replace(
                 verdict.provided, manifest=dataclasses.replace(verdict.provided.manifest, engine=None)
             )

@@ -21,7 +21,8 @@ from ..serving.guards.tracer import trial
 from ..serving.packages import Manifest
 from ..serving.program import Server
 from ..serving.weights import give_back_free_memory
-from .benchmark import Speedup, overall, take_turns
+from .benchmark import Speedup, overall
+from .busy_machine import time_ways
 from .recording import Sample, Shapes, Times, output_sizes, stratum_of
 from .target import timed, timed_autocast
 
@@ -45,6 +46,7 @@ class Measurement:
     first_call_extra_s: float
     # The folders of the packages that served a call.
     reached: set[str]
+    was_busy: bool
 
 
 def device_of(sample: Sample) -> torch.device:
@@ -135,20 +137,22 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
         return times
 
     ways = {name: functools.partial(time_calls, with_packages=name == "exec") for name in ("plain", "exec")}
-    with timed_autocast(device_of(replays[0].sample), None):
+    device = device_of(replays[0].sample)
+    with timed_autocast(device, None):
         ways["plain"]()
         memory_before = _memory_mib()
         first_s = sum(ways["exec"]())
         ways["exec"]()
         extra_memory_mib = _memory_mib() - memory_before
-        rounds = take_turns(ways)
+        timing = time_ways(ways, device)
     wrappers.switch(on=False)
     shares = [replay.seconds / total_s for replay in replays]
     return Measurement(
-        Speedup.of([overall(shares, times["plain"], times["exec"]) for times in rounds]),
+        timing.speedup(lambda times: overall(shares, times["plain"], times["exec"])),
         max(extra_memory_mib, 0.0),
-        max(first_s - statistics.median(sum(times["exec"]) for times in rounds), 0.0),
+        max(first_s - statistics.median(sum(times["exec"]) for times in timing.rounds), 0.0),
         {package.folder.name for package in served if package},
+        timing.was_busy,
     )
 
 

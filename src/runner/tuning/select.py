@@ -24,8 +24,9 @@ from ..serving.packages import CUDA_GRAPHS, Manifest, candidate_name
 from ..serving.precision import ALLOWED, KEEP
 from ..serving.strategies.strategy import FallBack
 from .agreement import measure_agreement, why_too_far
-from .benchmark import Round, Speedup, overall, take_turns
+from .benchmark import Speedup, overall
 from .budget import Budget
+from .busy_machine import Timing, time_ways
 from .export import Export
 from .target import Target, timed, timed_autocast
 from .trial_calls import Behaviour
@@ -58,6 +59,7 @@ class Selection:
         self._agreement: dict[str, dict[str, float]] = {}
         # Whether the outcome says something about the module, and not only about this run.
         self.lasts = True
+        self.was_busy = False
 
     def run(self, wait_until_idle: Callable[[], None]) -> tuple[Manifest, Validation]:
         """Leaves the best engine's code in the folder. If there is none, the manifest names no engine."""
@@ -154,12 +156,17 @@ class Selection:
             except Failed as error:
                 self._drop(name, error)
         is_decisive = target.min_speedup > 0 or len(target.engines) > 1 or len(names) > 1
-        rounds = time_packages(target, packages, is_decisive=is_decisive) if packages else []
+        timing = time_packages(target, packages, is_decisive=is_decisive) if packages else Timing([], [])
+        if timing.was_busy:
+            self.was_busy = True
+            # A job keeps its verdict, because `runner.load` needs one to fall back to eager.
+            if target.recorded:
+                self.lasts = False
         for name in packages:
             candidate = self._candidates[name]
             can_fall_back = bool(target.recorded) and target.min_speedup >= 1
-            candidate.manifest.large_from = _switch_size(target, rounds, name) if can_fall_back else None
-            candidate.speedup = speedup_of(target, rounds, name, candidate.manifest.large_from)
+            candidate.manifest.large_from = _switch_size(target, timing, name) if can_fall_back else None
+            candidate.speedup = speedup_of(target, timing, name, candidate.manifest.large_from)
         task.advance()
 
     def _ready(self, name: str) -> Package:
@@ -227,7 +234,7 @@ def ready_to_time(target: Target, folder: Path, manifest: Manifest) -> Package:
     raise Failed(cause)
 
 
-def time_packages(target: Target, packages: dict[str, Package], *, is_decisive: bool) -> list[Round]:
+def time_packages(target: Target, packages: dict[str, Package], *, is_decisive: bool) -> Timing:
     def time_calls(chosen: list[Package]) -> list[float]:
         times = []
         for call in target.timed_calls:
@@ -238,22 +245,22 @@ def time_packages(target: Target, packages: dict[str, Package], *, is_decisive: 
 
     ways = {name: functools.partial(time_calls, [package]) for name, package in packages.items()}
     with timed_autocast(target.device, target.autocast), torch.set_grad_enabled(target.gradients):
-        return take_turns({_EAGER: functools.partial(time_calls, []), **ways}, is_decisive=is_decisive)
+        return time_ways({_EAGER: functools.partial(time_calls, []), **ways}, target.device, is_decisive=is_decisive)
 
 
-def speedup_of(target: Target, rounds: list[Round], name: str, large_from: int | None = None) -> Speedup:
+def speedup_of(target: Target, timing: Timing, name: str, large_from: int | None = None) -> Speedup:
     sizes = [target.work(target.shape_of(call.tensors)) for call in target.timed_calls]
     weights = [
         call.weight * (size < (large_from or math.inf)) for call, size in zip(target.timed_calls, sizes, strict=True)
     ]
-    return Speedup.of([overall(weights, times[_EAGER], times[name]) for times in rounds])
+    return timing.speedup(lambda times: overall(weights, times[_EAGER], times[name]))
 
 
-def _switch_size(target: Target, rounds: list[Round], name: str) -> int | None:
+def _switch_size(target: Target, timing: Timing, name: str) -> int | None:
     """An engine saves a fixed time on each call, and may still lose on large ones, where only the kernels count."""
     sizes = sorted({target.work(target.shape_of(call.tensors)) for call in target.timed_calls})
     between = [max(math.isqrt(smaller * larger), smaller + 1) for smaller, larger in itertools.pairwise(sizes)]
-    best = max([None, *between], key=lambda size: speedup_of(target, rounds, name, size).median)
+    best = max([None, *between], key=lambda size: speedup_of(target, timing, name, size).median)
     # A switch that noise has chosen would cost the speed-up of all larger calls.
-    is_clear = speedup_of(target, rounds, name, best).median > 1.02 * speedup_of(target, rounds, name).median
+    is_clear = speedup_of(target, timing, name, best).median > 1.02 * speedup_of(target, timing, name).median
     return best if is_clear else None

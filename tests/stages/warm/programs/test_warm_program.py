@@ -9,7 +9,7 @@ import textwrap
 
 import psutil
 import pytest
-from support import PROGRAMS, need_program, wait_until
+from support import PROGRAMS, busy_core, need_program, wait_until
 
 from runner.stages.embed.bundle.archive import write_bundle
 
@@ -304,6 +304,20 @@ def test_nothing_is_kept_or_claimed_without_a_speed_up_or_for_a_module_that_chan
     assert (result["speedup"], result["speedup_low"], result["speedup_high"], result["packages"]) == (1, 1, 1, [])
     assert "No measurable speed-up" in done.out and not list(shell.folder.glob("cache/packages/*/model.*"))
     assert "has changed since the program called it" in result["networks"]["Scaled"]["why_eager"]
+
+
+def test_a_busy_machine_is_named_and_leaves_no_verdict(shell):
+    program = """
+        import os, torch
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)), 2))
+        layer = torch.nn.Linear(300, 300).requires_grad_(False)
+        for _ in range(30):
+            layer(torch.ones(9, 300))
+    """
+    with busy_core():
+        done = shell.run(*FORCED, "warm.min_speedup=50", f"warm.script={shell.write('plain.py', program)}")
+    assert "Other programs kept the cores busy" in done.out and "warm.min_speedup asks for 50×" in done.out
+    assert not list(shell.folder.glob("cache/packages/*/manifest.json"))
 
 
 def test_a_full_temp_folder_is_not_blamed_on_the_program(shell):

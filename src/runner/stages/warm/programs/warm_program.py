@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from runner.backends.cache_folder import write_stamp
+from runner.display.numbers import duration
 from runner.errors import Failed
 from runner.formats.redaction import redact_command
 from runner.formats.scratch import scratch_folder
@@ -146,10 +147,6 @@ def _add_modules(result: WarmResult, processes: list[Findings], run_dir: Path) -
                 table.mark_cached(plans[name], [sizes])
         if name in plans:
             table.fill_counters(plans[name], counts, only_listed=False)
-        if module.engine and sum(shape.calls for shape in module.shapes) == 1:
-            result.notes.append(
-                f"{name} was called once. A first call is compared with eager, so only later calls get faster."
-            )
         if module.engine and module.large_from:
             size = " × ".join(module.size_axes)
             result.notes.append(
@@ -173,6 +170,14 @@ def _add_speedup(result: WarmResult, processes: list[Findings]) -> None:
     result.threads = max(process.threads for process in processes)
     result.extra_memory_mib = round(max((process.extra_memory_mib for process in faster), default=0.0), 1)
     result.first_call_extra_s = round(max((process.first_call_extra_s for process in faster), default=0.0), 3)
+    if result.speedup_low > 1:
+        pays_off_s = result.first_call_extra_s / (1 - 1 / result.speedup)
+        longest_s = max(process.seconds for process in faster)
+        if longest_s < pays_off_s:
+            result.notes.append(
+                f"A run as short as this one gets no faster. It spent {duration(longest_s)} in modules, "
+                f"and the packages pay off after about {duration(pays_off_s)}."
+            )
 
 
 def _add_device(result: WarmResult, processes: list[Findings], *, writes_stamp: bool) -> None:
