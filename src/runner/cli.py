@@ -6,7 +6,6 @@ import signal
 import sys
 
 from runner.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused, about_os_error
-from runner.process.interpreter import collect_garbage_rarely
 
 
 def main() -> int:
@@ -41,6 +40,8 @@ def _run(words: list[str]) -> int:
         from runner.commands.exec_program import exec_program
 
         exec_program(words[1:])
+    from runner.process.interpreter import collect_garbage_rarely
+
     collect_garbage_rarely()
     from runner.commands.dispatch import dispatch
     from runner.display import terminal

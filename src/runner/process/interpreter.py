@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+import psutil
+
 # `-c` puts the working directory first, where a user's runner.py or torch.py would shadow ours. It goes last instead,
 # so that users' own modules are still found. (`python -P` needs 3.11.)
 _START = """\
@@ -27,7 +29,15 @@ def start_dir() -> Path:
 def collect_garbage_rarely() -> None:
     """Importing torch makes a million objects. Looking for cycles among them takes a third of a short run."""
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    """That collection takes a second after torch's import, but it writes out files that a module has left open."""
+    open_files = psutil.Process().open_files()
+    # Python itself writes out the standard streams.
+    if not any(file.fd > 2 and file.mode != "r" for file in open_files):
+        gc.freeze()
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
