@@ -3,7 +3,7 @@
 python benchmarks/unchanged_programs.py CACHE [PROGRAM ...]
 
 It needs sentence-transformers, and downloads seven models. All ways stay loaded and take turns.
-`products` cannot be made faster: it is warmed ten times, and no run may claim a speed-up.
+`products` cannot be made faster: it is warmed on an idle and on a busy machine, and no run may claim a speed-up.
 """
 
 import json
@@ -80,10 +80,20 @@ def measure(name, cache, scratch):
     print(f"  module calls: the summary says {result['speedup']:.2f}x, here {here:.2f}x")
 
 
-def count_claims(cache, scratch):
-    results = [warm("products", cache / f"products-{number}", scratch) for number in range(10)]
+def count_claims(machine, cache, scratch):
+    results = [warm("products", cache / f"products-{machine}-{number}", scratch) for number in range(10)]
     claims = sum(result["speedup"] != 1 or bool(result["packages"]) for result in results)
-    print(f"products: {claims} of 10 runs claim a speed-up")
+    called_busy = sum(any("cores busy" in note for note in result["notes"]) for result in results)
+    print(f"products, {machine} machine: {claims} of 10 runs claim a speed-up, {called_busy} call the machine busy")
+
+
+def count_claims_idle_and_busy(cache, scratch):
+    count_claims("idle", cache, scratch)
+    spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        count_claims("busy", cache, scratch)
+    finally:
+        spinner.kill()
 
 
 def cost_of_checks(cache):
@@ -117,7 +127,7 @@ if __name__ == "__main__":
     for program in sys.argv[2:] or PROGRAMS:
         with tempfile.TemporaryDirectory() as folder:
             if program == "products":
-                count_claims(cache_dir, folder)
+                count_claims_idle_and_busy(cache_dir, folder)
             else:
                 measure(program, cache_dir, folder)
         if program == "sentences":

@@ -38,6 +38,13 @@ def test_on_a_busy_machine_the_lower_speed_up_counts(all_cores, another_program,
     assert torch.get_num_threads() == all_cores
 
 
+@pytest.mark.parametrize(("threads", "package_s", "is_kept"), [(None, 0.88, False), (None, 0.7, True), (1, 0.88, True)])
+def test_a_small_speed_up_needs_a_free_core_for_each_thread(all_cores, another_program, threads, package_s, is_kept):
+    torch.set_num_threads(threads or all_cores)
+    timing, speedup = timed_with(package_s, package_s)
+    assert timing.with_doubt(speedup).reaches(1.05) == is_kept
+
+
 def test_a_program_with_one_thread_is_timed_once(all_cores, another_program):
     torch.set_num_threads(1)
     timing, speedup = timed_with(0.5, 4.0)

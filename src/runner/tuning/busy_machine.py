@@ -14,9 +14,11 @@ import torch
 
 from .benchmark import Round, Speedup, Way, take_turns
 
+# One thread does not show how well an engine uses several. A gain of 1.13× has been a loss on the idle machine.
+_CLEAR_SPEEDUP = 1.25
 NOTE = (
-    "Other programs kept the cores busy. So the calls were also timed with one thread, and the lower speed-up counts. "
-    "Warm on an idle machine for a better measurement."
+    "Other programs kept the cores busy. So the calls were also timed with one thread, the lower speed-up counts, "
+    f"and a package must reach {_CLEAR_SPEEDUP}×. Warm on an idle machine for a better measurement."
 )
 # The job's own processes take less than this, in cores.
 _TOLERATED_LOAD = 0.25
@@ -39,6 +41,12 @@ class Timing:
             return usual
         alone = Speedup.of([ratio_of(times) for times in self.one_thread_rounds])
         return Speedup(min(usual.median, alone.median), min(usual.low, alone.low), min(usual.high, alone.high))
+
+    def with_doubt(self, speedup: Speedup) -> Speedup:
+        """On a busy machine, the interval of a package's small speed-up includes 1."""
+        if self.was_busy and speedup.median < _CLEAR_SPEEDUP:
+            return Speedup(speedup.median, min(speedup.low, 1.0), speedup.high)
+        return speedup
 
 
 def time_ways(ways: Mapping[str, Way], device: torch.device, *, is_decisive: bool = True) -> Timing:

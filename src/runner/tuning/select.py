@@ -253,7 +253,7 @@ def speedup_of(target: Target, timing: Timing, name: str, large_from: int | None
     weights = [
         call.weight * (size < (large_from or math.inf)) for call, size in zip(target.timed_calls, sizes, strict=True)
     ]
-    return timing.speedup(lambda times: overall(weights, times[_EAGER], times[name]))
+    return timing.with_doubt(timing.speedup(lambda times: overall(weights, times[_EAGER], times[name])))
 
 
 def _switch_size(target: Target, timing: Timing, name: str) -> int | None:

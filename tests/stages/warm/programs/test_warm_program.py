@@ -320,6 +320,18 @@ def test_a_busy_machine_is_named_and_leaves_no_verdict(shell):
     assert not list(shell.folder.glob("cache/packages/*/manifest.json"))
 
 
+def test_a_program_with_one_call_is_told_that_it_gets_no_faster(shell):
+    program = """
+        import torch
+        # Eager pays for each layer, and the engine joins them.
+        layers = [layer for _ in range(60) for layer in (torch.nn.Linear(4, 4), torch.nn.ReLU())]
+        torch.nn.Sequential(*layers).requires_grad_(False)(torch.ones(2, 4))
+    """
+    done = shell.run(*FORCED, f"warm.script={shell.write('once.py', program)}")
+    is_claimed = done.result["speedup_low"] > 1
+    assert done.result["packages"] and ("A run as short as this one gets no faster" in done.out) == is_claimed
+
+
 def test_a_full_temp_folder_is_not_blamed_on_the_program(shell):
     shell.wrapper = [need_program("prlimit"), "--fsize=500000"]
     assert "the temp folder cannot be written" in shell.run(*JOB, *LENGTHS, code=1).err
