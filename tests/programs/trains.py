@@ -1,14 +1,23 @@
 """`trains.py WAY` trains a small network with dropout. It sets no seed."""
 
+import functools
 import os
+import subprocess
 import sys
 import time
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 WAY, PLANTED = sys.argv[1], os.environ.get("PLANTED")
+
+
+@functools.cache
+def is_first_run_with_workers(main_process):
+    # The runner does not undo what a shell writes, so the file outlives a trial.
+    first = subprocess.check_output(f"echo {main_process} >> runs_with_workers; head -1 runs_with_workers", shell=True)
+    return int(first) == main_process
 
 
 class Images(Dataset):
@@ -17,6 +26,8 @@ class Images(Dataset):
 
     def __getitem__(self, index):
         time.sleep(float(os.environ.get("WAIT_S", 0)))
+        if PLANTED == "disturbance" and get_worker_info() and is_first_run_with_workers(os.getppid()):
+            time.sleep(0.4)
         image = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(index))
         return {"images": image + torch.rand(()) if PLANTED == "augmentation" else image, "labels": index % 2}
 

@@ -42,10 +42,10 @@ def workers_for(plain):
 
 
 @pytest.mark.slow
-def test_a_loader_that_waits_gets_workers_and_no_file_is_harmed(shell):
+def test_a_loader_that_waits_gets_workers_despite_a_disturbed_trial_and_no_file_is_harmed(shell):
     shutil.copy(SCRIPT, shell.folder / "train.py")
     checkpoint = shell.write("model.pt", "weeks of work")
-    shell.env.update(WAIT_S="0.03", STEPS="60")
+    shell.env.update(WAIT_S="0.03", STEPS="60", PLANTED="disturbance")
     done = shell.run("job=tune_training", "profile.script=train.py", "profile.budget_s=900", "--", "plain")
     tuning = done.result["tuning"]
     assert "workers" in tuning["kept"] and tuning["speedup_low"] > 1 and checkpoint.read_text() == "weeks of work"

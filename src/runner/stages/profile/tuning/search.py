@@ -28,6 +28,8 @@ _BUDGET_S, _BUDGET_STARTS = 260.0, 14
 _TIMED_S, _MIN_STEPS, _MAX_STEPS = 3.0, 14, 200
 # A change is tried if it may save this share of the step, and kept if it reaches this speed-up.
 _MIN_SAVING, _MIN_SPEEDUP = 0.02, 1.03
+# If a change should save this much and its trial shows nothing, other load may have disturbed that trial.
+_LARGE_SAVING_PCT = 20
 # Above this, the first pair of runs is enough. The closing measurement still has to confirm it.
 _CLEAR_SPEEDUP = 1.25
 _CLOSING_PAIRS, _MAX_CLOSING_PAIRS = 3, 5
@@ -92,7 +94,7 @@ class _Search:
         # The closing measurement keeps its share of the budget.
         closing_starts = 2 * _CLOSING_PAIRS
         deadline = self._deadline - closing_starts * self._start_s
-        has_starts = self._trials.starts + 3 + closing_starts <= MAX_STARTS
+        has_starts = self._trials.starts + 4 + closing_starts <= MAX_STARTS
         if change.lowers_precision and change.name not in self._job.profile.allow:
             trial.reason = f"it changes the numbers; profile.allow=[{change.name}] tries it"
         elif not all(map(same_training.has_same_data, *(run.observed for run in self.plain))):
@@ -112,13 +114,19 @@ class _Search:
         first = self._trials.run(f"trying {change.name}", changes, deadline)
         # The quicker run counts, so that one that was disturbed makes no change look good.
         before = min(self._best, key=lambda run: run.step_s)
+        is_surprise = trial.expected_pct >= _LARGE_SAVING_PCT and first.step_s * _MIN_SPEEDUP > before.step_s
+        if is_surprise and not change.start_up_s:
+            second = self._trials.run(f"trying {change.name} once more", changes, deadline)
+            first = min(first, second, key=lambda run: run.step_s)
         pairs = [(before, first)]
         self._note_speed(trial, pairs)
         problem, has_other_numbers = self._why_different(change, first)
         if problem:
             trial.outcome, trial.reason = "rejected", problem
             return
-        if speedup_of(pairs).median >= _MIN_SPEEDUP and speedup_of(pairs).low < _CLEAR_SPEEDUP:
+        # A single run without the change may have been a disturbed one.
+        is_clear = speedup_of(pairs).low >= _CLEAR_SPEEDUP and len(self._best) > 1
+        if speedup_of(pairs).median >= _MIN_SPEEDUP and not is_clear:
             again = self._trials.run(f"again without {change.name}", self.kept, deadline)
             self._best.append(again)
             pairs.append((again, self._trials.run(f"again with {change.name}", changes, deadline)))
