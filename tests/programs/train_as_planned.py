@@ -13,7 +13,7 @@ import transformers
 
 name, folder = sys.argv[1:]
 settings = {path.stem: json.loads(path.read_text()) for path in Path(folder).glob("*.json")}
-for_this_test = {"max_steps": 4, "logging_steps": 1, "learning_rate": 1e-2, "save_strategy": "no", "use_cpu": True}
+for_this_test = {"max_steps": 4, "logging_steps": 1, "learning_rate": 3e-3, "save_strategy": "no", "use_cpu": True}
 arguments = transformers.TrainingArguments("trained", **settings["training_arguments"], **for_this_test)
 if "deepspeed" in settings:
     # accelerate does this itself, except on the CPU.

@@ -115,6 +115,7 @@ def test_torchtitan_derives_the_planned_layout_from_the_config(shell, frameworks
 
 
 def train(shell, devices, *words):
+    transformers.set_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**TINY))
     model.save_pretrained(shell.folder / "model")
     sizes = f"auto_settings={{devices: {devices}, seq_len: 16, global_batch: 8, pin: {{mbs: 2, recompute: full}}}}"
