@@ -33,9 +33,9 @@ def collect_garbage_rarely() -> None:
 
 
 def _skip_last_collection() -> None:
-    """That collection takes a second after torch's import, but it writes out files that a module has left open."""
+    """The garbage collection at exit takes a second. It is needed only to flush files that a module has left open."""
     open_files = psutil.Process().open_files()
-    # Python itself writes out the standard streams.
+    # Python flushes the standard streams in any case.
     if not any(file.fd > 2 and file.mode != "r" for file in open_files):
         gc.freeze()
 

@@ -14,7 +14,7 @@ import torch
 
 from .benchmark import Round, Speedup, Way, take_turns
 
-# One thread does not show how well an engine uses several. A gain of 1.13× has been a loss on the idle machine.
+# An engine that is a little faster with one thread may still be slower than eager with several.
 _CLEAR_SPEEDUP = 1.25
 NOTE = (
     "Other programs kept the cores busy. So the calls were also timed with one thread, the lower speed-up counts, "
@@ -42,8 +42,9 @@ class Timing:
         alone = Speedup.of([ratio_of(times) for times in self.one_thread_rounds])
         return Speedup(min(usual.median, alone.median), min(usual.low, alone.low), min(usual.high, alone.high))
 
-    def with_doubt(self, speedup: Speedup) -> Speedup:
-        """On a busy machine, the interval of a package's small speed-up includes 1."""
+    def package_speedup(self, ratio_of: Callable[[Round], float]) -> Speedup:
+        """On a busy machine a small speed-up counts as noise: its interval is widened to include 1."""
+        speedup = self.speedup(ratio_of)
         if self.was_busy and speedup.median < _CLEAR_SPEEDUP:
             return Speedup(speedup.median, min(speedup.low, 1.0), speedup.high)
         return speedup

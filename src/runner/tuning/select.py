@@ -159,7 +159,7 @@ class Selection:
         timing = time_packages(target, packages, is_decisive=is_decisive) if packages else Timing([], [])
         if timing.was_busy:
             self.was_busy = True
-            # A job keeps its verdict, because `runner.load` needs one to fall back to eager.
+            # A program tries again in its next run. For a job's network, `runner.load` needs the stored outcome.
             if target.recorded:
                 self.lasts = False
         for name in packages:
@@ -253,7 +253,7 @@ def speedup_of(target: Target, timing: Timing, name: str, large_from: int | None
     weights = [
         call.weight * (size < (large_from or math.inf)) for call, size in zip(target.timed_calls, sizes, strict=True)
     ]
-    return timing.with_doubt(timing.speedup(lambda times: overall(weights, times[_EAGER], times[name])))
+    return timing.package_speedup(lambda times: overall(weights, times[_EAGER], times[name]))
 
 
 def _switch_size(target: Target, timing: Timing, name: str) -> int | None:

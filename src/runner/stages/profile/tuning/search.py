@@ -32,6 +32,8 @@ _MIN_SAVING, _MIN_SPEEDUP = 0.02, 1.03
 _LARGE_SAVING_PCT = 20
 # Above this, the first pair of runs is enough. The closing measurement still has to confirm it.
 _CLEAR_SPEEDUP = 1.25
+# The first run, its repeat, and a second pair.
+_MAX_TRIAL_STARTS = 4
 _CLOSING_PAIRS, _MAX_CLOSING_PAIRS = 3, 5
 _NOT_REPEATABLE = "two plain runs from one seed get different batches or random numbers, so it cannot be checked"
 
@@ -94,7 +96,7 @@ class _Search:
         # The closing measurement keeps its share of the budget.
         closing_starts = 2 * _CLOSING_PAIRS
         deadline = self._deadline - closing_starts * self._start_s
-        has_starts = self._trials.starts + 4 + closing_starts <= MAX_STARTS
+        has_starts = self._trials.starts + _MAX_TRIAL_STARTS + closing_starts <= MAX_STARTS
         if change.lowers_precision and change.name not in self._job.profile.allow:
             trial.reason = f"it changes the numbers; profile.allow=[{change.name}] tries it"
         elif not all(map(same_training.has_same_data, *(run.observed for run in self.plain))):
@@ -114,8 +116,8 @@ class _Search:
         first = self._trials.run(f"trying {change.name}", changes, deadline)
         # The quicker run counts, so that one that was disturbed makes no change look good.
         before = min(self._best, key=lambda run: run.step_s)
-        is_surprise = trial.expected_pct >= _LARGE_SAVING_PCT and first.step_s * _MIN_SPEEDUP > before.step_s
-        if is_surprise and not change.start_up_s:
+        is_faster = before.step_s / first.step_s >= _MIN_SPEEDUP
+        if not is_faster and trial.expected_pct >= _LARGE_SAVING_PCT and not change.start_up_s:
             second = self._trials.run(f"trying {change.name} once more", changes, deadline)
             first = min(first, second, key=lambda run: run.step_s)
         pairs = [(before, first)]
