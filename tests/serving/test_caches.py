@@ -7,7 +7,7 @@ import transformers as hf
 from runner.serving import caches, outputs
 from runner.serving.call_key import Parameters
 from runner.serving.inputs import Inputs, TensorSpec
-from runner.tuning.ranges import infer_axes
+from runner.tuning.programs.ranges import infer_axes
 
 PARAMETERS = Parameters(lambda ids, cache=None, attention_mask=None: None)
 IDS = torch.ones(1, 1, dtype=torch.int64)

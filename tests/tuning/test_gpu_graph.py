@@ -14,8 +14,8 @@ from runner.serving.engines.tensor_rt import TENSOR_RT
 from runner.serving.inputs import Inputs, TensorSpec
 from runner.serving.loaded_package import Package
 from runner.serving.strategies.strategy import FallBack
-from runner.tuning.export import Export
-from runner.tuning.gpu_graph import move_constants
+from runner.tuning.graphs.export import Export
+from runner.tuning.graphs.gpu_graph import move_constants
 from runner.tuning.target import Target
 from runner.tuning.trial_calls import Behaviour
 from runner.tuning.validate import validate

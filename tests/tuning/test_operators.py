@@ -17,8 +17,8 @@ from runner.serving.engines.registry import ENGINES
 from runner.serving.inputs import Inputs, TensorSpec
 from runner.serving.strategies.exported import ExportedGraph
 from runner.serving.strategies.strategy import FallBack
-from runner.tuning.export import Export
-from runner.tuning.graph_nodes import name_of
+from runner.tuning.graphs.export import Export
+from runner.tuning.graphs.graph_nodes import name_of
 from runner.tuning.target import Target
 from runner.tuning.trial_calls import Behaviour
 

@@ -2,9 +2,9 @@ import pytest
 
 from runner.serving.inputs import Inputs, TensorSpec
 from runner.tuning.benchmark import Speedup, overall
-from runner.tuning.ranges import infer_axes
-from runner.tuning.recording import Times, stratum_of
-from runner.tuning.replay import choose_replays
+from runner.tuning.programs.ranges import infer_axes
+from runner.tuning.programs.recording import Times, stratum_of
+from runner.tuning.programs.replay import choose_replays
 from runner.tuning.target import Target
 from runner.tuning.validate import _other_shapes
 

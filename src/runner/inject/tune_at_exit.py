@@ -23,14 +23,14 @@ from ..errors import CacheMismatch, Failed, about_os_error, one_line
 from ..formats.files import write_json
 from ..formats.locks import only_writer
 from ..process import events
-from ..tuning import findings
-from ..tuning.findings import Findings, Request
+from ..tuning.programs import findings
+from ..tuning.programs.findings import Findings, Request
 from .caches import records
 from .messages import warn_about_fault
 
 if TYPE_CHECKING:
-    from ..tuning.recorder import Recorder
-    from ..tuning.recording import Recording
+    from ..tuning.programs.recorder import Recorder
+    from ..tuning.programs.recording import Recording
 
 _POLL_S = 0.1
 _RUNNING_CALL_S = 60.0
@@ -38,7 +38,7 @@ _OMP_PAUSE_HARD = 2
 
 
 def start_recorder(folder: str | Path, *, keeps_calls: bool) -> "Recorder":
-    from ..tuning.recorder import Recorder
+    from ..tuning.programs.recorder import Recorder
 
     return Recorder(
         Path(folder), keeps_calls=keeps_calls, on_fault=lambda error: warn_about_fault("a call was not recorded", error)
@@ -151,7 +151,7 @@ class TuneAtExit:
         self._tune(recording, name)
 
     def _tune(self, recording: "Recording", name: Path) -> None:
-        from ..tuning.program import tune
+        from ..tuning.programs.tuner import tune
 
         assert self._recorder
         records.stop()

@@ -27,7 +27,7 @@ from .agreement import measure_agreement, why_too_far
 from .benchmark import Speedup, overall
 from .budget import Budget
 from .busy_machine import Timing, time_ways
-from .export import Export
+from .graphs.export import Export
 from .target import Target, timed, timed_autocast
 from .trial_calls import Behaviour
 from .validate import Validation, compare, on_trial, validate

@@ -19,7 +19,7 @@ from runner.serving.domain import compile_expressions
 from runner.serving.weights import tensor_slots
 from runner.stages.warm.convolutions.recorder import ConvRecorder
 from runner.stages.warm.shapes.plan import Plan, Shape
-from runner.tuning.symbolic import Symbols
+from runner.tuning.graphs.symbolic import Symbols
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)

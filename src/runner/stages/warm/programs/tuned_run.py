@@ -19,8 +19,8 @@ from runner.process import events
 from runner.stages.warm.programs.compare import input_kept
 from runner.stages.warm.programs.running import CallLogs, Ending, Follower, Tail, run_program
 from runner.stages.warm.settings import WarmSettings
-from runner.tuning import findings
-from runner.tuning.findings import Findings, Request
+from runner.tuning.programs import findings
+from runner.tuning.programs.findings import Findings, Request
 
 # With a budget, the recording waits this much longer for a first call, because loading a model takes time.
 _START_UP_S = 120.0

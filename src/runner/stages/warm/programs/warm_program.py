@@ -22,7 +22,7 @@ from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
 from runner.stages.warm.settings import ENGINE_NAMES, WarmJob
 from runner.stages.warm.shapes.plan import Plan
 from runner.stages.warm.shapes.shape_table import ShapeTable
-from runner.tuning.findings import MIN_SHARE, Findings, ModuleFinding, Request
+from runner.tuning.programs.findings import MIN_SHARE, Findings, ModuleFinding, Request
 from runner.workload.device_settings import DeviceSettings
 
 _NOTHING_TO_WARM = (

@@ -14,17 +14,17 @@ from typing import Any
 
 import torch
 
-from ..serving.forwards import Wrappers
-from ..serving.guards.effects import SideEffect
-from ..serving.guards.read_log import ReadLog
-from ..serving.guards.tracer import trial
-from ..serving.packages import Manifest
-from ..serving.program import Server
-from ..serving.weights import give_back_free_memory
-from .benchmark import Speedup, overall
-from .busy_machine import time_ways
+from ...serving.forwards import Wrappers
+from ...serving.guards.effects import SideEffect
+from ...serving.guards.read_log import ReadLog
+from ...serving.guards.tracer import trial
+from ...serving.packages import Manifest
+from ...serving.program import Server
+from ...serving.weights import give_back_free_memory
+from ..benchmark import Speedup, overall
+from ..busy_machine import time_ways
+from ..target import timed, timed_autocast
 from .recording import Sample, Shapes, Times, output_sizes, stratum_of
-from .target import timed, timed_autocast
 
 # What one round of a benchmark may take eagerly, if the calls are short enough to choose.
 _ROUND_S = 0.6

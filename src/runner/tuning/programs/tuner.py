@@ -12,24 +12,25 @@ from pathlib import Path
 
 import torch
 
-from ..errors import CacheMismatch, Failed, one_line
-from ..process import events
-from ..serving import weights
-from ..serving.engines.engine import Engine
-from ..serving.engines.registry import ENGINES
-from ..serving.guards.guard import Guard
-from ..serving.precision import KEEP, program_name
-from . import busy_machine, replay
-from .budget import Budget
+from ...errors import CacheMismatch, Failed, one_line
+from ...process import events
+from ...serving import weights
+from ...serving.engines.engine import Engine
+from ...serving.engines.registry import ENGINES
+from ...serving.guards.guard import Guard
+from ...serving.precision import KEEP, program_name
+from .. import busy_machine
+from ..budget import Budget
+from ..find_or_build import PackageCache, choose_engines, for_inference
+from ..select import OverBudget
+from ..target import CannotPackage, Target
+from ..trial_calls import Behaviour
+from . import replay
 from .call_tree import CallTree, seconds_of
-from .find_or_build import PackageCache, choose_engines, for_inference
 from .findings import MIN_SHARE, Findings, Request
 from .ranges import Axes, infer_axes
 from .recorded_target import recorded_target
 from .recording import Kind, Recording, Sample, Shapes, Times
-from .select import OverBudget
-from .target import CannotPackage, Target
-from .trial_calls import Behaviour
 from .verdict import Verdict
 
 

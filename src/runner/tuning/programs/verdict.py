@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ..serving.inputs import PAST, SOURCE
+from ...serving.inputs import PAST, SOURCE
+from ..find_or_build import Provided
 from .call_tree import seconds_of
-from .find_or_build import Provided
 from .findings import ModuleFinding, ShapeFinding
 from .ranges import Axes
 from .recording import Kind, Shapes, Times

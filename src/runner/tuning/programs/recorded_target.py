@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from ..serving import caches
-from ..serving.call_key import Parameters
-from ..serving.inputs import MASK, PAST, Inputs, TensorSpec
+from ...serving import caches
+from ...serving.call_key import Parameters
+from ...serving.inputs import MASK, PAST, Inputs, TensorSpec
+from ..target import Arguments, CannotPackage, Target, TimedCall
 from . import replay
 from .ranges import Axes
 from .recording import Kind, Sample, Shapes, Times
-from .target import Arguments, CannotPackage, Target, TimedCall
 
 _MAX_VALIDATED_SAMPLES = 6
 

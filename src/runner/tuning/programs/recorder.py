@@ -22,10 +22,10 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..serving import caches, weights
-from ..serving.call_key import FlatCall, Parameters, autocast_type, why_context_needs_eager
-from ..serving.forwards import Forward, Wrappers, is_compiled
-from ..serving.guards.weight_writes import move_out_of_files
+from ...serving import caches, weights
+from ...serving.call_key import FlatCall, Parameters, autocast_type, why_context_needs_eager
+from ...serving.forwards import Forward, Wrappers, is_compiled
+from ...serving.guards.weight_writes import move_out_of_files
 from .recording import Kind, Recording, Sample, Shapes, Times, output_sizes, stratum_of
 
 _SAMPLES_OF_A_STRATUM = 4

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ..serving import caches
-from ..serving.inputs import CONTEXT, PAST, SEQUENCE, SOURCE
-from .target import Shape
+from ...serving import caches
+from ...serving.inputs import CONTEXT, PAST, SEQUENCE, SOURCE
+from ..target import Shape
 
 # A range reaches this many times beyond the sizes seen, and is then rounded to powers of two. The rounding also
 # gives the same range, and so the same package, to runs whose inputs differ a little.

@@ -12,23 +12,23 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ..errors import Failed, one_line
-from ..formats.files import hash_path
-from ..serving import caches, outputs, packages
-from ..serving.domain import Domain
-from ..serving.engines import operators
-from ..serving.engines.engine import BuildOptions, Engine
-from ..serving.engines.registry import ENGINES
-from ..serving.guards.watch import address_of
-from ..serving.inputs import CONTEXT, PAST, SEQUENCE, SOURCE
-from ..serving.packages import CUDA_GRAPHS, Manifest
-from ..serving.precision import KEEP
-from ..serving.strategies.exported import literal_digest
+from ...errors import Failed, one_line
+from ...formats.files import hash_path
+from ...serving import caches, outputs, packages
+from ...serving.domain import Domain
+from ...serving.engines import operators
+from ...serving.engines.engine import BuildOptions, Engine
+from ...serving.engines.registry import ENGINES
+from ...serving.guards.watch import address_of
+from ...serving.inputs import CONTEXT, PAST, SEQUENCE, SOURCE
+from ...serving.packages import CUDA_GRAPHS, Manifest
+from ...serving.precision import KEEP
+from ...serving.strategies.exported import literal_digest
+from ..target import CannotPackage, Target
+from ..trial_calls import Behaviour
 from . import gpu_graph, safe_graph
 from .cpu_rewrites import speed_up_for_cpu
 from .symbolic import Symbols
-from .target import CannotPackage, Target
-from .trial_calls import Behaviour
 
 _aten = torch.ops.aten
 _INTEGER_LIMIT = min(engine.integer_limit for engine in ENGINES.values() if engine.integer_limit)

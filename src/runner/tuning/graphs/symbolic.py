@@ -7,8 +7,8 @@ import sympy
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from ..serving.domain import Domain
-from ..serving.inputs import CONTEXT, PAST, SEQUENCE, Inputs
+from ...serving.domain import Domain
+from ...serving.inputs import CONTEXT, PAST, SEQUENCE, Inputs
 
 
 class Symbols:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..serving import caches
+from ...serving import caches
 
 # Calls whose sizes are within this ratio share a stratum, and each stratum keeps a few calls.
 _SIZE_RATIO = 1.5

@@ -7,7 +7,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
-from ..serving.engines import operators
+from ...serving.engines import operators
 
 _aten = torch.ops.aten
 _INTEGERS = (torch.int32, torch.int64)

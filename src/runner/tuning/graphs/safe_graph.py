@@ -14,9 +14,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from ..errors import Failed
-from ..serving.engines import operators
-from ..serving.engines.operators import BAD_INDEX, LARGE_INTEGER, NOT_FINITE, TIE
+from ...errors import Failed
+from ...serving.engines import operators
+from ...serving.engines.operators import BAD_INDEX, LARGE_INTEGER, NOT_FINITE, TIE
 from . import onnx_rewrites
 from .graph_nodes import (
     BOOKKEEPING,

@@ -6,13 +6,13 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from ..serving.domain import Domain
-from ..serving.engines.engine import Profile
-from ..serving.inputs import PAST
-from ..serving.strategies.cuda_graph import MAX_GRAPHS, captured_sizes
-from ..serving.strategies.static_buffers import can_pad
+from ...serving.domain import Domain
+from ...serving.engines.engine import Profile
+from ...serving.inputs import PAST
+from ...serving.strategies.cuda_graph import MAX_GRAPHS, captured_sizes
+from ...serving.strategies.static_buffers import can_pad
+from ..target import Target
 from .graph_nodes import name_of, values_of
-from .target import Target
 
 _SAME_VALUES, _COPIES = ("alias", "clone", "detach", "lift_fresh_copy"), ("to", "_to_copy")
 # A profile reaches this many times beyond the sizes seen. TensorRT sets memory aside for its largest call.

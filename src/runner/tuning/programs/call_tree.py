@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ..serving import caches
+from ...serving import caches
 from . import replay
 from .prompt_as_step import merge_decoder_calls
 from .recording import Kind, Recording, Shapes, Times

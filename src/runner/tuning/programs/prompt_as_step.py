@@ -6,7 +6,7 @@ A prompt lacks the cache's tensors, and a call may lack its mask. The package th
 import dataclasses
 from collections import Counter
 
-from ..serving.inputs import Inputs, TensorSpec
+from ...serving.inputs import Inputs, TensorSpec
 from .ranges import infer_axes
 from .recording import Kind, Recording, Shapes, Times, stratum_of
 

@@ -1,0 +1,1 @@
+"""Recording a user's program, choosing which of its modules get packages, and timing the result."""
