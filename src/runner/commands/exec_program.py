@@ -19,11 +19,15 @@ from runner.backends.kernel_cache import ProgramSetup
 from runner.backends.registry import caches_in, own_folders
 from runner.backends.rocm.find_db import read_keys
 from runner.errors import Refused
+from runner.formats.consent import ASSUMPTIONS, check_names
 from runner.formats.files import absolute
 from runner.inject.environment import ExecSettings, with_injection
 
 NAME = "exec"
-USAGE = "python -m runner exec [--cache-dir DIR] [--find-db FILE] [--report FILE] [--tuning RUN] -- COMMAND [ARG...]"
+USAGE = (
+    "python -m runner exec [--cache-dir DIR] [--find-db FILE] [--tuning RUN] [--allow NAME,NAME] [--report FILE] "
+    "-- COMMAND [ARG...]"
+)
 # Enough to tell a find-db from another kind of file.
 _CHECKED_BYTES = 2**16
 
@@ -43,6 +47,14 @@ def parse_options(words: list[str]) -> argparse.Namespace:
         "--report", metavar="FILE", help="when the command ends, write what the packages served and the caches missed"
     )
     parser.add_argument("--tuning", metavar="RUN", help="a run of job=tune_training, or its tuning.json")
+    parser.add_argument(
+        "--allow",
+        metavar="NAME,NAME",
+        action="extend",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        default=[],
+        help=f"accept changes that cannot be proved right at each use: {', '.join(ASSUMPTIONS)}",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(words)
     if options.command[:1] == ["--"]:
@@ -51,6 +63,7 @@ def parse_options(words: list[str]) -> argparse.Namespace:
         parser.error("there is no command to run")
     if "" in (options.cache_dir, options.find_db, options.report, options.tuning):
         parser.error("an option's value is empty")
+    check_names(options.allow, "--allow")
     return options
 
 
@@ -61,6 +74,7 @@ def exec_program(words: list[str]) -> NoReturn:
     setup = ProgramSetup("report" if options.report else "exec")
     chosen = absolute(options.cache_dir) if options.cache_dir else None
     settings = _prepare(setup, chosen, find_db, needs_cache=bool(chosen) or not options.tuning)
+    settings = dataclasses.replace(settings, allowed=options.allow)
     if options.tuning:
         from runner.commands.exec_tuning import read_tuning
 
@@ -113,7 +127,7 @@ def _find_program(name: str) -> str:
     if "=" in name:
         raise Refused(
             f"exec: {name} is not a command. "
-            "Its options are --cache-dir, --find-db, --report and --tuning; variables go before it"
+            "Its options are --cache-dir, --find-db, --tuning, --allow and --report; variables go before it"
         )
     if "/" in name and Path(name).exists():
         raise Refused(f"exec: {name} is not an executable file")

@@ -28,6 +28,8 @@ class ExecSettings:
     # Replaces the stored route.
     route: Route | None = None
     packages_folder: str | None = None
+    # `--allow`: names of `formats/consent.py`.
+    allowed: list[str] = field(default_factory=list)
     # Where each process counts its calls, for `--report`.
     report_folder: str | None = None
     # For `warm.compare`: the calls of these classes are timed.
