@@ -1,25 +1,21 @@
 """The two promises: what worked with a release still works, and what a release stored still opens.
 
-Each archive in this folder is one release. Its own code writes the stored outputs here, because a package and a run's
-paths hold only on the machine that made them. To add a release, add its archive:
-
-    git archive COMMIT src conf recipes docs/settings.md | xz -9e > tests/releases/COMMIT.tar.xz
+A release's own code writes the stored outputs here, because a package and a run's paths hold only on the machine that
+made them.
 """
 
-import compileall
 import json
 import pkgutil
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
+from released import ARCHIVES, Release
 from support import ROOT, Shell, network
 
 import runner
 
-ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 RECIPE = """
     steps:
       plan: {job: auto_settings, device: b200}
@@ -46,24 +42,9 @@ COMMANDS = {
 pytestmark = pytest.mark.xdist_group("releases")
 
 
-class Release:
-    """A release's code, and a shell in which `run` is today's code and `run_released` is the release's."""
-
-    def __init__(self, archive, folder):
-        self.code, self.shell = folder / "release", Shell(folder)
-        shutil.unpack_archive(archive, self.code)
-        compileall.compile_dir(self.code / "src", quiet=1)
-        self.environment = {"PYTHONPATH": f"{self.code / 'src'}:{self.shell.env['PYTHONPATH']}"}
-        imported = self.shell.python("import runner; print(runner.__file__)", self.environment)
-        assert Path(imported.strip()).is_relative_to(self.code)
-
-    def run_released(self, *words, env=None):
-        return self.shell.run(*words, env={**self.environment, **(env or {})})
-
-
-@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name.partition(".")[0])
+@pytest.fixture(scope="module", params=ARCHIVES)
 def release(request, tmp_path_factory):
-    return Release(request.param, tmp_path_factory.mktemp("release"))
+    return Release(request.param, Shell(tmp_path_factory.mktemp("release")))
 
 
 @pytest.fixture(scope="module")
@@ -193,9 +174,7 @@ OLD_PROGRAM = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "release", [path for path in ARCHIVES if "0fb3007" in path.name], indirect=True, ids=["0fb3007"]
-)
+@pytest.mark.parametrize("release", ["0fb3007"], indirect=True)
 def test_a_programs_stored_package_serves_only_what_passes_todays_checks(release):
     shell, script = release.shell, release.shell.write("old.py", OLD_PROGRAM)
     words = [f"warm.script={script}", "warm.engines=[onnxruntime]", "warm.compare=false", "warm.cache_dir=programs"]
