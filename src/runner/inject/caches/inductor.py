@@ -13,11 +13,12 @@ from ...backends.compile_caches import INDUCTOR_VARIABLE
 from ...backends.extension_builds import digest
 from ...backends.fingerprint import processor_fingerprint
 from ...formats.files import write_text
-from . import records
+from . import custom_operators, records
 
 _NAME = "inductor"
 # Beside a compiled kernel: the instruction sets of the processor that it was built on.
 _NEEDS = ".needs"
+_SAME_GRAPH = "a constant tensor, a Triton kernel or a setting of torch has changed, or its files were removed"
 _thread = threading.local()
 
 
@@ -25,6 +26,7 @@ def install() -> None:
     folder = records.folder_of(_NAME)
     if not folder:
         return
+    custom_operators.install()
     codecache, builder = sys.modules["torch._inductor.codecache"], sys.modules["torch._inductor.cpp_builder"]
     _count_graphs(sys.modules["torch._inductor.compile_fx"], codecache.FxGraphCache)
     _count_kernels(builder.CppBuilder)
@@ -54,7 +56,8 @@ def _count_graphs(compiler: Any, cache: Any) -> None:
 
     def compile_counted(graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         cause = vars(_thread).pop("cause", None)
-        records.miss(_NAME, lambda: _describe(graph, inputs, kwargs.get("is_backward", False)), cause)
+        is_backward = kwargs.get("is_backward", False)
+        records.miss(_NAME, lambda: _describe(graph, inputs, is_backward), cause, otherwise=_SAME_GRAPH)
         return compile_graph(graph, inputs, *args, **kwargs)
 
     cache.prepare_key, cache._lookup_graph = staticmethod(prepare_key_noted), staticmethod(look_up_counted)
@@ -72,6 +75,7 @@ def _describe(graph: Any, inputs: Any, is_backward: bool) -> records.Description
         "the thread count": str(torch.get_num_threads()),
         "an input's shape or type": f"#{digest(tensors)}",
         "the graph": f"#{digest(graph.code)}",
+        **custom_operators.declarations(graph),
     }
     return f"{'backward ' if is_backward else ''}graph{where}", facts
 
@@ -140,8 +144,12 @@ def _remember_probes(instruction_set: Any) -> None:
 
     def probe_once(self: Any, library: str) -> bool:
         passed = Path(library).with_suffix(f".loads-on-{digest(processor_fingerprint())[:16]}")
-        if not passed.exists() and probe(self, library):
+        if passed.exists():
+            return True
+        if not probe(self, library):
+            return False
+        with records.not_fatal("the processor is probed at each start"):
             passed.touch()
-        return passed.exists()
+        return True
 
     instruction_set._probe_load = probe_once
