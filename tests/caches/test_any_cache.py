@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from pathlib import Path
 
 import pytest
 from support import wait_until
@@ -148,3 +149,39 @@ def test_a_cache_in_use_is_not_cleaned(shell):
     running.communicate()
     shell.run("cache", "clean", "--cache-dir", "cache", "--older-than", "0")
     assert not left(shell)
+
+
+def test_a_copy_of_a_read_only_cache_is_removed_once_it_is_outdated_and_unused(shell):
+    cache = shell.folder / "cache"
+    (shell.folder / "tmp").mkdir()
+    shell.env["TMPDIR"] = str(shell.folder / "tmp")
+    shell.obey_permissions()
+
+    def publish(kernel):
+        (cache / "vllm").mkdir(parents=True, exist_ok=True)
+        (cache / "vllm").chmod(0o755)
+        (cache / "vllm" / kernel).touch()
+        (cache / "vllm").chmod(0o555)
+
+    def use():
+        return Path(shell.run("exec", "--cache-dir", cache, "--", "printenv", "VLLM_CACHE_ROOT").out.strip())
+
+    publish("first.so")
+    first = use()
+    assert use() == first
+    running = shell.start("exec", "--cache-dir", cache, "--", "sh", "-c", "touch started; exec sleep 600")
+    try:
+        wait_until((shell.folder / "started").exists)
+        publish("second.so")
+        second = use()
+        assert (first / "first.so").exists() and (second / "second.so").exists()
+    finally:
+        running.kill()
+    running.communicate()
+    assert list(use().parent.iterdir()) == [second]
+    clean = ["cache", "clean", "--cache-dir", cache]
+    shell.run(*clean)
+    os.utime(second, (MONTHS_AGO, MONTHS_AGO))
+    assert "Would remove the temporary copy of 1" in shell.run(*clean, "--dry-run").out and second.exists()
+    shell.run(*clean)
+    assert list(second.parent.iterdir()) == []

@@ -18,6 +18,7 @@ from runner.display.shell_lines import short_path
 from runner.errors import EXIT_OK, Failed, Refused
 from runner.formats.files import absolute
 from runner.formats.locks import try_lock
+from runner.formats.read_only import remove_unused_copies
 from runner.formats.scratch import is_scratch
 
 NAME = "cache"
@@ -70,6 +71,9 @@ def _list(root: Path, _: argparse.Namespace) -> None:
 
 def _clean(root: Path, arguments: argparse.Namespace) -> None:
     """Remove what was not used for a while, and then the least recently used beyond a size."""
+    verb = "Would remove" if arguments.dry_run else "Removed"
+    if copies := remove_unused_copies(arguments.older_than, dry_run=arguments.dry_run):
+        terminal.line(f"{verb} the temporary copy of {count(copies, 'read-only folder')}.")
     # A folder that holds no cache gets no lock file.
     with _alone_in(root) if read_entries(root) else ExitStack():
         entries = read_entries(root)
@@ -85,9 +89,7 @@ def _clean(root: Path, arguments: argparse.Namespace) -> None:
                     remove(entry, root)
     if removed:
         terminal.draw([_table(removed)])
-    files, verb = count(sum(len(entry.files) for entry in removed), "file"), "Removed"
-    if arguments.dry_run:
-        verb = "Would remove"
+    files = count(sum(len(entry.files) for entry in removed), "file")
     terminal.line(f"{verb} {files} ({size(_total(removed))}), which leaves {size(left_bytes)}.")
     if arguments.max_size is not None and left_bytes > arguments.max_size:
         terminal.warn("that is above --max-size, but the rest is a database, or is not known to be a library's file")

@@ -12,6 +12,7 @@ from typing import Any
 from ...backends.cache_folder import mark_in_use
 from ...backends.extension_builds import digest
 from ...formats.files import read_versioned_json, write_json
+from ...formats.read_only import keep_copy_of
 from ..messages import warn_about_fault
 
 _NOTES, _FORMAT = ".compiled", 1
@@ -28,6 +29,8 @@ Description = tuple[str, Mapping[str, str]]
 def start(settings_json: str) -> None:
     if not _settings:
         _settings.update(json.loads(settings_json))
+        for folder in _settings["cache_folders"].values():
+            keep_copy_of(Path(folder))
     _mark_in_use()
 
 
@@ -100,7 +103,9 @@ def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]
     found = []
     for fact in {**now, **before}:
         old, new = before.get(fact, "#"), now.get(fact, "#")
-        if old != new and "#" in (old[:1], new[:1]):
+        if fact not in before:
+            found.append(f"{fact} is new to the cache")
+        elif old != new and "#" in (old[:1], new[:1]):
             found.append(f"{fact} has changed")
         elif old != new:
             found.append(f"{fact} was {old} and is {new}")
