@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,10 @@ class Program:
         shutil.copytree(old, self.shell.folder / self.folder, copy_function=shutil.copy)
         shutil.rmtree(old)
         shutil.rmtree(self.shell.folder / source, ignore_errors=True)
+
+    def bundled_files_with(self, text):
+        with tarfile.open(self.shell.folder / "bundle.tar.gz") as bundle:
+            return [member.name for member in bundle if text.encode() in bundle.extractfile(member).read()]
 
     def start(self, report="report.json", *arguments):
         script = f"{self.folder}/main.py"

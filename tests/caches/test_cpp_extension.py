@@ -49,6 +49,7 @@ def test_it_moves_and_each_change_is_built_again(extension):
     warmed = extension.warm().result["caches"]
     assert list(warmed) == ["cpp_extension"] and warmed["cpp_extension"]["files"] > 0
     extension.ship()
+    assert extension.bundled_files_with(extension.shell.folder.name) == []
     with_ninja, extension.shell.env["PATH"] = extension.shell.env["PATH"], "/usr/bin:/bin"
     output, report = extension.run("cpp_extension")
     assert (output, report["hits"], report["misses"]) == ("11111", 1, 0)
@@ -85,6 +86,25 @@ def test_a_folder_that_torch_has_filled_is_used_unless_it_is_stale(extension):
     extension.ship(own)
     output, report = extension.run("cpp_extension")
     assert (output, report["misses"]) == ("11121", 0)
+    extension.edit("vendor/vendor.h", "1000", "2000")
+    assert extension.run("cpp_extension")[0] == "12121"
+
+
+def test_a_replaced_folder_that_the_time_stamps_hide_is_built_again_for_a_bundle(extension):
+    own = "home/.cache/torch_extensions"
+    outside = extension.shell.write("alice/private/far.h", "#define FAR 0\n")
+    extension.edit("near.h", "#define", f'#include "{outside}"\n#define')
+    older = extension.write("older/tens.h", "#define TENS 90\n").parent
+    extension.plain()
+    older.with_name("include").rename(older.with_name("aside"))
+    older.rename(older.with_name("include"))
+    extension.write("include/notes.txt", "")
+    extension.ship(own)
+    assert extension.bundled_files_with("alice") == []
+    output, report = extension.run("cpp_extension")
+    assert (output, report["hits"], report["misses"]) == ("11191", 1, 0)
+    outside.write_text("#error edited\n")
+    assert "#error edited" in extension.start().communicate()[1]
 
 
 def test_after_a_killed_build_eight_processes_build_once(program):

@@ -19,12 +19,15 @@ from ..formats.files import hash_blocks, hash_path, read_versioned_json, replaci
 from .fingerprint import processor_fingerprint
 
 FORMAT = 1
+# A listing in a bundle, which may have digests in the place of names.
+_BUNDLED_FORMAT = 2
 BUILDS, NINJA_FILE, NINJA_DEPENDENCIES = "stored-builds", "build.ninja", ".ninja_deps"
 BUILD_LOCK = ".build.lock"
 _HEADERS_FILE = "headers.json"
 _INCLUDE_FLAGS = ("-isystem", "-iquote", "-idirafter", "-I")
 _INCLUDE_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
 _OPTIONAL_HEADER = re.compile(rb'__has_include\s*\(\s*["<]([^">]+)')
+_HIDDEN_NAME = re.compile(r"#[0-9a-f]{32}")
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".cu", ".hip")
 
 
@@ -44,7 +47,9 @@ class Build:
         self._roots = [source.parent for source in self._sources]
         # Headers that change only with torch, Python or the system.
         self._ignored = [Path("/usr/include"), Path("/usr/lib/gcc")]
+        self._system_roots: list[Path] = []
         self._inputs = list(self._sources)
+        self._hidden_names: dict[Path, dict[str, str]] = {}
         # What the key is made of. A value that begins with # is a digest.
         self.facts = {"the machine": platform.machine()}
         variables = re.findall(r"(?m)^(\w+) = (.*)$", self.text)
@@ -63,7 +68,8 @@ class Build:
         for previous, word in itertools.pairwise(["", *words]):
             flag = next((flag for flag in _INCLUDE_FLAGS if word.startswith(flag) and word != flag), None)
             if flag or previous in _INCLUDE_FLAGS:
-                yield self._include_folder(self.folder / word.removeprefix(flag or ""))
+                is_system = (flag or previous) in ("-isystem", "-idirafter")
+                yield self._include_folder(self.folder / word.removeprefix(flag or ""), is_system)
             elif word.startswith("-L") and word != "-L" or previous == "-L":  # noqa: RUF021
                 yield self._library_folder(self.folder / word.removeprefix("-L"), libraries)
             elif previous and os.path.isfile(self.folder / word):  # noqa: PTH113 - it takes a flag of any length
@@ -72,7 +78,7 @@ class Build:
             else:
                 yield word
 
-    def _include_folder(self, folder: Path) -> str:
+    def _include_folder(self, folder: Path, is_system: bool) -> str:
         folder = Path(os.path.normpath(folder))
         if any(map(folder.is_relative_to, self._ignored)):
             return "ignored"
@@ -82,6 +88,8 @@ class Build:
             self.facts["Python"] = folder.name
         else:
             self._roots.append(folder)
+            if is_system:
+                self._system_roots.append(folder)
             return "root"
         self._ignored.append(folder)
         return "ignored"
@@ -99,28 +107,50 @@ class Build:
         """The stored file. If there is none: the name of a header that has changed, if that is why."""
         changed = None
         for listing in sorted((cache / BUILDS / self._key).glob(f"*/{_HEADERS_FILE}")):
-            headers = read_versioned_json(listing, FORMAT)["headers"]
+            headers = read_versioned_json(listing, _BUNDLED_FORMAT)["headers"]
             changed = next((Path(header["path"]).name for header in headers if not self._is_same(header)), None)
             if not changed and listing.with_name(self.target).is_file():
                 return listing.with_name(self.target), None
         return None, changed
 
     def _is_same(self, header: dict[str, Any]) -> bool:
-        # A header outside the roots may have moved with them, or may have stayed.
-        places = [self._roots[header["root"]] / header["path"], *map(Path, header["also"])]
-        return ({hash_path(place) for place in places} - {None} or {None}) == {header["sha256"]}
+        return ({hash_path(place) for place in self._places(header)} - {None} or {None}) == {header["sha256"]}
+
+    def _places(self, header: dict[str, Any]) -> list[Path]:
+        """A header outside the roots may have moved with them, or may have stayed."""
+        return [self._revealed(self._roots[header["root"]], path) for path in (header["path"], *header["also"])]
+
+    def _revealed(self, folder: Path, path: str) -> Path:
+        """Finds the folders that a bundle names only by their digests."""
+        for step in Path(path).parts:
+            if _HIDDEN_NAME.fullmatch(step) and folder.is_dir():
+                if folder not in self._hidden_names:
+                    self._hidden_names[folder] = {_hidden(entry.name): entry.name for entry in folder.iterdir()}
+                step = self._hidden_names[folder].get(step, step)
+            folder /= step
+        return folder
 
     def store(self, cache: Path, built_in: Path, built_at_ns: int) -> bool:
         """Stores what ninja has built in that folder, unless an input has changed since that time."""
-        headers = self._headers(built_in)
-        if not all(path.is_file() and self._changed_at_ns(path) <= built_at_ns for path in (*self._inputs, *headers)):
+        listing = self._listing_if_unchanged(built_in, built_at_ns)
+        if listing is None:
             return False
-        listing = list(self._describe(headers))
         stored = cache / BUILDS / self._key / digest(listing)[:16]
         stored.mkdir(parents=True, exist_ok=True)
         copy_library(built_in / self.target, stored / self.target)
         write_json(stored / _HEADERS_FILE, {"format": FORMAT, "headers": listing})
         return True
+
+    def _listing_if_unchanged(self, built_in: Path, built_at_ns: int) -> list[dict[str, Any]] | None:
+        headers = self._headers(built_in)
+        if not all(path.is_file() for path in (*self._inputs, *headers)):
+            return None
+        listing = list(self._describe(headers))
+        # A header that has come since then may hide the one that was compiled.
+        namesakes = [place for header in listing for place in self._places(header) if place.is_file()]
+        if any(self._changed_at_ns(path) > built_at_ns for path in (*self._inputs, *headers, *namesakes)):
+            return None
+        return listing
 
     def _changed_at_ns(self, path: Path) -> int:
         """An edit can keep the old modification time, and a renamed folder or a new link changes no file's times."""
@@ -134,19 +164,35 @@ class Build:
                 times.append(status.st_ctime_ns)
         return max(*times, path.stat().st_ctime_ns)
 
-    def store_earlier_build(self, cache: Path) -> bool:
-        """For what torch has built in the folder without us."""
+    def looks_up_to_date(self) -> bool:
+        """Whether torch has built it in the folder without us, and the time stamps show no change since."""
         library = self.folder / self.target
         if not library.is_file() or not (self.folder / NINJA_DEPENDENCIES).is_file():
             return False
         self._inputs.append(self.folder / NINJA_FILE)
-        return self.store(cache, self.folder, library.stat().st_mtime_ns)
+        return self._listing_if_unchanged(self.folder, library.stat().st_mtime_ns) is not None
+
+    def store_earlier_build(self, cache: Path) -> bool:
+        """Only if the time stamps prove that it was built from today's files."""
+        if not self.looks_up_to_date():
+            return False
+        built_at_ns = (self.folder / self.target).stat().st_mtime_ns
+        folders = {folder for path in (*self._inputs, *self._headers(self.folder)) for folder in path.parents}
+        # The folders around the build would have taken it along.
+        for folder in folders - {self.folder, *self.folder.parents}:
+            # A rename changes the times of a folder and of its parent. New files in both would hide it.
+            if min(folder.stat().st_ctime_ns, folder.parent.stat().st_ctime_ns) > built_at_ns:
+                return False
+        return self.store(cache, self.folder, built_at_ns)
 
     def _headers(self, built_in: Path) -> list[Path]:
         paths = {Path(os.path.normpath(self.folder / name)) for name in _dependencies(built_in / NINJA_DEPENDENCIES)}
         if len(re.findall(r"(?m)^rule \w*compile", self.text)) > self.text.count("depfile ="):
             # hipcc and SYCL's compiler are not asked which headers they read.
             paths.update(path for root in self._roots for path in root.rglob("*") if path.suffix in _HEADER_SUFFIXES)
+        if built_in == self.folder:
+            # torch's own command does not ask the compiler for the headers of these folders.
+            paths.update(path for root in self._system_roots for path in root.rglob("*") if path.is_file())
         ignored = tuple(f"{folder}/" for folder in self._ignored)
         return sorted(
             path for path in paths - {*self._sources} if path.suffix != ".o" and not str(path).startswith(ignored)
@@ -169,6 +215,32 @@ class Build:
         for path in sorted(below):
             for position, root in enumerate(self._roots):
                 yield {"root": position, "path": path, "also": [], "sha256": hash_path(root / path)}
+
+
+def listing_all_headers(ninja_text: str) -> str:
+    """Headers from `-isystem` folders count too."""
+    return ninja_text.replace("$cxx -MMD ", "$cxx -MD ")
+
+
+def hide_folders(cache: Path) -> None:
+    """For a bundle: the folders of headers outside the roots can tell a user's name and projects."""
+    for listing in cache.glob(f"{BUILDS}/*/*/{_HEADERS_FILE}"):
+        headers = read_versioned_json(listing, _BUNDLED_FORMAT)["headers"]
+        outside = [header for header in headers if header["also"]]
+        for header in outside:
+            header["path"] = _with_hidden_folders(header["path"])
+            header["also"] = list(map(_with_hidden_folders, header["also"]))
+        if outside:
+            write_json(listing, {"format": _BUNDLED_FORMAT, "headers": headers})
+
+
+def _with_hidden_folders(path: str) -> str:
+    *folders, name = path.split("/")
+    return "/".join([*map(_hidden, folders), name])
+
+
+def _hidden(name: str) -> str:
+    return name if name in ("", "..") or _HIDDEN_NAME.fullmatch(name) else f"#{digest(name)}"
 
 
 def _words(flags: str) -> list[str]:

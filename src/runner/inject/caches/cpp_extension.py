@@ -10,7 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...backends.extension_builds import BUILD_LOCK, NINJA_DEPENDENCIES, NINJA_FILE, Build, copy_library
+from ...backends.extension_builds import (
+    BUILD_LOCK,
+    NINJA_DEPENDENCIES,
+    NINJA_FILE,
+    Build,
+    copy_library,
+    listing_all_headers,
+)
 from ...formats.locks import only_writer
 from ...formats.scratch import scratch_folder
 from . import records
@@ -121,10 +128,9 @@ def _with_outputs_in(folder: str, text: str) -> str:
     outputs = re.findall(r"(?m)^build (.*?): ", text)
     output = re.compile(rf"(?<=[^$] )({'|'.join(map(re.escape, outputs))})(?=[: ]|$)")
     lines = [f"builddir = {folder}"]
-    for line in text.splitlines():
+    for line in listing_all_headers(text).splitlines():
         if line.startswith(("build ", "default ")):
             lines.append(output.sub(rf"{folder}/\1", line))
         else:
-            # Headers from `-isystem` folders count too.
-            lines.append(line.replace("$cxx -MMD ", "$cxx -MD "))
+            lines.append(line)
     return "\n".join([*lines, ""])

@@ -14,7 +14,7 @@ from runner.formats.run_record import RECORD_FILE, read_result
 from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.stages.embed.bundle.archive import is_bundle, read_bundle, write_bundle
-from runner.stages.embed.bundle.library_folders import library_of, with_stored_builds
+from runner.stages.embed.bundle.library_folders import library_of, remove_paths, with_stored_builds
 from runner.stages.embed.bundle.package_checks import why_damaged
 from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob, with_companions
@@ -59,6 +59,7 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
                 raise Refused(f"{problem}; run the warm job again, which builds it anew")
         result.fingerprint = _fingerprint(job, sources, result.notes)
         _gather(files, scratch)
+        remove_paths(scratch)
         write_bundle(scratch, result.fingerprint, output)
     result.items, result.changed = read_bundle(output).items(), hash_path(output) != before
     events.produced(output)
