@@ -63,6 +63,7 @@ def test_it_moves_and_a_change_in_any_file_is_compiled_again(program):
         program.write(name, text)
     assert program.warm().result["caches"]["numba"]["files"] == 1
     program.ship()
+    assert program.bundled_files_with(program.shell.folder.name) == []
     output, report = program.run("numba")
     assert (output, report["hits"], report["misses"]) == ("11111", 1, 0)
     changes = [
@@ -108,6 +109,60 @@ def test_values_that_are_hard_to_find_count_too(program):
     assert program.run("numba", "2")[0] == "122 0"
     program.edit("maths/scale.py", "100", "200")
     assert program.run("numba", "2")[0] == "222 0"
+
+
+def test_a_closure_is_found_again_until_what_it_holds_changes(program):
+    main = """
+        import collections, enum, sys, numba, terms
+
+        Pair, Mode = collections.namedtuple("Pair", "low high"), enum.IntEnum("Mode", {"ON": 1})
+
+        def applying(term, mode=Mode.ON):
+            @numba.njit(cache=True)
+            def apply(x):
+                return term(x) + Pair(0, 0).low + mode.value
+            return apply
+
+        made = {name: applying(getattr(terms, name)) for name in sys.argv[1:]}
+        print([function(8) for function in made.values()], end=" ")
+        if len(made) == 2:
+            first, second = made.values()
+            print(numba.njit(lambda x: (first(x), second(x)))(8))
+    """
+    terms = """
+        import os, types, numba.extending
+
+        SETTINGS = types.SimpleNamespace(steps={"less": int(os.environ.get("STEP", 1))})
+
+        @numba.njit
+        def halve(x):
+            return x // 2
+
+        @numba.njit
+        def lower(x):
+            return x - step()
+
+        def step():
+            raise NotImplementedError
+
+        @numba.extending.overload(step)
+        def choose():
+            size = SETTINGS.steps["less"]
+            return lambda: size
+    """
+    program.write("main.py", main)
+    program.write("terms.py", terms)
+    # In two processes, which would give their machine code the same name.
+    assert [program.run("numba", name)[0] for name in ("halve", "lower")] == ["[5]", "[8]"]
+    program.ship()
+    output, report = program.run("numba", "halve", "lower")
+    assert (output, report["hits"]) == ("[5, 8] (5, 8)", 2)
+    assert [miss["cause"] for miss in report["missed"]] == ["it is not declared with cache=True"]
+    program.shell.env["STEP"] = "3"
+    assert program.run("numba", "lower")[0] == "[6]"
+    program.edit("terms.py", "x // 2", "x // 4")
+    output, report = program.run("numba", "halve")
+    assert output == "[3]" and "term in applying.<locals>.apply has changed" in report["missed"][0]["cause"]
 
 
 def test_a_folder_that_numba_has_filled_is_used_also_read_only(program):

@@ -5,7 +5,10 @@ constant in another file, which it has compiled in.
 """
 
 import glob
+import hashlib
 import io
+import itertools
+import os
 import pickle
 import sys
 import types
@@ -16,7 +19,15 @@ from typing import Any
 from ...backends.extension_builds import digest
 from ...formats.files import replacing
 from . import records
-from .numba_dependencies import Dependencies, code_of, is_from_library, note_compiled, options_of, source_of
+from .numba_dependencies import (
+    Dependencies,
+    code_of,
+    is_from_library,
+    note_compiled,
+    options_of,
+    source_of,
+    without_code,
+)
 
 _NAME = "numba"
 _cached_functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -32,9 +43,10 @@ def install() -> None:
     def start_with_our_files(self: Any, function: Any) -> None:
         start_cache(self, function)
         _cached_functions.add(function)
-        # A notebook's cell or a zipped module stays in Numba's own files.
-        if Path(function.__code__.co_filename).is_file():
-            self._cache_file = _Entries(folder, function, self._cache_file, self._impl.filename_base)
+        with records.not_fatal("a function stays in Numba's own files"):
+            # So does a notebook's cell or a zipped module.
+            if Path(function.__code__.co_filename).is_file():
+                self._cache_file = _Entries(folder, function, self._cache_file, self._impl.filename_base)
 
     def enable_with_options(self: Any) -> None:
         enable_caching(self)
@@ -44,6 +56,14 @@ def install() -> None:
 
     cache.__init__, dispatcher.enable_caching = start_with_our_files, enable_with_options
     _watch_compiling(sys.modules["numba.core.compiler"])
+    _number_functions_uniquely()
+    os.register_at_fork(after_in_child=_number_functions_uniquely)
+
+
+def _number_functions_uniquely() -> None:
+    """Only a number tells the machine code of one factory's functions apart, and each process would count from 1."""
+    first = int.from_bytes(os.urandom(6), "big")
+    sys.modules["numba.core.bytecode"].FunctionIdentity._unique_ids = itertools.count(first)
 
 
 def _watch_compiling(compiler: Any) -> None:
@@ -77,8 +97,16 @@ class _Entries:
         # If it is set, Numba has not prepared it for a load.
         self.context: Any = None
 
+    def _lasting(self, key: Any) -> Any:
+        """Numba's key pickles the closure. A function or a class in it brings a path, or a number that is random."""
+        signature, processor, (code, closure) = key
+        if cells := self._function.__closure__:
+            values = without_code(tuple(cell.cell_contents for cell in cells))
+            closure = hashlib.sha256(self._numbas_own._dump(values)).hexdigest()
+        return signature, processor, (code, closure)
+
     def _facts(self, key: Any, used: Dependencies) -> dict[str, str]:
-        signature, processor, code = key
+        signature, processor, code = self._lasting(key)
         return {
             "the source file": f"#{self._source}",
             "the signature": str(signature),
@@ -87,6 +115,8 @@ class _Entries:
             "Numba": sys.modules["numba"].__version__,
             "the processor": f"#{digest(processor)}",
             "the code or its closure": f"#{digest([code, code_of(self._function.__code__)])}",
+            # The entries of earlier releases may share a name, and then one runs in the place of another.
+            **({"a unique name for a closure's machine code": "yes"} if self._function.__closure__ else {}),
             **{name: f"#{digest(text)}" for name, text in used.texts.items()},
         }
 
@@ -114,7 +144,7 @@ class _Entries:
         path = self._path(self._facts(key, used))
         if path.is_file():
             stored_key, data, symbols = _Unpickler(io.BytesIO(path.read_bytes())).load()
-            return data if stored_key == key else None, symbols
+            return data if stored_key == self._lasting(key) else None, symbols
         return self._load_numbas_own(key) if used.are_in_own_file else None, None
 
     def _load_numbas_own(self, key: Any) -> Any:
@@ -132,7 +162,7 @@ class _Entries:
         with records.not_fatal(f"{_name_of(self._function)} is not kept"):
             symbols = _outside_symbols(data) if self.context else None
             with replacing(self._path(self._facts(key, Dependencies(self._function)))) as scratch:
-                scratch.write_bytes(self._numbas_own._dump((key, data, symbols)))
+                scratch.write_bytes(self._numbas_own._dump((self._lasting(key), data, symbols)))
 
     def flush(self) -> None:
         self._numbas_own.flush()

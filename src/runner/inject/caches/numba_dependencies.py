@@ -1,5 +1,7 @@
 """What Numba compiles into a function besides its own code: the functions and values that it names."""
 
+import argparse
+import collections
 import enum
 import hashlib
 import os
@@ -47,13 +49,11 @@ class Dependencies:
 
     def _add(self, label: str, value: Any, names: Any) -> None:
         if isinstance(value, types.ModuleType):
-            # Modules may import each other.
-            if not _is_library(value.__name__) and id(value) not in self._seen:
-                self._seen.add(id(value))
-                for name in names:
-                    if name in vars(value):
-                        self._add(f"{name} of {label}", vars(value)[name], names)
-                self._seen.remove(id(value))
+            if not _is_library(value.__name__):
+                self._add_parts(label, value, _named_attributes(value, names), names)
+        elif isinstance(value, dict):
+            self._note(label, str(list(map(_text_of, value))))
+            self._add_parts(label, value, {f"item {place}": item for place, item in enumerate(value.values())}, names)
         elif isinstance(value, tuple | list):
             self._note(label, f"{type(value).__name__} {getattr(value, '_fields', len(value))}")
             for position, item in enumerate(value):
@@ -61,17 +61,28 @@ class Dependencies:
         elif function := _python_function(value):
             self._add_function(label, function, options_of(value))
         else:
-            self._note(label, _text_of(value), is_known=callable(value) and is_from_library(value))
+            self._note(label, _text_of(value), is_known=is_from_library(value) and _has_own_name(label, value))
+            if isinstance(value, types.SimpleNamespace | argparse.Namespace) or _is_users_object(value):
+                # The Python code of an `@overload` may read any object.
+                self._add_parts(label, value, _named_attributes(value, names), names)
+
+    def _add_parts(self, label: str, owner: Any, parts: dict[str, Any], names: Any) -> None:
+        # Modules may import each other, and objects may hold each other.
+        if id(owner) not in self._seen:
+            self._seen.add(id(owner))
+            for name, part in parts.items():
+                self._add(f"{name} of {label}", part, names)
+            self._seen.remove(id(owner))
 
     def _add_function(self, label: str, function: Any, options: str) -> None:
         if is_from_library(function):
-            self._note(label, function.__qualname__, is_known=True)
+            self._note(label, function.__qualname__, is_known=_has_own_name(label, function))
             return
         text = f"{source_of(function)} {code_of(function.__code__)} {options}"
         earlier = None if self._only_names else _compiled_with.get(function)
         if earlier and earlier != _named_by(function):
             self._note(label, earlier)
-        self._note(label, text, is_known=function.__code__.co_filename == self._file)
+        self._note(label, text, is_known=function.__code__.co_filename == self._file and _has_own_name(label, function))
         if id(function) not in self._seen:
             self._seen.add(id(function))
             self._follow(function)
@@ -80,6 +91,33 @@ class Dependencies:
         """`is_known` if the text follows from the function's own file."""
         self.texts[label] = self.texts.get(label, "") + text
         self.are_in_own_file = self.are_in_own_file and is_known
+
+
+def _named_attributes(owner: Any, names: Any) -> dict[str, Any]:
+    """Without running any code of the owner."""
+    attributes = getattr(owner, "__dict__", {})
+    if not isinstance(owner, types.ModuleType):
+        classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
+        attributes = collections.ChainMap(attributes, *(dict(vars(kind)) for kind in classes))
+    return {name: attributes[name] for name in names if name in attributes}
+
+
+def _is_users_object(value: Any) -> bool:
+    """The text of an enumeration has its members already."""
+    return not is_from_library(value) and not isinstance(value, enum.Enum | enum.EnumMeta)
+
+
+def _has_own_name(label: str, value: Any) -> bool:
+    """Under another name, a setting may have chosen the function."""
+    return callable(value) and label.partition(" ")[0] == getattr(value, "__name__", None)
+
+
+def without_code(value: Any) -> Any:
+    """With None for each function and class in it, which `Dependencies` describes."""
+    if isinstance(value, tuple):
+        return tuple(map(without_code, value))
+    is_users_class = isinstance(value, type | enum.Enum) and not is_from_library(value)
+    return None if is_users_class or _python_function(value) else value
 
 
 def note_compiled(function: Any) -> None:

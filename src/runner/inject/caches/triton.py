@@ -19,7 +19,7 @@ def install() -> None:
     def get_moved_group(self: Any, filename: str) -> dict[str, str] | None:
         try:
             paths = json.loads(Path(self.cache_dir, f"__grp__{filename}").read_bytes())["child_paths"]
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, KeyError):
             # Triton compiles it again.
             return None
         group = {name: Path(self.cache_dir, Path(path).name) for name, path in paths.items()}
