@@ -15,6 +15,7 @@ from support import PROGRAMS, network, wait_until
 
 from runner.backends.rocm import misses
 from runner.inject.convolution_router import CALLS_BEFORE_SEARCH
+from runner.inject.miss_counter import MissCounter
 
 CONVOLVE = [sys.executable, PROGRAMS / "convolve.py"]
 
@@ -218,6 +219,33 @@ def test_after_a_fault_the_original_call_runs_with_one_warning(shell, under_exec
     """
     errors = under_exec(*python(shell, program), env={"PYTHONWARNINGS": "error::RuntimeWarning"}).err
     assert errors.count("accel-runner: warning") == 1 and "FileNotFoundError" in errors
+
+
+def test_a_program_may_bring_its_own_convolution_and_its_open_file_is_flushed(shell, under_exec):
+    program = """
+        import torch
+
+        class Layer(torch.nn.Conv2d):
+            def forward(self, image):
+                return super().forward(image)
+
+        log = open("log.txt", "w")
+        layer = Layer(3, 2, 3, padding=1)
+        print([layer(torch.ones(2, 3, side, side)).shape[-1] for side in (14, 90)], file=log)
+        library = torch.library.Library("aten", "IMPL")
+        # torch never frees a kernel, so one with this program's globals would keep the file open.
+        library.impl("convolution", eval("lambda source, *rest: source + 1", {}), "CPU")
+        print(torch.conv1d(torch.ones(1, 1, 1), torch.ones(1, 1, 1)).item())
+    """
+    assert under_exec(*python(shell, program)).out == "2.0\n"
+    assert (shell.folder / "log.txt").read_text() == "[14, 90]\n"
+
+
+def test_the_count_of_misses_in_memory_is_bounded():
+    counter = MissCounter(None)
+    for number in range(120_000):
+        counter.add(f"{number}-rare" if number % 1000 else "1-frequent")
+    assert counter.calls("1-frequent") == 120 and len(counter._all_calls()) <= 50_000
 
 
 def test_compiling_and_exporting_still_work(shell, under_exec):

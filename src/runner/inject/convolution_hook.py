@@ -40,3 +40,5 @@ def install(settings: ExecSettings) -> None:
     # ROCm's torch calls its devices CUDA.
     for dispatch_key in _EVERY_DEVICE if settings.find_db else ("CUDA",):
         library.impl("convolution", router.run, dispatch_key)
+    # Or torch would refuse the program's own kernel for this operator.
+    torch.library._impls.difference_update(library._op_impls)

@@ -94,6 +94,7 @@ class ConvolutionRouter:
         if len(self._decisions) >= _MAX_DECISIONS:
             self._decisions.clear()
             self._unchanged.clear()
+            self._reported.clear()
         self._decisions[signature] = decision
         # The short way does not look at strides, which matter only if MIOpen gets channels-last tensors. It does not
         # look at the device either: with two kinds of GPU in one process, that can cost a search on the second.

@@ -5,12 +5,14 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from ..backends.rocm.misses import append_misses, read_misses
+from ..backends.rocm.misses import KEPT_PROBLEMS, append_misses, read_misses
 from .messages import describe, warn_once
 
 # Servers are often killed, so counts are written as they come. A frequent problem is written in batches, and a kill
 # loses at most this share of its calls.
 _UNWRITTEN_SHARE = 1 / 8
+# A server may meet new sizes for ever.
+_MAX_PROBLEMS = 50_000
 
 
 class MissCounter:
@@ -28,6 +30,9 @@ class MissCounter:
 
     def add(self, key: str) -> None:
         calls = self._all_calls()
+        if len(calls) >= _MAX_PROBLEMS:
+            self._write_all()
+            calls = self._calls = Counter(dict(calls.copy().most_common(KEPT_PROBLEMS)))
         calls[key] += 1
         unwritten = self._unwritten.pop(key, 0) + 1
         if unwritten >= _UNWRITTEN_SHARE * calls[key]:
