@@ -190,3 +190,19 @@ def test_a_programs_stored_package_serves_only_what_passes_todays_checks(release
     assert (report["modules"]["Busy"]["package_calls"], report["modules"]["Rare"]["package_calls"]) == (39, 0)
     assert "must be warmed again" in str(report["modules"]["Rare"]["reasons"])
     assert under_exec("programs", "1.00001")[1]["package_calls"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["125c0da"], indirect=True)
+def test_a_programs_stored_package_serves_after_a_move(release):
+    shell = release.shell
+    script = shell.write("old.py", OLD_PROGRAM)
+    words = [f"warm.script={script}", "warm.engines=[onnxruntime]", "warm.min_speedup=0", "warm.compare=false"]
+    stored = release.run_released("job=warm_program", *words, "warm.cache_dir=programs")
+    assert "Busy" in shell.run("show", stored.directory).out
+    release.run_released("job=bundle_cache", "embed.inputs=programs", "embed.output=programs.tar.gz")
+    shell.run("job=restore_cache", "embed.inputs=programs.tar.gz", "embed.output=moved", "embed.force=true")
+
+    done = shell.run("exec", "--cache-dir", "moved", "--report", "report.json", "--", sys.executable, script, "rare")
+    assert done.out == shell.python(f"import runpy, sys; sys.argv.append('rare'); runpy.run_path({str(script)!r})")
+    assert json.loads((shell.folder / "report.json").read_text())["modules"]["Busy"]["package_calls"] >= 39
