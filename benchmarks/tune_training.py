@@ -1,5 +1,7 @@
 """A script's own steady step time under `exec --tuning`, against plain, beside what `tune_training` has reported.
 
+All that the job offers is allowed, but bf16 only in its own case.
+
 python benchmarks/tune_training.py [CASE ...]
 """
 
@@ -37,9 +39,12 @@ def measure(case, folder):
         command = [*prefix, sys.executable, SCRIPT, work]
         return float(subprocess.check_output(command, cwd=folder, stderr=subprocess.DEVNULL).split()[-1])
 
-    tuned = [*RUNNER, "exec", "--tuning", "outputs/latest", "--"]
+    allowed = [name for name in tuning["offered"] if name != "bf16"]
+    consent = ["--allow", ",".join(allowed)] if allowed else []
+    tuned = [*RUNNER, "exec", "--tuning", "outputs/latest", *consent, "--"]
     measured = statistics.median(step_s() / step_s(*tuned) for _ in range(PAIRS))
-    print(f"{case}: {measured:.2f}x measured, {tuning['speedup']:.2f}x reported; the job took {seconds:.0f} s")
+    reported = f"{tuning['speedup']:.2f}x reported, and {tuning['offered_speedup']:.2f}x with {tuning['offered']}"
+    print(f"{case}: {measured:.2f}x measured with {allowed} allowed, {reported}; the job took {seconds:.0f} s")
     for trial in tuning["trials"]:
         print(f"  {trial['change']}: {trial['outcome']} {trial['speedup'] or ''} {trial['reason']}", flush=True)
 

@@ -8,9 +8,12 @@ import time
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 WAY, PLANTED = sys.argv[1], os.environ.get("PLANTED")
+# The script then fails unless it has workers, a fused optimizer and DDP's views.
+IS_TUNED = "IS_TUNED" in os.environ
 
 
 @functools.cache
@@ -25,6 +28,7 @@ class Images(Dataset):
         return 8 * int(os.environ.get("STEPS", 40))
 
     def __getitem__(self, index):
+        assert get_worker_info() or not IS_TUNED
         time.sleep(float(os.environ.get("WAIT_S", 0)))
         if PLANTED == "disturbance" and get_worker_info() and is_first_run_with_workers(os.getppid()):
             time.sleep(0.4)
@@ -46,7 +50,7 @@ def plain(model, loader, optimizer, backward=torch.Tensor.backward):
     for batch in loader:
         optimizer.zero_grad()
         backward(model(**batch)["loss"])
-        if optimizer.defaults["fused"] and PLANTED in ("all", "one"):
+        if PLANTED in ("all", "one"):
             for weight in model.parameters() if PLANTED == "all" else [model.features[1].weight]:
                 weight.grad *= 1.01
         optimizer.step()
@@ -57,7 +61,9 @@ def with_accelerate(model, loader, optimizer):
     from accelerate import Accelerator
 
     accelerator = Accelerator()
-    plain(*accelerator.prepare(model, loader, optimizer), accelerator.backward)
+    model, loader, optimizer = accelerator.prepare(model, loader, optimizer)
+    assert model.gradient_as_bucket_view == IS_TUNED
+    plain(model, loader, optimizer, accelerator.backward)
 
 
 def with_trainer(model, loader, _):
@@ -82,7 +88,25 @@ def with_lightning(model, loader, optimizer):
     lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(module, loader)
 
 
+def demand_fused_steps():
+    kernel = torch._fused_adamw_
+    calls = []
+
+    def counted(*args, **kwargs):
+        calls.append(1)
+        kernel(*args, **kwargs)
+
+    def check(*_):
+        assert calls
+        calls.clear()
+
+    torch._fused_adamw_ = counted
+    register_optimizer_step_post_hook(check)
+
+
 if __name__ == "__main__":
+    if IS_TUNED:
+        demand_fused_steps()
     net = Net()
     train = plain if WAY == "plain" else globals()[f"with_{WAY}"]
     train(net, DataLoader(Images(), batch_size=8, shuffle=True), torch.optim.AdamW(net.parameters()))

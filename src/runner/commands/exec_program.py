@@ -78,8 +78,8 @@ def exec_program(words: list[str]) -> NoReturn:
     if options.tuning:
         from runner.commands.exec_tuning import read_tuning
 
-        tuning = read_tuning(options.tuning, options.command, setup.warnings)
-        settings = dataclasses.replace(settings, changes=tuning.changes, tuned_with_torch=tuning.torch)
+        tuning = read_tuning(options.tuning, options.command, options.allow, setup.warnings)
+        settings = dataclasses.replace(settings, changes=tuning.applied(options.allow), tuned_with_torch=tuning.torch)
     # Importing the terminal's library would take longer than all the rest of this command.
     for warning in setup.warnings:
         text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in warning)

@@ -1,9 +1,10 @@
-"""`exec --tuning`: reading what a `tune_training` run kept, and saying what has changed since."""
+"""`exec --tuning`: reading what a `tune_training` run found, and saying what is left out or has changed since."""
 
 from pathlib import Path
 
 from runner.backends import fingerprint
 from runner.errors import Refused
+from runner.formats.consent import ASSUMPTIONS
 from runner.formats.files import absolute, hash_path
 from runner.formats.run_paths import find_run
 from runner.formats.tuning_file import TUNING_FILE, Tuning
@@ -11,15 +12,21 @@ from runner.formats.tuning_file import TUNING_FILE, Tuning
 _AGAIN = "The tuning is applied, but nothing shows that it is still faster and trains the same; run tune_training again"
 
 
-def read_tuning(word: str, command: list[str], warnings: list[str]) -> Tuning:
+def read_tuning(word: str, command: list[str], allow: list[str], warnings: list[str]) -> Tuning:
     path = absolute(word)
     if not path.is_file():
         path = (path if path.is_dir() else find_run(word)) / TUNING_FILE
     if not path.is_file():
         raise Refused(f"--tuning: {path.parent} has no {TUNING_FILE}; it must be a finished run of job=tune_training")
     tuning = Tuning.read(path)
-    if not tuning.changes:
-        warnings.append(f"{path} has kept no change, so the program runs as it is")
+    left_out = tuning.left_out(allow)
+    for name in left_out:
+        warnings.append(
+            f"the tuning's {name} is left out. --allow {name} applies it, and assumes that {ASSUMPTIONS[name]}"
+        )
+    if not tuning.applied(allow):
+        if not left_out:
+            warnings.append(f"{path} has kept no change, so the program runs as it is")
         return tuning
     if problem := _about_script(tuning, command):
         warnings.append(f"{problem}. {_AGAIN}")

@@ -11,8 +11,16 @@ ASSUMPTIONS = {
     "bf16": "results may differ as much as bfloat16 makes them",
     "int8": "results may differ as much as 8-bit weights make them",
     "tf32": "matrix products may round their inputs to TF32",
-    "workers": "the data set may be copied into workers, which miss its later changes and lose their own",
-    "persistent_workers": "the script does not change its data set, transforms or collate function between epochs",
+    "workers": "the data set may be copied into workers, which miss its later changes, lose their own, "
+    "and draw other random numbers",
+    "persistent_workers": "the data set, its transforms and the collate function do not change between epochs, "
+    "and the workers need no new seed",
+    "prefetch": "the sampler and the data set may be read further ahead of the training",
+    "pin_memory": "batches may be copies, which the script does not write to while they move to the GPU",
+    "channels_last": "the script does not depend on the strides of activations, as a `view` or a dropout mask does",
+    "compile": "torch.compile also runs the model's later calls correctly, and no second derivative is taken",
+    "freeze_gc": "cycles of objects that exist after the first step may stay in memory until the script ends",
+    "ddp_buckets": "the script keeps no `.grad` beyond its step, and does not depend on DDP's buckets",
 }
 
 

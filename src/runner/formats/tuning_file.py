@@ -1,23 +1,38 @@
-"""tuning.json: the changes that a `tune_training` run kept, and what they were measured on."""
+"""tuning.json: the changes that a `tune_training` run found faster, and what they were measured on."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import Refused
+from .consent import ASSUMPTIONS
 from .files import read_versioned_json, write_json
 
-TUNING_FILE, FORMAT = "tuning.json", 1
+TUNING_FILE = "tuning.json"
+FORMAT = 2
 # Users have stored these names, so none may go.
 CHANGE_NAMES = {
     *("workers", "prefetch", "persistent_workers", "pin_memory", "fused_optimizer", "foreach_optimizer"),
     *("channels_last", "compile", "cudnn_benchmark", "bf16", "tf32", "threads", "freeze_gc", "ddp_buckets"),
 }
+# Version 1 stored no consent. It has one of these changes only if `profile.allow` named it.
+ALLOWED_IN_VERSION_1 = ("bf16", "tf32")
+_KINDS: dict[str, Any] = {
+    "changes": dict,
+    "speedup": int | float,
+    "script": str,
+    "script_sha256": str | None,
+    "machine": dict,
+    "torch": str,
+    "offered": dict,
+    "allowed": list,
+}
 
 
 @dataclass(frozen=True)
 class Tuning:
-    # Each one's value, by its name.
+    # The kept changes: each one's value, by its name.
     changes: dict[str, Any]
     speedup: float
     # As it was typed, and its SHA-256 if it is a file.
@@ -25,6 +40,20 @@ class Tuning:
     script_sha256: str | None
     machine: dict[str, str]
     torch: str
+    # Those that need consent, and those that were faster only together with them.
+    offered: dict[str, Any] = field(default_factory=dict)
+    # The job's `profile.allow`.
+    allowed: list[str] = field(default_factory=list)
+
+    def left_out(self, allow: Collection[str]) -> list[str]:
+        """The changes that need consent, and have it neither from `exec --allow` nor from the job."""
+        consent = [*allow, *self.allowed]
+        return [name for name in {**self.changes, **self.offered} if name in ASSUMPTIONS and name not in consent]
+
+    def applied(self, allow: Collection[str]) -> dict[str, Any]:
+        takes_offer = any(name in allow for name in self.offered)
+        changes = {**self.changes, **self.offered} if takes_offer else self.changes
+        return {name: value for name, value in changes.items() if name not in self.left_out(allow)}
 
     def write(self, folder: Path) -> None:
         write_json(folder / TUNING_FILE, {"format": FORMAT, **asdict(self)})
@@ -32,10 +61,11 @@ class Tuning:
     @classmethod
     def read(cls, path: Path) -> "Tuning":
         data = read_versioned_json(path, FORMAT)
-        kinds = {"changes": dict, "speedup": int | float, "script": str, "script_sha256": str | None, "machine": dict}
-        for name, kind in {**kinds, "torch": str}.items():
+        if data["format"] == 1:
+            data.update(offered={}, allowed=list(ALLOWED_IN_VERSION_1))
+        for name, kind in _KINDS.items():
             if name not in data or not isinstance(data[name], kind):
                 raise Refused(f"{path} is no tuning of tune_training, or its field '{name}' is damaged")
-        if unknown := sorted(data["changes"].keys() - CHANGE_NAMES):
+        if unknown := sorted({*data["changes"], *data["offered"]} - CHANGE_NAMES):
             raise Refused(f"{path} has the change '{unknown[0]}', which needs a newer accel-runner")
-        return cls(**{name: data[name] for name in (*kinds, "torch")})
+        return cls(**{name: data[name] for name in _KINDS})

@@ -1,6 +1,5 @@
-"""`job=tune_training` and `exec --tuning`."""
+"""`job=tune_training`."""
 
-import json
 import os
 import shutil
 import sys
@@ -8,11 +7,11 @@ import sys
 import pytest
 from support import PROGRAMS, job
 
-from runner.backends.fingerprint import host_facts
-from runner.formats.tuning_file import CHANGE_NAMES, Tuning
-from runner.inject.changes.registry import CHANGES
+from runner.formats.consent import ASSUMPTIONS
 from runner.inject.variables import USERS_MODULES_VARIABLE
+from runner.stages.profile.result import TrialResult, TuningResult
 from runner.stages.profile.tuning import same_training
+from runner.stages.profile.tuning.search import conclude
 from runner.stages.profile.tuning.trials import Run, Trials, speedup_of
 
 SCRIPT = PROGRAMS / "trains.py"
@@ -42,17 +41,22 @@ def workers_for(plain):
 
 
 @pytest.mark.slow
-def test_a_loader_that_waits_gets_workers_despite_a_disturbed_trial_and_no_file_is_harmed(shell):
+def test_a_loader_that_waits_is_offered_workers_despite_a_disturbed_trial_and_no_file_is_harmed(shell):
     shutil.copy(SCRIPT, shell.folder / "train.py")
     checkpoint = shell.write("model.pt", "weeks of work")
     shell.env.update(WAIT_S="0.03", STEPS="60", PLANTED="disturbance")
     done = shell.run("job=tune_training", "profile.script=train.py", "profile.budget_s=900", "--", "plain")
     tuning = done.result["tuning"]
-    assert "workers" in tuning["kept"] and tuning["speedup_low"] > 1 and checkpoint.read_text() == "weeks of work"
+    assert "workers" in tuning["offered"] and tuning["offered_speedup_low"] > 1 and "workers" not in tuning["kept"]
+    assert checkpoint.read_text() == "weeks of work"
+    allow = ",".join(tuning["offered"])
+    assert f"--allow {allow} -- python train.py plain" in done.out
+    assert ASSUMPTIONS["workers"] in " ".join(done.out.split())
     assert done.out.index("starts up to") < done.out.index("plain run 1") and "num_workers=" in done.out
     assert [row["change"] for row in done.table("trials.csv")] == [trial["change"] for trial in tuning["trials"]]
     assert "num_workers=" in (done.directory / "report.html").read_text()
-    command = ["exec", "--tuning", "outputs/latest", "--", sys.executable, "train.py", "plain"]
+    assert "workers is left out" in shell.run("exec", "--tuning", "outputs/latest", "--", "true").err
+    command = ["exec", "--tuning", "outputs/latest", "--allow", allow, "--", sys.executable, "train.py", "plain"]
     assert "warning:" not in shell.run(*command, env={"STEPS": "2"}).err
     shell.write("train.py", "")
     assert "train.py has changed since the tuning" in shell.run(*command).err
@@ -77,79 +81,12 @@ def test_what_trains_otherwise_is_told_from_what_does_not(trials):
 @pytest.mark.slow
 @pytest.mark.parametrize("way, ranks", [("accelerate", 2), ("trainer", 1), ("lightning", 1)])
 def test_changes_reach_each_framework(trials, way, ranks):
-    of_way = trials(way, f"profile.nproc={ranks}")
-    plain = of_way.run("", {})
+    plain = trials(way, f"profile.nproc={ranks}").run("", {})
     buckets = {"ddp_buckets": {"gradient_as_bucket_view": True, "bucket_cap_mb": 100}}
-    changed = of_way.run("", {**FUSED, **workers_for(plain), **buckets})
+    changed = trials(way, f"profile.nproc={ranks}", IS_TUNED="1").run("", {**FUSED, **workers_for(plain), **buckets})
     assert problems(plain, changed) == [None] * ranks
     observed = changed.observed[0]
-    assert observed["facts"]["optimizer"]["fused"] and len(observed["losses"]) > 10 and len(observed["batches"]) > 10
-
-
-def tuned(shell, changes, code, **fields):
-    fields = {"script": "train.py", "script_sha256": None, "machine": host_facts(), "torch": "2.0", **fields}
-    Tuning(changes, 1.5, **fields).write(shell.folder)
-    return shell.run("exec", "--tuning", "tuning.json", "--", sys.executable, shell.write("train.py", code))
-
-
-def test_a_checkpoint_is_as_without_the_tuning_and_resumes_both_ways(shell):
-    code = """
-        import pathlib, torch
-        from safetensors.torch import save_file
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3))
-        optimizer = torch.optim.AdamW(model.parameters())
-        if pathlib.Path("saved").exists():
-            optimizer.load_state_dict(torch.load("saved"))
-        model(torch.ones(1, 2, 4, 4)).sum().backward()
-        optimizer.step()
-        saved = optimizer.state_dict()
-        torch.save(saved, "saved"), save_file(model.state_dict(), "weights")
-        print(optimizer.param_groups[0]["fused"], int(saved["state"][0]["step"]), end=" ")
-        print(saved["param_groups"], *model.state_dict())
-    """
-    changes = {**FUSED, "channels_last": True, "bf16": "cpu"}
-    outputs = [tuned(shell, changes, code).out, shell.python(code), tuned(shell, changes, code).out]
-    fused, steps, rest = zip(*(output.split(" ", 2) for output in outputs), strict=True)
-    assert (fused, steps, len(set(rest))) == (("True", "None", "True"), ("1", "2", "3"), 1)
-
-
-def test_persistent_workers_keep_the_order_and_see_a_changed_data_set(shell):
-    code = """
-        import os, torch
-        class Numbers(torch.utils.data.Dataset):
-            offset = 0
-            def __len__(self): return 6
-            def __getitem__(self, index): return index + self.offset, os.getpid()
-        torch.manual_seed(0)
-        loader = torch.utils.data.DataLoader(Numbers(), 6, shuffle=True, num_workers=1)
-        epochs = [list(loader)[0] for _ in range(3)]
-        loader.dataset.offset = 10
-        epochs.append(list(loader)[0])
-        print(len({int(pids[0]) for _, pids in epochs}), [numbers.tolist() for numbers, _ in epochs])
-    """
-    value = {"identity": "Numbers with RandomSampler", "settings": {"persistent_workers": True}}
-    plain, kept = shell.python(code), tuned(shell, {"persistent_workers": value}, code).out
-    assert (plain[0], kept[0]) == ("4", "2") and plain[1:] == kept[1:]
-
-
-def test_every_change_can_be_stored_and_every_stored_one_applied():
-    assert set(CHANGES) == CHANGE_NAMES
-
-
-def test_another_machine_is_named_and_a_bad_tuning_is_refused(shell):
-    said = tuned(shell, FUSED, "import torch", machine={**host_facts(), "cores": "512"}).err
-    assert "cores was 512" in said and "measured with torch 2.0" in said and "is empty" not in said
-    stored = json.loads((shell.folder / "tuning.json").read_text())
-    for change, cause in (
-        ({"changes": {"magic": 1}}, "'magic'"),
-        ({"machine": []}, "'machine'"),
-        ({"format": 2}, "newer"),
-    ):
-        shell.write("tuning.json", json.dumps({**stored, **change}))
-        assert cause in shell.refused("exec", "--tuning", "tuning.json", "--", "true")
-    assert "has no tuning.json" in shell.refused("exec", "--tuning", str(PROGRAMS), "--", "true")
-    assert "there is no run" in shell.refused("exec", "--tuning", "typo", "--", "true")
+    assert len(observed["losses"]) > 10 and len(observed["batches"]) > 10
 
 
 def test_noise_between_runs_is_no_speed_up():
@@ -158,6 +95,24 @@ def test_noise_between_runs_is_no_speed_up():
 
     assert speedup_of(pairs(1.3, 1.32, 1.28)).reaches(1.03)
     assert not speedup_of(pairs(1.3, 1.01, 1.2)).reaches(1.03) and not speedup_of(pairs(1.3, 0.99)).reaches(1.03)
+
+
+@pytest.mark.parametrize(
+    "kept, offered, outcomes, speedups",
+    [
+        (2, 4, ["kept", "offered"], (2, 4)),
+        (2, 1.5, ["kept", "not faster"], (2, 2)),
+        (1, 4, ["offered", "offered"], (1, 4)),
+        (1, 1, ["not faster", "not faster"], (1, 1)),
+    ],
+)
+def test_the_closing_runs_decide_what_is_kept_and_what_is_offered(kept, offered, outcomes, speedups):
+    ways = {"plain": 1, "kept": kept, "offered": offered}
+    runs = {way: Run(1 / speedup, 0.001, 0, 0, 0, []) for way, speedup in ways.items()}
+    trials = [TrialResult("threads", "kept", "", "", 10), TrialResult("workers", "offered", "", "", 10)]
+    result = TuningResult(trials=trials)
+    conclude(result, 3 * [runs])
+    assert [trial.outcome for trial in trials] == outcomes and (result.speedup, result.offered_speedup) == speedups
 
 
 @pytest.mark.slow

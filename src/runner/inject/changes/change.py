@@ -40,12 +40,14 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Change:
+    """It needs consent if `formats/consent.py` has its name. Otherwise it must give the plain run's result always."""
+
     name: str
     # None if the script gives no reason to try it.
     propose: Callable[[Seen], Proposal | None]
     # Runs right after the program has imported torch.
     install: Callable[[Any], None]
-    # Whether it changes the numbers beyond rounding, and so must be named in `profile.allow`.
+    # Whether it changes the numbers beyond rounding, so that its trial gets wider limits.
     lowers_precision: bool = False
     # What a trial may take besides its steps.
     start_up_s: float = 0.0

@@ -1,20 +1,30 @@
-"""The settings of the training's `DataLoader`. Other loaders stay as they are, since no trial has compared them."""
+"""The settings of the training's `DataLoader`. Other loaders stay as they are, since no trial has compared them.
+
+All of them need consent. No check can show that a data set, a sampler or a collate function will not change later.
+"""
 
 import functools
 import math
+import multiprocessing
+import os
+import sys
+import weakref
 from typing import Any
 
 from .change import Change, Proposal, Seen
 
 _MIN_SHARE = 0.05
 # Workers that wait for storage need no core of their own.
-_MAX_WORKERS, _WORKERS_FOR_A_CORE = 16, 4
-_PLAIN_VALUES = (bool, int, float, str, type(None))
+_MAX_WORKERS = 16
+_WORKERS_FOR_A_CORE = 4
+# The iterators that run with our settings.
+_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def identity_of(loader: Any) -> str:
     """It is the same in every run, also with other data."""
-    dataset, names = loader.dataset, list[str]()
+    dataset = loader.dataset
+    names: list[str] = []
     while dataset is not None and len(names) < 4:
         names.append(type(dataset).__name__)
         dataset = vars(dataset).get("dataset") if hasattr(dataset, "__dict__") else None
@@ -68,43 +78,75 @@ def _propose_pinning(seen: Seen) -> Proposal | None:
 def _install(value: dict[str, Any]) -> None:
     from torch.utils.data import DataLoader
 
+    identity = value["identity"]
+    settings = value["settings"]
     iterate = DataLoader.__iter__
 
     @functools.wraps(iterate)
     def iterate_with_settings(loader: Any) -> Any:
-        if identity_of(loader) == value["identity"]:
-            # The loader refuses a change to some of these once it is made.
-            vars(loader).update(value["settings"])
-            loader.prefetch_factor = loader.prefetch_factor or (2 if loader.num_workers else None)
-            if value["settings"].get("persistent_workers"):
-                _as_with_new_workers(loader)
-        return iterate(loader)
+        # A daemon, such as a process of a pool, may not start workers.
+        if identity_of(loader) != identity or multiprocessing.current_process().daemon:
+            return iterate(loader)
+        if settings.get("persistent_workers") and not loader.persistent_workers:
+            _prepare_next_epoch(loader)
+        wanted = {"prefetch_factor": loader.prefetch_factor or 2, **settings}
+        own = {name: getattr(loader, name) for name in wanted}
+        # The iterator copies the settings, so the script gets its own back. The loader refuses `setattr` for some.
+        vars(loader).update(wanted)
+        try:
+            iterator = iterate(loader)
+        finally:
+            vars(loader).update(own)
+        if getattr(iterator, "_workers", None):
+            _iterators.add(iterator)
+        return iterator
 
     DataLoader.__iter__ = iterate_with_settings  # type: ignore[method-assign]
+    os.register_at_fork(after_in_child=_leave_workers_to_the_parent)
 
 
-def _as_with_new_workers(loader: Any) -> None:
+def _leave_workers_to_the_parent() -> None:
+    """Otherwise a fork would stop them when it ends."""
+    for iterator in _iterators:
+        iterator._shutdown = True
+        multiprocessing.process._children.difference_update(iterator._workers)  # type: ignore[attr-defined]
+
+
+def _install_persistence(value: dict[str, Any]) -> None:
+    from torch.utils.data.dataloader import DataLoader, _MultiProcessingDataLoaderIter
+
+    next_data: Any = _MultiProcessingDataLoaderIter._next_data
+
+    @functools.wraps(next_data)
+    def note_the_end(iterator: Any) -> Any:
+        try:
+            return next_data(iterator)
+        except StopIteration:
+            iterator.accel_runner_has_ended = True
+            raise
+
+    _MultiProcessingDataLoaderIter._next_data = note_the_end  # type: ignore[method-assign]
+    # Running workers cannot be copied or pickled.
+    DataLoader.__getstate__ = lambda self: {**vars(self), "_iterator": None}  # type: ignore[method-assign]
+    _install(value)
+
+
+def _prepare_next_epoch(loader: Any) -> None:
     import torch
 
-    state = _state_of(loader.dataset, depth=3)
-    if vars(loader).get("accel_runner_state") != state:
-        # The script has changed its data set, of which the workers have an old copy.
+    if loader._iterator is None:
+        return
+    has_ended = vars(loader._iterator).pop("accel_runner_has_ended", False)
+    # The loader and this call hold one reference each. A third is a loop that still reads, and must not start again.
+    is_in_use = not has_ended and sys.getrefcount(loader._iterator) > 2
+    if is_in_use or loader._iterator._shutdown:
         loader._iterator = None
-    loader.accel_runner_state = state
-    if loader._iterator is not None:
+    else:
         # New workers would draw their seed, and the order of the data is drawn next.
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
 
-def _state_of(value: Any, depth: int) -> Any:
-    if isinstance(value, _PLAIN_VALUES):
-        return value
-    if not depth or not hasattr(value, "__dict__"):
-        return id(value), len(value) if isinstance(value, list | dict) else None
-    return id(value), {name: _state_of(inner, depth - 1) for name, inner in vars(value).items()}
-
-
 WORKERS = Change("workers", _propose_workers, _install)
 PREFETCH = Change("prefetch", _propose_prefetching, _install)
-PERSISTENT_WORKERS = Change("persistent_workers", _propose_persistence, _install)
+PERSISTENT_WORKERS = Change("persistent_workers", _propose_persistence, _install_persistence)
 PIN_MEMORY = Change("pin_memory", _propose_pinning, _install)

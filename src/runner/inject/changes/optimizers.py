@@ -1,7 +1,14 @@
-"""An optimizer that updates all weights in a few kernels, in place of several kernels for each weight."""
+"""An optimizer that updates all weights in a few kernels, in place of several kernels for each weight.
+
+The optimizer itself is never changed, so its settings, hooks, state and checkpoints are those of the plain run. Its
+`step` ends in a function such as `torch.optim.adam.adam`, which gets a list of weights, one of gradients, and one for
+each kind of state. That function is wrapped. It sees the tensors after all closures, hooks and gradient scalers.
+"""
 
 import functools
-import inspect
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .change import Change, Proposal, Seen
@@ -9,8 +16,40 @@ from .change import Change, Proposal, Seen
 _MIN_SHARE = 0.03
 
 
+@dataclass(frozen=True)
+class _Update:
+    """One of torch's update functions. It has the name of its module in `torch.optim`."""
+
+    name: str
+    # Its last lists hold one number for each weight, such as the step count. This is how many such lists it has.
+    scalar_lists: int = 1
+    devices: tuple[str, ...] = ("cpu",)
+
+
+_CPU_AND_GPU = ("cpu", "cuda")
+_UPDATES = {
+    "fused": (
+        _Update("adam", devices=_CPU_AND_GPU),
+        _Update("adamw", devices=_CPU_AND_GPU),
+        _Update("sgd", scalar_lists=0, devices=_CPU_AND_GPU),
+        _Update("adagrad"),
+    ),
+    # Not SGD, whose foreach form overwrites the gradients if it has Nesterov's momentum.
+    "foreach": (
+        _Update("adadelta"),
+        _Update("adamax"),
+        _Update("asgd", scalar_lists=3),
+        _Update("nadam", scalar_lists=2),
+        _Update("radam"),
+        _Update("rmsprop"),
+        _Update("rprop"),
+    ),
+}
+
+
 def _propose_fused(seen: Seen) -> Proposal | None:
-    if seen.optimizer.get("fused", True) is not None or seen.shares["optimizer"] < _MIN_SHARE:
+    is_an_option = seen.optimizer.get("fused", True) is None and seen.device in _CPU_AND_GPU
+    if not is_an_option or seen.shares["optimizer"] < _MIN_SHARE:
         return None
     return Proposal(0.75 * seen.shares["optimizer"], "fused", "optimizer = ...(..., fused=True)")
 
@@ -24,43 +63,113 @@ def _propose_foreach(seen: Seen) -> Proposal | None:
 
 
 def _install(option: str) -> None:
+    # It must get torch's own functions, since torch.distributed gives them to TorchScript.
+    importlib.import_module("torch.optim._functional")
+    for update in _UPDATES[option]:
+        module = importlib.import_module(f"torch.optim.{update.name}")
+        setattr(module, update.name, _checked(getattr(module, update.name), update, option))
+
+
+def _checked(original: Callable[..., None], update: _Update, option: str) -> Callable[..., None]:
     import torch
 
-    for kind in torch.optim.Optimizer.__subclasses__():
-        for optimizer in (kind, *kind.__subclasses__()):
-            if option in inspect.signature(optimizer).parameters and "__init__" in vars(optimizer):
-                _turn_on(optimizer, option)
-
-
-def _turn_on(kind: Any, option: str) -> None:
-    start = kind.__init__
-
-    @functools.wraps(start)
-    def start_with_option(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(start).bind(self, *args, **kwargs).arguments
-        has_chosen = given.get("fused") or given.get("foreach") or given.get("differentiable")
-        if has_chosen or given.get(option) is not None:
-            start(self, *args, **kwargs)
+    @functools.wraps(original)
+    def update_weights(*lists: Any, **settings: Any) -> None:
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or not _is_usual_call(lists, settings, option):
+            original(*lists, **settings)
             return
-        start(self, *args, **{**kwargs, option: True})
-        self.register_state_dict_post_hook(functools.partial(_as_without, option))
-        self.register_load_state_dict_pre_hook(functools.partial(_as_with, option))
+        proved = _proved_positions(lists, update)
+        others = sorted(set(range(len(lists[0]))).difference(proved))
+        if others:
+            parts = _select(lists, others)
+            original(*parts, **settings)
+            # SGD returns a new momentum by putting it into the list.
+            for whole, part in zip(lists, parts, strict=True):
+                for position, tensor in zip(others, part, strict=False):
+                    whole[position] = tensor
+        if proved and option == "fused":
+            _run_fused(original, _select(lists, proved), settings, update)
+        elif proved:
+            original(*_select(lists, proved), **{**settings, "foreach": True})
 
-    kind.__init__ = start_with_option
-
-
-def _as_without(option: str, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint is what it would be without the change. A fused optimizer keeps its step counts on the device."""
-    groups = [{**group, option: None} for group in saved["param_groups"]]
-    state = dict(saved["state"])
-    if not optimizer.defaults.get("capturable"):
-        state.update({key: {**kept, "step": kept["step"].cpu()} for key, kept in state.items() if "step" in kept})
-    return {**saved, "state": state, "param_groups": groups}
-
-
-def _as_with(option: str, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    return {**saved, "param_groups": [{**group, option: True} for group in saved["param_groups"]]}
+    return update_weights
 
 
-FUSED_OPTIMIZER = Change("fused_optimizer", _propose_fused, _install)
-FOREACH_OPTIMIZER = Change("foreach_optimizer", _propose_foreach, _install)
+def _is_usual_call(lists: Sequence[Any], settings: dict[str, Any], option: str) -> bool:
+    """False also if the script has chosen a form itself."""
+    if len(lists) < 3 or any(type(tensors) is not list or len(tensors) not in (0, len(lists[0])) for tensors in lists):
+        return False
+    if settings.get(option, False) is not None or any(map(settings.get, ("foreach", "capturable", "differentiable"))):
+        return False
+    # The faster forms refuse or treat differently a setting that is a tensor, or negative.
+    return all(value is None or (isinstance(value, int | float) and value >= 0) for value in settings.values())
+
+
+def _proved_positions(lists: Sequence[list[Any]], update: _Update) -> list[int]:
+    """The weights for which the faster form computes the same."""
+    import torch
+
+    first_scalar = len(lists) - update.scalar_lists
+    # A list is empty if the settings need no such state.
+    shaped = [tensors for tensors in lists[:first_scalar] if tensors]
+    plain_types = (torch.Tensor, torch.nn.Parameter)
+    positions = []
+    addresses = []
+    for position, row in enumerate(zip(*shaped, *lists[first_scalar:], strict=False)):
+        # This leaves out missing state, sparse gradients, and subclasses such as sharded weights.
+        if not all(type(tensor) in plain_types and tensor.layout is torch.strided for tensor in row):
+            continue
+        addresses += [tensor.data_ptr() for tensor in row]
+        weight = row[0]
+        # In 16 bits, the two forms round at other places, and small updates are lost in only one of them.
+        if weight.dtype not in (torch.float32, torch.float64) or weight.device.type not in update.devices:
+            continue
+        scalars = row[len(shaped) :]
+        if all(scalar.is_cpu and scalar.dim() == 0 for scalar in scalars) and _are_alike(weight, row[1 : len(shaped)]):
+            positions.append(position)
+    # If a tensor is there twice, as a tied weight may be, the order of the updates matters.
+    return positions if len(set(addresses)) == len(addresses) else []
+
+
+def _are_alike(weight: Any, others: Sequence[Any]) -> bool:
+    """A fused kernel reads each tensor's memory from start to end. It looks at no strides, and checks no sizes."""
+    kind = (weight.shape, weight.dtype, weight.device)
+    if any((tensor.shape, tensor.dtype, tensor.device) != kind for tensor in others):
+        return False
+    if weight.is_contiguous():
+        return all(tensor.is_contiguous() for tensor in others)
+    import torch
+
+    # A new tensor gets the same strides only if they leave no gaps and do not overlap.
+    dense = torch.empty_like(weight, device="meta")
+    return all(tensor.stride() == dense.stride() for tensor in (weight, *others))
+
+
+def _select(lists: Sequence[list[Any]], positions: list[int]) -> list[list[Any]]:
+    return [[tensors[position] for position in positions] if tensors else [] for tensors in lists]
+
+
+def _run_fused(
+    original: Callable[..., None], lists: list[list[Any]], settings: dict[str, Any], update: _Update
+) -> None:
+    import torch
+
+    weights = lists[0]
+    # These flags are about the whole group, and the proved weights are real and dense.
+    settings = {name: value for name, value in settings.items() if name not in ("has_complex", "has_sparse_grad")}
+    if not update.scalar_lists:
+        original(*lists, **{**settings, "fused": True})
+    else:
+        # The kernel wants each step count on its weight's device. It gets copies, so the state stays on the CPU.
+        steps = torch.stack(lists[-1]).float()
+        devices = {weight.device for weight in weights}
+        copies = {device: steps.to(device, non_blocking=True).unbind() for device in devices}
+        moved = [copies[weight.device][position] for position, weight in enumerate(weights)]
+        original(*lists[:-1], moved, **{**settings, "fused": True})
+        torch._foreach_add_(lists[-1], 1)
+    # The kernels do not count their writes. Autograd needs that count to notice a weight that has changed too early.
+    torch.autograd.graph.increment_version(weights)
+
+
+FUSED_OPTIMIZER = Change("fused_optimizer", _propose_fused, lambda _: _install("fused"))
+FOREACH_OPTIMIZER = Change("foreach_optimizer", _propose_foreach, lambda _: _install("foreach"))

@@ -67,13 +67,13 @@ class Change:
 @dataclass
 class TrialResult:
     change: str
-    # "kept", "not faster", "rejected", "failed" or "not tried".
+    # "kept", "offered", "not faster", "rejected", "failed" or "not tried".
     outcome: str
     reason: str
     source: str
     # The share of the step that it was guessed to save.
     expected_pct: float
-    # Against the changes that were kept before it, with its 90% interval.
+    # Against the changes that were kept or offered before it, with its 90% interval.
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
@@ -91,6 +91,11 @@ class TuningResult:
     speedup_high: float = 1.0
     plain_step_us: float | None = None
     tuned_step_us: float | None = None
+    # The changes that were faster but need consent, and the speed-up with all of them and the kept ones.
+    offered: list[str] = field(default_factory=list)
+    offered_speedup: float = 1.0
+    offered_speedup_low: float = 1.0
+    offered_speedup_high: float = 1.0
     trials: list[TrialResult] = field(default_factory=list)
     # How often the script was started, with the profile.
     starts: int = 1
@@ -140,6 +145,10 @@ class ProfileResult:
     # How many files the script wrote, which are now in the run's directory, and how many of the user's were put back.
     files_moved: int = 0
     files_put_back: int = 0
+    # How many of the script's files the run's directory could not take.
+    files_dropped: int = 0
+    # A sentence for each reason why the user's files may not be as they were. Earlier releases did not know.
+    file_doubts: list[str] | None = None
     # How much longer a step is than the baseline's, with its interval, and what changed most.
     regression_pct: float | None = None
     regression_low_pct: float | None = None

@@ -5,6 +5,19 @@ from typing import Literal
 
 from runner.formats.typed import require_at_least, require_splittable
 
+ChangeWithConsent = Literal[
+    "bf16",
+    "tf32",
+    "workers",
+    "persistent_workers",
+    "prefetch",
+    "pin_memory",
+    "channels_last",
+    "compile",
+    "freeze_gc",
+    "ddp_buckets",
+]
+
 
 @dataclass(frozen=True)
 class DdpSettings:
@@ -68,9 +81,9 @@ class ProfileSettings:
     max_regression_pct: float | None = None
     # After the profile, try changes on the script, and keep those that are faster and train the same.
     tune: bool = False
-    # Changes that alter the numbers beyond rounding are tried only if they are named here.
-    allow: list[Literal["bf16", "tf32", "workers"]] = field(default_factory=list)
-    # No trial starts that would end later. If not given: 260 s, or 14 starts of the script if they take longer.
+    # Consent, as with `exec --allow`. These changes are kept if they are faster, and not only offered.
+    allow: list[ChangeWithConsent] = field(default_factory=list)
+    # No trial starts that would end later. If not given: 260 s, or 17 starts of the script if they take longer.
     budget_s: float | None = None
 
     def __post_init__(self) -> None:

@@ -1,4 +1,7 @@
-"""Tries the plausible changes one after another, each on top of those that were kept, and then measures the whole."""
+"""Tries the plausible changes one after another, each on top of those that were faster, and then measures the whole.
+
+Those that `exec` may apply by itself come first, and are kept. The others are only offered.
+"""
 
 import dataclasses
 import math
@@ -11,6 +14,7 @@ from typing import Any
 from runner.backends.fingerprint import host_facts
 from runner.display.numbers import duration
 from runner.errors import Failed
+from runner.formats.consent import ASSUMPTIONS
 from runner.formats.files import csv_text, hash_path, write_text
 from runner.formats.tuning_file import Tuning
 from runner.inject.changes.change import Change, Proposal, Seen
@@ -23,7 +27,8 @@ from runner.stages.profile.tuning import same_training
 from runner.stages.profile.tuning.trials import Run, Trials, speedup_of
 from runner.tuning.benchmark import Speedup
 
-_BUDGET_S, _BUDGET_STARTS = 260.0, 14
+_BUDGET_S = 260.0
+_BUDGET_STARTS = 17
 # A trial times steps for about this long.
 _TIMED_S, _MIN_STEPS, _MAX_STEPS = 3.0, 14, 200
 # A change is tried if it may save this share of the step, and kept if it reaches this speed-up.
@@ -34,8 +39,11 @@ _LARGE_SAVING_PCT = 20
 _CLEAR_SPEEDUP = 1.25
 # The first run, its repeat, and a second pair.
 _MAX_TRIAL_STARTS = 4
-_CLOSING_PAIRS, _MAX_CLOSING_PAIRS = 3, 5
+_CLOSING_ROUNDS = 3
+_MAX_CLOSING_ROUNDS = 5
 _NOT_REPEATABLE = "two plain runs from one seed get different batches or random numbers, so it cannot be checked"
+# One run of each way: "plain", "kept", and "offered", which has the kept changes too.
+_Round = dict[str, Run]
 
 
 def tune(job: ProfileJob, run_dir: Path, profile: ProfileResult, started: float) -> TuningResult:
@@ -44,9 +52,17 @@ def tune(job: ProfileJob, run_dir: Path, profile: ProfileResult, started: float)
     search = _Search(job, Trials(job, run_dir, steps), profile, started)
     result = search.run()
     file = script_file(job.profile)
-    torch = search.plain[0].observed[0]["torch"]
-    script = str(job.profile.script)
-    Tuning(search.kept, result.speedup, script, hash_path(file) if file else None, host_facts(), torch).write(run_dir)
+    tuning = Tuning(
+        changes=search.kept,
+        speedup=result.speedup,
+        script=str(job.profile.script),
+        script_sha256=hash_path(file) if file else None,
+        machine=host_facts(),
+        torch=search.plain[0].observed[0]["torch"],
+        offered=search.offered,
+        allowed=list(job.profile.allow),
+    )
+    tuning.write(run_dir)
     columns = [field.name for field in dataclasses.fields(TrialResult)]
     write_text(run_dir / TRIALS_FILE, csv_text([columns, *map(dataclasses.astuple, result.trials)]))
     return result
@@ -59,7 +75,8 @@ class _Search:
         self._start_s = statistics.fmean(run.seconds for run in self.plain)
         self._deadline = started + (job.profile.budget_s or max(_BUDGET_S, _BUDGET_STARTS * self._start_s))
         self.kept: dict[str, Any] = {}
-        # The runs with the kept changes, and the run whose numbers a trial must repeat.
+        self.offered: dict[str, Any] = {}
+        # The runs with all of those changes, and the run whose numbers a trial must repeat.
         self._best, self._reference = list(self.plain), self.plain[0]
         self._is_16_bit = self.plain[0].observed[0]["facts"]["is_16_bit"]
         self._result = TuningResult(plain_step_us=1e6 * statistics.fmean(run.step_s for run in self.plain))
@@ -67,12 +84,30 @@ class _Search:
     def run(self) -> TuningResult:
         untried = dict(CHANGES)
         while proposals := self._proposals(untried):
-            name = max(proposals, key=lambda name: proposals[name].saving)
+            without_consent = [name for name in proposals if not self._needs_consent(name)]
+            name = max(without_consent or proposals, key=lambda name: proposals[name].saving)
             self._result.trials.append(self._try(untried.pop(name), proposals[name]))
-        if self.kept:
-            self._measure_all()
-        self._result.kept, self._result.starts = list(self.kept), self._trials.starts
+        if self._accepted:
+            conclude(self._result, self._measure_all())
+        values = self._accepted
+        trials = self._result.trials
+        self.kept = {trial.change: values[trial.change] for trial in trials if trial.outcome == "kept"}
+        self.offered = {trial.change: values[trial.change] for trial in trials if trial.outcome == "offered"}
+        self._result.kept = list(self.kept)
+        self._result.offered = [name for name in self.offered if self._needs_consent(name)]
+        self._result.starts = self._trials.starts
         return self._result
+
+    @property
+    def _accepted(self) -> dict[str, Any]:
+        return {**self.kept, **self.offered}
+
+    def _needs_consent(self, name: str) -> bool:
+        return name in ASSUMPTIONS and name not in self._job.profile.allow
+
+    def _is_offer(self, name: str) -> bool:
+        """A change that is measured on top of an offered one may be slower without that."""
+        return self._needs_consent(name) or bool(self.offered)
 
     def _proposals(self, changes: dict[str, Change]) -> dict[str, Proposal]:
         """They are made anew after each trial: a loader that no longer stalls leaves a larger share to the rest."""
@@ -83,7 +118,7 @@ class _Search:
         world_size = self._profile.world_size
         cores = max(len(os.sched_getaffinity(0)) // world_size, 1)
         facts = dict(self.plain[0].observed[0]["facts"])
-        for value in self.kept.values():
+        for value in self._accepted.values():
             if isinstance(value, dict) and "settings" in value:
                 facts["loader"] = {**facts["loader"], **value["settings"]}
                 facts["loader"]["prefetch_factor"] = facts["loader"]["prefetch_factor"] or 2
@@ -94,18 +129,17 @@ class _Search:
     def _try(self, change: Change, proposal: Proposal) -> TrialResult:
         trial = TrialResult(change.name, "not tried", "", proposal.source, round(100 * proposal.saving, 1))
         # The closing measurement keeps its share of the budget.
-        closing_starts = 2 * _CLOSING_PAIRS
+        ways = 3 if self.kept and self._is_offer(change.name) else 2
+        closing_starts = ways * _CLOSING_ROUNDS
         deadline = self._deadline - closing_starts * self._start_s
         has_starts = self._trials.starts + _MAX_TRIAL_STARTS + closing_starts <= MAX_STARTS
-        if change.lowers_precision and change.name not in self._job.profile.allow:
-            trial.reason = f"it changes the numbers; profile.allow=[{change.name}] tries it"
-        elif not all(map(same_training.has_same_data, *(run.observed for run in self.plain))):
+        if not all(map(same_training.has_same_data, *(run.observed for run in self.plain))):
             trial.reason = _NOT_REPEATABLE
         elif time.monotonic() + self._start_s + change.start_up_s > deadline or not has_starts:
             trial.reason = f"it takes about {duration(self._start_s + change.start_up_s)}; raise profile.budget_s"
         else:
             try:
-                self._run_trial(change, {**self.kept, change.name: proposal.value}, trial, deadline)
+                self._run_trial(change, {**self._accepted, change.name: proposal.value}, trial, deadline)
             except OutOfTime:
                 trial.reason = "the budget ended it; raise profile.budget_s"
             except Failed as error:
@@ -129,7 +163,7 @@ class _Search:
         # A single run without the change may have been a disturbed one.
         is_clear = speedup_of(pairs).low >= _CLEAR_SPEEDUP and len(self._best) > 1
         if speedup_of(pairs).median >= _MIN_SPEEDUP and not is_clear:
-            again = self._trials.run(f"again without {change.name}", self.kept, deadline)
+            again = self._trials.run(f"again without {change.name}", self._accepted, deadline)
             self._best.append(again)
             pairs.append((again, self._trials.run(f"again with {change.name}", changes, deadline)))
             self._note_speed(trial, pairs)
@@ -137,7 +171,13 @@ class _Search:
             trial.outcome = "not faster"
             trial.reason = "it is slower" if speedup_of(pairs).high < 1 else "its effect is within the noise"
             return
-        trial.outcome, self.kept, self._best = "kept", changes, [after for _, after in pairs]
+        if self._is_offer(change.name):
+            trial.outcome = "offered"
+            self.offered[change.name] = changes[change.name]
+        else:
+            trial.outcome = "kept"
+            self.kept[change.name] = changes[change.name]
+        self._best = [after for _, after in pairs]
         if has_other_numbers:
             self._reference = first
             self._is_16_bit = self._is_16_bit or change.lowers_precision
@@ -152,7 +192,7 @@ class _Search:
             trial.pays_off_steps = math.ceil(extra_s / saved_s) if saved_s > 0 else None
 
     def _why_different(self, change: Change, run: Run) -> tuple[str | None, bool]:
-        """Also whether its numbers are others than the reference's, with the user's permission."""
+        """Also whether its numbers are others than the reference's, in a way that its consent covers."""
         limits = same_training.HALF if self._is_16_bit else same_training.FLOAT32
         if change.lowers_precision:
             limits = same_training.LOWER_PRECISION
@@ -161,36 +201,61 @@ class _Search:
         problem = next(filter(None, problems), None)
         if problem != same_training.OTHER_BATCHES or change.name != "workers":
             return problem, change.lowers_precision
-        if change.name not in self._job.profile.allow:
-            return f"{problem}; profile.allow=[workers] accepts other random augmentations", False
         return next(filter(None, (same_training.why_unlike(wanted, got) for wanted, got, *_ in ranks)), None), True
 
-    def _measure_all(self) -> None:
+    def _measure_all(self) -> list[_Round]:
         """On new runs, since those that chose the changes were the lucky ones."""
-        pairs: list[tuple[Run, Run]] = []
-        while len(pairs) < _CLOSING_PAIRS or self._needs_another_pair(pairs):
-            ways = [("plain", {}), ("tuned", self.kept)]
-            # The order alternates, so a drift of the machine hits both alike.
-            order = reversed(ways) if len(pairs) % 2 else ways
-            runs = {name: self._trials.run(f"measuring, {name} {len(pairs) + 1}", changes) for name, changes in order}
-            pairs.append((runs["plain"], runs["tuned"]))
-        result, speedup = self._result, speedup_of(pairs)
-        if speedup.reaches(_MIN_SPEEDUP):
-            result.speedup, result.speedup_low, result.speedup_high = _rounded(speedup)
-            means = (statistics.geometric_mean(run.step_s for run in runs) for runs in zip(*pairs, strict=True))
-            result.plain_step_us, result.tuned_step_us = (1e6 * mean for mean in means)
-            return
-        for trial in result.trials:
-            if trial.change in self.kept:
-                trial.outcome = "not faster"
-                trial.reason = f"the closing runs did not confirm it ({speedup.low:.2f}× to {speedup.high:.2f}×)"
-        self.kept = {}
+        ways: dict[str, dict[str, Any]] = {"plain": {}}
+        if self.kept:
+            ways["kept"] = self.kept
+        if self.offered:
+            ways["offered"] = self._accepted
+        rounds: list[_Round] = []
+        while len(rounds) < _CLOSING_ROUNDS or self._needs_another_round(rounds):
+            # The order alternates, so a drift of the machine hits all alike.
+            order = reversed(ways) if len(rounds) % 2 else ways
+            rounds.append({way: self._trials.run(f"measuring, {way} {len(rounds) + 1}", ways[way]) for way in order})
+        return rounds
 
-    def _needs_another_pair(self, pairs: list[tuple[Run, Run]]) -> bool:
-        speedup = speedup_of(pairs)
-        is_unsure = speedup.median >= _MIN_SPEEDUP and (speedup.low <= 1 or speedup.high > 1.1 * speedup.median)
-        has_time = time.monotonic() + 2 * self._start_s < self._deadline and self._trials.starts + 2 <= MAX_STARTS
-        return is_unsure and has_time and len(pairs) < _MAX_CLOSING_PAIRS
+    def _needs_another_round(self, rounds: list[_Round]) -> bool:
+        starts = len(rounds[0])
+        is_unsure = any(_is_unsure(_speedup(rounds, way)) for way in rounds[0] if way != "plain")
+        has_time = time.monotonic() + starts * self._start_s < self._deadline
+        has_starts = self._trials.starts + starts <= MAX_STARTS
+        return is_unsure and has_time and has_starts and len(rounds) < _MAX_CLOSING_ROUNDS
+
+
+def conclude(result: TuningResult, rounds: list[_Round]) -> None:
+    """Fills in the speed-ups, and corrects the outcome of each change that the closing runs do not confirm."""
+    kept = _speedup(rounds, "kept") if "kept" in rounds[0] else Speedup()
+    offered = _speedup(rounds, "offered") if "offered" in rounds[0] else Speedup()
+    if kept.reaches(_MIN_SPEEDUP):
+        result.speedup, result.speedup_low, result.speedup_high = _rounded(kept)
+        result.plain_step_us = 1e6 * statistics.geometric_mean(runs["plain"].step_s for runs in rounds)
+        result.tuned_step_us = 1e6 * statistics.geometric_mean(runs["kept"].step_s for runs in rounds)
+    has_offer = offered.reaches(_MIN_SPEEDUP) and offered.median > result.speedup
+    figures = _rounded(offered) if has_offer else (result.speedup, result.speedup_low, result.speedup_high)
+    result.offered_speedup, result.offered_speedup_low, result.offered_speedup_high = figures
+    for trial in result.trials:
+        if trial.outcome == "offered" and not has_offer:
+            trial.outcome = "not faster"
+            trial.reason = _not_confirmed(offered)
+        elif trial.outcome == "kept" and not kept.reaches(_MIN_SPEEDUP):
+            # The offer was measured with this change, so it stays in the offer.
+            trial.outcome = "offered" if has_offer else "not faster"
+            trial.reason = _not_confirmed(kept)
+
+
+def _speedup(rounds: list[_Round], way: str) -> Speedup:
+    return speedup_of([(runs["plain"], runs[way]) for runs in rounds])
+
+
+def _is_unsure(speedup: Speedup) -> bool:
+    return speedup.median >= _MIN_SPEEDUP and (speedup.low <= 1 or speedup.high > 1.1 * speedup.median)
+
+
+def _not_confirmed(speedup: Speedup) -> str:
+    return f"the closing runs did not confirm it ({speedup.low:.2f}× to {speedup.high:.2f}×)"
 
 
 def _rounded(speedup: Speedup) -> tuple[float, float, float]:

@@ -1,0 +1,147 @@
+"""Changes to how the script's model runs. They wrap classes of torch, so the model can still be copied and saved."""
+
+import atexit
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .change import Change, Proposal, Seen
+
+_MIN_COMMUNICATION_SHARE = 0.05
+# Gets torch's own `Module.__call__`, the module, and the call's arguments.
+_Handler = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _around_training_calls(handler: _Handler) -> None:
+    """Only the calls of the script's outermost modules go to the handler."""
+    import torch
+
+    call = torch.nn.Module.__call__
+    thread = threading.local()
+
+    def call_through_handler(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or getattr(thread, "is_inside", False) or not _is_training_call(self):
+            return call(self, *args, **kwargs)
+        thread.is_inside = True
+        try:
+            return handler(call, self, args, kwargs)
+        finally:
+            thread.is_inside = False
+
+    torch.nn.Module.__call__ = call_through_handler  # type: ignore[method-assign]
+
+
+def _is_training_call(module: Any) -> bool:
+    import torch
+
+    if not torch.is_grad_enabled() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    # Checkpointing calls parts of the model again during the backward pass.
+    return torch._C._current_graph_task_id() == -1 and any(weight.requires_grad for weight in module.parameters())
+
+
+def _propose_channels_last(seen: Seen) -> Proposal | None:
+    if not seen.has_convolutions:
+        return None
+    return Proposal(0.15 * seen.shares["compute"], True, "images = images.to(memory_format=torch.channels_last)")
+
+
+def _install_channels_last(_: Any) -> None:
+    """Only the inputs are converted. Converted weights would change the checkpoints, and safetensors refuses them."""
+    import torch
+
+    # Not `forward`, whose source TorchScript compiles.
+    def call_channels_last(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # No trial has run the script's evaluation, in which a `view` may need the usual order.
+        if self.training and args and type(args[0]) is torch.Tensor and args[0].dim() == 4:
+            args = (args[0].contiguous(memory_format=torch.channels_last), *args[1:])
+        return super(torch.nn.Conv2d, self).__call__(*args, **kwargs)
+
+    torch.nn.Conv2d.__call__ = call_channels_last  # type: ignore[method-assign]
+
+
+def _propose_compiling(seen: Seen) -> Proposal | None:
+    if seen.is_compiled:
+        return None
+    # On a CPU the time is in matrix products and convolutions, which stay as they are.
+    saving = 0.3 * seen.shares["host_wait"] + seen.shares["kernel_wait"]
+    saving += (0.03 if seen.device == "cpu" else 0.2) * seen.shares["compute"]
+    return Proposal(saving, True, "torch._inductor.config.fallback_random = True\nmodel.compile()")
+
+
+def _call_compiled(call: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if module._compiled_call_impl is not None or not module._modules:
+        return call(module, *args, **kwargs)
+    compiled = _compiled_call()
+    import torch._dynamo
+    import torch._functorch.config
+
+    # By default, torch misses a hook that is added later, and raises if a later call cannot be compiled or is traced.
+    dynamo = {"skip_nnmodule_hook_guards": False, "suppress_errors": True, "error_on_nested_fx_trace": False}
+    # With donated buffers, a later `retain_graph=True` is an error.
+    with torch._dynamo.config.patch(dynamo), torch._functorch.config.patch(donated_buffer=False):
+        return compiled(module, *args, **kwargs)
+
+
+@functools.cache
+def _compiled_call() -> Callable[..., Any]:
+    """One function for all modules. `module.compile()` would make a cycle, which delays the freeing of the module."""
+    import torch
+
+    # Compiled code keeps the script's variables alive, and with them any open file, whose buffer would be lost.
+    atexit.register(torch.compiler.reset)
+    # Without this option, dropout draws other numbers.
+    return torch.compile(torch.nn.Module._call_impl, options={"fallback_random": True})
+
+
+def _propose_bf16(seen: Seen) -> Proposal | None:
+    if seen.is_16_bit or not seen.has_fast_bfloat16:
+        return None
+    source = f"with torch.autocast({seen.device!r}, torch.bfloat16):\n    output = model(...)"
+    return Proposal(0.4 * max(seen.shares["compute"] - seen.shares["optimizer"], 0), seen.device, source)
+
+
+def _install_bf16(device: str) -> None:
+    """The model's weights and its outputs stay in float32."""
+    import torch
+    from torch.utils import _pytree as pytree
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+    def under_autocast(call: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch.autocast(device, torch.bfloat16):
+            output = call(module, *args, **kwargs)
+        return pytree.tree_map_only(torch.Tensor, widened, output)
+
+    _around_training_calls(under_autocast)
+
+
+def _propose_buckets(seen: Seen) -> Proposal | None:
+    if seen.world_size == 1 or seen.shares["exposed_comm"] < _MIN_COMMUNICATION_SHARE:
+        return None
+    source = "DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=100)"
+    return Proposal(0.25 * seen.shares["exposed_comm"], {"gradient_as_bucket_view": True, "bucket_cap_mb": 100}, source)
+
+
+def _install_buckets(options: dict[str, Any]) -> None:
+    import torch
+
+    wrapper: Any = torch.nn.parallel.DistributedDataParallel
+    start = wrapper.__init__
+
+    @functools.wraps(start)
+    def start_with_options(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(start).bind(*args, **kwargs)
+        given.arguments.update(options)
+        start(*given.args, **given.kwargs)
+
+    wrapper.__init__ = start_with_options
+
+
+CHANNELS_LAST = Change("channels_last", _propose_channels_last, _install_channels_last)
+COMPILE = Change("compile", _propose_compiling, lambda _: _around_training_calls(_call_compiled), start_up_s=45.0)
+BF16 = Change("bf16", _propose_bf16, _install_bf16, lowers_precision=True)
+DDP_BUCKETS = Change("ddp_buckets", _propose_buckets, _install_buckets)
