@@ -7,7 +7,7 @@ CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 DEVICE ?= auto
 
-.PHONY: run bytecode test test-slow test-device wheels lint
+.PHONY: run bytecode test test-slow test-newest test-device wheels lint
 
 run: .venv
 	$(BIN)/python -m runner $(ARGS)
@@ -17,10 +17,14 @@ bytecode: .venv
 	$(BIN)/python -m compileall -q src
 
 test: bytecode
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not newest"
 
 test-slow: bytecode .venv/frameworks/installed
 	$(PYTEST) -m slow
+
+# A short run with the newest torch, and with torchvision.
+test-newest: bytecode .venv/newest/installed
+	OMP_NUM_THREADS=1 .venv/newest/bin/python -m pytest -n 2 -m "not slow" tests/test_torchvision.py tests/serving
 
 # With the torch of $(PYTHON), whose environment stays as it is. The figures go to device-test.json.
 test-device:
@@ -58,4 +62,10 @@ lint: .venv
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --python-version 3.12 --ignore-requires-python \
 		--only-binary :all: megatron-core==0.21.0
 	$(BIN)/python -m compileall -qq -j0 -x /tests/ $(@D)/numba $(@D)/llvmlite
+	touch $@
+
+.venv/newest/installed: tests/newest.txt pyproject.toml | .venv
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile -r $< -e ".[onnxruntime,openvino]" hypothesis pytest pytest-xdist
+	$(@D)/bin/python -m compileall -qq -j0 $(@D)/lib/*/site-packages/torch $(@D)/lib/*/site-packages/sympy || true
 	touch $@

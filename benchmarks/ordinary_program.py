@@ -166,6 +166,24 @@ def images():
     return work
 
 
+def resnet50():
+    """The example that Poros ships, with random weights."""
+    import torchvision
+
+    torch.manual_seed(0)
+    model = torchvision.models.resnet50().eval()
+    replace_by_hand(model, {"x": torch.zeros(1, 3, 224, 224)}, None, lambda scores: scores)
+    pictures = torch.randn(16, 1, 3, 224, 224)
+    with torch.no_grad():
+        model(pictures[0])
+    MODULE_TIME.watch(model)
+
+    def work(number):
+        yield "resnet50", torch.no_grad()(lambda: [model(picture).mean().item() for picture in pictures])
+
+    return work
+
+
 def speech():
     transcribe = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
     encoder, example = transcribe.model.get_encoder(), {"input_features": torch.zeros(1, 80, 3000)}
@@ -187,7 +205,7 @@ def speech():
     return work
 
 
-PROGRAMS = (sentences, reranker, long_texts, entities, letters, products, images, speech)
+PROGRAMS = (sentences, reranker, long_texts, entities, letters, products, images, resnet50, speech)
 PART_TIMES = []
 
 
