@@ -3,8 +3,13 @@
 from typing import Any
 
 from runner.errors import CacheMismatch
+from runner.inject.after_import import after_import
+from runner.inject.start import watch_addresses
 
 __all__ = ["CacheMismatch", "load", "warm_up"]
+
+# `load` must know of the raw addresses that the program has taken before it.
+after_import("torch", watch_addresses)
 
 
 def __getattr__(name: str) -> Any:

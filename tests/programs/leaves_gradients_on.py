@@ -14,8 +14,9 @@ class Scorer(nn.Module):
         self.first, self.drop, self.second, self.gain = nn.Linear(16, 32), nn.Dropout(0.5), nn.Linear(32, 16), 2.0
 
     def forward(self, rows):
-        scores = self.second(self.drop(self.first(rows + OFFSET).tanh())) * self.gain
-        return {"scores": scores, "best": scores.argmax(-1), "constant": scores.detach() + 1, "rows": rows}
+        hidden = self.first(rows + OFFSET).tanh()
+        scores = self.second(self.drop(hidden)) * self.gain
+        return {"scores": scores, "hidden": hidden, "best": scores.argmax(-1), "constant": scores.detach() + 1, "rows": rows}
 
 
 class Mixed(nn.Module):

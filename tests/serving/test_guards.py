@@ -18,6 +18,7 @@ import time
 import types
 import weakref
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -195,6 +196,28 @@ def test_each_way_to_read_a_value_is_guarded(program, expression):
     assert guard.difference(scope.net) and Guard(guard.reads).difference(scope.net)
 
 
+@pytest.mark.parametrize("folder", ["torchextras", "mine/numpy", "transformers_extras"])
+def test_code_is_traced_whatever_its_package_is_called_and_wherever_it_lies(folder):
+    file = Path(torch.__file__).parents[1] / folder / "net.py"
+    source = "def forward(self, x): return x * FACTOR\n"
+    source += "def cached(self, x): return x * scale(2)\nscale = cache(lambda n: n)"
+    scope = {"__name__": folder.replace("/", ".") + ".net", "FACTOR": 1.0, "cache": functools.cache}
+    exec(compile(source, str(file), "exec"), scope)
+    net, cached = (type("Net", (nn.Module,), {"forward": scope[name]})() for name in ("forward", "cached"))
+    guard, _ = traced(net, X)
+    scope["FACTOR"] = 2.0
+    assert guard.difference(net) == "FACTOR is different" and "cannot be checked" in traced(cached, X)[1].problem
+
+
+def test_a_known_library_is_known_outside_site_packages(tmp_path, monkeypatch):
+    library = types.ModuleType("timm")
+    library.__path__, library.cache = [str(tmp_path / "timm")], functools.cache
+    monkeypatch.setitem(sys.modules, "timm", library)
+    source = "def forward(self, x): return x * scale(2)\nscale = cache(lambda n: n)"
+    exec(compile(source, str(tmp_path / "timm/net.py"), "exec"), vars(library))
+    assert traced(type("Net", (nn.Module,), {"forward": library.forward})(), X)[1].problem is None
+
+
 def test_only_what_was_read_counts_and_no_value_is_kept(program):
     scope = program("return x * TABLE['scale'] * TABLE[self.name] * len(self.people) * CFG.model.scale")
     guard, _ = traced(scope.net, X)
@@ -324,8 +347,8 @@ def test_a_write_into_a_small_weight_is_seen(change):
     assert writes.any_since_start()
 
 
-def write_by_pointer(weight):
-    ctypes.c_float.from_address(weight.data_ptr() + 400).value = 7
+def write_at(address):
+    return lambda: setattr(ctypes.c_float.from_address(address + 400), "value", 7)
 
 
 # Each is called before or after the watch starts, and gives a function that writes one value.
@@ -333,7 +356,9 @@ WAYS_TO_WRITE = {
     "data": lambda weight: lambda alias=weight.data: alias[5].__setitem__(7, 3.0),
     "numpy": lambda weight: functools.partial(weight.detach().numpy()[5].put, 7, 3.0),
     "dlpack": lambda weight: functools.partial(torch.from_dlpack(weight.detach())[5].fill_, 3.0),
-    "pointer": lambda weight: lambda: write_by_pointer(weight),
+    "numpy's dlpack": lambda weight: functools.partial(np.from_dlpack(weight.detach())[5].put, 7, 3.0),
+    "pointer": lambda weight: write_at(weight.data_ptr()),
+    "storage's pointer": lambda weight: write_at(weight.untyped_storage().data_ptr() + 4 * weight.storage_offset()),
 }
 
 
@@ -342,17 +367,26 @@ WAYS_TO_WRITE = {
 @pytest.mark.parametrize("memory", ["own", "inference", "file", "numpy", "shared"])
 def test_a_write_into_a_large_weight_is_seen(way, is_earlier, memory, tmp_path):
     with torch.inference_mode(memory == "inference"):
-        weight = torch.randn(600, 600)
+        weight = torch.randn(1100, 1100)
         if memory == "file":
             save_file({"weight": weight}, tmp_path / "weights")
             weight = load_file(tmp_path / "weights")["weight"]
-        weight = torch.from_numpy(np.array(weight.tolist(), "float32")) if memory == "numpy" else weight
+        weight = torch.from_numpy(weight.numpy().copy()) if memory == "numpy" else weight
         weight = weight.share_memory_() if memory == "shared" else weight
         write = WAYS_TO_WRITE[way](weight) if is_earlier else None
         writes = WeightWrites([weight])
-        assert F.linear(torch.ones(600), weight).any() and not writes.any_since_start()
+        assert F.linear(torch.ones(1100), weight).any() and not writes.any_since_start()
         (write or WAYS_TO_WRITE[way](weight))()
         assert writes.any_since_start()
+
+
+def test_a_write_through_an_array_that_numpy_has_mapped_is_seen(tmp_path):
+    np.save(tmp_path / "weight.npy", np.ones((600, 600), "float32"))
+    array = np.load(tmp_path / "weight.npy", mmap_mode="c")
+    weight = torch.from_numpy(array)
+    writes = WeightWrites([weight])
+    array[5, 7] = 3
+    assert writes.any_since_start() and weight[5, 7] == 3
 
 
 def test_a_second_watch_does_not_hide_a_write_from_the_first():
@@ -395,3 +429,12 @@ def test_a_call_is_the_same_by_position_and_by_keyword():
     assert parameters.flatten([batch], {"cache": object()}).opaque == "an object of the type object"
     (replaced,), _ = parameters.replace_tensors([batch], {}, {"batch.tokens.0": 5})
     assert replaced == {"tokens": (5, None), "owner": "private words"} and batch["tokens"][0] is ids
+
+
+def test_one_tensor_in_two_places_is_another_signature_and_stays_one():
+    parameters, first, second = Parameters(lambda query, key: None), torch.ones(2), torch.zeros(2)
+    same = parameters.flatten([first, first], {})
+    assert same.digest == parameters.flatten([], {"key": second, "query": second}).digest
+    assert same.digest != parameters.flatten([first, second], {}).digest
+    (query, key), _ = parameters.replace_tensors([first, first], {}, dict.fromkeys(same.tensors, second))
+    assert query is key is second

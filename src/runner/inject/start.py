@@ -7,7 +7,6 @@ from .after_import import after_import
 from .messages import warn_about_fault, warn_once
 from .variables import (
     EXEC_VARIABLE,
-    FILES_VARIABLE,
     PROFILE_VARIABLE,
     RECORD_VARIABLE,
     TUNE_VARIABLE,
@@ -27,11 +26,6 @@ def wait_for_torch() -> None:
 
         atexit.register(append_users_modules, list_file)
 
-    if files_settings := os.environ.get(FILES_VARIABLE):
-        from .profiling.file_watch import watch_files
-
-        watch_files(files_settings)
-
     if exec_settings:
         from .caches import wait_for_libraries
 
@@ -45,6 +39,7 @@ def wait_for_torch() -> None:
     def start() -> None:
         try:
             if tune_settings:
+                watch_addresses()
                 tuning.start_recording()
             elif record_folder:
                 from .tune_at_exit import start_recorder
@@ -72,6 +67,14 @@ def wait_for_torch() -> None:
         after_import("torch._dynamo", hide_wrappers)
 
 
+def watch_addresses() -> None:
+    """Packages need it, under `exec` and through `runner.load`."""
+    from ..serving.guards import addresses
+
+    addresses.watch_addresses()
+    after_import("torch._dynamo", addresses.hide_from_dynamo)
+
+
 def _start_exec(settings_json: str, *, with_packages: bool) -> None:
     """A recording must see the modules' own calls, also if the warm job itself runs under `exec`."""
     import json
@@ -92,4 +95,5 @@ def _start_exec(settings_json: str, *, with_packages: bool) -> None:
     if (settings.packages_folder or settings.timed_classes) and with_packages:
         from .use_packages import use_packages
 
+        watch_addresses()
         use_packages(settings)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ..serving.forwards import Forward, Wrappers
+from ..serving.threads import INTERRUPTED, forks
 from .environment import ExecSettings
 from .messages import warn_about_fault, warn_once
 
@@ -70,9 +71,20 @@ class _Handler:
             self._server.forget_modules()
 
     def _call(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._server is None:
-            self._server = self._start_server()
-        return self._server.call(module, forward, args, kwargs).output
+        if forks.was_interrupted:
+            self._count(module, INTERRUPTED)
+            warn_once("fork", "another thread was in a package when this process was forked, so it runs eagerly")
+            return forward(module, *args, **kwargs)
+        with forks:
+            if self._server is None:
+                try:
+                    self._server = self._start_server()
+                except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
+                    warn_about_fault("no package is used", error)
+                    self._classes.clear()
+            if self._server:
+                return self._server.call(module, forward, args, kwargs).output
+        return forward(module, *args, **kwargs)
 
     def _start_server(self) -> "Server":
         from ..serving import packages
@@ -82,16 +94,11 @@ class _Handler:
         found, unreadable = packages.read_all(Path(folder).parent) if folder else ([], [])
         for cause in unreadable:
             warn_once("unreadable package", f"a package is not used: {cause}")
-        return Server(found, _warn, self._count)
+        return Server(found, self._settings.allowed, lambda text: warn_once(text, text), self._count)
 
     def _count(self, module: nn.Module, reason: str | None) -> None:
         if self._counters:
             self._counters.add(["calls", type(module).__name__, reason])
-
-
-def _warn(module: nn.Module, what: str) -> None:
-    name = type(module).__name__
-    warn_once(f"package for {name}", f"{name} {what}, so it runs eagerly there")
 
 
 class _Counters:

@@ -27,6 +27,8 @@ class FlatCall:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     # The text of each plain value, and the type and keys of each container.
     constants: dict[str, str] = field(default_factory=dict)
+    # For a tensor that the call has several times: the path under which `tensors` has it, by each other path.
+    repeated: dict[str, str] = field(default_factory=dict)
     # An argument that is none of these, so that no package can take the call. It completes "its calls carry".
     opaque: str | None = None
     # The key-value cache. Its tensors are among the others, and whether there is one is no part of the digest.
@@ -48,8 +50,10 @@ class Call(NamedTuple):
     cache: Any = None
     variant: str = ""
     cache_layout: tuple[Any, ...] = ()
-    # For each input and each weight, whether it needs a gradient. Empty if none does.
+    # For each input and each weight, whether it needs a gradient. Empty if gradients are off.
     gradients: tuple[bool, ...] = ()
+    # The program's own tensors by their paths. `tensors` may have copies of them.
+    given: Mapping[str, torch.Tensor] = {}
 
     @property
     def validation_key(self) -> tuple[Any, ...]:
@@ -93,12 +97,15 @@ class Parameters:
                 _add_cache(call, name, value)
             else:
                 _add(call, name, value, _MAX_DEPTH)
+        _merge_repeated_tensors(call)
         return call
 
     def replace_tensors(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]
     ) -> tuple[list[Any], dict[str, Any]]:
         """The same call in new containers, with these tensors at their paths."""
+        repeated = self.flatten(args, kwargs).repeated if tensors else {}
+        tensors = {**tensors, **{path: tensors[first] for path, first in repeated.items() if first in tensors}}
         new_args = [_replace(value, self.name_at(position), tensors) for position, value in enumerate(args)]
         return new_args, {name: _replace(value, name, tensors) for name, value in kwargs.items()}
 
@@ -121,6 +128,19 @@ def _add(call: FlatCall, path: str, value: Any, depth: int) -> None:
         call.opaque = f"{caches.NAME} of the kind {type(value).__name__}"
     else:
         call.opaque = f"an object of the type {type(value).__name__}"
+
+
+def _merge_repeated_tensors(call: FlatCall) -> None:
+    """A `forward` may branch on `key is query`, so `f(x, x)` has another signature than `f(x, y)`."""
+    if len(set(map(id, call.tensors.values()))) == len(call.tensors):
+        return
+    first_paths: dict[int, str] = {}
+    for path, tensor in sorted(call.tensors.items()):
+        first = first_paths.setdefault(id(tensor), path)
+        if first != path and not caches.is_cache_tensor(path):
+            call.repeated[path] = first
+            call.constants[path] = f"same as {first}"
+            del call.tensors[path]
 
 
 def _add_cache(call: FlatCall, name: str, cache: Any) -> None:

@@ -21,7 +21,7 @@ def dispatch(
         try:
             call = package.accept(module, args, kwargs)
             if package.is_validated(call):
-                return Outcome(package.run(module, call, eager), None, package)
+                return Outcome(package.run(module, call), None, package)
         except FallBack as cause:
             # The package that came nearest gives the reason.
             if reason in (OTHER_ARGUMENTS, OTHER_AUTOCAST) and str(cause) != OTHER_ARGUMENTS:

@@ -7,6 +7,7 @@ This also sees a program that calls `forward` directly.
 import atexit
 import functools
 import types
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -18,6 +19,7 @@ Forward = Callable[..., Any]
 Handler = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
 # Not None below a function that `torch.compile` has made.
 _dynamo_callback: Any = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+_MADE_BY = "accel_runner_wrappers"
 
 
 def unwrapped(function: Any) -> Any:
@@ -35,7 +37,8 @@ class Wrappers:
         self._is_on = True
         # `torch.export` sets a flag for the whole process. Calls under it usually skip the handler.
         self.handles_exports = False
-        self._wrappers: list[tuple[type, str, Any]] = []
+        # The name of each class's wrapped method. A class keeps its script's variables alive, so none is held here.
+        self._wrapped = weakref.WeakKeyDictionary[type, str]()
 
     def wrap_new_modules(self, is_wanted: Callable[[type], bool], at_exit: Callable[[], None] = lambda: None) -> None:
         """A class is wrapped when an instance is made, because decorators may still change it after its definition.
@@ -58,9 +61,7 @@ class Wrappers:
         atexit.register(self._let_go, at_exit)
 
     def _let_go(self, at_exit: Callable[[], None]) -> None:
-        """A class keeps its script's variables alive, and with them any open file, whose buffer would be lost."""
         self.switch(on=False)
-        self._wrappers.clear()
         at_exit()
 
     def wrap(self, kind: type) -> None:
@@ -70,24 +71,39 @@ class Wrappers:
             owner, name, original = kind, "__call__", kind.__call__
         elif owner is nn.Module:
             return
-        if type(original) is not types.FunctionType:
-            return
-        if any(unwrapped(original) is unwrapped(wrapper) and owner is known for known, _, wrapper in self._wrappers):
-            return
+        if type(original) is types.FunctionType and not self._is_ours(original):
+            self._wrap_method(owner, name, original)
+
+    def _wrap_method(self, owner: type, name: str, original: Any) -> None:
         # TorchScript compiles the original's source with the wrapper's globals, so the wrapper gets the original's.
         to_handler = functools.partial(self._call, name)
         plain = _wrapper(original, torch.compiler.is_dynamo_compiling, _dynamo_callback, to_handler)
         wrapper = types.FunctionType(plain.__code__, original.__globals__, closure=plain.__closure__)
-        self._wrappers.append((owner, name, functools.update_wrapper(wrapper, original)))
-        setattr(owner, name, wrapper)
+        functools.update_wrapper(wrapper, original)
+        vars(wrapper)[_MADE_BY] = id(self)
+        # A metaclass may refuse, or do more than store it.
+        type.__setattr__(owner, name, wrapper)
+        self._wrapped[owner] = name
+
+    def _is_ours(self, function: Any) -> bool:
+        """Whether it is our wrapper, also behind those of another handler."""
+        while function is not unwrapped(function):
+            if vars(function).get(_MADE_BY) == id(self):
+                return True
+            function = function.__wrapped__
+        return False
 
     def switch(self, *, on: bool, but_not: Collection[type] = ()) -> None:
         """While they are off, the classes have their own functions."""
         self._is_on = on
-        for owner, name, wrapper in self._wrappers:
-            is_spared = any(issubclass(kind, owner) for kind in but_not)
-            if not is_spared and vars(owner).get(name) in (wrapper, wrapper.__wrapped__):
-                setattr(owner, name, wrapper if on else wrapper.__wrapped__)
+        for owner, name in list(self._wrapped.items()):
+            method = vars(owner).get(name)
+            if type(method) is not types.FunctionType or any(issubclass(kind, owner) for kind in but_not):
+                continue
+            if on and not self._is_ours(method):
+                self._wrap_method(owner, name, method)
+            elif not on and method is not unwrapped(method) and vars(method).get(_MADE_BY) == id(self):
+                type.__setattr__(owner, name, vars(method)["__wrapped__"])
 
     def _call(
         self, name: str, module: nn.Module, original: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]

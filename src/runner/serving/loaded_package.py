@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,11 +21,12 @@ from .guards.guard import Guard
 from .guards.read_log import ReadLog
 from .guards.tracer import trial
 from .inputs import work_of
-from .old_packages import InputChecks
-from .packages import CUDA_GRAPHS, Manifest
+from .old_packages import InputChecks, why_never_checked
+from .packages import CUDA_GRAPHS, FORMAT, Manifest
 from .strategies.cuda_graph import CudaGraphs
 from .strategies.exported import ExportedGraph
-from .strategies.strategy import FallBack, Strategy
+from .strategies.strategy import FallBack, OtherWeights, Strategy
+from .views import Source, find_views, restore_views
 
 STRATEGIES: dict[str, Callable[[Path, Manifest, torch.device], Strategy]] = {
     "exported": ExportedGraph,
@@ -35,12 +36,13 @@ FIRST_CALL = "the first call, on which the package is compared with eager"
 OTHER_ARGUMENTS = "other arguments than the package takes"
 OTHER_AUTOCAST = "another autocast setting than the package's"
 GRADIENTS = "gradients on (use torch.inference_mode())"
-TRAINING = "gradients on, after a backward pass"
+NEEDS_NO_GRAD = "gradients on, without --allow no_grad"
 EAGER_IS_FASTER = "a size at which eager is faster"
 NO_ENGINE = "no engine that is faster than eager"
 # Falling back for these is no news to the user.
 EXPECTED = (FIRST_CALL, EAGER_IS_FASTER, TRACER)
 _MAX_REMEMBERED_SIZES = 10_000
+_LOCK_POLL_S = 0.02
 
 # Runs the module eagerly on these tensors, in the places of the call's own.
 Rerun = Callable[[Sequence[torch.Tensor]], outputs.Result]
@@ -56,8 +58,9 @@ class Outcome(NamedTuple):
 class Package:
     """One package for one module, to which it keeps no reference."""
 
-    def __init__(self, module: nn.Module, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, module: nn.Module, folder: Path, manifest: Manifest, *, allows_gradients: bool = False) -> None:
         self.folder, self.manifest = folder, manifest
+        self._allows_gradients = allows_gradients
         self.guard = Guard(manifest.reads)
         self.device = manifest.device_of(module)
         # Once this is set, the package is never used again.
@@ -69,9 +72,11 @@ class Package:
         self.compared_call_s = 0.0
         self._strategy: Strategy | None = None
         self._templates: dict[tuple[Any, ...], outputs.Template] = {}
-        self._is_trained = False
         self._served_sizes: set[tuple[int, ...]] = set()
         self._lock = threading.RLock()
+        self._views = manifest.views
+        self._is_comparing = False
+        self._has_passed_trial = manifest.stored_format == FORMAT
         self._old_checks: tuple[Guard, InputChecks] | None = None
 
     def is_validated(self, call: Call) -> bool:
@@ -95,13 +100,29 @@ class Package:
         if manifest.inputs.any_strides and not manifest.writes_input:
             tensors = [tensor.contiguous() if tensor.layout == torch.strided else tensor for tensor in tensors]
         self._check_sizes(tensors)
-        with self._lock:
+        self._take_lock()
+        try:
             if difference := self.difference(module):
                 raise FallBack(f"a module that has changed ({difference})")
-            call = Call(args, kwargs, tensors, flat.cache, variant, flat.cache_layout, self._gradients_of(tensors))
+            if any(vars(tensor) or self.guard.reads_tensor(tensor) for tensor in flat.tensors.values()):
+                raise FallBack("an input that has attributes of its own, or that the module holds too")
+            needed = self._gradients_of(tensors)
+            call = Call(args, kwargs, tensors, flat.cache, variant, flat.cache_layout, needed, flat.tensors)
             if self._strategy and self.is_validated(call):
                 self._strategy.follow(self.guard.values)
+        except OtherWeights as cause:
+            self.refusal = str(cause)
+            raise
+        finally:
+            self._lock.release()
         return call
+
+    def _take_lock(self) -> None:
+        """A comparison runs the program's own code, which may wait for a lock that this thread holds."""
+        while not self._lock.acquire(timeout=_LOCK_POLL_S):
+            # While a module with state is compared, it has copies of its tensors, and an eager call would be lost.
+            if self._is_comparing and not self.manifest.state:
+                raise FallBack(FIRST_CALL)
 
     def _weights(self) -> list[torch.Tensor]:
         """The module may use tensors that are not its parameters."""
@@ -111,14 +132,11 @@ class Package:
     def _gradients_of(self, tensors: list[torch.Tensor]) -> tuple[bool, ...]:
         if not torch.is_grad_enabled():
             return ()
-        bound = self._weights()
-        needed = tuple(tensor.requires_grad for tensor in (*tensors, *bound))
-        if not any(needed):
-            return ()
-        if not self.manifest.gradients or not gradients.can_attach(bound):
+        needed = tuple(tensor.requires_grad for tensor in (*tensors, *self._weights()))
+        if any(needed) and not self.manifest.gradients:
             raise FallBack(GRADIENTS)
-        if self._is_trained:
-            raise FallBack(TRAINING)
+        if any(needed) and not self._allows_gradients:
+            raise FallBack(NEEDS_NO_GRAD)
         return needed
 
     def _check_sizes(self, tensors: list[torch.Tensor]) -> None:
@@ -144,14 +162,22 @@ class Package:
             return f"{library}: {difference}"
         return difference or None
 
-    def run(self, module: nn.Module, call: Call, eager: Callable[..., Any]) -> Any:
+    def run(self, module: nn.Module, call: Call) -> Any:
         """The call's cache is written last, so a call that falls back finds it as it was."""
         template = self._templates[call.validation_key]
         if self._old_checks and (reason := self._old_checks[1].why_not(call.tensors)):
             raise FallBack(reason)
         results = template.in_order(self._compute(module, call.tensors))
-        if call.gradients:
-            results = self._with_gradients(module, call, eager, results)
+        if self._views:
+            values = self.guard.values
+            with torch.no_grad():
+                restore_views(results, self._views, lambda at: call.given[at[1]] if at[0] == "input" else values[at[1]])
+        if any(call.gradients):
+            passed_through = dict(self.manifest.passed_through)
+            positions = [position for position in template.with_gradients if position not in passed_through]
+            if positions:
+                sources = [*call.tensors, *self._weights()]
+                results = gradients.refuse_backward(results, positions, sources, self.manifest.class_name)
         return template.fill(results, call.cache)
 
     def _compute(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -161,28 +187,6 @@ class Package:
         # Inductor's code calls some of torch's own operators.
         with torch.no_grad(), autocast(self.device, None):
             return self._strategy.run(module, tensors)
-
-    def _with_gradients(
-        self, module: nn.Module, call: Call, eager: Callable[..., Any], results: list[torch.Tensor]
-    ) -> list[torch.Tensor]:
-        rerun, values = self._rerun(call, eager), self.guard.values
-
-        def recompute(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            # From now on a package would only add its time to eager's.
-            self._is_trained = True
-            with self.guard.as_it_was(module, values), autocast(self.device, self.manifest.autocast):
-                if difference := Guard(self.guard.reads).difference(module):
-                    raise RuntimeError(
-                        f"accel-runner cannot compute these gradients: {type(module).__name__} has changed between "
-                        f"the call and backward ({difference}). Run the program without exec"
-                    )
-                return outputs.flatten(rerun(tensors))
-
-        # A program may reuse an input's memory before `backward`.
-        inputs = self._copies(call.tensors)
-        passed_through = dict(self.manifest.passed_through)
-        positions = [at for at in self._templates[call.validation_key].with_gradients if at not in passed_through]
-        return gradients.attach(results, positions, inputs, self._weights(), recompute) if positions else results
 
     def _copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """A cache's tensors are not copied: they are large, and a call replaces them instead of writing into them."""
@@ -201,22 +205,34 @@ class Package:
 
     def validate_on_call(self, module: nn.Module, call: Call, eager: Callable[..., Any]) -> Outcome:
         """Runs a real call both ways, and returns eager's output. Then the package is validated or refused."""
-        with self._lock:
-            reason = FIRST_CALL
-            try:
-                # Only a module that changes something is called a second time.
-                changes_something = self.manifest.state or self.manifest.writes_input or self.manifest.is_old
-                first = _Once(functools.partial(outputs.result_of, eager, call.args, call.kwargs))
+        first = _Once(functools.partial(outputs.result_of, eager, call.args, call.kwargs))
+        # Only a module that changes something is called a second time.
+        changes_something = self.manifest.state or self.manifest.writes_input or self.manifest.is_old
+        reason = FIRST_CALL
+        try:
+            with self._comparing():
                 self.validate(module, call, eager, None if changes_something else first)
-            except FallBack as cause:
-                reason = str(cause)
-            except CacheMismatch as error:
-                reason = self.refusal = f"a package that {error}"
-            except Exception as error:  # noqa: BLE001 - if the input is at fault, eager raises below
-                reason = f"inputs on which the package raises {type(error).__name__}"
+        except OtherWeights as cause:
+            reason = self.refusal = str(cause)
+        except FallBack as cause:
+            reason = str(cause)
+        except CacheMismatch as error:
+            reason = self.refusal = f"a package that {error}"
+        except Exception as error:  # noqa: BLE001 - if the input is at fault, eager raises below
+            reason = f"inputs on which the package raises {type(error).__name__}"
         if self.is_validated(call):
             weights.give_back_free_memory()
         return Outcome(first().output, reason)
+
+    @contextmanager
+    def _comparing(self) -> Iterator[None]:
+        self._take_lock()
+        self._is_comparing = True
+        try:
+            yield
+        finally:
+            self._is_comparing = False
+            self._lock.release()
 
     def validate(
         self,
@@ -231,9 +247,9 @@ class Package:
         Raises `CacheMismatch` if the package is wrong, and `FallBack` if it does not take these inputs.
         """
         strategy, tensors, rerun = self._load(), call.tensors, self._rerun(call, eager)
-        if self.manifest.is_old and not self._old_checks:
-            self._check_old_package(module, tensors, rerun)
         values = values or self.guard.values
+        if not self._has_passed_trial:
+            self._check_old_package(module, values, tensors, rerun)
         state_now: list[torch.Tensor] = []
 
         def with_effects(run: Callable[[list[torch.Tensor]], Any]) -> Any:
@@ -247,7 +263,7 @@ class Package:
             with torch.no_grad(), autocast(self.device, self.manifest.autocast):
                 return [*outputs.flatten(with_effects(rerun)), *state_now]
 
-        if call.gradients:
+        if any(call.gradients):
             # Eager's graph will hold views of the weights, which then could not be told from the program's own.
             with suppress(FallBack):
                 strategy.follow(values)
@@ -273,7 +289,7 @@ class Package:
             comparison = precision.compare(flat, actual)
         if comparison.problem:
             raise CacheMismatch(f"does not match eager: {comparison.problem}")
-        template = outputs.Template(expected, self.manifest.output_orders)
+        template = outputs.Template(expected, self.manifest.output_orders, dict(self.manifest.passed_through))
         if template.description != self._templates.setdefault(call.validation_key, template).description:
             raise CacheMismatch("does not match eager: the output has another structure")
         return comparison
@@ -300,12 +316,16 @@ class Package:
             try:
                 self.manifest.verify_files(self.folder)
                 self._strategy = STRATEGIES[self.manifest.strategy](self.folder, self.manifest, self.device)
+            except FallBack:
+                raise
             except Exception as error:
                 cause = error if isinstance(error, CacheMismatch) else one_line(error)
                 raise CacheMismatch(f"cannot be loaded: {cause}") from error
         return self._strategy
 
-    def _check_old_package(self, module: nn.Module, tensors: Sequence[torch.Tensor], rerun: Rerun) -> None:
+    def _check_old_package(
+        self, module: nn.Module, values: list[Any], tensors: Sequence[torch.Tensor], rerun: Rerun
+    ) -> None:
         log, copies = ReadLog(module), [tensor.clone() for tensor in tensors]
         log.read_entry("forward")
         checks = InputChecks(copies, self._paths, is_onnx=ENGINES[str(self.manifest.engine)].graph == "onnx")
@@ -315,17 +335,25 @@ class Package:
             torch.no_grad(),
             trial(log, self.device) as call,
             suppress(SideEffect),
-            checks,
+            checks if self.manifest.is_old else nullcontext(),
         ):
-            call(rerun, copies)
-        problem = call.result.problem
+            output = call(rerun, copies)
+        problem = call.result.problem or why_never_checked(call.result, self.manifest.stored_format)
         if len(call.result.state) != len(self.manifest.state):
             problem = problem or "it changes its own tensors"
         if checks.unsafe_operator:
             problem = problem or f"its code does not check the values that reach {checks.unsafe_operator}"
         if problem:
             raise CacheMismatch(f"is of an earlier release, and must be warmed again: {problem}")
-        self._old_checks = Guard(log.reads), checks
+        if not self.manifest.state and not self.manifest.writes_input:
+            sources: dict[Source, torch.Tensor] = {
+                ("input", path): copy for path, copy in zip(self._paths, copies, strict=True)
+            }
+            sources.update({("read", position): values[position] for position in self.manifest.bindings.values()})
+            self._views = find_views(outputs.without_cache(output), sources)
+        if self.manifest.is_old:
+            self._old_checks = Guard(log.reads), checks
+        self._has_passed_trial = True
 
 
 class _Once:

@@ -22,7 +22,9 @@ from .guards.reads import matches
 from .guards.tracer import trial
 from .loaded_package import FIRST_CALL, Package
 from .packages import Manifest
+from .program import MAX_REASONS
 from .strategies.strategy import FallBack
+from .threads import INTERRUPTED, forks
 
 _log = logging.getLogger("runner")
 _DIFFERENCES_SHOWN = 3
@@ -105,16 +107,17 @@ class PackagedModule(nn.Module):
         if torch.compiler.is_compiling():
             return self._eager()(*args, **kwargs)
         state, package = vars(self), self._bound_package()
-        reason = self._why_around_forward_needs_eager(package.manifest)
+        reason = INTERRUPTED if forks.was_interrupted else self._why_around_forward_needs_eager(package.manifest)
         state["eager_calls"] += 1
         if reason:
             output = self._eager()(*args, **kwargs)
         else:
-            output, reason, _ = dispatch([package], self.module, self._eager(), args, kwargs)
+            with forks:
+                output, reason, _ = dispatch([package], self.module, self._eager(), args, kwargs)
         if not reason:
             state["eager_calls"] -= 1
             state["package_calls"] += 1
-        elif reason not in state["_reported"] and reason != FIRST_CALL:
+        elif reason not in state["_reported"] and reason != FIRST_CALL and len(state["_reported"]) < MAX_REASONS:
             state["_reported"].add(reason)
             _log.warning("runner.load: %s runs eagerly for calls with %s", package.manifest.network, reason)
         return output

@@ -1,7 +1,7 @@
-"""Packages of manifest formats 1 and 2.
+"""Packages of earlier manifest formats. Before one serves, a trial call shows whether it passes today's checks.
 
-Their manifests name only some of what the forward pass reads, and their code checks no values. So before one serves,
-a trial call finds the other reads and any side effect, and shows whether checks on the inputs can make it safe.
+The manifests of formats 1 and 2 name only some of what the forward pass reads, and their code checks no values. The
+trial finds the other reads and any side effect, and shows whether checks on the inputs can make the code safe.
 """
 
 import ast
@@ -18,6 +18,7 @@ from ..backends import fingerprint
 from .call_key import digest_of_constants
 from .engines import operators
 from .guards.reads import Read, digest, same_as
+from .guards.tracer import Trial
 from .inputs import MASK
 
 _CONSTANTS = "constants.pt"
@@ -49,8 +50,22 @@ def migrated(old: dict[str, Any]) -> dict[str, Any]:
         "state": [(reads.add(name, None), in_place) for name, in_place in old.get("state", {}).items()],
         "reads": reads.reads,
         "has_other_calls": old.get("has_other_forms", False),
-        "is_old": True,
     }
+
+
+def why_never_checked(call: Trial, stored_format: int) -> str | None:
+    """What the trial call did that the package's own release did not look at."""
+    if call.assigned:
+        return f"it sets {min(call.assigned)}, perhaps from its inputs"
+    if stored_format < 3:
+        return None
+    torch_folder = str(Path(torch.__file__).parent)
+    for file, origin in call.files.items():
+        was_skipped = file.startswith(torch_folder) and not file.startswith(f"{torch_folder}/")
+        was_trusted = origin == "user" and ("site-packages" in file or "dist-packages" in file)
+        if was_skipped or was_trusted:
+            return f"the code in {Path(file).name} was not checked"
+    return None
 
 
 class _Reads:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,10 @@ def flatten(output: Any) -> list[torch.Tensor]:
         raise TypeError(f"the output holds {cause}, which a package cannot return") from None
 
 
+def without_cache(output: Any) -> list[torch.Tensor]:
+    return _tensors_and_cache(output)[0]
+
+
 def _tensors_and_cache(output: Any) -> tuple[list[torch.Tensor], Any]:
     tensors, cache = [], None
     for leaf in _leaves(output):
@@ -62,7 +66,10 @@ def _leaves(output: Any) -> Iterator[Any]:
 class Template:
     """A result's structure and plain values, without its tensors. `orders` are the manifest's `output_orders`."""
 
-    def __init__(self, example: Result, orders: Sequence[list[int] | None]) -> None:
+    def __init__(
+        self, example: Result, orders: Sequence[list[int] | None], passed_through: Collection[int] = ()
+    ) -> None:
+        self._passed_through = passed_through
         self._orders = orders if any(orders) else None
         # The positions among the flat outputs.
         self.with_gradients = [at for at, tensor in enumerate(flatten(example)) if tensor.requires_grad]
@@ -81,7 +88,13 @@ class Template:
         return repr(self._example)
 
     def in_order(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        return list(map(_in_order, tensors, self._orders)) if self._orders else tensors
+        """The engine's results, in memory like eager's."""
+        tensors = list(map(_in_order, tensors, self._orders)) if self._orders else tensors
+        for position in range(self._tensor_count):
+            # Memory that an engine has allocated cannot be resized.
+            if position not in self._passed_through and not tensors[position].untyped_storage().resizable():
+                tensors[position] = tensors[position].clone()
+        return tensors
 
     def fill(self, tensors: Sequence[torch.Tensor], cache: Any) -> Any:
         """The output. It also updates `cache`, which is the call's own, or None if the module makes one."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import sys
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -15,11 +16,12 @@ from ..formats.files import read_versioned_json, write_json
 from . import old_packages, weights
 from .domain import Domain
 from .engines.registry import ENGINES
-from .guards.reads import Read
+from .guards.reads import Read, digest
 from .inputs import Inputs, TensorSpec
 from .precision import KEEP
+from .views import View
 
-FORMAT = 3
+FORMAT = 4
 FOLDER = cache_folder.PACKAGES
 MANIFEST = cache_folder.PACKAGE_MANIFEST
 # The strategy. The engine of this name has no other, and Inductor has it besides the plain one.
@@ -46,11 +48,11 @@ class Manifest:
     strategy: str = "exported"
     # None if no engine was clearly faster than eager. The folder then holds only this verdict.
     engine: str | None = None
-    # The precision that the engine computes in, and the `warm.precision` of the last run for this module.
+    # The precision that the engine computes in, and the `warm.precision` of the run that built it.
     precision: str = KEEP
     allowed_precision: str = KEEP
-    # The `program_name` of that run, if it allowed a lower one.
-    allowed_for: str | None = None
+    # For a lower precision: the `weights.digest` of the bound tensors, since `agreement` holds only for those.
+    weights_digest: str | None = None
     # For each candidate of lower precision: how near its results were to eager's, by the name of each measure.
     agreement: dict[str, dict[str, float]] = field(default_factory=dict)
     # Whether the engine must run on the module's own memory, because another package for it has a copy.
@@ -80,6 +82,8 @@ class Manifest:
     checks: list[str | None] = field(default_factory=list)
     # The outputs that are inputs, which the code leaves out: the position of each, and that of its input.
     passed_through: list[tuple[int, int]] = field(default_factory=list)
+    # The outputs that share memory with another tensor.
+    views: list[View] = field(default_factory=list)
     # For each of the module's outputs, the order of its dimensions in memory if that is not the usual one.
     output_orders: list[list[int] | None] = field(default_factory=list)
     # The small input on which `runner.load` compares the package with eager.
@@ -95,8 +99,15 @@ class Manifest:
     # `exec` warns of neither.
     other_modules: list[str] = field(default_factory=list)
     has_other_calls: bool = False
-    # For formats 1 and 2, whose reads are only those that the old manifest names: see `old_packages.py`.
-    is_old: bool = False
+    # The `program_digest` of the program that warmed it last.
+    program: str | None = None
+    # The format that it was stored in. An earlier one needs the checks of `old_packages.py`.
+    stored_format: int = FORMAT
+
+    @property
+    def is_old(self) -> bool:
+        """Formats 1 and 2 name only some of the reads, and their code checks no values."""
+        return self.stored_format < 3
 
     @property
     def engine_and_strategy(self) -> str | None:
@@ -110,13 +121,15 @@ class Manifest:
         return candidate_name(str(self.engine_and_strategy), self.precision)
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"format": FORMAT, **dataclasses.asdict(self)})
+        fields = dataclasses.asdict(self)
+        write_json(folder / MANIFEST, {"format": fields.pop("stored_format"), **fields})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             data = read_versioned_json(folder / MANIFEST, FORMAT)
-            if data["format"] < FORMAT:
+            data["stored_format"] = data["format"]
+            if data["format"] < 3:
                 data = old_packages.migrated(data)
             if data["engine"] not in (None, *ENGINES):
                 raise CacheMismatch(f"{folder} is for the engine {data['engine']}, which needs a newer accel-runner")
@@ -124,6 +137,7 @@ class Manifest:
             tensors = [TensorSpec(**spec) for spec in data["inputs"]["tensors"]]
             fields["inputs"] = Inputs(**{**data["inputs"], "tensors": tensors})
             fields["reads"] = [Read(*read) for read in data["reads"]]
+            fields["views"] = [View(*view) for view in data.get("views", ())]
             return cls(**{**fields, "domain": Domain(**data["domain"])})
         except Refused as error:
             raise CacheMismatch(str(error)) from error
@@ -146,6 +160,13 @@ class Manifest:
 
     def machine_differences(self, device: torch.device) -> list[str]:
         return fingerprint.package_differences(self.fingerprint, machine_fingerprint(device))
+
+    def code_of_entry(self) -> str | None:
+        """The digest of the method that the package stands for, if the manifest has it."""
+        for read in self.reads:
+            if read.key == self.entry and self.reads[read.owner][:3] == (0, "base", "0"):
+                return read.digest
+        return None
 
     def other_library(self) -> str | None:
         """The likely cause when a module's code is different."""
@@ -195,3 +216,8 @@ def read_all(cache_dir: Path) -> tuple[list[tuple[Path, Manifest]], list[str]]:
 def class_name(module: torch.nn.Module) -> str:
     # Without the Python module's name, which is `__main__` when the file that defines the class is run as a script.
     return type(module).__name__
+
+
+def program_digest() -> str:
+    """Programs share a cache. This tells whose verdict it holds, and whom a misfit concerns. It proves nothing."""
+    return digest(os.path.realpath(sys.argv[0] if sys.argv else ""))

@@ -5,9 +5,7 @@ Whether it is good enough is decided over many calls, when it is built: see `tun
 
 import math
 import statistics
-import sys
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -28,10 +26,9 @@ FEW_VALUES = 8
 _MASKED = 1e8
 
 
-def program_name() -> str:
-    """Programs share a cache, and a lower precision is only for the one that asked for it."""
-    script = Path(sys.argv[0] if sys.argv else "")
-    return script.parent.name if script.name == "__main__.py" else script.name
+def allowed_by(names: Collection[str]) -> tuple[str, ...]:
+    """The precisions that these names of `--allow` accept, from the highest."""
+    return max((ALLOWED.get(name, ALLOWED[KEEP]) for name in (KEEP, *names)), key=len)
 
 
 def compare(expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> Comparison:

@@ -1,8 +1,9 @@
 """A module's tensors: naming them, describing them without their values, and giving them other values."""
 
 import ctypes
+import hashlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,11 +31,18 @@ def signature(module: nn.Module) -> dict[str, str]:
     return {name: describe(tensor) for name, tensor in tensors}
 
 
+def are_missing(module: nn.Module) -> bool:
+    """Whether it has a lazy layer that was not called yet, or is on the `meta` device."""
+    return any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in module.parameters())
+
+
 def signature_hash(module: nn.Module) -> str:
     return f"{zlib.crc32(repr(signature(module)).encode()):08x}"
 
 
 def describe(tensor: torch.Tensor) -> str:
+    if nn.parameter.is_lazy(tensor):
+        return "lazy"
     if tensor.layout != torch.strided or tensor.is_nested:
         return f"{type_name(tensor.dtype)} {tensor.layout}"
     strides = "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
@@ -44,6 +52,11 @@ def describe(tensor: torch.Tensor) -> str:
 def checksum(tensor: torch.Tensor) -> int:
     values = tensor.detach().cpu().contiguous()
     return zlib.crc32(memory_of(values)) if values.numel() else 0
+
+
+def digest(tensors: Iterable[torch.Tensor]) -> str:
+    """Of their values, in any order."""
+    return hashlib.sha256(repr(sorted(map(checksum, tensors))).encode()).hexdigest()[:16]
 
 
 def give_back_free_memory() -> None:

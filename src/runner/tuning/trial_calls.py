@@ -21,6 +21,7 @@ from ..serving.guards.reads import name_of
 from ..serving.guards.tracer import Trial, trial
 from ..serving.packages import Manifest
 from ..serving.strategies.exported import Literals
+from ..serving.views import Source, View, find_views
 from .target import Arguments, CannotPackage, Target
 
 
@@ -40,6 +41,9 @@ class Behaviour:
         # The digests of the tensors that a call makes from Python values.
         self.literals: set[str] = set()
         self.output_count = 0
+        # Those of the last trial call, and those that the package makes.
+        self._last_views: list[View] = []
+        self._views: list[View] = []
         first = target.recorded[0] if target.recorded else target.example(target.typical_shape)
         try:
             typical = self.try_call(first)
@@ -60,6 +64,8 @@ class Behaviour:
         for tensors in mask_variants(target.example(target.traced_shape())):
             with suppress(_EagerFails):
                 self._paths.append(self._try_other_call(tensors).path)
+                # At the traced sizes no dimension is 1 by chance, so each has a stride of its own.
+                self._views = self._last_views
         # A call that stores a size changes nothing if the call before it had the same size.
         with suppress(_EagerFails):
             self._try_other_call(target.example(target.shape_beside(target.shape_of(first))))
@@ -113,12 +119,21 @@ class Behaviour:
             raise CannotPackage("it writes into its arguments")
         try:
             self.output_count = len(outputs.flatten(output))
+            if not call.result.state and not call.result.written_inputs:
+                self._last_views = find_views(outputs.without_cache(output), self._sources(copies))
         except TypeError as error:
             raise CannotPackage(str(error).replace("the output", "its output", 1)) from error
         if not self.output_count:
             raise CannotPackage("it returns no tensor")
         self.literals.update(literals.by_digest)
         return call.result
+
+    def _sources(self, inputs: dict[str, torch.Tensor]) -> dict[Source, torch.Tensor]:
+        sources: dict[Source, torch.Tensor] = {("input", path): tensor for path, tensor in inputs.items()}
+        for position, value in enumerate(self.log.values):
+            if issubclass(type(value), torch.Tensor):
+                sources["read", position] = value
+        return sources
 
     def _try_other_call(self, tensors: Sequence[torch.Tensor]) -> Trial:
         try:
@@ -167,6 +182,7 @@ class Behaviour:
             reads=self.log.reads,
             state=list(self.state.items()),
             writes_input=self.writes_input,
+            views=self._views,
             variants=list(self.variants) if target.variants else [""],
             autocast=target.autocast,
             gradients=target.gradients,

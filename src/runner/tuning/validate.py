@@ -45,7 +45,8 @@ def on_trial(target: Target, folder: Path, manifest: Manifest, shapes: list[Shap
     """A package that takes these shapes, before their classes are validated."""
     classes = [broken for shape in shapes if (broken := manifest.domain.broken(target.named(shape))) is not None]
     domain = dataclasses.replace(manifest.domain, proven=classes)
-    return Package(target.module, folder, dataclasses.replace(manifest, domain=domain, large_from=None))
+    manifest = dataclasses.replace(manifest, domain=domain, large_from=None)
+    return Package(target.module, folder, manifest, allows_gradients=True)
 
 
 def compare(target: Target, package: Package, arguments: Arguments) -> dict[str, float]:
@@ -68,7 +69,7 @@ def compare(target: Target, package: Package, arguments: Arguments) -> dict[str,
         if is_repeatable and (package.compared_call_s < _LONG_CALL_S or target.device.type != "cpu"):
             timed_eager(*call.args, **call.kwargs)
             times["eager_call_s"] = eager_s[-1]
-            times["repeat_call_s"] = timed(target.device, lambda: package.run(target.module, call, target.eager))[1]
+            times["repeat_call_s"] = timed(target.device, lambda: package.run(target.module, call))[1]
     return {**times, "difference": comparison.difference}
 
 
@@ -158,7 +159,7 @@ def _serves_what_eager_refuses(target: Target, package: Package, tensors: list[t
         return False
     try:
         with target.autocasting():
-            package.run(target.module, package.accept(target.module, *target.arguments(tensors)), target.eager)
+            package.run(target.module, package.accept(target.module, *target.arguments(tensors)))
     except Exception:  # noqa: BLE001 - whatever it raises, a real call then runs eagerly
         return False
     return True

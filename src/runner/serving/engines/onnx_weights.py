@@ -1,13 +1,15 @@
 """The weights that an ONNX graph takes, made from the module's own when the graph is bound."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from ...formats.files import read_versioned_json, write_json
-from ..guards.watch import memory_of
+from ..guards.watch import address_of
 
 FILE, FORMAT = "weights.json", 1
 UNCHANGED, INT8 = "unchanged", "int8"
@@ -68,17 +70,31 @@ def make_weights(weights: Iterable[Weight], constants: Mapping[str, torch.Tensor
 def as_array(tensor: torch.Tensor) -> Any:
     """NumPy has no bfloat16, so that comes as its bits."""
     tensor = tensor.detach().contiguous()
+    if tensor.untyped_storage().resizable() and tensor.is_cpu and tensor.numel():
+        # After `Tensor.numpy()`, the program could never resize its tensor again.
+        return _array_on(tensor, owner=tensor)
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _view(weight: torch.Tensor) -> Any:
     """It does not keep the memory alive: the guard sees before each call that it is still the weight's."""
-    import numpy
-
     if not weight.is_cpu or not weight.is_contiguous() or not weight.numel():
         return as_array(weight.detach().to("cpu", copy=True))
-    dtype = "uint16" if weight.dtype == torch.bfloat16 else str(weight.dtype).removeprefix("torch.")
-    return numpy.frombuffer(memory_of(weight), dtype).reshape(weight.shape)
+    return _array_on(weight, owner=None)
+
+
+def _array_on(tensor: torch.Tensor, owner: torch.Tensor | None) -> Any:
+    import numpy
+
+    memory = {"data": (address_of(tensor), False), "shape": tuple(tensor.shape), "typestr": _type_code(tensor.dtype)}
+    return numpy.asarray(SimpleNamespace(__array_interface__={**memory, "version": 3}, owner=owner))
+
+
+@functools.cache
+def _type_code(dtype: torch.dtype) -> str:
+    import numpy
+
+    return str(numpy.dtype("uint16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")).str)
 
 
 def _quantised(matrix: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -20,6 +20,8 @@ _NAME = "openvino"
 _CONVERTER = "openvino.tools.ovc"
 # It computes int64 in 32 bits, and many operators even in float32.
 _INTEGER_LIMIT = 2**23
+_KEPT_SIZES = 16
+_MAX_KEPT_KERNELS = 5000
 _TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -139,6 +141,8 @@ class _LoadedCode:
             "PERFORMANCE_HINT": "LATENCY",
             # Pinning would also pin the program's own thread.
             "ENABLE_CPU_PINNING": False,
+            # It keeps a kernel for each operator and size that it has seen, by default 5,000 of each kind.
+            "CPU_RUNTIME_CACHE_CAPACITY": min(_KEPT_SIZES * max(len(weights), 1), _MAX_KEPT_KERNELS),
         }
         self._compiled, self._arrays = _core().compile_model(model, "CPU", settings), arrays
         self._idle_requests: list[Any] = []

@@ -159,7 +159,7 @@ class TensorEffects(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._by_storage: dict[int, list[torch.Tensor]] = {}
         self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.operators: set[str] = set()
+        self.on_value_read: Callable[[], None] = lambda: None
         # Tensors of the module whose values went into Python code.
         self.read_by_python: list[torch.Tensor] = []
 
@@ -179,12 +179,12 @@ class TensorEffects(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, operator._schema
         name = operator.overloadpacket.__name__
-        self.operators.add(name)
         if "c10d" in operator.namespace:
             raise SideEffect("it communicates with other processes")
         if torch.Tag.nondeterministic_seeded in operator.tags and kwargs.get("generator") is not None:
             raise SideEffect("it draws random numbers")
         if name in ("_local_scalar_dense", "item", "is_nonzero"):
+            self.on_value_read()
             self.read_by_python += self.known_behind(args[0])
         # Batch norm writes its statistics without declaring that.
         updates_statistics = "batch_norm" in name and any(value is True for value in args[5:6])

@@ -10,6 +10,7 @@ import contextvars
 import dis
 import functools
 import inspect
+import sys
 import sysconfig
 import types
 from dataclasses import dataclass
@@ -24,8 +25,14 @@ from .reads import CONTAINERS, describe, is_plain
 from .watch import ABSENT
 
 _UNKNOWN: Any = type("Unknown", (), {})()
-_TORCH, _STANDARD = str(Path(torch.__file__).parent), sysconfig.get_path("stdlib")
-OURS = str(Path(__file__).parents[1])
+_STANDARD = (f"{sysconfig.get_path('stdlib')}/", "<frozen")
+OURS = f"{Path(__file__).parents[2]}/"
+# These are known to cache only facts about the process, and to branch on sizes only between equal ways to compute.
+# All other code counts as the user's, wherever it is installed.
+_KNOWN_LIBRARIES = frozenset(
+    {"accelerate", "diffusers", "einops", "huggingface_hub", "kernels", "packaging", "peft", "sentence_transformers"}
+    | {"timm", "torchaudio", "torchvision", "transformers", "typing_extensions"}
+)
 # Nothing that runs below these is followed. They keep caches, and their results depend only on code.
 TRUSTED = ("importlib", "_frozen_importlib", "inspect", "typing", "abc", "enum", "re", "warnings", "packaging")
 _NO_EFFECT = ("NOP", "RESUME", "PRECALL", "KW_NAMES", "PUSH_NULL", "NOT_TAKEN", "JUMP_FORWARD", "JUMP_BACKWARD")
@@ -41,6 +48,7 @@ class Trace(Protocol):
     tensors: TensorEffects
     outer_context: contextvars.Context
     users_path: set[tuple[types.CodeType, int]]
+    assigned: set[str]
 
     def stop(self, problem: str) -> None: ...
 
@@ -60,16 +68,28 @@ class _Super:
     instance: Any
 
 
-@functools.cache
-def origin_of(file: str) -> str:
-    is_installed = "site-packages" in file or "dist-packages" in file
-    if file.startswith(OURS) or (is_installed and "/numpy/" in file):
+def origin_of(code: types.CodeType, namespace: dict[str, Any]) -> str:
+    """Whose code it is, with these global variables: "user", "library", "standard", "torch" or "not followed"."""
+    return _origin(code.co_filename, str(namespace.get("__name__")))
+
+
+@functools.lru_cache(maxsize=10_000)
+def _origin(file: str, module_name: str) -> str:
+    package = module_name.partition(".")[0]
+    if file.startswith((f"{OURS}serving/", f"{OURS}inject/")) or (package == "numpy" and _lies_in("numpy", file)):
         return "not followed"
-    if file.startswith(_TORCH):
-        return "library" if file.startswith(f"{_TORCH}/nn/") else "torch"
-    if is_installed:
+    if _lies_in("torch", file):
+        return "library" if module_name.startswith("torch.nn.") else "torch"
+    if package in _KNOWN_LIBRARIES and _lies_in(package, file):
         return "library"
-    return "standard" if file.startswith((_STANDARD, "<frozen")) else "user"
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return "standard" if file.startswith(_STANDARD) and not is_installed else "user"
+
+
+def _lies_in(package: str, file: str) -> bool:
+    module = sys.modules.get(package)
+    folders = tuple(f"{folder}/" for folder in getattr(module, "__path__", ()))
+    return file.startswith(folders) or file == getattr(module, "__file__", None)
 
 
 @functools.cache
@@ -98,6 +118,7 @@ class Frame:
         self._takes_returned = False
         self._lost: list[Any] = []
         self._is_call_understood = False
+        self.asks_if_exporting = False
         code = frame.f_code
         self._first_argument = frame.f_locals.get(code.co_varnames[0], _UNKNOWN) if code.co_argcount else _UNKNOWN
         self._functions = self._log.functions_of(frame, self._first_argument)
@@ -193,12 +214,16 @@ class Frame:
     def _other_instruction(self, name: str, argument: Any) -> None:
         if name in ("STORE_ATTR", "DELETE_ATTR"):
             self._assign(self._pop()[0], argument)
+        elif name == "STORE_SUBSCR" and self.is_users and self._log.knows([_UNKNOWN, _UNKNOWN, *self._stack][-2]):
+            self._tracer.assigned.add("an item")
         elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             self._variable(argument, is_global=True)
+            self._tracer.assigned.add(argument)
             self._tracer.undo.save_entry(self._frame.f_globals, argument, argument)
         elif name in ("STORE_DEREF", "DELETE_DEREF") and argument in self._frame.f_code.co_freevars:
             self._variable(argument, is_global=False)
             for function in self._functions:
+                self._tracer.assigned.add(argument)
                 cell = function.__closure__[function.__code__.co_freevars.index(argument)]
                 self._tracer.undo.save_attribute(cell, "cell_contents", argument)
         elif name == "IMPORT_NAME":
@@ -267,6 +292,8 @@ class Frame:
         if isinstance(owner, torch.Tensor) and self._tracer.tensors.known_behind(owner):
             self._tracer.stop(f"it changes its own state: each call sets {name} of a tensor")
         is_unknown = owner is _UNKNOWN or type(owner) is _Method
+        if self.is_users and (is_unknown or self._log.knows(owner)):
+            self._tracer.assigned.add(name if type(name) is str else "an attribute")
         if type(name) is str:
             self._log.save_attribute(None if is_unknown else owner, name)
         elif is_unknown or self._log.knows(owner):
@@ -276,8 +303,9 @@ class Frame:
     def _is_followed(self, function: Any) -> bool:
         if type(function) is not types.FunctionType:
             return False
+        origin = origin_of(function.__code__, function.__globals__)
         is_trusted = str(function.__module__).partition(".")[0] in TRUSTED
-        return not is_trusted and origin_of(function.__code__.co_filename) in ("user", "library", "standard")
+        return origin == "user" or (origin in ("library", "standard") and not is_trusted)
 
     def _call(self, callee: Any, arguments: list[Any]) -> None:
         function = callee.function if type(callee) is _Method else callee
@@ -344,7 +372,7 @@ class Frame:
     def _call_of_cached(self, function: Any, arguments: list[Any]) -> tuple[Any] | None:
         """What it read when it filled its cache cannot be seen now. Libraries cache only facts about the process."""
         code = getattr(function.__wrapped__, "__code__", None)
-        if code is None or origin_of(code.co_filename) != "user":
+        if code is None or origin_of(code, function.__wrapped__.__globals__) != "user":
             return None
         if arguments or code.co_argcount or not function.cache_info().currsize:
             self._tracer.stop(f"it uses the cache of {function.__name__}, whose contents cannot be checked")

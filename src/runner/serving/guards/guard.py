@@ -1,14 +1,12 @@
 """Checks before each call that all which the forward pass read is still what it was."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from .effects import Undo
-from .reads import Read, describe, explain, follow, is_plain, is_second_way, matches
+from .reads import Read, describe, explain, follow, is_second_way, matches
 from .watch import Watch
 
 
@@ -33,7 +31,9 @@ class Guard:
         for position, read in enumerate(self.reads[1:], start=1):
             values.append(follow(values[read.owner], read.step, read.key, watch))
             if not matches(read, values[-1], values):
-                self._different, self.has_other_weights = position, isinstance(values[-1], torch.Tensor)
+                self._different = position
+                before = self.values[position] if self.values else None
+                self.has_other_weights = any(isinstance(one, torch.Tensor | nn.Module) for one in (before, values[-1]))
                 # The old watch stays for an option that is set back, but it must not keep old tensors alive.
                 if self.has_other_weights:
                     self.values, self._watch = [], None
@@ -42,30 +42,15 @@ class Guard:
         self._watch, self._different, self.has_other_weights = watch, None, False
         return None
 
+    def reads_tensor(self, tensor: torch.Tensor) -> bool:
+        """`forward` may ask whether an input is that very tensor."""
+        return self._watch is not None and self._watch.has_tensor(tensor)
+
     def accept(self, module: nn.Module, names: Sequence[str]) -> None:
         """From now on, attributes of these names are expected to stay as they are now."""
         for position, read in enumerate(self.reads):
             if read.step == "attribute" and read.key in names:
                 self.reads[position] = read._replace(digest=describe(self._value_at(module, position)))
-
-    @contextmanager
-    def as_it_was(self, module: nn.Module, values: Sequence[Any]) -> Iterator[None]:
-        """Puts back the options and tensors that were replaced since the guard had these values, for the block."""
-        undo, watch = Undo(torch.device("cpu")), Watch(module)
-        try:
-            for read, value in zip(self.reads[1:], values[1:], strict=True):
-                owner: Any = values[read.owner] if read.owner else module
-                if not _was_replaced(value, follow(owner, read.step, read.key, watch)):
-                    continue
-                if read.step == "attribute":
-                    undo.save_attribute(owner, read.key, "")
-                    setattr(owner, read.key, value)
-                elif read.step == "variable" and read.key in owner.__globals__:
-                    undo.save_entry(owner.__globals__, read.key, "")
-                    owner.__globals__[read.key] = value
-            yield
-        finally:
-            undo.run()
 
     def values_unchecked(self, module: nn.Module) -> list[Any]:
         watch, values = Watch(module), [module]
@@ -78,10 +63,3 @@ class Guard:
             return module
         read = self.reads[position]
         return follow(self._value_at(module, read.owner), read.step, read.key, Watch(module))
-
-
-def _was_replaced(before: Any, now: Any) -> bool:
-    if isinstance(before, torch.Tensor):
-        return now is not before
-    # Among the values, None also stands for the module.
-    return is_plain(before) and not isinstance(now, nn.Module) and describe(now) != describe(before)

@@ -8,7 +8,8 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ _HARMLESS = (
     *(types.ModuleType, types.SimpleNamespace, types.FunctionType, types.CodeType, types.GenericAlias, *_WRAPPERS),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, type(int | str), type(functools.cache(len))),
 )
+_STEPS_TO_STORED_VALUES = ("attribute", "variable", "item", "contents")
 _MAX_FRESH_ITEMS, _MAX_FRESH_DEPTH = 256, 4
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
@@ -244,6 +246,31 @@ class ReadLog:
                 path = name_of(self.reads, self.position_of(candidate))
                 self._undo.save_attribute(candidate, name, f"{path}.{name}".lstrip("."))
 
+    @contextmanager
+    def expecting_no_change(self) -> Iterator[list[str]]:
+        """Gives a list that gets the names of the plain values which the block has changed. They are put back."""
+        undo, scratch = Undo(torch.device("cpu")), Watch(self.values[0])
+        before = {}
+        for position, read in enumerate(self.reads):
+            owner = self.values[read.owner]
+            if read.step not in _STEPS_TO_STORED_VALUES or not is_plain(self.values[position]):
+                continue
+            before[position] = describe(follow(owner, read.step, read.key, scratch))
+            if read.step == "attribute":
+                undo.save_attribute(owner, read.key, "")
+            elif read.step == "variable":
+                undo.save_entry(owner.__globals__, read.key, "")
+            else:
+                undo.save_container(owner, str)
+        changed: list[str] = []
+        yield changed
+        for position, description in before.items():
+            read = self.reads[position]
+            if describe(follow(self.values[read.owner], read.step, read.key, scratch)) != description:
+                changed.append(name_of(self.reads, position))
+        if changed:
+            undo.run()
+
     def replaced_tensors(self) -> list[int]:
         """The positions of the tensors of modules for which the call has put in others of the same shape."""
         positions = []
@@ -340,6 +367,7 @@ def _why_opaque(value: Any, name: Callable[[], str]) -> str | None:
         if isinstance(owner, CONTAINERS) or (owner is not None and hasattr(owner, "__next__")):
             return f"it calls {name()}, which a package would leave out"
         return why_impure(value)
-    if in_c.__module__.startswith(("torch", "numpy", "pybind11", "typing")) and "Generator" not in kind.__name__:
+    is_known = in_c.__module__.partition(".")[0] in ("torch", "numpy", "pybind11_builtins", "typing")
+    if is_known and "Generator" not in kind.__name__:
         return None if not is_array(value) else f"it uses {name()}, an array of objects"
     return f"it uses {name()}, a {kind.__name__} whose state cannot be checked"

@@ -6,7 +6,6 @@ process finds the same values there, and shows which dictionary entries must be 
 
 import ast
 import enum
-import functools
 import hashlib
 import inspect
 import numbers
@@ -31,6 +30,7 @@ _PLAIN = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum, re.Pattern),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
 )
+_COMMON_PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
 CONTAINERS = (dict, list, tuple, set, frozenset, deque, types.MappingProxyType)
 # These run no Python code, so reading through them has no effect.
 _C_DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(vars(inspect.Arguments)["args"]))
@@ -64,11 +64,9 @@ def is_plain(value: Any) -> bool:
     kind: type = type(value)
     if kind is tuple or kind is torch.Size:
         return all(map(is_plain, value))
-    return _is_plain_type(kind)
-
-
-@functools.cache
-def _is_plain_type(kind: type) -> bool:
+    # Without a cache of the answers, which would keep the program's classes alive.
+    if kind in _COMMON_PLAIN_TYPES:
+        return True
     return issubclass(kind, _PLAIN) or (kind.__module__ == "numpy" and kind.__name__.startswith("bool"))
 
 

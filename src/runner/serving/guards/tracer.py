@@ -34,7 +34,9 @@ class Trial:
     written_inputs: list[torch.Tensor] = field(default_factory=list)
     # The instructions of the user's own code that ran.
     path: set[tuple[types.CodeType, int]] = field(default_factory=set)
-    operators: set[str] = field(default_factory=set)
+    # The names that it assigned to, also without changing them, and the files that it followed, with their origins.
+    assigned: set[str] = field(default_factory=set)
+    files: dict[str, str] = field(default_factory=dict)
 
 
 @contextmanager
@@ -68,7 +70,10 @@ class Tracer:
         self.undo, self.tensors = Undo(device), TensorEffects()
         self.frames: dict[types.FrameType, Frame] = {}
         self.users_path = self.result.path
-        self.asks_if_exporting = False
+        self.assigned = self.result.assigned
+        self._asks_if_exporting = False
+        self._decides_by_values = False
+        self.tensors.on_value_read = self._on_value_read
         self.outer_context = contextvars.copy_context()
         self._inputs = inputs
         self._trusted_frame: types.FrameType | None = None
@@ -105,6 +110,8 @@ class Tracer:
 
     def finish(self) -> None:
         log, result = self.log, self.result
+        # It would make a cycle, which keeps the module alive until the next garbage collection.
+        self.tensors.on_value_read = lambda: None
         for tensor in self.tensors.read_by_python:
             log.read(tensor, "values")
         replaced = log.replaced_tensors()
@@ -115,14 +122,19 @@ class Tracer:
             else:
                 result.state[log.position_of(tensor)] = True
         result.state.update(dict.fromkeys(replaced, False))
-        result.operators = self.tensors.operators
         changed = sorted(set(changed) - {name_of(log.reads, position) for position in replaced})
         if changed:
             result.problem = result.problem or f"it changes its own state: each call sets {changed[0]}"
         if drew_random_numbers:
             result.problem = result.problem or "it draws random numbers"
-        if self.asks_if_exporting and result.operators & {"_local_scalar_dense", "item", "is_nonzero"}:
+        if self._asks_if_exporting and self._decides_by_values:
             result.problem = result.problem or "its Python code decides by the values in a tensor, except when exported"
+
+    def _on_value_read(self) -> None:
+        """A known library may look at values by itself, to choose between equal ways to compute."""
+        stack = list(self.frames.values())
+        if stack and (stack[-1].is_users or any(frame.asks_if_exporting for frame in stack)):
+            self._decides_by_values = True
 
     def _on_frame(self, frame: types.FrameType, event: str, _: Any) -> Any:
         # An exception from the other hook has removed it, and `finally` blocks are still to run.
@@ -130,14 +142,15 @@ class Tracer:
         if self._trusted_frame:
             return None
         code, caller = frame.f_code, self.frames.get(frame.f_back)  # type: ignore[arg-type]
-        origin, module_name = origin_of(code.co_filename), str(frame.f_globals.get("__name__"))
+        origin, module_name = origin_of(code, frame.f_globals), str(frame.f_globals.get("__name__"))
         if origin != "user" and module_name.partition(".")[0] in TRUSTED:
             self._trusted_frame = frame
             return None
         if origin == "torch":
             if module_name == "torch.serialization":
                 self.stop("it reads or writes a file")
-            self.asks_if_exporting |= bool(caller and caller.is_users and code.co_name in _ASKS_IF_EXPORTING)
+            if caller and caller.is_users and code.co_name in _ASKS_IF_EXPORTING:
+                caller.asks_if_exporting = self._asks_if_exporting = True
         if module_name == "torch.nn.modules.module" and code.co_name in _MODULE_PLUMBING:
             if code.co_name == "_call_impl":
                 self.log.read_call_of(frame.f_locals["self"])
@@ -146,6 +159,7 @@ class Tracer:
             return None
         if origin in ("torch", "not followed") or (origin == "standard" and not caller):
             return None
+        self.result.files[code.co_filename] = origin
         self.frames[frame] = Frame(self, frame, is_users=origin == "user")
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
         return self._on_instruction
@@ -173,7 +187,7 @@ class Tracer:
         if event != "c_call" or self._trusted_frame:
             return
         state, file = self.frames.get(frame), frame.f_code.co_filename
-        if not state and (origin_of(file) != "not followed" or file.startswith(OURS)):
+        if not state and (origin_of(frame.f_code, frame.f_globals) != "not followed" or file.startswith(OURS)):
             return
         if state:
             state.on_c_call(function)

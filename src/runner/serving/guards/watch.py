@@ -170,6 +170,9 @@ class Watch:
             for layout, look in zip(self._layouts, _LAYOUT, strict=True):
                 layout.append(look(tensor))
 
+    def has_tensor(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._tensors
+
     def add_values(self, array: Any) -> None:
         self._values.append(Values(array))
 

@@ -1,12 +1,14 @@
 """Noticing writes into weights that an engine has copied.
 
 torch clears a storage's copy-on-write flag whenever something gets write access to its memory: an operator, `.data`,
-NumPy, DLPack or `data_ptr`. So we set the flag, and look at it before each call. An array that was made earlier has
-its access already. Where there may be one, or where the flag cannot be set, the bytes are compared.
+NumPy, DLPack or `data_ptr`. So we set the flag, and look at it before each call. An array or an address that was taken
+earlier has its access already. Where there may be one, or where the flag cannot be set, the bytes are compared.
 """
 
 import ctypes
+import gc
 import mmap
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from itertools import repeat
@@ -17,6 +19,7 @@ import torch
 
 from ...errors import CacheMismatch
 from ..weights import checksum
+from .addresses import was_taken
 from .watch import Values, address_of
 
 # Comparing this much takes well under a millisecond.
@@ -37,14 +40,14 @@ class WeightWrites:
         tensors = list({id(tensor): tensor for tensor in tensors if tensor.numel()}.values())
         compared = tensors if _size(tensors) <= _CHEAP_BYTES else _set_flags(tensors)
         if _size(compared) > _MAX_COMPARED_BYTES:
-            raise CacheMismatch("its weights share their memory with arrays or processes whose writes cannot be seen")
+            raise CacheMismatch("an array, a raw address or another process may write into them without being seen")
         self._values = [Values(tensor) for tensor in compared]
         compared_ids = set(map(id, compared))
         self._flagged = [tensor for tensor in tensors if id(tensor) not in compared_ids]
         self._counts, self._flags_set = self._times_flagged(), _flags_set_in_process
         # Some of eager's kernels, such as weight_norm's, take write access only to read. For a weight that has lost
         # its flag before, a checksum decides, so that the engine need not load all weights after each eager call.
-        self._lost_flag: set[int] = set(earlier._lost_flag) if earlier else set()
+        self._lost_flag: set[int] = earlier._lost_flag.intersection(map(id, tensors)) if earlier else set()
         self._checksums = {id(tensor): checksum(tensor) for tensor in self._flagged if id(tensor) in self._lost_flag}
 
     def _times_flagged(self) -> list[int]:
@@ -89,11 +92,13 @@ def _set_flags(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     if _size(shared) > 4 * _CHEAP_BYTES:
         # Usually a state_dict that the program has kept. A storage that NumPy has seen cannot be resized.
         shared = [tensor for tensor in shared if not tensor.untyped_storage().resizable()]
-    compared = {id(tensor): tensor for tensor in shared}
-    files = _private_file_mappings()
+    compared = {id(tensor): tensor for tensor in (*shared, *filter(was_taken, tensors))}
+    files = None
     for tensor in tensors:
         if id(tensor) in compared or _set_flag(tensor):
             continue
+        if files is None:
+            files = _private_file_mappings()
         if ours[tensor.untyped_storage()._cdata] == 1 and any(address_of(tensor) in span for span in files):
             _move_into_memory(tensor)
         if not _set_flag(tensor):
@@ -124,7 +129,10 @@ def _private_file_mappings() -> list[range]:
         addresses, permissions, _, _, inode = line.split()[:5]
         if permissions.endswith(b"p") and inode != b"0":
             spans.append(range(*(int(address, 16) for address in addresses.split(b"-"))))
-    return spans
+    # The program may write through an array that NumPy has mapped.
+    memmap = getattr(sys.modules.get("numpy"), "memmap", None)
+    arrays = [value for value in gc.get_objects() if type(value) is memmap] if spans else []
+    return [span for span in spans if not any(array.flags.writeable and array.ctypes.data in span for array in arrays)]
 
 
 def _move_into_memory(tensor: torch.Tensor) -> None:

@@ -1,10 +1,7 @@
 """Runs a graph from `torch.export` on an engine. The graph holds no tensor of the program: all are bound here."""
 
-import ctypes
 import hashlib
-import os
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,30 +19,18 @@ from ..guards.watch import address_of, memory_of
 from ..guards.weight_writes import WeightWrites
 from ..inputs import PAST
 from ..packages import CUDA_GRAPHS, Manifest
-from .idle_threads import end_idle_threads
-from .strategy import FallBack
+from ..threads import end_idle_threads, forks
+from .strategy import FallBack, OtherWeights
 
 # An engine that copies the weights is slow to bind. After this many times, binding gets only a share of the time.
 _FREE_BINDS = 8
 _MAX_BINDING_SHARE = 0.05
-
-_code_with_threads: "weakref.WeakSet[LoadedCode]" = weakref.WeakSet()
-
-
-def _never_destroy_in_fork() -> None:
-    """The threads stay in the parent, so a destructor in the fork would wait for them for ever."""
-    for code in _code_with_threads:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
-
-
-os.register_at_fork(after_in_child=_never_destroy_in_fork)
 
 
 class ExportedGraph:
     def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
         self._folder, self._manifest, self._device = folder, manifest, device
         self._engine = ENGINES[str(manifest.engine)]
-        self._process = os.getpid()
         self._literals = old_packages.stored_constants(folder, device) if manifest.is_old else {}
         self._binds, self._next_bind_at, self._last_problem = 0, 0.0, ""
         self._values: list[Any] = []
@@ -58,6 +43,7 @@ class ExportedGraph:
 
     def _load(self) -> LoadedCode:
         manifest = self._manifest
+        self._refuse_fork()
         try:
             has_cache, is_captured = PAST in manifest.domain.ranges, manifest.strategy == CUDA_GRAPHS
             options = Options(manifest.precision, manifest.shares_weights, has_cache, is_captured)
@@ -66,8 +52,12 @@ class ExportedGraph:
             install = "" if self._engine.needs_gpu else f": pip install {self._engine.name}"
             raise CacheMismatch(f"it needs {self._engine.name}, which cannot be imported ({error}){install}") from error
         if self._engine.copies_weights:
-            _code_with_threads.add(code)
+            forks.add_code_with_threads(self._engine.name, code)
         return code
+
+    def _refuse_fork(self) -> None:
+        if forks.has_lost_threads(self._engine.name):
+            raise FallBack(f"{self._engine.name} loaded before a fork")
 
     def prepare(self, eager: Callable[[], Any]) -> Any:
         if self._manifest.literals.keys() <= self._literals.keys():
@@ -80,8 +70,7 @@ class ExportedGraph:
         return output
 
     def follow(self, values: list[Any]) -> None:
-        if self._engine.copies_weights and os.getpid() != self._process:
-            raise FallBack(f"{self._engine.name} loaded before a fork")
+        self._refuse_fork()
         is_current = self._bound and (values is self._values or self._bound == self._identities(values))
         if is_current and self._writes:
             is_current = self._threads == torch.get_num_threads() and not self._writes.any_since_start()
@@ -91,7 +80,7 @@ class ExportedGraph:
 
     def release(self) -> None:
         # Inductor's code holds the tensors themselves, which keep no old memory.
-        if self._engine.copies_weights and os.getpid() == self._process:
+        if self._engine.copies_weights and not forks.has_lost_threads(self._engine.name):
             self._code, self._writes, self._bound, self._tensors = None, None, [], []
         self._values = []
 
@@ -112,6 +101,8 @@ class ExportedGraph:
             if any(position == changed for changed, _ in manifest.state):
                 bound[constant] = bound[constant].detach().clone()
         self._last_problem = ""
+        if manifest.weights_digest and manifest.weights_digest != weights.digest(bound.values()):
+            raise OtherWeights(f"other weights than those on which {manifest.precision} was measured; warm it again")
         try:
             if self._engine.copies_weights:
                 self._binds += 1

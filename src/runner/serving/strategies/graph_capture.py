@@ -11,6 +11,8 @@ import torch
 T = TypeVar("T")
 # The graphs of all packages may take this share of a GPU's memory, and must leave as much free.
 MEMORY_SHARE = 0.1
+# Older torch marks the random generator's state while it captures, and another thread that draws a number then fails.
+_CAPTURES_LEAVE_THE_GENERATOR = torch.__version__ >= "2.13"
 _capturing = threading.RLock()
 # An entry for each call that is waiting for a whole device now.
 _waiting: list[None] = []
@@ -80,14 +82,17 @@ class Gpu:
         return graph, result
 
     def _begin(self, graph: Any) -> None:
-        # Older torch marks the random generator's state as captured. Another thread could then draw no number, and
-        # after a failed capture no thread could. So a copy of the state gets the mark.
+        # With the default mode, a capture would make other threads' allocations fail.
+        begin = functools.partial(graph.capture_begin, pool=self._pool, capture_error_mode="thread_local")
+        if _CAPTURES_LEAVE_THE_GENERATOR:
+            begin()
+            return
+        # After a failed capture the mark would stay, and no number could be drawn. So a copy of the state gets it.
         generator = self._api.default_generators[self._device.index or 0]
         state = generator.graphsafe_get_state()
         generator.graphsafe_set_state(generator.clone_state())
         try:
-            # With the default mode, a capture would make other threads' allocations fail.
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            begin()
         finally:
             generator.graphsafe_set_state(state)
 
@@ -117,8 +122,10 @@ def gpu_of(device: torch.device) -> Gpu:
 @contextmanager
 def alone() -> Iterator[bool]:
     """Whether a capture may start. It does not wait for other threads, which may need this one's work."""
+    # tqdm's monitor only redraws progress bars.
+    threads = [thread for thread in threading.enumerate() if type(thread).__name__ != "TMonitor"]
     with _capturing:
-        yield not _waiting
+        yield not _waiting and (_CAPTURES_LEAVE_THE_GENERATOR or len(threads) == 1)
 
 
 def _hold_back_during_captures() -> None:

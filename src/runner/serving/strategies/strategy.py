@@ -11,6 +11,10 @@ class FallBack(Exception):
     """This call must run eagerly, and nothing was changed. The message completes "a call with"."""
 
 
+class OtherWeights(FallBack):
+    """The package is of a lower precision, and its error was measured with other weights."""
+
+
 class Strategy(Protocol):
     """A package's loaded code. It is made from the package's folder, its manifest and the device."""
 

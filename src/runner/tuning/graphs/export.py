@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...errors import Failed, one_line
 from ...formats.files import hash_path
-from ...serving import caches, outputs, packages
+from ...serving import caches, outputs, packages, weights
 from ...serving.domain import Domain
 from ...serving.engines import operators
 from ...serving.engines.engine import BuildOptions, Engine
@@ -60,7 +60,12 @@ def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], 
     for (holder, key), tensor in zip(slots, state, strict=True):
         holder[key] = tensor.clone()
     try:
-        results = [*outputs.flatten(target.call(inputs)), *(holder[key] for holder, key in slots)]
+        # Sizes and values are symbols here, so this shows an assignment that changes something only for other inputs.
+        with behaviour.log.expecting_no_change() as changed:
+            result = target.call(inputs)
+        if changed:
+            raise CannotPackage(f"it changes its own state: each call sets {changed[0]} from its inputs")
+        results = [*outputs.flatten(result), *(holder[key] for holder, key in slots)]
     finally:
         for (holder, key), tensor in zip(slots, before, strict=True):
             holder[key] = tensor
@@ -135,6 +140,7 @@ class Export:
         options = BuildOptions(precision, self._target.device, profile)
         constants = engine.build(program, folder / engine.code_file, options)
         bindings, literals = self._sources(program, constants)
+        bound = [self._behaviour.log.values[position] for position in bindings.values()]
         ignored = () if engine.integer_limit else (operators.LARGE_INTEGER,)
         # After the build, in which Inductor makes more assumptions.
         domain = self._domain(program)
@@ -146,6 +152,7 @@ class Export:
             engine=engine.name,
             strategy=CUDA_GRAPHS if engine.name == CUDA_GRAPHS else Manifest.strategy,
             precision=precision,
+            weights_digest=None if precision == KEEP else weights.digest(bound),
             fingerprint=packages.machine_fingerprint(self._target.device, engine.name),
             domain=domain,
             bindings=bindings,
@@ -218,6 +225,8 @@ class Export:
             shapes = ((*dynamic, *[None] * len(state)),)
             program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
             program = safe_graph.with_tested_operators(program)
+        except CannotPackage:
+            raise
         except GuardOnDataDependentSymNode as error:
             place = re.search(r'following call raised this error:\s+File "(.+?)", line (\d+), in (\w+)', str(error))
             where = f" (in {place[3]}, {Path(place[1]).name} line {place[2]})" if place else ""
