@@ -13,8 +13,7 @@ import time
 from pathlib import Path
 
 import direct_engines
-from measuring import RUNNER
-from unchanged_programs import take_turns, warm
+from unchanged_programs import take_turns, under_exec, warm
 
 PROGRAM = Path(__file__).with_name("generating_program.py")
 PEERS = {
@@ -35,10 +34,7 @@ def measure(name, cache, scratch):
     warm_s, plain = time.perf_counter() - started, [sys.executable, PROGRAM, name]
     report, by_hand = Path(scratch, "report.json"), cache / f"{name.removesuffix('_int8')}-by-hand"
     by_hand.mkdir(exist_ok=True)
-    commands = {
-        "eager": plain,
-        "exec": [*RUNNER, "exec", "--cache-dir", cache / name, "--report", report, "--", *plain],
-    }
+    commands = {"eager": plain, "exec": under_exec(result, report, plain)}
     rounds = take_turns(commands | {peer: [*plain, peer, by_hand] for peer in PEERS[name]}, ROUNDS, scratch)
     for part in rounds[0]["eager"]["seconds"]:
         ratios = {

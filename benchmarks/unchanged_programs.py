@@ -2,7 +2,7 @@
 
 python benchmarks/unchanged_programs.py CACHE [PROGRAM ...]
 
-It needs sentence-transformers, and downloads seven models. All ways stay loaded and take turns.
+It needs sentence-transformers and torchvision, and downloads seven models. All ways stay loaded and take turns.
 `products` cannot be made faster: it is warmed on an idle and on a busy machine, and no run may claim a speed-up.
 """
 
@@ -19,7 +19,7 @@ import direct_engines
 from measuring import RUNNER
 
 PROGRAM = Path(__file__).with_name("ordinary_program.py")
-PROGRAMS = ("sentences", "reranker", "long_texts", "entities", "letters", "images", "speech", "products")
+PROGRAMS = ("sentences", "reranker", "long_texts", "entities", "letters", "images", "resnet50", "speech", "products")
 ROUNDS = 7
 
 
@@ -27,6 +27,12 @@ def warm(name, cache, scratch, program=PROGRAM, settings=()):
     words = ["job=warm_program", f"warm.script={program}", f"warm.cache_dir={cache}", *settings, "--", name]
     subprocess.run([*RUNNER, *words], cwd=scratch, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
     return json.loads(Path(scratch, "outputs/latest/result.json").read_text())
+
+
+def under_exec(result, report, plain):
+    """With the consent that the warm job has asked for."""
+    consent = [f"--allow={name}" for name in result["allow"]]
+    return [*RUNNER, "exec", "--cache-dir", result["cache_dir"], *consent, "--report", report, "--", *plain]
 
 
 def start(command, log):
@@ -61,7 +67,7 @@ def is_same(expected, actual):
 def measure(name, cache, scratch):
     result, plain = warm(name, cache, scratch), [sys.executable, PROGRAM, name]
     report = Path(scratch, "report.json")
-    commands = {"eager": plain, "exec": [*RUNNER, "exec", "--cache-dir", cache, "--report", report, "--", *plain]}
+    commands = {"eager": plain, "exec": under_exec(result, report, plain)}
     commands.update({engine: [*plain, engine, f"{scratch}/{name}.onnx"] for engine in direct_engines.ENGINES})
     rounds = take_turns(commands, ROUNDS, scratch)
     for turn in rounds:
@@ -116,7 +122,7 @@ def cost_of_checks(cache):
             start_s = time.perf_counter()
             accepted = package.accept(model, (), call)
             checks_s.append(time.perf_counter() - start_s)
-            package.run(model, accepted, model.forward)
+            package.run(model, accepted)
             calls_s.append(time.perf_counter() - start_s)
     check_s, call_s = statistics.median(checks_s), statistics.median(calls_s)
     print(f"  the checks take {1e6 * check_s:.0f} µs, {100 * check_s / call_s:.1f}% of a single call")

@@ -104,10 +104,12 @@ class TuneAtExit:
             try:
                 with self._recorder.paused(_RUNNING_CALL_S):
                     recording, name = self._recorder.recording, self._recorder.log.with_suffix("")
-                    if _uses_accelerator(recording) or not self._tune_in_fork(recording, name):
+                    if recording.uses_accelerator or not self._tune_in_fork(recording, name):
                         self._tune_in_place(recording, name)
             except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
                 warn_about_fault("this process was not tuned", error)
+            # A worker ends without Python's exit steps, and what a deleted module holds must be freed before that.
+            self._recorder.forget_calls()
 
     def _tune_in_fork(self, recording: "Recording", name: Path) -> bool:
         # OpenMP's threads do not survive a fork, and it must know that.
@@ -164,21 +166,14 @@ class TuneAtExit:
         # One process at a time, so that none disturbs another's timing.
         with only_writer(self._folder / "lock", lambda text: None), self._recorder.not_recording():
             events.connect(os.open(name.with_suffix(findings.EVENTS), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-            others = [json.loads(path.read_bytes()) for path in self._folder.glob(f"*{findings.FINDINGS}")]
-            kept = {module["package"] for found in others for module in found["modules"] if module["engine"]}
             try:
-                found = tune(recording, self._request, kept)
+                found = tune(recording, self._request)
             except (Failed, CacheMismatch) as error:
                 found = Findings(error=str(error))
             except Exception as error:  # noqa: BLE001 - the traceback goes to the log, and the cause to the user
                 traceback.print_exc()
                 found = Findings(error=about_os_error(error) if isinstance(error, OSError) else one_line(error))
             write_json(name.with_suffix(findings.FINDINGS), dataclasses.asdict(found))
-
-
-def _uses_accelerator(recording: "Recording") -> bool:
-    modules = [module for alike in recording.modules.values() for module in alike.values()]
-    return any(not tensor.is_cpu for module in modules for tensor in module.parameters())
 
 
 def _let_go_of_files(output: Path) -> None:

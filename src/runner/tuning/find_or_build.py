@@ -17,18 +17,21 @@ import torch
 from ..backends.cache_folder import only_writer
 from ..errors import CacheMismatch, Failed
 from ..process import events
-from ..serving import packages
+from ..serving import packages, weights
 from ..serving.engines.engine import Engine
 from ..serving.engines.registry import ENGINES
 from ..serving.guards.guard import Guard
 from ..serving.inputs import work_of
 from ..serving.packages import Manifest
+from ..serving.precision import KEEP
 from . import busy_machine
 from .budget import Budget
 from .select import Selection, ready_to_time, speedup_of, time_packages
 from .target import Shape, Target
 from .trial_calls import Behaviour
 from .validate import Validation, validate
+
+_BUILDING = "building"
 
 
 def choose_engines(names: Sequence[str], device: torch.device) -> tuple[list[Engine], dict[str, str]]:
@@ -56,6 +59,13 @@ class Provided:
     validation: Validation
     was_cached: bool
     min_speedup: float
+    replaces_package: bool = False
+    key: str = ""
+
+    @property
+    def is_new(self) -> bool:
+        """Whether no earlier run relies on it."""
+        return not self.was_cached and not self.replaces_package
 
     @property
     def speedups(self) -> dict[str, float]:
@@ -106,55 +116,65 @@ class PackageCache:
         """Raises `CannotPackage`, `OverBudget`, or `Failed` if a check finds no package or a wrong one."""
         if self.only_check:
             return self._check(target, behaviour.manifest())
-        folder = self.root / f"{target.name}-{_key(target, behaviour.manifest())}"
-        with only_writer(self._lock_of(folder)):
-            if manifest := self._existing(target, folder):
-                found = "its package" if manifest.engine else "the verdict that it stays eager"
+        key = _key(target, behaviour.manifest())
+        with only_writer(self._lock_of(key)):
+            folder, stored = self._find(target, key)
+            if stored and self._is_current(target, stored):
+                found = "its package" if stored.engine else "the verdict that it stays eager"
                 events.say(f"{target.name}: the cache has {found}, so nothing is built")
-                provided = self._validate_cached(
-                    target, folder, dataclasses.replace(manifest, **target.manifest_fields)
-                )
+                provided = self._validate_cached(target, folder, dataclasses.replace(stored, **target.manifest_fields))
             else:
-                provided = self._build(target, behaviour, folder)
+                provided = self._build(target, behaviour, folder, stored if stored and stored.engine else None)
             if folder.exists():
                 provided.manifest.warmed_at = time.time()
                 provided.manifest.write(folder)
-        return provided
+        return dataclasses.replace(provided, key=key)
 
-    def withdraw(self, provided: Provided, cause: str) -> Provided:
-        """Leaves a verdict, so that the next run builds nothing."""
-        manifest = provided.manifest
-        verdict = dataclasses.replace(
-            manifest, engine=None, checksums={}, speedups=dict.fromkeys(manifest.speedups, cause)
-        )
-        with only_writer(self._lock_of(provided.folder)):
-            verdict.write(provided.folder)
+    def withdraw(self, provided: Provided, cause: str | None) -> None:
+        """Removes a package that this run has built, unless another run has taken it since.
+
+        With a cause, it leaves a verdict, so that this program's next run builds nothing.
+        """
+        manifest, folder = provided.manifest, provided.folder
+        with only_writer(self._lock_of(provided.key)):
+            stored = self._read(folder)
+            if not stored or stored.warmed_at != manifest.warmed_at:
+                return
+            if cause is None:
+                shutil.rmtree(folder)
+                return
+            speedups: dict[str, float | str] = dict.fromkeys(manifest.speedups, cause)
+            dataclasses.replace(manifest, engine=None, checksums={}, speedups=speedups).write(folder)
             for name in manifest.checksums:
-                (provided.folder / name).unlink(missing_ok=True)
-        return dataclasses.replace(provided, manifest=verdict)
+                (folder / name).unlink(missing_ok=True)
 
-    def remove(self, provided: Provided) -> None:
-        """Leaves no verdict, so that the next run tries again."""
-        with only_writer(self._lock_of(provided.folder)):
-            if provided.folder.exists():
-                shutil.rmtree(provided.folder)
-
-    def _lock_of(self, folder: Path) -> Path:
-        return self.root / f".{folder.name}.lock"
+    def _lock_of(self, key: str) -> Path:
+        return self.root / f".{key}.lock"
 
     def _check(self, target: Target, wanted: Manifest) -> Provided:
         """Any package that a server would use counts, whatever engines were named when it was built."""
         found, unreadable = packages.read_all(self.root.parent)
         for folder, manifest in found:
             is_same_request = _request(manifest) == _request(wanted)
-            fits = not manifest.model_differences(target.module) and not manifest.machine_differences(target.device)
-            if is_same_request and fits and not Guard(manifest.reads).difference(target.module):
+            if is_same_request and not manifest.model_differences(target.module) and _fits(manifest, target):
                 manifest.verify_files(folder)
                 return self._validate_cached(target, folder, manifest)
         cause = f" ({unreadable[0]})" if unreadable else ""
         raise Failed(f"{self.root.parent} has no package for this network, range and machine{cause}")
 
-    def _existing(self, target: Target, folder: Path) -> Manifest | None:
+    def _find(self, target: Target, key: str) -> tuple[Path, Manifest | None]:
+        """The target's folder, and what it holds for this module. Another module's package is left alone."""
+        while True:
+            folder = self.root / f"{target.name}-{key}"
+            stored = self._read(folder)
+            if not stored or _fits(stored, target):
+                return folder, stored
+            if not stored.engine:
+                return folder, None
+            # The key does not cover what only the later trial calls read.
+            key = _digest(key)
+
+    def _read(self, folder: Path) -> Manifest | None:
         if not (folder / packages.MANIFEST).exists():
             return None
         try:
@@ -163,12 +183,16 @@ class PackageCache:
         except CacheMismatch as error:
             self.note(f"{error}, so the package was built again.")
             return None
-        if manifest.machine_differences(target.device) or Guard(manifest.reads).difference(target.module):
-            return None
-        if newcomers := [engine.name for engine in target.engines if engine.name not in manifest.speedups]:
-            self.note(f"{newcomers[0]} can build now, so the engines were timed again for {manifest.network}.")
-            return None
         return manifest
+
+    def _is_current(self, target: Target, stored: Manifest) -> bool:
+        # That eager is faster holds only for the calls of the program that has measured it.
+        if not stored.engine and stored.program != target.manifest_fields.get("program"):
+            return False
+        if newcomers := [engine.name for engine in target.engines if engine.name not in stored.speedups]:
+            self.note(f"{newcomers[0]} can build now, so the engines were timed again for {stored.network}.")
+            return False
+        return True
 
     def _validate_cached(self, target: Target, folder: Path, manifest: Manifest) -> Provided:
         validation = Validation()
@@ -181,25 +205,43 @@ class PackageCache:
             manifest.speedups = {manifest.engine: round(speedup_of(target, timing, "").median, 3)}
         return Provided(folder, manifest, validation, was_cached=True, min_speedup=target.min_speedup)
 
-    def _build(self, target: Target, behaviour: Behaviour, folder: Path) -> Provided:
-        # Whatever is here serves no call: an interrupted build, a damaged one, or one for other code.
-        if folder.exists():
+    def _build(self, target: Target, behaviour: Behaviour, folder: Path, earlier: Manifest | None) -> Provided:
+        """`earlier` is the folder's package. It stays unless the build gives a new one."""
+        if not earlier and folder.exists():
+            # Whatever is here serves no call: an interrupted build, a damaged one, or a verdict.
             shutil.rmtree(folder)
-        folder.mkdir()
-        lasts = False
+        workplace = folder / _BUILDING
+        shutil.rmtree(workplace, ignore_errors=True)
+        workplace.mkdir(parents=True)
+        lasts = bool(earlier)
         try:
-            selection = Selection(target, behaviour, folder, self.budget)
-            provided = Provided(folder, *selection.run(self.wait_until_idle), False, target.min_speedup)
+            selection = Selection(target, behaviour, workplace, self.budget)
+            manifest, validation = selection.run(self.wait_until_idle)
             if selection.was_busy:
                 self.note(busy_machine.NOTE)
+            if earlier and not manifest.engine:
+                earlier.speedups = {**manifest.speedups, **earlier.speedups}
+                return self._validate_cached(target, folder, earlier)
+            provided = Provided(folder, manifest, validation, was_cached=False, min_speedup=target.min_speedup)
             # A program goes on without the module, and stores the verdict so that its next run builds nothing.
             if provided.every_engine_failed and not target.recorded:
                 raise Failed(str(provided.why_eager()))
-            lasts = selection.lasts or bool(provided.manifest.engine)
+            for name in earlier.checksums if earlier else ():
+                (folder / name).unlink()
+            for name in manifest.checksums:
+                (workplace / name).rename(folder / name)
+            lasts = selection.lasts or bool(manifest.engine)
+            return dataclasses.replace(provided, replaces_package=bool(earlier))
         finally:
-            if not lasts:
-                shutil.rmtree(folder)
-        return provided
+            shutil.rmtree(workplace if lasts else folder)
+
+
+def _fits(manifest: Manifest, target: Target) -> bool:
+    guard = Guard(manifest.reads)
+    if manifest.machine_differences(target.device) or guard.difference(target.module):
+        return False
+    bound = (guard.values[position] for position in manifest.bindings.values())
+    return not manifest.weights_digest or manifest.weights_digest == weights.digest(bound)
 
 
 def _request(manifest: Manifest) -> list[Any]:
@@ -208,10 +250,16 @@ def _request(manifest: Manifest) -> list[Any]:
 
 
 def _key(target: Target, manifest: Manifest) -> str:
-    """It changes with anything that changes the package, and not with the weights' values."""
+    """It changes with anything that changes the package, and only for a lower precision with the weights' values."""
     settings = {name: ENGINES[name].settings for name in target.engine_names}
     facts = [manifest.class_name, manifest.signature, manifest.reads, manifest.variants, manifest.shares_weights]
     # The fastest engine for a program depends on its threads.
     request = [_request(manifest), settings, target.min_speedup, torch.get_num_threads() if target.recorded else 0]
+    if target.allowed_precision != KEEP:
+        request.append(weights.digest(target.module.parameters()))
     text = json.dumps([packages.FORMAT, packages.machine_fingerprint(target.device), facts, request], sort_keys=True)
+    return _digest(text)
+
+
+def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -43,15 +43,16 @@ def exec_forecast(run: RunFiles) -> Iterator[Block]:
 
 def exec_line(run: RunFiles) -> Code:
     settings, cache = run.config["warm"], Path(run.result["cache_dir"])
+    consent = ["--allow", ",".join(run.result["allow"])] if run.result["allow"] else []
     if settings["cache_dir"] or settings["fresh"]:
-        return exec_command(["--find-db" if cache.is_file() else "--cache-dir", short_path(cache)])
+        return exec_command(["--find-db" if cache.is_file() else "--cache-dir", short_path(cache), *consent])
     # The user's own variables moved the default folders.
     assignments = [
         f"{name}={shlex.quote(value)}"
         for name, value in run.result["cache_variables"].items()
         if value in run.result["cache_folders"] and not Path(value).is_relative_to(default_cache_dir())
     ]
-    return Code(" ".join([*assignments, exec_command([]).text]))
+    return Code(" ".join([*assignments, exec_command(consent).text]))
 
 
 def route(run: RunFiles) -> Iterator[Block]:

@@ -7,6 +7,7 @@ from typing import Any
 from runner.display.blocks import Block, Code, Paragraph, Table
 from runner.display.numbers import count, duration, figure, percent
 from runner.display.run_files import RunFiles
+from runner.formats.consent import ASSUMPTIONS
 from runner.stages.warm.report_exec import exec_line
 from runner.stages.warm.report_usage import budget
 
@@ -25,6 +26,8 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
         yield Paragraph(f"Covered: {covered} of the {calls} spend most of their time in packages.")
         if result["speedup"]:
             yield Paragraph(_measured(result))
+        for name in result["allow"]:
+            yield Paragraph(_consent(name))
         if result["program"]:
             yield from _whole_runs(result["program"])
     elif not result["caches"]:
@@ -108,6 +111,11 @@ def _measured(result: dict[str, Any]) -> str:
         f"{text} Each process needs {result['extra_memory_mib']:,.0f} MiB more memory, and its first calls take "
         f"{duration(result['first_call_extra_s'])} longer, to load the packages and compare them with eager."
     )
+
+
+def _consent(name: str) -> str:
+    without = "calls with gradients on run eagerly" if name == "no_grad" else "that precision is not used"
+    return f"This needs --allow {name}, which assumes that {ASSUMPTIONS[name]}. Without it, {without}."
 
 
 def _whole_runs(runs: dict[str, Any]) -> Iterator[Block]:

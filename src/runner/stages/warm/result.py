@@ -134,6 +134,8 @@ class WarmResult:
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
+    # The names for `exec --allow` that this speed-up needs.
+    allow: list[str] = field(default_factory=list)
     # torch's threads in that measurement, and what the packages add to a process's memory and to its first calls.
     threads: int | None = None
     extra_memory_mib: float | None = None

@@ -34,6 +34,8 @@ _ROCM_SEARCH_S = 1.0
 _MIN_SPEEDUP = 1.05
 EngineName = Literal["inductor", "onnxruntime", "openvino", "cuda_graph", "tensorrt"]
 ENGINE_NAMES: tuple[str, ...] = get_args(EngineName)
+Precision = Literal["keep", "fp16", "bf16", "int8"]
+PRECISIONS: tuple[str, ...] = get_args(Precision)
 _MAX_SHARDS = 10_000
 _MAX_BUCKETS = 1000
 _FRESH_CACHE = "fresh_cache"
@@ -109,7 +111,7 @@ class WarmSettings:
     # What a package must reach to be kept, if not 1.05. With 0, the fastest valid one is kept even if eager is faster.
     min_speedup: float | None = None
     # The lowest precision that a program's packages may compute in. Any but `keep` changes the results a little.
-    precision: Literal["keep", "fp16", "bf16", "int8"] = "keep"
+    precision: Precision = "keep"
     # More caches of a program: for each one's name, the environment variable that names its folder.
     caches: dict[str, str] = field(default_factory=dict)
 

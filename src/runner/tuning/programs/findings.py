@@ -44,6 +44,9 @@ class ModuleFinding:
     shapes_seen: int
     package: str | None = None
     was_cached: bool = False
+    # Whether no earlier run relies on the package.
+    is_new: bool = False
+    has_gradients_on: bool = False
     engine: str | None = None
     speedups: dict[str, float | str] = field(default_factory=dict)
     precision: str = "keep"

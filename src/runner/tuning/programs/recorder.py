@@ -11,7 +11,6 @@ import os
 import random
 import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,12 +19,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils import _pytree as pytree
 
-from ...serving import caches, weights
+from ...serving import caches
 from ...serving.call_key import FlatCall, Parameters, autocast_type, why_context_needs_eager
 from ...serving.forwards import Forward, Wrappers, is_compiled
 from ...serving.guards.weight_writes import move_out_of_files
+from .kept_modules import KeptModule, KeptModules
 from .recording import Kind, Recording, Sample, Shapes, Times, output_sizes, stratum_of
 
 _SAMPLES_OF_A_STRATUM = 4
@@ -36,7 +37,7 @@ _MAX_SAMPLE_BYTES = 512 * 2**20
 # A program may pass a counter, and then each call has a new signature.
 _MAX_KINDS = 5000
 _MAX_NESTINGS = 20_000
-# A program may build the same model for each request.
+# Each of these is compared with the package's guards.
 _MAX_KEPT_ALIKE = 64
 
 
@@ -55,9 +56,11 @@ class Recorder:
         self._folder, self._keeps_calls, self._on_fault = folder, keeps_calls, on_fault
         self.on_first_call: Callable[[], None] = lambda: None
         self.wrappers = Wrappers(self._handle)
-        self.wrappers.wrap_new_modules(lambda kind: True, at_exit=self._forget_calls)
+        self.wrappers.wrap_new_modules(lambda kind: True, at_exit=self.forget_calls)
         self._thread = _Thread()
-        self._hashes: dict[int, tuple[Any, str]] = {}
+        self._modules = KeptModules()
+        if keeps_calls:
+            register_module_parameter_registration_hook(self._modules.make_room)
         self._start_process()
         os.register_at_fork(after_in_child=self._start_process)
 
@@ -69,9 +72,10 @@ class Recorder:
         self._sample_bytes, self._seen = Counter[bool](), Counter[tuple[Kind, int]]()
         self._random = random.Random(0)
 
-    def _forget_calls(self) -> None:
+    def forget_calls(self) -> None:
         self._keeps_calls, self.recording, self._thread.calls = False, Recording(), []
         self._seen.clear()
+        self._modules.release()
         _parameters.cache_clear()
 
     @contextmanager
@@ -92,6 +96,10 @@ class Recorder:
         """Ends the recording. The outermost classes stay wrapped, so that other threads wait during a pause."""
         self.wrappers.switch(on=False, but_not={kind.module_class for kind in self.recording.first_calls})
         self.wrappers.handles_exports = True
+        # Another thread may go on deleting modules.
+        for kept in [kept for alike in self.recording.modules.values() for kept in alike if not kept.is_gone]:
+            kept.module()
+        self.recording.drop_deleted()
         thread, before = self._thread, dict(vars(self._thread))
         thread.is_inside, thread.caller, self._keeps_calls = True, None, False
         try:
@@ -99,7 +107,7 @@ class Recorder:
         finally:
             vars(thread).update(before)
             self.wrappers.switch(on=False)
-            self._forget_calls()
+            self.forget_calls()
 
     def _handle(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         thread = self._thread
@@ -114,7 +122,10 @@ class Recorder:
             self._turn.wait_for(lambda: not self._is_paused)
             self._running += 1
             self.recording.has_parallel_calls |= self._running > 1
-            self._write_to_log(module, args, kwargs)
+            try:
+                self._write_to_log(module, args, kwargs)
+            except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
+                self._on_fault(error)
         thread.is_inside, thread.calls = True, []
         try:
             return (
@@ -144,9 +155,7 @@ class Recorder:
                 file.write(text + self._logged[call])
         except FileNotFoundError:
             # The run has ended and removed the folder, and a detached server lives on.
-            self._forget_calls()
-        except OSError as error:
-            self._on_fault(error)
+            self.forget_calls()
 
     def _record(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         thread, entered = self._thread, _now()
@@ -166,33 +175,38 @@ class Recorder:
             thread.caller = caller
         ended = _now()
         thread.calls.append((caller, kind, shapes, ended - started - (thread.overhead_s - overhead_before_s)))
-        if sample:
-            sample.output_sizes = output_sizes(output)
-        if kind.gradients and not self.recording.is_training(kind):
-            self._watch_for_backward(kind, output)
-        with self._turn:
-            if sample:
-                self._keep(kind, sample)
-            if caller is None:
-                self._add_times(kind, thread.calls)
+        try:
+            self._add_result(kind, sample, output, is_outermost=caller is None)
+        except Exception as error:  # noqa: BLE001 - as above
+            self._on_fault(error)
         thread.overhead_s += time.perf_counter() - ended
         return output
 
-    def _watch_for_backward(self, kind: Kind, output: Any) -> None:
-        def on_backward(_: Any) -> None:
-            recording = self.recording
+    def _add_result(self, kind: Kind, sample: Sample | None, output: Any, *, is_outermost: bool) -> None:
+        if kind.gradients and not self.recording.is_training(kind):
+            # The garbage collector cannot see into the autograd graph, so this must not refer to the program's class.
+            on_backward = functools.partial(self._on_backward, (kind.module_class.__qualname__, kind.signature_hash))
+            for leaf in pytree.tree_leaves(output):
+                if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
+                    leaf.grad_fn.register_prehook(on_backward)
+        if is_outermost:
             with self._turn:
-                recording.trained.add((kind.module_class, kind.signature_hash))
-                # A training program's modules and batches are not kept alive.
-                for trained in filter(recording.is_training, recording.modules):
-                    recording.modules[trained].clear()
-                    for samples in recording.samples.pop(trained, {}).values():
-                        for sample in samples:
-                            self._sample_bytes[sample.is_outermost] -= sample.size_bytes
+                self._add_times(kind, self._thread.calls)
+        if sample:
+            sample.output_sizes = output_sizes(output)
+            with self._turn:
+                self._keep(kind, sample)
 
-        for leaf in pytree.tree_leaves(output):
-            if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
-                leaf.grad_fn.register_prehook(on_backward)
+    def _on_backward(self, identity: tuple[str, str], _: Any) -> None:
+        with self._turn:
+            if identity not in self.recording.trained:
+                self.recording.trained.add(identity)
+                self._drop_deleted()
+
+    def _drop_deleted(self) -> None:
+        self.recording.drop_deleted()
+        for is_outermost in (True, False):
+            self._sample_bytes[is_outermost] = self.recording.sample_bytes(of_outermost=is_outermost)
 
     def _describe(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -212,18 +226,16 @@ class Recorder:
         sources = itertools.chain(tensors.values(), module.parameters())
         gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sources)
         signature = (call.digest, specs, call.opaque, context, call.cache_variant, autocast_type(device), gradients)
-        kind = Kind(type(module), self._hash_of(module), *signature)
+        kept = self._modules.of(module)
+        kind = Kind(type(module), kept.signature_hash(module), *signature)
+        if kept.lacks_weights:
+            kind = kind._replace(context="weights that are lazy or on the meta device")
         if kind not in modules and len(modules) >= _MAX_KINDS:
             kind, tensors = Kind(type(module), "", "", (), None, "arguments that differ in every call"), {}
         shapes = tuple(tuple(tensor.shape) for tensor in tensors.values())
-        alike = modules.setdefault(kind, {})
-        is_one_too_many = id(module) not in alike and len(alike) >= _MAX_KEPT_ALIKE
-        if kind.context or self.recording.is_training(kind) or is_one_too_many:
+        modules.setdefault(kind, {})
+        if kind.context or self.recording.is_training(kind) or not self._add_module(kind, kept, module):
             return kind, shapes, None
-        if id(module) not in alike and kind.gradients and self._thread.caller is None and not module.training:
-            # As `exec` does before its first call. The program may still hold an output when it ends.
-            move_out_of_files([weight for weight in module.parameters() if type(weight) is nn.Parameter])
-        alike[id(module)] = module
         size_bytes = sum(tensor.nbytes for tensor in tensors.values())
         if not self._is_drawn(kind, shapes, size_bytes):
             return kind, shapes, None
@@ -239,18 +251,25 @@ class Recorder:
         return (
             kind,
             shapes,
-            Sample(module, *arguments, shapes, size_bytes, is_outermost, module.training, kind.autocast),
+            Sample(kept, *arguments, shapes, size_bytes, is_outermost, module.training, kind.autocast),
         )
 
-    def _hash_of(self, module: nn.Module) -> str:
-        """It is slow to compute, and changes when the program casts the module."""
-        dtype = getattr(next(module.parameters(), None), "dtype", None)
-        if id(module) not in self._hashes:
-            weakref.finalize(module, self._hashes.pop, id(module), None).atexit = False
-        elif self._hashes[id(module)][0] == dtype:
-            return self._hashes[id(module)][1]
-        self._hashes[id(module)] = dtype, weights.signature_hash(module)
-        return self._hashes[id(module)][1]
+    def _add_module(self, kind: Kind, kept: KeptModule, module: nn.Module) -> bool:
+        """Returns False for one too many of its kind."""
+        if kept in self.recording.modules[kind]:
+            return True
+        is_outermost = self._thread.caller is None
+        if is_outermost and kept.attributes is None:
+            self._modules.keep_outermost(kept, module)
+            self._drop_deleted()
+        if len(self.recording.modules[kind]) >= _MAX_KEPT_ALIKE:
+            return False
+        self.recording.modules[kind][kept] = None
+        self.recording.uses_accelerator |= any(not (weight.is_cpu or weight.is_meta) for weight in module.parameters())
+        if is_outermost and kind.gradients and not module.training:
+            # As `exec` does before its first call. The program may still hold an output when it ends.
+            move_out_of_files([weight for weight in module.parameters() if type(weight) is nn.Parameter])
+        return True
 
     def _is_drawn(self, kind: Kind, shapes: Shapes, size_bytes: int) -> bool:
         """Reservoir sampling: each call of a stratum is as likely to be kept as any other."""
@@ -260,7 +279,10 @@ class Recorder:
         self._seen[key] += 1
         has_room = self._sample_bytes[is_outermost] + size_bytes <= _MAX_SAMPLE_BYTES
         is_first = kind not in self.recording.samples and is_outermost
-        return (has_room or is_first) and self._random.randrange(self._seen[key]) < _samples_to_keep(kind, size_bytes)
+        wanted = _samples_to_keep(kind, size_bytes)
+        # The calls of a deleted module leave a gap.
+        has_gap = len(self.recording.samples.get(kind, {}).get(key[1], ())) < wanted
+        return (has_room or is_first) and (has_gap or self._random.randrange(self._seen[key]) < wanted)
 
     def _keep(self, kind: Kind, sample: Sample) -> None:
         kept = self.recording.samples.setdefault(kind, {}).setdefault(stratum_of(sample.shapes), [])

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ...serving import caches
+from .kept_modules import KeptModule
 
 # Calls whose sizes are within this ratio share a stratum, and each stratum keeps a few calls.
 _SIZE_RATIO = 1.5
@@ -51,7 +52,7 @@ class Kind(NamedTuple):
 
 @dataclass
 class Sample:
-    module: nn.Module
+    kept: KeptModule
     args: Any
     kwargs: dict[str, Any]
     shapes: Shapes
@@ -65,6 +66,10 @@ class Sample:
     # The sum of each output's magnitudes. A replay that gives others shows that the module has changed.
     output_sizes: list[float] = field(default_factory=list)
 
+    @property
+    def module(self) -> nn.Module:
+        return self.kept.module()
+
 
 @dataclass
 class Times:
@@ -77,18 +82,34 @@ class Recording:
     # By the caller's kind, which is None for an outermost call.
     times: dict[tuple[Kind | None, Kind], dict[Shapes, Times]] = field(default_factory=dict)
     samples: dict[Kind, dict[int, list[Sample]]] = field(default_factory=dict)
-    # By their ids.
-    modules: dict[Kind, dict[int, nn.Module]] = field(default_factory=dict)
+    # In the order of their first calls.
+    modules: dict[Kind, dict[KeptModule, None]] = field(default_factory=dict)
     # How often an outermost call was made of these calls. The last is the outermost call itself.
     nestings: Counter[tuple[tuple[Kind, Shapes], ...]] = field(default_factory=Counter)
     # The first outermost call of each kind, which also pays for setting things up.
     first_calls: dict[Kind, list[tuple[Kind | None, Kind, Shapes, float]]] = field(default_factory=dict)
     has_parallel_calls: bool = False
-    # The class and the signature's hash of each module that a backward pass went through.
-    trained: set[tuple[type, str]] = field(default_factory=set)
+    uses_accelerator: bool = False
+    # The `KeptModule.identity` of each module that a backward pass went through.
+    trained: set[tuple[str, str]] = field(default_factory=set)
 
     def is_training(self, kind: Kind) -> bool:
-        return kind.gradients and (kind.module_class, kind.signature_hash) in self.trained
+        return kind.gradients and (kind.module_class.__qualname__, kind.signature_hash) in self.trained
+
+    def drop_deleted(self) -> None:
+        """Drops the modules that are gone and the calls of them, and what is kept of training."""
+        for kind, alike in self.modules.items():
+            self.modules[kind] = {kept: None for kept in alike if not kept.is_gone and not self.is_training(kind)}
+            by_stratum = {}
+            for stratum, samples in self.samples.pop(kind, {}).items():
+                if remaining := [sample for sample in samples if sample.kept in self.modules[kind]]:
+                    by_stratum[stratum] = remaining
+            if by_stratum:
+                self.samples[kind] = by_stratum
+
+    def sample_bytes(self, *, of_outermost: bool) -> int:
+        strata = [samples for by_stratum in self.samples.values() for samples in by_stratum.values()]
+        return sum(sample.size_bytes for samples in strata for sample in samples if sample.is_outermost == of_outermost)
 
 
 def stratum_of(shapes: Shapes) -> int:
@@ -99,7 +120,7 @@ def output_sizes(output: Any) -> list[float]:
     """Masked values are left out, since they would hide all others."""
     sizes = []
     for leaf in pytree.tree_leaves(output):
-        if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
-            magnitudes = leaf.detach().float().abs()
+        if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_meta:
+            magnitudes = (leaf.detach().abs() if leaf.is_complex() else leaf.detach().float()).abs()
             sizes.append(float(magnitudes.where(magnitudes < 1e4, 0).sum()))
     return sizes

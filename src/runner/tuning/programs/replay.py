@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ...formats.consent import ASSUMPTIONS
 from ...serving.forwards import Wrappers
 from ...serving.guards.effects import SideEffect
 from ...serving.guards.read_log import ReadLog
@@ -113,9 +114,8 @@ def gives_recorded_output(sample: Sample, output: Any) -> bool:
 def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple[Path, Manifest]]) -> Measurement:
     """As under `exec`: the packages are bound anew, and the calls reach them through their classes' `forward`."""
     served: list[Any] = []
-    server = Server(
-        available, warn=lambda module, text: print(f"{type(module).__name__} {text}"), count=lambda module, reason: None
-    )
+    # The job measures what needs consent too, and its summary says so.
+    server = Server(available, ASSUMPTIONS, warn=print, count=lambda module, reason: None)
 
     def handle(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         outcome = server.call(module, forward, args, kwargs)
@@ -146,6 +146,7 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
         extra_memory_mib = _memory_mib() - memory_before
         timing = time_ways(ways, device)
     wrappers.switch(on=False)
+    server.forget_modules()
     shares = [replay.seconds / total_s for replay in replays]
     return Measurement(
         timing.speedup(lambda times: overall(shares, times["plain"], times["exec"])),

@@ -18,7 +18,7 @@ from ...serving import weights
 from ...serving.engines.engine import Engine
 from ...serving.engines.registry import ENGINES
 from ...serving.guards.guard import Guard
-from ...serving.precision import KEEP, program_name
+from ...serving.packages import program_digest
 from .. import busy_machine
 from ..budget import Budget
 from ..find_or_build import PackageCache, choose_engines, for_inference
@@ -28,6 +28,7 @@ from ..trial_calls import Behaviour
 from . import replay
 from .call_tree import CallTree, seconds_of
 from .findings import MIN_SHARE, Findings, Request
+from .kept_modules import DELETED
 from .ranges import Axes, infer_axes
 from .recorded_target import recorded_target
 from .recording import Kind, Recording, Sample, Shapes, Times
@@ -38,8 +39,6 @@ from .verdict import Verdict
 class Tuner:
     recording: Recording
     request: Request
-    # The packages that another process of the program has kept.
-    kept_by_others: set[str]
     verdicts: list[Verdict] = field(default_factory=list)
     measurement: replay.Measurement | None = None
 
@@ -56,7 +55,8 @@ class Tuner:
                 first = len(self.verdicts)
                 # The largest first, since the budget may not reach the others.
                 for kind, times in sorted(level.items(), key=lambda entry: -seconds_of(entry[1])):
-                    self.verdicts += self._judge(Verdict(kind, times, list(self.recording.modules[kind].values())))
+                    modules = [kept.module() for kept in self.recording.modules[kind]]
+                    self.verdicts += self._judge(Verdict(kind, times, modules))
                 tried.update(level)
                 descending: dict[Kind | None, float] = defaultdict(float)
                 for verdict in self.verdicts[first:]:
@@ -72,6 +72,8 @@ class Tuner:
             verdict.why_eager = f"it is called with {kind.context}"
         elif self.recording.is_training(kind):
             verdict.why_eager = "a backward pass goes through these calls"
+        elif not verdict.modules:
+            verdict.why_eager = DELETED
         elif kind.opaque:
             verdict.why_eager = f"its calls carry {kind.opaque}"
         elif not kind.tensors:
@@ -178,7 +180,7 @@ class Tuner:
             shares_weights=shares_weights,
             manifest_fields={
                 "origin": "program",
-                "allowed_for": None if self.request.precision == KEEP else program_name(),
+                "program": program_digest(),
                 "other_modules": sorted(other_modules),
                 "has_other_calls": has_other_calls,
             },
@@ -224,18 +226,18 @@ class Tuner:
             else:
                 continue
             verdict.why_eager = cause
-            if name not in self.kept_by_others and not self.request.only_check:
-                if was_busy:
-                    self.cache.remove(verdict.provided)
-                else:
-                    self.cache.withdraw(verdict.provided, cause)
+            if not verdict.provided.is_new:
+                # It has served another run well, which may be another program's.
+                verdict.why_eager += ". An earlier run has kept that package, so it stays in the cache"
+            else:
+                self.cache.withdraw(verdict.provided, None if was_busy else cause)
             verdict.provided = dataclasses.replace(
                 verdict.provided, manifest=dataclasses.replace(verdict.provided.manifest, engine=None)
             )
 
 
-def tune(recording: Recording, request: Request, kept_by_others: set[str]) -> Findings:
-    tuner = Tuner(recording, request, kept_by_others)
+def tune(recording: Recording, request: Request) -> Findings:
+    tuner = Tuner(recording, request)
     tuner.run()
     tree, verdicts = tuner.tree, tuner.verdicts
     served = {(verdict.kind, shapes) for verdict in verdicts for shapes in verdict.times if verdict.serves(shapes)}

@@ -43,6 +43,8 @@ class Verdict:
         if self.provided and self.axes:
             manifest, matched = self.provided.manifest, self.provided.validation.matched
             finding.package, finding.was_cached = self.provided.folder.name, self.provided.was_cached
+            finding.is_new = self.provided.is_new
+            finding.has_gradients_on = self.kind.gradients
             finding.engine, finding.speedups, finding.large_from = (
                 manifest.engine_and_strategy,
                 manifest.speedups,

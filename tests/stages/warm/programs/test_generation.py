@@ -27,10 +27,11 @@ def warm(shell, engine, *models, script=SCRIPT, settings=()):
     return shell.run("job=warm_program", f"warm.script={script}", *forced, "--", "short", *models)
 
 
-def both_ways(shell, *command):
+def both_ways(shell, *command, allow=()):
     """What the program prints without packages and with them, and the report on the second run."""
     plain = shell.run("exec", "--cache-dir", "none", "--", sys.executable, *command)
-    served = shell.run("exec", "--cache-dir", "cache", "--report", "report.json", "--", sys.executable, *command)
+    options = ["--cache-dir", "cache", "--report", "report.json", *(f"--allow={name}" for name in allow)]
+    served = shell.run("exec", *options, "--", sys.executable, *command)
     return plain, served, json.loads((shell.folder / "report.json").read_text())["modules"]
 
 
@@ -188,22 +189,21 @@ def relative_error(plain, served):
 
 
 @pytest.mark.parametrize(("engine", "dtype"), [("onnxruntime", "bfloat16"), ("openvino", "float32")])
-def test_a_lower_precision_is_used_only_while_it_is_asked_for(shell, engine, dtype):
+def test_a_lower_precision_is_used_only_with_consent(shell, engine, dtype):
     script = program_with_models(shell, SCORES)
     done = warm(shell, engine, dtype, script=script, settings=["warm.precision=int8"])
     network = done.result["networks"]["LlamaForCausalLM"]
     agreement = network["agreement"][f"{engine} int8"]
     assert (network["engine"], network["precision"]) == (engine, "int8") and agreement["answers"] == 123
     assert 0.99 < agreement["cosine"] < 1 and "of 123 top-1 answers are the same as eager's" in done.out
-    plain, served, modules = both_ways(shell, script, "short", dtype)
+    assert done.result["allow"] == ["int8"] and "--allow int8 -- python" in done.out
+    plain, served, modules = both_ways(shell, script, "short", dtype, allow=["int8"])
     assert 1e-3 < relative_error(plain, served) < 0.2 and modules["LlamaForCausalLM"]["package_calls"] == 4
     if engine == "onnxruntime":
-        other = shell.write("another_program.py", script.read_text())
-        assert relative_error(*both_ways(shell, other, "short", dtype)[:2]) == 0
+        served = shell.run("exec", "--cache-dir", "cache", "--allow=bf16", "--", sys.executable, script, "short", dtype)
+        assert served.out == plain.out and served.err.count("exec --allow int8 would") == 1
     else:
         assert network["agreement"].keys() == {"openvino fp16", "openvino bf16", "openvino int8"}
-        warm(shell, engine, dtype, script=script)
-        assert relative_error(*both_ways(shell, script, "short", dtype)[:2]) < 1e-4
 
 
 def test_a_bfloat16_model_keeps_its_types(shell):
@@ -213,17 +213,27 @@ def test_a_bfloat16_model_keeps_its_types(shell):
     assert relative_error(plain, served) < 0.1 and modules["LlamaForCausalLM"]["package_calls"] == 4
 
 
-def test_a_precision_beyond_the_bound_is_not_kept(shell):
+def test_a_precisions_agreement_belongs_to_its_weights(shell):
     program = """
-        import torch
+        import sys, torch
         torch.manual_seed(0)
-        # The one large weight of a row sets its scale, and the weights that count are rounded to zero.
         layer = torch.nn.Linear(64, 16, bias=False).requires_grad_(False)
-        layer.weight[:, 0] = 1000
-        for _ in range(5):
-            layer(torch.randn(3, 64) * (torch.arange(64) > 0))
+        for call in range(6):
+            # The one large weight of a row sets its scale, and the weights that count are rounded to zero.
+            if sys.argv[-1] == f"outlier_from_{call}":
+                layer.weight[:, 0] = 1000
+            print(layer(torch.randn(3, 64) * (torch.arange(64) > 0)).sum().item())
     """
-    done = warm(shell, "onnxruntime", script=shell.write("outlier.py", program), settings=["warm.precision=int8"])
+    script = shell.write("outlier.py", program)
+    first = warm(shell, "onnxruntime", script=script, settings=["warm.precision=int8"])
+    assert first.result["networks"]["Linear"]["precision"] == "int8"
+    for call, served_calls in ((0, 0), (3, 2)):
+        plain, served, modules = both_ways(shell, script, f"outlier_from_{call}", allow=["int8"])
+        assert served.out.split()[call:] == plain.out.split()[call:] and "other weights than those" in served.err
+        assert modules["Linear"]["package_calls"] == served_calls
+
+    done = warm(shell, "onnxruntime", "outlier_from_0", script=script, settings=["warm.precision=int8"])
     network = done.result["networks"]["Linear"]
-    assert (network["engine"], network["precision"]) == ("onnxruntime", "keep")
+    assert (network["engine"], network["precision"], done.result["allow"]) == ("onnxruntime", "keep", [])
     assert "differ from eager's" in network["engines"]["onnxruntime int8"]
+    assert (shell.folder / "cache/packages" / first.result["packages"][0] / "model.onnx").exists()

@@ -7,7 +7,7 @@ from support import PROGRAMS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gradients")]
 SCRIPT = PROGRAMS / "leaves_gradients_on.py"
-WEIGHTS = "show(*(weight.grad for weight in scorer.parameters()))"
+NO_GRAD = ["--allow", "no_grad"]
 
 
 @pytest.fixture(scope="module", params=["onnxruntime", "inductor"])
@@ -16,11 +16,11 @@ def warmed(request, module_shell):
     return module_shell.run("job=warm_program", f"warm.script={SCRIPT}", *forced)
 
 
-def run_both_ways(shell, warmed, code):
+def run_both_ways(shell, warmed, code, *consent):
     """Returns the report's calls, and what was said on standard error."""
     command = ["--report", "report.json", "--", sys.executable, SCRIPT, textwrap.dedent(code)]
     plain = shell.run("exec", "--cache-dir", "none", *command)
-    served = shell.run("exec", "--cache-dir", warmed.result["cache_dir"], *command)
+    served = shell.run("exec", "--cache-dir", warmed.result["cache_dir"], *consent, *command)
     assert served.out == plain.out
     return json.loads((shell.folder / "report.json").read_text())["modules"], served.err
 
@@ -37,66 +37,43 @@ def test_only_modules_without_a_backward_pass_are_served(module_shell, warmed):
             with torch.no_grad(), torch.autocast("cpu", dtype):
                 print(mixed(rows).dtype, torch.allclose(mixed(rows).float(), expected, atol=0.03))
     """
-    modules, _ = run_both_ways(module_shell, warmed, code)
+    modules, _ = run_both_ways(module_shell, warmed, code, *NO_GRAD)
     assert (modules["Scorer"]["package_calls"], modules["Mixed"]["package_calls"]) == (3, 6)
     assert modules["Mixed"]["reasons"]["another autocast setting than the package's"] == 2
 
 
-BACKWARD_PASSES = {
-    "hooks, reused inputs and changes in place": f"""
-        scorer.first.weight.register_hook(lambda gradient: gradient * 3)
-        scores = scorer(rows)["scores"]
-        rows.zero_()
-        scores.mul_(2).sum().backward()
-        {WEIGHTS}
-    """,
-    "a module that has changed since": f"""
-        scores = scorer(rows)["scores"]
-        scorer.train()
-        scorer.gain, OFFSET = 9.0, 3.0
-        scores.square().sum().backward()
-        print(scorer.drop.training, scorer.gain, OFFSET)
-        {WEIGHTS}
-    """,
-    "a checkpoint, whose second pass must save what its first did": """
-        start = rows.clone().requires_grad_()
-        scorer(start), scorer(start)
-        scorer.second.bias.requires_grad_(False)
-        from torch.utils.checkpoint import checkpoint
-        checkpoint(scorer, start, use_reentrant=False)["scores"].sum().backward()
-        show(start.grad, scorer.first.weight.grad)
-    """,
-    "its own output as input, and a gradient of a gradient": f"""
-        start = rows.clone().requires_grad_()
-        scorer(start)
-        scores = scorer(scorer(start)["scores"])["scores"]
-        (slope,) = torch.autograd.grad(scores.square().sum(), start, create_graph=True)
-        (slope.square().sum() + scores.sum()).backward()
-        show(slope, start.grad)
-        {WEIGHTS}
-    """,
-}
+def test_the_summary_names_the_consent_that_its_speed_up_needs(warmed):
+    assert warmed.result["allow"] == ["no_grad"] and "assumes that the program takes no gradients" in warmed.out
+    assert f"--allow no_grad -- python {SCRIPT}" in warmed.out
 
 
-@pytest.mark.parametrize("case", BACKWARD_PASSES)
-def test_a_later_backward_pass_gets_the_right_gradients(module_shell, warmed, case):
-    modules, _ = run_both_ways(module_shell, warmed, BACKWARD_PASSES[case])
-    assert modules["Scorer"]["package_calls"] >= 3
+BACKWARD_PASSES = """
+    start = rows.clone().requires_grad_()
+    scorer(start), scorer(start)
+    for gradient_of in (
+        lambda output: output["scores"].sum().backward() or scorer.first.weight.grad,
+        lambda output: torch.autograd.grad(output["scores"].sum() + start.sum(), start)[0],
+        lambda output: torch.autograd.grad(output["scores"].sum() + output["hidden"].sum(), output["hidden"])[0],
+        lambda output: output["scores"].mul_(2).sum().backward(inputs=[scorer.first.bias]) or scorer.first.bias.grad,
+    ):
+        try:
+            show(gradient_of(scorer(start)))
+        except RuntimeError as error:
+            print(error)
+"""
 
 
-def test_training_goes_on_eagerly(module_shell, warmed):
-    code = """
-        optimizer = torch.optim.SGD(scorer.parameters(), 0.01)
-        for _ in range(4):
-            optimizer.zero_grad()
-            scorer(rows)["scores"].square().mean().backward()
-            optimizer.step()
-        with torch.no_grad():
-            show(scorer(rows)["scores"], scorer(rows)["scores"])
-    """
+def test_without_consent_gradients_are_eagers_and_that_is_said_once(module_shell, warmed):
+    code = textwrap.dedent(BACKWARD_PASSES) + "with torch.no_grad(): show(*(scorer(rows)['scores'] for _ in range(3)))"
     modules, errors = run_both_ways(module_shell, warmed, code)
-    assert modules["Scorer"]["reasons"]["gradients on, after a backward pass"] == 3 and errors.count("\n") == 1
-    assert modules["Scorer"]["package_calls"] == 4
+    assert modules["Scorer"]["reasons"]["gradients on, without --allow no_grad"] == 9
+    assert modules["Scorer"]["package_calls"] == 2 and errors.count("exec --allow no_grad would") == 1
+
+
+def test_with_consent_each_backward_pass_through_a_served_call_raises(module_shell, warmed):
+    command = [sys.executable, SCRIPT, textwrap.dedent(BACKWARD_PASSES)]
+    served = module_shell.run("exec", "--cache-dir", warmed.result["cache_dir"], *NO_GRAD, "--", *command)
+    assert served.out.count("a backward pass goes through a call of Scorer") == 4
 
 
 def test_large_weights_in_a_mapped_file_are_served(shell):
@@ -110,7 +87,7 @@ def test_large_weights_in_a_mapped_file_are_served(shell):
     """
     script, forced = shell.write("mapped.py", program), ["warm.engines=[onnxruntime]", "warm.min_speedup=0"]
     shell.run("job=warm_program", f"warm.script={script}", *forced, "warm.cache_dir=cache")
-    shell.run("exec", "--cache-dir", "cache", "--report", "report.json", "--", sys.executable, script)
+    shell.run("exec", "--cache-dir", "cache", *NO_GRAD, "--report", "report.json", "--", sys.executable, script)
     assert json.loads((shell.folder / "report.json").read_text())["package_calls"] == 2
 
 
@@ -118,5 +95,5 @@ def test_an_output_that_outlives_the_calls_does_not_cost_the_package(shell):
     script, forced = PROGRAMS / "keeps_an_output.py", ["warm.engines=[onnxruntime]", "warm.min_speedup=0"]
     warmed = shell.run("job=warm_program", f"warm.script={script}", "warm.cache_dir=cache", *forced)
     assert warmed.result["networks"]["Sequential"]["engine"] == "onnxruntime"
-    shell.run("exec", "--cache-dir", "cache", "--report", "report.json", "--", sys.executable, script)
+    shell.run("exec", "--cache-dir", "cache", *NO_GRAD, "--report", "report.json", "--", sys.executable, script)
     assert json.loads((shell.folder / "report.json").read_text())["package_calls"] == 2

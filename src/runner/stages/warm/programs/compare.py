@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from runner.errors import Failed
@@ -44,12 +45,15 @@ def input_kept(scratch: Path) -> Iterator[int]:
         os.close(reader)
 
 
-def compare(settings: WarmSettings, packages: Path, classes: list[str], scratch: Path) -> ProgramRuns | str:
+def compare(
+    settings: WarmSettings, packages: Path, allowed: list[str], classes: list[str], scratch: Path
+) -> ProgramRuns | str:
     """Returns why nothing was compared, if so."""
-    plain, plain_call_s = _timed_run(settings, None, classes, scratch)
+    timed = ExecSettings(None, allowed=allowed, timed_classes=classes)
+    plain, plain_call_s = _timed_run(settings, timed, scratch)
     if plain.exit_code:
         return f"A second run of the program ended with exit code {plain.exit_code}, so nothing was compared."
-    served, served_call_s = _timed_run(settings, packages, classes, scratch)
+    served, served_call_s = _timed_run(settings, replace(timed, packages_folder=str(packages)), scratch)
     if served.exit_code:
         raise FailsUnderExec(f"the program ended with exit code {served.exit_code} under exec, and not without it")
     steady_speedup = plain_call_s / served_call_s if plain_call_s and served_call_s else None
@@ -60,16 +64,12 @@ def compare(settings: WarmSettings, packages: Path, classes: list[str], scratch:
     return ProgramRuns(plain.seconds, served.seconds, steady_speedup, before == after, list(shown))
 
 
-def _timed_run(
-    settings: WarmSettings, packages: Path | None, classes: list[str], scratch: Path
-) -> tuple[Ending, float | None]:
+def _timed_run(settings: WarmSettings, features: ExecSettings, scratch: Path) -> tuple[Ending, float | None]:
     """With the mean time from the end of one outermost call to the end of the next, without first calls."""
-    counters = scratch / ("with" if packages else "without")
+    counters = scratch / ("with" if features.packages_folder else "without")
     counters.mkdir()
     task = events.Task(f"running the program {counters.name} exec", 1)
-    features = ExecSettings(
-        None, packages_folder=str(packages) if packages else None, report_folder=str(counters), timed_classes=classes
-    )
+    features = replace(features, report_folder=str(counters))
     with (scratch / _INPUT).open("rb") as stdin:
         ending = run_program(settings, features.variables(), scratch, Follower(), stdin)
     task.advance()

@@ -19,7 +19,7 @@ from runner.stages.warm.programs.compare import FailsUnderExec, compare
 from runner.stages.warm.programs.running import Ending
 from runner.stages.warm.programs.tuned_run import TunedRun
 from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
-from runner.stages.warm.settings import ENGINE_NAMES, WarmJob
+from runner.stages.warm.settings import ENGINE_NAMES, PRECISIONS, WarmJob
 from runner.stages.warm.shapes.plan import Plan
 from runner.stages.warm.shapes.shape_table import ShapeTable
 from runner.tuning.programs.findings import MIN_SHARE, Findings, ModuleFinding, Request
@@ -64,6 +64,7 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
         if processes:
             _add_modules(result, processes, run_dir)
             _add_speedup(result, processes)
+            result.allow = _consent_needed(processes)
             result.calls_covered_pct = min(100 * sum(process.covered_calls for process in processes) / run.calls, 100)
         events.produced(*(path for name in result.packages or () for path in (folder / name).iterdir()))
         if not settings.check:
@@ -72,7 +73,7 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
             if ending.hit_time_limit or ending.left_a_process:
                 result.notes.append("The program does not end by itself, so it was not run again to compare.")
             else:
-                _compare(job, result, folder, run.outermost_classes(), scratch)
+                _compare(job, result, processes, folder, run.outermost_classes(), scratch)
     # Last, since it opens the GPU, which the program may need whole.
     _add_device(result, processes, writes_stamp=not settings.check)
     return result
@@ -180,6 +181,14 @@ def _add_speedup(result: WarmResult, processes: list[Findings]) -> None:
             )
 
 
+def _consent_needed(processes: list[Findings]) -> list[str]:
+    kept = [module for process in processes for module in process.modules if module.engine]
+    names = ["no_grad"] if any(module.has_gradients_on for module in kept) else []
+    lower = [name for name in PRECISIONS[1:] if any(module.precision == name for module in kept)]
+    # The lowest allows the others.
+    return names + lower[-1:]
+
+
 def _add_device(result: WarmResult, processes: list[Findings], *, writes_stamp: bool) -> None:
     # Importing torch takes seconds, and the program must not share the processor with that.
     from runner.workload.hardware import open_device
@@ -197,13 +206,16 @@ def _add_device(result: WarmResult, processes: list[Findings], *, writes_stamp: 
             write_stamp(Path(result.cache_dir), device.fingerprint())
 
 
-def _compare(job: WarmJob, result: WarmResult, folder: Path, classes: list[str], scratch: Path) -> None:
+def _compare(
+    job: WarmJob, result: WarmResult, processes: list[Findings], folder: Path, classes: list[str], scratch: Path
+) -> None:
     try:
-        outcome = compare(job.warm, folder, classes, scratch)
+        outcome = compare(job.warm, folder, result.allow, classes, scratch)
     except FailsUnderExec as error:
-        for name in result.packages or ():
-            shutil.rmtree(folder / name)
-        raise Failed(f"{error}, so its packages were removed; run.log has its output") from error
+        new = {module.package for process in processes for module in process.modules if module.is_new}
+        for name in new.intersection(result.packages or ()):
+            shutil.rmtree(folder / str(name))
+        raise Failed(f"{error}, so the packages that it has built were removed; run.log has its output") from error
     if isinstance(outcome, str):
         result.notes.append(outcome)
     else:
