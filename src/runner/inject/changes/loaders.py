@@ -107,8 +107,14 @@ def _install(value: dict[str, Any]) -> None:
 
 def _leave_workers_to_the_parent() -> None:
     """Otherwise a fork would stop them when it ends."""
+    import torch
+
     for iterator in _iterators:
         iterator._shutdown = True
+        if iterator._worker_pids_set:
+            # torch lists them by the iterator's address, and refuses a new iterator that gets the same.
+            torch._C._remove_worker_pids(id(iterator))
+            iterator._worker_pids_set = False
         multiprocessing.process._children.difference_update(iterator._workers)  # type: ignore[attr-defined]
 
 
