@@ -119,6 +119,24 @@ def test_cfg_and_info(shell, lab):
     assert "experiment/big" in shown and "hidden_size: 8192" in shown and "very-secret" not in shown
 
 
+@pytest.mark.parametrize(
+    ("words", "output"),
+    [
+        (["hydra.run.dir=first"], "${hydra:runtime.output_dir}/x.h"),
+        (["hydra.run.dir=first"], "${hydra:run.dir}/x.h"),
+        (["-m", "hydra.sweep.dir=first"], "${hydra:sweep.dir}/x.h"),
+    ],
+)
+def test_a_replay_writes_into_its_own_directory(shell, lab, words, output):
+    shell.run(*words, *EMBED, f"embed.output={output}")
+    assert "finished before" in shell.run("resume", "first").out
+    first = shell.folder / "first"
+    header = (first / "x.h").read_text()
+    shell.write("data.bin", b"other data")
+    shell.run(f"job={first}/config.yaml", f"hydra.{'sweep' if '-m' in words else 'run'}.dir=second")
+    assert (first / "x.h").read_text() == header != (shell.folder / "second/x.h").read_text()
+
+
 def test_a_sweep_with_its_own_folders_is_resumed_and_replayed(shell, lab):
     words = ["-m", *EMBED, "seed=1,2", "embed.output=${hydra:runtime.output_dir}/n${hydra:job.num}.h"]
     excluded = "hydra.job.config.override_dirname.exclude_keys=[job,embed.raw,embed.inputs,embed.output]"

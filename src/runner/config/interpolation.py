@@ -8,7 +8,7 @@ from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.reading import trees
+from runner.config.reading import replayed_paths, trees
 from runner.errors import Refused
 from runner.formats.typed import plain
 
@@ -51,10 +51,15 @@ def register_resolvers() -> None:
     setup_globals()
     OmegaConf.register_new_resolver("now", lambda pattern: _STARTED.strftime(pattern), replace=True)
     OmegaConf.register_new_resolver("hydra", _from_hydra, replace=True)
+    OmegaConf.register_new_resolver(replayed_paths.RESOLVER, _replayed_folder, replace=True)
 
 
 def _from_hydra(key: str, *, _root_: Any) -> Any:
     return OmegaConf.select(_root_, f"hydra.{key}", throw_on_missing=False)
+
+
+def _replayed_folder(facts: str, *, _root_: Any) -> str:
+    return replayed_paths.replayed_folder(facts, _from_hydra("runtime.output_dir", _root_=_root_))
 
 
 def _refuse_if_explosive(references: dict[trees.Path, str]) -> None:

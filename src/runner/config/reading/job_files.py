@@ -5,6 +5,7 @@ from typing import Any
 
 from runner.config.reading import yaml_files
 from runner.config.reading.overrides import Override
+from runner.config.reading.replayed_paths import with_paths_following
 from runner.errors import Refused
 from runner.formats.typed import plain
 
@@ -21,6 +22,7 @@ def without_format(mapping: dict[str, Any], path: Path) -> dict[str, Any]:
     version = plain(mapping.pop("format", FORMAT))
     if version not in range(1, FORMAT + 1):
         raise Refused(f"{path} has format {version}, and this release reads formats up to {FORMAT}")
+    mapping.update(with_paths_following(mapping, path))
     return mapping
 
 
