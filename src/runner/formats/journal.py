@@ -1,64 +1,122 @@
-"""A journal of the files that a program changes, from which they are put back as they were.
+"""A journal of the files that a script changes, from which `put_back.py` restores them.
 
-Before the first change to a path, an entry says what was there. A file's content is kept under its inode number: as a
-hard link if only its name changes, and as a copy once it is written in place. The program's own processes add the
-entries, so this imports only the standard library.
+Before the first change to a path, an entry says what was there, and a file's content is kept: as a hard link if
+possible, and otherwise as a copy. The entry also lists the states of the path that are known to be the script's own
+work. Nothing else is ever taken away.
 """
 
 import errno
-import hashlib
+import fcntl
+import functools
 import json
 import os
 import shutil
+import signal
 import stat
-from collections.abc import Iterator
+import tempfile
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from .locks import only_writer
+import psutil
+
+from .locks import try_lock
 
 # Both are in a run's directory. The first is there only until the files are put back.
 JOURNAL_FOLDER = ".journal"
 KEPT_FOLDER = "script_files"
-_HEADER, _ENTRY_SUFFIX = "journal.json", ".entry"
-_FORMAT = 1
-# A file that is newer than the run's last sign of life by more than this was written by someone else.
-_HEARTBEAT_SLACK_S = 1.0
+# Sentences about files that did not go back, until the user has been told.
+UNSAID_FILE = ".file_doubts"
+# SQLite's files beside a database. They make sense only together with it.
+DATABASE_SUFFIXES = ("-journal", "-wal", "-shm")
+_HEADER = "journal.json"
+_ENTRIES = "entries.jsonl"
+_FORMAT = 2
+# On others, such as NFS, another machine may write without our kernel knowing it.
+_LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay")
 
 
-@dataclass(frozen=True)
-class _Entry:
-    path: str
-    # "absent", "folder", "link" or "file".
-    kind: str
+class State(NamedTuple):
+    """What is at a path. Only a plain file has an inode, a size and a time here, and only a link has a target."""
+
     mode: int = 0
-    # A link's target, or the name of a file's content in the journal.
-    content: str = ""
+    inode: int = 0
+    size: int = 0
+    mtime_ns: int = 0
+    target: str = ""
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+
+ABSENT = State()
+
+
+def state_of(path: Path) -> State:
+    try:
+        facts = path.lstat()
+        if stat.S_ISLNK(facts.st_mode):
+            return State(facts.st_mode, target=os.readlink(path))  # noqa: PTH115 - a Path would drop parts of it
+    except (FileNotFoundError, NotADirectoryError):
+        return ABSENT
+    if stat.S_ISREG(facts.st_mode):
+        return State(facts.st_mode, facts.st_ino, facts.st_size, facts.st_mtime_ns)
+    return State(facts.st_mode)
+
+
+def database_of(path: Path) -> Path:
+    """For one of SQLite's files beside a database. Any other file stands for itself."""
+    return Path(str(path).rpartition("-")[0]) if path.name.endswith(DATABASE_SUFFIXES) else path
 
 
 @dataclass
-class Restored:
-    # How many of the script's files went into the run's directory, and how many of the user's were put back.
-    moved: int = 0
-    put_back: int = 0
-    # Files that were changed again after a killed run. They stay as they are.
-    changed_since: int = 0
+class Entry:
+    path: Path
+    was: State
+    # Names the entry, and the file in the journal that has the original's content.
+    name: str
+    # Empty once someone else may have written.
+    ours: list[State]
+    # The script is changing it, so its state is not known yet.
+    is_changing: bool = False
+    # A new file in a cache, which the real training will need.
+    stays: bool = False
 
 
 class Journal:
     def __init__(self, run_dir: Path) -> None:
-        self.folder, self._kept = run_dir / JOURNAL_FOLDER, run_dir / KEPT_FOLDER
+        self.run_dir = run_dir
+        self.folder = run_dir / JOURNAL_FOLDER
+        # By name, oldest first. A path gets a further entry when the script replaces what someone else wrote since.
+        self.entries: dict[str, Entry] = {}
+        self.newest: dict[Path, Entry] = {}
+        self._size = 0
+        self._others: dict[str, Journal] = {}
 
     def start(self, project: Path) -> None:
         if self.is_open():
-            raise FileExistsError(
-                errno.EEXIST, "it holds the files of another user's or a copied run", str(self.folder)
-            )
+            raise FileExistsError(errno.EEXIST, "it holds files that have not been put back", str(self.folder))
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(mode=0o700)
+        (self.folder / _ENTRIES).touch()
         header = {"format": _FORMAT, "project": os.path.realpath(project), "inode": self.folder.stat().st_ino}
-        _write(self.folder / _HEADER, header)
+        scratch = self.folder / "header.tmp"
+        scratch.write_text(json.dumps(header))
+        scratch.replace(self.folder / _HEADER)
+        (open_journals() / os.urandom(8).hex()).symlink_to(self.run_dir.absolute())
+
+    def close(self) -> None:
+        (self.folder / _HEADER).unlink()
+        shutil.rmtree(self.folder)
+        for link in open_journals().iterdir():
+            if not Journal(link).is_open():
+                link.unlink(missing_ok=True)
 
     def is_open(self) -> bool:
         return os.access(self.folder / _HEADER, os.F_OK)
@@ -66,153 +124,168 @@ class Journal:
     def is_ours(self) -> bool:
         """A run that came from elsewhere must never write into this user's files."""
         try:
-            header, folder = json.loads((self.folder / _HEADER).read_bytes()), self.folder.stat()
+            header = self._header()
+            folder = self.folder.stat()
         except (FileNotFoundError, PermissionError):
             return False
-        return (header["format"], header["inode"], folder.st_uid) == (_FORMAT, folder.st_ino, os.getuid())
+        return bool(header["format"] <= _FORMAT and header["inode"] == folder.st_ino and folder.st_uid == os.getuid())
 
-    def beat(self) -> None:
-        """A sign that the program is still alive."""
-        with suppress(FileNotFoundError):
-            os.utime(self.folder / _HEADER)
-
-    def before_change(self, path: Path, *, in_place: bool) -> None:
-        """`path` has no link among its parents. `in_place` is for a write, as opposed to a removal or a renaming.
-
-        A folder may be named for removal only together with all that is in it, because it is later made anew.
-        """
-        with only_writer(self.folder / "lock", lambda text: None):
-            entry_file = self.folder / (hashlib.sha256(os.fsencode(path)).hexdigest()[:32] + _ENTRY_SUFFIX)
-            if not entry_file.exists() and (entry := self._describe(path, in_place)):
-                _write(entry_file, asdict(entry))
-            if in_place and path.is_file():
-                # The file may have been linked here under another name.
-                content = self._content_of(path)
-                if content.exists() and content.samefile(path):
-                    _copy(path, content)
-            self.beat()
-
-    def _describe(self, path: Path, in_place: bool) -> _Entry | None:
+    def is_in_use(self) -> bool:
+        """Whoever watches the script holds a lock on the folder."""
+        descriptor = os.open(self.folder, os.O_RDONLY)
         try:
-            mode = path.lstat().st_mode
-        except (FileNotFoundError, NotADirectoryError):
-            return _Entry(str(path), "absent")
-        if stat.S_ISLNK(mode):
-            return _Entry(str(path), "link", content=str(path.readlink()))
-        if stat.S_ISDIR(mode):
-            return None if in_place else _Entry(str(path), "folder", stat.S_IMODE(mode))
-        if not stat.S_ISREG(mode):
-            return None
-        content = self._content_of(path)
-        if not content.exists():
-            (_copy if in_place else _link_or_copy)(path, content)
-        return _Entry(str(path), "file", stat.S_IMODE(mode), content.name)
+            return try_lock(descriptor) is False
+        finally:
+            os.close(descriptor)
 
-    def _content_of(self, path: Path) -> Path:
-        facts = path.stat()
-        return self.folder / f"{facts.st_dev}-{facts.st_ino}"
+    @property
+    def project(self) -> Path:
+        return Path(self._header()["project"])
 
-    def put_back(self, *, is_late: bool) -> Restored:
-        """The program has ended. `is_late` says that the user may have worked on since. It can be run again."""
-        restored = Restored()
-        if not self.is_ours():
-            return restored
-        with only_writer(self.folder / "lock", lambda text: None):
-            if not self.is_open():
-                return restored
-            header = self.folder / _HEADER
-            project = Path(json.loads(header.read_bytes())["project"])
-            deadline = header.stat().st_mtime + _HEARTBEAT_SLACK_S if is_late else float("inf")
-            entries = [_Entry(**json.loads(file.read_bytes())) for file in self.folder.glob(f"*{_ENTRY_SUFFIX}")]
-            absent = {Path(entry.path) for entry in entries if entry.kind == "absent"}
-            # A folder comes before what is in it.
-            for entry in sorted(entries, key=lambda entry: Path(entry.path).parts):
-                path = Path(entry.path)
-                name = path.relative_to(project if path.is_relative_to(project) else "/")
-                if absent.isdisjoint(path.parents):
-                    self._put_back(entry, self._kept / name, deadline, restored)
-            header.unlink()
-        shutil.rmtree(self.folder, ignore_errors=True)
-        return restored
+    def _header(self) -> dict[str, Any]:
+        return dict(json.loads((self.folder / _HEADER).read_bytes()))
 
-    def _put_back(self, entry: _Entry, kept: Path, deadline: float, restored: Restored) -> None:
-        path, content = Path(entry.path), self.folder / entry.content
-        if self._is_as_it_was(entry):
+    def content(self, entry: Entry) -> Path:
+        return self.folder / entry.name
+
+    def add(self, path: Path, was: State, source: Path, *, stays: bool = False) -> Entry:
+        """`source` has the content of `was`."""
+        entry = Entry(path, was, os.urandom(8).hex(), [was], stays=stays)
+        if was.is_file:
+            self.link_or_copy(source, self.content(entry))
+        self.save(entry)
+        self._remember(entry)
+        return entry
+
+    def _remember(self, entry: Entry) -> None:
+        self.entries[entry.name] = entry
+        self.newest[entry.path] = entry
+
+    def save(self, entry: Entry) -> None:
+        """An entry's last line counts. A line that a full disk has cut is written over by the next."""
+        line = json.dumps(vars(entry), default=str).encode() + b"\n"
+        with (self.folder / _ENTRIES).open("r+b") as file:
+            file.seek(self._size)
+            file.write(line)
+        self._size += len(line)
+
+    def read(self) -> None:
+        """Takes in what has been saved since the last call."""
+        if self._header()["format"] == 1:
+            self._read_version_1()
             return
-        is_same_inode = entry.kind == "file" and _is_file(path) and self._content_of(path) == content
-        if is_same_inode and path.stat().st_nlink > 1 and path.stat().st_mtime <= deadline:
-            # A new file in its place would leave its other names with the script's content.
-            _copy(path, kept)
-            shutil.copy2(content, path)
-            restored.moved, restored.put_back = restored.moved + 1, restored.put_back + 1
-            return
-        for found, target in _deepest_first(path, kept):
-            if found.is_dir() and not found.is_symlink():
-                if not any(found.iterdir()):
-                    found.rmdir()
-            elif found.lstat().st_mtime > deadline:
-                restored.changed_since += 1
-            else:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(found, target)
-                restored.moved += 1
-        if os.path.lexists(path):
-            if entry.kind == "file":
-                _link_or_copy(content, kept.with_name(f"{kept.name}.original"))
-            return
-        if entry.kind == "folder":
-            path.mkdir(parents=True)
-            path.chmod(entry.mode)
-        elif entry.kind == "link":
-            path.symlink_to(entry.content)
-        elif entry.kind == "file":
-            _link_or_copy(content, path)
-            restored.put_back += 1
+        with (self.folder / _ENTRIES).open("rb") as file:
+            file.seek(self._size)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._size += len(line)
+                data = json.loads(line)
+                data.update(path=Path(data["path"]), was=State(*data["was"]), ours=[State(*s) for s in data["ours"]])
+                self._remember(Entry(**data))
 
-    def _is_as_it_was(self, entry: _Entry) -> bool:
-        path = Path(entry.path)
-        if entry.kind == "absent":
-            return not os.path.lexists(path)
-        if entry.kind == "link":
-            return path.is_symlink() and str(path.readlink()) == entry.content
-        if entry.kind == "folder" or not _is_file(path):
-            return False
-        now, then = path.stat(), (self.folder / entry.content).stat()
-        return (now.st_size, now.st_mtime_ns, now.st_mode) == (then.st_size, then.st_mtime_ns, then.st_mode)
+    def _read_version_1(self) -> None:
+        """It did not note what the script left. So an original goes back only where nothing is in its place."""
+        for file in self.folder.glob("*.entry"):
+            old = json.loads(file.read_bytes())
+            was = ABSENT
+            if old["kind"] == "file":
+                was = state_of(self.folder / old["content"])._replace(mode=stat.S_IFREG | old["mode"])
+                # Several entries could share one content.
+                if not (self.folder / file.stem).exists():
+                    self.link_or_copy(self.folder / old["content"], self.folder / file.stem)
+            elif old["kind"] == "folder":
+                was = State(stat.S_IFDIR | old["mode"])
+            elif old["kind"] == "link":
+                was = State(stat.S_IFLNK | 0o777, target=old["content"])
+            ours = [] if old["path"].endswith(DATABASE_SUFFIXES) else [ABSENT]
+            self._remember(Entry(Path(old["path"]), was, file.stem, ours))
+
+    def others_about(self, path: Path) -> list[tuple["Journal", Entry]]:
+        """What this user's other runs, also killed ones, know of the path."""
+        found = []
+        for link in open_journals().iterdir():
+            # That run may end at any moment.
+            with suppress(FileNotFoundError):
+                if link.name not in self._others and Journal(link).is_ours():
+                    self._others[link.name] = Journal(link.readlink())
+                other = self._others.get(link.name)
+                if other and other.run_dir != self.run_dir.absolute():
+                    other.read()
+                    if path in other.newest:
+                        found.append((other, other.newest[path]))
+        return found
+
+    def scratch_beside(self, path: Path) -> Path:
+        """Always the same name, so that what a kill leaves of it is found again."""
+        return path.with_name(f".accel-runner-{self.folder.stat().st_ino}.part")
+
+    def copy(self, source: Path, target: Path) -> None:
+        scratch = self.scratch_beside(target)
+        try:
+            shutil.copy2(source, scratch)
+            if not os.getuid():
+                facts = source.stat()
+                # Some network file systems do not let even root do this.
+                with suppress(PermissionError):
+                    os.chown(scratch, facts.st_uid, facts.st_gid)
+            with scratch.open("rb") as file:
+                os.fsync(file.fileno())
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+    def link_or_copy(self, source: Path, target: Path) -> None:
+        try:
+            os.link(source, target)
+        except FileExistsError:
+            raise
+        except OSError:
+            # They are on two file systems, or this one has no hard links.
+            self.copy(source, target)
 
 
-def _is_file(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink()
+def open_journals() -> Path:
+    """A link to each of this user's runs whose files are not back yet. By these, runs at once find each other."""
+    folder = Path(tempfile.gettempdir(), f".accel-runner-journals-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(errno.EACCES, "it belongs to another user; TMPDIR chooses another place", str(folder))
+    return folder
 
 
-def _deepest_first(path: Path, target: Path) -> Iterator[tuple[Path, Path]]:
-    if path.is_dir() and not path.is_symlink():
-        for inner in list(path.iterdir()):
-            yield from _deepest_first(inner, target / inner.name)
-    if os.path.lexists(path):
-        yield path, target
+def is_held_open(path: Path, *, also_for_reading: bool = False) -> bool | None:
+    """Whether any process has the file open or mapped for writing. None if that cannot be known.
 
-
-def _write(path: Path, data: object) -> None:
-    scratch = path.with_suffix(".tmp")
-    scratch.write_text(json.dumps(data))
-    scratch.replace(path)
-
-
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{os.urandom(6).hex()}.tmp")
+    The kernel grants a lease only on a file that nobody else uses; see fcntl(2).
+    """
+    if not state_of(path).is_file:
+        return False
+    if not is_local(path.parent):
+        return None
     try:
-        shutil.copy2(source, scratch)
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            # Whoever opens the file just now sends us a signal, and this one is ignored.
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK if also_for_reading else fcntl.F_RDLCK)
+        finally:
+            os.close(descriptor)
+    except BlockingIOError:
+        return True
     except OSError:
-        # They are on two file systems, or this one has no hard links.
-        _copy(source, target)
+        # It is another user's, or leases are turned off.
+        return None
+    return False
+
+
+@functools.lru_cache(1024)
+def is_local(folder: Path) -> bool:
+    mounts = _file_systems()
+    kind = next((mounts[str(place)] for place in (folder, *folder.parents) if str(place) in mounts), None)
+    return kind in _LOCAL_FILE_SYSTEMS
+
+
+@functools.cache
+def _file_systems() -> dict[str, str]:
+    return {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}

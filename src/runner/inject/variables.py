@@ -7,4 +7,3 @@ USERS_MODULES_VARIABLE = "ACCEL_RUNNER_USERS_MODULES"
 # The runner gives the first to each rank's first process, and that gives the second to its descendants.
 PROFILE_PLAN_VARIABLE = "ACCEL_RUNNER_CAPTURE"
 PROFILE_VARIABLE = "ACCEL_RUNNER_PROFILE"
-FILES_VARIABLE = "ACCEL_RUNNER_FILES"

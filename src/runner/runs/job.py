@@ -9,14 +9,17 @@ from typing import Any
 from runner.config.jobs import Composed
 from runner.config.reading.job_files import config_text
 from runner.config.work import stored_single
+from runner.display import terminal
 from runner.display.progress import LiveProgress
 from runner.errors import Refused
-from runner.formats.journal import KEPT_FOLDER, Journal
+from runner.formats.journal import KEPT_FOLDER
+from runner.formats.put_back import first_doubts
 from runner.formats.run_record import CONFIG_FILE, LOG_FILE, RESULT_FILE
 from runner.formats.scratch import remove_leftovers
 from runner.process.descendants import MARK_VARIABLE
 from runner.process.interpreter import start_dir
 from runner.runs import provenance
+from runner.runs.after_kill import finish_files
 from runner.runs.child import Outcome, run_child
 from runner.runs.differences import Replay
 from runner.runs.recording import Run
@@ -57,6 +60,8 @@ def job_provenance(composed: Composed) -> dict[str, Any]:
 
 def work_on_job(job: Job, run: Run, replay: Replay | None) -> Outcome:
     record, scratch_parents = run.record, list[Path]()
+    # The stage's last word about the user's files.
+    about_files: dict[str, Any] = {}
     with LiveProgress(run.log) as live:
         for line in check_job(job):
             if line.startswith(DETAIL):
@@ -74,6 +79,10 @@ def work_on_job(job: Job, run: Run, replay: Replay | None) -> Outcome:
         def on_event(event: dict[str, Any]) -> None:
             if event["kind"] == "say":
                 live.say(event["text"])
+            elif event["kind"] == "warn":
+                run.warn(event["text"])
+            elif event["kind"] == "files":
+                about_files.update(event)
             elif event["kind"] == "progress":
                 live.update(event["label"], event["done"], event["total"], event["left_s"])
             elif event["kind"] == "scratch":
@@ -88,14 +97,20 @@ def work_on_job(job: Job, run: Run, replay: Replay | None) -> Outcome:
                 run.save()
 
         environment = {**job_environment(job), MARK_VARIABLE: run.marks}
+        is_ok = False
         try:
             outcome = run_child(job, run.directory, environment, record.process["mark"], on_event, run.log_output)
+            is_ok = not outcome.exit_code
         finally:
-            # A stage that ends in good order has done this itself.
-            Journal(run.directory).put_back(is_late=False)
+            # A stage that ends in good order has put the files back itself, and its summary has the doubts.
+            doubts = list(dict.fromkeys([*about_files.get("doubts", ()), *finish_files(run.directory)]))
+            for doubt in () if is_ok else first_doubts(doubts):
+                # Not through the log, whose disk may be full.
+                record.warnings.append(doubt)
+                terminal.warn(doubt)
         for folder in scratch_parents if outcome.exit_code else ():
             remove_leftovers(folder)
-        if outcome.exit_code and (run.directory / KEPT_FOLDER).exists() and KEPT_FOLDER in job.own_files():
+        if not is_ok and about_files.get("are_back") and not doubts and (run.directory / KEPT_FOLDER).exists():
             live.say(f"your files are as they were, and what the script wrote is in {run.directory / KEPT_FOLDER}")
     # Deeper folders hold caches, and the stage reports those files itself.
     written = [run.directory / name for name in (CONFIG_FILE, LOG_FILE, RESULT_FILE, *job.own_files())]

@@ -16,7 +16,7 @@ from pathlib import Path
 from runner.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, Failed, Refused, about_os_error, one_line
 from runner.formats import typed
 from runner.formats.files import hash_path, write_json
-from runner.formats.journal import Journal
+from runner.formats.put_back import wait_for_put_back
 from runner.formats.redaction import redact_data
 from runner.formats.run_record import RESULT_FILE, RESULT_FORMAT
 from runner.formats.scratch import folder_listeners, scratch_folder
@@ -75,7 +75,7 @@ def _end_with_parent(directory: Path, mark: str, users_input: int) -> None:
         os.read(lifeline, 1)
         end_processes(mark, os.getsid(0), grace_s=0)
         try:
-            Journal(directory).put_back(is_late=False)
+            wait_for_put_back(directory)
         finally:
             os.killpg(0, signal.SIGKILL)
 

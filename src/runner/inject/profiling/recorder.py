@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,13 +21,15 @@ from typing import Any
 from ..messages import describe
 from ..users_modules import append_users_modules
 from ..variables import USERS_MODULES_VARIABLE
-from . import file_watch, step_times
+from . import step_times
 from .host_watch import HostWatch
 from .module_calls import ModuleCalls
 from .script_facts import ScriptFacts
 
 # Ranks vote on stopping only this often, because a vote makes the host wait for its device.
 _STEPS_BETWEEN_VOTES = 4
+_QUIET_S = 1.0
+_MAX_SAVING_S = 30.0
 
 
 class WindowOver(SystemExit):
@@ -98,7 +101,6 @@ class Recorder:
         self.status["modules_seen"] = dict(self.modules.seen.most_common(8))
         self.status["host_steps"] = self._watch.steps if self._watch else []
         self.status["facts"] = self.facts.for_status()
-        file_watch.show_life()
         try:
             scratch.write_text(json.dumps(self.status))
             scratch.replace(scratch.with_suffix(".json"))
@@ -329,7 +331,24 @@ class Recorder:
     def leave(self, code: int) -> None:
         """For a script that was cut short, and would wait for ever on threads that it never told to end."""
         self.save()
-        file_watch.wait_for_saving_threads()
+        _wait_for_saving_threads()
         atexit._run_exitfuncs()
         sys.stdout.flush()
         os._exit(code)
+
+
+def _wait_for_saving_threads() -> None:
+    """Until no file that this process has open grows any more, so that a checkpoint is whole."""
+    deadline = time.monotonic() + _MAX_SAVING_S
+    before = None
+    while time.monotonic() < deadline:
+        threads = [thread for thread in threading.enumerate() if not thread.daemon]
+        threads.remove(threading.main_thread())
+        sizes = {}
+        for descriptor in Path("/proc/self/fd").iterdir():
+            with suppress(FileNotFoundError):
+                sizes[descriptor.readlink()] = descriptor.stat().st_size
+        if not threads or sizes == before:
+            return
+        before = sizes
+        threads[0].join(_QUIET_S)

@@ -9,6 +9,7 @@ from runner.display.numbers import count, figure
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import short_path
 from runner.formats.journal import KEPT_FOLDER
+from runner.formats.put_back import first_doubts
 from runner.stages.profile import report_details
 from runner.stages.profile.plots import CATEGORIES, plots
 from runner.stages.profile.report_details import details
@@ -33,6 +34,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         for finding in result["findings"]:
             yield Paragraph(f"In the profile, {finding['evidence']}.")
         yield from summarise_tuning(run)
+        yield from _about_files(run)
         return
     yield from _step_time(result)
     for finding in result["findings"]:
@@ -109,16 +111,20 @@ def _step_time(result: dict[str, Any]) -> Iterator[Block]:
 
 def _about_files(run: RunFiles) -> Iterator[Block]:
     result, sentences = run.result, []
-    if result.get("stopped_at_step"):
+    if result.get("stopped_at_step") and not result.get("tuning"):
         sentences.append(f"The script was stopped at step {result['stopped_at_step']:,}.")
-    if result.get("files_moved") or result.get("files_put_back"):
+    has_changed = any(result.get(name) for name in ("files_moved", "files_put_back", "files_dropped"))
+    if has_changed and result.get("file_doubts") == []:
+        sentences.append("Your files are as they were before.")
+    if dropped := result.get("files_dropped"):
+        sentences.append(f"The run's directory could not take {count(dropped, 'file')} that the script wrote.")
+    if moved := result.get("files_moved"):
         kept = short_path(run.directory / KEPT_FOLDER)
-        sentences.append(
-            f"Your files are as they were before. The {count(result['files_moved'], 'file')} that it wrote"
-        )
-        sentences.append(f"went to {kept}")
+        sentences.append(f"{count(moved, 'file')} that the script wrote went to {kept}")
     if sentences:
         yield Paragraph(" ".join(sentences))
+    for doubt in first_doubts(result.get("file_doubts") or []):
+        yield Paragraph(f"Warning: {doubt}")
 
 
 def headline(result: dict[str, Any]) -> dict[str, Any]:

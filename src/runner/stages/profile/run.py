@@ -9,6 +9,7 @@ from runner.formats.scratch import scratch_folder
 from runner.inject.profiling import step_times
 from runner.stages.profile.analysis import Analysis
 from runner.stages.profile.baseline import compare, read_baseline
+from runner.stages.profile.capture import protect_files
 from runner.stages.profile.capture.run_training import Capture, capture
 from runner.stages.profile.findings.stalls import with_stalls_of_all_steps
 from runner.stages.profile.job import ProfileJob
@@ -48,6 +49,7 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
             raise Failed(f"a step takes {change:.1f}% longer than the baseline's, and the limit is {limit:g}%", result)
     if settings.tune:
         result.tuning = tune(job, run_dir, result, started)
+        result.file_doubts = list(protect_files.doubts.values())
     return result
 
 
@@ -56,7 +58,10 @@ def _add_capture(captured: Capture, result: ProfileResult) -> None:
     result.peak_memory_gib = captured.peak_memory_gib or result.peak_memory_gib
     result.notes += captured.notes
     result.stopped_at_step = captured.stopped_at_step
-    result.files_moved, result.files_put_back = captured.restored.moved, captured.restored.put_back
+    result.files_moved = captured.restored.moved
+    result.files_put_back = captured.restored.put_back
+    result.files_dropped = captured.restored.dropped
+    result.file_doubts = list(protect_files.doubts.values())
     if captured.host_steps:
         _add_step_time(captured, result)
         result.findings = with_stalls_of_all_steps(result.findings, captured.host_steps, result.mean_step["step_us"])

@@ -1,6 +1,7 @@
 """Running the training under accelerate, until it has given the steps that are needed."""
 
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,16 @@ import psutil
 
 from runner.backends.registry import BACKENDS
 from runner.errors import Failed, Refused
-from runner.formats.journal import Journal, Restored
+from runner.formats.put_back import Restored
 from runner.formats.scratch import scratch_folder
 from runner.inject.environment import with_injection
 from runner.inject.profiling.step_times import HostStep
-from runner.inject.variables import PROFILE_PLAN_VARIABLE
+from runner.inject.variables import PROFILE_PLAN_VARIABLE, USERS_MODULES_VARIABLE
 from runner.process import events
 from runner.process.descendants import MARK_VARIABLE, end_processes, new_mark
 from runner.process.interpreter import start_dir
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
-from runner.stages.profile.capture.protect_files import start_journal
+from runner.stages.profile.capture.protect_files import Protection
 from runner.stages.profile.capture.statuses import Statuses
 from runner.stages.profile.findings.advice import Facts
 from runner.stages.profile.job import ProfileJob
@@ -118,9 +119,8 @@ def capture(job: ProfileJob, run_dir: Path) -> Capture:
 def run_script(job: ProfileJob, run_dir: Path, trial: Trial | None = None) -> tuple[Statuses, int | None, Restored]:
     """With the exit code, or None if we ended the program."""
     with scratch_folder() as status_dir:
-        code, output = _launch(job, run_dir, status_dir, trial)
+        code, output, restored = _launch(job, run_dir, status_dir, trial)
         statuses = Statuses.read(status_dir)
-    restored = Journal(run_dir).put_back(is_late=False)
     if trial and code is None and not statuses.are_all_done() and time.monotonic() > trial.deadline:
         raise OutOfTime
     statuses.raise_if_crashed(job, code or 0, output)
@@ -129,8 +129,8 @@ def run_script(job: ProfileJob, run_dir: Path, trial: Trial | None = None) -> tu
     return statuses, code, restored
 
 
-def _launch(job: ProfileJob, run_dir: Path, status_dir: Path, trial: Trial | None) -> tuple[int | None, str]:
-    """The exit code, or None if we ended the program, and the end of its output."""
+def _launch(job: ProfileJob, run_dir: Path, status_dir: Path, trial: Trial | None) -> tuple[int | None, str, Restored]:
+    """The exit code, or None if we ended the program, the end of its output, and what became of its files."""
     launch = job.launch(run_dir, str(_port(job)))
     wanted = {name: value for name, value in {**os.environ, **launch.variables}.items() if value is not None}
     wanted.update(trial.variables if trial else {})
@@ -150,13 +150,14 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path, trial: Trial | Non
     # A file, because a variable holds at most 128 KiB.
     (status_dir / "plan").write_text(json.dumps(plan))
     is_protected = job.profile.script and not job.profile.keep_going
-    if is_protected:
-        wanted.update(start_journal(run_dir, launch.folder, status_dir, wanted))
+    protection = Protection(run_dir, launch.folder, [status_dir, Path(os.environ[USERS_MODULES_VARIABLE])], wanted)
     mark = new_mark()
     marks = f"{os.environ.get(MARK_VARIABLE, '')} {mark}"
     environment = with_injection(wanted, {PROFILE_PLAN_VARIABLE: str(status_dir / "plan"), MARK_VARIABLE: marks})
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    launcher = subprocess.Popen(launch.command, cwd=launch.folder, env=environment, errors="replace", **pipes)
+    start = functools.partial(
+        subprocess.Popen, launch.command, cwd=launch.folder, env=environment, errors="replace", **pipes
+    )
     tail: deque[str] = deque(maxlen=1000)
 
     def copy_output() -> None:
@@ -166,18 +167,25 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path, trial: Trial | Non
 
     # A daemon: something that the script left running may keep the pipe open.
     copier = threading.Thread(target=copy_output, daemon=True)
-    copier.start()
-    was_ended = _follow(job, launcher, status_dir, Journal(run_dir), trial)
-    # Nothing of the program may write any more when its files are put back.
-    if was_ended or is_protected:
-        end_processes(mark, None, _GRACE_S)
-    launcher.wait()
+    with protection.active() if is_protected else nullcontext():
+        launcher = protection.start(start) if is_protected else start()
+        copier.start()
+        was_ended = True
+        try:
+            was_ended = _follow(job, launcher, status_dir, protection, trial)
+        finally:
+            # Nothing of the program may write any more when its files are put back.
+            if was_ended or is_protected:
+                end_processes(mark, None, _GRACE_S)
+        launcher.wait()
     copier.join(2)
-    return None if was_ended else launcher.returncode, "".join(list(tail))
+    code = None if was_ended else launcher.returncode
+    protection.raise_if_refused(has_crashed=bool(code))
+    return code, "".join(list(tail)), protection.restored
 
 
 def _follow(
-    job: ProfileJob, launcher: "subprocess.Popen[str]", status_dir: Path, journal: Journal, trial: Trial | None
+    job: ProfileJob, launcher: "subprocess.Popen[str]", status_dir: Path, protection: Protection, trial: Trial | None
 ) -> bool:
     """Returns whether the program is for us to end: it has given all that is needed, or never will."""
     needed = job.profiler.updates_needed
@@ -186,9 +194,8 @@ def _follow(
     while launcher.poll() is None:
         with suppress(subprocess.TimeoutExpired):
             launcher.wait(_POLL_S)
-        journal.beat()
         statuses, now = Statuses.read(status_dir), time.monotonic()
-        if trial and now > trial.deadline:
+        if protection.is_stopped or (trial and now > trial.deadline):
             return True
         updates = min((status["updates"] for status in statuses.ranks.values()), default=0)
         for _ in range(shown, min(updates, needed)):
