@@ -16,7 +16,13 @@ class Scorer(nn.Module):
     def forward(self, rows):
         hidden = self.first(rows + OFFSET).tanh()
         scores = self.second(self.drop(hidden)) * self.gain
-        return {"scores": scores, "hidden": hidden, "best": scores.argmax(-1), "constant": scores.detach() + 1, "rows": rows}
+        return {
+            "scores": scores,
+            "hidden": hidden,
+            "best": scores.argmax(-1),
+            "constant": scores.detach() + 1,
+            "rows": rows,
+        }
 
 
 class Mixed(nn.Module):

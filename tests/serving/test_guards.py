@@ -403,11 +403,17 @@ def test_a_second_watch_does_not_hide_a_write_from_the_first():
 def test_a_kernel_that_takes_write_access_only_to_read_counts_as_a_write_once(way):
     layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(256, 256, 8), dim=2)
     weights, signal = list(layer.parameters()), torch.ones(256, 8)
+
+    def call():
+        # As weight_norm's kernel does by itself before torch 2.14.
+        torch._C.TensorBase.data_ptr(layer.parametrizations.weight.original1)
+        return layer(signal).any()
+
     first = WeightWrites(weights)
-    assert layer(signal).any() and first.any_since_start()
+    assert call() and first.any_since_start()
     second = WeightWrites(weights, first)
     for _ in range(2):
-        assert layer(signal).any() and not second.any_since_start()
+        assert call() and not second.any_since_start()
     write = WAYS_TO_WRITE[way](layer.parametrizations.weight.original1)
     # An array that is made now must not hide its later write.
     second.any_since_start()

@@ -101,7 +101,7 @@ def test_tensor_rt_is_built_once_for_a_range_and_runs_on_the_modules_weights(ses
     package, rows = Package(module, tmp_path, manifest), torch.randn(20, 4)
     package.validate(module, package.accept(module, [rows], {}), module)
     module[0].weight.mul_(2)
-    torch.testing.assert_close(package.run(module, package.accept(module, [rows], {}), None), module(rows))
+    torch.testing.assert_close(package.run(module, package.accept(module, [rows], {})), module(rows))
     with pytest.raises(FallBack, match="a shape outside"):
         package.accept(module, [torch.randn(21, 4)], {})
     assert "has no TensorrtExecutionProvider" in TENSOR_RT.why_unavailable(torch.device("cuda"))

@@ -127,21 +127,25 @@ def test_the_other_engines(shell, engine, models):
     assert_same_tokens_from_packages(shell, *models)
 
 
-def test_a_hand_written_loop_with_gradients_on_gets_them_through_the_cache(shell):
+def test_a_hand_written_loop_with_gradients_on_is_served_with_consent(shell):
     code = """
         model = build("llama")
         for length in (3, 5):
             output = model(prompts(model, length)["input_ids"])
             for token in (5, 6, 7):
                 output = model(torch.tensor([[token]]), past_key_values=output.past_key_values)
+        print(output.logits.argmax().item(), output.logits.requires_grad)
         if sys.argv[1] == "backward":
-            output.logits.square().mean().backward()
-            print(*(f"{weight.grad.norm():.3g}" for weight in model.parameters()))
+            try:
+                output.past_key_values.layers[0].keys.sum().backward()
+            except RuntimeError as error:
+                print(error)
     """
     script = program_with_models(shell, code)
     warm(shell, "onnxruntime", script=script)
-    plain, served, modules = both_ways(shell, script, "backward")
-    assert served.out == plain.out and modules["LlamaForCausalLM"]["package_calls"] == 6
+    plain, served, modules = both_ways(shell, script, "backward", allow=["no_grad"])
+    assert served.out.startswith(plain.out) and "a backward pass goes through" in served.out
+    assert modules["LlamaForCausalLM"]["package_calls"] == 6
 
 
 def test_a_module_that_makes_its_own_mask_gets_no_mask_of_ones(shell):
