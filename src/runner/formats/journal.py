@@ -14,7 +14,9 @@ import shutil
 import signal
 import stat
 import tempfile
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,6 +87,8 @@ class Entry:
     ours: list[State]
     # The script is changing it, so its state is not known yet.
     is_changing: bool = False
+    # When the script last replaced it, by `time.time`.
+    replaced_at: float = 0.0
     # A new file in a cache, which the real training will need.
     stays: bool = False
 
@@ -109,12 +113,12 @@ class Journal:
         scratch = self.folder / "header.tmp"
         scratch.write_text(json.dumps(header))
         scratch.replace(self.folder / _HEADER)
-        (open_journals() / os.urandom(8).hex()).symlink_to(self.run_dir.absolute())
+        (open_journals() / f"{os.urandom(8).hex()}.run").symlink_to(self.run_dir.absolute())
 
     def close(self) -> None:
         (self.folder / _HEADER).unlink()
         shutil.rmtree(self.folder)
-        for link in open_journals().iterdir():
+        for link in open_journals().glob("*.run"):
             if not Journal(link).is_open():
                 link.unlink(missing_ok=True)
 
@@ -204,7 +208,7 @@ class Journal:
     def others_about(self, path: Path) -> list[tuple["Journal", Entry]]:
         """What this user's other runs, also killed ones, know of the path."""
         found = []
-        for link in open_journals().iterdir():
+        for link in open_journals().glob("*.run"):
             # That run may end at any moment.
             with suppress(FileNotFoundError):
                 if link.name not in self._others and Journal(link).is_ours():
@@ -247,11 +251,25 @@ class Journal:
 
 def open_journals() -> Path:
     """A link to each of this user's runs whose files are not back yet. By these, runs at once find each other."""
-    folder = Path(tempfile.gettempdir(), f".accel-runner-journals-{os.getuid()}")
+    # Unlike TMPDIR, this is the same for all jobs on a machine, and is never on the network.
+    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+    folder = Path(parent, f".accel-runner-journals-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(errno.EACCES, "it belongs to another user; TMPDIR chooses another place", str(folder))
+        raise PermissionError(errno.EACCES, "it belongs to another user", str(folder))
     return folder
+
+
+@contextmanager
+def only_run_at(path: Path | None) -> Iterator[None]:
+    """Keeps the user's other runs from starting a change of this path, or with None of any path."""
+    with (open_journals() / "paths.lock").open("ab", buffering=0) as file:
+        if path:
+            # Each path locks one byte, which need not exist.
+            fcntl.lockf(file, fcntl.LOCK_EX, 1, zlib.crc32(os.fsencode(path)))
+        else:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+        yield
 
 
 def is_held_open(path: Path, *, also_for_reading: bool = False) -> bool | None:

@@ -10,6 +10,7 @@ import itertools
 import os
 import shutil
 import stat
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,13 +26,15 @@ from .journal import (
     State,
     database_of,
     is_held_open,
-    open_journals,
+    only_run_at,
     state_of,
 )
-from .locks import only_writer, try_lock
+from .locks import try_lock
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _DOUBTS_SHOWN = 20
+# The longest time between our answer to a call and its effect.
+_CALL_S = 3.0
 
 
 @dataclass
@@ -70,7 +73,7 @@ def put_back_if_left(run_dir: Path) -> Restored | None:
     if not journal.is_ours():
         return None
     wait_for_put_back(run_dir)
-    with only_writer(open_journals(), lambda text: None):
+    with only_run_at(None):
         if not journal.is_open():
             return None
         journal.read()
@@ -78,8 +81,7 @@ def put_back_if_left(run_dir: Path) -> Restored | None:
 
 
 def put_back(journal: Journal) -> Restored:
-    # Two runs that end together must not both work on one file.
-    with only_writer(open_journals(), lambda text: None):
+    with only_run_at(None):
         return _PutBack(journal).run()
 
 
@@ -143,10 +145,20 @@ class _PutBack:
         now = _state_in_place(entry.path)
         if now.is_file and is_held_open(entry.path):
             return False
+        if any(other.was != entry.was for other in self._about_to_write(entry.path)):
+            return False
         if now in entry.ours:
             return True
         others = self._journal.others_about(entry.path)
         return any(other.was == entry.was and now in other.ours for _, other in others)
+
+    def _about_to_write(self, path: Path) -> list[Entry]:
+        """The entries of runs whose script may have been told to go on, and not yet have opened the path."""
+        found = []
+        for journal, other in self._journal.others_about(path):
+            if (other.is_changing or time.time() < other.replaced_at + _CALL_S) and journal.is_in_use():
+                found.append(other)
+        return found
 
     def _is_database_in_use(self, path: Path) -> bool:
         """By someone else, who may have written to none of the files that the script has touched."""
@@ -209,6 +221,9 @@ class _PutBack:
             self._write_back(entry)
         elif now != ABSENT:
             return
+        elif was.is_file and self._about_to_write(path):
+            # That write must not reach the inode that both journals hold.
+            self._journal.copy(self._journal.content(entry), path)
         elif was.is_file:
             self._journal.link_or_copy(self._journal.content(entry), path)
         elif was.is_folder:

@@ -87,8 +87,6 @@ _FLAG_NEW_LISTENER = 8
 _FLAG_WAIT_KILLABLE_RECV = 32
 _NOTIF_RECV = 0xC0502100
 _NOTIF_SEND = 0xC0182101
-_NOTIF_SET_FLAGS = 0x40082104
-_SYNC_WAKE_UP = 1
 _CONTINUE = 1
 _RET_ERRNO = 0x00050000
 _RET_USER_NOTIF = 0x7FC00000
@@ -151,12 +149,7 @@ def hold_calls() -> int:
     if kernel >= (5, 19):
         flags |= _FLAG_WAIT_KILLABLE_RECV
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
-    listener = checked(_LIBC.syscall(*map(ctypes.c_long, (_SECCOMP[_MACHINE], _SET_MODE_FILTER, flags)), program))
-    if kernel >= (6, 6):
-        # We then run on the core of the thread that waits, and take none from the others. It works without, too.
-        with suppress(OSError):
-            fcntl.ioctl(listener, _NOTIF_SET_FLAGS, _SYNC_WAKE_UP)
-    return listener
+    return checked(_LIBC.syscall(*map(ctypes.c_long, (_SECCOMP[_MACHINE], _SET_MODE_FILTER, flags)), program))
 
 
 def _filter() -> list[tuple[int, int, int, int]]:

@@ -62,6 +62,7 @@ CHANGES = {
     "without our variables": "subprocess.run(['/bin/sh', '-c', 'echo new > model.pt'], env={}, check=True)",
     "rm and mv": "os.system('rm -rf ckpt-1 && mv ckpt-2 ckpt-1 && mv model.pt logs/')",
     "cp, mkdir and ln": "os.system('mkdir -p x/y; cp -a ckpt-1/. ckpt-2; cp -t logs twin; ln -sfn ckpt-1 latest')",
+    "a read-only copy": "os.chmod('ckpt-1', 0o555); os.system('cp -a ckpt-1 copy')",
     "sed and tar": "os.system('sed -i s/user/script/ model.pt; tar c -C ckpt-1 w | tar x -C ckpt-2')",
     **{f"database, {mode}": FILL_DATABASE.format(mode, "d.close()") for mode in ("delete", "truncate", "wal")},
     **{f"open database, {mode}": FILL_DATABASE.format(mode, "os._exit(0)") for mode in ("persist", "wal")},

@@ -16,7 +16,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runner.formats.journal import ABSENT, Entry, Journal, State, database_of, is_held_open, is_local, state_of
+from runner.formats.journal import (
+    ABSENT,
+    Entry,
+    Journal,
+    State,
+    database_of,
+    is_held_open,
+    is_local,
+    only_run_at,
+    state_of,
+)
 from runner.process.file_calls import FileCall, checked
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -40,6 +50,7 @@ _RENAME_EXCHANGE = 2
 _EVENT_WAIT_S = 3.0
 # The event of a close comes a moment before the kernel lets go of the file.
 _CLOSE_WAIT_S = 0.5
+_COLLISION_S = 0.1
 
 
 @dataclass
@@ -49,6 +60,15 @@ class _Change:
     awaited: Counter[int] = field(default_factory=Counter)
     deadline: float = 0.0
     is_overdue: bool = False
+    # What a renaming will leave at the path.
+    becomes: State | None = None
+    # Another run's events may be taken for ours, so they do not show that it has ended before this time.
+    earliest_end: float = 0.0
+
+    def collide(self) -> None:
+        """One of two runs has put a new inode at the path. A close of the old one causes no event."""
+        self.awaited[_CLOSE_WRITE] = 0
+        self.earliest_end = time.monotonic() + _COLLISION_S
 
 
 class FileChanges:
@@ -63,7 +83,11 @@ class FileChanges:
 
     def before(self, call: FileCall) -> None:
         """If this raises, the call must not happen."""
-        self.read_events()
+        with only_run_at(call.new_path or call.path):
+            self.read_events()
+            self._before(call)
+
+    def _before(self, call: FileCall) -> None:
         path = call.path
         now = state_of(path)
         if call.action == "open":
@@ -82,9 +106,10 @@ class FileChanges:
         elif call.action == "cut":
             if now.is_file and _may_change(path):
                 self._spare_original(self._begin(path, _ATTRIB, destroys=True), is_emptied=False)
-        elif call.action == "mode or time":
+        elif call.action == "mode or time" or path in self._journal.newest:
+            # `cp -a` sets the mode through an extended attribute.
             self._begin(path, _ATTRIB)
-        elif path not in self._journal.newest:
+        else:
             self.doubts[str(path)] = f"{path} may have another owner or other extended attributes than before."
 
     def _before_open(self, path: Path, now: State, flags: int) -> None:
@@ -148,10 +173,13 @@ class FileChanges:
         if entry.ours and becomes is not None:
             entry.ours = [*entry.ours, becomes]
         entry.is_changing = event == _CLOSE_WRITE or self._writers(path) > 0
+        if destroys:
+            entry.replaced_at = time.time()
         self._journal.save(entry)
         change = self.unfinished.setdefault(path, _Change())
         change.deadline = time.monotonic() + _EVENT_WAIT_S
         change.is_overdue = False
+        change.becomes = becomes
         if event:
             change.awaited[event] += 1
         return entry
@@ -159,13 +187,15 @@ class FileChanges:
     def _entry_for(self, path: Path, destroys: bool) -> Entry:
         entry = self._journal.newest.get(path)
         now = state_of(path)
-        if entry and entry.ours and path in self.unfinished:
+        if entry and entry.ours and path in self.unfinished and not self.unfinished[path].earliest_end:
             return entry
         if entry and (now in entry.ours or (now == entry.was and not self._writers(path))):
             entry.ours = [now]
             return entry
         if of_another_run := self._join_another_run(path, now, entry, destroys):
             return of_another_run
+        if entry and entry.ours and path in self.unfinished:
+            return entry
         # Someone else's version gets an entry of its own before it is lost. A database's log has no use by itself.
         if entry is None or (destroys and not _is_beside_database(path)):
             return self._journal.add(path, now, path, stays=now == ABSENT and self._stays(path))
@@ -185,6 +215,7 @@ class FileChanges:
                     if is_being_written and now.is_file:
                         # Otherwise both scripts would write to one inode, and neither could call it its own.
                         self._put_stand_in(entry, is_emptied=False)
+                        self.unfinished[path].collide()
                     return entry
         return None
 
@@ -240,7 +271,10 @@ class FileChanges:
                 change.deadline = time.monotonic() + (_EVENT_WAIT_S if change.awaited.total() else _CLOSE_WAIT_S)
                 touched.add(path)
             elif mask & _CLOSE_WRITE or (change and mask & _CHANGES):
-                self._give_up(self._journal.newest[path])
+                if not self._collides_with_a_run(path):
+                    self._give_up(self._journal.newest[path])
+                elif change and not mask & _CLOSE_WRITE:
+                    change.collide()
         for path in touched:
             self._note_if_finished(path)
 
@@ -258,7 +292,7 @@ class FileChanges:
         if change is None:
             return
         is_late = time.monotonic() > change.deadline
-        if change.awaited.total() and not is_late:
+        if not is_late and (change.awaited.total() or time.monotonic() < change.earliest_end):
             return
         entry = self._journal.newest[path]
         # First, so that nobody who writes after the next check is in it.
@@ -275,8 +309,17 @@ class FileChanges:
             return
         del self.unfinished[path]
         entry.ours = [now] if entry.ours and not is_held else []
+        if change.becomes and change.becomes.is_file and not is_held:
+            # The event may have been another run's, so that the script's renaming is yet to come.
+            entry.ours.append(change.becomes)
         entry.is_changing = False
         self._save_if_possible(entry)
+
+    def _collides_with_a_run(self, path: Path) -> bool:
+        """Whether another profile has just replaced the same original. Its events then mix with our script's."""
+        was = self._journal.newest[path].was
+        others = (theirs for _, theirs in self._journal.others_about(path) if theirs.was == was and theirs.ours)
+        return any(time.time() < theirs.replaced_at + _CLOSE_WAIT_S for theirs in others)
 
     def _give_up(self, entry: Entry) -> None:
         """Someone else may have written to it."""
