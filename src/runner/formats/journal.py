@@ -261,14 +261,10 @@ def open_journals() -> Path:
 
 
 @contextmanager
-def only_run_at(path: Path | None) -> Iterator[None]:
-    """Keeps the user's other runs from starting a change of this path, or with None of any path."""
+def only_run_at(path: Path) -> Iterator[None]:
+    """Keeps the user's other runs from starting a change of this path. Each path locks a byte of one empty file."""
     with (open_journals() / "paths.lock").open("ab", buffering=0) as file:
-        if path:
-            # Each path locks one byte, which need not exist.
-            fcntl.lockf(file, fcntl.LOCK_EX, 1, zlib.crc32(os.fsencode(path)))
-        else:
-            fcntl.lockf(file, fcntl.LOCK_EX)
+        fcntl.lockf(file, fcntl.LOCK_EX, 1, zlib.crc32(os.fsencode(path)))
         yield
 
 

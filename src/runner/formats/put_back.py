@@ -27,9 +27,10 @@ from .journal import (
     database_of,
     is_held_open,
     only_run_at,
+    open_journals,
     state_of,
 )
-from .locks import try_lock
+from .locks import only_writer, try_lock
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _DOUBTS_SHOWN = 20
@@ -73,7 +74,7 @@ def put_back_if_left(run_dir: Path) -> Restored | None:
     if not journal.is_ours():
         return None
     wait_for_put_back(run_dir)
-    with only_run_at(None):
+    with only_writer(open_journals(), lambda text: None):
         if not journal.is_open():
             return None
         journal.read()
@@ -81,7 +82,8 @@ def put_back_if_left(run_dir: Path) -> Restored | None:
 
 
 def put_back(journal: Journal) -> Restored:
-    with only_run_at(None):
+    # Two runs that end together must not both work on one file. No script waits for this lock.
+    with only_writer(open_journals(), lambda text: None):
         return _PutBack(journal).run()
 
 
@@ -105,7 +107,7 @@ class _PutBack:
         undone = [entry for entry in changed if database_of(entry.path) not in shared]
         self._for_each(undone, self._unlock_folder)
         self._for_each(undone[::-1], self._take_away)
-        self._for_each(undone, self._bring_back)
+        self._for_each(undone, self._bring_back_alone)
         self._for_each(undone[::-1], self._restore_folder_mode)
         left = [entry for entry in changed if entry.was != ABSENT or database_of(entry.path) in shared]
         replaced = [entry for entry in self._journal.entries.values() if entry is not newest[entry.path]]
@@ -210,6 +212,10 @@ class _PutBack:
         except OSError:
             # The user's original matters more than the output of a few steps. The summary gives this number.
             self._restored.dropped += 1
+
+    def _bring_back_alone(self, entry: Entry) -> None:
+        with only_run_at(entry.path):
+            self._bring_back(entry)
 
     def _bring_back(self, entry: Entry) -> None:
         path = entry.path

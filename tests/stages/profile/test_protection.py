@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -149,6 +150,18 @@ def test_a_shared_log_keeps_all_lines_and_its_original_is_named(shell, project, 
     assert log.read_text() == "the user's logs/train.log, ours, theirs"
     assert doubts[str(log)].endswith("script_files/logs/train.log.original")
     assert script.originals("logs/train.log") == ["the user's logs/train.log"]
+
+
+def test_another_programs_line_is_noticed_also_while_we_get_no_time_to_run(shell, project):
+    log = project / "logs/train.log"
+    script = Script(shell, "f = open('logs/train.log', 'a'); pause(); f.write(', ours'); f.close(); pause()").paused()
+    script.process.send_signal(signal.SIGSTOP)
+    script.go_on().paused()
+    with log.open("a") as file:
+        file.write(", theirs")
+    script.process.send_signal(signal.SIGCONT)
+    assert list(script.finish()["doubts"]) == [str(log)]
+    assert log.read_text() == "the user's logs/train.log, ours, theirs"
 
 
 @pytest.mark.parametrize("stays_open", [True, False])

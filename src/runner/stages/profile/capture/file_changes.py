@@ -46,7 +46,7 @@ _EVENT = struct.Struct("=iIII")
 _SQLITE_HEADER = b"SQLite format 3"
 _RENAME_NOREPLACE = 1
 _RENAME_EXCHANGE = 2
-# A call that fails causes no event, and two equal events may come as one. So we do not wait for ever.
+# A call that fails causes no event, so we do not wait for ever.
 _EVENT_WAIT_S = 3.0
 # The event of a close comes a moment before the kernel lets go of the file.
 _CLOSE_WAIT_S = 0.5
@@ -60,6 +60,7 @@ class _Change:
     awaited: Counter[int] = field(default_factory=Counter)
     deadline: float = 0.0
     is_overdue: bool = False
+    file_watch: int = -1
     # What a renaming will leave at the path.
     becomes: State | None = None
     # Another run's events may be taken for ours, so they do not show that it has ended before this time.
@@ -132,6 +133,7 @@ class FileChanges:
             if is_held or (is_held is None and not is_emptied):
                 self._give_up(entry)
         self._spare_original(entry, is_emptied=is_emptied)
+        self._keep_closes_apart(path)
 
     def _before_rename(self, old: Path, new: Path, flags: int) -> None:
         target = state_of(new)
@@ -257,6 +259,13 @@ class FileChanges:
         # A folder that does not exist yet is about to arrive by a renaming, and brings its watch along.
         return ctypes.get_errno() in (errno.ENOENT, errno.ENOTDIR)
 
+    def _keep_closes_apart(self, path: Path) -> None:
+        """The kernel merges equal events in a row, which would hide another program's close behind the script's.
+
+        With a watch on the file too, each close is two different events.
+        """
+        self.unfinished[path].file_watch = _LIBC.inotify_add_watch(self.events, os.fsencode(path), _CLOSE_WRITE)
+
     def read_events(self) -> None:
         touched = set()
         for watch, mask, name in _pending_events(self.events):
@@ -266,6 +275,8 @@ class FileChanges:
             if not name or (path := self._folders[watch] / name) not in self._journal.newest:
                 continue
             change = self.unfinished.get(path)
+            if mask == _CREATE and self._writers(path):
+                self._keep_closes_apart(path)
             if change and change.awaited[mask & _EVENTS]:
                 change.awaited[mask & _EVENTS] -= 1
                 change.deadline = time.monotonic() + (_EVENT_WAIT_S if change.awaited.total() else _CLOSE_WAIT_S)
@@ -308,6 +319,8 @@ class FileChanges:
             change.is_overdue = True
             return
         del self.unfinished[path]
+        # This fails if there is no such watch, which is as good.
+        _LIBC.inotify_rm_watch(self.events, change.file_watch)
         entry.ours = [now] if entry.ours and not is_held else []
         if change.becomes and change.becomes.is_file and not is_held:
             # The event may have been another run's, so that the script's renaming is yet to come.
