@@ -107,7 +107,7 @@ class _PutBack:
         undone = [entry for entry in changed if database_of(entry.path) not in shared]
         self._for_each(undone, self._unlock_folder)
         self._for_each(undone[::-1], self._take_away)
-        self._for_each(undone, self._bring_back_alone)
+        self._for_each(undone, self._bring_back)
         self._for_each(undone[::-1], self._restore_folder_mode)
         left = [entry for entry in changed if entry.was != ABSENT or database_of(entry.path) in shared]
         replaced = [entry for entry in self._journal.entries.values() if entry is not newest[entry.path]]
@@ -120,7 +120,8 @@ class _PutBack:
         """One file's error must not keep the others from coming back."""
         for entry in entries:
             try:
-                work(entry)
+                with only_run_at(entry.path):
+                    work(entry)
             except OSError as error:
                 self._restored.error = self._restored.error or error
                 sentence = f"{entry.path} could not be put back: {about_os_error(error)}."
@@ -212,10 +213,6 @@ class _PutBack:
         except OSError:
             # The user's original matters more than the output of a few steps. The summary gives this number.
             self._restored.dropped += 1
-
-    def _bring_back_alone(self, entry: Entry) -> None:
-        with only_run_at(entry.path):
-            self._bring_back(entry)
 
     def _bring_back(self, entry: Entry) -> None:
         path = entry.path

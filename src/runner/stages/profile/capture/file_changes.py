@@ -86,7 +86,14 @@ class FileChanges:
         """If this raises, the call must not happen."""
         with only_run_at(call.new_path or call.path):
             self.read_events()
-            self._before(call)
+            writers = self._writers(call.path)
+            try:
+                self._before(call)
+            except FileNotFoundError:
+                # Another process has removed the file just now. The script's call must go on as if it came later.
+                if call.path in self.unfinished:
+                    self.unfinished[call.path].awaited[_CLOSE_WRITE] = writers
+                self._before(call)
 
     def _before(self, call: FileCall) -> None:
         path = call.path
