@@ -1,6 +1,6 @@
 """A job as the command line would compose it."""
 
-from runner.config.reading.arguments import parse_arguments
+from runner.config.reading.overrides import parse_arguments
 from runner.config.request import read_request
 
 

@@ -13,9 +13,9 @@ from jobs import compose
 from measuring import RUNNER, best_seconds
 
 from runner.stages.auto_settings.calibration.stored import calibration_for
-from runner.stages.auto_settings.model.reading import architecture_of
 from runner.stages.auto_settings.search.candidates import candidates
 from runner.stages.auto_settings.search.ranking import Search
+from runner.workload.model.reading import architecture_of
 
 WORDS = ["job=auto_settings", "model=llama3_70b", "auto_settings.devices=1024", "auto_settings.global_batch=2048"]
 DEEPSEEK = ["job=auto_settings", "model=deepseek_v3", "auto_settings.devices=2048", "auto_settings.global_batch=16384"]

@@ -107,12 +107,12 @@ def cost_of_checks(cache):
     import torch
     from sentence_transformers import SentenceTransformer
 
-    from runner.serving import packages
-    from runner.serving.dispatch import dispatch
-    from runner.serving.loaded_package import Package
+    from runner.packages.manifest import read_all
+    from runner.runtime.dispatch import dispatch
+    from runner.runtime.package import Package
 
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").eval()[0].auto_model
-    folder, manifest = next(found for found in packages.read_all(cache)[0] if found[1].class_name == "BertModel")
+    folder, manifest = next(found for found in read_all(cache)[0] if found[1].class_name == "BertModel")
     package = Package(model, folder, manifest)
     call = {spec.name: torch.ones(1, 18, dtype=torch.int64) for spec in manifest.inputs.tensors} | {"return_dict": True}
     checks_s, calls_s = [], []

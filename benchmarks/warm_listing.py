@@ -9,8 +9,7 @@ import time
 import torch
 from mineru_networks import mineru_networks
 
-from runner.stages.warm.convolutions.listing import list_problems
-from runner.stages.warm.convolutions.recorder import ConvRecorder
+from runner.stages.warm.miopen.listing import ConvRecorder, list_problems
 
 SAMPLE = 40
 

@@ -10,8 +10,8 @@ import json
 import re
 from pathlib import Path
 
+from runner.commands.completion import all_settings
 from runner.config.catalog import GROUPS, Catalog, purpose
-from runner.config.schema import all_settings
 from runner.formats import typed
 
 PAGE = Path(__file__).with_name("settings.md")

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from runner.config.reading.arguments import parse_arguments
+from runner.config.reading.overrides import parse_arguments
 from runner.config.request import read_request
 from runner.formats.run_record import COMMON_FILES
 from runner.stages import JOB_TYPES

@@ -14,11 +14,11 @@ after_import("torch", watch_addresses)
 
 def __getattr__(name: str) -> Any:
     if name == "load":
-        from runner.serving.loading import load
+        from runner.runtime.api import load
 
         return load
     if name == "warm_up":
-        from runner.serving.warm_up import warm_up
+        from runner.runtime.api import warm_up
 
         return warm_up
     raise AttributeError(f"module 'runner' has no attribute {name!r}")

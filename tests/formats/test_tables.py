@@ -4,7 +4,7 @@ import zipfile
 import pytest
 
 from runner.errors import Refused
-from runner.formats.shape_files import read_shape_file
+from runner.formats.tables import read_shape_file
 
 AXES = ("height", "width")
 

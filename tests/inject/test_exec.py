@@ -13,9 +13,8 @@ from pathlib import Path
 import pytest
 from support import PROGRAMS, network, wait_until
 
-from runner.backends.rocm import misses
-from runner.inject.convolution_router import CALLS_BEFORE_SEARCH
-from runner.inject.miss_counter import MissCounter
+from runner.backends.rocm import exec_files
+from runner.inject.miopen.router import CALLS_BEFORE_SEARCH, MissCounter
 
 CONVOLVE = [sys.executable, PROGRAMS / "convolve.py"]
 
@@ -174,7 +173,7 @@ def test_threads_and_forks_adapt_and_log_every_miss(shell, under_exec):
             forks.map(fork, range(6))
     """
     assert "accel-runner" not in under_exec(*python(shell, program)).err
-    logged = misses.read_misses(shell.folder / "cache/miopen/db" / misses.MISSES_FILE)
+    logged = exec_files.read_misses(shell.folder / "cache/miopen/db" / exec_files.MISSES_FILE)
     assert logged == {key(1, 40, 8): 6, **{key(1, 40, width): 1 for width in range(20, 60)}}
 
 
@@ -189,7 +188,7 @@ def test_the_miss_log_stays_bounded_and_loses_no_frequent_problem_under_many_wri
     """
     writers = [subprocess.Popen([*python(shell, writer), str(number)]) for number in range(4)]
     assert [process.wait() for process in writers] == [0] * 4
-    assert log.stat().st_size <= misses.MAX_BYTES and misses.read_misses(log)["1-frequent"] == 800
+    assert log.stat().st_size <= exec_files.MAX_BYTES and exec_files.read_misses(log)["1-frequent"] == 800
 
 
 def test_a_read_only_cache_is_used_through_a_private_copy(shell):
@@ -208,7 +207,7 @@ def test_a_read_only_cache_is_used_through_a_private_copy(shell):
     copy = Path(done.stdout.decode().strip())
     assert b"is read-only" in done.stderr and copy.is_relative_to(shell.folder / "temp")
     assert (copy / "gfx1100_48.ukdb").read_text() == "kernelsnew\n"
-    assert misses.read_misses(copy.parent / "db" / misses.MISSES_FILE) == {key(1, 40, 8): 1}
+    assert exec_files.read_misses(copy.parent / "db" / exec_files.MISSES_FILE) == {key(1, 40, 8): 1}
 
 
 def test_after_a_fault_the_original_call_runs_with_one_warning(shell, under_exec):

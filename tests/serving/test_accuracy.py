@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner.serving.accuracy import compare
+from runner.packages.accuracy import compare_outputs
 
 
 def model(dtype, outputs=64, seed=0):
@@ -18,7 +18,7 @@ def model(dtype, outputs=64, seed=0):
 
 @torch.no_grad()
 def problem(eager, wrong, dtype=torch.float32):
-    return compare([eager()], [wrong(eager())], lambda: [eager()], {dtype}).problem
+    return compare_outputs([eager()], [wrong(eager())], lambda: [eager()], {dtype}).problem
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,9 @@ def test_each_kind_of_layer_gets_a_reference(layer, mode):
 
     with mode():
         result = exact(rows.double()).float()
-        comparison = compare(eager(), [result], eager, {torch.float32})
+        comparison = compare_outputs(eager(), [result], eager, {torch.float32})
         assert comparison.difference > 1e-4 and comparison.problem is None
-        assert compare(eager(), [result * 0.9], eager, {torch.float32}).problem
+        assert compare_outputs(eager(), [result * 0.9], eager, {torch.float32}).problem
 
 
 def test_a_whole_number_may_differ_only_at_a_near_tie():
@@ -106,4 +106,4 @@ def test_a_whole_number_may_differ_only_at_a_near_tie():
 def test_another_shape_type_or_count_fails():
     one = torch.ones(2)
     for wrong in ([one[:1]], [one.double()], [one, one]):
-        assert compare([one], wrong, list, set()).problem
+        assert compare_outputs([one], wrong, list, set()).problem

@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers as hf
 
-from runner.serving import caches, outputs
-from runner.serving.call_key import Parameters
-from runner.serving.inputs import Inputs, TensorSpec
-from runner.tuning.programs.ranges import infer_axes
+from runner.building.recording.ranges import infer_axes
+from runner.packages import kv_cache, outputs
+from runner.packages.call import Parameters
+from runner.packages.inputs import Inputs, TensorSpec
 
 PARAMETERS = Parameters(lambda ids, cache=None, attention_mask=None: None)
 IDS = torch.ones(1, 1, dtype=torch.int64)
@@ -63,7 +63,7 @@ def test_a_template_fills_the_programs_own_cache_or_a_new_one():
         assert (output["cache"] is own) == (given is own) and output["cache"].is_updated == {0: True, 1: True}
         assert all(got is wanted for got, wanted in zip(outputs.flatten(output), tensors, strict=True))
     assert (
-        after.get_seq_length() == 3 and caches.copy_with(own, {}).self_attention_cache is not own.self_attention_cache
+        after.get_seq_length() == 3 and kv_cache.copy_with(own, {}).self_attention_cache is not own.self_attention_cache
     )
 
 

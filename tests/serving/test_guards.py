@@ -29,12 +29,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional as F
 
-from runner.serving.call_key import Parameters
-from runner.serving.guards.effects import SideEffect
-from runner.serving.guards.guard import Guard
-from runner.serving.guards.read_log import ReadLog
-from runner.serving.guards.tracer import trial
-from runner.serving.guards.weight_writes import WeightWrites
+from runner.packages.call import Parameters
+from runner.packages.guards.guard import Guard
+from runner.packages.guards.tracing.effects import SideEffect
+from runner.packages.guards.tracing.read_log import ReadLog
+from runner.packages.guards.tracing.tracer import trial
+from runner.packages.guards.weight_writes import WeightWrites
 
 CPU = torch.device("cpu")
 X = torch.ones(2, 4)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from runner.serving.strategies.strategy import FallBack
-from runner.serving.views import find_views, restore_views
+from runner.packages.call import FallBack
+from runner.packages.outputs import find_views, restore_views
 
 VIEWS = {
     "itself": lambda base: base,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import busy_core
 
-from runner.tuning.busy_machine import time_ways
+from runner.building.timing import time_ways
 
 CPU = torch.device("cpu")
 

@@ -9,16 +9,16 @@ import pytest
 import torch
 from torch import nn
 
-from runner.serving.engines.onnx_binding import BoundSession
-from runner.serving.engines.tensor_rt import TENSOR_RT
-from runner.serving.inputs import Inputs, TensorSpec
-from runner.serving.loaded_package import Package
-from runner.serving.strategies.strategy import FallBack
-from runner.tuning.graphs.export import Export
-from runner.tuning.graphs.gpu_graph import move_constants
-from runner.tuning.target import Target
-from runner.tuning.trial_calls import Behaviour
-from runner.tuning.validate import validate
+from runner.building.graphs.export import Export
+from runner.building.graphs.gpu_graph import move_constants
+from runner.building.target import Target
+from runner.building.trial_calls import Behaviour
+from runner.building.validate import validate
+from runner.packages.call import FallBack
+from runner.packages.engines.onnxruntime import BoundSession
+from runner.packages.engines.tensorrt import TENSOR_RT
+from runner.packages.inputs import Inputs, TensorSpec
+from runner.runtime.package import Package
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 CPU, OTHER = torch.device("cpu"), torch.device("meta")

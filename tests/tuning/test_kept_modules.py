@@ -3,7 +3,7 @@ import weakref
 import torch
 from torch import nn
 
-from runner.tuning.programs.kept_modules import KeptModules
+from runner.building.recording.recording import KeptModules
 
 
 def keep(modules, module):

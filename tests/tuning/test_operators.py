@@ -11,16 +11,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from runner.serving import outputs
-from runner.serving.engines import operators
-from runner.serving.engines.registry import ENGINES
-from runner.serving.inputs import Inputs, TensorSpec
-from runner.serving.strategies.exported import ExportedGraph
-from runner.serving.strategies.strategy import FallBack
-from runner.tuning.graphs.export import Export
-from runner.tuning.graphs.graph_nodes import name_of
-from runner.tuning.target import Target
-from runner.tuning.trial_calls import Behaviour
+from runner.building.graphs.export import Export
+from runner.building.graphs.graph_nodes import name_of
+from runner.building.target import Target
+from runner.building.trial_calls import Behaviour
+from runner.packages import outputs
+from runner.packages.call import FallBack
+from runner.packages.engines import operators
+from runner.packages.engines.registry import ENGINES
+from runner.packages.inputs import Inputs, TensorSpec
+from runner.runtime.code import BoundCode
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("operators")]
 CPU = torch.device("cpu")
@@ -303,7 +303,7 @@ def problem_of(case, tensor, run):
 def test_the_engine_is_right_on_edge_values_and_sizes(exported, engine, tmp_path):
     target, behaviour, export, _ = exported
     manifest = export.build(ENGINES[engine], tmp_path)
-    graph = ExportedGraph(tmp_path, manifest, CPU)
+    graph = BoundCode(tmp_path, manifest, CPU)
     graph.prepare(lambda: target.call(target.recorded[0]))
     graph.follow(behaviour.log.values)
     counts = [len(outputs.flatten(case(ordinary(name, ROWS)))) for name, case in CASES.items()]

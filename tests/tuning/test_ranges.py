@@ -1,12 +1,12 @@
 import pytest
 
-from runner.serving.inputs import Inputs, TensorSpec
-from runner.tuning.benchmark import Speedup, overall
-from runner.tuning.programs.ranges import infer_axes
-from runner.tuning.programs.recording import Times, stratum_of
-from runner.tuning.programs.replay import choose_replays
-from runner.tuning.target import Target
-from runner.tuning.validate import _other_shapes
+from runner.building.recording.ranges import infer_axes
+from runner.building.recording.recording import Times, stratum_of
+from runner.building.recording.replay import choose_replays
+from runner.building.target import Target
+from runner.building.timing import Speedup, overall
+from runner.building.validate import _other_shapes
+from runner.packages.inputs import Inputs, TensorSpec
 
 IDS_AND_MASK, IMAGE = ["torch.int64"] * 2, ["torch.float32"]
 

@@ -3,14 +3,13 @@
 import pytest
 import torch
 
-from runner.serving.engines.registry import ENGINES
-from runner.serving.inputs import Inputs, TensorSpec
-from runner.serving.packages import Manifest
-from runner.tuning.budget import Budget
-from runner.tuning.find_or_build import PackageCache, for_inference
-from runner.tuning.select import OverBudget
-from runner.tuning.target import Target, TimedCall
-from runner.tuning.trial_calls import Behaviour
+from runner.building.select import OverBudget
+from runner.building.store import PackageStore, for_inference
+from runner.building.target import Budget, Target, TimedCall
+from runner.building.trial_calls import Behaviour
+from runner.packages.engines.registry import ENGINES
+from runner.packages.inputs import Inputs, TensorSpec
+from runner.packages.manifest import Manifest
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +32,7 @@ def provide(folder, program, engines=("onnxruntime",), budget_s=None):
         min_speedup=0,
         manifest_fields={"program": program},
     )
-    cache = PackageCache(folder, Budget(budget_s), only_check=False)
+    cache = PackageStore(folder, Budget(budget_s), only_check=False)
     with for_inference():
         return cache, cache.provide(target, Behaviour(target))
 

@@ -2,15 +2,54 @@
 
 import importlib.util
 import re
+import sys
 from pathlib import Path
+from typing import Any
 
-from runner.backends.ascend import ASCEND
+from runner.backends.backend import Backend, TorchDevice
 from runner.backends.compile_caches import COMPILE_CACHES, users_caches
-from runner.backends.cpu import CPU
-from runner.backends.cuda import CUDA
-from runner.backends.kernel_cache import KernelCache
+from runner.backends.kernel_cache import KernelCache, folder_cache
 from runner.backends.rocm.backend import ROCM
-from runner.backends.xpu import XPU
+
+CPU = Backend("cpu", TorchDevice("cpu"), is_accelerator=False)
+# Only the driver's cache. SYCL's own (`SYCL_CACHE_PERSISTENT`) has crashed torch 2.13.
+_DRIVER = folder_cache("xpu", "NEO_CACHE_DIR", is_drivers=True, defeating_values={"NEO_CACHE_PERSISTENT": "0"})
+XPU = Backend("xpu", TorchDevice("xpu"), caches=(_DRIVER,))
+
+
+# NVIDIA GPUs. cuDNN keeps its plans in the process, so an eager pass leaves nothing on disk.
+
+
+def _cuda_versions(torch: Any) -> dict[str, str]:
+    return {"runtime": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+
+
+CUDA = Backend(
+    "cuda",
+    TorchDevice("cuda", version_fields={"hip": False}),
+    library_versions=_cuda_versions,
+    has_convolution_library=True,
+)
+
+
+# Huawei's Ascend NPUs, through `torch_npu`.
+
+
+def _ascend_versions(_torch: Any) -> dict[str, str]:
+    return {"torch_npu": str(sys.modules["torch_npu"].__version__)}
+
+
+_OPERATORS = folder_cache(
+    "npu", "ACL_OP_COMPILER_CACHE_DIR", is_drivers=True, switches={"ACL_OP_COMPILER_CACHE_MODE": "enable"}
+)
+ASCEND = Backend(
+    "npu",
+    TorchDevice("npu", plugin="torch_npu", profiler="torch_npu.profiler"),
+    library_versions=_ascend_versions,
+    caches=(_OPERATORS,),
+    has_fused_optimizer=False,
+)
+
 
 # `device=auto` takes the first accelerator that is present.
 BACKENDS = {backend.name: backend for backend in (CPU, CUDA, ROCM, ASCEND, XPU)}

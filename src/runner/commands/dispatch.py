@@ -9,7 +9,7 @@ from runner.commands import cache, exec_program, old_scripts, past_runs
 from runner.commands.completion import completions
 from runner.commands.start import start
 from runner.config.catalog import Catalog
-from runner.config.reading.arguments import parse_arguments
+from runner.config.reading.overrides import parse_arguments
 from runner.display import terminal
 from runner.errors import EXIT_OK, Refused, suggest
 

@@ -13,8 +13,8 @@ from runner.backends.registry import caches_in
 from runner.errors import EXIT_REFUSED, Refused
 from runner.formats.files import ensure_writable, write_json
 from runner.formats.scratch import scratch_folder
-from runner.inject.caches.usage import CacheWatch
 from runner.inject.call_counts import call_report
+from runner.inject.compiler_hooks.records import CacheWatch
 from runner.inject.environment import ExecSettings
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}

@@ -6,7 +6,7 @@ from runner.backends import fingerprint
 from runner.errors import Refused
 from runner.formats.consent import ASSUMPTIONS
 from runner.formats.files import absolute, hash_path
-from runner.formats.run_paths import find_run
+from runner.formats.run_record import find_run
 from runner.formats.tuning_file import TUNING_FILE, Tuning
 
 _AGAIN = "The tuning is applied, but nothing shows that it is still faster and trains the same; run tune_training again"

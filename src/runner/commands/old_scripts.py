@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from runner.backends.registry import name_for_device_type
-from runner.config.reading.arguments import Parser
-from runner.config.reading.overrides import quoted
+from runner.config.reading.overrides import Parser, quoted
 from runner.errors import Refused
 from runner.formats.typed import escape_interpolation
 

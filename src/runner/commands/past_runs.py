@@ -2,38 +2,46 @@
 
 import argparse
 import os
+import platform
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 from runner.commands.start import carry_out, print_outcome
 from runner.config.jobs import Composed
-from runner.config.reading.arguments import Parser
-from runner.config.reading.overrides import parse_override
+from runner.config.reading.overrides import Parser, parse_override
 from runner.config.request import load_work
 from runner.display import terminal
 from runner.display.blocks import Table
 from runner.display.numbers import figure
 from runner.display.run_files import read_run
 from runner.display.shell_lines import short_path
-from runner.errors import EXIT_FAILED, EXIT_OK, Refused
+from runner.errors import EXIT_FAILED, EXIT_OK, Failed, Refused
 from runner.formats import typed
 from runner.formats.files import absolute
-from runner.formats.run_paths import find_run, list_runs, outputs_root
-from runner.formats.run_record import LOG_FILE, RECORD_FILE, read_record, settle
-from runner.report.comparison import compare
+from runner.formats.run_record import LOG_FILE, RECORD_FILE, find_run, list_runs, outputs_root, read_record, settle
+from runner.process.descendants import end_processes
+from runner.report.comparison import compare_runs
 from runner.report.page import write_page
 from runner.runs import interrupts
-from runner.runs.after_kill import clean_up
-from runner.runs.differences import changed_inputs
+from runner.runs.directory import clean_up
 from runner.runs.execute import reason_to_redo
-from runner.runs.stopping import stop_run
+from runner.runs.provenance import changed_inputs
+from runner.runs.recording import process_identity
+from runner.runs.sweeps.launchers import cancel_jobs, queued
 from runner.runs.work import open_run
 
 NAMES = ("runs", "show", "logs", "stop", "resume", "compare")
 _FOLLOW_POLL_S = 0.1
+# Enough for the runner to end its children, cancel its Slurm jobs and write its report.
+_PATIENCE_S = 45.0
 
 
 def run_command(words: list[str]) -> int:
@@ -170,7 +178,7 @@ def _resume(arguments: argparse.Namespace) -> int:
 def _compare(arguments: argparse.Namespace) -> int:
     """Show the settings, versions and results in which runs differ."""
     directories = [arguments.run, *arguments.others]
-    terminal.draw(compare([read_run(directory) for directory in directories], list(map(_handle, directories))))
+    terminal.draw(compare_runs([read_run(directory) for directory in directories], list(map(_handle, directories))))
     return EXIT_OK
 
 
@@ -181,3 +189,58 @@ def _handle(directory: Path) -> str:
         if len(parts) > 1 and (suffix := re.fullmatch(r"\d\d-\d\d-\d\d_.*_([0-9a-f]{8})", parts[1])):
             return "/".join([suffix[1], *parts[2:]])
     return short_path(directory)
+
+
+# `stop`: ending a run from outside.
+
+
+def stop_run(directory: Path) -> None:
+    record = read_record(directory)
+    process, host = record.process, record.provenance.get("host")
+    if record.status == "running":
+        runner = _same_process(process)
+        if runner is None:
+            place = f"on {host}" if host != platform.node() else "under a process that cannot be seen from here"
+            raise Refused(f"{directory} is running {place}; stop it there")
+        if process.get("shared"):
+            # Its process runs the whole recipe or sweep, so only this part's child is ended.
+            end_processes(process["mark"], None, grace_s=3.0)
+        else:
+            _signal(runner, signal.SIGTERM)
+        if not _wait_for_end(directory) and not process.get("shared"):
+            _signal(runner, signal.SIGKILL)
+    # What a killed runner may have left behind.
+    if process.get("slurm_jobs") and record.exit_code is None and (waiting := queued(process["slurm_jobs"])):
+        cancel_jobs(waiting)
+    if "mark" in process:
+        end_processes(process["mark"], None, grace_s=3.0)
+    if record.status == "running" and not _wait_for_end(directory):
+        raise Failed(f"{directory} is still running")
+
+
+def _same_process(recorded: dict[str, Any]) -> psutil.Process | None:
+    """The recorded process, unless its PID now belongs to another."""
+    with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+        process = psutil.Process(recorded["pid"])
+        if process_identity(process.pid).items() <= recorded.items():
+            return process
+    return None
+
+
+def _signal(process: psutil.Process, number: int) -> None:
+    try:
+        process.send_signal(number)
+    except psutil.AccessDenied as error:
+        raise Refused(f"process {process.pid} belongs to another user") from error
+    except psutil.NoSuchProcess:
+        # It has ended by itself, which is what was wanted.
+        return
+
+
+def _wait_for_end(directory: Path) -> bool:
+    deadline = time.monotonic() + _PATIENCE_S
+    while read_record(directory).status == "running":
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True

@@ -8,7 +8,7 @@ from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.reading import replayed_paths, trees
+from runner.config.reading import job_files, trees
 from runner.errors import Refused
 from runner.formats.typed import plain
 
@@ -30,7 +30,7 @@ def resolve(tree: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise Refused(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 
-    def fill(path: trees.Path, text: str) -> Any:
+    def fill(path: trees.KeyPath, text: str) -> Any:
         if path not in references:
             return text
         try:
@@ -51,7 +51,7 @@ def register_resolvers() -> None:
     setup_globals()
     OmegaConf.register_new_resolver("now", lambda pattern: _STARTED.strftime(pattern), replace=True)
     OmegaConf.register_new_resolver("hydra", _from_hydra, replace=True)
-    OmegaConf.register_new_resolver(replayed_paths.RESOLVER, _replayed_folder, replace=True)
+    OmegaConf.register_new_resolver(job_files.RESOLVER, _replayed_folder, replace=True)
 
 
 def _from_hydra(key: str, *, _root_: Any) -> Any:
@@ -59,14 +59,14 @@ def _from_hydra(key: str, *, _root_: Any) -> Any:
 
 
 def _replayed_folder(facts: str, *, _root_: Any) -> str:
-    return replayed_paths.replayed_folder(facts, _from_hydra("runtime.output_dir", _root_=_root_))
+    return job_files.replayed_folder(facts, _from_hydra("runtime.output_dir", _root_=_root_))
 
 
-def _refuse_if_explosive(references: dict[trees.Path, str]) -> None:
+def _refuse_if_explosive(references: dict[trees.KeyPath, str]) -> None:
     """Nested references can grow exponentially. Count the look-ups before OmegaConf resolves them."""
-    costs: dict[trees.Path, int] = {}
+    costs: dict[trees.KeyPath, int] = {}
 
-    def cost(path: trees.Path) -> int:
+    def cost(path: trees.KeyPath) -> int:
         if path not in costs:
             # Stop at a cycle. OmegaConf reports it later.
             costs[path] = 0

@@ -16,7 +16,7 @@ from runner.config.reading.overrides import IMPLIED, SCRIPT_ARGS, Override, text
 from runner.errors import Refused, suggest
 from runner.formats import typed
 from runner.formats.redaction import with_variables_for_secrets
-from runner.formats.run_paths import find_run
+from runner.formats.run_record import find_run
 from runner.stages import JOB_TYPES
 from runner.stages.job import Job
 
@@ -141,7 +141,7 @@ def _merge(overrides: list[Override], catalog: Catalog, fallback_name: str, vari
     return Draft(job_type, tree, given, composition)
 
 
-def _with_run_found(path: trees.Path, text: str) -> str:
+def _with_run_found(path: trees.KeyPath, text: str) -> str:
     """`latest` is resolved now: when the stage starts, it already points at the new run."""
     if _LATEST.match(text):
         return _LATEST.sub(lambda link: str(Path(link[0]).resolve()), text, 1)
@@ -183,5 +183,5 @@ def stored_form(job: Job) -> dict[str, Any]:
     return stored
 
 
-def stored_text(path: trees.Path, text: str) -> str:
+def stored_text(path: trees.KeyPath, text: str) -> str:
     return with_variables_for_secrets(path, text, typed.escape_interpolation)

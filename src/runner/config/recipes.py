@@ -2,13 +2,14 @@
 
 import dataclasses
 import re
+import types
+import typing
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.config import references
 from runner.config.catalog import Catalog
 from runner.config.composition import is_launch_setting
 from runner.config.jobs import ARGS_KEYS, Composed, Draft, draft_job, referred_names, stored_form, stored_text
@@ -22,6 +23,9 @@ from runner.stages.job import Job
 
 MAX_STEPS = 100
 _STEP_NAME = re.compile(r"\w[\w-]{0,59}")
+_REFERENCE = re.compile(r"(?<!\\)\$\{\s*results\b([\w.\[\]-]*)\s*\}")
+# Private-use characters stand in for `${` and `}` while everything else is resolved.
+_OPEN, _CLOSE = "\ue000", "\ue001"
 
 
 @dataclass(frozen=True)
@@ -150,12 +154,12 @@ def _aimed_at_steps(overrides: list[Override], bodies: Mapping[str, Any]) -> dic
 def _check_step(name: str, draft: Draft, earlier: list[Step], context: dict[str, Any]) -> Step:
     if launch := draft.composition.launch:
         raise Refused(f"{launch[0].key} is for the whole recipe, not for one step")
-    hidden = references.hide_references(draft.tree, {step.name: step.draft.job_type.result_type for step in earlier})
+    hidden = hide_references(draft.tree, {step.name: step.draft.job_type.result_type for step in earlier})
     settings = dataclasses.replace(draft, tree=hidden).resolve(context)
-    job = typed.build(draft.job_type, references.mark_pending(settings))
+    job = typed.build(draft.job_type, mark_pending(settings))
     if not isinstance(job, typed.Pending):
         return Step(name, draft, job, stored_form(job))
-    stored = trees.map_text(settings, lambda where, text: references.restore(stored_text(where, text)))
+    stored = trees.map_text(settings, lambda where, text: restore(stored_text(where, text)))
     return Step(name, draft, None, {"seed": draft.job_type.seed, **stored})
 
 
@@ -166,3 +170,48 @@ def _unread(steps: list[Step], shared_keys: set[str]) -> dict[str, str]:
     for name, unread in each.items():
         found.update({f"steps.{name}.{key}": reason for key, reason in unread.items() if key not in shared_keys})
     return found
+
+
+# `${results.<step>.<field>}`: checking such references before any step has run.
+
+
+def hide_references(tree: dict[str, Any], earlier: Mapping[str, type]) -> dict[str, Any]:
+    """The tree with each reference checked against the `earlier` steps' result types, and hidden from OmegaConf."""
+
+    def hide(path: trees.KeyPath, text: str) -> str:
+        for match in _REFERENCE.finditer(text):
+            if problem := _problem(re.findall(r"[\w-]+", match[1]), earlier):
+                raise Refused(f"{'.'.join(path)}: {match[0]} {problem}")
+        return _REFERENCE.sub(rf"{_OPEN}results\1{_CLOSE}", text)
+
+    hidden: dict[str, Any] = trees.map_text(tree, hide)
+    return hidden
+
+
+def mark_pending(tree: dict[str, Any]) -> Any:
+    return trees.map_text(tree, lambda _, text: typed.Pending(text) if _OPEN in text else text)
+
+
+def restore(text: str) -> str:
+    return text.replace(_OPEN, "${").replace(_CLOSE, "}")
+
+
+def _problem(parts: list[str], earlier: Mapping[str, type]) -> str | None:
+    if len(parts) < 2:
+        return "must name a step and a field"
+    step, *fields = parts
+    if step not in earlier:
+        return f"names no earlier step{suggest(step, earlier)}"
+    kind: Any = earlier[step]
+    for field in fields:
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            kind = typing.get_args(kind)[0]
+        origin = typing.get_origin(kind)
+        if origin is dict or (origin is list and field.isdecimal()):
+            kind = typing.get_args(kind)[-1]
+        elif kind is not Any:
+            known = typed.field_types(kind) if isinstance(kind, type) and dataclasses.is_dataclass(kind) else {}
+            if field not in known:
+                return f"names no field '{field}' of that result{suggest(field, known)}"
+            kind = known[field]
+    return None

@@ -20,8 +20,7 @@ from runner.config.reading import yaml_files
 from runner.config.reading.job_files import without_format
 from runner.config.reading.overrides import text_of
 from runner.errors import Refused
-from runner.formats.files import absolute, shipped
-from runner.formats.text_files import read_text
+from runner.formats.files import absolute, read_text, shipped
 from runner.formats.typed import RawScalar
 
 # The primary config where the user names none.

@@ -10,16 +10,14 @@ from runner.config import interpolation
 from runner.config.catalog import SUFFIXES, Catalog
 from runner.config.jobs import warnings_for
 from runner.config.launch import Launch, Switches
-from runner.config.reading.arguments import Arguments, parse_arguments
 from runner.config.reading.job_files import read_config_file
-from runner.config.reading.overrides import SCRIPT_ARGS, Override, Swept, text_of
+from runner.config.reading.overrides import SCRIPT_ARGS, Arguments, Override, Swept, parse_arguments, text_of
 from runner.config.sweeps import Sweep, compose_sweep, load_point, replay_sweep
 from runner.config.work import Single, name_of, outline, read_launch_only, stored_single
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.files import absolute
-from runner.formats.run_paths import new_run_path
-from runner.formats.run_record import CONFIG_FILE, RECORD_FILE
+from runner.formats.run_record import CONFIG_FILE, RECORD_FILE, new_run_path
 
 Work = Single | Sweep
 

@@ -4,10 +4,14 @@ import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, IntervalSweep, RangeSweep
+from hydra.errors import HydraException
 
 from runner.config.catalog import Catalog
 from runner.config.composition import is_launch_setting, with_search_path
@@ -15,16 +19,17 @@ from runner.config.jobs import stored_text
 from runner.config.launch import Launch, Setup
 from runner.config.reading import trees
 from runner.config.reading.job_files import read_config_file
-from runner.config.reading.overrides import Override, Swept, parse_override, text_of
-from runner.config.reading.sweep_values import MAX_POINTS, as_in_a_point, first_choice, sweep_choices, word_for_sweeper
+from runner.config.reading.overrides import Override, Swept, parse_override, quoted, text_of, unquoted
 from runner.config.work import Outline, Single, outline, stored_single
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.redaction import HIDDEN, is_secret, redact_stored
-from runner.formats.run_paths import new_run_path
-from runner.formats.run_record import CONFIG_FILE
+from runner.formats.run_record import CONFIG_FILE, new_run_path
 
 _DEFAULT_SUBDIR = "${hydra.job.num}"
+MAX_POINTS = 10_000
+# Gives a config group's options.
+Options = Callable[[str], list[str]]
 
 
 @dataclass(frozen=True)
@@ -273,3 +278,67 @@ def _repeatable(sweeper: dict[str, Any]) -> dict[str, Any]:
 def _label(pick: Override) -> str:
     text = text_of(pick.value)
     return HIDDEN if is_secret(pick.key, text) else redact_stored(text)
+
+
+# The values of a swept override. They are Hydra's own wherever Hydra can read the override.
+
+
+def sweep_choices(override: Override, options: Options) -> list[Override]:
+    parsed, parts = override.value.parsed, override.value.parts
+    sweep = parsed.value() if parsed else None
+    if isinstance(sweep, IntervalSweep):
+        raise Refused(f"{override.key}: interval() needs a sweeper such as hydra/sweeper=optuna; or use range()")
+    if isinstance(sweep, Glob):
+        names = sweep.filter(options(override.key.partition("@")[0]))
+        if not names:
+            raise Refused(f"{override.key}: glob() matches no option of a config group")
+        return [_pick(override, name, name) for name in names]
+    if isinstance(sweep, RangeSweep):
+        # Before Hydra, which would list all values to shuffle them.
+        _refuse_bad_range(override.key, sweep, MAX_POINTS)
+    if parsed is None:
+        return [_pick(override, part, text_of(part)) for part in parts]
+    values = list(itertools.islice(parsed.sweep_iterator(), MAX_POINTS + 1))
+    texts = [parsed._get_value_element_as_str(value) for value in values]
+    return [_pick(override, value, text) for value, text in zip(parts or map(unquoted, values), texts, strict=True)]
+
+
+def first_choice(override: Override, options: Options) -> Override:
+    """One value from a sweeper's search space, to check the job with."""
+    sweep = override.value.parsed.value() if override.value.parsed else None
+    if isinstance(sweep, RangeSweep):
+        _refuse_bad_range(override.key, sweep, None)
+    if isinstance(sweep, IntervalSweep | RangeSweep):
+        # Optuna takes an interval between whole numbers for whole numbers.
+        return parse_override(f"{override.key}={sweep.start:.15g}")
+    return sweep_choices(override, options)[0]
+
+
+def word_for_sweeper(override: Override, options: Options) -> str:
+    parsed = override.value.parsed
+    if parsed and not isinstance(parsed.value(), Glob):
+        return str(override.word)
+    listed = ",".join(quoted(text_of(choice.value)) for choice in sweep_choices(override, options))
+    return f"{override.word.partition('=')[0]}=choice({listed})"
+
+
+def as_in_a_point(override: Override) -> Override:
+    """Hydra spells a sweep's fixed overrides anew, which shows in `override_dirname`."""
+    if not override.word or override.removes or isinstance(override.value, Swept):
+        return override
+    try:
+        parsed = OverridesParser.create().parse_override(override.word)
+    except (HydraException, RecursionError):
+        return override
+    return _pick(override, override.value, parsed.get_value_element_as_str())
+
+
+def _pick(override: Override, value: object, text: str) -> Override:
+    return dataclasses.replace(override, value=value, word=f"{override.word.partition('=')[0]}={text}")
+
+
+def _refuse_bad_range(key: str, sweep: RangeSweep, limit: int | None) -> None:
+    if sweep.start is None or sweep.stop is None or not sweep.step:
+        raise Refused(f"{key}: the step of a range() cannot be 0")
+    if limit and not (sweep.stop - sweep.start) / sweep.step <= limit:
+        raise Refused(f"{key}: more than {limit:,} values to sweep over, which is the limit")

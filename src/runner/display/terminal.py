@@ -5,25 +5,60 @@ import os
 import re
 import sys
 import textwrap
+import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, cast
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, SpinnerColumn, Task, TaskID
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from runner.display.blocks import Block, Code, Heading, Table
-from runner.display.columns import Width, fit_columns
+from runner.display.numbers import duration
 from runner.errors import Failed, about_os_error
 from runner.formats.redaction import redact, redact_stored
 
+_GAP = 2
 STATUS_STYLES = {"ok": "green", "failed": "red", "interrupted": "yellow", "running": "cyan"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _FIGURE = re.compile(r"[-+]?[\d.,]+ ?(%|×|[µm]?s|min|h|[KMG]iB|of [\d,]+)?|-|")
 # A longer word, such as a path or a kernel's name, may be folded.
 _LONGEST_WORD = 20
+_SECONDS_BETWEEN_LINES = 15.0
+
+
+# Sharing a terminal's width among a table's columns.
+
+
+@dataclass(frozen=True)
+class Width:
+    least: int
+    # The width of its longest cell.
+    full: int
+
+
+def fit_columns(columns: list[Width], room: int) -> list[dict[int, int]]:
+    """Each column's width, by its index. A table that is too wide comes in parts, and each repeats the first column."""
+    parts = [{0: columns[0].least}]
+    for index, column in enumerate(columns[1:], start=1):
+        if len(parts[-1]) > 1 and _used(parts[-1]) + _GAP + column.least > room:
+            parts.append({0: columns[0].least})
+        parts[-1][index] = column.least
+    for part in parts:
+        # The columns that need little more room get it first, so that few of them break.
+        by_need = sorted(part, key=lambda index: columns[index].full - columns[index].least)
+        for served, index in enumerate(by_need):
+            share = max(0, room - _used(part)) // (len(part) - served)
+            part[index] = min(columns[index].full, part[index] + share)
+    return parts
+
+
+def _used(part: dict[int, int]) -> int:
+    return sum(part.values()) + _GAP * (len(part) - 1)
 
 
 class _Stream:
@@ -138,3 +173,55 @@ def _rich_table(table: Table, widths: Mapping[int, int | None]) -> RichTable:
     for row in table.rows:
         drawn.add_row(*(safe(row[index], STATUS_STYLES.get(row[index], "")) for index in widths))
     return drawn
+
+
+# Progress while a job runs: a bar on a terminal, plain lines in a pipe, and plain lines in the log either way.
+
+
+class _Label(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        return safe(task.description)
+
+
+class _TimeLeft(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        left_s = (task.fields["due"] or 0) - time.monotonic()
+        return Text(f"about {duration(left_s)} left" if left_s >= 1 else "", "progress.remaining")
+
+
+class LiveProgress:
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self._log = log
+        columns = (SpinnerColumn(), _Label(), BarColumn(20), MofNCompleteColumn(), _TimeLeft())
+        self._bars = Progress(*columns, console=console, transient=True)
+        self._on_terminal = console.is_terminal
+        self._tasks: dict[str, tuple[TaskID, float]] = {}
+        self._last_line = 0.0
+
+    def __enter__(self) -> "LiveProgress":
+        if self._on_terminal:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._on_terminal:
+            self._bars.stop()
+
+    def say(self, text: str) -> None:
+        self._log(text)
+        line(text)
+
+    def update(self, label: str, done: int, total: int, left_s: float | None) -> None:
+        now = time.monotonic()
+        if label not in self._tasks:
+            self._tasks[label] = (self._bars.add_task(label, total=total, due=None), now)
+        task, started = self._tasks[label]
+        if done >= total:
+            self._bars.remove_task(self._tasks.pop(label)[0])
+            self.say(f"{label}: {f'{total:,} ' if total > 1 else ''}done in {duration(now - started)}")
+            return
+        self._bars.update(task, completed=done, due=left_s and now + left_s)
+        if left_s is not None and (done == 0 or now - max(started, self._last_line) >= _SECONDS_BETWEEN_LINES):
+            self._last_line = now
+            text = f"{label}: {f'{done:,} of {total:,}, ' if total > 1 else ''}about {duration(left_s)} left"
+            (self._log if self._on_terminal else self.say)(text)

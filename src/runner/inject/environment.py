@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.kernel_cache import ProgramSetup
-from ..backends.rocm.routes import Route
+from ..backends.rocm.exec_files import Route
 from .variables import EXEC_VARIABLE
 
 _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))

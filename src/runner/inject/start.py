@@ -5,19 +5,13 @@ import sys
 
 from .after_import import after_import
 from .messages import warn_about_fault, warn_once
-from .variables import (
-    EXEC_VARIABLE,
-    PROFILE_VARIABLE,
-    RECORD_VARIABLE,
-    TUNE_VARIABLE,
-    USERS_MODULES_VARIABLE,
-)
+from .variables import BUILD_VARIABLE, EXEC_VARIABLE, PROFILE_VARIABLE, RECORD_VARIABLE, USERS_MODULES_VARIABLE
 
 
 def wait_for_torch() -> None:
     # Read now, because a program may clear its environment before it imports torch.
     record_folder, exec_settings = os.environ.get(RECORD_VARIABLE), os.environ.get(EXEC_VARIABLE)
-    tune_settings, profile_settings = os.environ.get(TUNE_VARIABLE), os.environ.get(PROFILE_VARIABLE)
+    tune_settings, profile_settings = os.environ.get(BUILD_VARIABLE), os.environ.get(PROFILE_VARIABLE)
 
     if list_file := os.environ.get(USERS_MODULES_VARIABLE):
         import atexit
@@ -27,14 +21,14 @@ def wait_for_torch() -> None:
         atexit.register(append_users_modules, list_file)
 
     if exec_settings:
-        from .caches import wait_for_libraries
+        from .compiler_hooks import wait_for_libraries
 
         wait_for_libraries(exec_settings)
 
     if tune_settings:
-        from .tune_at_exit import TuneAtExit
+        from .build_at_exit import BuildAtExit
 
-        tuning = TuneAtExit(tune_settings)
+        tuning = BuildAtExit(tune_settings)
 
     def start() -> None:
         try:
@@ -42,7 +36,7 @@ def wait_for_torch() -> None:
                 watch_addresses()
                 tuning.start_recording()
             elif record_folder:
-                from .tune_at_exit import start_recorder
+                from .build_at_exit import start_recorder
 
                 start_recorder(record_folder, keeps_calls=False)
             if profile_settings:
@@ -56,7 +50,7 @@ def wait_for_torch() -> None:
 
     def hide_wrappers() -> None:
         try:
-            from ..serving.forwards import hide_from_dynamo
+            from ..packages.forwards import hide_from_dynamo
 
             hide_from_dynamo()
         except Exception as error:  # noqa: BLE001 - a fault of ours must not break the import
@@ -69,23 +63,23 @@ def wait_for_torch() -> None:
 
 def watch_addresses() -> None:
     """Packages need it, under `exec` and through `runner.load`."""
-    from ..serving.guards import addresses
+    from ..packages.guards import weight_writes
 
-    addresses.watch_addresses()
-    after_import("torch._dynamo", addresses.hide_from_dynamo)
+    weight_writes.watch_addresses()
+    after_import("torch._dynamo", weight_writes.hide_from_dynamo)
 
 
 def _start_exec(settings_json: str, *, with_packages: bool) -> None:
     """A recording must see the modules' own calls, also if the warm job itself runs under `exec`."""
     import json
 
-    from .convolution_hook import install
     from .environment import ExecSettings
+    from .miopen.hook import install
 
     settings = ExecSettings(**json.loads(settings_json))
     install(settings)
     if settings.changes:
-        from .changes import registry
+        from .training_changes import registry
 
         registry.install(settings.changes)
         if settings.tuned_with_torch not in (None, version := str(sys.modules["torch"].__version__)):
@@ -93,7 +87,7 @@ def _start_exec(settings_json: str, *, with_packages: bool) -> None:
                 "tuning", f"the tuning was measured with torch {settings.tuned_with_torch}, and this is {version}"
             )
     if (settings.packages_folder or settings.timed_classes) and with_packages:
-        from .use_packages import use_packages
+        from .serve import use_packages
 
         watch_addresses()
         use_packages(settings)

@@ -15,7 +15,7 @@ _DETAIL = re.compile(
 )
 
 
-def compare(runs: list[RunFiles], names: list[str]) -> Iterator[Block]:
+def compare_runs(runs: list[RunFiles], names: list[str]) -> Iterator[Block]:
     sections: list[tuple[str, Callable[[RunFiles], Any], Callable[[str, Any], str]]] = [
         ("Settings", lambda run: run.config, lambda _, value: setting(value)),
         ("Versions, device and inputs", _provenance, _fact),

@@ -1,21 +1,42 @@
-"""report.html: one file that opens offline."""
+"""What a run has to say, as blocks for the terminal and as report.html: one file that opens offline."""
 
 import base64
+import dataclasses
 import hashlib
+import io
 import shlex
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import jinja2
+import matplotlib
+from matplotlib.figure import Figure
 
-from runner.display.blocks import Table
+from runner.display.blocks import Block, Heading, Plot, Table, Timeline
 from runner.display.numbers import figure, setting
-from runner.display.run_files import RunFiles, flatten, read_run
+from runner.display.run_files import NOT_STARTED, RunFiles, flatten, read_run
 from runner.display.terminal import is_figure_column
 from runner.formats.files import write_text
 from runner.formats.redaction import redact, redact_data, redact_stored
 from runner.formats.run_record import REPORT_FILE, Record
-from runner.report.summary import details, plots, summarise
+from runner.report import sweep
+from runner.report.sweep import stage_report
+
+_WIDTH_IN = 9.0
+_STYLE: Any = {
+    # The browser draws the text, in fonts that cover users' languages. A `$` in it is not mathematics.
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+# report.html: one file that opens offline.
 
 
 def write_page(directory: Path, record: Record | None = None) -> None:
@@ -59,6 +80,55 @@ def _drawn_plots(run: RunFiles) -> list[tuple[str, str]]:
     if not described or not find_spec("matplotlib"):
         return []
     # Importing matplotlib is slow, so a run without plots does not do it.
-    from runner.display.plot_images import data_uri
 
     return [(plot.title, data_uri(plot)) for plot in described]
+
+
+# What a run has to say: the same blocks for the terminal and for the page.
+
+
+def summarise(run: RunFiles) -> list[Block]:
+    if run.record.kind == "sweep":
+        return list(sweep.summarise(run))
+    if run.record.kind == "job":
+        return list(stage_report(run).summarise(run)) if run.result else []
+    steps = run.parts()
+    blocks: list[Block] = []
+    for name, step in steps.items():
+        if step and step.result:
+            blocks += [Heading(f"Step {name}"), *summarise(step)]
+    rows = [
+        [name, step.record.status, figure("duration_s", step.record.duration_s)] if step else [name, NOT_STARTED, "-"]
+        for name, step in steps.items()
+    ]
+    return [*blocks, Table(["step", "status", "time"], rows)]
+
+
+def plots(run: RunFiles) -> list[Plot]:
+    if run.record.kind == "sweep":
+        return list(sweep.plots(run))
+    if run.record.kind == "job":
+        return list(stage_report(run).plots(run)) if run.result else []
+    steps = [(name, step) for name, step in run.parts().items() if step]
+    return [dataclasses.replace(plot, title=f"{name}: {plot.title}") for name, step in steps for plot in plots(step)]
+
+
+def details(run: RunFiles) -> list[Block | Timeline]:
+    """What a stage has for the page beyond its summary. A recipe's steps have pages of their own for that."""
+    if run.record.kind != "job" or not run.result:
+        return []
+    report = stage_report(run)
+    return list(report.details(run)) if hasattr(report, "details") else []
+
+
+# A plot as a picture that a page can hold. matplotlib is imported here, and only for a page that has plots.
+
+
+def data_uri(plot: Plot) -> str:
+    picture = io.BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        canvas = Figure(figsize=(_WIDTH_IN, plot.height_in), layout="constrained")
+        plot.draw(canvas)
+        canvas.savefig(picture, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()

@@ -1,20 +1,23 @@
 """A sweep's swept settings against its main results: as a table, as summary.csv and as plots."""
 
 import functools
+import importlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from runner.display.blocks import Block, Paragraph, Plot, Table
 from runner.display.numbers import figure, title_of, unit_of
 from runner.display.run_files import NOT_STARTED, RunFiles, flatten, read_run
+from runner.errors import Refused
 from runner.formats.files import csv_text, write_json, write_text
 from runner.formats.run_record import RESULT_FILE, RESULT_FORMAT, SUMMARY_FILE
 from runner.formats.typed import RawScalar, read_scalar
-from runner.report.stage_reports import stage_report
+from runner.stages import JOB_TYPES
 
 _ERRORS_SHOWN = 10
 _LINES_NAMED = 10
@@ -163,3 +166,13 @@ def _draw(rows: list[_Row], fields: list[str], key: str, canvas: Any) -> None:
         axes.set_ylim(min(0, axes.dataLim.y0), max(axes.dataLim.y1 * 1.1, 0) or 1)
         if number == 1 and (bad or len(lines) > 1) and len(lines) <= _LINES_NAMED:
             axes.legend(fontsize="small")
+
+
+# Finds the report of the stage that a run ran.
+
+
+def stage_report(run: RunFiles) -> ModuleType:
+    """Each stage has a `report` with `summarise`, `plots`, `headline` and `sweep_notes`, and maybe `details`."""
+    if run.record.stage not in JOB_TYPES:
+        raise Refused(f"{run.directory} ran the stage '{run.record.stage}', which needs a newer accel-runner")
+    return importlib.import_module(f"runner.stages.{run.record.stage}.report")

@@ -27,7 +27,7 @@ _LONGEST_OUTPUT = 2**20
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
     exit_code: int
     error: str | None = None
 
@@ -36,9 +36,9 @@ class Outcome:
         return "ok" if self.exit_code == 0 else "interrupted" if self.exit_code > 128 else "failed"
 
 
-def interruption() -> Outcome | None:
+def interruption() -> JobOutcome | None:
     number = interrupts.received()
-    return Outcome(128 + number, f"stopped by {signal.Signals(number).name}") if number else None
+    return JobOutcome(128 + number, f"stopped by {signal.Signals(number).name}") if number else None
 
 
 def run_child(
@@ -48,15 +48,15 @@ def run_child(
     mark: str,
     on_event: Callable[[dict[str, Any]], None],
     on_output: Callable[[str], None],
-) -> Outcome:
-    reported: list[Outcome] = []
+) -> JobOutcome:
+    reported: list[JobOutcome] = []
 
     def read_event(line: str) -> None:
         # A child that is killed while it writes leaves half a line.
         if line.endswith("\n"):
             event = json.loads(line)
             if event["kind"] == "outcome":
-                reported.append(Outcome(event["exit_code"], event["error"]))
+                reported.append(JobOutcome(event["exit_code"], event["error"]))
             else:
                 on_event(event)
 
@@ -83,27 +83,27 @@ def run_child(
     return cut_short or _judge(child.returncode, reported)
 
 
-def _wait(child: "subprocess.Popen[bytes]", lines: "_Lines", timeout_s: float | None) -> Outcome | None:
+def _wait(child: "subprocess.Popen[bytes]", lines: "_Lines", timeout_s: float | None) -> JobOutcome | None:
     started = time.monotonic()
     while child.poll() is None:
         if stopped := interruption():
             return stopped
         if timeout_s and time.monotonic() - started > timeout_s:
-            return Outcome(EXIT_FAILED, f"stopped at its time limit (timeout_s={timeout_s:g})")
+            return JobOutcome(EXIT_FAILED, f"stopped at its time limit (timeout_s={timeout_s:g})")
         lines.read(_POLL_S)
     # Slurm signals the child at the same moment as us.
     return interruption() if child.returncode else None
 
 
-def _judge(returncode: int, reported: list[Outcome]) -> Outcome:
+def _judge(returncode: int, reported: list[JobOutcome]) -> JobOutcome:
     """A run is ok only if the child reports success, because user code can end a process with exit code 0."""
     if reported and (reported[0].exit_code or returncode == 0):
         return reported[0]
     if returncode >= 0:
-        return Outcome(EXIT_FAILED, f"the child process ended with exit code {returncode} before the stage was done")
+        return JobOutcome(EXIT_FAILED, f"the child process ended with exit code {returncode} before the stage was done")
     hint = ", as the kernel does when memory runs out" if returncode == -signal.SIGKILL else ""
     name = next((known.name for known in signal.Signals if known == -returncode), f"signal {-returncode}")
-    return Outcome(EXIT_FAILED, f"the child process was killed by {name}{hint}")
+    return JobOutcome(EXIT_FAILED, f"the child process was killed by {name}{hint}")
 
 
 class _Lines:

@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,7 +13,8 @@ from runner.config.recipes import Recipe, about_step
 from runner.config.work import Single, stored_single
 from runner.display import terminal
 from runner.errors import EXIT_OK, Refused
-from runner.formats.files import write_json, write_text
+from runner.formats.files import hash_blocks, write_json, write_text
+from runner.formats.locks import only_writer
 from runner.formats.run_record import (
     COMMON_FILES,
     CONFIG_FILE,
@@ -25,12 +26,13 @@ from runner.formats.run_record import (
     read_result,
 )
 from runner.runs import hydra_setup, provenance
-from runner.runs.child import Outcome, interruption
-from runner.runs.differences import DeviceQuery, Replay, why_not_reusable
-from runner.runs.job import check_job, job_environment, job_provenance, work_on_job
+from runner.runs.child import JobOutcome, interruption
+from runner.runs.job import check_job, config_hash, job_environment, job_provenance, work_on_job
+from runner.runs.provenance import DeviceQuery, Replay, why_not_reusable
 from runner.runs.recording import Run
-from runner.runs.shared_steps import linked_if_done
 from runner.stages.job import NOT_READ_YET
+
+_FOLDER = ".steps"
 
 
 def check_single(work: Single) -> list[str]:
@@ -81,7 +83,7 @@ def open_single(work: Single, directory: Path, parent: Run | None = None, lock: 
 def finish_single(work: Single, run: Run, hooks: tuple[str, ...] = (), replay: Replay | None = None) -> Record:
     """`hooks` are the levels at which Hydra's callbacks are told of it."""
 
-    def carry_out(run: Run) -> Outcome:
+    def carry_out(run: Run) -> JobOutcome:
         with hydra_setup.applied(work.setup, run.directory):
             if isinstance(work, Recipe):
                 return _run_steps(work, run)
@@ -110,7 +112,7 @@ def is_still_valid(composed: Composed, directory: Path, parent: Run | None) -> b
     return reason is None
 
 
-def _run_steps(recipe: Recipe, run: Run) -> Outcome:
+def _run_steps(recipe: Recipe, run: Run) -> JobOutcome:
     results: dict[str, Any] = {}
     replayed = Replay.of_config(recipe.path, run.directory)
     all_skipped, so_far = True, []
@@ -134,7 +136,31 @@ def _run_steps(recipe: Recipe, run: Run) -> Outcome:
                     replay = Replay.of(replayed.directory / step.name) if replayed else None
                     record = finish_single(composed, open_single(composed, directory, run), replay=replay)
                     if record.exit_code:
-                        return Outcome(record.exit_code, f"step '{step.name}': {record.error}")
+                        return JobOutcome(record.exit_code, f"step '{step.name}': {record.error}")
         results[step.name] = read_result(directory)
         write_json(run.directory / RESULT_FILE, {"format": RESULT_FORMAT, "steps": results})
-    return Outcome(EXIT_OK)
+    return JobOutcome(EXIT_OK)
+
+
+# A recipe's step that is the same at several points of a sweep runs at the first. The others get a link to it.
+
+
+@contextmanager
+def linked_if_done(steps: list[Composed], directory: Path, why_redo: Callable[[Path], str | None]) -> Iterator[bool]:
+    """Yields whether `directory` is now such a link. If not, the block runs the step, and other points wait for it.
+
+    `steps` ends with this step. Those before it must be the same too, since it may use what they left on disk.
+    """
+    above = next((folder for folder in directory.parent.parents if (folder / RECORD_FILE).is_file()), None)
+    if above is None or read_record(above).kind != "sweep" or directory.exists():
+        yield False
+        return
+    note = above / _FOLDER / hash_blocks(config_hash(step).encode() for step in steps)[:16]
+    with only_writer(note.with_suffix(".lock"), lambda text: None):
+        done = above / note.read_text(encoding="utf-8") if note.exists() else None
+        if done and (done / RECORD_FILE).is_file() and not why_redo(done):
+            directory.symlink_to(os.path.relpath(done, directory.parent))
+            yield True
+            return
+        write_text(note, str(directory.relative_to(above)))
+        yield False

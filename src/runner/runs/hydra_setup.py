@@ -25,7 +25,7 @@ from runner.errors import EXIT_FAILED, Failed, Refused, one_line
 from runner.formats import typed
 from runner.formats.run_record import read_result
 from runner.process.interpreter import START_VARIABLE
-from runner.runs.child import Outcome
+from runner.runs.child import JobOutcome
 from runner.runs.recording import Run
 
 
@@ -71,8 +71,8 @@ def _load_callbacks(settings: str) -> Callbacks:
 
 
 def with_callbacks(
-    work: Callable[[Run], Outcome], setup: Setup, settings: dict[str, Any], levels: tuple[str, ...], run: Run
-) -> Outcome:
+    work: Callable[[Run], JobOutcome], setup: Setup, settings: dict[str, Any], levels: tuple[str, ...], run: Run
+) -> JobOutcome:
     """`levels` are `run`, `multirun` and `job`, the outermost first. Each has a hook for its start and its end."""
     config, callbacks = hydra_config(setup.hydra, settings), load_callbacks(setup)
     name = {"config_name": config.hydra.job.config_name}
@@ -81,11 +81,11 @@ def with_callbacks(
             getattr(callbacks, f"on_{level}_start")(
                 config=config, **({"task_function": work} if level == "job" else name)
             )
-    outcome = Outcome(EXIT_FAILED, "the runner was cut short")
+    outcome = JobOutcome(EXIT_FAILED, "the runner was cut short")
     try:
         outcome = work(run)
     except (Refused, Failed) as error:
-        outcome = Outcome(EXIT_FAILED, str(error))
+        outcome = JobOutcome(EXIT_FAILED, str(error))
         raise
     finally:
         returned = _job_return(config, outcome, run)
@@ -96,7 +96,7 @@ def with_callbacks(
     return outcome
 
 
-def _job_return(config: DictConfig, outcome: Outcome, run: Run) -> JobReturn:
+def _job_return(config: DictConfig, outcome: JobOutcome, run: Run) -> JobReturn:
     returned = JobReturn(
         overrides=list(config.hydra.overrides.task),
         cfg=OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]),

@@ -10,7 +10,7 @@ from runner.config.jobs import Composed
 from runner.config.reading.job_files import config_text
 from runner.config.work import stored_single
 from runner.display import terminal
-from runner.display.progress import LiveProgress
+from runner.display.terminal import LiveProgress
 from runner.errors import Refused
 from runner.formats.journal import KEPT_FOLDER
 from runner.formats.put_back import first_doubts
@@ -19,9 +19,9 @@ from runner.formats.scratch import remove_leftovers
 from runner.process.descendants import MARK_VARIABLE
 from runner.process.interpreter import start_dir
 from runner.runs import provenance
-from runner.runs.after_kill import finish_files
-from runner.runs.child import Outcome, run_child
-from runner.runs.differences import Replay
+from runner.runs.child import JobOutcome, run_child
+from runner.runs.directory import finish_files
+from runner.runs.provenance import Replay
 from runner.runs.recording import Run
 from runner.stages.job import DETAIL, Job
 
@@ -58,7 +58,7 @@ def job_provenance(composed: Composed) -> dict[str, Any]:
     }
 
 
-def work_on_job(job: Job, run: Run, replay: Replay | None) -> Outcome:
+def work_on_job(job: Job, run: Run, replay: Replay | None) -> JobOutcome:
     record, scratch_parents = run.record, list[Path]()
     # The stage's last word about the user's files.
     about_files: dict[str, Any] = {}

@@ -22,7 +22,7 @@ from runner.formats.run_record import (
 )
 from runner.process.descendants import MARK_VARIABLE, new_mark
 from runner.report.page import write_page
-from runner.runs.child import Outcome
+from runner.runs.child import JobOutcome
 
 
 class Run:
@@ -84,18 +84,18 @@ class Run:
         if self._parent:
             self._parent.log_output(text)
 
-    def finish(self, work: Callable[["Run"], Outcome]) -> Record:
-        outcome = Outcome(EXIT_FAILED, "the runner itself was cut short")
+    def finish(self, work: Callable[["Run"], JobOutcome]) -> Record:
+        outcome = JobOutcome(EXIT_FAILED, "the runner itself was cut short")
         try:
             outcome = work(self)
         except Refused as error:
-            outcome = Outcome(EXIT_REFUSED, str(error))
+            outcome = JobOutcome(EXIT_REFUSED, str(error))
         except Failed as error:
-            outcome = Outcome(EXIT_FAILED, str(error))
+            outcome = JobOutcome(EXIT_FAILED, str(error))
         except OSError as error:
-            outcome = Outcome(EXIT_FAILED, about_os_error(error, self.directory))
+            outcome = JobOutcome(EXIT_FAILED, about_os_error(error, self.directory))
         except Exception as error:
-            outcome = Outcome(EXIT_FAILED, f"the runner failed: {one_line(error)}")
+            outcome = JobOutcome(EXIT_FAILED, f"the runner failed: {one_line(error)}")
             raise
         finally:
             record = self.record

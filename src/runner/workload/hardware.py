@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from runner.backends.backend import Backend, TorchDevice
-from runner.backends.cpu import CPU
 from runner.backends.fingerprint import fingerprint, processor_name
-from runner.backends.registry import BACKENDS
+from runner.backends.registry import BACKENDS, CPU
 from runner.errors import Refused, one_line
-from runner.workload.device_settings import DeviceSettings
+from runner.workload.settings import DeviceSettings
 
 
 @dataclass(frozen=True)

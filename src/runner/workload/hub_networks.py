@@ -8,8 +8,7 @@ import torch
 import transformers
 
 from runner.errors import Refused, one_line
-from runner.workload.grid_settings import GridSettings, Span
-from runner.workload.model_settings import InputSettings, ModelSettings, NetworkSettings
+from runner.workload.settings import GridSettings, InputSettings, ModelSettings, NetworkSettings, Span
 from runner.workload.transformer_config import read_config
 
 _LONGEST_BY_DEFAULT = 512

@@ -8,7 +8,7 @@ import yaml
 
 from runner.formats import typed
 from runner.formats.files import shipped
-from runner.workload.device_settings import DeviceSettings
+from runner.workload.settings import DeviceSettings
 
 # The options describe whole SXM modules. A card has other peaks, and a slice or a virtual GPU is only a part.
 _ANOTHER_PART = re.compile(r"PCIe|NVL\b|MIG|GRID|-\d+[ABCQ]$|9[46] ?GB", re.IGNORECASE)

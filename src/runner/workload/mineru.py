@@ -14,7 +14,7 @@ import yaml
 from torch import nn
 
 from runner.errors import Refused
-from runner.serving.weights import calibrating_norms
+from runner.packages.weights import calibrating_norms
 
 # Where MinerU 4 and where earlier releases keep their OCR code.
 _PACKAGES = ("model._internal.pytorchocr", "model.utils.pytorchocr")

@@ -15,9 +15,9 @@ from runner.backends.registry import BACKENDS
 from runner.errors import Refused, one_line
 from runner.formats.files import absolute
 from runner.formats.typed import escape_interpolation
+from runner.packages.inputs import Inputs, TensorSpec, type_name
 from runner.process import events
-from runner.serving.inputs import Inputs, TensorSpec, type_name
-from runner.workload.model_settings import NetworkSettings
+from runner.workload.settings import NetworkSettings
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import Refused, one_line
-from runner.formats.text_files import read_text
+from runner.formats.files import read_text
 from runner.process import events
-from runner.workload.model_settings import ModelSettings
+from runner.workload.settings import ModelSettings
 
 _MAX_BYTES = 16 * 2**20
 

@@ -12,8 +12,8 @@ from support import plan, read_table
 
 from runner.display.run_files import read_run
 from runner.report import sweep
-from runner.stages.auto_settings.model.architecture import Architecture
-from runner.stages.auto_settings.search.splits import chunk_sizes, with_short_chunks
+from runner.stages.auto_settings.search.layouts import chunk_sizes, with_short_chunks
+from runner.workload.model.architecture import Architecture
 
 LLAMA = ["job=auto_settings", "model=llama3_70b", "auto_settings.devices=64"]
 PINNED = [*LLAMA, "device=b200", "auto_settings.pin={tp: 4, pp: 4, vpp: 1, cp: 1, mbs: 2, zero: 1, sp: true}"]

@@ -7,9 +7,8 @@ import transformers
 from support import job, plan
 
 from runner.errors import Refused
-from runner.stages.auto_settings.model.adapters import adapters_of
-from runner.stages.auto_settings.model.families import FAMILIES, quick_sizes
-from runner.stages.auto_settings.model.reading import architecture_of, position_notes
+from runner.workload.model.architecture import adapters_of
+from runner.workload.model.reading import FAMILIES, architecture_of, position_notes, quick_sizes
 from runner.workload.transformer_config import read_config
 
 SIZES = {"num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 80, "num_attention_heads": 8, "vocab_size": 99}

@@ -9,7 +9,7 @@ from support import need_program
 
 from runner.errors import Failed, Refused
 from runner.stages.embed.header import encoding, megengine
-from runner.stages.embed.header.declarations import content_of, find_declarations
+from runner.stages.embed.header.encoding import content_of, find_declarations
 from runner.stages.embed.header.megengine import Category
 from runner.stages.embed.header.write import write_header
 from runner.stages.embed.settings import EmbedSettings

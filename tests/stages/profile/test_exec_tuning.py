@@ -10,7 +10,7 @@ from support import PROGRAMS
 from runner.backends.fingerprint import host_facts
 from runner.formats.consent import ASSUMPTIONS
 from runner.formats.tuning_file import CHANGE_NAMES, Tuning
-from runner.inject.changes.registry import CHANGES
+from runner.inject.training_changes.registry import CHANGES
 from runner.stages.profile.settings import ChangeWithConsent
 
 FUSED = {"fused_optimizer": "fused"}

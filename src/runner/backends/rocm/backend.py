@@ -1,15 +1,76 @@
 """The ROCm back end and MIOpen's cache, as warm and `exec` use them."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.backends.backend import Backend, TorchDevice
 from runner.backends.kernel_cache import KernelCache, OwnFolders, ProgramSetup, Store
-from runner.backends.rocm import bundles, folders
+from runner.backends.rocm import folders
+from runner.backends.rocm.exec_files import MISSES_FILE, ROUTE_SUFFIX
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, read_keys, remove_time_stamps
-from runner.backends.rocm.names import miopen_version_text, version_of
+from runner.backends.rocm.folders import CACHE_PART, RESULTS_PART
+from runner.backends.rocm.names import adds_version_folder, miopen_version_text, release_of, version_of
 from runner.backends.rocm.switches import defeating_flags, defeating_variables
+
+_RESULT_SUFFIXES = (".ufdb.txt", ".udb.txt", ".udb", ".warmed.txt", ROUTE_SUFFIX)
+
+
+# Where MIOpen's files lie in a bundle, and where a restore puts them.
+
+
+def is_local(name: str) -> bool:
+    path = Path(name)
+    return "miopen-lockfiles" in path.parts or name.endswith(".txt.time") or path.name == MISSES_FILE
+
+
+def name_in_cache(path: Path, sources: Sequence[Path]) -> str | None:
+    if path.name.endswith(_RESULT_SUFFIXES):
+        return f"{RESULTS_PART}/{path.name}"
+    if path.suffix != ".ukdb":
+        return None
+    # A folder that an older MIOpen was given has no release in its name, but its find-db has.
+    releases = [path.parent.name, *(release for source in sources for release in folders.releases_in(source))]
+    release = next((name for name in releases if version_of(name)), "")
+    if adds_version_folder(release):
+        return f"{CACHE_PART}/{version_of(release)}/{release}/{path.name}"
+    return f"{CACHE_PART}/{version_of(release) or 'kernels'}/{path.name}"
+
+
+def restore_path(name: str, names: Sequence[str], root: Path | None) -> tuple[Path, Path]:
+    if name.startswith(f"{RESULTS_PART}/"):
+        if root:
+            return root, root / name
+        return folders.user_db_folder(), folders.user_db_folder() / name.removeprefix(f"{RESULTS_PART}/")
+    # Kernels lie in `<version>/`, or in `<version>/<release>/` where MIOpen adds that folder itself.
+    folder, _, file = name.removeprefix(f"{CACHE_PART}/").rpartition("/")
+    version, _, nested_release = folder.partition("/")
+    # A release is the version and a build tag, as in the find-db's name.
+    releases = (release for other in names if (release := release_of(other)) and version_of(release) == version)
+    release = nested_release or next(releases, version)
+    if root is None:
+        place = folders.kernels_folder() / release if nested_release else folders.kernels_folder_for(release)
+        return folders.kernels_folder(), place / file
+    if adds_version_folder(release) and not nested_release:
+        # Bundles of our first release have no such folder.
+        return root, root / CACHE_PART / version / release / file
+    return root, root / name
+
+
+def finish_restore(root: Path, paths: Sequence[Path]) -> dict[str, str]:
+    """MIOpen's own folders need no variable."""
+    variables = {}
+    for path in paths:
+        remove_time_stamps(path.parent)
+        if not path.is_relative_to(root):
+            continue
+        if path.name.endswith("fdb.txt"):
+            variables[USER_DB_VARIABLE] = str(path.parent)
+        elif path.suffix == ".ukdb":
+            # Only as far as `miopen/<version>`: MIOpen adds the release's folder itself.
+            variables[KERNELS_VARIABLE] = str(root.joinpath(*path.parent.relative_to(root).parts[:2]))
+    return variables
 
 
 def _library_versions(torch: Any) -> dict[str, str]:
@@ -85,11 +146,11 @@ _MIOPEN = KernelCache(
     part=folders.CACHE_PART,
     store=_store,
     prepare_program=_prepare_program,
-    finish_restore=bundles.finish_restore,
+    finish_restore=finish_restore,
     defeated_by=_defeated_by,
     list_compiled=_searched_problems,
     has_find_db=True,
-    own_folders=OwnFolders(_default_folders, bundles.name_in_cache, bundles.restore_path, bundles.is_local),
+    own_folders=OwnFolders(_default_folders, name_in_cache, restore_path, is_local),
 )
 ROCM = Backend(
     "rocm",

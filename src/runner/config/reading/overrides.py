@@ -1,8 +1,9 @@
-"""One setting from the shell or from a file, and reading the shell's form of it."""
+"""The command line as data, and one setting from the shell or from a file."""
 
+import argparse
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override as HydraOverride
@@ -10,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.config.reading import yaml_files
-from runner.errors import Refused
+from runner.errors import Refused, suggest
 from runner.formats.redaction import redact_command
 from runner.formats.typed import RawScalar, read_scalar
 
@@ -23,6 +24,12 @@ _FORM = re.compile(r"(\+{0,2}|~)([\w./@-]+)(?:=(.*))?", re.DOTALL)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)")
 _SIMPLE = re.compile(r"[\w./+-]+")
 _SIMPLE_LIST = re.compile(r"[\w., +/-]*")
+# Flags that only ask Hydra about itself, with their short forms.
+_HYDRA_SWITCHES = (("--hydra-help",), ("--shell-completion", "-sc"))
+_INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
+
+# One setting from the shell or from a file, and reading the shell's form of it.
 
 
 @dataclass(frozen=True)
@@ -110,3 +117,64 @@ def text_of(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
     return value.text if isinstance(value, RawScalar) else str(value)
+
+
+# The command line as data. It takes Hydra's flags, and keeps what follows `--` as it is.
+
+
+@dataclass(frozen=True)
+class Arguments:
+    overrides: list[Override]
+    # The whole command line.
+    typed: list[str]
+    script_args: list[str] | None
+    multirun: bool
+    help: bool
+    version: bool
+    show_config: str | None
+    package: str | None
+    resolve: bool
+    info: str | None
+    config_dir: str | None
+    config_path: str | None
+    config_name: str | None
+    hydra_flags: list[str]
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refused(message)
+
+
+def parse_arguments(words: list[str]) -> Arguments:
+    runner_words = words[: words.index("--")] if "--" in words else words
+    parser = Parser(add_help=False, allow_abbrev=False)
+    switches = (("--help", "-h"), ("--version",), ("--multirun", "-m"), ("--run", "-r"), ("--resolve",))
+    for names in (*switches, *_HYDRA_SWITCHES):
+        parser.add_argument(*names, action="store_true")
+    for names in (("--package", "-p"), ("--config-dir", "-cd"), ("--config-path", "-cp"), ("--config-name", "-cn")):
+        parser.add_argument(*names)
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
+    parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO_TOPICS)
+    flags, rest = parser.parse_known_args(runner_words)
+    for word in rest:
+        if word.startswith("-"):
+            known = [name for name in parser._option_string_actions if name.startswith("--")]
+            raise Refused(f"unknown flag {word.partition('=')[0]}{suggest(word, known)}")
+    hydra_flags = [names[0] for names in _HYDRA_SWITCHES if getattr(flags, names[0][2:].replace("-", "_"))]
+    return Arguments(
+        overrides=[parse_override(word) for word in rest],
+        typed=words,
+        script_args=words[len(runner_words) + 1 :] if "--" in words else None,
+        multirun=flags.multirun,
+        help=flags.help,
+        version=flags.version,
+        show_config=flags.cfg,
+        package=flags.package,
+        resolve=flags.resolve,
+        info=flags.info,
+        config_dir=flags.config_dir,
+        config_path=flags.config_path,
+        config_name=flags.config_name,
+        hydra_flags=hydra_flags,
+    )

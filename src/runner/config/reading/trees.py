@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.errors import Refused
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 # Hydra's mark for a setting that the user has to give.
 MISSING = "???"
 
@@ -68,7 +68,7 @@ def _holder(tree: dict[str, Any], key: str) -> tuple[Any, Any]:
     return holder, step
 
 
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     if isinstance(tree, dict | list):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(value, (*path, str(key)))
@@ -76,7 +76,7 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, tree
 
 
-def map_text(tree: Any, change: Callable[[Path, str], Any], path: Path = ()) -> Any:
+def map_text(tree: Any, change: Callable[[KeyPath, str], Any], path: KeyPath = ()) -> Any:
     if isinstance(tree, dict):
         return {key: map_text(value, change, (*path, key)) for key, value in tree.items()}
     if isinstance(tree, list):

@@ -6,8 +6,8 @@ from typing import Any
 import yaml
 
 from runner.errors import Refused
+from runner.formats.files import read_text
 from runner.formats.redaction import redact
-from runner.formats.text_files import read_text
 from runner.formats.typed import RawScalar, read_scalar
 
 MAX_BYTES = 1024 * 1024

@@ -58,7 +58,7 @@ class ModuleCalls:
         self._update()
         if self._chosen:
             # A program may call `forward` itself.
-            from ...serving.forwards import Wrappers
+            from ...packages.forwards import Wrappers
 
             def around_forward(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
                 is_step = type(module).__name__ == self._chosen

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..changes import loaders
+from ..training_changes import loaders
 
 # Gradients and weights are sampled in this many steps, which are not timed.
 SAMPLED_STEPS = 3

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .recorder import Recorder
+from .recorder import StepRecorder
 
 # Another optimizer is followed once it has made this many steps while the first made none.
 _STEPS_TO_TAKE_OVER = 20
@@ -31,7 +31,7 @@ def watch(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
     setattr(owner, name, watched)
 
 
-def follow_optimizer(recorder: Recorder) -> None:
+def follow_optimizer(recorder: StepRecorder) -> None:
     """The public post hook fires inside torch's own range of the step, and twice under ZeRO."""
     torch, optimizers = recorder.torch, recorder.torch.optim.Optimizer
     add_range = optimizers.profile_hook_step
@@ -91,13 +91,13 @@ def follow_optimizer(recorder: Recorder) -> None:
     watch(optimizers, "__init__", after=made)
 
 
-def force_ddp_options(recorder: Recorder) -> None:
+def force_ddp_options(recorder: StepRecorder) -> None:
     forced = {name: value for name, value in recorder.job["profile"]["ddp"].items() if value is not None}
     if forced:
         watch(recorder.torch.nn.parallel.DistributedDataParallel, "__init__", lambda _, given: given.update(forced))
 
 
-def stand_in_for_torchrun(recorder: Recorder) -> None:
+def stand_in_for_torchrun(recorder: StepRecorder) -> None:
     """A single process gets no rendezvous variables. Set sooner, they would change what accelerate does."""
 
     def alone(_: Any, given: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 from ..variables import PROFILE_PLAN_VARIABLE, PROFILE_VARIABLE
 from . import patches
 from .hooks import install
-from .recorder import Recorder
+from .recorder import StepRecorder
 
 
 def main() -> int:
@@ -34,7 +34,7 @@ def main() -> int:
     else:
         sys.path.insert(0, str(Path(script).resolve().parent if Path(script).is_absolute() else Path.cwd()))
     backend, refusal = _choose_backend(plan)
-    recorder = Recorder(plan, backend, is_first=True)
+    recorder = StepRecorder(plan, backend, is_first=True)
     status = recorder.status
     status["versions"] = {"python": platform.python_version(), "torch": str(recorder.torch.__version__)}
     command = _as_command(script) if script and not refusal else None
@@ -67,7 +67,7 @@ def main() -> int:
     return code
 
 
-def _run(recorder: Recorder, script: str | None) -> None:
+def _run(recorder: StepRecorder, script: str | None) -> None:
     if script is None:
         patches.force_ddp_options(recorder)
         importlib.import_module("runner.stages.profile.capture.builtin_loop").train(recorder)

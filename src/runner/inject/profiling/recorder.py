@@ -36,7 +36,7 @@ class WindowOver(SystemExit):
     """Ends the training from inside its step."""
 
 
-class Recorder:
+class StepRecorder:
     def __init__(self, plan: dict[str, Any], backend: str, *, is_first: bool) -> None:
         """The first process is the one that accelerate started."""
         self.plan, self.job, self.torch = plan, plan["job"], importlib.import_module("torch")

@@ -1,15 +1,33 @@
 """A whole sweep: its points, and the table that ends it."""
 
-from runner.config.sweeps import Sweep
-from runner.errors import EXIT_FAILED, EXIT_OK
-from runner.report.sweep import write_summary_table
-from runner.runs.child import Outcome, interruption
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+from unittest import mock
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.types import HydraContext
+from omegaconf import OmegaConf
+
+from runner.config.reading import trees
+from runner.config.sweeps import Point, Sweep, about_point, refuse_shared_folders
+from runner.errors import EXIT_FAILED, EXIT_OK, Failed, Refused, one_line, suggest
+from runner.formats.run_record import RECORD_FILE, read_record
+from runner.formats.typed import escape_interpolation
+from runner.report.sweep import numbers_of, write_summary_table
+from runner.runs import execute, interrupts
+from runner.runs.child import JobOutcome, interruption
+from runner.runs.directory import refuse_if_taken
 from runner.runs.recording import Run
-from runner.runs.sweeps.points import run_points
-from runner.runs.sweeps.sweepers import run_sweeper
+from runner.runs.sweeps.points import run_points, store_points
 
 
-def run_sweep(sweep: Sweep, run: Run) -> Outcome:
+def run_sweep(sweep: Sweep, run: Run) -> JobOutcome:
     try:
         trouble = run_points(sweep, range(len(sweep.points)), run)
         if sweep.search and not trouble and not interruption():
@@ -19,4 +37,113 @@ def run_sweep(sweep: Sweep, run: Run) -> Outcome:
     bad = [index for index, status in enumerate(statuses) if status != "ok"]
     failure = f"{len(bad)} of {len(statuses)} points did not end well: {', '.join(map(str, bad[:20]))}" if bad else None
     error = "; ".join(filter(None, [failure, trouble]))
-    return interruption() or (Outcome(EXIT_FAILED, error) if error else Outcome(EXIT_OK))
+    return interruption() or (JobOutcome(EXIT_FAILED, error) if error else JobOutcome(EXIT_OK))
+
+
+# Letting one of Hydra's sweeper plug-ins choose a sweep's points. We stand in for its launcher.
+
+
+class _Stop(Exception):
+    """Ends the sweeper from inside its launcher."""
+
+
+def run_sweeper(sweep: Sweep, run: Run) -> str | None:
+    """Adds to `sweep.points`. Returns what went wrong with the sweeper, if anything."""
+    assert sweep.search
+    hydra = {"sweeper": sweep.search.sweeper, "sweep": {"dir": str(sweep.directory)}}
+    config = OmegaConf.create({"hydra": trees.map_text(hydra, lambda _, text: escape_interpolation(text))})
+    launcher: Any = _Launcher(sweep, run, config)
+
+    def to_log_only(entry: logging.LogRecord) -> bool:
+        run.log(f"sweeper: {entry.getMessage()}")
+        return False
+
+    handler = logging.Handler()
+    handler.addFilter(to_log_only)
+    logging.getLogger("hydra_plugins").addHandler(handler)
+    try:
+        # Hydra takes a launcher only from the package `hydra_plugins`, which every Hydra application imports.
+        with mock.patch.object(Plugins, "instantiate_launcher", return_value=launcher), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            context = HydraContext(launcher, Callbacks())
+            sweeper = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=print, config=config)
+        # At its last point, Optuna's grid sampler calls `stop`, which raises outside Optuna's own loop.
+        with mock.patch("optuna.study.Study.stop") if "optuna" in sys.modules else nullcontext():
+            sweeper.sweep(sweep.search.arguments)
+    except _Stop as stop:
+        return str(stop) or None
+    except (Refused, OSError):
+        raise
+    except Exception as error:  # noqa: BLE001 - plug-ins raise types of their own
+        return f"the sweeper stopped: {error if isinstance(error, Failed) else one_line(error)}"
+    finally:
+        logging.getLogger("hydra_plugins").removeHandler(handler)
+    return None
+
+
+class _Launcher:
+    def __init__(self, sweep: Sweep, run: Run, config: Any) -> None:
+        self._sweep, self._run, self._config = sweep, run, config
+        # On `resume`, the sweeper asks for these again, and gets their results without a new run.
+        self._not_asked_for = list(range(len(sweep.points)))
+
+    def load_sweep_config(self, *_: object, **__: object) -> Any:
+        """Some sweepers check a batch through this. We check each point when it is launched."""
+        return self._config
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
+        first_new = len(self._sweep.points)
+        points = [self._index_of(words) for words in job_overrides]
+        trouble = run_points(self._sweep, range(first_new, len(self._sweep.points)), self._run)
+        if trouble or interrupts.received():
+            raise _Stop(trouble or "")
+        return [self._outcome(point, words) for point, words in zip(points, job_overrides, strict=True)]
+
+    def _index_of(self, words: Sequence[str]) -> int | Refused:
+        sweep = self._sweep
+        try:
+            point = sweep.point_for(words)
+        except Refused as refusal:
+            # The search space may have corners that no job accepts. The sweeper then tries elsewhere.
+            self._run.warn(f"not run: {str(refusal).removeprefix(f'point {len(sweep.points)} ')}")
+            return refusal
+        known = [index for index in self._not_asked_for if sweep.points[index].values == point.values]
+        if known:
+            self._not_asked_for.remove(known[0])
+            return known[0]
+        # A sweeper may ask for the same values twice, and a subdir made of them can hold only one run.
+        for index, other in enumerate(sweep.points):
+            if (other.values, other.subdir) == (point.values, point.subdir):
+                return index
+        self._add(point)
+        return len(sweep.points) - 1
+
+    def _add(self, point: Point) -> None:
+        sweep, directory = self._sweep, self._sweep.directory / point.subdir
+        refuse_shared_folders([*sweep.points, point])
+        refuse_if_taken(directory, execute.planned_paths(point.work, directory))
+        sweep.points.append(point)
+        store_points(sweep, [point])
+
+    def _outcome(self, index: int | Refused, words: Sequence[str]) -> JobReturn:
+        returned = JobReturn(overrides=list(words), status=JobStatus.FAILED)
+        if isinstance(index, Refused):
+            returned.return_value = Failed(str(index))
+            return returned
+        assert self._sweep.search
+        point, objective = self._sweep.points[index], self._sweep.search.objective
+        directory = self._sweep.directory / point.subdir
+        if not (directory / RECORD_FILE).exists() or read_record(directory).status != "ok":
+            returned.return_value = Failed(f"{about_point(index, point.values)} did not end well")
+            return returned
+        numbers = numbers_of(directory)
+        if absent := [name for name in objective if name not in numbers]:
+            raise Refused(
+                f"objective: the result of point {index} has no number '{absent[0]}'{suggest(absent[0], numbers)}"
+            )
+        values = [numbers[name] for name in objective]
+        if None in values:
+            returned.return_value = Failed(f"{about_point(index, point.values)} has no {objective[values.index(None)]}")
+            return returned
+        returned.status, returned.return_value = JobStatus.COMPLETED, values if len(values) > 1 else values[0]
+        return returned

@@ -5,8 +5,8 @@ import dataclasses
 from runner.process import events
 from runner.stages.auto_settings.calibration.stored import own_calibration
 from runner.stages.auto_settings.settings import FIGURES, AutoSettingsJob
-from runner.workload.device_settings import DeviceSettings
 from runner.workload.known_devices import recognise
+from runner.workload.settings import DeviceSettings
 
 
 def with_local_device(job: AutoSettingsJob) -> tuple[AutoSettingsJob, str | None]:

@@ -14,11 +14,10 @@ from runner.stages.auto_settings import result
 from runner.stages.auto_settings.frameworks.framework import Framework, Loss, Traffic
 from runner.stages.auto_settings.frameworks.registry import FRAMEWORKS
 from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute
-from runner.stages.auto_settings.model.adapters import ALL_LINEAR, target_names
 from runner.stages.job import NOT_READ_YET, Job
-from runner.workload.device_settings import DeviceSettings
 from runner.workload.known_devices import shipped_devices
-from runner.workload.model_settings import ModelSettings
+from runner.workload.model.architecture import ALL_LINEAR, target_names
+from runner.workload.settings import DeviceSettings, ModelSettings
 
 Method = Literal["full", "lora", "qlora"]
 Precision = Literal["bf16", "fp16", "fp8", "mxfp8", "nvfp4"]

@@ -11,7 +11,7 @@ from runner.formats.files import csv_text, ensure_writable, replacing, write_tex
 from runner.process import events
 from runner.stages.embed.bundle.archive import read_bundle
 from runner.stages.embed.header import megengine
-from runner.stages.embed.header.declarations import content_of, find_declarations, mapped
+from runner.stages.embed.header.encoding import content_of, find_declarations, mapped
 from runner.stages.embed.result import EmbedResult, Item
 from runner.stages.embed.settings import EmbedSettings
 

@@ -12,10 +12,10 @@ from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats.files import absolute, files_under, overlaps, writable_target
 from runner.formats.run_record import RECORD_FILE, read_result
-from runner.stages.embed.header.names import array_names
+from runner.stages.embed.header.encoding import array_names
 from runner.stages.embed.result import EmbedResult
 from runner.stages.job import Job
-from runner.workload.device_settings import DeviceSettings
+from runner.workload.settings import DeviceSettings
 
 DEFAULT_OUTPUTS = {"header": "cache_data.h", "bundle": "bundle.tar.gz"}
 _READ_BY = {

@@ -9,18 +9,16 @@ from runner.display.numbers import count, duration
 from runner.errors import Refused
 from runner.process import events
 from runner.stages.profile.findings.advice import Facts
-from runner.stages.profile.findings.findings import Evidence, find
-from runner.stages.profile.findings.network import Network, find_straggler
-from runner.stages.profile.measuring import Measured, measure_file
-from runner.stages.profile.ranks import Device, Rank
+from runner.stages.profile.findings.findings import Evidence, Network, find, find_straggler
+from runner.stages.profile.measuring import Device, Measured, Rank, measure_file
 from runner.stages.profile.result import ProfileResult, RankResult
 from runner.traces.analyses.gaps import OPENING
 from runner.traces.read.chrome import CHROME
 from runner.traces.read.registry import reader_for
 from runner.traces.read.trace_files import find_traces
 from runner.traces.trace import NotATrace, Source
-from runner.workload.device_settings import DeviceSettings
 from runner.workload.known_devices import has_tensor_cores, recognise
+from runner.workload.settings import DeviceSettings
 
 Names = dict[tuple[str, str], float]
 

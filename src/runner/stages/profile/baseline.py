@@ -59,7 +59,7 @@ def read_baseline(path: Path) -> Baseline:
     return Baseline(stored, by_name, [float(row["step_us"]) for row in steps])
 
 
-def compare(baseline: Baseline, analysis: Analysis, result: ProfileResult, directory: Path) -> None:
+def compare_with_baseline(baseline: Baseline, analysis: Analysis, result: ProfileResult, directory: Path) -> None:
     then, now = baseline.result, dataclasses.asdict(result)
     if bool(then["ranks"][0]["steps"]) != bool(result.ranks[0].steps) or not then["mean_step"]["step_us"]:
         raise Refused("profile.baseline: only one of the two marks steps, so their times cannot be compared")

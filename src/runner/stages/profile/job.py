@@ -14,10 +14,7 @@ from runner.stages.profile.capture.lerobot import config_file
 from runner.stages.profile.result import MAX_STARTS, REPAIRED_FOLDER, TABLE_FILES, TRIALS_FILE, ProfileResult
 from runner.stages.profile.settings import ProfileSettings
 from runner.traces.analyses.registry import TABLE_ANALYSES
-from runner.workload.device_settings import DeviceSettings
-from runner.workload.grid_settings import GridSettings
-from runner.workload.model_settings import ModelSettings
-from runner.workload.profiler_settings import ProfilerSettings
+from runner.workload.settings import DeviceSettings, GridSettings, ModelSettings, ProfilerSettings
 
 _FOR_ANALYSIS = (
     "profile.traces",

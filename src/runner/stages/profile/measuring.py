@@ -1,30 +1,40 @@
 """All analyses of one trace file. Only what they return outlives the file's arrays."""
 
+import pickle
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from runner.stages.profile.findings.advice import habits_in
-from runner.traces.analyses import live_at_peak, modules
+from runner.traces.analyses import modules
 from runner.traces.analyses.collectives import Collective, measure_collectives
+from runner.traces.analyses.gaps import HOST, SYNC, Gap
+from runner.traces.analyses.modules import LiveRow, live_at_peak
 from runner.traces.analyses.operators import Operators, measure_operators, share_without_flops
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.traces.analyses.timeline import StepTimeline, typical_step
-from runner.traces.analyses.window import Window, measure, steps_of, time_by_name
-from runner.traces.events import Events
+from runner.traces.analyses.window import Times, Window, measure, steps_of, time_by_name
+from runner.traces.events import Events, by_rank, without_impossible_times
 from runner.traces.read.registry import read_trace
-from runner.traces.repairs import by_rank, without_impossible_times
 from runner.traces.roles import Role
 from runner.traces.trace import Source, Trace
 
 _KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel|GraphLaunch")
 # Above these shares, the trace cannot be believed about idle time, or about FLOPs.
 _MAX_MISSING_SHARE, _MAX_UNCOUNTED_SHARE = 0.25, 0.2
+# Of each kind, for each rank. The mean over all ranks keeps every name.
+_NAMES_KEPT = 30
+_GAPS_KEPT = 20
+# In a shorter gap, any function is caught by chance.
+_MIN_FUNCTION_GAP_US = 2000
+
+NumberedSteps = list[tuple[int | None, Times]]
 
 
 @dataclass
@@ -34,7 +44,7 @@ class Details:
     operators: Operators
     collectives: list[Collective]
     modules: list[modules.Row]
-    live_at_peak: list[live_at_peak.Row]
+    live_at_peak: list[LiveRow]
     timeline: StepTimeline
     tables: dict[str, Sequence[Sequence[object]]]
 
@@ -76,7 +86,7 @@ def _measure(trace: Trace, rank: int | None, *, is_one_of_several: bool) -> Meas
         operators=measure_operators(events, steps),
         collectives=collectives.rows,
         modules=modules.measure_modules(events),
-        live_at_peak=live_at_peak.live_at_peak(events),
+        live_at_peak=live_at_peak(events),
         timeline=typical_step(events, steps),
         tables={file: analysis.rows(trace) for file, analysis in TABLE_ANALYSES.items()},
     )
@@ -109,3 +119,74 @@ def _missing_share(events: Events) -> float | None:
         launches = launches[(started <= last_run) | (started > trace.end[events.work].max()) | (last_run < 0)]
     share = float(np.mean(~np.isin(trace.link[launches], trace.link[events.work]))) if len(launches) else 0.0
     return share if share > _MAX_MISSING_SHARE else None
+
+
+# What is kept of each rank, over all its windows.
+
+
+@dataclass
+class Device:
+    """One device of a rank. Nearly every rank has one."""
+
+    name: str | None
+    totals: Any = field(default_factory=Counter)
+    steps: NumberedSteps = field(default_factory=list)
+    # Those that count in a mean.
+    counted: NumberedSteps = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    # The idle microseconds of the counted steps, by the gap's cause and the Python function that ran meanwhile.
+    idle_in: Any = field(default_factory=Counter)
+    main_sync: str | None = None
+
+    @property
+    def mean(self) -> Times:
+        return {name: fmean(times[name] for _, times in self.counted) for name in self.counted[0][1]}
+
+    def add(self, window: Window, first_counted: int) -> None:
+        self.totals.update(window.totals)
+        self.steps += window.steps.items()
+        counted = list(window.steps)[first_counted:]
+        self.counted += [(number, window.steps[number]) for number in counted]
+        self.gaps = sorted([*self.gaps, *window.gaps], key=lambda gap: -gap.length_us)[:_GAPS_KEPT]
+        for gap in window.gaps:
+            if (
+                gap.cause in (HOST, SYNC)
+                and gap.function
+                and gap.length_us >= _MIN_FUNCTION_GAP_US
+                and gap.step in counted
+            ):
+                self.idle_in[gap.cause, gap.function] += gap.length_us
+        self.main_sync = self.main_sync or window.main_sync
+
+
+@dataclass
+class Rank:
+    # Where its `Details` wait.
+    spool: Path
+    files: list[Path] = field(default_factory=list)
+    devices: dict[str | None, Device] = field(default_factory=dict)
+    time_us: Any = field(default_factory=Counter)
+    calls: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # Totals over all steps, as `Operators.in_steps` has them.
+    operators: Any = field(default_factory=Counter)
+
+    @property
+    def first(self) -> Device:
+        return next(iter(self.devices.values()))
+
+    def add(self, measured: Measured) -> None:
+        self.files.append(measured.source.path)
+        for window in measured.windows:
+            self.devices.setdefault(window.device, Device(window.device)).add(window, measured.first_counted)
+        for kind in ("kernel", "operator"):
+            for name in [name for name, _ in measured.time_us.most_common() if name[0] == kind][:_NAMES_KEPT]:
+                self.time_us[name] += measured.time_us[name]
+                self.calls[name] += measured.calls[name]
+        self.operators.update(measured.details.operators.in_steps)
+        with self.spool.open("ab") as spool:
+            pickle.dump(measured.details, spool)
+
+    def details(self) -> Iterator[Details]:
+        with self.spool.open("rb") as spool:
+            for _ in self.files:
+                yield pickle.load(spool)

@@ -11,8 +11,7 @@ from runner.display.shell_lines import short_path
 from runner.formats.journal import KEPT_FOLDER
 from runner.formats.put_back import first_doubts
 from runner.stages.profile import report_details
-from runner.stages.profile.plots import CATEGORIES, plots
-from runner.stages.profile.report_details import details
+from runner.stages.profile.report_details import CATEGORIES, details, plots
 from runner.stages.profile.result import KERNELS_FILE
 from runner.stages.profile.snapshots import summarise_snapshots
 from runner.stages.profile.tuning.report import summarise_tuning

@@ -8,7 +8,7 @@ from runner.formats.files import absolute
 from runner.formats.scratch import scratch_folder
 from runner.inject.profiling import step_times
 from runner.stages.profile.analysis import Analysis
-from runner.stages.profile.baseline import compare, read_baseline
+from runner.stages.profile.baseline import compare_with_baseline, read_baseline
 from runner.stages.profile.capture import protect_files
 from runner.stages.profile.capture.run_training import Capture, capture
 from runner.stages.profile.findings.stalls import with_stalls_of_all_steps
@@ -43,7 +43,7 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
         if problem := _incomplete(captured, analysis):
             raise Failed(problem, result)
     if baseline:
-        compare(baseline, analysis, result, run_dir)
+        compare_with_baseline(baseline, analysis, result, run_dir)
         limit, change = settings.max_regression_pct, result.regression_pct or 0.0
         if limit is not None and change > limit and (result.regression_low_pct or 0.0) > 0:
             raise Failed(f"a step takes {change:.1f}% longer than the baseline's, and the limit is {limit:g}%", result)

@@ -11,9 +11,8 @@ from runner.display.numbers import count, duration, percent
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import export_lines, replay_command
 from runner.stages.warm.plots import plots
-from runner.stages.warm.report_exec import exec_forecast, exec_line, misses, route
+from runner.stages.warm.report_exec import exec_forecast, exec_line, misses, recorded, route, usage
 from runner.stages.warm.report_program import engine_outcomes, program_summary
-from runner.stages.warm.report_usage import recorded, usage
 from runner.stages.warm.result import with_all_fields
 from runner.stages.warm.settings import CompileSettings
 

@@ -8,8 +8,7 @@ from runner.display.blocks import Block, Code, Paragraph, Table
 from runner.display.numbers import count, duration, figure, percent
 from runner.display.run_files import RunFiles
 from runner.formats.consent import ASSUMPTIONS
-from runner.stages.warm.report_exec import exec_line
-from runner.stages.warm.report_usage import budget
+from runner.stages.warm.report_exec import budget, exec_line
 
 
 def program_summary(run: RunFiles) -> Iterator[Block]:

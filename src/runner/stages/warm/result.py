@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from runner.inject.caches.usage import Miss
+from runner.inject.compiler_hooks.records import Miss
 
 SHAPES_FILE = "shapes.csv"
 PROBLEMS_FILE = "conv_problems.txt"

@@ -14,19 +14,16 @@ from typing import Any, Literal, get_args
 from runner.backends.cache_folder import PACKAGES, default_cache_dir, mark_in_use
 from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE, VARIABLE_NAME
 from runner.backends.registry import BACKENDS, KERNEL_CACHES, own_folders
-from runner.backends.rocm.misses import MISSES_FILE
+from runner.backends.rocm.exec_files import MISSES_FILE
 from runner.display.numbers import count, duration
 from runner.errors import Refused
 from runner.formats.files import absolute, ensure_writable, overlaps
 from runner.formats.typed import require_at_least, require_splittable
 from runner.stages.job import NOT_READ_YET, Job
+from runner.stages.warm.networks.plan import Plan
+from runner.stages.warm.networks.shapes import listed_problems, make_plans
 from runner.stages.warm.result import PROBLEMS_FILE, SHAPES_FILE, WarmResult
-from runner.stages.warm.shapes.from_problems import listed_problems
-from runner.stages.warm.shapes.from_settings import make_plans
-from runner.stages.warm.shapes.plan import Plan
-from runner.workload.device_settings import DeviceSettings
-from runner.workload.grid_settings import GridSettings
-from runner.workload.model_settings import ModelSettings
+from runner.workload.settings import DeviceSettings, GridSettings, ModelSettings
 
 # What a MinerU user on a Radeon 7900 XTX reports for each new detector shape.
 _ROCM_SEARCH_S = 1.0

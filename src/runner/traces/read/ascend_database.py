@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.traces.read.chrome_details import as_inputs
-from runner.traces.read.database import Database, holding, opened
-from runner.traces.read.rows import TraceBuilder
+from runner.traces.read.chrome_events import as_inputs
+from runner.traces.read.rows import Database, TraceBuilder, holding, opened
 from runner.traces.trace import Inputs, Message, Trace, TraceReader
 
 # A file holds one process, whose id some tables give as inside its container and others as outside.

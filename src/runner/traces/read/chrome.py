@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from runner.traces.intervals import Ints
-from runner.traces.read.chrome_details import Details
-from runner.traces.read.chrome_events import Arguments, Event, EventStream, write_repaired
+from runner.traces.read.chrome_events import Arguments, Details, Event, EventStream, write_repaired
 from runner.traces.roles import ASCEND_PROCESSES, MODULE_PREFIX, STEP_NAME
 from runner.traces.trace import NotATrace, Trace, TraceReader
 

@@ -7,8 +7,7 @@ import subprocess
 from pathlib import Path
 
 from runner.formats.scratch import scratch_folder
-from runner.traces.read.database import Database, holding, opened
-from runner.traces.read.rows import TraceBuilder, named_range
+from runner.traces.read.rows import Database, TraceBuilder, holding, named_range, opened
 from runner.traces.trace import NotATrace, Trace, TraceReader
 
 # A global id holds the process above the thread, in 24 bits each.

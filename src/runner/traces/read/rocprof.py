@@ -7,8 +7,7 @@ from typing import IO
 
 import msgspec
 
-from runner.traces.read.database import holding, opened
-from runner.traces.read.rows import Row, TraceBuilder, named_range
+from runner.traces.read.rows import Row, TraceBuilder, holding, named_range, opened
 from runner.traces.trace import NotATrace, Trace, TraceReader
 
 _HOW_TO_RECORD = "rocprofv3 --runtime-trace"

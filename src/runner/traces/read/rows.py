@@ -3,16 +3,19 @@
 import functools
 import json
 import re
+import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from runner.formats.merging import is_sqlite
 from runner.traces.intervals import Ints
-from runner.traces.read.chrome_details import as_inputs
+from runner.traces.read.chrome_events import as_inputs
 from runner.traces.roles import STEP_NAME
 from runner.traces.trace import Inputs, Message, NotATrace, Source, Trace
 
@@ -168,3 +171,41 @@ def _note_what_is_missing(trace: Trace) -> None:
         notes.append("it has no operators, so there are no FLOPs; torch.autograd.profiler.emit_nvtx() marks them")
     elif not any(isinstance(detail, Inputs) for detail in trace.details):
         notes.append("it has no shapes, so there are no FLOPs; record it with record_shapes=True")
+
+
+# Reading a profiler's SQLite file without changing it or its folder.
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self.tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+
+    def select(self, columns: str, table: str, rest: str = "") -> Iterator[Any]:
+        """A profiler makes a table only when it has a row for it."""
+        if table in self.tables:
+            yield from self._connection.execute(f"SELECT {columns} FROM {table} {rest}")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Database]:
+    # SQLite writes files beside a database even to read it, unless it is promised that nobody changes it.
+    options = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)) as connection:
+            connection.text_factory = lambda text: text.decode(errors="replace")
+            yield Database(connection)
+    except sqlite3.OperationalError as error:
+        raise NotATrace(f"{path} is damaged, or from a version of its profiler that is not read: {error}") from error
+    except sqlite3.Error as error:
+        raise NotATrace(f"{path} is damaged or cut off: {error}") from error
+
+
+def holding(table: str) -> Callable[[Path], bool]:
+    def holds(path: Path) -> bool:
+        if not is_sqlite(path):
+            return False
+        with opened(path) as database:
+            return table in database.tables
+
+    return holds

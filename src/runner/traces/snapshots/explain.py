@@ -6,8 +6,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from runner.traces.snapshots.allocator import Allocator, Unused, python_frames
-from runner.traces.snapshots.read import Action, Segment
+from runner.traces.snapshots.allocator import Action, Allocator, Segment, Unused, python_frames
 
 _MAX_LINES = 50
 _MAX_POINTS = 400

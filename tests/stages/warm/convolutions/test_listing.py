@@ -2,7 +2,7 @@ import pytest
 import torch
 from support import PROGRAMS, job, network
 
-from runner.stages.warm.convolutions.listing import list_problems, trace_problems
+from runner.stages.warm.miopen.listing import list_problems, trace_problems
 from runner.workload.networks import build_network
 
 

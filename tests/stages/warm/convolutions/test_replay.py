@@ -3,9 +3,9 @@ import torch
 
 from runner.backends.rocm.logs import read_problems
 from runner.backends.rocm.switches import NHWC_VARIABLE
-from runner.stages.warm.convolutions.listing import trace_problems
-from runner.stages.warm.convolutions.replay import replay_network
-from runner.stages.warm.shapes.from_problems import replay_plan, replayable, why_not_replayable
+from runner.stages.warm.miopen.listing import trace_problems
+from runner.stages.warm.miopen.replay import replay_network
+from runner.stages.warm.networks.shapes import replay_plan, replayable, why_not_replayable
 
 COMMAND = "MIOpen(HIP): Command [Log] ./bin/MIOpenDriver conv{} -n 2 -c 4 -H 9 -W 8 -k 6 -y 3 -x 2 -p 1 -q 0 {}\n"
 PLAIN = "-u 2 -v 1 -l 1 -j 1 -m conv -g 2 -F 1 -t 1"

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import ONE_SHAPE, PROGRAMS, ROCM, STAND_INS, network
 
-from runner.stages.warm.convolutions.pieces import PIECE_PROBLEMS
+from runner.stages.warm.miopen.fill import PIECE_PROBLEMS
 
 SMALL_PROGRAM = """
     import sys, torch, nets

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 from support import PROGRAMS, STAND_INS
 
-from runner.serving.strategies.static_buffers import padded_length
+from runner.packages.engines.cuda_graphs import padded_length
 
 slow = [pytest.mark.slow, pytest.mark.xdist_group("graphs")]
 PROGRAM = f"""

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 from support import PROGRAMS
 
-from runner.serving.loaded_package import FIRST_CALL
+from runner.runtime.package import FIRST_CALL
 
 pytestmark = pytest.mark.slow
 SCRIPT = PROGRAMS / "generating.py"

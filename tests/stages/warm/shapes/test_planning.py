@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from support import job, network
 
 from runner.errors import Refused
-from runner.stages.warm.shapes.buckets import best_buckets
-from runner.stages.warm.shapes.from_settings import take_shard
+from runner.stages.warm.networks.shapes import best_buckets, take_shard
 
 RECORDED = """\
 network,batch,height,width,lines,line_width,count

@@ -1,13 +1,25 @@
 """Fitting the coefficients to measured runs. Each device's speed may differ from what the devices have in common."""
 
 import collections
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
+from runner.errors import Refused
+from runner.process import events
+from runner.stages.auto_settings.calibration import stored
 from runner.stages.auto_settings.calibration.runs_table import MeasuredRun
-from runner.stages.auto_settings.calibration.scoring import Predictor, measured
+from runner.stages.auto_settings.calibration.scoring import (
+    PREDICTED,
+    RANGE_OF,
+    Predictions,
+    Predictor,
+    measured,
+    with_ranges,
+)
 from runner.stages.auto_settings.calibration.stored import DeviceFit, Fit, training_kind
 from runner.stages.auto_settings.cost.coefficients import Coefficients, Prior, assumed, priors
 from runner.stages.auto_settings.cost.pricing import mfu_pct
@@ -25,6 +37,7 @@ _INDEPENDENT_RUNS = 100
 # How far one device strays from the others, as a share of each prior's own spread.
 _DEVICE_SPREAD = 0.8
 _STEP = 1e-5
+_MAX_FOLDS = 8
 
 
 def fit(job: AutoSettingsJob, rows: Sequence[MeasuredRun], memory_start: Coefficients | None = None) -> Fit:
@@ -143,3 +156,69 @@ class _Problem:
         return np.vstack(
             [np.hstack([sum(by_device) if by_device else slopes, *by_device]), np.diag(self._prior_weights)]
         )
+
+
+# Judging a fit on runs that it did not see.
+
+
+class LeftOut(NamedTuple):
+    # Each run's range comes from the errors of the other folds, so it has not seen that run's error either.
+    predictions: Predictions
+    # From the errors of all runs.
+    ranges: stored.Ranges
+    how: str
+
+
+def predict_left_out(
+    job: AutoSettingsJob, rows: Sequence[MeasuredRun], memory_start: Coefficients | None = None
+) -> LeftOut:
+    folds, how = _folds(rows)
+    predictions = {column: np.zeros(len(rows)) for column in PREDICTED}
+    task = events.Task("fitting with runs left out", len(folds))
+    for fold in folds:
+        left_out = set(fold)
+        fitted = fit(job, [row for index, row in enumerate(rows) if index not in left_out], memory_start)
+        for column, predicted in Predictor([rows[index] for index in fold])(fitted.of).items():
+            predictions[column][fold] = predicted
+        task.advance()
+
+    factors: list[dict[str, float]] = [{}] * len(rows)
+    for fold in folds:
+        of_others = _ranges(rows, predictions, without=fold)
+        for index in fold:
+            kinds = stored.kinds_of(rows[index].job.hardware, rows[index].model)
+            factors[index] = {figure: stored.factor(of_others, figure, kinds) for figure in stored.FIGURES}
+    note = f"Each run was predicted by a fit without {how}."
+    return LeftOut(with_ranges(predictions, factors), _ranges(rows, predictions, without=[]), note)
+
+
+def _folds(rows: Sequence[MeasuredRun]) -> tuple[list[list[int]], str]:
+    telling = [index for index, row in enumerate(rows) if is_evidence(row)]
+    if len(telling) < 2:
+        raise Refused(
+            "calibrating needs two or more runs with allocated_gib, reserved_gib, stage0_reserved_gib, step_s or status"
+        )
+    by_model = defaultdict(list)
+    for index, row in enumerate(rows):
+        by_model[row.model].append(index)
+    # Where some runs have figures, these must be spread over the folds.
+    telling = [index for index in telling if rows[index].measured] or telling
+    if len({rows[index].model for index in telling}) > 1:
+        groups, how = list(by_model.values()), "its model"
+    else:
+        others = sorted(set(range(len(rows))) - set(telling))
+        groups, how = [[index] for index in (*telling, *others)], "it (other runs of its model stayed in)"
+    starts = range(min(len(groups), _MAX_FOLDS))
+    return [[index for group in groups[start::_MAX_FOLDS] for index in group] for start in starts], how
+
+
+def _ranges(rows: Sequence[MeasuredRun], predictions: Predictions, without: list[int]) -> stored.Ranges:
+    kinds = [stored.kinds_of(row.job.hardware, row.model) for row in rows]
+    found = {}
+    for figure in stored.FIGURES:
+        columns = [column for column, its_figure in RANGE_OF.items() if its_figure == figure]
+        ratios = np.array([predictions[column] / measured(rows, column) for column in columns])
+        ratios[:, without] = np.nan
+        if factors := stored.from_errors(ratios.ravel(), kinds * len(columns)):
+            found[figure] = factors
+    return found

@@ -1,24 +1,35 @@
 """A table of layouts, with or without measurements."""
 
+import dataclasses
 import difflib
 import math
+import re
 import typing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from runner.display.numbers import count
-from runner.errors import Refused
+from runner.errors import Refused, suggest
 from runner.formats.tables import Table, is_empty
-from runner.stages.auto_settings.calibration import row_settings
 from runner.stages.auto_settings.frameworks.framework import Loss
-from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute
-from runner.stages.auto_settings.model.adapters import adapters_of
-from runner.stages.auto_settings.model.architecture import Architecture
-from runner.stages.auto_settings.search.layouts import Candidate
-from runner.stages.auto_settings.search.splits import default_split
+from runner.stages.auto_settings.local_device import with_local_device
+from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute, Saver
+from runner.stages.auto_settings.search.layouts import MODULES, Candidate, default_split, module_bits
 from runner.stages.auto_settings.settings import AutoSettingsJob, Method, Precision
+from runner.workload.known_devices import recognise, shipped_devices
+from runner.workload.model.architecture import Architecture, adapters_of
+from runner.workload.settings import DeviceSettings
 
+_OF_AUTO_SETTINGS = ("precision", "method", "lora_rank", "lora_targets")
+_OF_MEMORY = ("master_weights", "loss", "fused_kernels", "gradient_bytes", "flash_attention")
+_OVERRIDES = ("device", *_OF_AUTO_SETTINGS, *_OF_MEMORY, "compile", "other_flags")
+_OVERLAP_FLAGS = {
+    "overlap-grad-reduce": "gradients",
+    "overlap-param-gather": "weights",
+    **dict.fromkeys(("tp-comm-overlap", "use-mc2", "use-ascend-mc2", "use-ascend-coc"), "tp"),
+}
+_SHORT_MODULE_NAMES = {"norm": "layernorm", "act": "moe_act", "up_proj": "mla_up_proj"}
 MEASURED = ("allocated_gib", "reserved_gib", "stage0_reserved_gib", "step_s")
 _NEEDED = ("layers", "hidden", "ffn", "heads", "vocab", "seq", "dp", "tp", "pp", "mbs", "microbatches")
 _FROM_ZERO = (
@@ -35,6 +46,61 @@ _TEXTS = ("device", "lora_targets", "recomputed_modules", "other_flags", *_SETTI
 _COUNTS = ("zero", "recompute_num_layers", "lora_rank")
 _KNOWN = (*_NEEDED, *_FROM_ZERO, *_FROM_ONE, *_WORDS, *_TRUTHS, *_TEXTS, *_COUNTS, *MEASURED, "model")
 _MAX_LAYERS = 10_000
+
+
+# The cells of a table's row that override the job's settings.
+
+
+class RowJobs:
+    """One job for each distinct set of overrides."""
+
+    def __init__(self, job: AutoSettingsJob) -> None:
+        self._job = job
+        self._jobs: dict[tuple[Any, ...], AutoSettingsJob] = {}
+        self._local: DeviceSettings | None = None
+
+    def of(self, row: dict[str, Any]) -> AutoSettingsJob:
+        key = tuple(row.get(name) for name in _OVERRIDES)
+        if key not in self._jobs:
+            job = dataclasses.replace(self._job, device=self._device(row.get("device")))
+            job = job.changed("auto_settings", **{name: row[name] for name in _OF_AUTO_SETTINGS if row.get(name)})
+            job = job.changed("memory", **self._memory(row))
+            job.check_method()
+            job.check_device()
+            self._jobs[key] = job
+        return self._jobs[key]
+
+    def _device(self, cell: str | None) -> DeviceSettings:
+        if cell is None or cell.lower() == self._job.hardware.lower():
+            if self._local is None:
+                self._local = with_local_device(self._job)[0].device
+            return self._local
+        if device := shipped_devices().get(cell.lower()) or recognise(cell):
+            return device
+        raise ValueError(f"device '{cell[:40]}' is no option of the device group{suggest(cell, shipped_devices())}")
+
+    def _memory(self, row: dict[str, Any]) -> dict[str, Any]:
+        settings = {name: row[name] for name in _OF_MEMORY if name in row}
+        if "compile" in row:
+            settings.setdefault("fused_kernels", row["compile"])
+        if "other_flags" in row:
+            flags = [word.lstrip("-").replace("_", "-") for word in _words(row["other_flags"])]
+            settings["overlap"] = sorted({_OVERLAP_FLAGS[flag] for flag in flags if flag in _OVERLAP_FLAGS})
+            if self._job.framework.has_savers:
+                settings["savers"] = [flag for flag in flags if flag in typing.get_args(Saver)]
+        return settings
+
+
+def recomputed_modules(row: dict[str, Any]) -> tuple[int, bool]:
+    """The modules' bits, and whether the attention scores are recomputed too."""
+    names = [_SHORT_MODULE_NAMES.get(word, word) for word in _words(row.get("recomputed_modules", ""))]
+    if unknown := set(names) - {*MODULES, "core_attn"}:
+        raise ValueError(f"recomputed_modules names '{min(unknown)[:40]}', not one of core_attn, {', '.join(MODULES)}")
+    return module_bits(name for name in names if name in MODULES), "core_attn" in names
+
+
+def _words(cell: str) -> list[str]:
+    return re.findall(r"[\w-]+", cell.lower())
 
 
 @dataclass(frozen=True)
@@ -64,7 +130,7 @@ def read_runs(path: Path, job: AutoSettingsJob) -> Runs:
         raise Refused(f"{path} lacks the column {', '.join(absent)}")
     # Columns with an earlier run's predictions are replaced.
     kept = [index for index, name in enumerate(table.columns) if name and not name.startswith("pred_")]
-    jobs, rows, problems = row_settings.RowJobs(job), [], []
+    jobs, rows, problems = RowJobs(job), [], []
     lines: list[tuple[list[str], str | None]] = []
     for line, cells in table:
         values = {
@@ -118,7 +184,7 @@ def _value(table: Table, line: int, name: str, cell: str) -> Any:
     return None if name == "model" else table.whole(line, name, cell, lowest=int(name in (*_NEEDED, *_FROM_ONE)))
 
 
-def _run(row: dict[str, Any], jobs: row_settings.RowJobs) -> MeasuredRun:
+def _run(row: dict[str, Any], jobs: RowJobs) -> MeasuredRun:
     if empty := [name for name in _NEEDED if name not in row]:
         raise ValueError(f"{empty[0]} is empty")
     if max(row["layers"], row["pp"]) > _MAX_LAYERS:
@@ -168,7 +234,7 @@ def _candidate(row: dict[str, Any], model: Architecture, memory: MemorySettings)
     recompute = row.get("recompute")
     if recompute == "partial" and "recompute_num_layers" not in row:
         raise ValueError("recompute=partial needs recompute_num_layers")
-    modules, scores = row_settings.recomputed_modules(row) if recompute in (None, "selective") else (0, False)
+    modules, scores = recomputed_modules(row) if recompute in (None, "selective") else (0, False)
     return Candidate(
         **{name: row[name] for name in ("dp", "tp", "mbs", "microbatches")},
         seq_len=row["seq"],

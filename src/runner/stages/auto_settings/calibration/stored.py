@@ -2,19 +2,34 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.files import absolute, read_versioned_json, shipped
-from runner.stages.auto_settings.calibration import ranges
 from runner.stages.auto_settings.cost.coefficients import Coefficients, assumed, priors
-from runner.stages.auto_settings.model.architecture import Architecture
+from runner.stages.auto_settings.search.layouts import Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
-from runner.workload.device_settings import DeviceSettings
+from runner.workload.model.architecture import Architecture
+from runner.workload.settings import DeviceSettings
 
+# By figure, then by kind of run: a prediction is divided and multiplied by this factor.
+Ranges = dict[str, dict[str, float]]
+FIGURES = ("allocated_gib", "reserved_gib", "step_s")
+ALL_RUNS = "all"
+
+_COVERED = 0.8
+_FEWEST_RUNS = 5
+# Without any measured run. The assumptions alone were about this far off on the published tables.
+_UNCALIBRATED = {"allocated_gib": 1.25, "reserved_gib": 1.3, "step_s": 1.5}
+# With runs on other devices only, or of the other memory figure only.
+_WIDENING = {"allocated_gib": 1.05, "reserved_gib": 1.05, "step_s": 1.2}
+_OTHER_MEMORY = {"allocated_gib": "reserved_gib", "reserved_gib": "allocated_gib"}
 FORMAT = 3
 # Up to here, as in Mixtral, each expert is as wide as a dense MLP.
 _FEW_EXPERTS = 16
@@ -31,6 +46,35 @@ _BEFORE_VERSION: dict[int, dict[str, Coefficients]] = {
     },
     3: {"memory": {"ignores_dtensor_copies": True}, "time": {"operand_passes": 0.0, "ignores_expert_groups": True}},
 }
+
+
+# The range around a prediction that holds four of five runs, from the errors on runs that a fit did not see.
+
+
+def kinds_of(device: str, model: Architecture) -> tuple[str, str, str]:
+    """The kinds that a run belongs to, the narrowest first."""
+    return f"{device}, {'experts' if model.experts else 'dense'}", device, ALL_RUNS
+
+
+def from_errors(ratios: Array, kinds: Sequence[tuple[str, ...]]) -> dict[str, float]:
+    """`ratios` has each run's predicted over measured figure, or NaN."""
+    factors = {}
+    for kind in sorted({kind for of_run in kinds for kind in of_run}):
+        off = np.abs(np.log(ratios[[kind in of_run for of_run in kinds]]))
+        off = np.sort(off[~np.isnan(off)])
+        if len(off) >= _FEWEST_RUNS:
+            # A new run is as likely to fall in any of the n + 1 gaps between n errors.
+            factors[kind] = round(math.exp(off[round(_COVERED * (len(off) + 1)) - 1]), 4)
+    return factors
+
+
+def factor(ranges: Ranges, figure: str, kinds: tuple[str, ...]) -> float:
+    by_kind = ranges.get(figure)
+    if not by_kind:
+        other = _OTHER_MEMORY.get(figure, "")
+        return factor(ranges, other, kinds) * _WIDENING[figure] if ranges.get(other) else _UNCALIBRATED[figure]
+    kind = next(kind for kind in kinds if kind in by_kind)
+    return by_kind[kind] * (_WIDENING[figure] if kind == ALL_RUNS else 1)
 
 
 @dataclass(frozen=True)
@@ -63,7 +107,7 @@ class StoredCalibration:
     # By group. `time` is what the devices have in common.
     coefficients: dict[str, Coefficients]
     devices: dict[str, DeviceFit]
-    ranges: ranges.Ranges
+    ranges: Ranges
     memory_runs: int | None = None
     # From `measure_device`: the device's figures, and the `memory.mixed_precision` that they were taken in.
     specifications: DeviceSettings | None = None
@@ -75,14 +119,14 @@ class Calibration:
     coefficients: Coefficients
     calibrated: bool
     notes: list[str]
-    ranges: ranges.Ranges
+    ranges: Ranges
     # The device whose runs the ranges may be taken from.
     device: str
     top_mfu_pct: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def range_factors(self, model: Architecture) -> dict[str, float]:
-        kinds = ranges.kinds_of(self.device, model)
-        return {figure: ranges.factor(self.ranges, figure, kinds) for figure in ranges.FIGURES}
+        kinds = kinds_of(self.device, model)
+        return {figure: factor(self.ranges, figure, kinds) for figure in FIGURES}
 
 
 def training_kind(job: AutoSettingsJob, model: Architecture) -> str:
@@ -93,7 +137,7 @@ def training_kind(job: AutoSettingsJob, model: Architecture) -> str:
     return f"model with {'many' if model.experts > _FEW_EXPERTS else 'few'} experts in {precision}"
 
 
-def as_stored(framework: str, fitted: Fit, found_ranges: ranges.Ranges, more: dict[str, Any]) -> dict[str, Any]:
+def as_stored(framework: str, fitted: Fit, found_ranges: Ranges, more: dict[str, Any]) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "framework": framework,
@@ -131,7 +175,7 @@ def check_own_calibration(jobs: list[AutoSettingsJob]) -> None:
 def calibration_for(job: AutoSettingsJob) -> Calibration:
     """How a framework spends memory carries over to other devices. Of its speed, only what several devices share."""
     framework, device = job.memory.framework, job.hardware
-    coefficients, found_ranges = assumed(job), ranges.Ranges()
+    coefficients, found_ranges = assumed(job), Ranges()
     sources = dict.fromkeys(("memory", "time"), "assumptions alone")
     users_file, calibrated = own_calibration(job), False
     top_mfu_pct: dict[str, float] = {}
@@ -189,7 +233,7 @@ def _read(path: Path, known: frozenset[tuple[str, str]]) -> StoredCalibration:
             for name, value in values.items()
         )
         factors = [by_kind for by_kind in stored.ranges.values() if by_kind]
-        sound = sound and all(ranges.ALL_RUNS in by_kind and min(by_kind.values()) >= 1 for by_kind in factors)
+        sound = sound and all(ALL_RUNS in by_kind and min(by_kind.values()) >= 1 for by_kind in factors)
     except (KeyError, TypeError, AttributeError, Refused):
         sound = False
     if not sound:

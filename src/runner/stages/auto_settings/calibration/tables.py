@@ -43,8 +43,7 @@ def calibrate_on(
 ) -> AutoSettingsResult:
     """`more` is stored in the file too. `known` has coefficients of time that were measured directly."""
     # scipy takes longer to import than a search takes to run.
-    from runner.stages.auto_settings.calibration.fit import MEMORY_COLUMNS, fit
-    from runner.stages.auto_settings.calibration.left_out import predict_left_out
+    from runner.stages.auto_settings.calibration.fit import MEMORY_COLUMNS, fit, predict_left_out
 
     # `ok` and `oom` alone cannot tell the coefficients apart, so they only move those that are shipped.
     shipped, memory_start = stored.shipped_calibration(job), None

@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from runner.stages.auto_settings.cost import common_memory
+from runner.stages.auto_settings.cost import memory_model
 from runner.stages.auto_settings.cost.coefficients import Coefficients
-from runner.stages.auto_settings.cost.common_memory import MASTER_BYTES
 from runner.stages.auto_settings.cost.footprint import BYTES, Footprint
-from runner.stages.auto_settings.cost.memory_model import StageMemory
-from runner.stages.auto_settings.frameworks.deepspeed import SUB_GROUP_SIZE
+from runner.stages.auto_settings.cost.memory_model import MASTER_BYTES, StageMemory
+from runner.stages.auto_settings.frameworks.trainer import SUB_GROUP_SIZE
 from runner.stages.auto_settings.search.layouts import Array
 
 # Four bits, and double-quantised scales for blocks of 64.
@@ -55,7 +54,7 @@ def eager_memory(held: Footprint, c: Coefficients) -> StageMemory:
     at_the_embedding = np.where(is_in_place, 0, table_gradient * (2 if model.tied else 1))
     head_casts = np.where(autocast & stages.is_last, BYTES * held.head, 0)
     final_norm = np.where(stages.is_last, _final_norm(held) + _gathered_input(held, c), 0) + head_casts
-    logits = common_memory.loss_bytes(held, c)
+    logits = memory_model.loss_bytes(held, c)
     if not c.get("ignores_dtensor_copies"):
         # torch's loss over a split vocabulary is a chain of operators, with one more float32 copy of the logits.
         logits = logits + np.where(stages.tp > 1, MASTER_BYTES * held.logits, 0)
@@ -78,7 +77,7 @@ def eager_memory(held: Footprint, c: Coefficients) -> StageMemory:
         dense_layers=stages.dense_layers,
         chunks=stages.vpp,
         chunks_in_flight=stages.chunks_in_flight,
-        **common_memory.slack(held, c),
+        **memory_model.slack(held, c),
     )
 
 
@@ -116,7 +115,7 @@ def _state(held: Footprint, c: Coefficients) -> dict[str, Any]:
     if not memory.master_weights and not job.is_frozen:
         width = 0.5 + 0.5 * np.where(stages.zero >= 2, c["upcast_share"], 0)
     gradient_bytes = width * memory.gradient_bytes
-    optimizer_bytes = width * common_memory.moment_bytes(job)
+    optimizer_bytes = width * memory_model.moment_bytes(job)
     stored = stored_weight_bytes(held)
     if job.framework.keeps_16_bit_weights:
         gradient_bytes = memory.gradient_bytes

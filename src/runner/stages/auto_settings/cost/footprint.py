@@ -4,10 +4,9 @@ import functools
 
 import numpy as np
 
-from runner.stages.auto_settings.model.adapters import Adapters, adapters_of
-from runner.stages.auto_settings.model.architecture import Architecture
 from runner.stages.auto_settings.search.layouts import Array, Stages
 from runner.stages.auto_settings.settings import AutoSettingsJob
+from runner.workload.model.architecture import Adapters, Architecture, adapters_of
 
 # Activations are 16 bits wide.
 BYTES = 2

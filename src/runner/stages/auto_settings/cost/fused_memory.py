@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runner.stages.auto_settings.cost import common_memory
+from runner.stages.auto_settings.cost import memory_model
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import BYTES, OPERAND_BYTES, Footprint
 from runner.stages.auto_settings.cost.memory_model import StageMemory
@@ -12,7 +12,7 @@ from runner.stages.auto_settings.settings import AutoSettingsJob
 
 def fused_memory(held: Footprint, c: Coefficients) -> StageMemory:
     stages, memory = held.stages, held.memory
-    everything, gradient_bytes = held.shared + held.experts, common_memory.gradient_bytes(held.job)
+    everything, gradient_bytes = held.shared + held.experts, memory_model.gradient_bytes(held.job)
     on_device = c["unswapped_share"] if "swap-attention" in memory.savers else 1
     dense = on_device * c["activation_scale"] * _kept(held, False)
     routed = on_device * c["expert_activation_scale"] * _kept(held, True) if held.model.experts else dense
@@ -29,7 +29,7 @@ def fused_memory(held: Footprint, c: Coefficients) -> StageMemory:
         optimizer=_optimizer_bytes(held.job) * held.updated,
         buffers=weight_bytes * gathered + unscattered + c["weight_buffer_scale"] * dummies,
         optimizer_step=memory.optimizer_step_bytes * held.updated,
-        logits=common_memory.loss_bytes(held, c) + np.where(stages.is_last, 2 * held.layer_input, 0),
+        logits=memory_model.loss_bytes(held, c) + np.where(stages.is_last, 2 * held.layer_input, 0),
         working=np.where(stages.layers > 0, c["working_scale"] * (mlp + held.scores), 0),
         dense_saved=np.maximum(dense, held.layer_input),
         expert_saved=np.maximum(routed, held.layer_input),
@@ -38,8 +38,8 @@ def fused_memory(held: Footprint, c: Coefficients) -> StageMemory:
         dense_layers=stages.dense_layers,
         chunks=stages.vpp,
         chunks_in_flight=stages.chunks_in_flight,
-        absent_from_logs=c["first_step_share"] * common_memory.moment_bytes(held.job) * held.updated,
-        **common_memory.slack(held, c),
+        absent_from_logs=c["first_step_share"] * memory_model.moment_bytes(held.job) * held.updated,
+        **memory_model.slack(held, c),
     )
 
 
@@ -56,9 +56,9 @@ def _weight_bytes(held: Footprint) -> Array | float:
 
 def _optimizer_bytes(job: AutoSettingsJob) -> float:
     if not job.memory.master_weights:
-        return common_memory.moment_bytes(job) / 2
+        return memory_model.moment_bytes(job) / 2
     if job.auto_settings.precision == "fp16":
-        return job.memory.optimizer_bytes + common_memory.MASTER_BYTES
+        return job.memory.optimizer_bytes + memory_model.MASTER_BYTES
     # A bf16 weight is the upper half of its float32 copy.
     return job.memory.optimizer_bytes - (2 if "reuse-fp32-param" in job.memory.savers else 0)
 

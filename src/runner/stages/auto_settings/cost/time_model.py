@@ -1,23 +1,86 @@
 """A step's time by part: computing, recomputing, each kind of communication, and the pipeline's bubble."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runner.backends.registry import BACKENDS
-from runner.stages.auto_settings.cost import common_memory
+from runner.stages.auto_settings.cost import memory_model
 from runner.stages.auto_settings.cost.coefficients import Coefficients
-from runner.stages.auto_settings.cost.device_time import device_time
 from runner.stages.auto_settings.cost.eager_memory import stored_weight_bytes
 from runner.stages.auto_settings.cost.footprint import BYTES, OPERAND_BYTES, Footprint
-from runner.stages.auto_settings.cost.links import Links
 from runner.stages.auto_settings.search.layouts import Array
+from runner.stages.auto_settings.settings import AutoSettingsJob
+from runner.workload.model.architecture import Architecture
 
 # Bytes that AdamW reads and writes for each parameter, with clipping and the copy to 16 bits.
 _OPTIMIZER_TRAFFIC = 38
 # Assumed for offloading, which no measured run has: PCIe 4.0 in practice, and a node's AdamW on its processors.
 _HOST_LINK_BYTES_PER_S = 20e9
 _HOST_UPDATES_PER_S = 1e9
+# Bytes for each parameter and micro-batch: the weight read twice, and its float32 gradient added to.
+_TRAINED_TRAFFIC = 12
+# Read twice; or read as 4 bits, written as 16 and read again, in both passes.
+_FROZEN_TRAFFIC = {"lora": 4, "qlora": 9}
+
+
+# How long the devices' links take to move bytes.
+
+
+class Links:
+    """Ranks are ordered tp, cp, dp, pp from the inside out, so a group is given by its size and its stride."""
+
+    def __init__(self, job: AutoSettingsJob, c: Coefficients) -> None:
+        self._per_node, self._latency_s = job.linked_devices, c["collective_latency_s"]
+        # Calibration files of version 1 were fitted as if every node had a switch.
+        self._direct_links = None if c.get("assumes_switch") else job.device.direct_links
+        self._all_links = (job.device.node_link_gb_s or 0) * 1e9 * c["node_link_efficiency"]
+        self._network = (job.device.network_gb_s or 0) * 1e9 * c["network_efficiency"]
+
+    def _local(self, size: Array, stride: Array | float) -> Array:
+        """How many of a group's members share a node."""
+        return np.asarray(np.minimum(np.maximum(np.floor(self._per_node / stride), 1), size))
+
+    def _node(self, local: Array | int) -> Array:
+        """Bytes a second inside a node. Without a switch, a group has only the links between its own members."""
+        if not self._direct_links:
+            return np.asarray(self._all_links)
+        return np.asarray(self._all_links * np.clip(local - 1, 1, self._direct_links) / self._direct_links)
+
+    def gather(self, size_bytes: Array, size: Array, stride: Array | float, calls: Array | float = 1) -> Array:
+        """One ring all-gather or reduce-scatter, which is half an all-reduce. Each member adds a network port."""
+        local = self._local(size, stride)
+        crossing = size > local
+        inside = np.where(local > 1, 1 / self._node(local), 0)
+        across = np.where(crossing, 1 / (local * self._network), 0)
+        latency = np.where(crossing, calls * (size - 1) * self._latency_s, 0)
+        return np.asarray(size_bytes * (1 - 1 / size) * np.maximum(inside, across) + latency)
+
+    def all_to_all(
+        self, size_bytes: Array, size: Array, stride: Array | float, routed_by: Architecture | None = None
+    ) -> Array:
+        """Each byte goes to one member, or to each of its experts in the model that it is `routed_by`.
+
+        As in DeepEP, it crosses the network once for each node that it needs.
+        """
+        local = self._local(size, stride)
+        nodes = size / local
+        copies, chance = 1, 1 / nodes
+        if routed_by:
+            counts, places = np.unique(nodes, return_inverse=True)
+            copies, chance = routed_by.topk, np.array([routed_by.chance_to_need_node(one) for one in counts])[places]
+        inside = copies * (local - 1) / size / self._node(local)
+        other_nodes = (nodes - 1) * chance
+        moving = size_bytes * np.maximum(inside, other_nodes / self._network)
+        return np.asarray(moving + np.where(size > local, self._latency_s * np.log2(size), 0))
+
+    def leaves_node(self, reach: Array) -> Array:
+        return np.asarray(reach > self._per_node)
+
+    def send(self, size_bytes: Array, reach: Array) -> Array:
+        """To a neighbour, in a group that spans `reach` ranks."""
+        return np.asarray(size_bytes / np.where(self.leaves_node(reach), self._network, self._node(2)))
 
 
 def step_time(held: Footprint, counts: Array, c: Coefficients) -> dict[str, Array]:
@@ -51,7 +114,7 @@ def _data_parallel_s(held: Footprint, each: Array, links: Links, c: Coefficients
         of_experts = links.gather(expert_bytes, held.expert_replicas, stages.expert_tp * stages.ep, calls)
         return np.asarray(seconds + np.where(held.experts > 0, of_experts, 0))
 
-    gradient_bytes, weight_bytes = common_memory.gradient_bytes(job), job.memory.weight_bytes
+    gradient_bytes, weight_bytes = memory_model.gradient_bytes(job), job.memory.weight_bytes
     if job.is_frozen:
         gradients = gathering(gradient_bytes * held.trained, held.experts, 1)
         weights = gathering(stored_weight_bytes(held), held.experts, stages.layers)
@@ -153,3 +216,117 @@ def _ep_s(held: Footprint, links: Links, c: Coefficients) -> Array:
     exchanged = links.all_to_all(held.layer_input, stages.ep, stages.expert_tp, model)
     gathered = links.gather(held.routed, stages.expert_tp, 1)
     return np.asarray(stages.expert_layers * 4 * (exchanged * c["all_to_all_scale"] + gathered))
+
+
+# The time that a device computes for one micro-batch on each stage: matrix products, attention, memory traffic.
+
+
+class DeviceTime(NamedTuple):
+    # Forward and backward.
+    layers: Array
+    attention: Array
+    head: Array
+    # The forward pass of all layers, and of the parts that selective recomputing repeats.
+    forward: Array
+    selective: Array
+
+
+def device_time(held: Footprint, c: Coefficients) -> DeviceTime:
+    job, model, stages = held.job, held.model, held.stages
+    flops, bandwidth = (job.device.peak_tflops or 0) * 1e12, (job.device.memory_gb_s or 0) * 1e9
+    tokens, layers = held.inside_tokens, stages.layers
+    # Forward, the input's gradient, and the weight's unless it is frozen.
+    products = 2 if job.is_frozen else 3
+    at_full_speed = 2 * tokens / (_matmul_flops(held, c) * c["matmul_efficiency"])
+    # Beside routed experts, attention has most of the weights that tensor parallelism splits.
+    split_width = (model.heads * model.v_dim if model.experts else model.ffn) / stages.tp
+    weight_s = at_full_speed * _narrow_slowdown(held, c, model.hidden, split_width)
+    shared = stages.dense_layers * sum(model.weights(False)) + stages.expert_layers * sum(model.weights(True)[:2])
+    experts_s = _experts_s(held, at_full_speed * _narrow_slowdown(held, c, model.hidden), c)
+    matrices = weight_s * shared + experts_s
+
+    attention = 3 * tokens * layers * model.attention_flops(stages.seq_len) / (flops * c["attention_efficiency"])
+    if not job.memory.flash_attention:
+        # A kernel that keeps the scores also computes the masked half.
+        attention = 2 * attention + layers * held.scores * c["activation_passes"] / bandwidth
+    traffic = _traffic_bytes(held, c) / bandwidth
+    forward = matrices + (attention + traffic) / 3
+    if job.framework.is_eager:
+        # torch's checkpoint stops once it has all that the backward pass needs, which is before the last product.
+        forward = forward - weight_s * stages.dense_layers * model.hidden * model.ffn
+
+    head = 2 * products * held.logits * model.hidden / (flops * c["matmul_efficiency"])
+    head = head * _narrow_slowdown(held, c, model.hidden)
+    logit_bytes = job.memory.logit_bytes if job.loss == job.framework.losses[0] else 12 if job.loss == "plain" else 4
+    head = head + held.logits * logit_bytes * c["activation_passes"] / bandwidth
+
+    if job.framework.is_eager:
+        # Checkpointing by operator repeats all but attention and every other product.
+        selective = np.where(stages.selective, matrices / 2 + traffic / 3, 0)
+    else:
+        selective = np.where(stages.selective, attention / 3, 0) + _modules_s(held, weight_s, experts_s, bandwidth)
+    return DeviceTime(products * matrices + attention + traffic, attention, head, forward, selective)
+
+
+def _matmul_flops(held: Footprint, c: Coefficients) -> Any:
+    precision = held.job.auto_settings.precision
+    efficiency = 1 if OPERAND_BYTES[precision] == BYTES else c[f"{precision}_efficiency"]
+    return held.job.peak_tflops * 1e12 * efficiency
+
+
+def _narrow_slowdown(held: Footprint, c: Coefficients, *widths: Array | float) -> Any:
+    """A product also pays for each value that it reads or writes, and a narrow matrix does little work with each.
+
+    So small models, and matrices that tensor parallelism has split, stay further below the peak.
+    """
+    device = held.job.device
+    flops_per_byte = 1e3 * (device.peak_tflops or 0) / (device.memory_gb_s or 1)
+    return 1 + sum(c["operand_passes"] * flops_per_byte / width for width in widths)
+
+
+def _experts_s(held: Footprint, weight_s: Array, c: Coefficients) -> Array | float:
+    """The routed experts' forward pass. A grouped product is slow where each expert gets few rows."""
+    model, stages = held.model, held.stages
+    if not model.experts:
+        return 0.0
+    rows = held.outside_tokens * model.topk * stages.ep * stages.expert_tp / model.experts
+    efficiency = c["expert_efficiency"] * rows / (rows + c["expert_half_rows"])
+    active = model.weights(True).experts * model.topk / model.experts
+    return np.asarray(weight_s * stages.expert_layers * active / efficiency)
+
+
+def _traffic_bytes(held: Footprint, c: Coefficients) -> Array:
+    """What the kernels between the products read and write, forward and backward."""
+    job, model, stages = held.job, held.model, held.stages
+    saved = stages.dense_layers * held.saved(False)
+    if model.experts:
+        saved = saved + stages.expert_layers * held.saved(True)
+    weight_traffic = _FROZEN_TRAFFIC.get(job.auto_settings.method, _TRAINED_TRAFFIC)
+    moved = saved * c["activation_passes"] + weight_traffic * (held.shared + held.experts)
+    if model.experts:
+        moved = moved + stages.expert_layers * held.routed * c["routing_passes"]
+    if OPERAND_BYTES[job.auto_settings.precision] < BYTES:
+        moved = moved + saved * c["cast_passes"]
+    if not job.fused_kernels and model.gated:
+        # RMSNorm and rotary embeddings are chains of small operators. GPT's LayerNorm is one kernel anyway.
+        moved = moved + stages.layers * (4 * held.layer_input + held.qkv) * c["unfused_passes"]
+    if job.is_frozen:
+        widths = held.adapters.inputs + held.adapters.outputs
+        moved = moved + stages.layers * BYTES * held.inside_tokens * widths * c["adapter_passes"]
+    return np.asarray(moved)
+
+
+def _modules_s(held: Footprint, weight_s: Array, experts_s: Array | float, bandwidth: float) -> Array:
+    """Repeating the forward pass of Megatron's named modules."""
+    model, stages = held.model, held.stages
+    width = stages.dense_layers * held.mlp_width(False) + stages.expert_layers * held.mlp_width(True)
+    per_unit = model.mlp_matrices * model.hidden
+    expanding = model.heads * (model.q_lora_rank * model.qk_dim + model.kv_lora_rank * (model.head_dim + model.v_dim))
+    seconds = {
+        "layernorm": 4 * held.layer_input * stages.layers / bandwidth,
+        "moe_act": BYTES * held.inside_tokens * model.mlp_matrices * width / bandwidth,
+        "mla_up_proj": weight_s * stages.layers * expanding,
+        "mlp": weight_s * stages.dense_layers * per_unit * model.ffn,
+        "moe": weight_s * stages.expert_layers * per_unit * model.shared_expert_ffn + experts_s,
+    }
+    return np.asarray(sum(np.where(held.recomputes(name), module_s, 0) for name, module_s in seconds.items()))

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from runner.stages.auto_settings.model.architecture import Architecture
-from runner.stages.auto_settings.model.details import Details
 from runner.stages.auto_settings.result import Layout
+from runner.workload.model.architecture import Architecture, Details
 
 if TYPE_CHECKING:
     from runner.stages.auto_settings.settings import AutoSettingsJob

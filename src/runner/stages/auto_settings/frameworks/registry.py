@@ -1,12 +1,10 @@
 """Every framework that `memory.framework` can name."""
 
-from runner.stages.auto_settings.frameworks.deepspeed import DEEPSPEED
 from runner.stages.auto_settings.frameworks.framework import Framework
-from runner.stages.auto_settings.frameworks.fsdp import FSDP
-from runner.stages.auto_settings.frameworks.megatron import MEGATRON
-from runner.stages.auto_settings.frameworks.mindspeed import MINDSPEED
+from runner.stages.auto_settings.frameworks.megatron import MEGATRON, MINDSPEED
 from runner.stages.auto_settings.frameworks.nanotron import NANOTRON
 from runner.stages.auto_settings.frameworks.torchtitan import TORCHTITAN
+from runner.stages.auto_settings.frameworks.trainer import DEEPSPEED, FSDP
 
 _PLAIN_TORCH = Framework(
     "torch", write_settings=None, precisions=("bf16",), fused_kernels=False, overlap=("gradients",)

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
-from runner.stages.auto_settings.search.splits import chunk_sizes
+from runner.stages.auto_settings.search.layouts import chunk_sizes
 
 # torchtitan takes a model by name. These are its Llama 3 flavours, by their layers, hidden size, MLP and heads.
 _FLAVOURS = {(32, 4096, 14336, 32): "8B", (80, 8192, 28672, 64): "70B", (126, 16384, 53248, 128): "405B"}

@@ -1,4 +1,4 @@
-"""What FSDP and DeepSpeed share: the arguments of transformers' Trainer, of loading the model, and of PEFT."""
+"""transformers' Trainer: with FSDP2, with DeepSpeed's ZeRO, with DDP, or on one device."""
 
 import json
 import math
@@ -6,8 +6,16 @@ from typing import Any
 
 import yaml
 
-from runner.stages.auto_settings.frameworks.framework import Files, Training
-from runner.stages.auto_settings.model.adapters import ALL_LINEAR, target_names
+from runner.backends.registry import BACKENDS
+from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
+from runner.workload.model.architecture import ALL_LINEAR, target_names
+
+_CONFIG_FILE = "deepspeed.json"
+# ZeRO-3 updates this many parameters at a time.
+SUB_GROUP_SIZE = 10**9
+
+
+# What FSDP and DeepSpeed share: the arguments of transformers' Trainer, of loading the model, and of PEFT.
 
 
 def mixed_precision(training: Training) -> str:
@@ -92,3 +100,115 @@ def _arguments(training: Training) -> dict[str, Any]:
             "rope": job.fused_kernels,
         }
     return arguments
+
+
+# transformers' Trainer under accelerate: with FSDP2, with DDP, or on one device.
+
+
+def _write_for_fsdp(training: Training) -> Files:
+    layout = training.layout
+    distributed: dict[str, Any] = {"distributed_type": "NO", "mixed_precision": mixed_precision(training)}
+    arguments: dict[str, Any] = {}
+    if distributed["mixed_precision"] == "fp8":
+        distributed["fp8_config"] = {"backend": "AO"}
+    if layout.zero >= 2:
+        distributed["distributed_type"] = "FSDP"
+        distributed["fsdp_config"] = {
+            "fsdp_version": 2,
+            "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+            "fsdp_reshard_after_forward": layout.zero == 3,
+            "fsdp_activation_checkpointing": layout.recompute == "full",
+            "fsdp_cpu_ram_efficient_loading": True,
+            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+        }
+        # FSDP checkpoints already. Without syncing each batch, it would keep whole gradients between them.
+        arguments["gradient_checkpointing"] = False
+        arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+    elif layout.dp > 1:
+        backend = BACKENDS.get(training.job.device.backend)
+        # accelerate names DDP by torch's device type, except for CUDA's.
+        kind = backend.device.type.upper().replace("CUDA", "GPU") if backend else "GPU"
+        distributed["distributed_type"] = f"MULTI_{kind}"
+        arguments["ddp_find_unused_parameters"] = False
+    else:
+        # Otherwise the Trainer takes all of the host's GPUs, and multiplies the batch.
+        distributed["gpu_ids"] = str(training.job.device.index)
+    return {
+        "accelerate.yaml": accelerate_config(training, distributed),
+        **trainer_files(training, **arguments),
+    }
+
+
+FSDP = Framework(
+    "fsdp",
+    _write_for_fsdp,
+    is_eager=True,
+    keeps_16_bit_weights=False,
+    losses=("plain", "fused", "chunked"),
+    precisions=("bf16", "fp16", "fp8"),
+    fused_kernels=False,
+    overlap=("gradients",),
+    has_adapters=True,
+)
+
+
+# transformers' Trainer with DeepSpeed's ZeRO.
+
+
+def _write_for_deepspeed(training: Training) -> Files:
+    job, layout, model = training.job, training.layout, training.model
+    # The prediction counts buffers of one layer's size. DeepSpeed's own defaults are up to a billion elements.
+    layer = sum(model.weights(bool(model.experts)))
+    zero: dict[str, Any] = {
+        "stage": layout.zero,
+        "overlap_comm": "gradients" in job.overlap,
+        "reduce_bucket_size": layer,
+        "allgather_bucket_size": layer + layer % 2,
+    }
+    if layout.zero == 3:
+        zero["sub_group_size"] = SUB_GROUP_SIZE
+        zero["stage3_prefetch_bucket_size"] = layer
+        zero["stage3_max_live_parameters"] = zero["stage3_max_reuse_distance"] = 2 * layer
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
+    if layout.offload != "none":
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
+    if layout.offload == "weights":
+        zero["offload_param"] = {"device": "cpu", "pin_memory": True}
+    precision: dict[str, Any] = {"enabled": True}
+    # The host keeps float32. For 16 bits there, DeepSpeed demands an optimizer that the Trainer does not make.
+    if not job.memory.master_weights and layout.offload == "none":
+        precision.update(bf16_master_weights_and_grads=True, bf16_optimizer_states=True)
+    config = {
+        "train_batch_size": job.auto_settings.global_batch,
+        "train_micro_batch_size_per_gpu": layout.mbs,
+        "gradient_accumulation_steps": layout.microbatches,
+        "gradient_clipping": 1.0,
+        job.auto_settings.precision: precision,
+        "zero_optimization": zero,
+    }
+    launch = {
+        "distributed_type": "DEEPSPEED",
+        "deepspeed_config": {
+            "deepspeed_config_file": str(training.folder / _CONFIG_FILE),
+            "zero3_init_flag": layout.zero == 3,
+        },
+    }
+    return {
+        _CONFIG_FILE: json.dumps(config, indent=2),
+        "accelerate.yaml": accelerate_config(training, launch),
+        # The Trainer demands the precision that DeepSpeed has, with or without master weights.
+        **trainer_files(training, **{job.auto_settings.precision: True}),
+    }
+
+
+DEEPSPEED = Framework(
+    "deepspeed",
+    _write_for_deepspeed,
+    is_eager=True,
+    losses=("plain", "fused", "chunked"),
+    fused_kernels=False,
+    overlap=("gradients",),
+    has_adapters=True,
+    offloads=True,
+    borrows_from="fsdp",
+)

@@ -7,15 +7,14 @@ from typing import Any
 from runner.process import events
 from runner.stages.auto_settings.calibration.runs_table import MeasuredRun, Runs
 from runner.stages.auto_settings.calibration.tables import calibrate_on
-from runner.stages.auto_settings.measuring.ranks import time_on_ranks
-from runner.stages.auto_settings.measuring.timing import Trial
-from runner.stages.auto_settings.model.reading import architecture_of
+from runner.stages.auto_settings.measuring.timing import CutDownRun, time_on_ranks
 from runner.stages.auto_settings.result import AutoSettingsResult
 from runner.stages.auto_settings.search.layouts import Candidate
 from runner.stages.auto_settings.settings import FIGURES, AutoSettingsJob
-from runner.workload.device_settings import DeviceSettings
 from runner.workload.hardware import Device, open_device
 from runner.workload.known_devices import recognise
+from runner.workload.model.reading import architecture_of
+from runner.workload.settings import DeviceSettings
 from runner.workload.transformer_config import read_config
 
 _DEPTHS = (1, 3)
@@ -51,11 +50,11 @@ def measure(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     return calibrate_on(measured, _as_table(rows, notes), stored, run_dir, known)
 
 
-def _trials(job: AutoSettingsJob, is_accelerator: bool) -> list[list[Trial]]:
+def _trials(job: AutoSettingsJob, is_accelerator: bool) -> list[list[CutDownRun]]:
     configs = [read_config(job.model)] if job.model.is_transformer else [_llama(*one) for one in _SIZES[is_accelerator]]
     seq_len = job.auto_settings.seq_len
     sizes = sorted({1 if tokens < seq_len else tokens // seq_len for tokens in _TOKENS[is_accelerator]} | {1, 2})[-3:]
-    return [[Trial(_cut(config, depth), mbs, seq_len) for mbs in sizes] for config in configs for depth in _DEPTHS]
+    return [[CutDownRun(_cut(config, depth), mbs, seq_len) for mbs in sizes] for config in configs for depth in _DEPTHS]
 
 
 def _llama(hidden: int, vocab: int) -> dict[str, Any]:

@@ -1,23 +1,32 @@
 """The timings that each rank takes on its own device."""
 
+import dataclasses
 import functools
+import json
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 import torch.distributed as dist
+import torch.multiprocessing
 
+from runner.errors import Failed, one_line
+from runner.process import events
 from runner.workload import training
-from runner.workload.hardware import Device
+from runner.workload.hardware import Device, open_device
+from runner.workload.settings import DeviceSettings
 
 _ROUNDS = 5
 _FLOAT_BYTES = 4
 
 
-class Trial(NamedTuple):
+class CutDownRun(NamedTuple):
     config: dict[str, Any]
     mbs: int
     seq_len: int
@@ -61,7 +70,7 @@ def bus_gb_s(device: Device) -> float:
     return 2 * values.nbytes * (1 - 1 / ranks) / seconds / 1e9
 
 
-def step_seconds(device: Device, trials: Sequence[Trial], autocast: bool) -> list[float]:
+def step_seconds(device: Device, trials: Sequence[CutDownRun], autocast: bool) -> list[float]:
     """The median step of each trial, which must all be of one model. They take turns, so a slow moment hits all."""
     with device.handle:
         model = training.LanguageModel(trials[0].config).train()
@@ -78,3 +87,53 @@ def step_seconds(device: Device, trials: Sequence[Trial], autocast: bool) -> lis
     # The first round pays for choosing kernels and for the optimizer's state.
     rounds = [[_seconds(device, functools.partial(step, batch)) for batch in batches] for _ in range(1 + _ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+# Running the timings in one process for each device, all at once, as in training.
+
+
+Trials = Sequence[Sequence[CutDownRun]]
+
+
+def time_on_ranks(settings: DeviceSettings, ranks: int, trials: Trials, autocast: bool) -> dict[str, Any]:
+    """The first rank's figures, with `step_s` for each trial. `trials` has a list for each model."""
+    if ranks == 1:
+        return _time(open_device(settings), 1, trials, autocast, events.Task("timing cut-down models", len(trials)))
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (settings, ranks, trials, autocast, Path(folder))
+        try:
+            torch.multiprocessing.start_processes(_as_rank, arguments, ranks, start_method="spawn")
+        except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
+            raise Failed(f"rank {error.error_index} failed: {str(error).strip().splitlines()[-1]}") from error
+        figures: dict[str, Any] = json.loads(Path(folder, "0.json").read_text())
+        return figures
+
+
+def _as_rank(rank: int, settings: DeviceSettings, ranks: int, trials: Trials, autocast: bool, folder: Path) -> None:
+    device = open_device(dataclasses.replace(settings, index=settings.index + rank))
+    library = dist.get_default_backend_for_device(device.handle)
+    dist.init_process_group(library, f"file://{folder / 'store'}", rank=rank, world_size=ranks)
+    figures = {"node_link_gb_s": bus_gb_s(device), **_time(device, ranks, trials, autocast, None)}
+    (folder / f"{rank}.json").write_text(json.dumps(figures))
+    dist.destroy_process_group()
+
+
+def _time(device: Device, ranks: int, trials: Trials, autocast: bool, task: events.Task | None) -> dict[str, Any]:
+    if "OMP_NUM_THREADS" not in os.environ:
+        # As under accelerate's launcher, and so in `profile_model`.
+        torch.set_num_threads(1)
+    figures = {
+        "memory_gib": memory_gib(device, ranks),
+        "peak_tflops": peak_tflops(device, autocast),
+        "memory_gb_s": memory_gb_s(device),
+    }
+    step_s = []
+    for of_one_model in trials:
+        device.release_memory()
+        try:
+            step_s += step_seconds(device, of_one_model, autocast)
+        except torch.OutOfMemoryError as error:
+            raise Failed(f"a cut-down model does not fit; give a narrower one ({one_line(error)})") from error
+        if task:
+            task.advance()
+    return {**figures, "step_s": step_s}

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from runner.errors import Refused
-from runner.stages.auto_settings.model.architecture import Architecture
-from runner.stages.auto_settings.search import splits
+from runner.stages.auto_settings.search import layouts
 from runner.stages.auto_settings.search.layouts import FEWEST, Candidate, module_bits
 from runner.stages.auto_settings.settings import AutoSettingsJob
+from runner.workload.model.architecture import Architecture
 
 T = TypeVar("T")
 MAX_LAYOUTS = 500_000
@@ -133,7 +133,7 @@ def _meshes(job: AutoSettingsJob, model: Architecture) -> Iterator[tuple[int, in
                         yield tp, cp, pp, dp
 
 
-def _pipelines(job: AutoSettingsJob, model: Architecture, pp: int) -> Iterator[tuple[int, splits.Split]]:
+def _pipelines(job: AutoSettingsJob, model: Architecture, pp: int) -> Iterator[tuple[int, layouts.Split]]:
     rule, pinned = job.memory.stage_split, job.auto_settings.pin.stage_layers
     if pinned and sum(pinned) != model.layers:
         raise Refused(
@@ -141,13 +141,13 @@ def _pipelines(job: AutoSettingsJob, model: Architecture, pp: int) -> Iterator[t
         )
     most = min((model.layers + _MAX_MISSING_LAYERS) // pp, model.layers) if pp > 1 else 1
     for vpp in _choices(job, "vpp", range(1, most + 1), usual=_MAX_VPP):
-        options: list[splits.Split | None] = []
+        options: list[layouts.Split | None] = []
         if model.layers % vpp == 0:
-            options.append(splits.default_split(model, pp, vpp, rule))
-            options.append(splits.balanced(model, pp, vpp) if rule == "ends" else None)
-        is_near = splits.missing_layers(model.layers, pp * vpp) <= _MAX_MISSING_LAYERS
+            options.append(layouts.default_split(model, pp, vpp, rule))
+            options.append(layouts.balanced(model, pp, vpp) if rule == "ends" else None)
+        is_near = layouts.missing_layers(model.layers, pp * vpp) <= _MAX_MISSING_LAYERS
         if rule == "ends" and vpp > 1 and (is_near or job.auto_settings.pin.vpp):
-            options.append(splits.with_short_chunks(model.layers, pp, vpp))
+            options.append(layouts.with_short_chunks(model.layers, pp, vpp))
         if pinned:
             options = [tuple(pinned)] if any(options) or not any(count % vpp for count in pinned) else []
         for split in dict.fromkeys(options):

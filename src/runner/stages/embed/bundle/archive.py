@@ -8,12 +8,14 @@ import re
 import tarfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from runner.backends import cache_folder
+from runner.backends import cache_folder, fingerprint
 from runner.backends.registry import OWN_FOLDERS
 from runner.display.numbers import count
 from runner.errors import Refused
@@ -27,6 +29,8 @@ _MANIFEST = "bundle.json"
 _FILES = "cache/"
 MAX_FILES = 1_000_000
 _MAX_MANIFEST_BYTES = 256 * 2**20
+# The engines that are a Python package of their own, which has the same name on PyPI.
+_INSTALLED_ENGINES = ("onnxruntime", "openvino")
 
 
 @dataclass(frozen=True)
@@ -160,3 +164,40 @@ def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path
             if target:
                 copy.write(block)
     return digest.hexdigest()
+
+
+# Whether the packages of a cache are whole, and whether they can work on this machine. It needs no torch.
+
+
+def why_damaged(package: Path) -> str | None:
+    try:
+        return cache_folder.why_files_are_damaged(package, _package_manifest(package)["checksums"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return f"{package / cache_folder.PACKAGE_MANIFEST} is missing or damaged"
+
+
+def refuse_unusable(cache: Path, bundle: Path, here: Mapping[str, str] | None) -> None:
+    """`here` is this machine's fingerprint, or None if it is not to be compared."""
+    for package in sorted((cache / cache_folder.PACKAGES).glob("*")):
+        if problem := why_damaged(package):
+            raise Refused(
+                f"{bundle} holds a damaged package ({problem.removeprefix(f'{cache}/')}); warm and bundle again"
+            )
+        manifest = _package_manifest(package)
+        engine = manifest.get("engine")
+        if engine not in _INSTALLED_ENGINES:
+            continue
+        if not find_spec(engine):
+            raise Refused(
+                f"the package {package.name} in {bundle} needs {engine}. Install it with: pip install {engine}"
+            )
+        if here is None:
+            continue
+        # A package for the CPU also works beside a GPU.
+        needs = {name: value for name, value in fingerprint.portable(manifest["fingerprint"]).items() if value != "cpu"}
+        if differences := fingerprint.package_differences(needs, here):
+            raise Refused(f"the package {package.name} in {bundle} is for another machine: {'; '.join(differences)}")
+
+
+def _package_manifest(package: Path) -> Any:
+    return json.loads((package / cache_folder.PACKAGE_MANIFEST).read_bytes())

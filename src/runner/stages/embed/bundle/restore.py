@@ -12,9 +12,8 @@ from runner.errors import Refused
 from runner.formats.files import absolute, ensure_writable, hash_path, replacing
 from runner.formats.merging import merge_into
 from runner.process import events
-from runner.stages.embed.bundle.archive import Manifest, read_bundle
+from runner.stages.embed.bundle.archive import Manifest, read_bundle, refuse_unusable, why_damaged
 from runner.stages.embed.bundle.create import fingerprint_here
-from runner.stages.embed.bundle.package_checks import refuse_unusable, why_damaged
 from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob
 

@@ -13,9 +13,16 @@ from runner.formats.files import ensure_writable, hash_blocks, hash_path, replac
 from runner.formats.locks import only_writer
 from runner.process import events
 from runner.stages.embed.header import encoding, megengine
-from runner.stages.embed.header.declarations import Declaration, data_file_of, find_declarations, mapped, release
-from runner.stages.embed.header.encoding import Payload
-from runner.stages.embed.header.names import SIZE_SUFFIX, array_names
+from runner.stages.embed.header.encoding import (
+    SIZE_SUFFIX,
+    Declaration,
+    Payload,
+    array_names,
+    data_file_of,
+    find_declarations,
+    mapped,
+    release,
+)
 from runner.stages.embed.result import EmbedResult, Item
 from runner.stages.embed.settings import EmbedSettings
 

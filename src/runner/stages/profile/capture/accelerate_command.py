@@ -10,10 +10,9 @@ from pathlib import Path
 from runner.errors import Refused
 from runner.formats.files import absolute
 from runner.stages.profile.capture import lerobot
-from runner.stages.profile.capture.pythons import find_python
+from runner.stages.profile.capture.lerobot import find_python
 from runner.stages.profile.settings import ProfileSettings
-from runner.workload.device_settings import DeviceSettings
-from runner.workload.profiler_settings import ProfilerSettings
+from runner.workload.settings import DeviceSettings, ProfilerSettings
 
 TRACES_FOLDER = "traces"
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")

@@ -15,9 +15,8 @@ from runner.formats import typed
 from runner.process import events
 from runner.stages.profile.job import ProfileJob
 from runner.workload import hub_networks, training
-from runner.workload.grid_settings import sizes
-from runner.workload.model_settings import NetworkSettings
 from runner.workload.networks import Network, build_network
+from runner.workload.settings import NetworkSettings, sizes
 from runner.workload.transformer_config import read_config
 
 

@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 from runner.display.numbers import duration
 from runner.inject.profiling.step_times import FIRST_STEPS, HostStep
-from runner.stages.profile.ranks import Device
+from runner.stages.profile.measuring import Device
 from runner.stages.profile.result import Finding
 from runner.traces.analyses.gaps import HOST, Gap
 

@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends.fingerprint import host_facts
+from runner.building.timing import Speedup
 from runner.display.numbers import duration
 from runner.errors import Failed
 from runner.formats.consent import ASSUMPTIONS
 from runner.formats.files import csv_text, hash_path, write_text
 from runner.formats.tuning_file import Tuning
-from runner.inject.changes.change import Change, Proposal, Seen
-from runner.inject.changes.registry import CHANGES
+from runner.inject.training_changes.change import Change, Proposal, Seen
+from runner.inject.training_changes.registry import CHANGES
 from runner.stages.profile.capture.accelerate_command import script_file
 from runner.stages.profile.capture.run_training import OutOfTime
 from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import MAX_STARTS, TRIALS_FILE, ProfileResult, TrialResult, TuningResult
 from runner.stages.profile.tuning import same_training
 from runner.stages.profile.tuning.trials import Run, Trials, speedup_of
-from runner.tuning.benchmark import Speedup
 
 _BUDGET_S = 260.0
 _BUDGET_STARTS = 17

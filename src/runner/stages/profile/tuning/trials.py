@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.building.timing import Speedup
 from runner.errors import Failed
 from runner.inject.environment import ExecSettings
 from runner.inject.profiling import step_times
@@ -18,8 +19,7 @@ from runner.stages.profile.findings.advice import Facts
 from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import MAX_STARTS
 from runner.stages.profile.tuning.same_training import Observed
-from runner.tuning.benchmark import Speedup
-from runner.workload.profiler_settings import ProfilerSettings
+from runner.workload.settings import ProfilerSettings
 
 
 @dataclass(frozen=True)

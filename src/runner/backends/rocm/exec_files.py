@@ -1,0 +1,108 @@
+"""Our two files beside a find-db: the route that warm leaves for `exec`, and the log of what `exec` has missed."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from ...formats.locks import only_writer
+from .find_db import read_keys
+from .names import MiopenTarget
+
+ROUTE_FORMAT = 1
+ROUTE_SUFFIX = ".exec.json"
+SHIPPED_KEYS_SUFFIX = ".shipped.warmed.txt"
+
+Route = Literal["adapted", "library_off", "fast_find", "as_is"]
+MISSES_FILE = "exec-misses.txt"
+MISSES_FORMAT = 1
+MAX_BYTES = 2**20
+# What is left of a full log: the most frequent problems.
+KEPT_PROBLEMS = 4000
+_HEADER = f"# accel-runner miss log, format {MISSES_FORMAT}\n"
+_LINE = re.compile(r"^(\d[\w-]+) calls=(\d{1,18})\n", re.MULTILINE)
+
+
+# What warm leaves for `exec` beside a find-db: that file's name, and the best route for unwarmed problems.
+
+
+@dataclass(frozen=True)
+class RouteFile:
+    # The name that a probe convolution showed, if it stored anything.
+    find_db: str | None = None
+    route: Route = "adapted"
+
+    def text(self) -> str:
+        return json.dumps({"format": ROUTE_FORMAT, "find_db": self.find_db, "route": self.route}, indent=2) + "\n"
+
+
+def route_path(folder: Path, target: MiopenTarget) -> Path:
+    return folder / f"{target.file_stem()}{ROUTE_SUFFIX}"
+
+
+def shipped_keys_path(folder: Path, target: MiopenTarget) -> Path:
+    """Warmed problems that came with MIOpen. It does not copy those into the user's find-db."""
+    return folder / f"{target.file_stem()}{SHIPPED_KEYS_SUFFIX}"
+
+
+def read_route(folder: Path, target: MiopenTarget) -> RouteFile:
+    path = route_path(folder, target)
+    if not path.is_file():
+        return RouteFile()
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] > ROUTE_FORMAT:
+            raise ValueError(f"format {stored['format']} needs a newer accel-runner")
+        if stored["route"] not in get_args(Route):
+            raise ValueError(f"there is no route {stored['route']!r}")
+        return RouteFile(stored["find_db"], stored["route"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def warmed_keys(folder: Path, target: MiopenTarget, find_db_name: str | None) -> set[str]:
+    """The problems that need neither a search nor compiling on this target."""
+    find_db = folder / find_db_name if find_db_name else target.newest_find_db(folder)
+    paths = [find_db, shipped_keys_path(folder, target)]
+    return {key for path in paths if path and path.is_file() for key in read_keys(path)}
+
+
+# The miss log: convolution problems that `exec` could not adapt, with their calls. `shape_grid.file` reads it.
+
+
+def read_misses(path: Path) -> Counter[str]:
+    """One problem can have many lines, and their calls add up."""
+    calls: Counter[str] = Counter()
+    if path.is_file():
+        for key, times in _LINE.findall(path.read_text(encoding="utf-8", errors="replace")):
+            calls[key] += int(times)
+    return calls
+
+
+def misses_text(calls: Mapping[str, int]) -> str:
+    return _HEADER + _lines(calls)
+
+
+def append_misses(path: Path, calls: Mapping[str, int]) -> None:
+    """Any number of threads and processes may call this at once."""
+    # A program must not hear about every short wait for the log.
+    with only_writer(path.with_name(f".{path.name}.lock"), say=lambda _: None):
+        with path.open("ab") as log:
+            log.write((_lines(calls) if log.tell() else misses_text(calls)).encode())
+            size = log.tell()
+        if size > MAX_BYTES:
+            _compact(path)
+
+
+def _compact(path: Path) -> None:
+    scratch = path.with_name(f".{path.name}.tmp")
+    scratch.write_text(misses_text(dict(read_misses(path).most_common(KEPT_PROBLEMS))), encoding="utf-8")
+    scratch.chmod(path.stat().st_mode)
+    scratch.replace(path)
+
+
+def _lines(calls: Mapping[str, int]) -> str:
+    return "".join(f"{key} calls={times}\n" for key, times in calls.items())

@@ -1,0 +1,322 @@
+"""Exporting a module for its whole range, and building that with an engine into a package that holds no tensors."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ...errors import Failed, one_line
+from ...formats.files import hash_path
+from ...packages import kv_cache, outputs, weights
+from ...packages.accuracy import KEEP
+from ...packages.domain import Domain
+from ...packages.engines import operators
+from ...packages.engines.engine import BuildOptions, Engine
+from ...packages.engines.registry import ENGINES
+from ...packages.guards.watch import address_of
+from ...packages.inputs import CONTEXT, PAST, SEQUENCE, SOURCE
+from ...packages.manifest import CUDA_GRAPHS, Manifest, machine_fingerprint
+from ...runtime.code import literal_digest
+from ..target import CannotPackage, Target
+from ..trial_calls import Behaviour
+from . import gpu_graph, safe_graph
+from .rewrites import speed_up_for_cpu
+from .symbolic import Symbols
+
+_aten = torch.ops.aten
+_INTEGER_LIMIT = min(engine.integer_limit for engine in ENGINES.values() if engine.integer_limit)
+# For each head of an attention. The scores of a few new tokens are smaller than the cache, whatever its length.
+_MAX_SCORES, _FEW_TOKENS = 2048**2, 16
+
+
+class _Flat(torch.nn.Module):
+    """The module as a function that changes nothing. `Manifest` describes its inputs and outputs."""
+
+    def __init__(self, module: torch.nn.Module, run: Callable[[Any], list[torch.Tensor]]) -> None:
+        super().__init__()
+        self.network = module
+        # A function, because export would look for tensors in any other attribute.
+        self._run = run
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return self._run(tensors)
+
+
+def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], tensors: Any) -> list[torch.Tensor]:
+    """It fills in `passed_through`. An engine would copy those outputs, such as an encoder's keys in each step."""
+    inputs, state = list(tensors[: len(target.inputs.tensors)]), tensors[len(target.inputs.tensors) :]
+    if behaviour.writes_input:
+        inputs = [inputs[0].clone()]
+    _tie_sizes(target, inputs)
+    slots = behaviour.state_slots()
+    before = [holder[key] for holder, key in slots]
+    for (holder, key), tensor in zip(slots, state, strict=True):
+        holder[key] = tensor.clone()
+    try:
+        # Sizes and values are symbols here, so this shows an assignment that changes something only for other inputs.
+        with behaviour.log.expecting_no_change() as changed:
+            result = target.call(inputs)
+        if changed:
+            raise CannotPackage(f"it changes its own state: each call sets {changed[0]} from its inputs")
+        results = [*outputs.flatten(result), *(holder[key] for holder, key in slots)]
+    finally:
+        for (holder, key), tensor in zip(slots, before, strict=True):
+            holder[key] = tensor
+    if behaviour.writes_input:
+        results.append(inputs[0])
+    else:
+        positions = {id(tensor): position for position, tensor in enumerate(inputs)}
+        returned = enumerate(results[: behaviour.output_count])
+        passed_through.update({at: positions[id(tensor)] for at, tensor in returned if id(tensor) in positions})
+        results = [tensor for position, tensor in enumerate(results) if position not in passed_through]
+    # `building/graphs/safe_graph.py` puts the flags of its checks here.
+    return [*results, torch.ones(1, device=target.device)]
+
+
+def _tie_sizes(target: Target, inputs: list[torch.Tensor]) -> None:
+    """Otherwise each tensor of a cache has sizes of its own, and the trace is slow to find out that they are equal."""
+    if PAST not in target.ranges:
+        return
+    sizes: dict[str, Any] = {}
+    for spec, tensor in zip(target.inputs.tensors, inputs, strict=True):
+        for axis, size in zip(spec.shape, tensor.shape, strict=True):
+            if isinstance(axis, str):
+                torch._check(size == sizes.setdefault(axis, size))
+    if CONTEXT in sizes:
+        torch._check(sizes[CONTEXT] == sizes[PAST] + sizes[SEQUENCE])
+
+
+def _limit_on_scores(target: Target) -> list[str]:
+    """An engine holds all of an attention's scores at once, and eager does not. So a long prompt runs eagerly."""
+    names = {axis: f"a{position}" for position, axis in enumerate(target.ranges)}
+    attended = [axis for axis in (PAST, SEQUENCE, SOURCE) if axis in names]
+    if SEQUENCE not in attended or attended == [SEQUENCE]:
+        return []
+    largest = max(target.work(shape) * sum(map(target.named(shape).__getitem__, attended)) for shape in target.shapes)
+    scores = f"{names.get('batch', 1)} * {names[SEQUENCE]} * ({' + '.join(map(names.__getitem__, attended))})"
+    return [f"{names[SEQUENCE]} <= {_FEW_TOKENS} or {scores} <= {max(_MAX_SCORES, largest)}"]
+
+
+@dataclasses.dataclass
+class _Graph:
+    program: ExportedProgram
+    checks: list[str]
+    seconds: float
+
+
+class Export:
+    """Raises `CannotPackage` if no engine could build the module."""
+
+    def __init__(self, target: Target, behaviour: Behaviour) -> None:
+        self._target, self._behaviour = target, behaviour
+        # The ONNX engines share a graph, and the others have their own. Each is changed in place.
+        self._graphs: dict[str, _Graph | Exception] = {}
+        self._passed_through: dict[int, int] = {}
+        self._moved: dict[str, torch.Tensor] = {}
+        started = time.perf_counter()
+        self._unchanged: ExportedProgram | None = self._export()
+        self._export_s = time.perf_counter() - started
+        self.why_not_capturable = gpu_graph.why_not_capturable(self._unchanged, target)
+
+    def build(self, engine: Engine, folder: Path, precision: str = KEEP) -> Manifest:
+        """Writes the code into `folder`. The manifest is for the caller to write, once the code is validated."""
+        if engine.name == CUDA_GRAPHS and self.why_not_capturable:
+            raise Failed(self.why_not_capturable)
+        graph = self._graph_for(engine)
+        program, earlier_s = graph.program, graph.seconds + engine.reused_s(graph.program)
+        started = time.perf_counter()
+        profile, limits = None, []
+        if engine.sizes != "any":
+            ends = gpu_graph.sizes_for_profile(self._target, self._domain(program), has_range=engine.sizes == "range")
+            profile = gpu_graph.profile_of(self._target, ends)
+            limits = [f"{ends[0][axis]} <= a{at} <= {ends[-1][axis]}" for at, axis in enumerate(self._target.ranges)]
+        options = BuildOptions(precision, self._target.device, profile)
+        constants = engine.build(program, folder / engine.code_file, options)
+        bindings, literals = self._sources(program, constants)
+        bound = [self._behaviour.log.values[position] for position in bindings.values()]
+        ignored = () if engine.integer_limit else (operators.LARGE_INTEGER,)
+        # After the build, in which Inductor makes more assumptions.
+        domain = self._domain(program)
+        domain.required += limits
+        if engine.graph != "aten":
+            domain.required += _limit_on_scores(self._target)
+        return dataclasses.replace(
+            self._behaviour.manifest(),
+            engine=engine.name,
+            strategy=CUDA_GRAPHS if engine.name == CUDA_GRAPHS else Manifest.strategy,
+            precision=precision,
+            weights_digest=None if precision == KEEP else weights.digest(bound),
+            fingerprint=machine_fingerprint(self._target.device, engine.name),
+            domain=domain,
+            bindings=bindings,
+            literals=literals,
+            moved=[name for name in constants if name in self._moved],
+            infinite=[name for name in constants if _is_unbounded(_constant(program, name))],
+            checks=[None if reason in ignored else reason for reason in graph.checks],
+            passed_through=sorted(self._passed_through.items()),
+            output_orders=self._orders,
+            checksums={path.name: hash_path(path) for path in sorted(folder.iterdir())},
+            build_s=earlier_s + time.perf_counter() - started,
+        )
+
+    def _domain(self, program: ExportedProgram) -> Domain:
+        nodes = {node.name: node for node in program.graph.nodes}
+        fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
+        return Symbols(self._target.inputs, fakes[: len(self._target.inputs.tensors)]).domain(self._target.ranges)
+
+    def _graph_for(self, engine: Engine) -> _Graph:
+        if engine.graph not in self._graphs:
+            program, self._unchanged = self._unchanged or self._export(), None
+            started = time.perf_counter()
+            try:
+                checks = self._make_safe(program, engine)
+                self._graphs[engine.graph] = _Graph(program, checks, self._export_s + time.perf_counter() - started)
+            except Failed as error:
+                self._graphs[engine.graph] = error
+        graph = self._graphs[engine.graph]
+        if isinstance(graph, Exception):
+            raise graph
+        return graph
+
+    def _make_safe(self, program: ExportedProgram, engine: Engine) -> list[str]:
+        if engine.graph == "aten":
+            return []
+        signature = program.graph_signature
+        infinite = {
+            spec.arg.name
+            for spec in signature.input_specs
+            if spec.target and _is_unbounded(_constant(program, spec.target))
+        }
+        for tensors in self._target.recorded:
+            infinite.update(
+                str(name) for name, tensor in zip(signature.user_inputs, tensors, strict=False) if _is_unbounded(tensor)
+            )
+        # To check a cache's values would double the memory that a step reads. What is made of them is checked instead.
+        inputs = zip(signature.user_inputs, self._target.inputs.tensors, strict=False)
+        infinite.update(str(name) for name, spec in inputs if kv_cache.is_cache_tensor(spec.name))
+        if not self._target.recorded:
+            # A job does not say what its inputs hold, and any but the first may be a mask.
+            infinite.update(map(str, signature.user_inputs[1:]))
+        if engine.graph == "onnx":
+            return safe_graph.make_safe_for_onnx(program, infinite, _INTEGER_LIMIT)
+        checks = safe_graph.make_safe_for_inductor(program, infinite, self._target.device)
+        if self._target.device.type == "cpu":
+            speed_up_for_cpu(program)
+        return checks
+
+    def _export(self) -> ExportedProgram:
+        target, behaviour = self._target, self._behaviour
+        dims = {axis: _dim(axis, *limits) for axis, limits in target.ranges.items()}
+        dims[CONTEXT] = Dim.AUTO
+        dynamic: list[Any] = [
+            [dims.get(str(size), Dim.STATIC) for size in spec.shape] for spec in target.inputs.tensors
+        ]
+        state = [holder[key].detach().clone() for holder, key in behaviour.state_slots()]
+        examples = (*target.example(target.traced_shape()), *state)
+        try:
+            flat = _Flat(target.module, lambda tensors: _call(target, behaviour, self._passed_through, tensors))
+            shapes = ((*dynamic, *[None] * len(state)),)
+            program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
+            program = safe_graph.with_tested_operators(program)
+        except CannotPackage:
+            raise
+        except GuardOnDataDependentSymNode as error:
+            place = re.search(r'following call raised this error:\s+File "(.+?)", line (\d+), in (\w+)', str(error))
+            where = f" (in {place[3]}, {Path(place[1]).name} line {place[2]})" if place else ""
+            raise CannotPackage(f"its Python code decides by the values in a tensor{where}") from error
+        except Exception as error:
+            raise CannotPackage(f"torch cannot export it ({one_line(error)})") from error
+        results: Any = program.graph.output_node().args[0]
+        computed = iter(results)
+        self._orders = [
+            None if position in self._passed_through else _memory_order(next(computed).meta["val"])
+            for position in range(behaviour.output_count)
+        ]
+        self._prepare_constants(program)
+        self._moved = gpu_graph.move_constants(program, target.device)
+        return program
+
+    def _prepare_constants(self, program: ExportedProgram) -> None:
+        nodes = {node.name: node for node in program.graph.nodes}
+        for spec in program.graph_signature.input_specs:
+            if spec.kind is not InputKind.CONSTANT_TENSOR:
+                continue
+            # Inductor numbers the tensors that are neither parameters nor buffers, and then they could not be bound.
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+            node, value = nodes[spec.arg.name], _constant(program, str(spec.target))
+            # `torch.tensor(0.5)` is a number in the code like any other. Libraries make some only while exporting.
+            if not value.dim() and self._position_of(value) is None and node.users:
+                with program.graph.inserting_before(
+                    next(other for other in nodes.values() if other.op != "placeholder")
+                ):
+                    options = {"dtype": value.dtype, "device": value.device}
+                    number = program.graph.call_function(_aten.full.default, ([], value.item()), options)
+                number.meta["val"] = node.meta["val"]
+                node.replace_all_uses_with(number)
+        for node in nodes.values():
+            if node.target is _aten.lift_fresh_copy.default:
+                node.target = _aten.clone.default
+        program.graph_module.recompile()
+
+    def _position_of(self, tensor: torch.Tensor) -> int | None:
+        """Among the reads. Export may give us another tensor on the same memory."""
+        log = self._behaviour.log
+        if log.knows(tensor):
+            return log.position_of(tensor)
+        for position, value in enumerate(log.values):
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided and _place(value) == _place(tensor):
+                return position
+        return None
+
+    def _sources(self, program: ExportedProgram, constants: list[str]) -> tuple[dict[str, int], dict[str, str]]:
+        """Where a server finds each constant: among the reads, or among the tensors that an eager call makes."""
+        bindings, literals = {}, {}
+        for name in constants:
+            tensor = self._moved[name] if name in self._moved else _constant(program, name)
+            if (position := self._position_of(tensor)) is not None:
+                bindings[name] = position
+            elif (digest := literal_digest(tensor)) in self._behaviour.literals:
+                literals[name] = digest
+            else:
+                raise Failed(f"the graph uses a tensor that an eager call does not ({name.removeprefix('network.')})")
+        return bindings, literals
+
+
+def _constant(program: ExportedProgram, name: str) -> Any:
+    return program.state_dict[name] if name in program.state_dict else program.constants[name]
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return address_of(tensor), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _is_unbounded(tensor: Any) -> bool:
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or not tensor.numel():
+        return False
+    return not all(abs(float(end)) < safe_graph.HUGE for end in tensor.detach().aminmax())
+
+
+def _memory_order(tensor: torch.Tensor) -> list[int] | None:
+    """Its dimensions from the outermost in memory, or None for the usual order."""
+    # The traced sizes are read without `int`, which would tie the graph to them.
+    strides: list[Any] = [
+        stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()
+    ]
+    if not all(strides):
+        return None
+    order = sorted(range(len(strides)), key=lambda dimension: -strides[dimension])
+    return None if order == sorted(order) else order
+
+
+def _dim(axis: str, lowest: int, highest: int, multiple: int) -> Any:
+    if lowest == highest:
+        return Dim.STATIC
+    # An explicit range makes export fail on any guard that it cannot prove. With AUTO the guards go into the domain.
+    return Dim.AUTO if multiple == 1 else multiple * Dim(axis, min=lowest // multiple, max=highest // multiple)

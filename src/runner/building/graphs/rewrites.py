@@ -1,0 +1,250 @@
+"""Operators that are written with others: to be right in ONNX, or to be faster under Inductor on a CPU."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+# Below this, a short series is closer than float32's `log(1 + x)` or `exp(x) - 1`.
+_SMALL = 0.03
+_aten = torch.ops.aten
+_CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default, _aten.conv3d.default)
+# Bias, stride, padding, dilation and groups, which export leaves out where they have these values.
+_CONV_DEFAULTS: tuple[Any, ...] = (None, [1, 1], [0, 0], [1, 1], 1)
+_ACTIVATIONS = {_aten.gelu.default: ("gelu", "none"), _aten.relu.default: ("relu", "")}
+
+
+# Operators whose usual translation to ONNX differs from eager, written with others that do not.
+
+
+def why_untested(name: str, arguments: dict[str, Any]) -> str | None:
+    """The options of a tested operator on which ONNX has other rules than torch."""
+    if name.startswith("adaptive_avg_pool"):
+        wanted = arguments["output_size"]
+        sizes = arguments["self"].meta["val"].shape[-len(wanted) :]
+        divides = (
+            type(size) is type(part) is int and size % part == 0 for size, part in zip(sizes, wanted, strict=True)
+        )
+        return None if all(part == 1 for part in wanted) or all(divides) else "windows of several sizes"
+    if "_pool" in name and arguments["ceil_mode"]:
+        strides = arguments["stride"] or arguments["kernel_size"]
+        has_no_gaps = max(strides) <= min(arguments["kernel_size"]) and not _as_list(arguments["padding"])[0]
+        if max(strides) > 1 and not (name.startswith("max") and has_no_gaps):
+            return "ceil_mode"
+    if arguments.get("divisor_override") or arguments.get("accumulate") or arguments.get("reduce"):
+        return "a reduction of its own"
+    if name == "pad" and arguments["mode"] == "circular":
+        return "circular padding"
+    if name in ("upsample_bilinear2d", "upsample_linear1d") and not arguments["align_corners"]:
+        factors = arguments.get("scale_factors") or ()
+        return None if all(factor == int(factor) for factor in factors) else "a fractional scale"
+    if name in ("dropout", "batch_norm") and (arguments.get("train") or arguments.get("training")):
+        return None if arguments.get("p") == 0 else "training on"
+    return None
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list | tuple) else [value]  # type: ignore[return-value]
+
+
+def is_needed(name: str, arguments: dict[str, Any], node: fx.Node) -> bool:
+    if name.startswith("upsample_nearest"):
+        return not all(factor in (1, 2, 4, 8) for factor in arguments.get("scale_factors") or [None])
+    if name == "sigmoid":
+        # In a gate, an error of 1e-7 in a tiny value does no harm, and the engine fuses it with its neighbours.
+        return not all(user.target is torch.ops.aten.mul.Tensor for user in node.users)
+    if name in ("div", "floor_divide", "remainder", "fmod"):
+        return not node.meta["val"].is_floating_point() and name in ("div", "floor_divide")
+    return True
+
+
+def _log1p(value: Tensor) -> Tensor:
+    series = value * (1 - value * (1 / 2 - value * (1 / 3 - value / 4)))
+    return torch.where(value.abs() < _SMALL, series, (1 + value).log())
+
+
+def _expm1(value: Tensor) -> Tensor:
+    series = value * (1 + value * (1 / 2 + value * (1 / 6 + value / 24)))
+    return torch.where(value.abs() < _SMALL, series, value.exp() - 1)
+
+
+def _log_sigmoid(value: Tensor) -> Tensor:
+    return value.clamp(max=0) - _log1p((-value.abs()).exp())
+
+
+def _softplus(value: Tensor, beta: float, threshold: float) -> Tensor:
+    return torch.where(value * beta > threshold, value, -_log_sigmoid(-value * beta) / beta)
+
+
+def _sigmoid(value: Tensor) -> Tensor:
+    """ONNX Runtime's own gives 0 for anything below -18."""
+    small = (-value.abs()).exp()
+    return torch.where(value >= 0, 1.0, small) / (1 + small)
+
+
+def _nearest(source: Tensor, sizes: Any, *scales: Any) -> Tensor:
+    """Picks each pixel by eager's own formula, in float32. Engines round another way at some sizes."""
+    factors: Any = scales[0] if isinstance(scales[0], list | tuple) else [*scales, None][: source.dim() - 2]
+    for at, factor in enumerate(factors):
+        before = source.shape[2 + at]
+        after = sizes[at] if sizes else torch.sym_int(before * factor)
+        positions = torch.arange(after, dtype=torch.float32, device=source.device)
+        step = 1 / factor if factor else torch.full_like(positions, before) / torch.full_like(positions, after)
+        source = source.index_select(2 + at, (positions * step).floor().long().clamp(max=before - 1))
+    return source
+
+
+def _whole_quotient(dividend: Tensor, divisor: Any, rounding_mode: str = "floor") -> Tensor:
+    """The exporter divides whole numbers in float32 for `div`."""
+    if rounding_mode == "trunc":
+        dividend = dividend - dividend.fmod(divisor)
+    return torch.ops.aten.floor_divide(dividend, divisor)  # type: ignore[no-any-return]
+
+
+def attention_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What to add to the scores, and which rows have a key. Eager gives zeros for a row without any."""
+    if mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -math.inf)
+    has_key = (mask > -math.inf).any(-1, keepdim=True)
+    return torch.where(has_key, mask, 0.0).to(dtype), has_key
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Any, _: float, is_causal: bool, scale: Any, shares_heads: bool
+) -> tuple[Tensor, Tensor]:
+    """The result, and the scores before any mask."""
+    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = masked = _by_groups(query, key.transpose(-2, -1), shares_heads)
+    if is_causal:
+        rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        masked = scores.masked_fill(rows[:, None] < columns, -math.inf)
+    if bias is None:
+        return _by_groups(masked.softmax(-1), value, shares_heads), scores
+    return torch.where(bias[1], _by_groups((masked + bias[0]).softmax(-1), value, shares_heads), 0.0), scores
+
+
+def _by_groups(rows: Tensor, matrices: Tensor, shares_heads: bool) -> Tensor:
+    """The heads that share a matrix become more rows, so that no key or value is repeated."""
+    if not shares_heads:
+        return rows @ matrices
+    *batch, heads, tokens, width = rows.shape
+    grouped = rows.reshape(*batch, matrices.shape[-3], heads // matrices.shape[-3] * tokens, width)
+    return (grouped @ matrices).reshape(*batch, heads, tokens, matrices.shape[-1])
+
+
+def has_no_tie(source: Tensor, chosen: Tensor, dimension: int) -> Tensor:
+    """Among the chosen values, and between the last of them and those left out."""
+    ordered = chosen.sort(dimension).values
+    differ = ordered != ordered.roll(1, dimension)
+    differ = differ.narrow(dimension, 1, ordered.shape[dimension] - 1)
+    ends = (ordered.narrow(dimension, at, 1) for at in (0, ordered.shape[dimension] - 1))
+    counts = [(source == end).float().sum(dimension) for end in ends]
+    return differ.all() & (counts[0] + counts[1] == 2).all()
+
+
+REWRITES: dict[str, Callable[..., Any]] = {
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "log_sigmoid": _log_sigmoid,
+    "softplus": _softplus,
+    "sigmoid": _sigmoid,
+    "upsample_nearest1d": _nearest,
+    "upsample_nearest2d": _nearest,
+    "div": _whole_quotient,
+}
+
+
+# Changes to an exported graph that make its CPU code faster.
+#
+# Inductor does such things itself only when it may freeze the weights into the package. Here the weights stay the
+# caller's, so whatever is derived from them is computed in the graph, on each call.
+
+
+def speed_up_for_cpu(program: torch.export.ExportedProgram) -> None:
+    has_images = any(node.target is _aten.conv2d.default for node in program.graph.nodes)
+    for node in list(program.graph.nodes):
+        if node.target is _aten.batch_norm.default:
+            _fold_batch_norm(node)
+        elif node.target is _aten.cat.default and has_images:
+            _join_channels_last(node)
+        elif node.target in _ACTIVATIONS and torch.backends.mkldnn.is_available():
+            _fuse_activation(node)
+        elif node.target is _aten.max_pool2d.default and node.args[0].target is _aten.pad.default:
+            _pool_late(node)
+    program.graph_module.recompile()
+
+
+def _fold_batch_norm(norm: Any) -> None:
+    """Scale the convolution's weights once, where Inductor would take a square root for every pixel."""
+    conv, weight_scale, shift, mean, variance, training, _, epsilon = norm.args[:8]
+    foldable = conv.target in _CONVOLUTIONS and len(conv.users) == 1 and not conv.kwargs and not training
+    if not foldable or conv.meta["val"].dtype != torch.float32:
+        return
+    if not all(
+        isinstance(part, fx.Node) and part.op == "placeholder" for part in (weight_scale, shift, mean, variance)
+    ):
+        return
+    source, weight, bias, *rest = (*conv.args, None) if len(conv.args) == 2 else conv.args
+    call = norm.graph.call_function
+    with norm.graph.inserting_before(conv):
+        scale = call(
+            _aten.mul.Tensor, (weight_scale, call(_aten.rsqrt.default, (call(_aten.add.Tensor, (variance, epsilon)),)))
+        )
+        column = call(_aten.view.default, (scale, [-1] + [1] * (conv.meta["val"].dim() - 1)))
+        centred = call(_aten.neg.default, (mean,)) if bias is None else call(_aten.sub.Tensor, (bias, mean))
+        new_bias = call(_aten.add.Tensor, (call(_aten.mul.Tensor, (centred, scale)), shift))
+        conv.args = (source, call(_aten.mul.Tensor, (weight, column)), new_bias, *rest)
+    norm.replace_all_uses_with(conv)
+    norm.graph.erase_node(norm)
+
+
+def _join_channels_last(join: Any) -> None:
+    """Inductor runs convolutions channels-last, but would transpose there and back again around a `cat`."""
+    parts = join.args[0]
+    if join.kwargs or any(part.meta["val"].dim() != 4 for part in parts) or not _is_plain(join.meta["val"]):
+        return
+    call = join.graph.call_function
+    with join.graph.inserting_before(join):
+        turned = [call(_aten.contiguous.default, (part,), {"memory_format": torch.channels_last}) for part in parts]
+        joined = call(_aten.cat.default, (turned, *join.args[1:]))
+    join.target, join.args = _aten.contiguous.default, (joined,)
+
+
+def _fuse_activation(activation: Any) -> None:
+    """Have oneDNN apply the activation while the convolution's output is still in the cache."""
+    conv = activation.args[0]
+    if conv.target is not _aten.conv2d.default or len(conv.users) > 1 or conv.kwargs or activation.kwargs:
+        return
+    if conv.meta["val"].dtype != torch.float32 or not _is_plain(conv.meta["val"]):
+        return
+    given: list[Any] = [*conv.args, *_CONV_DEFAULTS[len(conv.args) - 2 :]]
+    source, weight, bias, *geometry, groups = given
+    stride, padding, dilation = (list(pair) * (2 // len(pair)) for pair in geometry)
+    name, algorithm = _ACTIVATIONS[activation.target]
+    arguments: tuple[Any, ...] = (source, weight, bias, padding, stride, dilation, groups, name, [], algorithm)
+    with activation.graph.inserting_before(conv):
+        fused = activation.graph.call_function(torch.ops.mkldnn._convolution_pointwise.default, arguments)
+    # The fused operator's output is channels-last, which a later `view` must not see.
+    activation.target, activation.args = _aten.contiguous.default, (fused,)
+    activation.graph.erase_node(conv)
+
+
+def _pool_late(pool: Any) -> None:
+    """By then a convolution has had the padded input written out. Any earlier, each pooled value pads for itself."""
+    between = list(itertools.takewhile(lambda node: node not in pool.users, _nodes_after(pool)))
+    if between and not any(node.is_impure() for node in between):
+        between[-1].append(pool)
+
+
+def _nodes_after(node: fx.Node) -> Iterator[fx.Node]:
+    while node.op != "output":
+        node = node.next
+        yield node
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Contiguous, judged without adding a guard on a symbolic size."""
+    return isinstance(tensor.stride(-1), int) and tensor.stride(-1) == 1

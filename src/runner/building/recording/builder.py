@@ -1,0 +1,308 @@
+"""Tunes a recorded program: each outermost module gets a package, or else its parts do, and so on down.
+
+At the end the program's own calls are timed with and without the packages, and they are kept only if that shows a
+speed-up.
+"""
+
+import dataclasses
+import traceback
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ...errors import CacheMismatch, Failed, one_line
+from ...packages import weights
+from ...packages.engines.engine import Engine
+from ...packages.engines.registry import ENGINES
+from ...packages.guards.guard import Guard
+from ...packages.inputs import PAST, SOURCE
+from ...packages.manifest import program_digest
+from ...process import events
+from ..select import OverBudget
+from ..store import PackageStore, Provided, choose_engines, for_inference
+from ..target import Budget, CannotPackage, Target
+from ..timing import NOTE
+from ..trial_calls import Behaviour
+from . import replay
+from .call_tree import CallTree, seconds_of
+from .findings import MIN_SHARE, Findings, ModuleFinding, Request, ShapeFinding
+from .ranges import Axes, infer_axes
+from .recorded_target import recorded_target
+from .recording import DELETED, Kind, Recording, Sample, Shapes, Times
+
+# What became of one kind of module call: the package that serves it, or why it stays eager.
+
+
+@dataclass
+class Verdict:
+    kind: Kind
+    # The calls that no package around them serves.
+    times: dict[Shapes, Times]
+    modules: list[nn.Module]
+    why_eager: str | None = None
+    provided: Provided | None = None
+    axes: Axes | None = None
+    # Whether its parts are tried in its place.
+    descends: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return seconds_of(self.times)
+
+    @property
+    def has_package(self) -> bool:
+        return bool(self.provided and self.provided.manifest.engine)
+
+    def serves(self, shapes: Shapes) -> bool:
+        if not self.provided or not self.axes or self.kind.has_empty_input(shapes):
+            return False
+        return self.provided.serves(self.axes.shape_of(shapes))
+
+    def finding(self, *, is_outermost: bool) -> ModuleFinding:
+        name = self.kind.module_class.__name__
+        finding = ModuleFinding(name, self.seconds, is_outermost, self.why_eager, len(self.times))
+        if self.provided and self.axes:
+            manifest, matched = self.provided.manifest, self.provided.validation.matched
+            finding.package, finding.was_cached = self.provided.folder.name, self.provided.was_cached
+            finding.is_new = self.provided.is_new
+            finding.has_gradients_on = self.kind.gradients
+            finding.engine, finding.speedups, finding.large_from = (
+                manifest.engine_and_strategy,
+                manifest.speedups,
+                manifest.large_from,
+            )
+            finding.precision, finding.agreement = manifest.precision, manifest.agreement
+            finding.speedup = self.provided.speedups.get(manifest.candidate)
+            finding.size_axes = [axis for axis in self.axes.ranges if axis not in (PAST, SOURCE)]
+            finding.axes = list(self.axes.ranges)
+            for shapes, times in self.times.items():
+                shape = self.axes.shape_of(shapes)
+                finding.shapes.append(
+                    ShapeFinding(list(shape), times.calls, self.serves(shapes), matched.get(shape, {}))
+                )
+        return finding
+
+
+@dataclass
+class Builder:
+    recording: Recording
+    request: Request
+    verdicts: list[Verdict] = field(default_factory=list)
+    measurement: replay.Measurement | None = None
+
+    def __post_init__(self) -> None:
+        self.cache = PackageStore(
+            Path(self.request.packages_folder), Budget(self.request.budget_s), self.request.only_check
+        )
+        self.tree = CallTree(self.recording)
+
+    def run(self) -> None:
+        with for_inference():
+            level, tried = self.tree.outermost, set[Kind]()
+            while level:
+                first = len(self.verdicts)
+                # The largest first, since the budget may not reach the others.
+                for kind, times in sorted(level.items(), key=lambda entry: -seconds_of(entry[1])):
+                    modules = [kept.module() for kept in self.recording.modules[kind]]
+                    self.verdicts += self._judge(Verdict(kind, times, modules))
+                tried.update(level)
+                descending: dict[Kind | None, float] = defaultdict(float)
+                for verdict in self.verdicts[first:]:
+                    descending[verdict.kind] += verdict.descends * self.tree.share_of(verdict.kind, verdict.times)
+                level = {kind: times for kind, times in self.tree.calls_under(descending).items() if kind not in tried}
+            self._measure()
+
+    def _judge(self, verdict: Verdict) -> list[Verdict]:
+        """Modules that differ in an attribute get verdicts of their own."""
+        kind, verdict.descends = verdict.kind, True
+        is_forced = not self.request.min_speedup and kind in self.tree.outermost
+        if kind.context:
+            verdict.why_eager = f"it is called with {kind.context}"
+        elif self.recording.is_training(kind):
+            verdict.why_eager = "a backward pass goes through these calls"
+        elif not verdict.modules:
+            verdict.why_eager = DELETED
+        elif kind.opaque:
+            verdict.why_eager = f"its calls carry {kind.opaque}"
+        elif not kind.tensors:
+            verdict.why_eager = "its calls carry no tensor"
+        elif verdict.seconds < MIN_SHARE * self.tree.total_s and not is_forced:
+            verdict.why_eager = "it takes too little of the time"
+        else:
+            try:
+                return self._package(verdict)
+            except OverBudget as cause:
+                verdict.why_eager, verdict.descends = f"the budget was used up before its build: {cause}", False
+            except CannotPackage as cause:
+                verdict.why_eager = str(cause)
+            except (Failed, CacheMismatch, OSError):
+                raise
+            except Exception as error:  # noqa: BLE001 - the program's own code runs here, and the reason is reported
+                traceback.print_exc()
+                verdict.why_eager = f"it fails on inputs of other sizes ({one_line(error)})"
+        return [verdict]
+
+    def _package(self, verdict: Verdict) -> list[Verdict]:
+        by_stratum = self._unchanged_samples(verdict)
+        kind = verdict.kind
+        called_with = [shapes for shapes in verdict.times if not kind.has_empty_input(shapes)]
+        called_with += [sample.shapes for samples in by_stratum.values() for sample in samples]
+        names = kind.paths if kind.cache_variant else ()
+        wide, narrow = (infer_axes(kind.types, set(called_with), guess=guess, names=names) for guess in (True, False))
+        others: list[Verdict] = []
+        # A module that takes only the sizes that it was seen with still gets a package for those.
+        for axes in [wide] if wide == narrow else [wide, narrow]:
+            target = self._target(verdict, axes, by_stratum)
+            behaviour = Behaviour(target)
+            if len(verdict.modules) > 1 and axes is wide:
+                others = self._split_off_others(verdict, behaviour)
+                if verdict.seconds < MIN_SHARE * self.tree.total_s and self.request.min_speedup:
+                    verdict.why_eager = "it takes too little of the time"
+                    break
+            try:
+                provided = self.cache.provide(target, behaviour)
+            except CannotPackage as cause:
+                traceback.print_exc()
+                verdict.why_eager = str(cause)
+                continue
+            except Failed:
+                # The build may have found no package for the wider range.
+                if self.request.only_check and axes is wide and wide != narrow:
+                    continue
+                raise
+            verdict.why_eager = provided.why_eager()
+            if not provided.every_engine_failed:
+                verdict.provided, verdict.axes, verdict.descends = provided, axes, False
+                break
+        return [verdict, *(found for other in others for found in self._judge(other))]
+
+    def _unchanged_samples(self, verdict: Verdict) -> dict[int, list[Sample]]:
+        """Of the calls whose results the module would still give."""
+        by_stratum, problem = {}, "no call of it was small enough to keep"
+        for stratum, samples in self.recording.samples.get(verdict.kind, {}).items():
+            samples = [sample for sample in samples if not verdict.kind.has_empty_input(sample.shapes)]
+            if samples:
+                by_stratum[stratum] = samples
+        smallest = by_stratum[min(by_stratum)] if by_stratum else []
+        for sample in reversed(smallest):
+            torch.set_num_threads(sample.threads)
+            if sample.module.training != sample.is_training:
+                sample.module.train(sample.is_training)
+            problem = replay.why_not_repeatable(sample)  # type: ignore[assignment]
+            if problem != replay.CHANGED:
+                # The trial calls of the build say more about any other problem.
+                return by_stratum
+        raise CannotPackage(problem)
+
+    def _split_off_others(self, verdict: Verdict, behaviour: Behaviour) -> list[Verdict]:
+        """Alike modules, such as a transformer's layers, share a package only if all that they read is the same."""
+        others = [module for module in verdict.modules if Guard(behaviour.log.reads).difference(module)]
+        if not others:
+            return []
+        share, times = len(others) / len(verdict.modules), verdict.times
+        verdict.modules = [module for module in verdict.modules if module not in others]
+        verdict.times = _scaled(times, 1 - share)
+        return [Verdict(verdict.kind, _scaled(times, share), others)]
+
+    def _target(self, verdict: Verdict, axes: Axes, by_stratum: dict[int, list[Sample]]) -> Target:
+        kind, module = verdict.kind, verdict.modules[0]
+        target = recorded_target(kind, module, axes, by_stratum, verdict.times)
+        engines = self._engines(target.device)
+        # A decoder's first call may need a package of its own, and the two must not hold a copy of the weights each.
+        shares_weights = any(
+            other.has_package and module in other.modules and (other.kind.cache_variant or kind.cache_variant)
+            for other in self.verdicts
+        )
+        if shares_weights and any(engine.can_share_weights for engine in engines):
+            engines = [engine for engine in engines if engine.can_share_weights]
+        same_class = [other for other in self.recording.modules if other.module_class.__name__ == type(module).__name__]
+        other_modules = {other.signature_hash for other in same_class} - {weights.signature_hash(module)}
+        has_other_calls = any(other._replace(signature_hash=kind.signature_hash) != kind for other in same_class)
+        return dataclasses.replace(
+            target,
+            engines=engines,
+            engine_names=self.request.engine_names,
+            min_speedup=self.request.min_speedup,
+            seed=self.request.seed,
+            allowed_precision=self.request.precision,
+            shares_weights=shares_weights,
+            manifest_fields={
+                "origin": "program",
+                "program": program_digest(),
+                "other_modules": sorted(other_modules),
+                "has_other_calls": has_other_calls,
+            },
+        )
+
+    def _engines(self, device: torch.device) -> list[Engine]:
+        engines, unavailable = choose_engines(self.request.engine_names, device)
+        if not engines and not self.request.only_check:
+            raise Failed(f"no engine can build here: {'; '.join(dict.fromkeys(unavailable.values()))}")
+        if self.recording.has_parallel_calls and self.request.min_speedup:
+            for engine in [engine for engine in engines if engine.graph == "inductor"]:
+                unavailable[engine.name] = (
+                    "the program calls modules from several threads, and they would have to queue"
+                )
+                engines.remove(engine)
+        if device.type == "cpu" and len(self.request.engine_names) == len(ENGINES):
+            unavailable = {name: cause for name, cause in unavailable.items() if not ENGINES[name].needs_gpu}
+        for name, cause in unavailable.items():
+            self.cache.note(f"{name} was not tried: {cause}.")
+        if not engines and not self.request.only_check:
+            raise CannotPackage("it is called from several threads, which Inductor's code would make queue")
+        return engines
+
+    def _measure(self) -> None:
+        kept = [verdict for verdict in self.verdicts if verdict.has_package]
+        if not kept:
+            return
+        task = events.Task("timing the program's calls with and without the packages", 1)
+        available = [(verdict.provided.folder, verdict.provided.manifest) for verdict in kept if verdict.provided]
+        replays = self.tree.replays_around({verdict.kind for verdict in kept})
+        measured = self.measurement = replay.measure(replays, self.tree.total_s, available) if replays else None
+        task.advance()
+        was_busy = bool(measured and measured.was_busy)
+        if was_busy:
+            self.cache.note(NOTE)
+        for verdict in kept:
+            assert verdict.provided
+            name = verdict.provided.folder.name
+            if not measured or name not in measured.reached:
+                cause = "the program's calls did not reach its package; run.log says why"
+            elif not measured.speedup.reaches(min(self.request.min_speedup, 1.0)):
+                cause = "its package gave the program's calls no measurable speed-up"
+            else:
+                continue
+            verdict.why_eager = cause
+            if not verdict.provided.is_new:
+                # It has served another run well, which may be another program's.
+                verdict.why_eager += ". An earlier run has kept that package, so it stays in the cache"
+            else:
+                self.cache.withdraw(verdict.provided, None if was_busy else cause)
+            verdict.provided = dataclasses.replace(
+                verdict.provided, manifest=dataclasses.replace(verdict.provided.manifest, engine=None)
+            )
+
+
+def build_packages(recording: Recording, request: Request) -> Findings:
+    tuner = Builder(recording, request)
+    tuner.run()
+    tree, verdicts = tuner.tree, tuner.verdicts
+    served = {(verdict.kind, shapes) for verdict in verdicts for shapes in verdict.times if verdict.serves(shapes)}
+    found = Findings(seconds=tree.total_s, covered_calls=tree.covered_calls(served), notes=tuner.cache.notes)
+    found.threads, found.budget_used_up = torch.get_num_threads(), tuner.cache.budget.used_up
+    found.modules = [verdict.finding(is_outermost=verdict.kind in tree.outermost) for verdict in verdicts]
+    if measured := tuner.measurement:
+        found.speedup = list(dataclasses.astuple(measured.speedup))
+        found.extra_memory_mib, found.first_call_extra_s = measured.extra_memory_mib, measured.first_call_extra_s
+    for verdict in verdicts:
+        if verdict.provided:
+            found.device = str(verdict.provided.manifest.device_of(verdict.modules[0]))
+    return found
+
+
+def _scaled(times: dict[Shapes, Times], share: float) -> dict[Shapes, Times]:
+    return {shapes: Times(max(round(entry.calls * share), 1), entry.total_s * share) for shapes, entry in times.items()}

@@ -1,0 +1,163 @@
+"""Which of a recording's modules call which, and how the program's time is divided among them."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from ...packages import kv_cache
+from ...packages.inputs import Inputs, TensorSpec
+from . import replay
+from .ranges import infer_axes
+from .recording import Kind, Recording, Shapes, Times, stratum_of
+
+# The calls at one depth of the tree.
+Level = dict[Kind, dict[Shapes, Times]]
+
+
+class CallTree:
+    def __init__(self, recording: Recording) -> None:
+        _leave_out_set_up(recording)
+        merge_decoder_calls(recording)
+        self._recording = recording
+        self._inner_kinds: dict[Kind | None, set[Kind]] = defaultdict(set)
+        for caller, kind in recording.times:
+            self._inner_kinds[caller].add(kind)
+        self.outermost = self.calls_under({None: 1.0})
+        self.total_s = sum(map(seconds_of, self.outermost.values())) or 1e-9
+
+    def calls_under(self, callers: Mapping[Kind | None, float]) -> Level:
+        """`callers` has the share of each one's calls that counts."""
+        calls: Level = defaultdict(lambda: defaultdict(Times))
+        for (caller, kind), by_shapes in self._recording.times.items():
+            share = callers.get(caller)
+            if not share:
+                continue
+            for shapes, times in by_shapes.items():
+                calls[kind][shapes].calls += max(round(times.calls * share), 1)
+                calls[kind][shapes].total_s += times.total_s * share
+        return calls
+
+    def share_of(self, kind: Kind, times: Mapping[Shapes, Times]) -> float:
+        """The share that these calls have of the time in all calls of their kind."""
+        all_calls = [by_shapes for (_, called), by_shapes in self._recording.times.items() if called == kind]
+        return seconds_of(times) / (sum(map(seconds_of, all_calls)) or 1e-9)
+
+    def replays_around(self, packaged: set[Kind]) -> list[replay.Replay]:
+        """The outermost calls around the packages that can be repeated without a side effect."""
+        replays, level, tried = list[replay.Replay](), self.outermost, set[Kind]()
+        while level:
+            descending: dict[Kind | None, float] = {}
+            for kind, times in level.items():
+                if kind in tried or not self._contains(kind, packaged, frozenset()):
+                    continue
+                samples = self._recording.samples.get(kind)
+                chosen = replay.choose_replays(samples, times) if samples else []
+                problems = [replay.why_not_repeatable(call.sample) for call in chosen]
+                if chosen and (kind in packaged or not any(problems)):
+                    replays += [call for call, problem in zip(chosen, problems, strict=True) if not problem]
+                else:
+                    descending[kind] = self.share_of(kind, times)
+            tried.update(level)
+            level = self.calls_under(descending)
+        return replays
+
+    def _contains(self, kind: Kind, packaged: set[Kind], callers: frozenset[Kind]) -> bool:
+        inner = self._inner_kinds[kind] - callers
+        return kind in packaged or any(self._contains(part, packaged, callers | {kind}) for part in inner)
+
+    def covered_calls(self, served: set[tuple[Kind, Shapes]]) -> int:
+        """How many outermost calls spend most of their time in the `served` ones."""
+        mean_s = {
+            (kind, shapes): times.total_s / times.calls
+            for (_, kind), by_shapes in self._recording.times.items()
+            for shapes, times in by_shapes.items()
+        }
+        covered = 0
+        for nesting, number in self._recording.nestings.items():
+            kind, shapes = nesting[-1]
+            served_s = sum(mean_s[call] for call in nesting if call in served)
+            # A call with a cache that no package takes never counts.
+            if served_s > mean_s[kind, shapes] / 2 and kv_cache.NAME not in str(kind.opaque):
+                covered += number
+        return covered
+
+
+def seconds_of(times: Mapping[Shapes, Times]) -> float:
+    return sum(entry.total_s for entry in times.values())
+
+
+def _leave_out_set_up(recording: Recording) -> None:
+    """A first call also starts threads and reads weights from disk. It counts as the mean of the later ones."""
+    for calls in recording.first_calls.values():
+        first: dict[tuple[Kind | None, Kind, Shapes], list[float]] = defaultdict(list)
+        for caller, kind, shapes, seconds in calls:
+            first[caller, kind, shapes].append(seconds)
+        for (caller, kind, shapes), durations in first.items():
+            times = recording.times[caller, kind][shapes]
+            if times.calls > len(durations):
+                times.total_s = (times.total_s - sum(durations)) * times.calls / (times.calls - len(durations))
+
+
+# Makes a decoder's prompts and steps one kind of call, so that one package serves them with one copy of the weights.
+#
+# A prompt lacks the cache's tensors, and a call may lack its mask. The package then gets empty ones, and a mask of ones.
+
+
+def merge_decoder_calls(recording: Recording) -> None:
+    shapes_of: dict[Kind, set[Shapes]] = {}
+    for (_, kind), by_shapes in recording.times.items():
+        shapes_of.setdefault(kind, set()).update(by_shapes)
+    with_cache = [kind for kind in shapes_of if kind.cache_variant and not kind.opaque]
+    merged: dict[Kind, tuple[Kind, dict[Shapes, Shapes]]] = {}
+    whole_kinds = set()
+    for whole in sorted(with_cache, key=lambda kind: (-len(kind.tensors), -len(shapes_of[kind]))):
+        if whole in merged:
+            continue
+        whole_kinds.add(whole)
+        for kind in shapes_of.keys() - merged.keys() - whole_kinds:
+            if _is_part_of(kind, whole) and (completed := _completed(kind, whole, shapes_of)):
+                merged[kind] = whole, completed
+    if merged:
+        _rename(recording, merged)
+
+
+def _is_part_of(kind: Kind, whole: Kind) -> bool:
+    is_alike = kind._replace(tensors=whole.tensors, cache_variant=whole.cache_variant) == whole
+    return is_alike and set(kind.tensors) <= set(whole.tensors)
+
+
+def _completed(kind: Kind, whole: Kind, shapes_of: dict[Kind, set[Shapes]]) -> dict[Shapes, Shapes] | None:
+    template = infer_axes(whole.types, shapes_of[whole], guess=True, names=whole.paths).template
+    inputs = Inputs(list(map(TensorSpec, template, whole.types, whole.paths)))
+    completed = {}
+    for shapes in shapes_of[kind]:
+        by_path = dict(zip(kind.paths, shapes, strict=True))
+        found = inputs.complete_shapes(list(map(by_path.get, whole.paths)))
+        if found is None:
+            return None
+        completed[shapes] = tuple(found)
+    return completed
+
+
+def _rename(recording: Recording, merged: dict[Kind, tuple[Kind, dict[Shapes, Shapes]]]) -> None:
+    def renamed(kind: Kind, shapes: Shapes) -> tuple[Kind, Shapes]:
+        return (merged[kind][0], merged[kind][1][shapes]) if kind in merged else (kind, shapes)
+
+    earlier, recording.times = recording.times, {}
+    for (caller, kind), by_shapes in earlier.items():
+        new_caller = merged[caller][0] if caller in merged else caller
+        for shapes, times in by_shapes.items():
+            new_kind, new_shapes = renamed(kind, shapes)
+            total = recording.times.setdefault((new_caller, new_kind), {}).setdefault(new_shapes, Times())
+            total.calls += times.calls
+            total.total_s += times.total_s
+    nestings, recording.nestings = recording.nestings, Counter()
+    for nesting, number in nestings.items():
+        recording.nestings[tuple(renamed(*call) for call in nesting)] += number
+    for kind, (whole, completed) in merged.items():
+        recording.modules[whole].update(recording.modules.pop(kind))
+        for samples in recording.samples.pop(kind, {}).values():
+            # A call that raised in an outer module has a sample and no time.
+            for sample in (sample for sample in samples if sample.shapes in completed):
+                sample = dataclasses.replace(sample, shapes=completed[sample.shapes])
+                recording.samples.setdefault(whole, {}).setdefault(stratum_of(sample.shapes), []).append(sample)

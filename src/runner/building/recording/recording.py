@@ -1,0 +1,235 @@
+"""What is recorded of a program's module calls: their kinds, their times, and a few real calls of each kind."""
+
+import gc
+import math
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from ...packages import kv_cache, weights
+
+DELETED = "the program deleted it, and its weights were not kept"
+# For the weights of deleted models, while the program makes new ones.
+_MAX_DELETED_BYTES = 2**30
+# Calls whose sizes are within this ratio share a stratum, and each stratum keeps a few calls.
+_SIZE_RATIO = 1.5
+
+# Each tensor's shape, in the order of its kind's tensors.
+Shapes = tuple[tuple[int, ...], ...]
+
+
+# The modules that a recording refers to. They are tuned when the program ends, and by then it may have let go of them.
+#
+# A program's modules are freed when it deletes them. Of an outermost one the attributes are kept, from which it can be
+# made again. That is limited, since a program may delete a model to make room for the next.
+
+
+class KeptModule:
+    def __init__(self, module: nn.Module) -> None:
+        self._weak = weakref.ref(module)
+        self._class = type(module)
+        self._dtype: Any = None
+        self._signature_hash = ""
+        self._pinned: nn.Module | None = None
+        # Only for an outermost module. Its parts are among them.
+        self.attributes: dict[str, Any] | None = None
+        self.size_bytes = 0
+        self.lacks_weights = False
+
+    @property
+    def live(self) -> nn.Module | None:
+        """The program's own object."""
+        return self._weak()
+
+    @property
+    def is_gone(self) -> bool:
+        return self.live is None and self.attributes is None
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """Equal for modules that are alike. It does not keep their class alive."""
+        return self._class.__qualname__, self._signature_hash
+
+    def signature_hash(self, module: nn.Module) -> str:
+        """It is slow to compute, and changes when the program casts the module or fills in its weights."""
+        first = next(module.parameters(), None)
+        dtype = getattr(first, "dtype", None)
+        if not self._signature_hash or dtype != self._dtype or self.lacks_weights:
+            self.lacks_weights = weights.are_missing(module)
+            self._signature_hash = weights.signature_hash(module)
+            self._dtype = dtype
+        return self._signature_hash
+
+    def module(self) -> nn.Module:
+        """For tuning. From now on it stays."""
+        if self._pinned is None:
+            self._pinned = self.live
+        if self._pinned is None:
+            self._pinned = object.__new__(self._class)
+            vars(self._pinned).update(self.attributes or {})
+        return self._pinned
+
+    def release(self) -> None:
+        if self._pinned is not None and self._pinned is not self.live:
+            # The program's own object has run its class's `__del__` already.
+            object.__setattr__(self._pinned, "__class__", nn.Module)
+        self._pinned = None
+        self.attributes = None
+
+
+class KeptModules:
+    def __init__(self) -> None:
+        # By the module's id. The recording holds those that it needs.
+        self._known = weakref.WeakValueDictionary[int, KeptModule]()
+        # The oldest first.
+        self._outermost: list[KeptModule] = []
+        self._collects_from = 2
+
+    def of(self, module: nn.Module) -> KeptModule:
+        kept = self._known.get(id(module))
+        if kept is None or kept.live is not module:
+            kept = self._known[id(module)] = KeptModule(module)
+        return kept
+
+    def keep_outermost(self, kept: KeptModule, module: nn.Module) -> None:
+        """It takes the place of any deleted module that is alike."""
+        alike = [other for other in self._outermost if other.identity == kept.identity]
+        for other in alike:
+            other.attributes = None
+        if sum(other.live is not None for other in alike) >= self._collects_from:
+            # A deleted module lives on if a part refers back to it.
+            gc.collect()
+            self._collects_from = max(2, 2 * sum(other.live is not None for other in alike))
+        for other in alike:
+            if (survivor := other.live) is not None:
+                other.attributes = vars(survivor)
+        kept.attributes = vars(module)
+        kept.size_bytes = sum(weight.numel() * weight.element_size() for weight in module.parameters())
+        self._outermost = [*(other for other in self._outermost if not other.is_gone), kept]
+
+    def make_room(self, *_: Any) -> None:
+        """Called when the program makes a weight."""
+        deleted_bytes = 0
+        for kept in reversed(self._outermost):
+            if kept.live is None and kept.attributes is not None:
+                if deleted_bytes + kept.size_bytes > _MAX_DELETED_BYTES:
+                    kept.attributes = None
+                else:
+                    deleted_bytes += kept.size_bytes
+
+    def release(self) -> None:
+        for kept in self._outermost:
+            kept.release()
+        self._outermost = []
+
+
+class Kind(NamedTuple):
+    """Modules with the same class and weight shapes, called with one signature. One package can serve them."""
+
+    module_class: type
+    signature_hash: str
+    call_digest: str
+    # Path, type and number of dimensions, sorted by path.
+    tensors: tuple[tuple[str, str, int], ...]
+    # An argument that no package takes.
+    opaque: str | None
+    # What kept the call from any package, such as a tracer.
+    context: str | None
+    cache_variant: str = ""
+    autocast: str | None = None
+    gradients: bool = False
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path, _, _ in self.tensors]
+
+    @property
+    def types(self) -> list[str]:
+        return [dtype for _, dtype, _ in self.tensors]
+
+    def has_empty_input(self, shapes: Shapes) -> bool:
+        """An empty cache does not count."""
+        return any(
+            0 in shape and not kv_cache.is_cache_tensor(path) for path, shape in zip(self.paths, shapes, strict=True)
+        )
+
+
+@dataclass
+class Sample:
+    kept: KeptModule
+    args: Any
+    kwargs: dict[str, Any]
+    shapes: Shapes
+    size_bytes: int
+    is_outermost: bool
+    is_training: bool
+    autocast: str | None
+    threads: int = field(default_factory=torch.get_num_threads)
+    is_inference_mode: bool = field(default_factory=torch.is_inference_mode_enabled)
+    is_grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    # The sum of each output's magnitudes. A replay that gives others shows that the module has changed.
+    output_sizes: list[float] = field(default_factory=list)
+
+    @property
+    def module(self) -> nn.Module:
+        return self.kept.module()
+
+
+@dataclass
+class Times:
+    calls: int = 0
+    total_s: float = 0.0
+
+
+@dataclass
+class Recording:
+    # By the caller's kind, which is None for an outermost call.
+    times: dict[tuple[Kind | None, Kind], dict[Shapes, Times]] = field(default_factory=dict)
+    samples: dict[Kind, dict[int, list[Sample]]] = field(default_factory=dict)
+    # In the order of their first calls.
+    modules: dict[Kind, dict[KeptModule, None]] = field(default_factory=dict)
+    # How often an outermost call was made of these calls. The last is the outermost call itself.
+    nestings: Counter[tuple[tuple[Kind, Shapes], ...]] = field(default_factory=Counter)
+    # The first outermost call of each kind, which also pays for setting things up.
+    first_calls: dict[Kind, list[tuple[Kind | None, Kind, Shapes, float]]] = field(default_factory=dict)
+    has_parallel_calls: bool = False
+    uses_accelerator: bool = False
+    # The `KeptModule.identity` of each module that a backward pass went through.
+    trained: set[tuple[str, str]] = field(default_factory=set)
+
+    def is_training(self, kind: Kind) -> bool:
+        return kind.gradients and (kind.module_class.__qualname__, kind.signature_hash) in self.trained
+
+    def drop_deleted(self) -> None:
+        """Drops the modules that are gone and the calls of them, and what is kept of training."""
+        for kind, alike in self.modules.items():
+            self.modules[kind] = {kept: None for kept in alike if not kept.is_gone and not self.is_training(kind)}
+            by_stratum = {}
+            for stratum, samples in self.samples.pop(kind, {}).items():
+                if remaining := [sample for sample in samples if sample.kept in self.modules[kind]]:
+                    by_stratum[stratum] = remaining
+            if by_stratum:
+                self.samples[kind] = by_stratum
+
+    def sample_bytes(self, *, of_outermost: bool) -> int:
+        strata = [samples for by_stratum in self.samples.values() for samples in by_stratum.values()]
+        return sum(sample.size_bytes for samples in strata for sample in samples if sample.is_outermost == of_outermost)
+
+
+def stratum_of(shapes: Shapes) -> int:
+    return int(math.log(1 + sum(map(math.prod, shapes)), _SIZE_RATIO))
+
+
+def output_sizes(output: Any) -> list[float]:
+    """Masked values are left out, since they would hide all others."""
+    sizes = []
+    for leaf in pytree.tree_leaves(output):
+        if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_meta:
+            magnitudes = (leaf.detach().abs() if leaf.is_complex() else leaf.detach().float()).abs()
+            sizes.append(float(magnitudes.where(magnitudes < 1e4, 0).sum()))
+    return sizes

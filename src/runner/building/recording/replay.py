@@ -1,0 +1,165 @@
+"""Makes a program's recorded calls again: to check that they can be, and to time them with and without the packages."""
+
+import copy
+import functools
+import gc
+import math
+import os
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...formats.consent import ASSUMPTIONS
+from ...packages.forwards import Wrappers
+from ...packages.guards.tracing.effects import SideEffect
+from ...packages.guards.tracing.read_log import ReadLog
+from ...packages.guards.tracing.tracer import trial
+from ...packages.manifest import Manifest
+from ...packages.weights import give_back_free_memory
+from ...runtime.binding import Server
+from ..target import timed, timed_autocast
+from ..timing import Speedup, overall, time_ways
+from .recording import Sample, Shapes, Times, output_sizes, stratum_of
+
+# What one round of a benchmark may take eagerly, if the calls are short enough to choose.
+_ROUND_S = 0.6
+_MAX_CALLS = 12
+
+
+@dataclass(frozen=True)
+class Replay:
+    sample: Sample
+    # The recorded time that it stands for.
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    speedup: Speedup
+    # What the packages add to the process's memory, and to its first calls.
+    extra_memory_mib: float
+    first_call_extra_s: float
+    # The folders of the packages that served a call.
+    reached: set[str]
+    was_busy: bool
+
+
+def device_of(sample: Sample) -> torch.device:
+    tensors = (*sample.module.parameters(), *sample.module.buffers(), *sample.args, *sample.kwargs.values())
+    return next((tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)), torch.device("cpu"))
+
+
+def choose_replays(samples: Mapping[int, list[Sample]], times: Mapping[Shapes, Times]) -> list[Replay]:
+    """Calls at even steps through the recorded time, from the smallest to the largest.
+
+    Each stands for an equal share of it, so a size that took most of the time is timed most.
+    """
+    seconds_in: dict[int, float] = {}
+    for shapes, recorded in times.items():
+        # A stratum without samples goes with the nearest one that has any.
+        stratum = min(samples, key=lambda known: abs(known - stratum_of(shapes)))
+        seconds_in[stratum] = seconds_in.get(stratum, 0.0) + recorded.total_s
+    total_s = sum(seconds_in.values())
+    typical_call_s = sum(recorded.total_s**2 / recorded.calls for recorded in times.values()) / total_s
+    count = max(min(_MAX_CALLS, int(_ROUND_S / typical_call_s)), min(len(seconds_in), 4))
+    chosen: dict[tuple[int, int], int] = {}
+    passed_s, step = 0.0, 0
+    for stratum, seconds in sorted(seconds_in.items()):
+        passed_s += seconds
+        while step < count and passed_s >= (step + 0.5) / count * total_s:
+            key = (stratum, step % len(samples[stratum]))
+            chosen[key], step = chosen.get(key, 0) + 1, step + 1
+    return [Replay(samples[stratum][at], total_s * steps / count) for (stratum, at), steps in chosen.items()]
+
+
+@contextmanager
+def _as_recorded(sample: Sample) -> Iterator[Callable[[], Any]]:
+    """Gives the call, with new copies of its arguments."""
+    with torch.inference_mode(sample.is_inference_mode), torch.set_grad_enabled(sample.is_grad_enabled):
+        args, kwargs = copy.deepcopy((sample.args, sample.kwargs))
+        with timed_autocast(device_of(sample), sample.autocast):
+            yield functools.partial(type(sample.module).forward, sample.module, *args, **kwargs)
+
+
+def why_not_repeatable(sample: Sample) -> str | None:
+    """A trial call shows whether the call has side effects, and whether the module still does what it did."""
+    log, output = ReadLog(sample.module), None
+    log.read_entry("forward")
+    try:
+        with _as_recorded(sample) as run, trial(log, device_of(sample)) as call, suppress(SideEffect):
+            output = call(run)
+    except Exception:  # noqa: BLE001 - the program's own call did not fail
+        return CHANGED
+    if call.result.problem or call.result.state:
+        return call.result.problem or "it changes its own state"
+    return None if gives_recorded_output(sample, output) else CHANGED
+
+
+CHANGED = "it has changed since the program called it, so a package for it would not serve those calls"
+
+
+def gives_recorded_output(sample: Sample, output: Any) -> bool:
+    now = output_sizes(output)
+    return len(now) == len(sample.output_sizes) and all(
+        map(functools.partial(math.isclose, rel_tol=0.02), now, sample.output_sizes)
+    )
+
+
+def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple[Path, Manifest]]) -> Measurement:
+    """As under `exec`: the packages are bound anew, and the calls reach them through their classes' `forward`."""
+    served: list[Any] = []
+    # The job measures what needs consent too, and its summary says so.
+    server = Server(available, ASSUMPTIONS, warn=print, count=lambda module, reason: None)
+
+    def handle(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        outcome = server.call(module, forward, args, kwargs)
+        served.append(outcome.package)
+        return outcome.output
+
+    wrappers, names = Wrappers(handle), {manifest.class_name for _, manifest in available}
+    for replay in replays:
+        for part in replay.sample.module.modules():
+            if type(part).__name__ in names:
+                wrappers.wrap(type(part))
+
+    def time_calls(*, with_packages: bool) -> list[float]:
+        wrappers.switch(on=with_packages)
+        times = []
+        for replay in replays:
+            with _as_recorded(replay.sample) as run:
+                times.append(timed(device_of(replay.sample), run)[1])
+        return times
+
+    ways = {name: functools.partial(time_calls, with_packages=name == "exec") for name in ("plain", "exec")}
+    device = device_of(replays[0].sample)
+    with timed_autocast(device, None):
+        ways["plain"]()
+        memory_before = _memory_mib()
+        first_s = sum(ways["exec"]())
+        ways["exec"]()
+        extra_memory_mib = _memory_mib() - memory_before
+        timing = time_ways(ways, device)
+    wrappers.switch(on=False)
+    server.forget_modules()
+    shares = [replay.seconds / total_s for replay in replays]
+    return Measurement(
+        timing.speedup(lambda times: overall(shares, times["plain"], times["exec"])),
+        max(extra_memory_mib, 0.0),
+        max(first_s - statistics.median(sum(times["exec"]) for times in timing.rounds), 0.0),
+        {package.folder.name for package in served if package},
+        timing.was_busy,
+    )
+
+
+def _memory_mib() -> float:
+    """The process's own memory and its GPUs', without files' pages and without what glibc only keeps for later."""
+    gc.collect()
+    give_back_free_memory()
+    _, resident, shared = map(int, Path("/proc/self/statm").read_text().split()[:3])
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return ((resident - shared) * os.sysconf("SC_PAGE_SIZE") + sum(map(torch.cuda.memory_reserved, gpus))) / 2**20

@@ -1,0 +1,263 @@
+"""Building a module with each engine that is worth its time, and keeping the fastest package that is right."""
+
+import copy
+import dataclasses
+import functools
+import gc
+import itertools
+import math
+import shutil
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..errors import CacheMismatch, Failed, one_line
+from ..packages.accuracy import ALLOWED, KEEP
+from ..packages.call import FallBack
+from ..packages.engines.engine import Engine
+from ..packages.manifest import CUDA_GRAPHS, Manifest, candidate_name
+from ..process import events
+from ..runtime.dispatch import dispatch
+from ..runtime.package import Package
+from .graphs.export import Export
+from .target import Budget, Target, timed, timed_autocast
+from .timing import Speedup, Timing, overall, time_ways
+from .trial_calls import Behaviour
+from .validate import Validation, compare_with_eager, measure_agreement, on_trial, validate, why_too_far
+
+# Where another engine reaches this, Inductor has not been seen to do better, and its build is ten times as long.
+_SPEEDUP_THAT_SPARES_INDUCTOR = 1.25
+# A lower precision must be this much faster to be worth its error.
+_SPEEDUP_FOR_LOWER_PRECISION = 1.05
+_EAGER = "eager"
+
+
+class OverBudget(Exception):
+    """Not even the quickest engine fits into what is left of the budget."""
+
+
+@dataclass
+class _Candidate:
+    folder: Path
+    manifest: Manifest
+    speedup: Speedup | None = None
+
+
+class Selection:
+    def __init__(self, target: Target, behaviour: Behaviour, folder: Path, budget: Budget) -> None:
+        self._target, self._behaviour, self._folder, self._budget = target, behaviour, folder, budget
+        self._candidates: dict[str, _Candidate] = {}
+        # For each engine that has no speed-up to show, the reason.
+        self._reasons: dict[str, str] = {}
+        self._agreement: dict[str, dict[str, float]] = {}
+        # Whether the outcome says something about the module, and not only about this run.
+        self.lasts = True
+        self.was_busy = False
+
+    def run(self, wait_until_idle: Callable[[], None]) -> tuple[Manifest, Validation]:
+        """Leaves the best engine's code in the folder. If there is none, the manifest names no engine."""
+        target = self._target
+        quickest_s = target.expected_build_s(target.engines[0])
+        if not self._budget.allows(quickest_s):
+            raise OverBudget(f"that takes about {quickest_s:.0f} s, and cannot be done in parts")
+        task = events.Task(f"{target.name}: exporting", 1)
+        with _rare_garbage_collections():
+            export = Export(target, self._behaviour)
+        task.advance()
+        # The quick builds are timed first, since they may spare the slow one.
+        for _, group in itertools.groupby(target.engines, key=lambda engine: engine.is_native and engine.name):
+            built = [
+                name for engine in group if self._is_worth_building(engine) for name in self._build(export, engine)
+            ]
+            if built:
+                wait_until_idle()
+                self._benchmark(built)
+        del export
+        manifest, validation = self._validate_best()
+        for path in self._folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+        speedups = {name: round(speedup.median, 3) for name, speedup in self._speedups().items()}
+        return dataclasses.replace(
+            manifest, speedups={**speedups, **self._reasons}, agreement=self._agreement
+        ), validation
+
+    def _speedups(self) -> dict[str, Speedup]:
+        return {name: candidate.speedup for name, candidate in self._candidates.items() if candidate.speedup}
+
+    def _is_worth_building(self, engine: Engine) -> bool:
+        target, speedups = self._target, self._speedups()
+        if not engine.is_native or engine is target.engines[0]:
+            return True
+        expected_s = target.expected_build_s(engine)
+        # On a GPU, the compilers win by fusing kernels, which the quick engines do not.
+        if target.device.type == "cpu" and any(
+            speedup.reaches(max(_SPEEDUP_THAT_SPARES_INDUCTOR, target.min_speedup)) for speedup in speedups.values()
+        ):
+            self._reasons[engine.name] = f"not built: it takes about {expected_s:.0f} s, and another engine is fast"
+        elif speedups and not self._budget.has_room_for(expected_s):
+            self._reasons[engine.name] = f"not built: about {expected_s:.0f} s is more than the budget had left"
+        elif not speedups and not self._budget.allows(expected_s):
+            raise OverBudget(f"only {engine.name} is left to try, and that takes about {expected_s:.0f} s")
+        return engine.name not in self._reasons
+
+    def _build(self, export: Export, engine: Engine) -> list[str]:
+        """Returns the names of the candidates that were built: one for each precision."""
+        target, built = self._target, []
+        task = events.Task(f"{target.name}: building with {engine.name}", 1, target.expected_build_s(engine))
+        lower = [name for name in engine.lower_precisions(target.device) if name in ALLOWED[target.allowed_precision]]
+        for precision in (KEEP, *lower):
+            name = candidate_name(engine.name, precision)
+            folder = self._folder / name.replace(" ", "-")
+            folder.mkdir()
+            try:
+                with _rare_garbage_collections():
+                    self._candidates[name] = _Candidate(folder, export.build(engine, folder, precision))
+                built.append(name)
+            except OSError:
+                # A full disk says nothing about the engine.
+                raise
+            except Exception as error:  # noqa: BLE001 - this candidate is out, and its reason is reported
+                self._drop(name, error)
+        is_asked = any(other.name == CUDA_GRAPHS for other in target.engines)
+        if built and engine.graph == "inductor" and is_asked and not export.why_not_capturable:
+            plain = self._candidates[engine.name]
+            manifest = dataclasses.replace(
+                plain.manifest, strategy=CUDA_GRAPHS, domain=copy.deepcopy(plain.manifest.domain)
+            )
+            self._candidates[manifest.candidate] = _Candidate(plain.folder, manifest)
+            built.append(manifest.candidate)
+        task.advance()
+        return built
+
+    def _drop(self, name: str, error: Exception) -> None:
+        traceback.print_exception(error)
+        self._candidates.pop(name, None)
+        is_ours = isinstance(error, Failed | CacheMismatch)
+        self._reasons[name] = str(error) if is_ours else f"the build failed: {one_line(error.__cause__ or error)}"
+        if any(sign in "".join(traceback.format_exception(error)) for sign in _SIGNS_OF_SHORTAGE):
+            self.lasts = False
+
+    def _benchmark(self, names: list[str]) -> None:
+        target, packages = self._target, {}
+        task = events.Task(f"{target.name}: timing against eager", 1)
+        # The conversion leaves views of the weights in cycles, and those would look like a program's own.
+        gc.collect()
+        for name in names:
+            try:
+                packages[name] = self._ready(name)
+            except Failed as error:
+                self._drop(name, error)
+        is_decisive = target.min_speedup > 0 or len(target.engines) > 1 or len(names) > 1
+        timing = time_packages(target, packages, is_decisive=is_decisive) if packages else Timing([], [])
+        if timing.was_busy:
+            self.was_busy = True
+            # A program tries again in its next run. For a job's network, `runner.load` needs the stored outcome.
+            if target.recorded:
+                self.lasts = False
+        for name in packages:
+            candidate = self._candidates[name]
+            can_fall_back = bool(target.recorded) and target.min_speedup >= 1
+            candidate.manifest.large_from = _switch_size(target, timing, name) if can_fall_back else None
+            candidate.speedup = speedup_of(target, timing, name, candidate.manifest.large_from)
+        task.advance()
+
+    def _ready(self, name: str) -> Package:
+        candidate = self._candidates[name]
+        package = ready_to_time(self._target, candidate.folder, candidate.manifest)
+        if candidate.manifest.precision != KEEP:
+            self._agreement[name] = measure_agreement(self._target, package)
+            if problem := why_too_far(self._agreement[name]):
+                raise Failed(problem)
+        return package
+
+    def _rank(self, entry: tuple[str, Speedup]) -> tuple[bool, float]:
+        """With `warm.min_speedup=0` a user forces the precision, too."""
+        precision, target = self._candidates[entry[0]].manifest.precision, self._target
+        is_forced = not target.min_speedup and precision == target.allowed_precision
+        return is_forced, entry[1].median / (1 if precision == KEEP else _SPEEDUP_FOR_LOWER_PRECISION)
+
+    def _validate_best(self) -> tuple[Manifest, Validation]:
+        for name, speedup in sorted(self._speedups().items(), key=self._rank, reverse=True):
+            if not speedup.reaches(self._target.min_speedup):
+                continue
+            candidate = self._candidates[name]
+            self._target.before_validating()
+            try:
+                validation = validate(self._target, self._behaviour, candidate.folder, candidate.manifest)
+            except Failed as error:
+                self._drop(name, error)
+                continue
+            for file in candidate.manifest.checksums:
+                (candidate.folder / file).rename(self._folder / file)
+            return candidate.manifest, validation
+        return self._behaviour.manifest(), Validation()
+
+
+@contextmanager
+def _rare_garbage_collections() -> Iterator[None]:
+    """A trace makes millions of objects that stay, and Python would look through all of them again and again."""
+    before = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+_SIGNS_OF_SHORTAGE = ("MemoryError", "out of memory", "bad_alloc", "allocate memory", "Killed", "No space left")
+
+
+def ready_to_time(target: Target, folder: Path, manifest: Manifest) -> Package:
+    """A package that has been compared with eager on a timed call. The full validation is only for the fastest."""
+    calls = [*(call.tensors for call in target.timed_calls), *target.sampled]
+    package = on_trial(target, folder, manifest, list(map(target.shape_of, calls)))
+    cause = "it has no call to time"
+    for call in sorted(target.timed_calls, key=lambda call: target.work(target.shape_of(call.tensors))):
+        try:
+            compare_with_eager(target, package, target.arguments(call.tensors))
+        except CacheMismatch as error:
+            raise Failed(f"the package {error}") from error
+        except FallBack as reason:
+            cause = f"it would fall back to eager for calls with {reason}"
+        except Exception as error:  # noqa: BLE001 - eager fails on this shape, which the full validation reports
+            cause = f"eager fails on the timed shapes ({one_line(error)})"
+        else:
+            return package
+    raise Failed(cause)
+
+
+def time_packages(target: Target, packages: dict[str, Package], *, is_decisive: bool) -> Timing:
+    def time_calls(chosen: list[Package]) -> list[float]:
+        times = []
+        for call in target.timed_calls:
+            args, kwargs = target.arguments([tensor.clone() for tensor in call.tensors])
+            run = functools.partial(dispatch, chosen, target.module, target.eager, args, kwargs)
+            times.append(timed(target.device, run)[1])
+        return times
+
+    ways = {name: functools.partial(time_calls, [package]) for name, package in packages.items()}
+    with timed_autocast(target.device, target.autocast), torch.set_grad_enabled(target.gradients):
+        return time_ways({_EAGER: functools.partial(time_calls, []), **ways}, target.device, is_decisive=is_decisive)
+
+
+def speedup_of(target: Target, timing: Timing, name: str, large_from: int | None = None) -> Speedup:
+    sizes = [target.work(target.shape_of(call.tensors)) for call in target.timed_calls]
+    weights = [
+        call.weight * (size < (large_from or math.inf)) for call, size in zip(target.timed_calls, sizes, strict=True)
+    ]
+    return timing.package_speedup(lambda times: overall(weights, times[_EAGER], times[name]))
+
+
+def _switch_size(target: Target, timing: Timing, name: str) -> int | None:
+    """An engine saves a fixed time on each call, and may still lose on large ones, where only the kernels count."""
+    sizes = sorted({target.work(target.shape_of(call.tensors)) for call in target.timed_calls})
+    between = [max(math.isqrt(smaller * larger), smaller + 1) for smaller, larger in itertools.pairwise(sizes)]
+    best = max([None, *between], key=lambda size: speedup_of(target, timing, name, size).median)
+    # A switch that noise has chosen would cost the speed-up of all larger calls.
+    is_clear = speedup_of(target, timing, name, best).median > 1.02 * speedup_of(target, timing, name).median
+    return best if is_clear else None

@@ -1,0 +1,218 @@
+"""Trial calls of a module: what it reads, and whether it does anything that a package would leave out."""
+
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..backends.fingerprint import portable
+from ..errors import one_line
+from ..packages import kv_cache, outputs, weights
+from ..packages.call import Parameters, variant_of
+from ..packages.domain import Domain
+from ..packages.forwards import unwrapped
+from ..packages.guards.reads import name_of
+from ..packages.guards.tracing.effects import SideEffect
+from ..packages.guards.tracing.read_log import ReadLog
+from ..packages.guards.tracing.tracer import TrialCall, trial
+from ..packages.manifest import Manifest, class_name, library_version, machine_fingerprint
+from ..packages.outputs import Source, View, find_views
+from ..runtime.code import Literals
+from .target import Arguments, CannotPackage, Target
+
+
+class Behaviour:
+    """Raises `CannotPackage` if no package can stand for the module. The module is left as it was."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.log = ReadLog(target.module)
+        self.log.read_entry(target.entry)
+        if kv_cache.LIBRARY in sys.modules and target.variants:
+            # A call may get its cache from outside, and then no read leads to the code that updates it.
+            library = self.log.read(target.module, "import", kv_cache.LIBRARY)
+            for name in kv_cache.CLASSES:
+                self.log.read(library, "attribute", name)
+        self._parameters = Parameters(unwrapped(type(target.module).forward), has_self=True)
+        # The digests of the tensors that a call makes from Python values.
+        self.literals: set[str] = set()
+        self.output_count = 0
+        # Those of the last trial call, and those that the package makes.
+        self._last_views: list[View] = []
+        self._views: list[View] = []
+        first = target.recorded[0] if target.recorded else target.example(target.typical_shape)
+        try:
+            typical = self.try_call(first)
+        except CannotPackage:
+            raise
+        except Exception as error:
+            raise CannotPackage(f"it fails on its own inputs ({one_line(error)})") from error
+        self.state, self.writes_input = typical.state, bool(typical.written_inputs)
+        self._call_digest = self._parameters.flatten(*target.arguments(first)).digest
+        if self.writes_input and (target.recorded or len(first) > 1):
+            raise CannotPackage("it writes into its arguments")
+        for position in self.state:
+            read = self.log.reads[position]
+            if target.recorded or read.step != "attribute" or not isinstance(self.log.values[read.owner], nn.Module):
+                raise self._refusal(f"it changes its own state: each call updates {name_of(self.log.reads, position)}")
+        # The user's code that runs at the traced sizes, and so is in the graph. Other values may take other branches.
+        self._paths = []
+        for tensors in mask_variants(target.example(target.traced_shape())):
+            with suppress(_EagerFails):
+                self._paths.append(self._try_other_call(tensors).path)
+                # At the traced sizes no dimension is 1 by chance, so each has a stride of its own.
+                self._views = self._last_views
+        # A call that stores a size changes nothing if the call before it had the same size.
+        with suppress(_EagerFails):
+            self._try_other_call(target.example(target.shape_beside(target.shape_of(first))))
+        if target.gradients:
+            self._refuse_other_code_with_gradients()
+        # By their names, with an example of each.
+        self.variants = {self._variant_of(call): call for call in target.variants if self._runs_same_code(call)}
+
+    def _refuse_other_code_with_gradients(self) -> None:
+        """The graph is traced without them."""
+        example = self._target.example(self._target.traced_shape())
+        with torch.enable_grad():
+            problem = self.why_other_code_runs(
+                [tensor.requires_grad_(tensor.is_floating_point()) for tensor in example]
+            )
+        if problem:
+            raise CannotPackage("it does other things with gradients on than without (use torch.inference_mode())")
+
+    def _variant_of(self, call: Arguments) -> str:
+        return variant_of(self._parameters.flatten(*call), [spec.name for spec in self._target.inputs.tensors])
+
+    def _runs_same_code(self, call: Arguments) -> bool:
+        try:
+            result = self._try_arguments(call)
+        except Exception:  # noqa: BLE001 - the module need not take a variant, and such calls stay eager
+            return False
+        return result.path in self._paths and not result.state
+
+    def try_call(self, tensors: Sequence[torch.Tensor]) -> TrialCall:
+        return self._try_arguments(self._target.arguments(tensors))
+
+    def _try_arguments(self, arguments: Arguments) -> TrialCall:
+        target = self._target
+        copies = {path: tensor.clone() for path, tensor in self._parameters.flatten(*arguments).tensors.items()}
+        args, kwargs = self._parameters.replace_tensors(*arguments, copies)
+        before = self._parameters.flatten(args, kwargs)
+        with (
+            target.autocasting(),
+            trial(self.log, target.device, list(copies.values())) as call,
+            suppress(SideEffect),
+            Literals() as literals,
+        ):
+            output = outputs.Result(call(target.eager, *args, **kwargs), before.cache)
+        if call.result.problem:
+            raise self._refusal(call.result.problem)
+        after = self._parameters.flatten(args, kwargs)
+        if after.opaque and not before.opaque:
+            raise CannotPackage(f"it leaves {after.opaque} in its arguments")
+        replaced = [path for path, tensor in before.tensors.items() if after.tensors.get(path) is not tensor]
+        if after.constants != before.constants or not all(map(kv_cache.is_cache_tensor, replaced)):
+            raise CannotPackage("it writes into its arguments")
+        try:
+            self.output_count = len(outputs.flatten(output))
+            if not call.result.state and not call.result.written_inputs:
+                self._last_views = find_views(outputs.without_cache(output), self._sources(copies))
+        except TypeError as error:
+            raise CannotPackage(str(error).replace("the output", "its output", 1)) from error
+        if not self.output_count:
+            raise CannotPackage("it returns no tensor")
+        self.literals.update(literals.by_digest)
+        return call.result
+
+    def _sources(self, inputs: dict[str, torch.Tensor]) -> dict[Source, torch.Tensor]:
+        sources: dict[Source, torch.Tensor] = {("input", path): tensor for path, tensor in inputs.items()}
+        for position, value in enumerate(self.log.values):
+            if issubclass(type(value), torch.Tensor):
+                sources["read", position] = value
+        return sources
+
+    def _try_other_call(self, tensors: Sequence[torch.Tensor]) -> TrialCall:
+        try:
+            result = self.try_call(tensors)
+        except CannotPackage:
+            raise
+        except Exception as error:
+            raise _EagerFails from error
+        if result.state.keys() - self.state.keys() or (result.written_inputs and not self.writes_input):
+            raise CannotPackage("it changes its own state, or its arguments, at some sizes")
+        return result
+
+    def why_other_code_runs(self, tensors: Sequence[torch.Tensor]) -> str | None:
+        """For sizes that break an assumption of the trace. Equal results on a sample would not show equal code."""
+        try:
+            path = self._try_other_call(tensors).path
+        except CannotPackage as cause:
+            return str(cause)
+        except _EagerFails as error:
+            return one_line(error.__cause__ or error)
+        return None if path in self._paths else "the module's code takes another branch for this shape"
+
+    def _refusal(self, problem: str) -> CannotPackage:
+        is_training = self._target.module.training and ("random" in problem or "updates" in problem)
+        return CannotPackage(f"{problem} (it is in training mode; call eval())" if is_training else problem)
+
+    def state_slots(self) -> list[tuple[dict[str, Any], str]]:
+        """The dictionary and the key of each tensor that a call changes."""
+        reads = [self.log.reads[position] for position in self.state]
+        return [weights.tensor_slots(self.log.values[read.owner])[read.key] for read in reads]
+
+    def manifest(self) -> Manifest:
+        """A verdict that the module stays eager. A build adds the rest."""
+        target = self._target
+        installed = sorted(self.log.libraries - {"__main__", *sys.stdlib_module_names} | {"torch"})
+        versions = {name: library_version(name) for name in installed}
+        return Manifest(
+            network=target.name,
+            class_name=class_name(target.module),
+            signature=weights.signature(target.module),
+            fingerprint=portable(machine_fingerprint(target.device)),
+            inputs=target.inputs,
+            domain=Domain(target.ranges),
+            call_digest=self._call_digest,
+            # This list grows with later trial calls, until the manifest is written.
+            reads=self.log.reads,
+            state=list(self.state.items()),
+            writes_input=self.writes_input,
+            views=self._views,
+            variants=list(self.variants) if target.variants else [""],
+            autocast=target.autocast,
+            gradients=target.gradients,
+            allowed_precision=target.allowed_precision,
+            shares_weights=target.shares_weights,
+            libraries={name: version for name, version in versions.items() if version},
+            **target.manifest_fields,
+        )
+
+
+class _EagerFails(Exception):
+    """The module need not take every input that we make up."""
+
+
+def mask_variants(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The inputs, also with the end of each mask set to 0 and to 1. Libraries skip a mask that hides nothing."""
+    is_mask = [
+        not tensor.is_floating_point() and tensor.dim() > 1 and math.prod(tensor.shape) > 1 and _is_binary(tensor)
+        for tensor in tensors
+    ]
+    found = [tensors]
+    for value in (0, 1) if any(is_mask) else ():
+        changed = [tensor.clone() for tensor in tensors]
+        for tensor in (tensor for tensor, chosen in zip(changed, is_mask, strict=True) if chosen):
+            tensor[-1, ..., (tensor.shape[-1] + 1) // 2 :] = value
+        if not all(map(torch.equal, changed, tensors)):
+            found.append(changed)
+    return found
+
+
+def _is_binary(tensor: torch.Tensor) -> bool:
+    """Whole numbers that are all 0 may be indices into a table of one row."""
+    return tensor.dtype == torch.bool or (int(tensor.min()) >= 0 and int(tensor.max()) == 1)

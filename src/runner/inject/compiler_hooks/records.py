@@ -1,0 +1,183 @@
+"""Logs a cache's hits and misses for the report, and finds the likely cause of a miss.
+
+Each thing that is compiled leaves a note of what its key was made of. A later miss is compared with these notes.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...backends.cache_folder import mark_in_use
+from ...backends.extension_builds import digest
+from ...backends.kernel_cache import KernelCache, ProgramSetup
+from ...formats.files import read_versioned_json, write_json
+from ...formats.read_only import keep_copy_of
+from ..messages import warn_about_fault
+
+_NOTES, _FORMAT = ".compiled", 1
+_NOT_IN_CACHE = "the cache has no record of it: the warm run did not reach it, or the cache was emptied"
+_SAME_FACTS = "its last build did not end well, its files were removed, or a setting of the library differs"
+_DIFFERENCES_SHOWN = 3
+# Of `ExecSettings`.
+_settings: dict[str, Any] = {}
+
+# A name, and what the library's key for it is made of. A value that begins with # is a digest.
+Description = tuple[str, Mapping[str, str]]
+# Their hooks log each hit.
+HOOKED = ("inductor", "triton", "cpp_extension", "numba")
+_MISSES_NAMED = 200
+_NEW_FILE = "it was not in the cache: the warm run did not need it, or the hardware or a library's version differs"
+
+
+def start(settings_json: str) -> None:
+    if not _settings:
+        _settings.update(json.loads(settings_json))
+        for folder in _settings["cache_folders"].values():
+            keep_copy_of(Path(folder))
+    _mark_in_use()
+
+
+def _mark_in_use() -> None:
+    """A detached server has not inherited the lock of `exec`."""
+    if _settings.get("cache_root"):
+        mark_in_use(Path(_settings["cache_root"]))
+
+
+def stop() -> None:
+    """What this process compiles from now on is not the program's."""
+    _settings.update(cache_folders={}, cache_log=None)
+
+
+def folder_of(cache: str) -> Path | None:
+    """None if the library keeps its own."""
+    folder = _settings.get("cache_folders", {}).get(cache)
+    return Path(folder) if folder else None
+
+
+def is_users_choice(cache: str) -> bool:
+    return cache in _settings.get("users_caches", ())
+
+
+def is_logging() -> bool:
+    return bool(_settings.get("cache_log"))
+
+
+def hit(cache: str, found_in: str | None = None) -> None:
+    """A hit in a folder that the program has chosen itself would be a miss on another machine."""
+    folders = _settings.get("cache_folders", {}).values()
+    if found_in and is_logging() and not any(Path(found_in).absolute().is_relative_to(folder) for folder in folders):
+        log(cache, "a kernel outside the cache", "the program sets the library's folder itself")
+    else:
+        log(cache, None, None)
+
+
+@contextmanager
+def not_fatal(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - a fault of ours or a damaged cache must not break the program
+        warn_about_fault(consequence, error)
+
+
+def miss(cache: str, describe: Callable[[], Description], cause: str | None = None, otherwise: str = "") -> None:
+    """`cause` is given where it is known. `otherwise` is the cause if a note has the same facts."""
+    folder, name = folder_of(cache), "unknown"
+    if not folder:
+        return
+    with not_fatal(f"a miss in the {cache} cache is not explained"):
+        name, facts = describe()
+        notes = folder / _NOTES / digest(name)
+        cause = cause or _likely_cause(notes, facts) or otherwise or _SAME_FACTS
+        notes.mkdir(parents=True, exist_ok=True)
+        write_json(notes / f"{digest(facts)[:16]}.json", {"format": _FORMAT, "name": name, "facts": facts})
+        _mark_in_use()
+    log(cache, name, cause or "unknown")
+
+
+def _likely_cause(notes: Path, facts: Mapping[str, str]) -> str:
+    earlier = [read_versioned_json(path, _FORMAT)["facts"] for path in sorted(notes.glob("*.json"))]
+    if not earlier:
+        return _NOT_IN_CACHE
+    nearest = min((_differences(before, facts) for before in earlier), key=len)
+    return "; ".join(nearest[:_DIFFERENCES_SHOWN])
+
+
+def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    found = []
+    for fact in {**now, **before}:
+        old, new = before.get(fact, "#"), now.get(fact, "#")
+        if fact not in before:
+            found.append(f"{fact} is new to the cache")
+        elif old != new and "#" in (old[:1], new[:1]):
+            found.append(f"{fact} has changed")
+        elif old != new:
+            found.append(f"{fact} was {old} and is {new}")
+    return found
+
+
+def log(cache: str, name: str | None, cause: str | None) -> None:
+    """A line without a name is a hit. It is written at once, since workers get killed."""
+    if not is_logging():
+        return
+    path = Path(_settings["cache_log"])
+    try:
+        with path.open("ab", buffering=0) as file:
+            file.write(json.dumps([cache, name, cause]).encode() + b"\n")
+    except OSError as error:
+        # A detached server may outlive the command, whose report is written by then.
+        if path.parent.exists():
+            warn_about_fault("misses are missing from the report", error)
+
+
+# What a command has found in its caches, and what it had to compile. This runs outside the command.
+
+
+@dataclass
+class Miss:
+    name: str
+    cause: str
+    count: int
+
+
+@dataclass
+class Usage:
+    folder: str | None = None
+    # None for a library whose hits cannot be seen.
+    hits: int | None = None
+    misses: int = 0
+    missed: list[Miss] = field(default_factory=list)
+
+
+class CacheWatch:
+    """Make it before the command starts. Its hooks write to `log`."""
+
+    def __init__(self, caches: dict[str, KernelCache], setup: ProgramSetup, log: Path) -> None:
+        self._caches, self._folders, self.log = caches, setup.folders, log
+        self._before = {name: caches[name].list_compiled(folder) for name, folder in self._folders.items()}
+        self._absent = [folder for folder in self._folders.values() if not folder.exists()]
+
+    def finish(self) -> dict[str, Usage]:
+        # Importing a library is enough to make its folder.
+        for folder in self._absent:
+            with suppress(OSError):
+                folder.rmdir()
+        # The last line may be half written.
+        lines = self.log.read_bytes().split(b"\n")[:-1] if self.log.exists() else []
+        logged = Counter(tuple(json.loads(line)) for line in lines)
+        return {name: self._usage(name, logged) for name in self._caches}
+
+    def _usage(self, name: str, logged: Counter[tuple[str, str | None, str]]) -> Usage:
+        folder, cache = self._folders.get(name), self._caches[name]
+        events = [(thing, cause, count) for (of, thing, cause), count in logged.items() if of == name]
+        missed = [Miss(thing, cause, count) for thing, cause, count in events if thing]
+        # MIOpen's hook sees only forward convolutions. The other hooks see all that their library does.
+        is_seen_by_hook = bool(events) and name in HOOKED
+        if folder and not is_seen_by_hook:
+            new = cache.list_compiled(folder) - self._before[name] - {miss.name for miss in missed}
+            missed += [Miss(thing, _NEW_FILE, 1) for thing in sorted(new)]
+        hits = sum(count for thing, _, count in events if not thing) if is_seen_by_hook else None
+        return Usage(str(folder) if folder else None, hits, sum(miss.count for miss in missed), missed[:_MISSES_NAMED])

@@ -1,0 +1,1 @@
+"""Makes a program's convolutions use the problems that MIOpen has searched already."""

@@ -1,0 +1,257 @@
+"""Decides how each convolution of a program runs, so that MIOpen has to search for none that comes only once."""
+
+import atexit
+import os
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ...backends.rocm.adapting import WarmedProblems
+from ...backends.rocm.exec_files import (
+    KEPT_PROBLEMS,
+    MISSES_FILE,
+    Route,
+    append_misses,
+    read_misses,
+    read_route,
+    warmed_keys,
+)
+from ...backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, read_keys
+from ...backends.rocm.keys import spatial
+from ...backends.rocm.names import MiopenTarget, miopen_version_text
+from ...backends.rocm.problems import ConvCall, problem_of
+from ...backends.rocm.switches import defeating_flags, keeps_channels_last
+from ..compiler_hooks import records
+from ..environment import ExecSettings
+from ..messages import describe, warn_about_fault, warn_once
+from .hook import (
+    convolve,
+    convolve_adapted,
+    convolve_without_library,
+    low_level_convolution,
+    output_format,
+    program_flags,
+)
+
+# A problem that could not be adapted this many times is worth one search.
+CALLS_BEFORE_SEARCH = 8
+_MAX_DECISIONS = 50_000
+
+# Runs a call, given the arguments of `aten::convolution`.
+Decision = Callable[[tuple[Any, ...]], torch.Tensor]
+# Servers are often killed, so counts are written as they come. A frequent problem is written in batches, and a kill
+# loses at most this share of its calls.
+_UNWRITTEN_SHARE = 1 / 8
+# A server may meet new sizes for ever.
+_MAX_PROBLEMS = 50_000
+
+
+class DeviceCache(NamedTuple):
+    warmed: WarmedProblems
+    route: Route
+
+
+class ConvolutionRouter:
+    def __init__(self, settings: ExecSettings) -> None:
+        self._settings = settings
+        self._misses = MissCounter(Path(str(settings.results_folder), MISSES_FILE) if settings.logs_misses else None)
+        self._reported: set[str] = set()
+        self._devices: dict[torch.device, DeviceCache | None] = {}
+        self._decisions: dict[tuple[Any, ...], Decision] = {}
+        # Calls that run as they are: their other arguments, by their tensors' shapes and type.
+        self._unchanged: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._route = self._route_call
+
+    def run(self, *arguments: Any) -> torch.Tensor:
+        """Every convolution pays for this function, so a warmed call that was seen before takes the shortest way."""
+        source = arguments[0]
+        if self._unchanged.get((source.shape, arguments[1].shape, source.dtype)) == arguments[3:]:
+            return low_level_convolution(*arguments, *program_flags())
+        return self._route(arguments)
+
+    def hide_from_dynamo(self) -> None:
+        """After a graph break, Dynamo would compile the router as if it were part of the program."""
+        for function in (ConvolutionRouter.run, program_flags):
+            torch._dynamo.eval_frame.skip_code(function.__code__)
+        self._route = torch._dynamo.disable(self._route_call)
+
+    def _route_call(self, arguments: tuple[Any, ...]) -> torch.Tensor:
+        source, weight, _, stride, padding, dilation, transposed, output_padding, groups = arguments
+        tensors = (source.shape, source.stride(), source.dtype, source.get_device(), weight.shape, weight.stride())
+        signature = (tensors, tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(output_padding), groups)
+        decision = self._decisions.get(signature)
+        if decision is convolve or _must_run_as_it_is():
+            return convolve(arguments)
+        try:
+            if decision is None:
+                decision = self._decide(ConvCall(*arguments))
+                self._remember(signature, decision, arguments)
+            if decision is not convolve:
+                return decision(arguments)
+        except Exception as error:  # noqa: BLE001 - whatever went wrong, the program gets its own call
+            # The traceback would keep our padded copies in memory during that call.
+            fault = error.with_traceback(None)
+        else:
+            return convolve(arguments)
+        # If this raises too, the program's call is wrong and the fault is not ours.
+        output = convolve(arguments)
+        self._remember(signature, convolve, arguments)
+        warn_about_fault("a convolution runs as it is", fault)
+        return output
+
+    def _remember(self, signature: tuple[Any, ...], decision: Decision, arguments: tuple[Any, ...]) -> None:
+        if len(self._decisions) >= _MAX_DECISIONS:
+            self._decisions.clear()
+            self._unchanged.clear()
+            self._reported.clear()
+        self._decisions[signature] = decision
+        # The short way does not look at strides, which matter only if MIOpen gets channels-last tensors. It does not
+        # look at the device either: with two kinds of GPU in one process, that can cost a search on the second.
+        if decision is convolve and not keeps_channels_last(torch):
+            source, weight = arguments[:2]
+            self._unchanged[source.shape, weight.shape, source.dtype] = arguments[3:]
+
+    def _decide(self, call: ConvCall) -> Decision:
+        problem = problem_of(call)
+        if problem is None or not call.source.numel() or not _output_padding_is_valid(call):
+            return convolve
+        key = problem.key()
+        cache = self._cache_for(call.source.device)
+        if cache is None or key in cache.warmed:
+            return convolve
+        memory_format = output_format(call)
+        adaptation = cache.warmed.adapt(key)
+        if adaptation is None:
+            if key not in self._reported:
+                self._reported.add(key)
+                records.log("miopen", key, "no warmed problem is near it")
+            return partial(self._run_miss, cache, key, memory_format)
+        if cache.route == "adapted":
+            return lambda arguments: convolve_adapted(ConvCall(*arguments), problem, adaptation.pieces, memory_format)
+        if cache.route == "library_off":
+            return lambda arguments: convolve_without_library(ConvCall(*arguments), memory_format)
+        return convolve
+
+    def _run_miss(
+        self, cache: DeviceCache, key: str, memory_format: torch.memory_format, arguments: tuple[Any, ...]
+    ) -> torch.Tensor:
+        if key in cache.warmed or cache.route in ("as_is", "fast_find"):
+            output = convolve(arguments)
+        elif self._misses.calls(key) >= CALLS_BEFORE_SEARCH and not _is_capturing_a_graph(arguments[0]):
+            output = convolve(arguments)
+            cache.warmed.add(key)
+        else:
+            output = convolve_without_library(ConvCall(*arguments), memory_format)
+        self._misses.add(key)
+        return output
+
+    def _cache_for(self, device: torch.device) -> DeviceCache | None:
+        """None if the cache could not be read. The first such call raises, so that the user is told."""
+        if device not in self._devices:
+            try:
+                self._devices[device] = self._read_cache(device)
+            except Exception:
+                self._devices[device] = None
+                raise
+        return self._devices[device]
+
+    def _read_cache(self, device: torch.device) -> DeviceCache:
+        settings = self._settings
+        if torch.version.hip and (causes := defeating_flags(torch)):
+            warn_once("flags", f"the warmed cache cannot help: {'; '.join(causes)}")
+        if torch.version.hip and settings.kernels_root:
+            # One version of MIOpen must not load another's kernels. Asking torch for the version starts the GPU's
+            # runtime, which must not happen before the program itself uses the GPU.
+            os.environ[KERNELS_VARIABLE] = str(Path(settings.kernels_root, miopen_version_text(torch)))
+        if settings.find_db:
+            return DeviceCache(WarmedProblems(read_keys(Path(settings.find_db))), settings.route or "adapted")
+        folder, target = Path(str(settings.results_folder)), MiopenTarget.of(torch, device)
+        stored = read_route(folder, target)
+        warmed = WarmedProblems(warmed_keys(folder, target, stored.find_db))
+        if not warmed and any(folder.glob("*.ufdb.txt")):
+            version = miopen_version_text(torch)
+            warn_once("target", f"{folder} has no results for {target.gpu} with MIOpen {version}; warm it here")
+        route = settings.route or stored.route
+        if route == "fast_find":
+            # MIOpen reads this at its first convolution, which is still to come.
+            os.environ.setdefault(FIND_MODE_VARIABLE, "FAST")
+        return DeviceCache(warmed, route)
+
+
+def _must_run_as_it_is() -> bool:
+    # `torch.jit.trace` would keep our padding, with its fixed sizes, in the traced graph.
+    return not torch._C._get_cudnn_enabled() or torch._C._get_tracing_state() is not None
+
+
+def _output_padding_is_valid(call: ConvCall) -> bool:
+    """An invalid call must raise as it always did, and adapting would make it valid."""
+    if not call.transposed:
+        return True
+    dimensions = call.source.dim() - 2
+    extra, stride, dilation = (
+        spatial(sizes, dimensions, 0) for sizes in (call.output_padding, call.stride, call.dilation)
+    )
+    return all(more < max(step, gap, 1) for more, step, gap in zip(extra, stride, dilation, strict=True))
+
+
+def _is_capturing_a_graph(source: torch.Tensor) -> bool:
+    """A search synchronises the device, which would end the capture of a CUDA graph with an error."""
+    return source.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+# Counts the calls of the problems that could not be adapted, and adds them to the cache's miss log.
+
+
+class MissCounter:
+    def __init__(self, log: Path | None) -> None:
+        self._log = log
+        self._calls: Counter[str] | None = None
+        self._unwritten: dict[str, int] = {}
+        atexit.register(self._write_all)
+        # The parent writes its own counts.
+        os.register_at_fork(after_in_child=self._unwritten.clear)
+
+    def calls(self, key: str) -> int:
+        """In this process and in earlier ones."""
+        return self._all_calls()[key]
+
+    def add(self, key: str) -> None:
+        calls = self._all_calls()
+        if len(calls) >= _MAX_PROBLEMS:
+            self._write_all()
+            calls = self._calls = Counter(dict(calls.copy().most_common(KEPT_PROBLEMS)))
+        calls[key] += 1
+        unwritten = self._unwritten.pop(key, 0) + 1
+        if unwritten >= _UNWRITTEN_SHARE * calls[key]:
+            self._write({key: unwritten})
+        else:
+            self._unwritten[key] = self._unwritten.get(key, 0) + unwritten
+
+    def _all_calls(self) -> Counter[str]:
+        if self._calls is None:
+            try:
+                self._calls = read_misses(self._log) if self._log else Counter()
+            except OSError as error:
+                self._calls = Counter()
+                self._stop_logging(error)
+        return self._calls
+
+    def _write_all(self) -> None:
+        if self._unwritten:
+            self._write(dict(self._unwritten))
+            self._unwritten.clear()
+
+    def _write(self, calls: dict[str, int]) -> None:
+        if log := self._log:
+            try:
+                append_misses(log, calls)
+            except OSError as error:
+                self._stop_logging(error)
+
+    def _stop_logging(self, error: OSError) -> None:
+        warn_once("miss log", f"misses are not logged in {self._log} ({describe(error)})")
+        self._log = None

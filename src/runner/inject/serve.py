@@ -1,0 +1,131 @@
+"""Under `exec`: sends the calls of modules to a cache's packages, and counts them for `--report`."""
+
+import json
+import mmap
+import os
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from ..packages.forwards import Forward, Wrappers
+from ..runtime.threads import INTERRUPTED, forks
+from .environment import ExecSettings
+from .messages import warn_about_fault, warn_once
+
+if TYPE_CHECKING:
+    from ..runtime.binding import Server
+
+
+def use_packages(settings: ExecSettings) -> None:
+    classes = {*_packaged_classes(settings.packages_folder), *settings.timed_classes}
+    if classes:
+        handler = _Handler(settings, classes)
+        Wrappers(handler.handle).wrap_new_modules(lambda kind: kind.__name__ in classes, handler.stop)
+
+
+def _packaged_classes(folder: str | None) -> set[str]:
+    """Every process of the program does this, so the packages are not opened until one of these classes is called."""
+    classes = set()
+    for path in Path(folder).glob("[!.]*/manifest.json") if folder else ():
+        try:
+            manifest = json.loads(path.read_bytes())
+            # Format 1 names no engine. Its packages are only for `runner.load`.
+            if manifest.get("engine"):
+                classes.add(manifest["class_name"])
+        except (OSError, ValueError, KeyError, AttributeError) as error:
+            warn_about_fault(f"{path.parent} is not used", error)
+    return classes
+
+
+class _Handler:
+    def __init__(self, settings: ExecSettings, classes: set[str]) -> None:
+        self._settings, self._classes = settings, classes
+        self._server: Server | None = None
+        self._counters = _Counters(Path(settings.report_folder)) if settings.report_folder else None
+        self._thread = threading.local()
+        self._timed_modules: set[int] = set()
+
+    def handle(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A class that only inherits a wrapped `forward` comes here too.
+        if type(module).__name__ not in self._classes:
+            return forward(module, *args, **kwargs)
+        if not self._settings.timed_classes or getattr(self._thread, "is_inside", False):
+            return self._call(module, forward, args, kwargs)
+        # For `warm.compare`: the time from the end of one outermost call to the end of the next.
+        self._thread.is_inside = True
+        try:
+            return self._call(module, forward, args, kwargs)
+        finally:
+            self._thread.is_inside, now = False, time.perf_counter_ns()
+            if id(module) in self._timed_modules and self._counters:
+                self._counters.add(["steady", "calls"])
+                self._counters.add(["steady", "ns"], now - self._last_end)
+            self._timed_modules.add(id(module))
+            self._last_end: int = now
+
+    def stop(self) -> None:
+        if self._server:
+            self._server.forget_modules()
+
+    def _call(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if forks.was_interrupted:
+            self._count(module, INTERRUPTED)
+            warn_once("fork", "another thread was in a package when this process was forked, so it runs eagerly")
+            return forward(module, *args, **kwargs)
+        with forks:
+            if self._server is None:
+                try:
+                    self._server = self._start_server()
+                except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
+                    warn_about_fault("no package is used", error)
+                    self._classes.clear()
+            if self._server:
+                return self._server.call(module, forward, args, kwargs).output
+        return forward(module, *args, **kwargs)
+
+    def _start_server(self) -> "Server":
+        from ..packages.manifest import read_all
+        from ..runtime.binding import Server
+
+        folder = self._settings.packages_folder
+        found, unreadable = read_all(Path(folder).parent) if folder else ([], [])
+        for cause in unreadable:
+            warn_once("unreadable package", f"a package is not used: {cause}")
+        return Server(found, self._settings.allowed, lambda text: warn_once(text, text), self._count)
+
+    def _count(self, module: nn.Module, reason: str | None) -> None:
+        if self._counters:
+            self._counters.add(["calls", type(module).__name__, reason])
+
+
+class _Counters:
+    """Each is a small file: eight bytes, and its name. They are mapped, so a process that is killed loses nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._start_process()
+        os.register_at_fork(after_in_child=self._start_process)
+
+    def _start_process(self) -> None:
+        self._counts: dict[tuple[Any, ...], Any] = {}
+        self._lock = threading.Lock()
+
+    def add(self, name: list[Any], amount: int = 1) -> None:
+        with self._lock:
+            if tuple(name) not in self._counts:
+                self._counts[tuple(name)] = self._open(name)
+            self._counts[tuple(name)][0] += amount
+
+    def _open(self, name: list[Any]) -> Any:
+        try:
+            with (self._folder / os.urandom(8).hex()).open("w+b", buffering=0) as file:
+                file.write(bytes(8) + json.dumps(name).encode())
+                return memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
+        except OSError as error:
+            # A detached server may outlive the command, whose report is written by then.
+            if self._folder.exists():
+                warn_about_fault("calls are missing from the report", error)
+            return [0]

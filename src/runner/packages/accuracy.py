@@ -1,0 +1,270 @@
+"""Whether a package gave what eager gives, up to rounding.
+
+Every element is compared. An element's error counts relative to its own size plus the size of a typical element, so
+neither a masked value of -1e9 nor a value near zero distorts it. A difference of a few rounding steps passes at once.
+A larger one passes only if eager itself is that far from a float64 reference.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+KEEP = "keep"
+# By `warm.precision`, which names the lowest.
+ALLOWED = {
+    KEEP: (KEEP,),
+    "fp16": (KEEP, "fp16"),
+    "bf16": (KEEP, "fp16", "bf16"),
+    "int8": (KEEP, "fp16", "bf16", "int8"),
+}
+# The length of the difference between two outputs, as a share of the length of eager's.
+_MAX_ERROR = 0.3
+# One number near zero can be off by any share of its size.
+FEW_VALUES = 8
+_MASKED = 1e8
+
+
+@dataclass(frozen=True)
+class _Limits:
+    # An error up to this needs no reference.
+    always_passes: float
+    # How many times eager's own error a package may have.
+    times_eager: float
+    # A root mean square error above this fails, unless the package is as exact as eager. In a deep model with
+    # 16-bit numbers, eager's own error is above it.
+    never_passes: float
+    # The relative change to inputs and weights that stands for another order of rounding.
+    jitter: float
+    # How many times as far from the reference as eager a package may be, and still count as no less exact.
+    as_exact: float = 1.0
+
+
+_LIMITS = {
+    torch.float64: _Limits(1e-9, 8, 1e-6, 1e-15),
+    torch.float32: _Limits(1e-4, 8, 3e-3, 5e-7),
+    torch.float16: _Limits(2e-3, 3, 2e-2, 5e-4, 1.5),
+    torch.bfloat16: _Limits(1.6e-2, 3, 4e-2, 4e-3, 1.5),
+}
+# One reference says little about an output of one element, or about a near tie in an argmax.
+_JITTERED_REFERENCES = 6
+_TYPICAL_SAMPLE = 4096
+# A vocabulary's matrix can be a quarter of a model. Its float64 copy is made in parts of this many values.
+_LARGE_WEIGHT = 2**20
+
+
+@dataclass(frozen=True)
+class Comparison:
+    # The largest relative error.
+    difference: float
+    problem: str | None = None
+
+
+def compare_outputs(
+    expected: Sequence[torch.Tensor],
+    actual: Sequence[torch.Tensor],
+    run_eager: Callable[[], Sequence[torch.Tensor]],
+    weight_types: set[torch.dtype],
+) -> Comparison:
+    """`run_eager` gives `expected` again. `weight_types` count because a float32 output may come from float16."""
+    if problem := why_other_types(expected, actual):
+        return Comparison(math.inf, problem)
+    types = weight_types | {tensor.dtype for tensor in expected if tensor.dim()}
+    known = [_LIMITS[dtype] for dtype in types if dtype in _LIMITS]
+    limits = max(known, key=lambda limits: limits.always_passes, default=_LIMITS[torch.float32])
+    errors = [_Error(wanted, got, limits) for wanted, got in zip(expected, actual, strict=True)]
+    references = _references(run_eager, limits.jitter)
+    while any(error.may_be_rounding() for error in errors) and (reference := next(references, None)):
+        for error, tensor in zip(errors, reference, strict=False):
+            error.add_reference(tensor)
+    largest = max((error.largest for error in errors), default=0.0)
+    for index, error in enumerate(errors):
+        if problem := error.problem():
+            return Comparison(largest, f"output {index} {problem}")
+    return Comparison(largest)
+
+
+def why_other_types(expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> str | None:
+    if len(expected) != len(actual):
+        return f"it gives {len(actual)} outputs where eager gives {len(expected)}"
+    for index, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
+        if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
+            return f"output {index} is {_describe(got)} where eager gives {_describe(wanted)}"
+    return None
+
+
+class _Error:
+    """The difference in one output, and the share of it that rounding explains."""
+
+    def __init__(self, expected: torch.Tensor, actual: torch.Tensor, limits: _Limits) -> None:
+        self._limits, self._shape = limits, expected.shape
+        self._is_exact = not (expected.is_floating_point() or expected.is_complex())
+        expected, actual = _numbers(expected), _numbers(actual.to(expected.device))
+        self._differs = (expected != actual) & ~(expected.isnan() & actual.isnan())
+        self._expected = expected[self._differs]
+        self.largest = self._mean = self._eager_largest = self._eager_mean = 0.0
+        # Whether the package is as near to the first reference as eager is.
+        self._is_as_exact: bool | None = None
+        if self._is_exact:
+            self._is_near_tie = torch.zeros_like(self._expected, dtype=torch.bool)
+        elif len(self._expected):
+            self._scale = self._expected.abs() + _typical_size(self._expected, expected)
+            self._actual = actual[self._differs]
+            self.largest, self._mean = self._measure(self._actual)
+
+    def _measure(self, values: torch.Tensor) -> tuple[float, float]:
+        relative = ((values - self._expected).abs() / self._scale).nan_to_num(math.inf, math.inf)
+        return float(relative.max()), float(relative.square().mean().sqrt())
+
+    def may_be_rounding(self) -> bool:
+        return self.problem() is not None and (self._is_as_exact is None or self._mean <= self._limits.never_passes)
+
+    def add_reference(self, reference: torch.Tensor) -> None:
+        is_first, self._is_as_exact = self._is_as_exact is None, bool(self._is_as_exact)
+        if reference.shape != self._shape or not len(self._expected):
+            return
+        values = _numbers(reference)[self._differs]
+        if self._is_exact:
+            self._is_near_tie |= values != self._expected
+            return
+        largest, mean = self._measure(values)
+        if math.isfinite(largest):
+            if is_first:
+                own_mean = self._measure(self._expected + self._actual - values)[1]
+                self._is_as_exact = own_mean <= self._limits.as_exact * mean
+            self._eager_largest, self._eager_mean = max(self._eager_largest, largest), max(self._eager_mean, mean)
+
+    def problem(self) -> str | None:
+        if self._is_exact:
+            wrong = int((~self._is_near_tie).sum())
+            return f"differs from eager in {wrong:,} of its whole numbers" if wrong else None
+        limits = self._limits
+        allowed = limits.always_passes + limits.times_eager * self._eager_largest
+        allowed_mean = min(limits.always_passes + limits.times_eager * self._eager_mean, limits.never_passes)
+        if self.largest <= allowed and (self._mean <= allowed_mean or self._is_as_exact):
+            return None
+        return f"differs from eager by up to {self.largest:.2g} of its size, which rounding does not explain"
+
+
+def _numbers(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return (tensor.float() if is_half else tensor).detach().flatten()
+
+
+def _typical_size(differing: torch.Tensor, everything: torch.Tensor) -> float:
+    """A median. Masked values can be most of an output, but they are equal in both results, and so not in the first."""
+    for values in (differing, everything):
+        sizes = values[:: len(values) // _TYPICAL_SAMPLE | 1].abs()
+        sizes = sizes[(sizes > 0) & sizes.isfinite()]
+        if len(sizes):
+            # Eager may give an exact zero where a package gives nearly zero. Then the smallest value sets the scale.
+            return float(sizes.median() if values is differing else sizes.min())
+    return torch.finfo(torch.float32).eps
+
+
+def _references(run_eager: Callable[[], Sequence[torch.Tensor]], jitter: float) -> Iterator[Sequence[torch.Tensor]]:
+    for seed in range(1 + _JITTERED_REFERENCES):
+        try:
+            with _InFloat64(jitter if seed else 0.0, seed) as mode, _NoMixedTypes(mode.widen):
+                reference = run_eager()
+        except (RuntimeError, TypeError, AssertionError):
+            # Some operators have no float64 kernel. Without a reference only the smallest errors pass.
+            return
+        yield reference
+
+
+class _InFloat64(TorchDispatchMode):
+    """Converts each operator's arguments as it runs, so the module is neither changed nor copied."""
+
+    def __init__(self, jitter: float, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._jitter, self._generator = jitter, torch.Generator().manual_seed(seed)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first call imports Dynamo, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not operator.is_view and operator is not torch.ops.aten.embedding.default:
+            args, kwargs = pytree.tree_map(self.widen, (args, kwargs))
+        result = operator(*args, **(kwargs or {}))
+        # A tensor that the module makes itself, and may write into later.
+        return result if operator.is_view else pytree.tree_map(self.widen, result)
+
+    def widen(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype) and value.is_floating_point:
+            return torch.float64
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
+            return value
+        wide = value.double()
+        if not self._jitter:
+            return wide
+        noise = torch.randn(wide.shape, dtype=torch.float64, generator=self._generator).to(wide.device)
+        # Whole numbers may be masks or positions, which are exact.
+        return wide.add_(torch.where(wide == wide.round(), 0.0, wide * noise * self._jitter))
+
+
+class _NoMixedTypes(TorchFunctionMode):
+    """Some functions, such as `conv1d`, refuse a float32 weight beside a float64 input before any operator runs."""
+
+    def __init__(self, widen: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._widen = widen
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not args or not isinstance(args[0], torch.Tensor) or args[0].dtype != torch.float64:
+            return function(*args, **(kwargs or {}))
+        if function is torch.nn.functional.linear and not kwargs and args[1].numel() > _LARGE_WEIGHT:
+            rows = max(_LARGE_WEIGHT // args[1].shape[-1], 1)
+            product = torch.cat([function(args[0], self._widen(part)) for part in args[1].split(rows)], -1)
+            return product if len(args) < 3 or args[2] is None else product + self._widen(args[2])
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self._widen, (args, kwargs))
+        return function(*args, **(kwargs or {}))
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+# The precisions that a package may compute in, and a check that a lower one is not simply broken.
+#
+# Whether it is good enough is decided over many calls, when it is built: see `building/validate.py`.
+
+
+def allowed_by(names: Collection[str]) -> tuple[str, ...]:
+    """The precisions that these names of `--allow` accept, from the highest."""
+    return max((ALLOWED.get(name, ALLOWED[KEEP]) for name in (KEEP, *names)), key=len)
+
+
+def compare_loosely(expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> Comparison:
+    if problem := why_other_types(expected, actual):
+        return Comparison(math.inf, problem)
+    errors = []
+    for pair in zip(expected, actual, strict=True):
+        if pair[0].is_floating_point():
+            wanted, got = without_masked_values(*pair)
+            error = float((got - wanted).norm() / wanted.norm().clamp(min=1e-30))
+            if not math.isfinite(error):
+                return Comparison(math.inf, "an output is not finite where eager's is")
+            errors.append(error if wanted.numel() >= FEW_VALUES else 0.0)
+    # A language model's scores after its very first token can be far off, while its cache and later scores are right.
+    typical = statistics.median_high(errors or [0.0])
+    if typical > _MAX_ERROR:
+        return Comparison(typical, f"its outputs differ from eager's by {typical:.0%} of their size")
+    return Comparison(max(errors, default=0.0))
+
+
+def without_masked_values(expected: torch.Tensor, actual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """With zeros where both have a mask's huge value, which would hide every other difference."""
+    expected, actual = expected.detach().float(), actual.detach().float()
+    is_masked = (expected.abs() > _MASKED) & (actual * expected.sign() > _MASKED)
+    return expected.masked_fill(is_masked, 0), actual.masked_fill(is_masked, 0)

@@ -1,0 +1,190 @@
+"""Changes to an ONNX graph that both of its engines need: for bfloat16 modules, and for weights of lower precision."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from .onnx_graph import INT8, Weight, write_weights
+
+# The largest that divides a row is used. With more values to a scale, the error grows and the speed does not.
+_BLOCKS = (64, 32, 16)
+_COMPUTED_IN_FLOAT32 = (TensorProto.FLOAT, TensorProto.BFLOAT16)
+
+
+class Product(NamedTuple):
+    """The product of an activation with a weight matrix."""
+
+    activation: str
+    source: str
+    # Whether the module's tensor is [inputs, outputs]. That of `nn.Linear` is not.
+    is_transposed: bool
+    outputs: int
+    inputs: int
+    source_type: int
+    # Whether the module computes it in that type, which it may do by autocast.
+    is_in_bfloat16: bool
+
+    def as_int8(self) -> Weight | None:
+        block = next((size for size in _BLOCKS if self.inputs % size == 0), None)
+        return Weight(self.source, INT8, self.is_transposed, block) if block else None
+
+
+class Editor:
+    """`names` are the graph's last inputs, which are the module's weights."""
+
+    def __init__(self, model: onnx.ModelProto, names: list[str]) -> None:
+        self.model, self.graph = model, model.graph
+        self._weights = {name: Weight(name) for name in names}
+        self._sources = {
+            value.name: value.type.tensor_type for value in self.graph.input if value.name in self._weights
+        }
+        self._nodes: list[onnx.NodeProto] = []
+        self._names_made = 0
+        # The outputs of casts that are float32 only because the engines need that.
+        self._were_bfloat16: set[str] = set()
+
+    def add(self, operator: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        """Adds a node in the place of the one that is being replaced, and returns the name of its output."""
+        self._names_made += 1
+        output = output or f"edited_{self._names_made}"
+        self._nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def constant(self, values: Any) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(numpy.asarray(values)))
+
+    def take(self, weight: Weight, product: Product) -> None:
+        """The graph gets this form of a weight as an input."""
+        if weight.name in self._weights:
+            return
+        self._weights[weight.name] = weight
+        if weight.form == INT8:
+            blocks = [product.outputs, product.inputs // weight.block]
+            self._add_input(weight.name, TensorProto.UINT8, [*blocks, weight.block])
+            self._add_input(weight.scales_name, TensorProto.FLOAT, blocks)
+        else:
+            self._add_input(weight.name, getattr(TensorProto, weight.form.upper()), [product.outputs, product.inputs])
+
+    def _add_input(self, name: str, element_type: int, shape: list[int]) -> None:
+        self.graph.input.append(helper.make_tensor_value_info(name, element_type, shape))
+
+    def _rewriting(self) -> Iterator[onnx.NodeProto]:
+        """The loop's body puts each node into `_nodes`, or adds others in its place."""
+        yield from list(self.graph.node)
+        nodes, self._nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in self._nodes], []
+        del self.graph.node[:]
+        self.graph.node.extend(nodes)
+
+    def replace_products(self, replace: Callable[[Product], str | None]) -> None:
+        """`replace` adds the nodes of a product and names their output, or returns None to leave it as it is."""
+        producers = {output: node for node in self.graph.node for output in node.output}
+        for node in self._rewriting():
+            product = self._product_in(node, producers)
+            result = product and replace(product)
+            if not result:
+                self._nodes.append(node)
+            elif len(node.input) > 2 and node.input[2]:
+                self.add("Add", result, node.input[2], output=node.output[0])
+            else:
+                self.add("Identity", result, output=node.output[0])
+
+    def _product_in(self, node: onnx.NodeProto, producers: dict[str, onnx.NodeProto]) -> Product | None:
+        options = _attributes(node)
+        is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
+        if node.op_type not in ("MatMul", "Gemm") or not is_plain:
+            return None
+        name, is_transposed, last_cast = node.input[1], not options.get("transB"), None
+        while before := producers.get(name):
+            if before.op_type == "Transpose" and _attributes(before).get("perm", [1, 0]) == [1, 0]:
+                is_transposed = not is_transposed
+            elif before.op_type == "Cast" and _attributes(before)["to"] == TensorProto.FLOAT:
+                last_cast = last_cast or name
+            else:
+                return None
+            name = before.input[0]
+        source = self._sources.get(name)
+        if not source or len(source.shape.dim) != 2 or source.elem_type not in _COMPUTED_IN_FLOAT32:
+            return None
+        rows, columns = (size.dim_value for size in source.shape.dim)
+        outputs, inputs = (columns, rows) if is_transposed else (rows, columns)
+        return Product(
+            node.input[0], name, is_transposed, outputs, inputs, source.elem_type, last_cast in self._were_bfloat16
+        )
+
+    def compute_bfloat16_in_float32(self) -> None:
+        """Neither engine has CPU kernels for all operators in it. Inputs, weights and outputs keep their type."""
+        narrow_inputs, narrow_outputs = (
+            {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.BFLOAT16}
+            for values in (self.graph.input, self.graph.output)
+        )
+        del self.graph.value_info[:]
+        for tensor in self.graph.initializer:
+            _widen(tensor)
+        at_the_ends, widened = narrow_inputs | narrow_outputs, dict[str, str]()
+
+        def wide(name: str) -> str:
+            if name in at_the_ends and name not in widened:
+                widened[name] = self.add("Cast", name, to=TensorProto.FLOAT)
+                self._were_bfloat16.add(widened[name])
+            return widened.get(name, name)
+
+        def narrow(name: str) -> str:
+            return name if name in narrow_inputs else self.add("Cast", wide(name), to=TensorProto.BFLOAT16)
+
+        for node in self._rewriting():
+            inputs, output = list(node.input), node.output[0]
+            if node.op_type == "Concat" and output in narrow_outputs and narrow_inputs & {*inputs}:
+                # A key-value cache, which is not converted there and back in each step.
+                node.input[:] = map(narrow, inputs)
+                self._nodes.append(node)
+            elif node.op_type == "Gather" and inputs[0] in narrow_inputs and output not in narrow_outputs:
+                # Only the rows that are used of an embedding.
+                self.add("Cast", self.add("Gather", *inputs, **_attributes(node)), to=TensorProto.FLOAT, output=output)
+            else:
+                if node.op_type == "Cast" and _attributes(node)["to"] == TensorProto.BFLOAT16:
+                    self._were_bfloat16.add(output)
+                _widen_attributes(node)
+                node.input[:] = inputs if node.op_type == "Shape" else map(wide, inputs)
+                finals = [name for name in node.output if name in narrow_outputs]
+                widened.update({name: f"{name}_float32" for name in finals})
+                node.output[:] = [widened.get(name, name) for name in node.output]
+                self._nodes.append(node)
+                for name in finals:
+                    self.add("Cast", widened[name], to=TensorProto.BFLOAT16, output=name)
+
+    def finish(self, code: Path) -> list[onnx.ValueInfoProto]:
+        """Removes what is not used, writes the list of weights beside `code`, and returns the inputs for those."""
+        needed = {value.name for value in self.graph.output}
+        for position in reversed(range(len(self.graph.node))):
+            if needed.isdisjoint(self.graph.node[position].output):
+                del self.graph.node[position]
+            else:
+                needed.update(self.graph.node[position].input)
+        weights = [weight for name, weight in self._weights.items() if name in needed]
+        write_weights(code, weights)
+        names = {*self._weights, *(weight.scales_name for weight in weights)}
+        for position in reversed(range(len(self.graph.input))):
+            if (name := self.graph.input[position].name) in names and name not in needed:
+                del self.graph.input[position]
+        return [value for value in self.graph.input if value.name in names]
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _widen_attributes(node: onnx.NodeProto) -> None:
+    for attribute in node.attribute:
+        if attribute.name in ("to", "stash_type", "dtype") and attribute.i == TensorProto.BFLOAT16:
+            attribute.i = TensorProto.FLOAT
+        elif attribute.HasField("t"):
+            _widen(attribute.t)
+
+
+def _widen(tensor: TensorProto) -> None:
+    if tensor.data_type == TensorProto.BFLOAT16:
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(numpy.float32), tensor.name))

@@ -1,0 +1,215 @@
+"""An exported program as an ONNX graph without weights. ONNX Runtime and OpenVINO both build from it."""
+
+import functools
+import os
+import time
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ...errors import Failed
+from ...formats.files import read_versioned_json, write_json
+from ..guards.watch import address_of
+from .engine import why_not_installed
+
+if TYPE_CHECKING:
+    from .onnx_editor import Editor
+
+WEIGHTS_FILE, WEIGHTS_FORMAT = "weights.json", 1
+UNCHANGED, INT8 = "unchanged", "int8"
+# An int8 weight is stored without a sign, around this.
+ZERO_POINT = 128
+# Converting this many values at a time keeps the memory for it small.
+_VALUES_AT_A_TIME = 2**20
+
+
+# The weights that an ONNX graph takes, made from the module's own when the graph is bound.
+
+
+class Weight(NamedTuple):
+    # The name of the module's tensor.
+    source: str
+    # `UNCHANGED`, `INT8`, or the name of a floating-point type. A changed weight is a matrix of [outputs, inputs].
+    form: str = UNCHANGED
+    is_transposed: bool = False
+    # How many of a row's int8 values share a scale.
+    block: int = 0
+
+    @property
+    def name(self) -> str:
+        """In the graph."""
+        if self.form == UNCHANGED:
+            return self.source
+        return f"{self.source}.{self.form}{'.transposed' if self.is_transposed else ''}"
+
+    @property
+    def scales_name(self) -> str:
+        return f"{self.name}.scales"
+
+
+def write_weights(code: Path, weights: Iterable[Weight]) -> None:
+    write_json(code.with_name(WEIGHTS_FILE), {"format": WEIGHTS_FORMAT, "weights": list(weights)})
+
+
+def read_weights(code: Path) -> list[Weight] | None:
+    """None for a package of manifest format 2, which takes each weight unchanged."""
+    if not code.with_name(WEIGHTS_FILE).exists():
+        return None
+    return [Weight(*weight) for weight in read_versioned_json(code.with_name(WEIGHTS_FILE), WEIGHTS_FORMAT)["weights"]]
+
+
+def make_weights(weights: Iterable[Weight], constants: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """NumPy arrays, by their names in the graph."""
+    arrays = {}
+    for weight in weights:
+        tensor = constants[weight.source]
+        if weight.form == UNCHANGED:
+            arrays[weight.name] = _view(tensor)
+            continue
+        matrix = tensor.detach().cpu().t() if weight.is_transposed else tensor.detach().cpu()
+        if weight.form == INT8:
+            arrays[weight.name], arrays[weight.scales_name] = map(as_array, _quantised(matrix, weight.block))
+        else:
+            arrays[weight.name] = as_array(matrix.to(getattr(torch, weight.form), copy=True))
+    return arrays
+
+
+def as_array(tensor: torch.Tensor) -> Any:
+    """NumPy has no bfloat16, so that comes as its bits."""
+    tensor = tensor.detach().contiguous()
+    if tensor.untyped_storage().resizable() and tensor.is_cpu and tensor.numel():
+        # After `Tensor.numpy()`, the program could never resize its tensor again.
+        return _array_on(tensor, owner=tensor)
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _view(weight: torch.Tensor) -> Any:
+    """It does not keep the memory alive: the guard sees before each call that it is still the weight's."""
+    if not weight.is_cpu or not weight.is_contiguous() or not weight.numel():
+        return as_array(weight.detach().to("cpu", copy=True))
+    return _array_on(weight, owner=None)
+
+
+def _array_on(tensor: torch.Tensor, owner: torch.Tensor | None) -> Any:
+    import numpy
+
+    memory = {"data": (address_of(tensor), False), "shape": tuple(tensor.shape), "typestr": _type_code(tensor.dtype)}
+    return numpy.asarray(SimpleNamespace(__array_interface__={**memory, "version": 3}, owner=owner))
+
+
+@functools.cache
+def _type_code(dtype: torch.dtype) -> str:
+    import numpy
+
+    return str(numpy.dtype("uint16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")).str)
+
+
+def _quantised(matrix: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Symmetric, with a scale for each block: the layout of ONNX Runtime's MatMulNBits, which OpenVINO reads too."""
+    rows, columns = matrix.shape
+    values = torch.empty(rows, columns // block, block, dtype=torch.uint8, device="cpu")
+    scales = torch.empty(rows, columns // block, 1, dtype=torch.float32, device="cpu")
+    step = max(_VALUES_AT_A_TIME // columns, 1)
+    for part, part_values, part_scales in zip(matrix.split(step), values.split(step), scales.split(step), strict=True):
+        blocks = part.float().unflatten(1, (-1, block))
+        part_scales.copy_(blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (ZERO_POINT - 1))
+        part_values.copy_((blocks / part_scales).round_().add_(ZERO_POINT))
+    return values, scales.squeeze(-1)
+
+
+SETTINGS = {"opset": 20, "weights": WEIGHTS_FORMAT}
+# Making the graph is nearly all of a build, for both engines.
+EXPORT_S, EXPORT_PER_TENSOR_S = 3.0, 0.015
+# Before this, the exporter cannot leave its own optimiser out, which would merge the weights into new constants.
+_OLDEST_TORCH = "2.8"
+
+
+class _Conversion(NamedTuple):
+    model: Any
+    weight_names: list[str]
+    seconds: float
+
+
+_conversions: "weakref.WeakKeyDictionary[Any, _Conversion]" = weakref.WeakKeyDictionary()
+
+
+def turn_off_telemetry() -> None:
+    """ONNX Runtime reads this when it is imported, and the exporter's libraries may import it."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def why_cannot_export(extra: str) -> str | None:
+    if torch.__version__ < _OLDEST_TORCH:
+        return f"packages need torch {_OLDEST_TORCH} or later, and this is {torch.__version__}"
+    return why_not_installed(extra, "onnx", "onnxscript")
+
+
+def editor_for(program: "torch.export.ExportedProgram") -> tuple["Editor", list[str]]:
+    """For a new copy of the program's graph, and the names of the graph's last inputs, which are the weights."""
+    turn_off_telemetry()
+    import onnx_ir
+
+    from .onnx_editor import Editor
+
+    if program not in _conversions:
+        started = time.perf_counter()
+        model, names = _convert(program)
+        _conversions[program] = _Conversion(model, names, time.perf_counter() - started)
+    conversion = _conversions[program]
+    editor = Editor(onnx_ir.to_proto(conversion.model), conversion.weight_names)
+    if any(value.dtype == torch.bfloat16 for value in tensors_in(program)):
+        editor.compute_bfloat16_in_float32()
+    return editor, conversion.weight_names
+
+
+def tensors_in(program: "torch.export.ExportedProgram") -> list[torch.Tensor]:
+    return [value for node in program.graph.nodes if isinstance(value := node.meta.get("val"), torch.Tensor)]
+
+
+def refuse_types(program: "torch.export.ExportedProgram", supported: tuple[torch.dtype, ...], message: str) -> None:
+    for value in tensors_in(program):
+        # Numbers leave the graph as float64 scalars, which are not computed with.
+        if value.dim() and value.dtype not in supported and (value.is_floating_point() or value.is_complex()):
+            raise Failed(message.format(value.dtype))
+
+
+def conversion_s(program: "torch.export.ExportedProgram") -> float:
+    """How long the program's graph took to make, or 0 if it has none yet."""
+    return _conversions[program].seconds if program in _conversions else 0.0
+
+
+def _convert(program: "torch.export.ExportedProgram") -> tuple[Any, list[str]]:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    converted: Any = torch.onnx.export(
+        program, dynamo=True, optimize=False, opset_version=SETTINGS["opset"], verbose=False
+    )
+    graph = converted.model.graph
+    names = []
+    for name in [*program.state_dict, *program.constants]:
+        weight = graph.initializers.pop(name, None)
+        if weight is not None and (weight.uses() or weight.is_graph_output()):
+            weight.const_value = None
+            graph.inputs.append(weight)
+            names.append(name)
+    _optimise(converted.model)
+    # The notes hold stack traces, which are most of the file and name this machine's paths.
+    ClearMetadataAndDocStringPass()(converted.model)
+    graph.metadata_props.clear()
+    return converted.model, names
+
+
+def _optimise(model: Any) -> None:
+    """As onnxscript does by default, but for one rule that tries each pair of slices: most of a minute for a Llama."""
+    from onnxscript import optimizer, rewriter
+
+    rules = [rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule.name != "SlicesSplit"]
+    optimizer.inline(model)
+    for _ in range(2):
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        rewriter.rewrite(model, rules)
+    optimizer.optimize(model, num_iterations=0)

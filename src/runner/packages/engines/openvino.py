@@ -1,0 +1,187 @@
+"""OpenVINO, for float32 and bfloat16 modules on the CPU."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import onnx_graph
+from .engine import BuildOptions, Engine, Options, why_not_installed
+from .onnx_graph import INT8, ZERO_POINT, Weight, as_array, make_weights, read_weights
+
+if TYPE_CHECKING:
+    from .onnx_editor import Editor, Product
+
+_NAME = "openvino"
+_CONVERTER = "openvino.tools.ovc"
+# It computes int64 in 32 bits, and many operators even in float32.
+_INTEGER_LIMIT = 2**23
+_KEPT_SIZES = 16
+_MAX_KEPT_KERNELS = 5000
+_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+@functools.cache
+def _import() -> Any:
+    """`import openvino` also imports its converter, which sends telemetry. So the converter is hidden meanwhile."""
+    if "openvino" in sys.modules:
+        return importlib.import_module("openvino")
+    sys.modules[_CONVERTER] = None  # type: ignore[assignment]
+    try:
+        openvino: Any = importlib.import_module("openvino")
+    finally:
+        del sys.modules[_CONVERTER]
+
+    def converter_on_demand(name: str) -> Any:
+        if name != "convert_model":
+            raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+        return importlib.import_module(_CONVERTER).convert_model
+
+    # The program may use the converter itself.
+    vars(openvino).setdefault("__getattr__", converter_on_demand)
+    return openvino
+
+
+@functools.cache
+def _core() -> Any:
+    return _import().Core()
+
+
+def _why_unavailable(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return "it is used only on the CPU"
+    return why_not_installed(_NAME, "openvino") or onnx_graph.why_cannot_export(_NAME)
+
+
+def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:
+    types = (torch.float32, torch.bfloat16)
+    onnx_graph.refuse_types(program, types, "it would compute this module's {} in float32")
+    editor, names = onnx_graph.editor_for(program)
+    editor.replace_products(functools.partial(_product, editor, options.precision))
+    editor.finish(code)
+    code.write_bytes(editor.model.SerializeToString())
+    return names
+
+
+def _product(editor: "Editor", precision: str, product: "Product") -> str | None:
+    if precision == INT8 and (weight := product.as_int8()):
+        return _int8_product(editor, product, weight)
+    if product.is_in_bfloat16:
+        return _half_product(editor, product, "bfloat16")
+    return _half_product(editor, product, _TYPES[precision]) if precision in _TYPES else None
+
+
+def _half_product(editor: "Editor", product: "Product", dtype: str) -> str:
+    """With a float32 activation, it would convert the weight once, and keep the float32 copy."""
+    from onnx import TensorProto
+
+    half = getattr(TensorProto, dtype.upper())
+    matrix, is_transposed = product.source, product.is_transposed
+    if product.source_type != half:
+        weight = Weight(product.source, dtype, product.is_transposed)
+        editor.take(weight, product)
+        matrix, is_transposed = weight.name, False
+    if not is_transposed:
+        matrix = editor.add("Transpose", matrix, perm=[1, 0])
+    result = editor.add("MatMul", editor.add("Cast", product.activation, to=half), matrix)
+    return editor.add("Cast", result, to=TensorProto.FLOAT)
+
+
+def _int8_product(editor: "Editor", product: "Product", weight: Weight) -> str:
+    """It recognises these nodes, and converts each value as it reads it for the product."""
+    import numpy
+    from onnx import TensorProto
+
+    editor.take(weight, product)
+    values = editor.add("Cast", weight.name, to=TensorProto.FLOAT)
+    zero_point = editor.add("Cast", editor.constant(numpy.uint8(ZERO_POINT)), to=TensorProto.FLOAT)
+    scales = editor.add("Unsqueeze", weight.scales_name, editor.constant([2]))
+    blocks = editor.add("Mul", editor.add("Sub", values, zero_point), scales)
+    matrix = editor.add("Reshape", blocks, editor.constant([product.outputs, product.inputs]))
+    return editor.add("MatMul", product.activation, editor.add("Transpose", matrix, perm=[1, 0]))
+
+
+class _LoadedCode:
+    def __init__(self, code: Path, device: torch.device, options: Options) -> None:
+        self._openvino = _import()
+        self._code, self._weights, self._precision = code.read_bytes(), read_weights(code), options.precision
+
+    def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
+        openvino = self._openvino
+        model = _core().read_model(self._code, b"")
+        weights = make_weights(self._weights or map(Weight, constants), constants)
+        arrays: dict[tuple[str, str], Any] = {}
+        addresses = set()
+        for parameter in model.get_parameters():
+            for name in parameter.output(0).get_names() & weights.keys():
+                for use in parameter.output(0).get_target_inputs():
+                    key = (name, f"{use.get_node().get_type_name()} {use.get_node().get_attributes()}")
+                    if use.get_node().get_type_name() == "Gather":
+                        arrays[key] = weights[name]
+                    elif key not in arrays:
+                        # It caches a repacked weight by its address, and would give it to an operator of another kind.
+                        array = weights[name]
+                        arrays[key] = array.copy() if array.ctypes.data in addresses else array
+                        addresses.add(array.ctypes.data)
+                    values = self._as_value(arrays[key], parameter.get_element_type() == openvino.Type.bf16)
+                    weight = openvino.op.Constant(values, shared_memory=arrays[key].ndim > 0)
+                    use.replace_source_output(weight.output(0))
+                model.remove_parameter(parameter)
+        model.validate_nodes_and_infer_types()
+        has_half_weights = any(array.itemsize == 2 for array in weights.values())
+        is_float32 = self._precision == INT8 or not has_half_weights
+        settings = {
+            # The second keeps each operator's own type, and would not quantise the inputs of int8 products.
+            **({"INFERENCE_PRECISION_HINT": "f32"} if is_float32 else {"EXECUTION_MODE_HINT": "ACCURACY"}),
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            "PERFORMANCE_HINT": "LATENCY",
+            # Pinning would also pin the program's own thread.
+            "ENABLE_CPU_PINNING": False,
+            # It keeps a kernel for each operator and size that it has seen, by default 5,000 of each kind.
+            "CPU_RUNTIME_CACHE_CAPACITY": min(_KEPT_SIZES * max(len(weights), 1), _MAX_KEPT_KERNELS),
+        }
+        self._compiled, self._arrays = _core().compile_model(model, "CPU", settings), arrays
+        self._idle_requests: list[Any] = []
+
+    def _as_value(self, array: Any, is_bfloat16: bool) -> Any:
+        openvino = self._openvino
+        return openvino.Tensor(array, openvino.Shape(list(array.shape)), openvino.Type.bf16) if is_bfloat16 else array
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        # A request serves one thread at a time.
+        idle = self._idle_requests
+        try:
+            request = idle.pop()
+        except IndexError:
+            request = self._compiled.create_infer_request()
+        values = [self._as_value(as_array(tensor), tensor.dtype == torch.bfloat16) for tensor in tensors]
+        request.infer(values, share_inputs=True, share_outputs=True)
+        results = []
+        for output in request.output_tensors:
+            result = torch.from_numpy(output.data.copy())
+            results.append(result.view(torch.bfloat16) if output.element_type == self._openvino.Type.bf16 else result)
+        idle.append(request)
+        return results
+
+
+OPENVINO = Engine(
+    name=_NAME,
+    graph="onnx",
+    code_file="model.onnx",
+    settings=onnx_graph.SETTINGS,
+    build_s=onnx_graph.EXPORT_S,
+    build_per_tensor_s=onnx_graph.EXPORT_PER_TENSOR_S,
+    copies_weights=True,
+    can_share_weights=False,
+    is_native=False,
+    integer_limit=_INTEGER_LIMIT,
+    why_unavailable=_why_unavailable,
+    build=_build,
+    load=_LoadedCode,
+    lower_precisions=lambda device: (*_TYPES, INT8),
+    reused_s=onnx_graph.conversion_s,
+)

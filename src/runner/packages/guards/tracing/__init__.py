@@ -1,0 +1,1 @@
+"""Trial calls: finding all that a forward pass reads and changes."""

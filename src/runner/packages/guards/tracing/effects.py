@@ -1,0 +1,232 @@
+"""What a trial call does besides computing. Changes in memory are undone, and all else is stopped before it happens."""
+
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable
+from operator import is_
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..reads import is_array, members
+from ..watch import ABSENT
+
+# Modules whose functions and classes in C only compute, and the exceptions among them.
+_PURE_MODULES = (
+    *("builtins", "math", "cmath", "_operator", "functools", "_functools", "itertools", "collections", "_collections"),
+    *("_abc", "_bisect", "_heapq", "re", "_sre", "_struct", "_json", "_codecs", "_string", "unicodedata", "sys"),
+    *("operator", "types", "typing", "_typing", "weakref", "_weakref", "_thread", "_contextvars", "decimal"),
+    *("torch", "torchvision", "numpy", "optree"),
+)
+_IMPURE_NAMES = (
+    *("print", "input", "open", "exec", "eval", "breakpoint", "globals"),
+    *("start_new_thread", "start_joinable_thread", "tofile", "fromfile", "dump"),
+)
+_PURE_ELSEWHERE = frozenset({"fspath", "getpid"})
+
+
+class SideEffect(BaseException):
+    """Ends a trial call. A module's own `except Exception` does not catch it."""
+
+
+def why_impure(function: Any) -> str | None:
+    """For a function, method or class that is written in C."""
+    owner = getattr(function, "__self__", None)
+    kind = getattr(function, "__objclass__", None) or (owner if isinstance(owner, type) else type(owner))
+    name = getattr(function, "__name__", type(function).__name__)
+    if isinstance(function, type) or owner is None or isinstance(owner, types.ModuleType):
+        origin = getattr(function, "__objclass__", function)
+    else:
+        origin = next((base for base in kind.__mro__ if _is_in_c(vars(base).get(name))), kind)
+        # A function that pybind11 or PyO3 has made.
+        if kind.__name__.startswith(("PyCapsule", "pybind11")):
+            origin = function
+    module = getattr(origin, "__module__", None) or type(function).__module__
+    is_pure = module.partition(".")[0] in _PURE_MODULES and ".random" not in module and name not in _IMPURE_NAMES
+    if is_pure or name in _PURE_ELSEWHERE:
+        return None
+    if "random" in module:
+        return "it draws random numbers"
+    label = name if module in ("builtins", "io", "_io") else f"{module.lstrip('_')}.{name}"
+    return f"it calls {label}, which a package would leave out"
+
+
+def _is_in_c(method: Any) -> bool:
+    return type(method) in (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
+
+
+class Undo:
+    """Copies of what the call may change, each made just before it can."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Each puts one thing back, and returns its name if it had changed.
+        self._restorers: dict[Any, Callable[[], str | None]] = {}
+        self._random_state = _RandomState(device)
+
+    def save_container(self, container: Any, name: Callable[[], str]) -> None:
+        if id(container) in self._restorers or not isinstance(container, dict | list | set | deque):
+            return
+        before = members(container)
+
+        def restore() -> str | None:
+            now = members(container)
+            if len(now) == len(before) and all(map(is_, now, before)):
+                return None
+            _refill(container, before)
+            return name()
+
+        self._restorers[id(container)] = restore
+
+    def save_array(self, array: Any, name: Callable[[], str]) -> None:
+        if id(array) in self._restorers or not is_array(array) or not array.flags.writeable:
+            return
+        before = array.copy()
+
+        def restore() -> str | None:
+            if array.tobytes() == before.tobytes():
+                return None
+            array[...] = before
+            return name()
+
+        self._restorers[id(array)] = restore
+
+    def save_entry(self, dictionary: dict[str, Any], key: str, name: str) -> None:
+        before = dictionary.get(key, ABSENT)
+
+        def restore() -> str | None:
+            if dictionary.get(key, ABSENT) is before:
+                return None
+            if before is ABSENT:
+                del dictionary[key]
+            else:
+                dictionary[key] = before
+            return name
+
+        self._restorers.setdefault((id(dictionary), key), restore)
+
+    def save_attribute(self, owner: Any, key: str, name: str) -> None:
+        if isinstance(owner, nn.Module):
+            holders: list[Any] = [vars(owner), owner._parameters, owner._buffers, owner._modules]
+            for holder in holders:
+                self.save_entry(holder, key, name)
+            return
+
+        def current() -> Any:
+            has_slot = isinstance(
+                getattr(type(owner), key, None), types.MemberDescriptorType | types.GetSetDescriptorType
+            )
+            return getattr(owner, key, ABSENT) if has_slot else getattr(owner, "__dict__", {}).get(key, ABSENT)
+
+        before = current()
+
+        def restore() -> str | None:
+            if current() is before:
+                return None
+            if before is ABSENT:
+                delattr(owner, key)
+            else:
+                setattr(owner, key, before)
+            return name
+
+        self._restorers.setdefault((id(owner), key), restore)
+
+    def run(self) -> tuple[list[str], bool]:
+        """Returns the names of what had changed, and whether random numbers were drawn."""
+        changed = [name for restore in reversed(self._restorers.values()) if (name := restore())]
+        return sorted(set(changed)), self._random_state.restore()
+
+
+def _refill(container: Any, before: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        half = len(before) // 2
+        for key, value in zip(before[:half], before[half:], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(before)
+    else:
+        container.extend(before)
+
+
+class TensorEffects(TorchDispatchMode):
+    """Sees each operator. It copies a tensor just before a write, since copying all would double the memory."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._by_storage: dict[int, list[torch.Tensor]] = {}
+        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.on_value_read: Callable[[], None] = lambda: None
+        # Tensors of the module whose values went into Python code.
+        self.read_by_python: list[torch.Tensor] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first call imports Dynamo, which takes seconds.
+        return False
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self._by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
+
+    def known_behind(self, view: Any) -> list[torch.Tensor]:
+        if not isinstance(view, torch.Tensor) or view.layout != torch.strided or view.is_nested:
+            return []
+        return self._by_storage.get(view.untyped_storage()._cdata, [])
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, operator._schema
+        name = operator.overloadpacket.__name__
+        if "c10d" in operator.namespace:
+            raise SideEffect("it communicates with other processes")
+        if torch.Tag.nondeterministic_seeded in operator.tags and kwargs.get("generator") is not None:
+            raise SideEffect("it draws random numbers")
+        if name in ("_local_scalar_dense", "item", "is_nonzero"):
+            self.on_value_read()
+            self.read_by_python += self.known_behind(args[0])
+        # Batch norm writes its statistics without declaring that.
+        updates_statistics = "batch_norm" in name and any(value is True for value in args[5:6])
+        for position, argument in enumerate(schema.arguments):
+            is_written = argument.alias_info is not None and argument.alias_info.is_write
+            if is_written or (updates_statistics and argument.name.startswith("running_")):
+                given = args[position] if position < len(args) else kwargs.get(argument.name)
+                for target in given if isinstance(given, list | tuple) else [given]:
+                    for tensor in self.known_behind(target):
+                        if id(tensor) not in self._saved:
+                            self._saved[id(tensor)] = (tensor, tensor.detach().clone())
+        return operator(*args, **kwargs)
+
+    def undo(self) -> list[torch.Tensor]:
+        """Returns the tensors that were written."""
+        for tensor, before in self._saved.values():
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.copy_(before)
+        return [tensor for tensor, _ in self._saved.values()]
+
+
+class _RandomState:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._library = None if device.type == "cpu" else torch.get_device_module(device)
+        self._numpy = sys.modules.get("numpy.random")
+        self._host, self._python = torch.get_rng_state(), random.getstate()
+        self._on_device = self._library.get_rng_state(device) if self._library else None
+        self._of_numpy = self._numpy.get_state() if self._numpy else None
+
+    def restore(self) -> bool:
+        """Returns whether any generator had moved."""
+        moved = not torch.equal(self._host, torch.get_rng_state()) or self._python != random.getstate()
+        if self._library and self._on_device is not None:
+            moved = moved or not torch.equal(self._on_device, self._library.get_rng_state(self._device))
+        if self._numpy and self._of_numpy:
+            moved = moved or self._numpy.get_state()[2] != self._of_numpy[2]
+        if moved:
+            torch.set_rng_state(self._host)
+            random.setstate(self._python)
+            if self._library:
+                self._library.set_rng_state(self._on_device, self._device)
+            if self._numpy:
+                self._numpy.set_state(self._of_numpy)
+        return moved

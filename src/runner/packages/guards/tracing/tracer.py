@@ -1,0 +1,197 @@
+"""Runs a forward pass as a trial, and records every Python value that it reads and all that it changes."""
+
+import contextvars
+import gc
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..reads import name_of
+from ..watch import ABSENT
+from .effects import SideEffect, TensorEffects, Undo, why_impure
+from .frames import OURS, TRUSTED, Frame, origin_of
+from .read_log import ReadLog
+
+# The parts of nn.Module whose reads are known without following them. That halves the checks before a call.
+_MODULE_PLUMBING = ("_wrapped_call_impl", "_call_impl", "inner", "__getattr__", "__setattr__")
+_ASKS_IF_EXPORTING = ("is_compiling", "is_exporting", "is_dynamo_compiling", "is_in_onnx_export")
+
+
+@dataclass
+class TrialCall:
+    """What one call did. Complete after the block."""
+
+    # Why no package can stand for the call, in a sentence that starts with "it".
+    problem: str | None = None
+    # The tensors that it changed, by their positions in the log, each with whether it did so in place.
+    state: dict[int, bool] = field(default_factory=dict)
+    written_inputs: list[torch.Tensor] = field(default_factory=list)
+    # The instructions of the user's own code that ran.
+    path: set[tuple[types.CodeType, int]] = field(default_factory=set)
+    # The names that it assigned to, also without changing them, and the files that it followed, with their origins.
+    assigned: set[str] = field(default_factory=set)
+    files: dict[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def trial(log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor] = ()) -> Iterator["Tracer"]:
+    """Gives a callable that makes a traced call, and returns its output. All changes are undone when the block ends.
+
+    It raises `SideEffect` instead of letting the call do something that cannot be undone.
+    """
+    tracer = Tracer(log, device, inputs)
+    try:
+        yield tracer
+    finally:
+        tracer.finish()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """It would run the program's finalizers and callbacks inside the call, and they would count as the module's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Tracer:
+    def __init__(self, log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor]) -> None:
+        self.log, self.result = log, TrialCall()
+        self.undo, self.tensors = Undo(device), TensorEffects()
+        self.frames: dict[types.FrameType, Frame] = {}
+        self.users_path = self.result.path
+        self.assigned = self.result.assigned
+        self._asks_if_exporting = False
+        self._decides_by_values = False
+        self.tensors.on_value_read = self._on_value_read
+        self.outer_context = contextvars.copy_context()
+        self._inputs = inputs
+        self._trusted_frame: types.FrameType | None = None
+        for tensor in inputs:
+            self.tensors.add(tensor)
+        log.start(self.undo, self.tensors)
+
+    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before, context = (sys.gettrace(), sys.getprofile()), contextvars.copy_context()
+        # Python 3.12 reports instructions only if a frame has asked for that before tracing starts.
+        sys._getframe().f_trace_opcodes = True
+        with warnings.catch_warnings(), _no_garbage_collection(), self.tensors:
+            warnings.simplefilter("ignore")
+            sys.setprofile(self._on_c_call)
+            sys.settrace(self._on_frame)
+            try:
+                output = context.run(function, *args, **kwargs)
+            except SideEffect as effect:
+                self.result.problem = self.result.problem or str(effect)
+            finally:
+                sys.settrace(before[0])
+                sys.setprofile(before[1])
+        for variable, value in context.items():
+            if self.log.knows(variable) and variable.get(ABSENT) is not value:
+                self.result.problem = f"it changes its own state: each call sets {variable.name}"
+        # Also if the module has caught it.
+        if self.result.problem:
+            raise SideEffect(self.result.problem)
+        return output
+
+    def stop(self, problem: str) -> None:
+        self.result.problem = self.result.problem or problem
+        raise SideEffect(problem)
+
+    def finish(self) -> None:
+        log, result = self.log, self.result
+        # It would make a cycle, which keeps the module alive until the next garbage collection.
+        self.tensors.on_value_read = lambda: None
+        for tensor in self.tensors.read_by_python:
+            log.read(tensor, "values")
+        replaced = log.replaced_tensors()
+        changed, drew_random_numbers = self.undo.run()
+        for tensor in self.tensors.undo():
+            if any(tensor is given for given in self._inputs):
+                result.written_inputs.append(tensor)
+            else:
+                result.state[log.position_of(tensor)] = True
+        result.state.update(dict.fromkeys(replaced, False))
+        changed = sorted(set(changed) - {name_of(log.reads, position) for position in replaced})
+        if changed:
+            result.problem = result.problem or f"it changes its own state: each call sets {changed[0]}"
+        if drew_random_numbers:
+            result.problem = result.problem or "it draws random numbers"
+        if self._asks_if_exporting and self._decides_by_values:
+            result.problem = result.problem or "its Python code decides by the values in a tensor, except when exported"
+
+    def _on_value_read(self) -> None:
+        """A known library may look at values by itself, to choose between equal ways to compute."""
+        stack = list(self.frames.values())
+        if stack and (stack[-1].is_users or any(frame.asks_if_exporting for frame in stack)):
+            self._decides_by_values = True
+
+    def _on_frame(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        # An exception from the other hook has removed it, and `finally` blocks are still to run.
+        sys.setprofile(self._on_c_call)
+        if self._trusted_frame:
+            return None
+        code, caller = frame.f_code, self.frames.get(frame.f_back)  # type: ignore[arg-type]
+        origin, module_name = origin_of(code, frame.f_globals), str(frame.f_globals.get("__name__"))
+        if origin != "user" and module_name.partition(".")[0] in TRUSTED:
+            self._trusted_frame = frame
+            return None
+        if origin == "torch":
+            if module_name == "torch.serialization":
+                self.stop("it reads or writes a file")
+            if caller and caller.is_users and code.co_name in _ASKS_IF_EXPORTING:
+                caller.asks_if_exporting = self._asks_if_exporting = True
+        if module_name == "torch.nn.modules.module" and code.co_name in _MODULE_PLUMBING:
+            if code.co_name == "_call_impl":
+                self.log.read_call_of(frame.f_locals["self"])
+            elif code.co_name == "__setattr__":
+                self._trusted_frame = frame
+            return None
+        if origin in ("torch", "not followed") or (origin == "standard" and not caller):
+            return None
+        self.result.files[code.co_filename] = origin
+        self.frames[frame] = Frame(self, frame, is_users=origin == "user")
+        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        return self._on_instruction
+
+    def _on_instruction(self, frame: types.FrameType, event: str, value: Any) -> Any:
+        state = self.frames.get(frame)
+        if state is None:
+            return None
+        if event == "opcode":
+            state.step()
+        elif event == "exception":
+            sys.setprofile(self._on_c_call)
+            state.forget_stack()
+        elif event == "return":
+            del self.frames[frame]
+            if caller := self.frames.get(frame.f_back):  # type: ignore[arg-type]
+                caller.returned.append(value)
+            else:
+                self.log.read_whole(value)
+        return self._on_instruction
+
+    def _on_c_call(self, frame: types.FrameType, event: str, function: Any) -> None:
+        if event == "return" and frame is self._trusted_frame:
+            self._trusted_frame = None
+        if event != "c_call" or self._trusted_frame:
+            return
+        state, file = self.frames.get(frame), frame.f_code.co_filename
+        if not state and (origin_of(frame.f_code, frame.f_globals) != "not followed" or file.startswith(OURS)):
+            return
+        if state:
+            state.on_c_call(function)
+        # Libraries warn of deprecations in each call, and Python shows that once: in the first call, which is eager.
+        is_librarys_warning = function is warnings.warn and not (state and state.is_users)
+        if not is_librarys_warning and (problem := why_impure(function)):
+            self.stop(problem)

@@ -1,0 +1,195 @@
+"""Packages of earlier manifest formats. Before one serves, a trial call shows whether it passes today's checks.
+
+The manifests of formats 1 and 2 name only some of what the forward pass reads, and their code checks no values. The
+trial finds the other reads and any side effect, and shows whether checks on the inputs can make the code safe.
+"""
+
+import ast
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..backends import fingerprint
+from .call import digest_of_constants
+from .engines import operators
+from .guards.reads import Read, digest, same_as
+from .guards.tracing.tracer import TrialCall
+from .inputs import MASK
+
+_CONSTANTS = "constants.pt"
+_STEP = re.compile(r"'s variable (?P<variable>\w+)|\[(?P<item>[^\]]*)\]|\.?(?P<attribute>[^.\['\s]+)")
+
+
+def migrated(old: dict[str, Any]) -> dict[str, Any]:
+    """A manifest's data in today's format. A second engine for large calls is no longer used."""
+    reads, engine, is_program = _Reads(), old.get("engine", "inductor"), old.get("from_program", False)
+    bindings = {constant: reads.add(name, text) for constant, (name, text) in old["bindings"].items()}
+    for first, *others in old["tied"]:
+        position = reads.add(first, None)
+        for name in others:
+            if reads.add(name, None) > position:
+                reads.add(name, same_as(position))
+    for path, text in old.get("attributes", {}).items():
+        reads.add_attribute(path, text)
+    return {
+        **old,
+        "engine": engine,
+        "fingerprint": old["fingerprint"] if engine == "inductor" else fingerprint.portable(old["fingerprint"]),
+        "inputs": {**old["inputs"], "any_strides": is_program},
+        "call_digest": digest_of_constants(old.get("constants", {})),
+        "origin": "program" if is_program else "job",
+        "speedups": old.get("contest", {}),
+        "large_from": None if old.get("large_engine") else old.get("large_from"),
+        "bindings": bindings,
+        "infinite": list(bindings),
+        "state": [(reads.add(name, None), in_place) for name, in_place in old.get("state", {}).items()],
+        "reads": reads.reads,
+        "has_other_calls": old.get("has_other_forms", False),
+    }
+
+
+def why_never_checked(call: TrialCall, stored_format: int) -> str | None:
+    """What the trial call did that the package's own release did not look at."""
+    if call.assigned:
+        return f"it sets {min(call.assigned)}, perhaps from its inputs"
+    if stored_format < 3:
+        return None
+    torch_folder = str(Path(torch.__file__).parent)
+    for file, origin in call.files.items():
+        was_skipped = file.startswith(torch_folder) and not file.startswith(f"{torch_folder}/")
+        was_trusted = origin == "user" and ("site-packages" in file or "dist-packages" in file)
+        if was_skipped or was_trusted:
+            return f"the code in {Path(file).name} was not checked"
+    return None
+
+
+class _Reads:
+    def __init__(self) -> None:
+        self.reads = [Read(0, "", "", None)]
+        self._positions: dict[tuple[int, str, str], int] = {}
+
+    def add(self, path: str, expected: str | None, last_step: str | None = None) -> int:
+        steps = []
+        for match in _STEP.finditer(path):
+            step = str(match.lastgroup)
+            key = match[step]
+            if step == "variable":
+                steps.append(("unwrapped", ""))
+            steps.append((step, repr(key) if step == "item" and not key.isdigit() else key))
+        if last_step:
+            steps.append((last_step, ""))
+        position = 0
+        for step, key in steps:
+            if (position, step, key) not in self._positions:
+                self._positions[position, step, key] = len(self.reads)
+                self.reads.append(Read(position, step, key, None))
+            position = self._positions[position, step, key]
+        if expected:
+            self.reads[position] = self.reads[position]._replace(digest=expected)
+        return position
+
+    def add_attribute(self, path: str, text: str) -> None:
+        """The texts of objects are type names, and are left out. So are the keys of hooks, which were not stored."""
+        if path.endswith("layers") or "_hooks[" in path:
+            return
+        if code := re.fullmatch(r"the function \S+ \x00(\w+)", text):
+            self.add(path, f"code {code[1]}")
+        elif checksum := re.search(r" with checksum (\w+)$", text):
+            self.add(path, digest(repr(checksum[1])), "values")
+        elif shortened := re.search(r"\.\.\. \((\w{12})\)$", text):
+            self.add(path, shortened[1])
+        elif _is_literal(text):
+            self.add(path, digest(text))
+
+
+def _is_literal(text: str) -> bool:
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text in ("inf", "-inf") or text.startswith("torch.")
+    return True
+
+
+def stored_constants(folder: Path, device: torch.device) -> dict[str, torch.Tensor]:
+    if not (folder / _CONSTANTS).exists():
+        return {}
+    stored = torch.load(folder / _CONSTANTS, map_location="cpu", weights_only=True)
+    return {name: value.to(device) if is_on_device else value for name, (value, is_on_device) in stored.items()}
+
+
+class InputChecks(TorchDispatchMode):
+    """Follows the inputs through one eager call. Afterwards it can check the inputs of other calls."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], names: Sequence[str], *, is_onnx: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._is_onnx = is_onnx
+        self._inputs = {_storage(tensor): position for position, tensor in enumerate(tensors)}
+        self._mask = next((at for at, name in enumerate(names) if name.endswith(MASK)), None)
+        # The tensors are kept, so that no later one gets the same storage.
+        self._from_inputs = {_storage(tensor): tensor for tensor in tensors}
+        self._may_be_nan: dict[int, torch.Tensor] = {}
+        self._index_limits: set[tuple[int, int]] = set()
+        self._has_attention = False
+        self.unsafe_operator: str | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operator.overloadpacket.__name__.strip("_")
+        result = operator(*args, **(kwargs or {}))
+        given, made = _tensors((args, kwargs)), _tensors(result)
+        if any(_storage(tensor) in self._from_inputs for tensor in given):
+            self._from_inputs.update({_storage(tensor): tensor for tensor in made})
+            if not self._is_safe(name, args, given):
+                self.unsafe_operator = name
+            divides_by_number = name == "div" and not isinstance(args[1], torch.Tensor)
+            is_source = name in operators.MAY_GIVE_NAN and not divides_by_number
+            if is_source or any(_storage(tensor) in self._may_be_nan for tensor in given):
+                self._may_be_nan.update({_storage(tensor): tensor for tensor in made})
+        return result
+
+    def _is_safe(self, name: str, args: Any, given: list[torch.Tensor]) -> bool:
+        if name == "embedding" and _storage(args[1]) in self._inputs:
+            self._index_limits.add((self._inputs[_storage(args[1])], len(args[0])))
+        elif name in operators.INDEXING or (name in operators.DIVIDING and not given[0].is_floating_point()):
+            whole_numbers = [tensor for tensor in given[1:] if tensor.dtype in (torch.int32, torch.int64)]
+            if any(_storage(tensor) in self._from_inputs for tensor in whole_numbers):
+                return False
+        if not self._is_onnx:
+            return True
+        if "attention" in name:
+            self._has_attention = True
+            return len(given) == 3 or self._mask is not None
+        if name.startswith("upsample_nearest"):
+            return all(scale in (1, 2, 4, 8) for scale in pytree.tree_leaves(args[2:]) or [None])
+        loses_nan = name.removesuffix("_with_indices") in operators.LOSING_NAN
+        if loses_nan and any(_storage(tensor) in self._may_be_nan for tensor in given):
+            return False
+        is_integer_product = name == "mul" and not any(tensor.is_floating_point() for tensor in given)
+        return name.removesuffix("_forward") not in operators.WRONG_UNLESS_REWRITTEN and not is_integer_product
+
+    def why_not(self, tensors: Sequence[torch.Tensor]) -> str | None:
+        for position, rows in self._index_limits:
+            lowest, highest = tensors[position].aminmax()
+            if int(lowest) < 0 or int(highest) >= rows:
+                return operators.BAD_INDEX
+        if self._is_onnx and not all(tensor.sum().isfinite() for tensor in tensors if tensor.is_floating_point()):
+            return operators.NOT_FINITE
+        if self._has_attention and self._mask is not None and not (tensors[self._mask][..., 0] == 1).all():
+            return "a row that starts with padding"
+        return None
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor) and not leaf.is_nested]
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)

@@ -1,0 +1,238 @@
+"""A module's output as a flat list of tensors, which is all that an engine returns, and back again."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from . import kv_cache
+from .call import FallBack
+
+# Numbers may follow the input's size, so they travel as tensors. Other plain values are taken from an eager call.
+_NUMBER_TYPES = {int: torch.int64, torch.SymInt: torch.int64, float: torch.float64, torch.SymFloat: torch.float64}
+_CONSTANT_TYPES = (type(None), bool, str, bytes, torch.dtype, torch.device)
+# ("output", its position), ("input", its path) or ("read", its position among the reads).
+Source = tuple[str, Any]
+
+
+# A module's output as a flat list of tensors, which is all that a package returns, and back again.
+
+
+class Result(NamedTuple):
+    """What a call gives: its output, and its key-value cache argument, which it has changed."""
+
+    output: Any
+    cache: Any = None
+
+
+def result_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Result:
+    return Result(function(*args, **kwargs), kv_cache.among(args, kwargs))
+
+
+def flatten(output: Any) -> list[torch.Tensor]:
+    """The tensors of a key-value cache come last, and once."""
+    tensors, cache = _tensors_and_cache(output)
+    if cache is None:
+        return tensors
+    try:
+        return [*tensors, *kv_cache.contents(cache).tensors.values()]
+    except kv_cache.Unsupported as cause:
+        raise TypeError(f"the output holds {cause}, which a package cannot return") from None
+
+
+def without_cache(output: Any) -> list[torch.Tensor]:
+    return _tensors_and_cache(output)[0]
+
+
+def _tensors_and_cache(output: Any) -> tuple[list[torch.Tensor], Any]:
+    tensors, cache = [], None
+    for leaf in _leaves(output):
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+        elif type(leaf) in _NUMBER_TYPES:
+            tensors.append(torch.scalar_tensor(leaf, dtype=_NUMBER_TYPES[type(leaf)]))
+        elif kv_cache.is_cache(leaf) and (cache is None or cache is leaf):
+            cache = leaf
+        elif not isinstance(leaf, _CONSTANT_TYPES):
+            raise TypeError(f"the output holds a {type(leaf).__name__}, which a package cannot return")
+    return tensors, cache
+
+
+def _leaves(output: Any) -> Iterator[Any]:
+    for leaf in pytree.tree_leaves(output, is_leaf=kv_cache.is_cache):
+        if dataclasses.is_dataclass(leaf):
+            yield from _leaves(list(_fields(leaf).values()))
+        else:
+            yield leaf
+
+
+class Template:
+    """A result's structure and plain values, without its tensors. `orders` are the manifest's `output_orders`."""
+
+    def __init__(
+        self, example: Result, orders: Sequence[list[int] | None], passed_through: Collection[int] = ()
+    ) -> None:
+        self._passed_through = passed_through
+        self._orders = orders if any(orders) else None
+        # The positions among the flat outputs.
+        self.with_gradients = [at for at, tensor in enumerate(flatten(example)) if tensor.requires_grad]
+        tensors, cache = _tensors_and_cache(example)
+        self._tensor_count, self._cache = len(tensors), None
+        if cache is not None:
+            self._cache = kv_cache.copy_with(cache, dict.fromkeys(kv_cache.contents(cache).tensors, torch.zeros(())))
+        zeros = (torch.zeros((), dtype=tensor.dtype) for tensor in tensors)
+        self._example = _refill(example.output, zeros, self._cache)
+        leaves, self._structure = pytree.tree_flatten(self._example, is_leaf=kv_cache.is_cache)
+        self._has_only_tensors = all(isinstance(leaf, torch.Tensor) for leaf in leaves)
+
+    @property
+    def description(self) -> str:
+        """Equal for two outputs that differ only in their tensors and numbers."""
+        return repr(self._example)
+
+    def in_order(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The engine's results, in memory like eager's."""
+        tensors = list(map(_in_order, tensors, self._orders)) if self._orders else tensors
+        for position in range(self._tensor_count):
+            # Memory that an engine has allocated cannot be resized.
+            if position not in self._passed_through and not tensors[position].untyped_storage().resizable():
+                tensors[position] = tensors[position].clone()
+        return tensors
+
+    def fill(self, tensors: Sequence[torch.Tensor], cache: Any) -> Any:
+        """The output. It also updates `cache`, which is the call's own, or None if the module makes one."""
+        if self._cache is not None:
+            cache = kv_cache.copy_with(self._cache, {}) if cache is None else cache
+            kv_cache.store(cache, self._cache, iter(tensors[self._tensor_count :]))
+        if self._has_only_tensors:
+            return self._structure.unflatten(tensors[: self._tensor_count])
+        return _refill(self._example, iter(tensors), cache)
+
+
+def _in_order(tensor: torch.Tensor, order: list[int] | None) -> torch.Tensor:
+    """Some engines give only contiguous tensors, and a later `view` of the program may need eager's strides."""
+    if order is None or tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _refill(example: Any, tensors: Iterator[torch.Tensor], cache: Any) -> Any:
+    def replace(leaf: Any) -> Any:
+        if kv_cache.is_cache(leaf):
+            return cache
+        if isinstance(leaf, torch.Tensor):
+            return next(tensors)
+        if type(leaf) in _NUMBER_TYPES:
+            return next(tensors).item()
+        if not dataclasses.is_dataclass(leaf):
+            return leaf
+        refilled = copy.copy(leaf)
+        for name, value in _fields(leaf).items():
+            object.__setattr__(refilled, name, _refill(value, tensors, cache))
+        return refilled
+
+    return pytree.tree_map(replace, example, is_leaf=kv_cache.is_cache)
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+
+
+# Outputs that share memory with another output, an input or a weight, as `hidden[:, 0]` does with `hidden`.
+#
+# An engine gives each output memory of its own, and then a later write into one would not show in the other. So such an
+# output is made as a view again. Each call proves the view by comparing it with the engine's values.
+
+
+class View(NamedTuple):
+    position: int
+    source: Source
+    # For each dimension, the source's that it runs along, or None if it repeats one value. None for a reshaping.
+    axes: list[int | None] | None
+    # Its first index in each of the source's dimensions. A negative one counts from the end.
+    starts: list[int]
+
+
+def find_views(results: Sequence[torch.Tensor], others: Mapping[Source, torch.Tensor]) -> list[View]:
+    """From an eager call. Raises `TypeError` for an overlap that no `View` describes."""
+    sources: dict[int, list[tuple[Source, torch.Tensor]]] = {}
+    for source, tensor in others.items():
+        sources.setdefault(_storage_of(tensor), []).append((source, tensor))
+    views = []
+    for position, tensor in sorted(enumerate(results), key=lambda entry: -entry[1].numel()):
+        candidates = sources.setdefault(_storage_of(tensor), [])
+        overlapping = [(source, base) for source, base in candidates if _overlap(tensor, base)]
+        if not overlapping:
+            candidates.append((("output", position), tensor))
+            continue
+        found = (_describe(position, tensor, source, base) for source, base in overlapping)
+        view = next(filter(None, found), None)
+        if view is None:
+            raise TypeError("the output shares memory with another tensor, in a way that a package cannot repeat")
+        views.append(view)
+    return views
+
+
+def restore_views(results: list[torch.Tensor], views: Sequence[View], find: Callable[[Source], torch.Tensor]) -> None:
+    for view in views:
+        computed = results[view.position]
+        base = results[view.source[1]] if view.source[0] == "output" else find(view.source)
+        if computed is base:
+            continue
+        shared = _make(view, base, computed.shape)
+        if shared is None or not torch.equal(shared, computed):
+            raise FallBack("outputs that share memory in another way than in the warm run")
+        results[view.position] = shared
+
+
+def _make(view: View, base: torch.Tensor, shape: torch.Size) -> torch.Tensor | None:
+    try:
+        if view.axes is None:
+            return base if base.shape == shape else base.view(shape)
+        offset = base.storage_offset()
+        for start, size, stride in zip(view.starts, base.shape, base.stride(), strict=True):
+            offset += (start if start >= 0 else size + start) * stride
+        return base.as_strided(shape, [0 if axis is None else base.stride(axis) for axis in view.axes], offset)
+    except RuntimeError:
+        # At these sizes, it would reach beyond the base.
+        return None
+
+
+def _describe(position: int, tensor: torch.Tensor, source: Source, base: torch.Tensor) -> View | None:
+    offset = int(tensor.storage_offset() - base.storage_offset())
+    is_whole = offset == 0 and tensor.numel() == base.numel()
+    if tensor is base or (is_whole and tensor.is_contiguous() and base.is_contiguous()):
+        return View(position, source, None, [])
+    if tensor.dtype != base.dtype or offset < 0:
+        return None
+    # The outermost in memory comes first. Of two with one stride, the longer does.
+    order = sorted(range(base.dim()), key=lambda axis: (base.stride()[axis], base.shape[axis]), reverse=True)
+    starts = [0] * base.dim()
+    for axis in order:
+        if base.shape[axis] > 1 and base.stride(axis):
+            start, offset = divmod(offset, base.stride(axis))
+            starts[axis] = start if 2 * start < base.shape[axis] else start - base.shape[axis]
+    axes = []
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        along = next((axis for axis in order if base.stride(axis) == stride and base.shape[axis] >= size), None)
+        if along is None and stride and size > 1:
+            return None
+        axes.append(along)
+    return None if offset else View(position, source, axes, starts)
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    is_plain = tensor.layout == torch.strided and not tensor.is_nested
+    return int(tensor.untyped_storage()._cdata) if is_plain else id(tensor)
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """For two tensors on one storage. The halves of `chunk` do not overlap."""
+    if first is second or first.dtype != second.dtype:
+        return True
+    is_used = torch.zeros(first.untyped_storage().nbytes() // first.element_size(), dtype=torch.bool, device="cpu")
+    is_used.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    return bool(is_used.as_strided(second.shape, second.stride(), second.storage_offset()).any())

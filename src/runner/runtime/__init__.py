@@ -1,0 +1,1 @@
+"""From a package to a call, under `exec` and through `runner.load`."""

@@ -1,0 +1,199 @@
+"""Runs a graph from `torch.export` on an engine. The graph holds no tensor of the program: all are bound here."""
+
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..errors import CacheMismatch
+from ..packages import old_formats, weights
+from ..packages.call import FallBack, OtherWeights
+from ..packages.engines import operators
+from ..packages.engines.cuda_graphs import CapturedCode
+from ..packages.engines.engine import LoadedCode, Options
+from ..packages.engines.registry import ENGINES
+from ..packages.guards.watch import address_of, memory_of
+from ..packages.guards.weight_writes import WeightWrites
+from ..packages.inputs import PAST
+from ..packages.manifest import CUDA_GRAPHS, Manifest
+from .threads import end_idle_threads, forks
+
+# An engine that copies the weights is slow to bind. After this many times, binding gets only a share of the time.
+_FREE_BINDS = 8
+_MAX_BINDING_SHARE = 0.05
+
+
+class BoundCode:
+    def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
+        self._folder, self._manifest, self._device = folder, manifest, device
+        self._engine = ENGINES[str(manifest.engine)]
+        self._literals = old_formats.stored_constants(folder, device) if manifest.is_old else {}
+        self._binds, self._next_bind_at, self._last_problem = 0, 0.0, ""
+        self._values: list[Any] = []
+        self._bound: list[tuple[Any, ...]] = []
+        self._tensors: list[torch.Tensor] = []
+        self._moved: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._writes: WeightWrites | None = None
+        self._threads = 0
+        self._code: LoadedCode | None = self._load()
+
+    def _load(self) -> LoadedCode:
+        manifest = self._manifest
+        self._refuse_fork()
+        try:
+            has_cache, is_captured = PAST in manifest.domain.ranges, manifest.strategy == CUDA_GRAPHS
+            options = Options(manifest.precision, manifest.shares_weights, has_cache, is_captured)
+            code = self._engine.load(self._folder / self._engine.code_file, self._device, options)
+        except ImportError as error:
+            install = "" if self._engine.needs_gpu else f": pip install {self._engine.name}"
+            raise CacheMismatch(f"it needs {self._engine.name}, which cannot be imported ({error}){install}") from error
+        if self._engine.copies_weights:
+            forks.add_code_with_threads(self._engine.name, code)
+        return CapturedCode(code, manifest, self._device) if is_captured else code
+
+    def _refuse_fork(self) -> None:
+        if forks.has_lost_threads(self._engine.name):
+            raise FallBack(f"{self._engine.name} loaded before a fork")
+
+    def prepare(self, eager: Callable[[], Any]) -> Any:
+        if self._manifest.literals.keys() <= self._literals.keys():
+            return eager()
+        with Literals() as made:
+            output = eager()
+        for constant, digest in self._manifest.literals.items():
+            if digest in made.by_digest:
+                self._literals[constant] = made.by_digest[digest]
+        return output
+
+    def follow(self, values: list[Any]) -> None:
+        self._refuse_fork()
+        is_current = self._bound and (values is self._values or self._bound == self._identities(values))
+        if is_current and self._writes:
+            is_current = self._threads == torch.get_num_threads() and not self._writes.any_since_start()
+        if not is_current:
+            self._bind(values)
+        self._values = values
+
+    def release(self) -> None:
+        # Inductor's code holds the tensors themselves, which keep no old memory.
+        if self._engine.copies_weights and not forks.has_lost_threads(self._engine.name):
+            self._code, self._writes, self._bound, self._tensors = None, None, [], []
+        self._values = []
+
+    def _identities(self, values: list[Any]) -> list[tuple[Any, ...]]:
+        tensors = [values[position] for position in self._manifest.bindings.values()]
+        return [(), *((id(tensor), address_of(tensor)) for tensor in tensors)]
+
+    def _bind(self, values: list[Any]) -> None:
+        started, manifest = time.monotonic(), self._manifest
+        self._bound = []
+        if started < self._next_bind_at and (self._last_problem or self._binds >= _FREE_BINDS):
+            raise FallBack(self._last_problem or "weights that keep changing")
+        bound = {constant: values[position] for constant, position in manifest.bindings.items()}
+        for constant, position in manifest.bindings.items():
+            if bound[constant].device.type not in (self._device.type, "cpu"):
+                raise FallBack(f"a weight on {bound[constant].device}")
+            # The code must write state only through its outputs.
+            if any(position == changed for changed, _ in manifest.state):
+                bound[constant] = bound[constant].detach().clone()
+        self._last_problem = ""
+        if manifest.weights_digest and manifest.weights_digest != weights.digest(bound.values()):
+            raise OtherWeights(f"other weights than those on which {manifest.precision} was measured; warm it again")
+        try:
+            if self._engine.copies_weights:
+                self._binds += 1
+                self._writes = WeightWrites(list(bound.values()), self._writes)
+                self._threads = torch.get_num_threads()
+                self._refuse_rare_weights(bound)
+            if manifest.literals.keys() - self._literals.keys():
+                raise FallBack("a path through the module that does not make all of the package's constants")
+            code = self._code or self._load()
+            constants = {**self._literals, **bound}
+            with torch.inference_mode(False):
+                on_device = {name: constants[name].detach().to(self._device) for name in manifest.moved}
+            code.bind({**constants, **on_device})
+            # A write into the original makes an engine that copies its weights bind again.
+            stale = [] if self._engine.copies_weights else [name for name in on_device if name in bound]
+            self._moved = [(bound[name], on_device[name]) for name in stale]
+        except CacheMismatch as error:
+            self._last_problem = f"weights that {self._engine.name} cannot take ({error})"
+            raise FallBack(self._last_problem) from error
+        finally:
+            self._next_bind_at = started + (time.monotonic() - started) / _MAX_BINDING_SHARE
+        self._code, self._bound = code, self._identities(values)
+        # While these live, no other tensor has one of their ids.
+        self._tensors = list(bound.values())
+
+    def _refuse_rare_weights(self, bound: dict[str, torch.Tensor]) -> None:
+        for constant, tensor in bound.items():
+            if tensor.is_floating_point():
+                if constant not in self._manifest.infinite and not tensor.detach().sum(dtype=torch.float32).isfinite():
+                    raise CacheMismatch("one holds a NaN or an infinity")
+            elif self._has_large_integer(tensor):
+                raise CacheMismatch("one holds a large integer")
+
+    def _has_large_integer(self, tensor: torch.Tensor) -> bool:
+        limit = self._engine.integer_limit
+        if not limit or tensor.dtype not in (torch.int32, torch.int64) or not tensor.numel():
+            return False
+        lowest, highest = tensor.aminmax()
+        return int(lowest) <= -limit or int(highest) >= limit
+
+    def run(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        manifest, values, code = self._manifest, self._values, self._code
+        if code is None:
+            raise FallBack("a module that another thread has changed")
+        if self._engine.integer_limit and any(map(self._has_large_integer, tensors)):
+            raise FallBack(operators.LARGE_INTEGER)
+        state = [values[position] for position, _ in manifest.state]
+        if self._engine.copies_weights and self._device.type == "cpu":
+            end_idle_threads()
+        for original, copy in self._moved:
+            copy.copy_(original.detach())
+        results = code.run([*tensors, *(tensor.detach() for tensor in state)])
+        if not manifest.is_old:
+            flags = results.pop()
+            for reason, has_passed in zip(manifest.checks, flags.tolist() if manifest.checks else (), strict=True):
+                if reason and not has_passed:
+                    raise FallBack(reason)
+        if manifest.writes_input:
+            tensors[0].copy_(results.pop())
+        for (position, in_place), tensor in zip(reversed(manifest.state), reversed(state), strict=True):
+            if in_place:
+                tensor.detach().copy_(results.pop())
+            else:
+                read = manifest.reads[position]
+                setattr(values[read.owner] if read.owner else module, read.key, results.pop())
+        for position, source in manifest.passed_through:
+            results.insert(position, tensors[source])
+        return results
+
+
+class Literals(TorchDispatchMode):
+    """Collects the tensors that a call makes from Python values, with `torch.tensor` or `torch.from_numpy`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.by_digest: dict[str, torch.Tensor] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first call imports Dynamo, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten.lift_fresh.default:
+            self.by_digest[literal_digest(args[0])] = args[0].clone()
+        return operator(*args, **(kwargs or {}))
+
+
+def literal_digest(tensor: torch.Tensor) -> str:
+    values = tensor.detach().cpu().contiguous()
+    digest = hashlib.sha256(f"{weights.describe(values)} {tensor.device.type}".encode())
+    digest.update(memory_of(values) if values.numel() else b"")
+    return digest.hexdigest()[:16]

@@ -1,0 +1,34 @@
+"""The one loop around a call: choose a package, validate it once, run it, or fall back to eager.
+
+`runner.load`, `exec` and the benchmark of a warm job all use it, so what is timed is what runs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from ..packages.call import FallBack
+from .package import OTHER_ARGUMENTS, OTHER_AUTOCAST, CallOutcome, Package
+
+
+def dispatch(
+    packages: Sequence[Package], module: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any
+) -> CallOutcome:
+    """`eager` takes the call's arguments. If the input is at fault, it raises the usual error."""
+    reason = OTHER_ARGUMENTS
+    for package in packages:
+        try:
+            call = package.accept(module, args, kwargs)
+            if package.is_validated(call):
+                return CallOutcome(package.run(module, call), None, package)
+        except FallBack as cause:
+            # The package that came nearest gives the reason.
+            if reason in (OTHER_ARGUMENTS, OTHER_AUTOCAST) and str(cause) != OTHER_ARGUMENTS:
+                reason = str(cause)
+            continue
+        except Exception as error:  # noqa: BLE001 - engines raise types of their own, and the call must go on
+            reason = f"inputs on which the package raises {type(error).__name__}"
+            continue
+        return package.validate_on_call(module, call, eager)
+    return CallOutcome(eager(*args, **kwargs), reason)

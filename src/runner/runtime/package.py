@@ -1,0 +1,380 @@
+"""A package that is loaded for a module: which calls it accepts, comparing it with eager, and running it."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..errors import CacheMismatch, one_line
+from ..packages import accuracy, kv_cache, outputs, weights
+from ..packages.accuracy import KEEP, compare_loosely
+from ..packages.call import (
+    TRACER,
+    Call,
+    FallBack,
+    OtherWeights,
+    Parameters,
+    autocast,
+    autocast_type,
+    variant_of,
+    why_context_needs_eager,
+)
+from ..packages.engines.registry import ENGINES
+from ..packages.forwards import unwrapped
+from ..packages.guards.guard import Guard
+from ..packages.guards.tracing.effects import SideEffect
+from ..packages.guards.tracing.read_log import ReadLog
+from ..packages.guards.tracing.tracer import trial
+from ..packages.inputs import work_of
+from ..packages.manifest import FORMAT, Manifest
+from ..packages.old_formats import InputChecks, why_never_checked
+from ..packages.outputs import Source, find_views, restore_views
+from . import gradients
+from .code import BoundCode
+
+FIRST_CALL = "the first call, on which the package is compared with eager"
+OTHER_ARGUMENTS = "other arguments than the package takes"
+OTHER_AUTOCAST = "another autocast setting than the package's"
+GRADIENTS = "gradients on (use torch.inference_mode())"
+NEEDS_NO_GRAD = "gradients on, without --allow no_grad"
+EAGER_IS_FASTER = "a size at which eager is faster"
+NO_ENGINE = "no engine that is faster than eager"
+# Falling back for these is no news to the user.
+EXPECTED = (FIRST_CALL, EAGER_IS_FASTER, TRACER)
+_MAX_REMEMBERED_SIZES = 10_000
+_LOCK_POLL_S = 0.02
+
+# Runs the module eagerly on these tensors, in the places of the call's own.
+Rerun = Callable[[Sequence[torch.Tensor]], outputs.Result]
+
+
+class CallOutcome(NamedTuple):
+    output: Any
+    # Why the call ran eagerly, or None if a package served it. It completes "a call with".
+    reason: str | None
+    package: "Package | None" = None
+
+
+class Package:
+    """One package for one module, to which it keeps no reference."""
+
+    def __init__(self, module: nn.Module, folder: Path, manifest: Manifest, *, allows_gradients: bool = False) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._allows_gradients = allows_gradients
+        self.guard = Guard(manifest.reads)
+        self.device = manifest.device_of(module)
+        # Once this is set, the package is never used again.
+        self.refusal = None if manifest.engine else NO_ENGINE
+        self._parameters = Parameters(unwrapped(type(module).forward), has_self=True, ignored=manifest.inputs.ignored)
+        positions = iter(range(len(manifest.inputs.tensors)))
+        self._paths = [spec.name or self._parameters.name_at(next(positions)) for spec in manifest.inputs.tensors]
+        # How long the package took in the last comparison.
+        self.compared_call_s = 0.0
+        self._code: BoundCode | None = None
+        self._templates: dict[tuple[Any, ...], outputs.Template] = {}
+        self._served_sizes: set[tuple[int, ...]] = set()
+        self._lock = threading.RLock()
+        self._views = manifest.views
+        self._is_comparing = False
+        self._has_passed_trial = manifest.stored_format == FORMAT
+        self._old_checks: tuple[Guard, InputChecks] | None = None
+
+    def is_validated(self, call: Call) -> bool:
+        return call.validation_key in self._templates
+
+    def accept(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """Raises `FallBack` unless the package gives what the module would."""
+        manifest, flat = self.manifest, self._parameters.flatten(args, kwargs)
+        given = [flat.tensors.get(path) for path in self._paths]
+        variant = variant_of(flat, self._paths)
+        has_other_tensors = len(flat.tensors) != sum(tensor is not None for tensor in given)
+        if flat.opaque or has_other_tensors or variant not in manifest.variants or flat.digest != manifest.call_digest:
+            raise FallBack(OTHER_ARGUMENTS)
+        tensors = manifest.inputs.complete(given, self.device)
+        if tensors is None:
+            raise FallBack(OTHER_ARGUMENTS)
+        if autocast_type(self.device) != manifest.autocast:
+            raise FallBack(OTHER_AUTOCAST)
+        if reason := self.refusal or why_context_needs_eager(self.device):
+            raise FallBack(reason)
+        if manifest.inputs.any_strides and not manifest.writes_input:
+            tensors = [tensor.contiguous() if tensor.layout == torch.strided else tensor for tensor in tensors]
+        self._check_sizes(tensors)
+        self._take_lock()
+        try:
+            if difference := self.difference(module):
+                raise FallBack(f"a module that has changed ({difference})")
+            if any(vars(tensor) or self.guard.reads_tensor(tensor) for tensor in flat.tensors.values()):
+                raise FallBack("an input that has attributes of its own, or that the module holds too")
+            needed = self._gradients_of(tensors)
+            call = Call(args, kwargs, tensors, flat.cache, variant, flat.cache_layout, needed, flat.tensors)
+            if self._code and self.is_validated(call):
+                self._code.follow(self.guard.values)
+        except OtherWeights as cause:
+            self.refusal = str(cause)
+            raise
+        finally:
+            self._lock.release()
+        return call
+
+    def _take_lock(self) -> None:
+        """A comparison runs the program's own code, which may wait for a lock that this thread holds."""
+        while not self._lock.acquire(timeout=_LOCK_POLL_S):
+            # While a module with state is compared, it has copies of its tensors, and an eager call would be lost.
+            if self._is_comparing and not self.manifest.state:
+                raise FallBack(FIRST_CALL)
+
+    def _weights(self) -> list[torch.Tensor]:
+        """The module may use tensors that are not its parameters."""
+        values = self.guard.values
+        return [values[position] for position in dict.fromkeys(self.manifest.bindings.values())]
+
+    def _gradients_of(self, tensors: list[torch.Tensor]) -> tuple[bool, ...]:
+        if not torch.is_grad_enabled():
+            return ()
+        needed = tuple(tensor.requires_grad for tensor in (*tensors, *self._weights()))
+        if any(needed) and not self.manifest.gradients:
+            raise FallBack(GRADIENTS)
+        if any(needed) and not self._allows_gradients:
+            raise FallBack(NEEDS_NO_GRAD)
+        return needed
+
+    def _check_sizes(self, tensors: list[torch.Tensor]) -> None:
+        manifest = self.manifest
+        sizes = manifest.inputs.sizes_of(tensors, self.device)
+        if isinstance(sizes, str):
+            raise FallBack(sizes)
+        key = tuple(sizes.values())
+        if key not in self._served_sizes:
+            if not manifest.domain.serves(sizes):
+                raise FallBack("a shape outside the package")
+            if manifest.large_from and work_of(sizes) >= manifest.large_from:
+                raise FallBack(EAGER_IS_FASTER)
+            if len(self._served_sizes) < _MAX_REMEMBERED_SIZES:
+                self._served_sizes.add(key)
+
+    def difference(self, module: nn.Module) -> str | None:
+        """How the module differs now from the one that the package was built from."""
+        difference = self.guard.difference(module) or (self._old_checks and self._old_checks[0].difference(module))
+        if difference and self._code and self.guard.has_other_weights:
+            self._code.release()
+        if difference and (library := self.manifest.other_library()):
+            return f"{library}: {difference}"
+        return difference or None
+
+    def run(self, module: nn.Module, call: Call) -> Any:
+        """The call's cache is written last, so a call that falls back finds it as it was."""
+        template = self._templates[call.validation_key]
+        if self._old_checks and (reason := self._old_checks[1].why_not(call.tensors)):
+            raise FallBack(reason)
+        results = template.in_order(self._compute(module, call.tensors))
+        if self._views:
+            values = self.guard.values
+            with torch.no_grad():
+                restore_views(results, self._views, lambda at: call.given[at[1]] if at[0] == "input" else values[at[1]])
+        if any(call.gradients):
+            passed_through = dict(self.manifest.passed_through)
+            positions = [position for position in template.with_gradients if position not in passed_through]
+            if positions:
+                sources = [*call.tensors, *self._weights()]
+                results = gradients.refuse_backward(results, positions, sources, self.manifest.class_name)
+        return template.fill(results, call.cache)
+
+    def _compute(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        assert self._code
+        if not self.manifest.autocast and not torch.is_grad_enabled():
+            return self._code.run(module, tensors)
+        # Inductor's code calls some of torch's own operators.
+        with torch.no_grad(), autocast(self.device, None):
+            return self._code.run(module, tensors)
+
+    def _copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A cache's tensors are not copied: they are large, and a call replaces them instead of writing into them."""
+        pairs = zip(self._paths, tensors, strict=True)
+        return [tensor if kv_cache.is_cache_tensor(path) else tensor.clone() for path, tensor in pairs]
+
+    def _rerun(self, call: Call, eager: Callable[..., Any]) -> Rerun:
+        """It keeps the call's containers and its cache as they are now."""
+        args, kwargs = self._parameters.replace_tensors(call.args, call.kwargs, {})
+
+        def rerun(tensors: Sequence[torch.Tensor]) -> outputs.Result:
+            by_path = dict(zip(self._paths, tensors, strict=True))
+            return outputs.result_of(eager, *self._parameters.replace_tensors(args, kwargs, by_path))
+
+        return rerun
+
+    def validate_on_call(self, module: nn.Module, call: Call, eager: Callable[..., Any]) -> CallOutcome:
+        """Runs a real call both ways, and returns eager's output. Then the package is validated or refused."""
+        first = _Once(functools.partial(outputs.result_of, eager, call.args, call.kwargs))
+        # Only a module that changes something is called a second time.
+        changes_something = self.manifest.state or self.manifest.writes_input or self.manifest.is_old
+        reason = FIRST_CALL
+        try:
+            with self._comparing():
+                self.validate(module, call, eager, None if changes_something else first)
+        except OtherWeights as cause:
+            reason = self.refusal = str(cause)
+        except FallBack as cause:
+            reason = str(cause)
+        except CacheMismatch as error:
+            reason = self.refusal = f"a package that {error}"
+        except Exception as error:  # noqa: BLE001 - if the input is at fault, eager raises below
+            reason = f"inputs on which the package raises {type(error).__name__}"
+        if self.is_validated(call):
+            weights.give_back_free_memory()
+        return CallOutcome(first().output, reason)
+
+    @contextmanager
+    def _comparing(self) -> Iterator[None]:
+        self._take_lock()
+        self._is_comparing = True
+        try:
+            yield
+        finally:
+            self._is_comparing = False
+            self._lock.release()
+
+    def validate(
+        self,
+        module: nn.Module,
+        call: Call,
+        eager: Callable[..., Any],
+        first_call: Callable[[], Any] | None = None,
+        values: list[Any] | None = None,
+    ) -> accuracy.Comparison:
+        """Compares with eager, and leaves the module as it was.
+
+        Raises `CacheMismatch` if the package is wrong, and `FallBack` if it does not take these inputs.
+        """
+        code, tensors, rerun = self._load(), call.tensors, self._rerun(call, eager)
+        values = values or self.guard.values
+        if not self._has_passed_trial:
+            self._check_old_package(module, values, tensors, rerun)
+        state_now: list[torch.Tensor] = []
+
+        def with_effects(run: Callable[[list[torch.Tensor]], Any]) -> Any:
+            copies = self._copies(tensors)
+            with self._state_kept(module, values, state_now):
+                output = run(copies)
+            state_now.extend(copies[:1] if self.manifest.writes_input else ())
+            return output
+
+        def eager_results() -> list[torch.Tensor]:
+            with torch.no_grad(), autocast(self.device, self.manifest.autocast):
+                return [*outputs.flatten(with_effects(rerun)), *state_now]
+
+        if any(call.gradients):
+            # Eager's graph will hold views of the weights, which then could not be told from the program's own.
+            with suppress(FallBack):
+                code.follow(values)
+        expected = code.prepare(first_call or (lambda: with_effects(rerun)))
+        try:
+            flat = [*outputs.flatten(expected), *state_now]
+            if self._old_checks and (reason := self._old_checks[1].why_not(tensors)):
+                raise FallBack(reason)
+            code.follow(values)
+            started = time.perf_counter()
+            actual = [*with_effects(functools.partial(self._compute, module)), *state_now]
+            self.compared_call_s = time.perf_counter() - started
+        except FallBack:
+            raise
+        except Exception as error:
+            raise CacheMismatch(f"raised {one_line(error)}") from error
+        if self.manifest.precision == KEEP:
+            types = weights.float_types(module)
+            if self.manifest.autocast:
+                types.add(getattr(torch, self.manifest.autocast))
+            comparison = accuracy.compare_outputs(flat, actual, eager_results, types)
+        else:
+            comparison = compare_loosely(flat, actual)
+        if comparison.problem:
+            raise CacheMismatch(f"does not match eager: {comparison.problem}")
+        template = outputs.Template(expected, self.manifest.output_orders, dict(self.manifest.passed_through))
+        if template.description != self._templates.setdefault(call.validation_key, template).description:
+            raise CacheMismatch("does not match eager: the output has another structure")
+        return comparison
+
+    @contextmanager
+    def _state_kept(self, module: nn.Module, values: list[Any], state_now: list[torch.Tensor]) -> Iterator[None]:
+        """Gives the block copies of the tensors that a call changes, and puts their new values into `state_now`."""
+        reads = [self.manifest.reads[position] for position, _ in self.manifest.state]
+        owners = [values[read.owner] if read.owner else module for read in reads]
+        tensors = [values[position] for position, _ in self.manifest.state]
+        memories = [tensor.data for tensor in tensors]
+        for tensor in tensors:
+            tensor.data = tensor.data.clone()
+        try:
+            yield
+            state_now[:] = [getattr(owner, read.key).data for owner, read in zip(owners, reads, strict=True)]
+        finally:
+            for owner, read, tensor, memory in zip(owners, reads, tensors, memories, strict=True):
+                tensor.data = memory
+                setattr(owner, read.key, tensor)
+
+    def _load(self) -> BoundCode:
+        if self._code is None:
+            try:
+                self.manifest.verify_files(self.folder)
+                self._code = BoundCode(self.folder, self.manifest, self.device)
+            except FallBack:
+                raise
+            except Exception as error:
+                cause = error if isinstance(error, CacheMismatch) else one_line(error)
+                raise CacheMismatch(f"cannot be loaded: {cause}") from error
+        return self._code
+
+    def _check_old_package(
+        self, module: nn.Module, values: list[Any], tensors: Sequence[torch.Tensor], rerun: Rerun
+    ) -> None:
+        log, copies = ReadLog(module), [tensor.clone() for tensor in tensors]
+        log.read_entry("forward")
+        checks = InputChecks(copies, self._paths, is_onnx=ENGINES[str(self.manifest.engine)].graph == "onnx")
+        # Without inference mode, operators have the names that the checks know.
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            trial(log, self.device) as call,
+            suppress(SideEffect),
+            checks if self.manifest.is_old else nullcontext(),
+        ):
+            output = call(rerun, copies)
+        problem = call.result.problem or why_never_checked(call.result, self.manifest.stored_format)
+        if len(call.result.state) != len(self.manifest.state):
+            problem = problem or "it changes its own tensors"
+        if checks.unsafe_operator:
+            problem = problem or f"its code does not check the values that reach {checks.unsafe_operator}"
+        if problem:
+            raise CacheMismatch(f"is of an earlier release, and must be warmed again: {problem}")
+        if not self.manifest.state and not self.manifest.writes_input:
+            sources: dict[Source, torch.Tensor] = {
+                ("input", path): copy for path, copy in zip(self._paths, copies, strict=True)
+            }
+            sources.update({("read", position): values[position] for position in self.manifest.bindings.values()})
+            self._views = find_views(outputs.without_cache(output), sources)
+        if self.manifest.is_old:
+            self._old_checks = Guard(log.reads), checks
+        self._has_passed_trial = True
+
+
+class _Once:
+    """A call that is made at most once, and gives its output or its error again."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
+        self._outcome: tuple[Any, Exception | None] | None = None
+
+    def __call__(self) -> Any:
+        if self._outcome is None:
+            try:
+                self._outcome = self._call(), None
+            except Exception as error:  # noqa: BLE001 - raised below
+                self._outcome = None, error
+        if error_raised := self._outcome[1]:
+            raise error_raised
+        return self._outcome[0]

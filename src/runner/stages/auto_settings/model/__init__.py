@@ -1,1 +1,0 @@
-"""A transformer's sizes, and reading them from a Hugging Face config."""

@@ -1,1 +1,0 @@
-"""The closing checks, which time calls in fresh processes."""

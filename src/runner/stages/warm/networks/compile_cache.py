@@ -1,0 +1,171 @@
+"""`warm.mode=compile`: filling the cache folder of a program that calls `torch.compile` itself."""
+
+import logging
+import os
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+from runner.backends import cache_folder
+from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE
+from runner.building.target import timed
+from runner.display.numbers import count
+from runner.errors import Failed, one_line
+from runner.formats.files import ensure_writable, read_versioned_json, write_json
+from runner.formats.scratch import scratch_folder
+from runner.process import events
+from runner.stages.warm.networks import fresh_process
+from runner.stages.warm.networks.context import Context
+from runner.stages.warm.networks.fresh_process import Calls, all_faster, call_in_fresh_process
+from runner.stages.warm.networks.plan import Plan, Shape
+from runner.stages.warm.networks.shape_runs import network_key
+from runner.workload.networks import Network
+
+_log = logging.getLogger(__name__)
+_MAX_ROUNDS = 3
+# A back end that fails takes long to do so, and does it again for every shape.
+_MAX_FAILURES_IN_A_ROW = 3
+_TIMING_FORMAT = 1
+
+
+def fill_compile_cache(context: Context) -> None:
+    result, settings = context.result, context.job.warm
+    root = context.job.chosen_cache_dir(context.run_dir) or cache_folder.default_cache_dir()
+    folder = root / INDUCTOR.part
+    result.cache_dir, result.cache_folders, result.cache_variables = (
+        str(root),
+        [str(folder)],
+        {INDUCTOR_VARIABLE: str(folder)},
+    )
+    if not settings.compile.dynamic:
+        result.notes.append(
+            "Unless dynamic=True, graphs depend on the order of the shapes: another order may compile again."
+        )
+    if settings.check:
+        calls = _check(context, folder)
+    else:
+        ensure_writable(folder, "the cache; warm.cache_dir chooses another")
+        os.environ[INDUCTOR_VARIABLE] = str(folder)
+        with cache_folder.only_writer(root / cache_folder.LOCK):
+            for network, plan in context.work:
+                _walk(context, network, plan, folder)
+            calls = _until_nothing_is_new(context, folder)
+        events.produced(folder)
+        if fresh_process.traced_twice_over_floats():
+            result.notes.append(
+                "Dynamo traced twice to find that floats are constants, and every start will: no cache saves tracing. "
+                "warm.compile.specialize_float=true spares that, with one more line in the program."
+            )
+    for network, _ in context.work:
+        counts = result.networks[network.name]
+        if network.name in calls:
+            counts.first_call_s, counts.graphs = calls[network.name].seconds[0], calls[network.name].graphs
+            counts.cold_call_s = _cold_call_s(context, network, folder) or counts.first_call_s
+    result.persistent = all_faster([result.networks[name] for name in calls])
+
+
+def _starts(network: Network, plan: Plan, dynamic: bool | None) -> list[list[Shape]]:
+    """Groups of shapes, each to be walked as if the program began with it.
+
+    Dynamo takes sizes that are equal in the first call for one symbol, and fixes a size of 1. So a program that begins
+    with a square image asks the cache for another graph than one that meets it later.
+    """
+    groups = defaultdict(list)
+    for shape in plan:
+        named = plan.named(shape)
+        sizes = [1, *(named.get(str(size), size) for spec in network.inputs.tensors for size in spec.shape)]
+        groups[tuple(map(sizes.index, sizes)) if dynamic else ()].append(shape)
+    return list(groups.values())
+
+
+def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
+    settings, device = context.job.warm.compile, context.device
+    task, failures, seen = events.Task(f"{network.name}: compiling", len(plan)), 0, _entries(folder)
+    for shapes in _starts(network, plan, settings.dynamic):
+        compiled, graphs, is_new = fresh_process.compile_anew(network.module, settings), 0, False
+        for shape in shapes:
+            if not context.budget.allows(0):
+                return
+            try:
+                if failures >= _MAX_FAILURES_IN_A_ROW:
+                    raise Failed("not tried, since the shapes before it failed")
+                with fresh_process.grad_mode(settings):
+                    tensors = network.inputs.random(plan.named(shape), device.handle, context.job.seed)
+                    _, last_s = timed(device.handle, lambda: network.inputs.call(compiled, tensors))  # noqa: B023
+            except Exception as error:  # noqa: BLE001 - recorded as the failure of this shape
+                _log.warning("%s failed at %s", network.name, plan.named(shape), exc_info=not failures)
+                context.table.add(plan, [shape], "failed", _cause(error, settings.recompile_limit))
+                if type(error).__module__.startswith("torch._") or isinstance(error, Failed):
+                    failures += 1
+            else:
+                if fresh_process.graphs_so_far() > graphs:
+                    graphs, before, seen = fresh_process.graphs_so_far(), seen, _entries(folder)
+                    is_new = is_new or seen != before or not seen
+                if is_new and not context.table.served[network.name]:
+                    _keep_cold_call(context, network, folder, last_s)
+                context.table.add(plan, [shape], "ok" if is_new else "cached", first_call_s=last_s)
+                if not is_new:
+                    context.budget.refund()
+                failures = 0
+            task.advance()
+
+
+def _cause(error: Exception, limit: int) -> str:
+    if "limit" in type(error).__name__.lower():
+        return f"it needs more than Dynamo's {limit} graphs; raise warm.compile.recompile_limit, and the program's"
+    return one_line(getattr(error, "inner_exception", error))
+
+
+def _entries(folder: Path) -> set[Path]:
+    """What compiling leaves. Hit counters would not do: they count a hit where the C++ is compiled again."""
+    kinds = (".so", ".cubin", ".hsaco")
+    return {path for path in folder.rglob("*") if path.suffix in kinds or (path.is_file() and "fxgraph" in path.parts)}
+
+
+def _until_nothing_is_new(context: Context, folder: Path) -> dict[str, Calls]:
+    """One process walks all shapes in the plan's order, as the program would. What it compiles is kept too."""
+    shapes = {
+        plan.network: [shape for shape in plan if shape in context.table.served[plan.network]]
+        for _, plan in context.work
+    }
+    shapes = {name: its_shapes for name, its_shapes in shapes.items() if its_shapes}
+    for _ in range(_MAX_ROUNDS if shapes else 0):
+        before = _entries(folder)
+        calls = call_in_fresh_process(context, shapes, "compile", label="walk in a fresh process")
+        if _entries(folder) == before:
+            return calls
+    if shapes:
+        raise Failed(f"{_MAX_ROUNDS} fresh processes in a row compiled again, so this model's graphs are not cached")
+    return {}
+
+
+def _check(context: Context, folder: Path) -> dict[str, Calls]:
+    """On a copy, since what is missing gets compiled."""
+    if not _entries(folder):
+        raise Failed(f"{folder} holds nothing compiled")
+    with scratch_folder() as scratch:
+        copy = shutil.copytree(folder, Path(scratch, INDUCTOR.part))
+        before = _entries(copy)
+        shapes = {plan.network: list(plan) for _, plan in context.work}
+        environment = {**os.environ, INDUCTOR_VARIABLE: str(copy)}
+        calls = call_in_fresh_process(context, shapes, "compile", environment, "walk in a fresh process")
+        if new := _entries(copy) - before:
+            raise Failed(f"a fresh process had to compile {count(len(new), 'file')} that {folder} lacks")
+    for _, plan in context.work:
+        context.table.add(plan, list(plan), "cached")
+    return calls
+
+
+def _timing_file(context: Context, network: Network, folder: Path) -> Path:
+    return folder / f"cold-{network.name}-{network_key(context, network, vars(context.job.warm.compile))}.json"
+
+
+def _cold_call_s(context: Context, network: Network, folder: Path) -> float:
+    """Kept in the cache, since a later run could learn it only by compiling everything again."""
+    path = _timing_file(context, network, folder)
+    return float(read_versioned_json(path, _TIMING_FORMAT).get("cold_call_s", 0)) if path.exists() else 0.0
+
+
+def _keep_cold_call(context: Context, network: Network, folder: Path, seconds: float) -> None:
+    if not _cold_call_s(context, network, folder):
+        write_json(_timing_file(context, network, folder), {"format": _TIMING_FORMAT, "cold_call_s": seconds})

@@ -1,0 +1,277 @@
+"""From the settings to each network's plan: the grid or a file, then buckets, then shards. Needs no torch."""
+
+import bisect
+import dataclasses
+import difflib
+import heapq
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.backends.rocm.keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
+from runner.backends.rocm.logs import Problems, read_problems
+from runner.display.numbers import count
+from runner.errors import Refused, suggest
+from runner.formats.files import absolute
+from runner.formats.tables import Row, read_shape_file
+from runner.stages.warm.networks.plan import PROBLEM_AXIS, Plan, Shape, grid_axes, grid_plan, refuse_if_huge
+from runner.stages.warm.result import Buckets
+from runner.workload.settings import GridSettings, ModelSettings, NetworkSettings, sizes
+
+NETWORK = "convolutions"
+
+
+def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, int]) -> list[Plan]:
+    if found := listed_problems(grid):
+        if buckets:
+            raise Refused("warm.buckets needs a network's axes, and a list of convolutions has none")
+        return [replay_plan(found)]
+    if not model.networks:
+        raise Refused("there is nothing to warm: choose a model (model=mineru) or describe model.networks")
+    axes = tuple(dict.fromkeys(axis for network in model.networks.values() for axis in network.axes))
+    for axis in buckets.keys() - set(axes):
+        raise Refused(f"warm.buckets.{axis}: no network has that axis{suggest(axis, axes)}")
+    if grid.file:
+        notes: list[str] = []
+        calls, unused = _calls_by_network(absolute(grid.file), axes, model, grid, notes)
+        first, *others = (_listed_plan(name, model.networks[name], calls[name], buckets) for name in calls)
+        return [dataclasses.replace(first, left_out=notes + first.left_out, unplaced_calls=unused), *others]
+    plans = [grid_plan(name, network, grid) for name, network in model.networks.items()]
+    # Without a record, each shape of the grid counts as one call.
+    return [
+        _listed_plan(plan.network, model.networks[plan.network], Counter(plan), buckets)
+        if buckets.keys() & plan.axes
+        else plan
+        for plan in plans
+    ]
+
+
+def _calls_by_network(
+    path: Path, axes: tuple[str, ...], model: ModelSettings, grid: GridSettings, notes: list[str]
+) -> tuple[dict[str, Counter[Shape]], int]:
+    """Also the number of calls that belong to no network."""
+    rows = read_shape_file(path, axes)
+    filled = {axis for row in rows for axis in row.sizes}
+    calls: dict[str, Counter[Shape]] = {}
+    used: set[int] = set()
+    for name, network in model.networks.items():
+        given = [axis for axis in network.axes if axis in filled]
+        its_rows = _rows_of(
+            name, network, [row for row in rows if given and row.sizes.keys() >= set(given)], model, path
+        )
+        # An axis that the file is silent about takes the grid's sizes.
+        others = (
+            {axis: sizes(spec) for axis, spec in grid_axes(name, network, grid, skip=given).items()} if its_rows else {}
+        )
+        refuse_if_huge(
+            f"{path} with the grid's {' and '.join(others) or 'sizes'}",
+            len(its_rows) * math.prod(map(len, others.values())),
+        )
+        if others:
+            notes.append(f"the file has no {' or '.join(others)}, so {name} takes that from the grid")
+        for row in its_rows:
+            used.add(id(row))
+            for shape in itertools.product(*(others.get(axis) or [row.sizes[axis]] for axis in network.axes)):
+                calls.setdefault(name, Counter())[shape] += row.calls
+    unused: Counter[str] = Counter()
+    for row in (row for row in rows if id(row) not in used and row.sizes):
+        if row.network in ("", *model.networks):
+            raise Refused(f"{path}: the row with {row.sizes} leaves an axis of its network empty")
+        if near := difflib.get_close_matches(row.network.lower(), model.networks, 1, 0.8):
+            raise Refused(f"{path} names a network '{row.network}'; did you mean '{near[0]}'?")
+        unused[row.network] += row.calls
+    if not calls:
+        raise Refused(f"{path} has no shape for {' or '.join(model.networks)}")
+    notes += [f"{count(times, 'call')} of {name} fit no network, and are left out" for name, times in unused.items()]
+    return calls, sum(unused.values())
+
+
+def _rows_of(name: str, network: NetworkSettings, rows: list[Row], model: ModelSettings, path: Path) -> list[Row]:
+    """A record made without the model calls each network by its class."""
+    # A class that two networks share does not tell their rows apart.
+    its_classes = network.class_names.difference(
+        *(other.class_names for other in model.networks.values() if other is not network)
+    )
+    named = [row for row in rows if row.network.lower() in ("", name.lower()) or row.network in its_classes]
+    strangers = sorted({row.network for row in rows if row.network not in model.networks})
+    if named or len(model.networks) > 1:
+        return named
+    if len(strangers) > 1:
+        raise Refused(
+            f"{path} has shapes of {', '.join(strangers)}: keep one, or name it in model.networks.{name}.classes"
+        )
+    return rows
+
+
+def _listed_plan(name: str, network: NetworkSettings, calls: Counter[Shape], buckets: Mapping[str, int]) -> Plan:
+    chosen = {}
+    for place, axis in enumerate(network.axes):
+        if axis in buckets:
+            calls, chosen[axis] = _pad(calls, place, network.multiple_of.get(axis, 1), buckets[axis])
+    multiples = [network.multiple_of.get(axis, 1) for axis in network.axes]
+    usable = {shape: times for shape, times in calls.most_common() if not any(map(int.__mod__, shape, multiples))}
+    rule = f"takes only multiples of {', '.join(f'{step} along {axis}' for axis, step in network.multiple_of.items())}"
+    if not usable:
+        raise Refused(f"no shape is left for network '{name}', which {rule}")
+    notes = []
+    if len(usable) < len(calls):
+        notes.append(f"{name} {rule}: {count(len(calls) - len(usable), 'other shape')} left out of its plan")
+    plan = Plan.listing(name, network.axes, usable, notes, multiples)
+    possible = (
+        {axis: sizes(network.receives.get(axis, list(plan.axes[axis]))) for axis in network.axes}
+        if network.receives
+        else None
+    )
+    refuse_if_huge(f"model.networks.{name}.receives", math.prod(map(len, (possible or {}).values())))
+    return dataclasses.replace(plan, possible=possible, calls=dict(calls), buckets=chosen)
+
+
+def _pad(calls: Counter[Shape], place: int, multiple: int, number: int) -> tuple[Counter[Shape], Buckets]:
+    by_size: Counter[int] = Counter()
+    for shape, times in calls.items():
+        by_size[shape[place] + -shape[place] % multiple] += times
+    total = sum(shape[place] * times for shape, times in calls.items())
+    rounding = sum(size * times for size, times in by_size.items()) - total
+    # Twice as many as asked for, to show what more would save.
+    choices = list(itertools.islice(best_buckets(by_size), 2 * number))
+    chosen = choices[:number][-1].sizes
+    padded: Counter[Shape] = Counter()
+    for shape, times in calls.items():
+        padded[(*shape[:place], chosen[bisect.bisect_left(chosen, shape[place])], *shape[place + 1 :])] += times
+    waste = [100 * (choice.waste + rounding) / (total or 1) for choice in choices]
+    return padded, Buckets(chosen, waste[len(chosen) - 1], waste)
+
+
+def take_shard(plans: list[Plan], shard: int, shards: int, whole_networks: bool) -> list[Plan]:
+    """Give the most expensive shape to the least loaded shard. Every machine computes the same split."""
+    pieces: list[tuple[float, int, list[Shape]]] = []
+    for index, plan in enumerate(plans):
+        # Searching costs the same for each shape, and computing grows with its size.
+        mean = sum(map(math.prod, plan)) / len(plan)
+        by_shape = [(1 + (0 if plan.is_replay else math.prod(shape) / mean), index, [shape]) for shape in plan]
+        pieces += [(len(plan), index, list(plan))] if whole_networks else by_shape
+    loads = [(0.0, number) for number in range(shards)]
+    mine: list[set[Shape]] = [set() for _ in plans]
+    for cost, index, shapes in sorted(pieces, reverse=True):
+        load, number = loads[0]
+        heapq.heapreplace(loads, (load + cost, number))
+        mine[index].update(shapes if number == shard else ())
+    return [
+        dataclasses.replace(plan, part=[shape for shape in plan if shape in taken])
+        for plan, taken in zip(plans, mine, strict=True)
+        if taken
+    ]
+
+
+# The few sizes to pad to that waste least, exactly.
+
+
+@dataclass(frozen=True)
+class Choice:
+    sizes: list[int]
+    # Padding, summed over the calls.
+    waste: int
+
+
+def best_buckets(calls: Mapping[int, int]) -> Iterator[Choice]:
+    """For one bucket, for two, and so on until each size has its own.
+
+    The best way to end a bucket at a size is a minimum over straight lines, one for each place where the bucket before
+    could end. This is dynamic programming with the convex hull trick, so each further bucket takes linear time.
+    """
+    sizes = sorted(calls)
+    below = [0, *itertools.accumulate(calls[size] for size in sizes)]
+    unpadded = sum(size * count for size, count in calls.items())
+    # The least padded total of the first n sizes, and for each number of buckets where the last but one ends.
+    padded = [0, *(size * count for size, count in zip(sizes, below[1:], strict=True))]
+    ends: list[list[int]] = []
+    while True:
+        chosen = [len(sizes)]
+        for earlier in reversed(ends):
+            chosen.append(earlier[chosen[-1]])
+        yield Choice([sizes[end - 1] for end in reversed(chosen)], padded[-1] - unpadded)
+        if len(chosen) == len(sizes):
+            return
+        padded, previous = _one_more(sizes, below, padded, len(chosen))
+        ends.append(previous)
+
+
+def _one_more(sizes: list[int], below: list[int], padded: list[int], used: int) -> tuple[list[int], list[int]]:
+    better, previous = list(padded), [0] * len(padded)
+    envelope: deque[int] = deque()
+    for end in range(used + 1, len(padded)):
+        new, size = end - 1, sizes[end - 1]
+        while len(envelope) > 1:
+            first, second = envelope[-2], envelope[-1]
+            if (padded[new] - padded[second]) * (below[second] - below[first]) > (padded[second] - padded[first]) * (
+                below[new] - below[second]
+            ):
+                break
+            envelope.pop()
+        envelope.append(new)
+        while (
+            len(envelope) > 1
+            and padded[envelope[1]] - size * below[envelope[1]] <= padded[envelope[0]] - size * below[envelope[0]]
+        ):
+            envelope.popleft()
+        previous[end] = envelope[0]
+        better[end] = padded[envelope[0]] + size * (below[end] - below[envelope[0]])
+    return better, previous
+
+
+# Which of a log's or a find-db's convolutions PyTorch can hand to MIOpen again. Needs no torch.
+
+
+def listed_problems(grid: GridSettings) -> Problems | None:
+    """None unless the grid's file is a log or a find-db."""
+    return read_problems(absolute(grid.file)) if grid.file else None
+
+
+def why_not_replayable(problem: ConvProblem) -> str | None:
+    dimensions = len(problem.kernel)
+    (channels, size), (out_channels, out_size) = problem.input_and_output()
+    if problem.dtype not in TORCH_TYPES:
+        return f"PyTorch sends MIOpen no {problem.dtype}"
+    if problem.layout not in (DEFAULT_LAYOUTS[dimensions], CHANNELS_LAST_LAYOUTS[dimensions]):
+        return "PyTorch has no such layout"
+    if problem.bias or problem.suffix:
+        return "PyTorch never asks for a fused bias or a cast"
+    if problem.groups > 1 and set(problem.dilation) != {1}:
+        return "PyTorch runs dilated grouped convolutions itself"
+    sizes = (
+        channels,
+        out_channels,
+        problem.batch,
+        problem.groups,
+        *size,
+        *out_size,
+        *problem.kernel,
+        *problem.stride,
+        *problem.dilation,
+    )
+    if min(sizes) < 1 or channels % problem.groups or out_channels % problem.groups:
+        return "its sizes make no convolution"
+    along = zip(size, problem.kernel, problem.padding, problem.stride, problem.dilation, strict=True)
+    expected = tuple((length + 2 * pad - gap * (width - 1) - 1) // step + 1 for length, width, pad, step, gap in along)
+    return None if expected == out_size else "its output's size does not follow from its input's"
+
+
+def replayable(found: Problems) -> list[ConvProblem]:
+    """The most frequent first. A problem's number in a plan is its place here, from 1."""
+    return [problem for problem, _ in found.calls.most_common() if not why_not_replayable(problem)]
+
+
+def replay_plan(found: Problems) -> Plan:
+    reasons = Counter(filter(None, map(why_not_replayable, found.calls)))
+    notes = [f"{count(number, 'problem')} left out: {reason}" for reason, number in reasons.items()]
+    if found.unreadable_lines:
+        notes.append(f"{count(found.unreadable_lines, 'line')} left out: not a whole command or key")
+    calls: dict[Shape, int] = {
+        (number,): found.calls[problem] for number, problem in enumerate(replayable(found), start=1)
+    }
+    if not calls:
+        raise Refused(f"shape_grid.file has no convolution to replay: {'; '.join(notes)}")
+    return Plan.listing(NETWORK, (PROBLEM_AXIS,), calls, notes)

@@ -1,0 +1,206 @@
+"""Runs a program once, and follows its processes while each tunes its own modules: see `inject/build_at_exit.py`."""
+
+import dataclasses
+import difflib
+import itertools
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from runner.building.recording import findings
+from runner.building.recording.findings import Findings, Request
+from runner.display.numbers import duration
+from runner.errors import Failed
+from runner.formats import typed
+from runner.inject.call_counts import read_counters
+from runner.inject.environment import ExecSettings
+from runner.inject.variables import BUILD_VARIABLE
+from runner.process import events
+from runner.stages.warm.program.running import CallLogs, Ending, Follower, Tail, run_program
+from runner.stages.warm.result import ProgramRuns
+from runner.stages.warm.settings import WarmSettings
+
+# With a budget, the recording waits this much longer for a first call, because loading a model takes time.
+_START_UP_S = 120.0
+# A process hands its modules over once its running calls have ended.
+_HAND_OVER_S = 90.0
+_POLL_S = 0.1
+_INPUT = "input"
+_MIN_STEADY_CALLS = 5
+_LINES_SHOWN, _LINE_WIDTH = 10, 200
+
+
+class RecordedRun(Follower):
+    def __init__(self, settings: WarmSettings, request: Request, scratch: Path) -> None:
+        self._settings, self._request, self._scratch = settings, request, scratch
+        self._folder = scratch / "recording"
+        self._folder.mkdir()
+        self._logs = CallLogs(self._folder)
+        self._tails: dict[Path, Tail] = {}
+        self._started = time.monotonic()
+        self._first_call_at: float | None = None
+        self._has_explained = False
+        self.calls = 0
+        self.lost_processes = 0
+
+    def record(self, cache_variables: Mapping[str, str]) -> Ending:
+        settings = self._settings
+        variables = {BUILD_VARIABLE: json.dumps({"folder": str(self._folder), **dataclasses.asdict(self._request)})}
+        task = events.Task("recording the program", 1)
+        with input_kept(self._scratch) if settings.compare else nullcontext() as stdin:
+            ending = run_program(settings, {**cache_variables, **variables}, self._scratch, self, stdin)
+        task.advance()
+        if ending.exit_code:
+            raise Failed(f"{settings.script} ended with exit code {ending.exit_code}; run.log has its output")
+        return ending
+
+    def tune(self) -> list[Findings]:
+        (self._folder / findings.GO).touch()
+        self._wait_for(list(self._notices()))
+        return self._findings()
+
+    def close(self) -> None:
+        for pid in self.own_processes():
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
+
+    def outermost_classes(self) -> list[str]:
+        return sorted({name for name, _ in self._logs.read()})
+
+    def catch_up(self) -> int:
+        for path in self._folder.glob(f"*{findings.OUTPUT}"):
+            self._tails.setdefault(path, Tail(path)).copy_to_log()
+        for path in self._folder.glob(f"*{findings.EVENTS}"):
+            for line in self._tails.setdefault(path, Tail(path)).new_lines():
+                events.send(**json.loads(line))
+        self.calls = self._logs.read().total()
+        if self.calls and self._first_call_at is None:
+            self._first_call_at = time.monotonic()
+        return self.calls
+
+    def is_time_up(self) -> bool:
+        budget_s = self._settings.budget_s
+        if budget_s and not self.calls and time.monotonic() > self._started + budget_s and not self._has_explained:
+            self._has_explained = True
+            events.say(f"no module was called yet, so the budget starts {duration(_START_UP_S)} after the program")
+        if budget_s is None or time.monotonic() <= (self._first_call_at or self._started + _START_UP_S) + budget_s:
+            return False
+        # A program that is tuned in place as it exits is not a server.
+        return not self._in_place()
+
+    def before_ending(self) -> None:
+        (self._folder / findings.STOP).touch()
+        deadline = time.monotonic() + _HAND_OVER_S
+        while time.monotonic() < deadline and any(
+            _is_running(int(log.name.partition("-")[0])) and not log.with_suffix(findings.NOTICE).exists()
+            for log in self._folder.glob("*.log")
+        ):
+            time.sleep(_POLL_S)
+        self._wait_for(self._in_place())
+
+    def own_processes(self) -> Collection[int]:
+        return [notice["pid"] for path, notice in self._notices().items() if notice["is_fork"] and not _is_done(path)]
+
+    def _notices(self) -> dict[Path, dict[str, int]]:
+        return {path: json.loads(path.read_bytes()) for path in self._folder.glob(f"*{findings.NOTICE}")}
+
+    def _in_place(self) -> list[Path]:
+        return [path for path, notice in self._notices().items() if not notice["is_fork"] and not _is_done(path)]
+
+    def _wait_for(self, notices: list[Path]) -> None:
+        pids = {path: notice["pid"] for path, notice in self._notices().items()}
+        while any(_is_running(pids[path]) and not _is_done(path) for path in notices):
+            time.sleep(_POLL_S)
+            self.catch_up()
+        self.catch_up()
+
+    def _findings(self) -> list[Findings]:
+        found = []
+        for log in sorted(self._folder.glob("*.log")):
+            if _is_done(log):
+                found.append(typed.build(Findings, json.loads(log.with_suffix(findings.FINDINGS).read_bytes())))
+            elif log.with_suffix(findings.NOTICE).exists():
+                raise Failed(
+                    "the process that builds the packages crashed or ran out of memory; run.log has its output"
+                )
+            else:
+                self.lost_processes += 1
+        return found
+
+
+def _is_done(path: Path) -> bool:
+    return path.with_suffix(findings.FINDINGS).exists()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+# `warm.compare`: whole runs of the program without and with its packages.
+
+
+class FailsUnderExec(Failed):
+    pass
+
+
+@contextmanager
+def input_kept(scratch: Path) -> Iterator[int]:
+    """A pipe that passes our standard input on. What has passed is kept for the later runs."""
+    reader, writer = os.pipe()
+    copy = (scratch / _INPUT).open("wb", buffering=0)
+
+    def pass_on() -> None:
+        with suppress(BrokenPipeError), copy, os.fdopen(writer, "wb", buffering=0) as pipe:
+            while block := os.read(0, 2**16):
+                copy.write(block)
+                pipe.write(block)
+
+    threading.Thread(target=pass_on, daemon=True).start()
+    try:
+        yield reader
+    finally:
+        os.close(reader)
+
+
+def compare_whole_runs(
+    settings: WarmSettings, packages: Path, allowed: list[str], classes: list[str], scratch: Path
+) -> ProgramRuns | str:
+    """Returns why nothing was compared, if so."""
+    timed = ExecSettings(None, allowed=allowed, timed_classes=classes)
+    plain, plain_call_s = _timed_run(settings, timed, scratch)
+    if plain.exit_code:
+        return f"A second run of the program ended with exit code {plain.exit_code}, so nothing was compared."
+    served, served_call_s = _timed_run(settings, replace(timed, packages_folder=str(packages)), scratch)
+    if served.exit_code:
+        raise FailsUnderExec(f"the program ended with exit code {served.exit_code} under exec, and not without it")
+    steady_speedup = plain_call_s / served_call_s if plain_call_s and served_call_s else None
+    before, after = (run.output.read_text(errors="replace").splitlines() for run in (plain, served))
+    # The first two lines name the files.
+    lines = itertools.islice(difflib.unified_diff(before, after, n=0, lineterm=""), 2, None)
+    shown = itertools.islice((line[:_LINE_WIDTH] for line in lines if not line.startswith("@@")), _LINES_SHOWN)
+    return ProgramRuns(plain.seconds, served.seconds, steady_speedup, before == after, list(shown))
+
+
+def _timed_run(settings: WarmSettings, features: ExecSettings, scratch: Path) -> tuple[Ending, float | None]:
+    """With the mean time from the end of one outermost call to the end of the next, without first calls."""
+    counters = scratch / ("with" if features.packages_folder else "without")
+    counters.mkdir()
+    task = events.Task(f"running the program {counters.name} exec", 1)
+    features = replace(features, report_folder=str(counters))
+    with (scratch / _INPUT).open("rb") as stdin:
+        ending = run_program(settings, features.variables(), scratch, Follower(), stdin)
+    task.advance()
+    totals = read_counters(counters)
+    calls = totals["steady", "calls"]
+    return ending, totals["steady", "ns"] / calls / 1e9 if calls >= _MIN_STEADY_CALLS else None

@@ -1,0 +1,220 @@
+"""`job=warm_program`: run a program once, keep what it compiles, and build packages for its modules."""
+
+import os
+import shutil
+import signal
+import sys
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+from runner.backends.cache_folder import write_stamp
+from runner.building.recording.findings import MIN_SHARE, Findings, ModuleFinding, Request
+from runner.display.numbers import duration
+from runner.errors import Failed
+from runner.formats.redaction import redact_command
+from runner.formats.scratch import scratch_folder
+from runner.process import events
+from runner.stages.warm.networks.plan import Plan, ShapeTable
+from runner.stages.warm.program.caches import ProgramCaches, fail_on_misses
+from runner.stages.warm.program.recorded_run import FailsUnderExec, RecordedRun, compare_whole_runs
+from runner.stages.warm.program.running import Ending
+from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
+from runner.stages.warm.settings import ENGINE_NAMES, PRECISIONS, WarmJob
+from runner.workload.settings import DeviceSettings
+
+_NOTHING_TO_WARM = (
+    "no call reached a module with weights, and the program used no compile cache. "
+    "A server that was running before the program is not seen"
+)
+_KILLED = "ended without running Python's exit steps, as after SIGKILL or a crash"
+
+
+def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
+    settings = job.warm
+    result = WarmResult(
+        "program", job.device.backend, {}, packages=[], command=redact_command(settings.typed_command())
+    )
+    if settings.fresh and (earlier := job.chosen_cache_dir(run_dir)) and earlier.exists():
+        # Left by the attempt that this one resumes.
+        shutil.rmtree(earlier)
+    folder = job.open_packages_folder(run_dir, result)
+    # Ctrl-C reaches this process as SIGTERM, which would otherwise end it before the folder below is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with scratch_folder() as scratch:
+        caches = ProgramCaches(settings, job.chosen_cache_dir(run_dir), scratch)
+        with closing(RecordedRun(settings, _request(job, folder, caches), scratch)) as run:
+            ending = run.record(caches.variables())
+            result.caches = caches.finish(result.notes)
+            if settings.check:
+                fail_on_misses(result.caches)
+            processes = run.tune()
+        if not result.caches and not run.calls:
+            raise Failed(_NOTHING_TO_WARM)
+        if not result.caches and not processes:
+            raise Failed(f"each process that called a module {_KILLED}. End them with SIGTERM, or give warm.budget_s")
+        for process in processes:
+            if process.error:
+                raise Failed(process.error)
+        _add_notes(result, ending, processes, run.lost_processes)
+        result.speedup = result.speedup_low = result.speedup_high = 1.0
+        result.calls_recorded = run.calls
+        if processes:
+            _add_modules(result, processes, run_dir)
+            _add_speedup(result, processes)
+            result.allow = _consent_needed(processes)
+            result.calls_covered_pct = min(100 * sum(process.covered_calls for process in processes) / run.calls, 100)
+        events.produced(*(path for name in result.packages or () for path in (folder / name).iterdir()))
+        if not settings.check:
+            events.produced(*(Path(cache.folder) for cache in result.caches.values() if cache.files))
+        if result.packages and settings.compare and not settings.check:
+            if ending.hit_time_limit or ending.left_a_process:
+                result.notes.append("The program does not end by itself, so it was not run again to compare.")
+            else:
+                _compare(job, result, processes, folder, run.outermost_classes(), scratch)
+    # Last, since it opens the GPU, which the program may need whole.
+    _add_device(result, processes, writes_stamp=not settings.check)
+    return result
+
+
+def _request(job: WarmJob, folder: Path, caches: ProgramCaches) -> Request:
+    settings = job.warm
+    return Request(
+        str(folder),
+        list(settings.engines or ENGINE_NAMES),
+        settings.needed_speedup(),
+        settings.budget_s,
+        settings.check,
+        job.seed,
+        os.getpid(),
+        settings.precision,
+        caches.build_variables(),
+    )
+
+
+def _add_notes(result: WarmResult, ending: Ending, processes: list[Findings], lost_processes: int) -> None:
+    if ending.hit_time_limit:
+        result.notes.append("The budget ended the program, so only its calls until then were recorded.")
+    if ending.leaves_it_running:
+        result.notes.append("The program's server is still running. Start it again under exec to use the packages.")
+    if lost_processes:
+        result.notes.append(f"{lost_processes} of the program's processes {_KILLED}, so their calls are left out.")
+    result.notes += dict.fromkeys(note for process in processes for note in process.notes)
+    result.budget_used_up = any(process.budget_used_up for process in processes)
+
+
+def _named(processes: list[Findings], total_s: float) -> dict[str, ModuleFinding]:
+    """Those worth a line in the summary. Findings on one class that say the same become one."""
+    merged: dict[object, ModuleFinding] = {}
+    for module in (module for process in processes for module in process.modules):
+        first = merged.setdefault((module.class_name, module.package, module.why_eager), module)
+        if first is not module:
+            first.seconds += module.seconds
+            first.shapes += module.shapes
+    named: dict[str, ModuleFinding] = {}
+    seen: Counter[str] = Counter()
+    for module in merged.values():
+        if module.seconds >= MIN_SHARE * total_s or module.is_outermost or module.engine:
+            seen[module.class_name] += 1
+            number = seen[module.class_name]
+            named[module.class_name if number == 1 else f"{module.class_name}_{number}"] = module
+    return named
+
+
+def _add_modules(result: WarmResult, processes: list[Findings], run_dir: Path) -> None:
+    total_s = sum(process.seconds for process in processes)
+    modules = _named(processes, total_s)
+    plans = {
+        name: Plan.listing(
+            name, module.axes, {tuple(shape.sizes): shape.calls for shape in module.shapes}, [], [1] * len(module.axes)
+        )
+        for name, module in modules.items()
+        if module.shapes
+    }
+    table = ShapeTable(run_dir / SHAPES_FILE, list(plans.values()))
+    for name, module in modules.items():
+        shapes = len(plans[name]) if name in plans else module.shapes_seen
+        counts = result.networks[name] = NetworkResult(module.class_name, shapes, shapes)
+        counts.time_pct, counts.why_eager = round(100 * min(module.seconds / total_s, 1.0), 3), module.why_eager
+        counts.engine, counts.engines = module.engine, module.speedups
+        counts.speedup, counts.agreement = module.speedup, module.agreement
+        counts.precision = module.precision if module.engine else counts.precision
+        for sizes, shape in {tuple(shape.sizes): shape for shape in module.shapes}.items():
+            outcome = "eager" if not shape.is_served else "ok" if shape.measures else "in_range"
+            table.add(plans[name], [sizes], outcome, "", **shape.measures)
+            if shape.is_served and module.was_cached:
+                table.mark_cached(plans[name], [sizes])
+        if name in plans:
+            table.fill_counters(plans[name], counts, only_listed=False)
+        if module.engine and module.large_from:
+            size = " × ".join(module.size_axes)
+            result.notes.append(
+                f"{name} stays eager where {size} is {module.large_from:,} or more: it was faster there."
+            )
+    result.add_up()
+    result.packages = sorted({str(module.package) for module in modules.values() if module.engine})
+
+
+def _add_speedup(result: WarmResult, processes: list[Findings]) -> None:
+    """Over all processes, by the time that each spent in modules."""
+    faster = [process for process in processes if process.speedup and any(module.engine for module in process.modules)]
+    total_s = sum(process.seconds for process in processes)
+
+    def overall(position: int) -> float:
+        saved_s = sum(process.seconds * (1 - 1 / process.speedup[position]) for process in faster if process.speedup)
+        return round(total_s / (total_s - saved_s), 3)
+
+    result.speedup, result.speedup_low, result.speedup_high = map(overall, range(3))
+    result.persistent = result.speedup_low > 1
+    result.threads = max(process.threads for process in processes)
+    result.extra_memory_mib = round(max((process.extra_memory_mib for process in faster), default=0.0), 1)
+    result.first_call_extra_s = round(max((process.first_call_extra_s for process in faster), default=0.0), 3)
+    if result.speedup_low > 1:
+        pays_off_s = result.first_call_extra_s / (1 - 1 / result.speedup)
+        longest_s = max(process.seconds for process in faster)
+        if longest_s < pays_off_s:
+            result.notes.append(
+                f"A run as short as this one gets no faster. It spent {duration(longest_s)} in modules, "
+                f"and the packages pay off after about {duration(pays_off_s)}."
+            )
+
+
+def _consent_needed(processes: list[Findings]) -> list[str]:
+    kept = [module for process in processes for module in process.modules if module.engine]
+    names = ["no_grad"] if any(module.has_gradients_on for module in kept) else []
+    lower = [name for name in PRECISIONS[1:] if any(module.precision == name for module in kept)]
+    # The lowest allows the others.
+    return names + lower[-1:]
+
+
+def _add_device(result: WarmResult, processes: list[Findings], *, writes_stamp: bool) -> None:
+    # Importing torch takes seconds, and the program must not share the processor with that.
+    from runner.workload.hardware import open_device
+
+    devices = {process.device for process in processes if process.device}
+    if result.caches and writes_stamp:
+        # Its kernels may be for the accelerator.
+        devices = devices or {"auto"}
+    for name in devices:
+        kind, _, index = name.partition(":")
+        device = open_device(DeviceSettings(backend="cpu" if kind == "cpu" else "auto", index=int(index or 0)))
+        result.backend = device.backend.name
+        events.record(device=device.facts())
+        if writes_stamp and result.cache_dir:
+            write_stamp(Path(result.cache_dir), device.fingerprint())
+
+
+def _compare(
+    job: WarmJob, result: WarmResult, processes: list[Findings], folder: Path, classes: list[str], scratch: Path
+) -> None:
+    try:
+        outcome = compare_whole_runs(job.warm, folder, result.allow, classes, scratch)
+    except FailsUnderExec as error:
+        new = {module.package for process in processes for module in process.modules if module.is_new}
+        for name in new.intersection(result.packages or ()):
+            shutil.rmtree(folder / str(name))
+        raise Failed(f"{error}, so the packages that it has built were removed; run.log has its output") from error
+    if isinstance(outcome, str):
+        result.notes.append(outcome)
+    else:
+        result.program = outcome

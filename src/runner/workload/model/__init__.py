@@ -1,0 +1,1 @@
+"""A decoder-only transformer by its sizes, as the planners see it."""
