@@ -3,7 +3,7 @@ import sys
 
 PROGRAM = """
 import os, signal, torch
-from runner.serving.threads import end_idle_threads
+from runner.runtime.threads import end_idle_threads
 
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 torch.set_num_threads(2)

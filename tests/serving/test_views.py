@@ -19,7 +19,7 @@ VIEWS = {
 def restored(view, shape):
     example, base = torch.randn(2, 5, 3), torch.randn(shape)
     results = [base.clone(), view(base).clone()]
-    restore_views(results, find_views([example, view(example)], {}), find=None)
+    restore_views(results, find_views([example, view(example)], {}, {}), {}, [])
     return results
 
 
@@ -33,18 +33,18 @@ def test_a_view_shows_a_later_write_at_other_sizes(name, shape):
 
 def test_a_view_of_a_weight_is_found():
     weight = torch.randn(1, 4, 3)
-    (view,) = find_views([VIEWS["repeated"](weight)], {("read", 7): weight})
+    (view,) = find_views([VIEWS["repeated"](weight)], {}, {0: weight})
     results = [VIEWS["repeated"](weight).clone()]
-    restore_views(results, [view], {("read", 7): weight}.get)
+    restore_views(results, [view], {}, [weight])
     weight.normal_()
     assert torch.equal(results[0], VIEWS["repeated"](weight))
 
 
 def test_parts_that_do_not_overlap_need_no_view_and_an_unknown_overlap_is_refused():
     base = torch.randn(4, 6)
-    assert find_views(base.chunk(2, -1), {}) == []
+    assert find_views(base.chunk(2, -1), {}, {}) == []
     with pytest.raises(TypeError, match="shares memory"):
-        find_views([base, base[:, ::2]], {})
+        find_views([base, base[:, ::2]], {}, {})
 
 
 def test_a_view_that_lies_elsewhere_at_these_sizes_falls_back():

@@ -16,7 +16,7 @@ from runner.building.trial_calls import Behaviour
 from runner.building.validate import validate
 from runner.packages.call import FallBack
 from runner.packages.engines.onnxruntime import BoundSession
-from runner.packages.engines.tensorrt import TENSOR_RT
+from runner.packages.engines.tensorrt import ENGINE as TENSOR_RT
 from runner.packages.inputs import Inputs, TensorSpec
 from runner.runtime.package import Package
 

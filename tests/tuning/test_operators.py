@@ -18,7 +18,7 @@ from runner.building.trial_calls import Behaviour
 from runner.packages import outputs
 from runner.packages.call import FallBack
 from runner.packages.engines import operators
-from runner.packages.engines.registry import ENGINES
+from runner.packages.engines.registry import ENGINE_NAMES, engine_named
 from runner.packages.inputs import Inputs, TensorSpec
 from runner.runtime.code import BoundCode
 
@@ -298,11 +298,11 @@ def problem_of(case, tensor, run):
     return None
 
 
-@pytest.mark.parametrize("engine", [name for name, engine in ENGINES.items() if not engine.needs_gpu])
+@pytest.mark.parametrize("engine", [name for name in ENGINE_NAMES if not engine_named(name).needs_gpu])
 @torch.no_grad()
 def test_the_engine_is_right_on_edge_values_and_sizes(exported, engine, tmp_path):
     target, behaviour, export, _ = exported
-    manifest = export.build(ENGINES[engine], tmp_path)
+    manifest = export.build(engine_named(engine), tmp_path)
     graph = BoundCode(tmp_path, manifest, CPU)
     graph.prepare(lambda: target.call(target.recorded[0]))
     graph.follow(behaviour.log.values)

@@ -7,7 +7,7 @@ from runner.building.select import OverBudget
 from runner.building.store import PackageStore, for_inference
 from runner.building.target import Budget, Target, TimedCall
 from runner.building.trial_calls import Behaviour
-from runner.packages.engines.registry import ENGINES
+from runner.packages.engines.registry import engine_named
 from runner.packages.inputs import Inputs, TensorSpec
 from runner.packages.manifest import Manifest
 
@@ -27,7 +27,7 @@ def provide(folder, program, engines=("onnxruntime",), budget_s=None):
         shapes_to_validate=[()],
         timed_calls=[TimedCall([torch.ones(2, 4)], 1.0)],
         arguments=inputs.arguments,
-        engines=[ENGINES[name] for name in engines],
+        engines=[engine_named(name) for name in engines],
         engine_names=["onnxruntime", "openvino"],
         min_speedup=0,
         manifest_fields={"program": program},

@@ -1,4 +1,4 @@
-"""The caches of libraries that compile on first use. Those that need more than a variable are in `inject/caches/`."""
+"""The caches of libraries that compile on first use. `inject/compiler_hooks/` has the hooks that some need."""
 
 import dataclasses
 import os

@@ -19,7 +19,7 @@ from ..errors import CacheMismatch, Failed, one_line
 from ..packages.accuracy import ALLOWED, KEEP
 from ..packages.call import FallBack
 from ..packages.engines.engine import Engine
-from ..packages.manifest import CUDA_GRAPHS, Manifest, candidate_name
+from ..packages.manifest import CAPTURED, Manifest, candidate_name
 from ..process import events
 from ..runtime.dispatch import dispatch
 from ..runtime.package import Package
@@ -29,8 +29,8 @@ from .timing import Speedup, Timing, overall, time_ways
 from .trial_calls import Behaviour
 from .validate import Validation, compare_with_eager, measure_agreement, on_trial, validate, why_too_far
 
-# Where another engine reaches this, Inductor has not been seen to do better, and its build is ten times as long.
-_SPEEDUP_THAT_SPARES_INDUCTOR = 1.25
+# Where a quick engine reaches this, a compiler has not been seen to do better, and its build is ten times as long.
+_SPEEDUP_THAT_SPARES_A_COMPILER = 1.25
 # A lower precision must be this much faster to be worth its error.
 _SPEEDUP_FOR_LOWER_PRECISION = 1.05
 _EAGER = "eager"
@@ -68,11 +68,11 @@ class Selection:
         with _rare_garbage_collections():
             export = Export(target, self._behaviour)
         task.advance()
-        # The quick builds are timed first, since they may spare the slow one.
-        for _, group in itertools.groupby(target.engines, key=lambda engine: engine.is_native and engine.name):
-            built = [
-                name for engine in group if self._is_worth_building(engine) for name in self._build(export, engine)
-            ]
+        for engines in _rounds(target.engines):
+            built = []
+            for engine in engines:
+                if self._is_worth_building(engine):
+                    built += self._build(export, engine)
             if built:
                 wait_until_idle()
                 self._benchmark(built)
@@ -96,7 +96,7 @@ class Selection:
         expected_s = target.expected_build_s(engine)
         # On a GPU, the compilers win by fusing kernels, which the quick engines do not.
         if target.device.type == "cpu" and any(
-            speedup.reaches(max(_SPEEDUP_THAT_SPARES_INDUCTOR, target.min_speedup)) for speedup in speedups.values()
+            speedup.reaches(max(_SPEEDUP_THAT_SPARES_A_COMPILER, target.min_speedup)) for speedup in speedups.values()
         ):
             self._reasons[engine.name] = f"not built: it takes about {expected_s:.0f} s, and another engine is fast"
         elif speedups and not self._budget.has_room_for(expected_s):
@@ -123,11 +123,11 @@ class Selection:
                 raise
             except Exception as error:  # noqa: BLE001 - this candidate is out, and its reason is reported
                 self._drop(name, error)
-        is_asked = any(other.name == CUDA_GRAPHS for other in target.engines)
-        if built and engine.graph == "inductor" and is_asked and not export.why_not_capturable:
+        is_asked = any(other.captured == "always" for other in target.engines)
+        if built and engine.captured == "optionally" and is_asked and not export.why_not_capturable:
             plain = self._candidates[engine.name]
             manifest = dataclasses.replace(
-                plain.manifest, strategy=CUDA_GRAPHS, domain=copy.deepcopy(plain.manifest.domain)
+                plain.manifest, strategy=CAPTURED, domain=copy.deepcopy(plain.manifest.domain)
             )
             self._candidates[manifest.candidate] = _Candidate(plain.folder, manifest)
             built.append(manifest.candidate)
@@ -157,11 +157,11 @@ class Selection:
         if timing.was_busy:
             self.was_busy = True
             # A program tries again in its next run. For a job's network, `runner.load` needs the stored outcome.
-            if target.recorded:
+            if target.origin.can_stay_eager:
                 self.lasts = False
         for name in packages:
             candidate = self._candidates[name]
-            can_fall_back = bool(target.recorded) and target.min_speedup >= 1
+            can_fall_back = target.origin.can_stay_eager and target.min_speedup >= 1
             candidate.manifest.large_from = _switch_size(target, timing, name) if can_fall_back else None
             candidate.speedup = speedup_of(target, timing, name, candidate.manifest.large_from)
         task.advance()
@@ -196,6 +196,13 @@ class Selection:
                 (candidate.folder / file).rename(self._folder / file)
             return candidate.manifest, validation
         return self._behaviour.manifest(), Validation()
+
+
+def _rounds(engines: list[Engine]) -> list[list[Engine]]:
+    """Those of a round are timed together. The quick builds come first, since they may spare a slow one."""
+    quick = [engine for engine in engines if not engine.is_native]
+    slow = [[engine] for engine in engines if engine.is_native]
+    return [quick, *slow]
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from ..errors import CacheMismatch, Failed
 from ..packages import weights
 from ..packages.accuracy import KEEP
 from ..packages.engines.engine import Engine
-from ..packages.engines.registry import ENGINES
+from ..packages.engines.registry import ENGINE_NAMES, engine_named
 from ..packages.guards.guard import Guard
 from ..packages.inputs import work_of
 from ..packages.manifest import FORMAT, MANIFEST, Manifest, machine_fingerprint, read_all
@@ -35,8 +35,8 @@ _BUILDING = "building"
 
 def choose_engines(names: Sequence[str], device: torch.device) -> tuple[list[Engine], dict[str, str]]:
     """Those of the named engines that can build here, and why each of the others cannot."""
-    causes = {name: engine.why_unavailable(device) for name, engine in ENGINES.items() if name in names}
-    available = [ENGINES[name] for name, cause in causes.items() if cause is None]
+    causes = {name: engine_named(name).why_unavailable(device) for name in ENGINE_NAMES if name in names}
+    available = [engine_named(name) for name, cause in causes.items() if cause is None]
     return available, {name: cause for name, cause in causes.items() if cause}
 
 
@@ -223,7 +223,7 @@ class PackageStore:
                 return self._validate_cached(target, folder, earlier)
             provided = Provided(folder, manifest, validation, was_cached=False, min_speedup=target.min_speedup)
             # A program goes on without the module, and stores the verdict so that its next run builds nothing.
-            if provided.every_engine_failed and not target.recorded:
+            if provided.every_engine_failed and not target.origin.can_stay_eager:
                 raise Failed(str(provided.why_eager()))
             for name in earlier.checksums if earlier else ():
                 (folder / name).unlink()
@@ -250,10 +250,10 @@ def _request(manifest: Manifest) -> list[Any]:
 
 def _key(target: Target, manifest: Manifest) -> str:
     """It changes with anything that changes the package, and only for a lower precision with the weights' values."""
-    settings = {name: ENGINES[name].settings for name in target.engine_names}
+    settings = {name: engine_named(name).settings for name in target.engine_names}
     facts = [manifest.class_name, manifest.signature, manifest.reads, manifest.variants, manifest.shares_weights]
-    # The fastest engine for a program depends on its threads.
-    request = [_request(manifest), settings, target.min_speedup, torch.get_num_threads() if target.recorded else 0]
+    threads = torch.get_num_threads() if target.origin.has_own_threads else 0
+    request = [_request(manifest), settings, target.min_speedup, threads]
     if target.allowed_precision != KEEP:
         request.append(weights.digest(target.module.parameters()))
     text = json.dumps([FORMAT, machine_fingerprint(target.device), facts, request], sort_keys=True)

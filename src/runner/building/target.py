@@ -16,7 +16,8 @@ from ..packages import outputs
 from ..packages.accuracy import KEEP
 from ..packages.call import autocast
 from ..packages.engines.engine import Engine
-from ..packages.inputs import PAST, Inputs, work_of
+from ..packages.inputs import Inputs, work_of
+from ..packages.kv_cache import PAST
 
 T = TypeVar("T")
 # One size for each of the inputs' axes.
@@ -26,6 +27,26 @@ Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 class CannotPackage(Failed):
     """The module does something that no package can do. The message says what, and starts with "it" or "its"."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """All that differs between a network that a job describes and a module that a program has called."""
+
+    # As the manifest has it. `runner.load` takes only a job's packages.
+    name: str
+    # Whether a call may update the module's buffers, or write into its only input.
+    may_change_tensors: bool
+    # Whether the range reaches beyond the known shapes, and perhaps beyond what the module takes.
+    range_is_guessed: bool
+    # Whether it is no failure if the module, or its large calls, get no package.
+    can_stay_eager: bool
+    # Whether the thread count is the one that the package will run with. The fastest engine depends on that.
+    has_own_threads: bool
+
+
+JOB = Origin("job", may_change_tensors=True, range_is_guessed=False, can_stay_eager=False, has_own_threads=False)
+PROGRAM = Origin("program", may_change_tensors=False, range_is_guessed=True, can_stay_eager=True, has_own_threads=True)
 
 
 @dataclass(frozen=True)
@@ -54,9 +75,10 @@ class Target:
     engines: list[Engine]
     engine_names: Sequence[str]
     min_speedup: float
+    origin: Origin = JOB
     seed: int = 0
     # The inputs of real calls. They may be private, so nothing stores them.
-    recorded: list[list[torch.Tensor]] = field(default_factory=list)
+    real_inputs: list[list[torch.Tensor]] = field(default_factory=list)
     # More of them, on which the error of a lower precision is measured.
     sampled: list[list[torch.Tensor]] = field(default_factory=list)
     # Other calls that the package should take: with an empty key-value cache, or without a cache or a mask.
@@ -102,10 +124,10 @@ class Target:
 
     def example(self, shape: Shape) -> list[torch.Tensor]:
         """New inputs of this shape: a recorded call's values, cut or repeated, or else random ones."""
-        if not self.recorded:
+        if not self.real_inputs:
             return self.inputs.random(self.named(shape), self.device, self.seed)
         # A prompt has no values for the cache.
-        complete = [tensors for tensors in self.recorded if all(tensor.numel() for tensor in tensors)]
+        complete = [tensors for tensors in self.real_inputs if all(tensor.numel() for tensor in tensors)]
         nearest = min(complete, key=lambda tensors: abs(math.prod(self.shape_of(tensors)) - math.prod(shape)))
         wanted = self.inputs.empty(self.named(shape), torch.device("meta"))
         return [_resized(tensor, empty.shape) for tensor, empty in zip(nearest, wanted, strict=True)]

@@ -86,8 +86,8 @@ def overall(weights: Sequence[float], eager_times: Sequence[float], times: Seque
 
 # Timing while other programs use the cores.
 #
-# Eager's threads wait for each other in every operator. If one of them has no core, eager loses more than an engine does,
-# and a package that is slower on an idle machine looks faster. One thread waits for no other, so it is timed as well.
+# Eager's threads wait for each other in every operator. If one of them has no core, eager loses more than an engine
+# does, and a package that is slower on an idle machine looks faster. One thread waits for no other, so it is timed too.
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ..packages.guards.tracing.effects import SideEffect
 from ..packages.guards.tracing.read_log import ReadLog
 from ..packages.guards.tracing.tracer import TrialCall, trial
 from ..packages.manifest import Manifest, class_name, library_version, machine_fingerprint
-from ..packages.outputs import Source, View, find_views
+from ..packages.outputs import View, find_views
 from ..runtime.code import Literals
 from .target import Arguments, CannotPackage, Target
 
@@ -32,11 +32,9 @@ class Behaviour:
         self._target = target
         self.log = ReadLog(target.module)
         self.log.read_entry(target.entry)
-        if kv_cache.LIBRARY in sys.modules and target.variants:
-            # A call may get its cache from outside, and then no read leads to the code that updates it.
-            library = self.log.read(target.module, "import", kv_cache.LIBRARY)
-            for name in kv_cache.CLASSES:
-                self.log.read(library, "attribute", name)
+        # A call may get its cache from outside, and then no read leads to the code that updates it.
+        for library, name in kv_cache.classes() if target.variants else ():
+            self.log.read(self.log.read(target.module, "import", library), "attribute", name)
         self._parameters = Parameters(unwrapped(type(target.module).forward), has_self=True)
         # The digests of the tensors that a call makes from Python values.
         self.literals: set[str] = set()
@@ -44,7 +42,7 @@ class Behaviour:
         # Those of the last trial call, and those that the package makes.
         self._last_views: list[View] = []
         self._views: list[View] = []
-        first = target.recorded[0] if target.recorded else target.example(target.typical_shape)
+        first = target.real_inputs[0] if target.real_inputs else target.example(target.typical_shape)
         try:
             typical = self.try_call(first)
         except CannotPackage:
@@ -53,11 +51,12 @@ class Behaviour:
             raise CannotPackage(f"it fails on its own inputs ({one_line(error)})") from error
         self.state, self.writes_input = typical.state, bool(typical.written_inputs)
         self._call_digest = self._parameters.flatten(*target.arguments(first)).digest
-        if self.writes_input and (target.recorded or len(first) > 1):
+        if self.writes_input and (not target.origin.may_change_tensors or len(first) > 1):
             raise CannotPackage("it writes into its arguments")
         for position in self.state:
             read = self.log.reads[position]
-            if target.recorded or read.step != "attribute" or not isinstance(self.log.values[read.owner], nn.Module):
+            is_modules_own = read.step == "attribute" and isinstance(self.log.values[read.owner], nn.Module)
+            if not target.origin.may_change_tensors or not is_modules_own:
                 raise self._refusal(f"it changes its own state: each call updates {name_of(self.log.reads, position)}")
         # The user's code that runs at the traced sizes, and so is in the graph. Other values may take other branches.
         self._paths = []
@@ -120,7 +119,7 @@ class Behaviour:
         try:
             self.output_count = len(outputs.flatten(output))
             if not call.result.state and not call.result.written_inputs:
-                self._last_views = find_views(outputs.without_cache(output), self._sources(copies))
+                self._last_views = find_views(outputs.without_cache(output), copies, self._tensors_read())
         except TypeError as error:
             raise CannotPackage(str(error).replace("the output", "its output", 1)) from error
         if not self.output_count:
@@ -128,12 +127,9 @@ class Behaviour:
         self.literals.update(literals.by_digest)
         return call.result
 
-    def _sources(self, inputs: dict[str, torch.Tensor]) -> dict[Source, torch.Tensor]:
-        sources: dict[Source, torch.Tensor] = {("input", path): tensor for path, tensor in inputs.items()}
-        for position, value in enumerate(self.log.values):
-            if issubclass(type(value), torch.Tensor):
-                sources["read", position] = value
-        return sources
+    def _tensors_read(self) -> dict[int, torch.Tensor]:
+        values = enumerate(self.log.values)
+        return {position: value for position, value in values if issubclass(type(value), torch.Tensor)}
 
     def _try_other_call(self, tensors: Sequence[torch.Tensor]) -> TrialCall:
         try:
@@ -189,6 +185,7 @@ class Behaviour:
             allowed_precision=target.allowed_precision,
             shares_weights=target.shares_weights,
             libraries={name: version for name, version in versions.items() if version},
+            origin=target.origin.name,
             **target.manifest_fields,
         )
 

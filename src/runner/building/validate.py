@@ -16,13 +16,14 @@ from torch.utils import _pytree as pytree
 from ..errors import CacheMismatch, Failed, one_line
 from ..packages import kv_cache, outputs
 from ..packages.accuracy import FEW_VALUES, without_masked_values
-from ..packages.call import FallBack, Parameters
+from ..packages.call import FallBack
 from ..packages.domain import Domain
-from ..packages.inputs import PAST, SEQUENCE, SOURCE
-from ..packages.manifest import CUDA_GRAPHS, Manifest
+from ..packages.kv_cache import CONTEXT, PAST, SEQUENCE, SOURCE, with_sums
+from ..packages.manifest import Manifest
 from ..process import events
 from ..runtime.dispatch import dispatch
 from ..runtime.package import Package
+from . import decoders
 from .target import Arguments, Shape, Target, timed
 from .trial_calls import Behaviour, mask_variants
 
@@ -30,8 +31,8 @@ from .trial_calls import Behaviour, mask_variants
 _LONG_CALL_S = 0.25
 # Shapes between and beyond the known ones: how many are drawn, how large they may be, and how many classes they add.
 _OTHER_SHAPES, _MAX_GROWTH, _MAX_OTHER_CLASSES = 2000, 3, 24
-# For a decoder: the new tokens of such a shape, and the cached ones of one more.
-_MAX_OTHER_TOKENS, _LONG_CONTEXT = 256, 300
+# For a decoder: the new tokens of such a shape.
+_MAX_OTHER_TOKENS = 256
 
 # The assumptions of the trace that a shape breaks. Shapes that break the same ones are a class.
 Broken = tuple[int, ...]
@@ -71,7 +72,7 @@ def compare_with_eager(target: Target, package: Package, arguments: Arguments) -
     with target.autocasting():
         call = package.accept(target.module, *arguments)
         comparison = package.validate(target.module, call, timed_eager)
-        if package.manifest.strategy == CUDA_GRAPHS:
+        if package.manifest.is_captured:
             # The second call with these sizes is the first that a graph serves.
             comparison = package.validate(target.module, call, timed_eager)
         times = dict.fromkeys(("first_call_s", "repeat_call_s"), package.compared_call_s) | {"eager_call_s": eager_s[0]}
@@ -138,27 +139,16 @@ def validate(target: Target, behaviour: Behaviour | None, folder: Path, manifest
 def _matches(target: Target, package: Package, variant: Arguments) -> bool:
     try:
         compare_with_eager(target, package, variant)
-        compare_with_eager(target, package, _with_padding_tokens(target, variant))
+        compare_with_eager(target, package, decoders.with_padding_tokens(target, variant))
     except Exception as error:  # noqa: BLE001 - also eager's, since the module need not take a variant
         print(f"a variant of {target.name}'s calls stays eager: {one_line(error)}")
         return False
     return True
 
 
-def _with_padding_tokens(target: Target, arguments: Arguments) -> Arguments:
-    """A module that gets no mask may make one from its token ids. The package would use a mask of ones."""
-    parameters = Parameters(type(target.module).forward, has_self=True)
-    tensors = parameters.flatten(*arguments).tensors
-    padding = getattr(getattr(target.module, "config", None), "pad_token_id", None)
-    padded = {path: tensor.clone() for path, tensor in tensors.items() if path.endswith("input_ids")}
-    for ids in padded.values():
-        ids[..., 0] = padding if type(padding) is int and padding > 0 else 0
-    return parameters.replace_tensors(*arguments, padded)
-
-
 def _compare_with_gradients(target: Target, package: Package) -> None:
     """Some of torch's layers take a quicker path without them, which gives other values for padding."""
-    for tensors in (*target.recorded, *mask_variants(target.example(target.traced_shape()))):
+    for tensors in (*target.real_inputs, *mask_variants(target.example(target.traced_shape()))):
         try:
             with torch.enable_grad(), suppress(FallBack):
                 compare_with_eager(target, package, target.arguments(tensors))
@@ -204,12 +194,13 @@ def _cases(target: Target, domain: Domain) -> list[Case]:
 
     known, others = by_class(target.shapes), by_class(_other_shapes(target))
     # A program's range reaches beyond its known shapes, also within a class that those have.
-    extra = [members for broken, members in others.items() if target.recorded or broken not in known]
+    extra = [members for broken, members in others.items() if target.origin.range_is_guessed or broken not in known]
     classes = [*known.values(), *sorted(extra, key=len, reverse=True)[:_MAX_OTHER_CLASSES]]
     ends = {shape for members in classes for shape in (members[0], members[-1])}
-    given = [*target.recorded, *mask_variants(target.example(target.traced_shape()))]
+    given = [*target.real_inputs, *mask_variants(target.example(target.traced_shape()))]
     cases = [
-        (shape, None) for shape in sorted({*ends, *target.shapes_to_validate, *_decoder_shapes(target)}, key=_size)
+        (shape, None)
+        for shape in sorted({*ends, *target.shapes_to_validate, *decoders.shapes_to_validate(target)}, key=_size)
     ]
     return [
         (shape, tuple(broken), tensors)
@@ -223,28 +214,18 @@ def _size(shape: Shape) -> int:
     return math.prod(max(size, 1) for size in shape)
 
 
-def _decoder_shapes(target: Target) -> list[Shape]:
-    """That of the variants, and a long context, since a model may treat distant tokens in a way of their own."""
-    if PAST not in target.ranges:
-        return []
-    shapes = [{**target.named(target.traced_shape()), PAST: 0}]
-    if target.device.type == "cpu":
-        shapes.append({**target.named(min(target.shapes, key=target.work)), PAST: _LONG_CONTEXT})
-    return [tuple(sizes.values()) for sizes in shapes]
-
-
 def _other_shapes(target: Target) -> list[Shape]:
     """Guards mostly single out the smallest sizes, so those are drawn often."""
     generator, limit = random.Random(target.seed), _MAX_GROWTH * max(map(target.input_elements, target.shapes))
     ranges = dict(target.ranges)
     # A longer text may lie beyond the model's table of positions, and on a GPU that ends the process's context.
-    for axis in ranges.keys() & {SEQUENCE, PAST, SOURCE} if target.recorded else ():
+    for axis in ranges.keys() & {SEQUENCE, PAST, SOURCE} if target.origin.range_is_guessed else ():
         longest = max(target.named(shape)[axis] for shape in target.shapes)
         ranges[axis] = [ranges[axis][0], max(longest, 2), 1]
 
     def context(shape: Shape) -> int:
-        sizes = target.named(shape)
-        return sizes[PAST] + sizes.get(SEQUENCE, 0) if PAST in sizes else 0
+        sizes = with_sums(target.named(shape))
+        return int(sizes.get(CONTEXT, sizes.get(PAST, 0)))
 
     def size(lowest: int, highest: int, multiple: int) -> int:
         sizes = range(lowest, highest + 1, multiple)

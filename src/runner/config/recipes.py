@@ -6,7 +6,7 @@ import types
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class Recipe:
     unread: dict[str, str]
     # What `${...}` may refer to besides a step's own settings and the results.
     context: dict[str, Any]
-    setup: Setup = field(default_factory=Setup)
+    setup: Setup = dataclasses.field(default_factory=Setup)
 
     def compose(self, step: Step, results: Mapping[str, Any]) -> Composed:
         known = trees.map_text(dict(results), lambda _, text: typed.escape_interpolation(text))

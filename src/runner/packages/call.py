@@ -14,7 +14,8 @@ import torch
 from torch.nn.modules import module as torch_module
 
 from . import kv_cache
-from .inputs import MASK, type_name
+from .inputs import type_name
+from .kv_cache import MASK
 
 TRACER = "a tracer on"
 _CONSTANT_TYPES = (type(None), bool, int, float, torch.dtype)

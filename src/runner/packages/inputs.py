@@ -8,12 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
-# The axes of a call with a key-value cache: its new tokens, those in the cache, and those that an encoder has read.
-SEQUENCE, PAST, SOURCE = "sequence", "past", "source"
-# The length of a decoder's mask. It is no axis of its own.
-CONTEXT = f"{PAST}+{SEQUENCE}"
-# transformers' name for a mask with 1 for each real token.
-MASK = "attention_mask"
+from .kv_cache import MASK, PAST, SOURCE, SUMS, with_sums
+
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -28,8 +24,7 @@ class TensorSpec:
     name: str | None = None
 
     def shape_for(self, sizes: Mapping[str, Any]) -> list[Any]:
-        if CONTEXT in self.shape:
-            sizes = {**sizes, CONTEXT: sizes[PAST] + sizes[SEQUENCE]}
+        sizes = with_sums(sizes)
         return [sizes[size] if isinstance(size, str) else size for size in self.shape]
 
 
@@ -52,7 +47,7 @@ class Inputs:
     @property
     def axes(self) -> tuple[str, ...]:
         sizes = (size for spec in self.tensors for size in spec.shape)
-        return tuple(dict.fromkeys(size for size in sizes if isinstance(size, str) and size != CONTEXT))
+        return tuple(dict.fromkeys(size for size in sizes if isinstance(size, str) and size not in SUMS))
 
     def empty(self, sizes: Mapping[str, Any], device: torch.device) -> list[torch.Tensor]:
         return [
@@ -107,8 +102,9 @@ class Inputs:
                     return "a shape outside the package"
             if not tensor.is_contiguous(memory_format=self._memory_format(spec)):
                 return "an input with other strides"
-        if CONTEXT in sizes and sizes.pop(CONTEXT) != sizes[PAST] + sizes[SEQUENCE]:
-            return "a mask that is not as long as the context"
+        for length, axes in SUMS.items():
+            if length in sizes and sizes.pop(length) != sum(sizes[axis] for axis in axes):
+                return "a mask that is not as long as the context"
         return sizes
 
     def complete_shapes(self, shapes: Sequence[Sequence[int] | None]) -> list[tuple[int, ...]] | None:

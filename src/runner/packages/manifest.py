@@ -16,7 +16,7 @@ from ..formats.files import read_versioned_json, write_json
 from . import old_formats, weights
 from .accuracy import KEEP
 from .domain import Domain
-from .engines.registry import ENGINES
+from .engines.registry import ENGINE_NAMES, engine_named
 from .guards.reads import Read, digest
 from .inputs import Inputs, TensorSpec
 from .outputs import View
@@ -24,8 +24,9 @@ from .outputs import View
 FORMAT = 4
 FOLDER = cache_folder.PACKAGES
 MANIFEST = cache_folder.PACKAGE_MANIFEST
-# The strategy. The engine of this name has no other, and Inductor has it besides the plain one.
-CUDA_GRAPHS = "cuda_graph"
+# The values of a manifest's `strategy`: whether its code runs as it is, or inside CUDA graphs.
+PLAIN = "exported"
+CAPTURED = "cuda_graph"
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Manifest:
     origin: str = "job"
     # The method that the package stands for. It is `__call__` for a job's module that has hooks of its own.
     entry: str = "forward"
-    strategy: str = "exported"
+    strategy: str = PLAIN
     # None if no engine was clearly faster than eager. The folder then holds only this verdict.
     engine: str | None = None
     # The precision that the engine computes in, and the `warm.precision` of the run that built it.
@@ -110,9 +111,13 @@ class Manifest:
         return self.stored_format < 3
 
     @property
+    def is_captured(self) -> bool:
+        return self.strategy == CAPTURED
+
+    @property
     def engine_and_strategy(self) -> str | None:
-        if self.engine and self.strategy == CUDA_GRAPHS != self.engine:
-            return f"{self.engine} + {CUDA_GRAPHS}"
+        if self.engine and self.is_captured and engine_named(self.engine).captured != "always":
+            return f"{self.engine} + {CAPTURED}"
         return self.engine
 
     @property
@@ -131,7 +136,7 @@ class Manifest:
             data["stored_format"] = data["format"]
             if data["format"] < 3:
                 data = old_formats.migrated(data)
-            if data["engine"] not in (None, *ENGINES):
+            if data["engine"] not in (None, *ENGINE_NAMES):
                 raise CacheMismatch(f"{folder} is for the engine {data['engine']}, which needs a newer accel-runner")
             fields = {known.name: data[known.name] for known in dataclasses.fields(cls) if known.name in data}
             tensors = [TensorSpec(**spec) for spec in data["inputs"]["tensors"]]
@@ -188,7 +193,7 @@ def candidate_name(engine: str, precision: str) -> str:
 def machine_fingerprint(device: torch.device, engine: str | None = None) -> dict[str, str]:
     """All that a package can depend on, or what a package of this engine does. Code is compared as bytecode."""
     facts = {**fingerprint.fingerprint(torch, device), "python": "{}.{}".format(*sys.version_info)}
-    if engine and not ENGINES[engine].is_native:
+    if engine and not engine_named(engine).is_native:
         return fingerprint.portable(facts)
     return facts
 

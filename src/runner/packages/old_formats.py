@@ -6,20 +6,31 @@ trial finds the other reads and any side effect, and shows whether checks on the
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..backends import fingerprint
-from .call import digest_of_constants
+from ..errors import CacheMismatch
+from . import outputs
+from .call import FallBack, digest_of_constants
 from .engines import operators
+from .engines.registry import DEFAULT_ENGINE, engine_named
+from .guards.guard import Guard
 from .guards.reads import Read, digest, same_as
-from .guards.tracing.tracer import TrialCall
-from .inputs import MASK
+from .guards.tracing.effects import SideEffect
+from .guards.tracing.read_log import ReadLog
+from .guards.tracing.tracer import TrialCall, trial
+from .kv_cache import MASK
+
+if TYPE_CHECKING:
+    from .manifest import Manifest
 
 _CONSTANTS = "constants.pt"
 _STEP = re.compile(r"'s variable (?P<variable>\w+)|\[(?P<item>[^\]]*)\]|\.?(?P<attribute>[^.\['\s]+)")
@@ -27,7 +38,7 @@ _STEP = re.compile(r"'s variable (?P<variable>\w+)|\[(?P<item>[^\]]*)\]|\.?(?P<a
 
 def migrated(old: dict[str, Any]) -> dict[str, Any]:
     """A manifest's data in today's format. A second engine for large calls is no longer used."""
-    reads, engine, is_program = _Reads(), old.get("engine", "inductor"), old.get("from_program", False)
+    reads, engine, is_program = _Reads(), old.get("engine", DEFAULT_ENGINE), old.get("from_program", False)
     bindings = {constant: reads.add(name, text) for constant, (name, text) in old["bindings"].items()}
     for first, *others in old["tied"]:
         position = reads.add(first, None)
@@ -39,7 +50,9 @@ def migrated(old: dict[str, Any]) -> dict[str, Any]:
     return {
         **old,
         "engine": engine,
-        "fingerprint": old["fingerprint"] if engine == "inductor" else fingerprint.portable(old["fingerprint"]),
+        "fingerprint": old["fingerprint"]
+        if engine_named(engine).is_native
+        else fingerprint.portable(old["fingerprint"]),
         "inputs": {**old["inputs"], "any_strides": is_program},
         "call_digest": digest_of_constants(old.get("constants", {})),
         "origin": "program" if is_program else "job",
@@ -53,7 +66,62 @@ def migrated(old: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def why_never_checked(call: TrialCall, stored_format: int) -> str | None:
+class OldPackage:
+    """The checks that a loaded package of an earlier format needs besides the usual ones."""
+
+    def __init__(self, manifest: "Manifest", device: torch.device) -> None:
+        self._manifest = manifest
+        self._device = device
+        self.has_passed = False
+        # Only for formats 1 and 2.
+        self._guard: Guard | None = None
+        self._input_checks: InputChecks | None = None
+
+    def try_call(
+        self, module: nn.Module, values: list[Any], inputs: dict[str, torch.Tensor], eager: Callable[..., Any]
+    ) -> list[outputs.View]:
+        """Raises `CacheMismatch` unless it passes. Returns the outputs that are views, which its manifest lacks."""
+        manifest = self._manifest
+        copies = {path: tensor.clone() for path, tensor in inputs.items()}
+        log = ReadLog(module)
+        log.read_entry("forward")
+        is_onnx = engine_named(str(manifest.engine)).graph == "onnx"
+        checks = InputChecks(list(copies.values()), list(copies), is_onnx=is_onnx)
+        # Without inference mode, operators have the names that the checks know.
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            trial(log, self._device) as call,
+            suppress(SideEffect),
+            checks if manifest.is_old else nullcontext(),
+        ):
+            output = call(eager, list(copies.values()))
+        problem = call.result.problem or _why_never_checked(call.result, manifest.stored_format)
+        if len(call.result.state) != len(manifest.state):
+            problem = problem or "it changes its own tensors"
+        if checks.unsafe_operator:
+            problem = problem or f"its code does not check the values that reach {checks.unsafe_operator}"
+        if problem:
+            raise CacheMismatch(f"is of an earlier release, and must be warmed again: {problem}")
+        views = []
+        if not manifest.state and not manifest.writes_input:
+            weights = {position: values[position] for position in manifest.bindings.values()}
+            views = outputs.find_views(outputs.without_cache(output), copies, weights)
+        if manifest.is_old:
+            self._guard = Guard(log.reads)
+            self._input_checks = checks
+        self.has_passed = True
+        return views
+
+    def difference(self, module: nn.Module) -> str | None:
+        return self._guard.difference(module) if self._guard else None
+
+    def check_inputs(self, tensors: Sequence[torch.Tensor]) -> None:
+        if self._input_checks and (reason := self._input_checks.why_not(tensors)):
+            raise FallBack(reason)
+
+
+def _why_never_checked(call: TrialCall, stored_format: int) -> str | None:
     """What the trial call did that the package's own release did not look at."""
     if call.assigned:
         return f"it sets {min(call.assigned)}, perhaps from its inputs"

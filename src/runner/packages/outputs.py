@@ -156,11 +156,14 @@ class View(NamedTuple):
     starts: list[int]
 
 
-def find_views(results: Sequence[torch.Tensor], others: Mapping[Source, torch.Tensor]) -> list[View]:
+def find_views(
+    results: Sequence[torch.Tensor], inputs: Mapping[str, torch.Tensor], reads: Mapping[int, torch.Tensor]
+) -> list[View]:
     """From an eager call. Raises `TypeError` for an overlap that no `View` describes."""
     sources: dict[int, list[tuple[Source, torch.Tensor]]] = {}
-    for source, tensor in others.items():
-        sources.setdefault(_storage_of(tensor), []).append((source, tensor))
+    for origin, tensors in (("input", inputs), ("read", reads)):
+        for key, tensor in tensors.items():
+            sources.setdefault(_storage_of(tensor), []).append(((origin, key), tensor))
     views = []
     for position, tensor in sorted(enumerate(results), key=lambda entry: -entry[1].numel()):
         candidates = sources.setdefault(_storage_of(tensor), [])
@@ -176,10 +179,14 @@ def find_views(results: Sequence[torch.Tensor], others: Mapping[Source, torch.Te
     return views
 
 
-def restore_views(results: list[torch.Tensor], views: Sequence[View], find: Callable[[Source], torch.Tensor]) -> None:
+def restore_views(
+    results: list[torch.Tensor], views: Sequence[View], inputs: Mapping[str, torch.Tensor], reads: Sequence[Any]
+) -> None:
+    places: dict[str, Any] = {"output": results, "input": inputs, "read": reads}
     for view in views:
         computed = results[view.position]
-        base = results[view.source[1]] if view.source[0] == "output" else find(view.source)
+        origin, key = view.source
+        base = places[origin][key]
         if computed is base:
             continue
         shared = _make(view, base, computed.shape)

@@ -16,11 +16,11 @@ from ..packages.call import FallBack, OtherWeights
 from ..packages.engines import operators
 from ..packages.engines.cuda_graphs import CapturedCode
 from ..packages.engines.engine import LoadedCode, Options
-from ..packages.engines.registry import ENGINES
+from ..packages.engines.registry import engine_named
 from ..packages.guards.watch import address_of, memory_of
 from ..packages.guards.weight_writes import WeightWrites
-from ..packages.inputs import PAST
-from ..packages.manifest import CUDA_GRAPHS, Manifest
+from ..packages.kv_cache import PAST
+from ..packages.manifest import Manifest
 from .threads import end_idle_threads, forks
 
 # An engine that copies the weights is slow to bind. After this many times, binding gets only a share of the time.
@@ -29,9 +29,11 @@ _MAX_BINDING_SHARE = 0.05
 
 
 class BoundCode:
+    """An engine's loaded code, with the module's weights bound to it."""
+
     def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
         self._folder, self._manifest, self._device = folder, manifest, device
-        self._engine = ENGINES[str(manifest.engine)]
+        self._engine = engine_named(str(manifest.engine))
         self._literals = old_formats.stored_constants(folder, device) if manifest.is_old else {}
         self._binds, self._next_bind_at, self._last_problem = 0, 0.0, ""
         self._values: list[Any] = []
@@ -46,21 +48,22 @@ class BoundCode:
         manifest = self._manifest
         self._refuse_fork()
         try:
-            has_cache, is_captured = PAST in manifest.domain.ranges, manifest.strategy == CUDA_GRAPHS
-            options = Options(manifest.precision, manifest.shares_weights, has_cache, is_captured)
+            has_cache = PAST in manifest.domain.ranges
+            options = Options(manifest.precision, manifest.shares_weights, has_cache, manifest.is_captured)
             code = self._engine.load(self._folder / self._engine.code_file, self._device, options)
         except ImportError as error:
-            install = "" if self._engine.needs_gpu else f": pip install {self._engine.name}"
+            install = f": pip install {self._engine.library}" if self._engine.library else ""
             raise CacheMismatch(f"it needs {self._engine.name}, which cannot be imported ({error}){install}") from error
         if self._engine.copies_weights:
             forks.add_code_with_threads(self._engine.name, code)
-        return CapturedCode(code, manifest, self._device) if is_captured else code
+        return CapturedCode(code, manifest, self._device) if manifest.is_captured else code
 
     def _refuse_fork(self) -> None:
         if forks.has_lost_threads(self._engine.name):
             raise FallBack(f"{self._engine.name} loaded before a fork")
 
     def prepare(self, eager: Callable[[], Any]) -> Any:
+        """Makes the first eager call, and takes from it the constants that the package does not store."""
         if self._manifest.literals.keys() <= self._literals.keys():
             return eager()
         with Literals() as made:
@@ -71,6 +74,7 @@ class BoundCode:
         return output
 
     def follow(self, values: list[Any]) -> None:
+        """Gets the values of the manifest's reads before each call, and binds again if a weight has changed."""
         self._refuse_fork()
         is_current = self._bound and (values is self._values or self._bound == self._identities(values))
         if is_current and self._writes:
@@ -80,6 +84,7 @@ class BoundCode:
         self._values = values
 
     def release(self) -> None:
+        """Lets go of the module's weights."""
         # Inductor's code holds the tensors themselves, which keep no old memory.
         if self._engine.copies_weights and not forks.has_lost_threads(self._engine.name):
             self._code, self._writes, self._bound, self._tensors = None, None, [], []

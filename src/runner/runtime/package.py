@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,16 +25,12 @@ from ..packages.call import (
     variant_of,
     why_context_needs_eager,
 )
-from ..packages.engines.registry import ENGINES
 from ..packages.forwards import unwrapped
 from ..packages.guards.guard import Guard
-from ..packages.guards.tracing.effects import SideEffect
-from ..packages.guards.tracing.read_log import ReadLog
-from ..packages.guards.tracing.tracer import trial
 from ..packages.inputs import work_of
 from ..packages.manifest import FORMAT, Manifest
-from ..packages.old_formats import InputChecks, why_never_checked
-from ..packages.outputs import Source, find_views, restore_views
+from ..packages.old_formats import OldPackage
+from ..packages.outputs import restore_views
 from . import gradients
 from .code import BoundCode
 
@@ -61,6 +57,15 @@ class CallOutcome(NamedTuple):
     package: "Package | None" = None
 
 
+class _Run(NamedTuple):
+    output: Any
+    # The new values of the module's state, and of an input that the call writes into.
+    changed: list[torch.Tensor]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [*outputs.flatten(self.output), *self.changed]
+
+
 class Package:
     """One package for one module, to which it keeps no reference."""
 
@@ -82,8 +87,7 @@ class Package:
         self._lock = threading.RLock()
         self._views = manifest.views
         self._is_comparing = False
-        self._has_passed_trial = manifest.stored_format == FORMAT
-        self._old_checks: tuple[Guard, InputChecks] | None = None
+        self._old = OldPackage(manifest, self.device) if manifest.stored_format < FORMAT else None
 
     def is_validated(self, call: Call) -> bool:
         return call.validation_key in self._templates
@@ -161,7 +165,7 @@ class Package:
 
     def difference(self, module: nn.Module) -> str | None:
         """How the module differs now from the one that the package was built from."""
-        difference = self.guard.difference(module) or (self._old_checks and self._old_checks[0].difference(module))
+        difference = self.guard.difference(module) or (self._old and self._old.difference(module))
         if difference and self._code and self.guard.has_other_weights:
             self._code.release()
         if difference and (library := self.manifest.other_library()):
@@ -171,13 +175,12 @@ class Package:
     def run(self, module: nn.Module, call: Call) -> Any:
         """The call's cache is written last, so a call that falls back finds it as it was."""
         template = self._templates[call.validation_key]
-        if self._old_checks and (reason := self._old_checks[1].why_not(call.tensors)):
-            raise FallBack(reason)
+        if self._old:
+            self._old.check_inputs(call.tensors)
         results = template.in_order(self._compute(module, call.tensors))
         if self._views:
-            values = self.guard.values
             with torch.no_grad():
-                restore_views(results, self._views, lambda at: call.given[at[1]] if at[0] == "input" else values[at[1]])
+                restore_views(results, self._views, call.given, self.guard.values)
         if any(call.gradients):
             passed_through = dict(self.manifest.passed_through)
             positions = [position for position in template.with_gradients if position not in passed_through]
@@ -252,70 +255,76 @@ class Package:
 
         Raises `CacheMismatch` if the package is wrong, and `FallBack` if it does not take these inputs.
         """
-        code, tensors, rerun = self._load(), call.tensors, self._rerun(call, eager)
+        code = self._load()
         values = values or self.guard.values
-        if not self._has_passed_trial:
-            self._check_old_package(module, values, tensors, rerun)
-        state_now: list[torch.Tensor] = []
-
-        def with_effects(run: Callable[[list[torch.Tensor]], Any]) -> Any:
-            copies = self._copies(tensors)
-            with self._state_kept(module, values, state_now):
-                output = run(copies)
-            state_now.extend(copies[:1] if self.manifest.writes_input else ())
-            return output
-
-        def eager_results() -> list[torch.Tensor]:
-            with torch.no_grad(), autocast(self.device, self.manifest.autocast):
-                return [*outputs.flatten(with_effects(rerun)), *state_now]
-
+        rerun = self._rerun(call, eager)
+        if self._old and not self._old.has_passed:
+            self._views = self._old.try_call(module, values, dict(zip(self._paths, call.tensors, strict=True)), rerun)
         if any(call.gradients):
             # Eager's graph will hold views of the weights, which then could not be told from the program's own.
             with suppress(FallBack):
                 code.follow(values)
-        expected = code.prepare(first_call or (lambda: with_effects(rerun)))
+        on_copies = functools.partial(self._run_on_copies, module, values, call.tensors)
+        if first_call:
+            expected = _Run(code.prepare(first_call), changed=[])
+        else:
+            expected = code.prepare(functools.partial(on_copies, rerun))
         try:
-            flat = [*outputs.flatten(expected), *state_now]
-            if self._old_checks and (reason := self._old_checks[1].why_not(tensors)):
-                raise FallBack(reason)
+            wanted = expected.tensors()
+            if self._old:
+                self._old.check_inputs(call.tensors)
             code.follow(values)
             started = time.perf_counter()
-            actual = [*with_effects(functools.partial(self._compute, module)), *state_now]
+            actual = on_copies(functools.partial(self._compute, module)).tensors()
             self.compared_call_s = time.perf_counter() - started
         except FallBack:
             raise
         except Exception as error:
             raise CacheMismatch(f"raised {one_line(error)}") from error
+
+        def run_eager_again() -> list[torch.Tensor]:
+            with torch.no_grad(), autocast(self.device, self.manifest.autocast):
+                return on_copies(rerun).tensors()
+
         if self.manifest.precision == KEEP:
             types = weights.float_types(module)
             if self.manifest.autocast:
                 types.add(getattr(torch, self.manifest.autocast))
-            comparison = accuracy.compare_outputs(flat, actual, eager_results, types)
+            comparison = accuracy.compare_outputs(wanted, actual, run_eager_again, types)
         else:
-            comparison = compare_loosely(flat, actual)
+            comparison = compare_loosely(wanted, actual)
         if comparison.problem:
             raise CacheMismatch(f"does not match eager: {comparison.problem}")
-        template = outputs.Template(expected, self.manifest.output_orders, dict(self.manifest.passed_through))
+        template = outputs.Template(expected.output, self.manifest.output_orders, dict(self.manifest.passed_through))
         if template.description != self._templates.setdefault(call.validation_key, template).description:
             raise CacheMismatch("does not match eager: the output has another structure")
         return comparison
 
-    @contextmanager
-    def _state_kept(self, module: nn.Module, values: list[Any], state_now: list[torch.Tensor]) -> Iterator[None]:
-        """Gives the block copies of the tensors that a call changes, and puts their new values into `state_now`."""
-        reads = [self.manifest.reads[position] for position, _ in self.manifest.state]
-        owners = [values[read.owner] if read.owner else module for read in reads]
-        tensors = [values[position] for position, _ in self.manifest.state]
-        memories = [tensor.data for tensor in tensors]
-        for tensor in tensors:
+    def _run_on_copies(
+        self,
+        module: nn.Module,
+        values: list[Any],
+        tensors: Sequence[torch.Tensor],
+        function: Callable[[list[torch.Tensor]], Any],
+    ) -> _Run:
+        """The function gets copies of the inputs, and the module has copies of the tensors that a call changes."""
+        copies = self._copies(tensors)
+        originals = []
+        for position, _ in self.manifest.state:
+            read = self.manifest.reads[position]
+            tensor = values[position]
+            originals.append((values[read.owner] if read.owner else module, read.key, tensor, tensor.data))
             tensor.data = tensor.data.clone()
         try:
-            yield
-            state_now[:] = [getattr(owner, read.key).data for owner, read in zip(owners, reads, strict=True)]
+            output = function(copies)
+            changed = [getattr(owner, name).data for owner, name, _, _ in originals]
         finally:
-            for owner, read, tensor, memory in zip(owners, reads, tensors, memories, strict=True):
+            for owner, name, tensor, memory in originals:
                 tensor.data = memory
-                setattr(owner, read.key, tensor)
+                setattr(owner, name, tensor)
+        if self.manifest.writes_input:
+            changed.append(copies[0])
+        return _Run(output, changed)
 
     def _load(self) -> BoundCode:
         if self._code is None:
@@ -328,38 +337,6 @@ class Package:
                 cause = error if isinstance(error, CacheMismatch) else one_line(error)
                 raise CacheMismatch(f"cannot be loaded: {cause}") from error
         return self._code
-
-    def _check_old_package(
-        self, module: nn.Module, values: list[Any], tensors: Sequence[torch.Tensor], rerun: Rerun
-    ) -> None:
-        log, copies = ReadLog(module), [tensor.clone() for tensor in tensors]
-        log.read_entry("forward")
-        checks = InputChecks(copies, self._paths, is_onnx=ENGINES[str(self.manifest.engine)].graph == "onnx")
-        # Without inference mode, operators have the names that the checks know.
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            trial(log, self.device) as call,
-            suppress(SideEffect),
-            checks if self.manifest.is_old else nullcontext(),
-        ):
-            output = call(rerun, copies)
-        problem = call.result.problem or why_never_checked(call.result, self.manifest.stored_format)
-        if len(call.result.state) != len(self.manifest.state):
-            problem = problem or "it changes its own tensors"
-        if checks.unsafe_operator:
-            problem = problem or f"its code does not check the values that reach {checks.unsafe_operator}"
-        if problem:
-            raise CacheMismatch(f"is of an earlier release, and must be warmed again: {problem}")
-        if not self.manifest.state and not self.manifest.writes_input:
-            sources: dict[Source, torch.Tensor] = {
-                ("input", path): copy for path, copy in zip(self._paths, copies, strict=True)
-            }
-            sources.update({("read", position): values[position] for position in self.manifest.bindings.values()})
-            self._views = find_views(outputs.without_cache(output), sources)
-        if self.manifest.is_old:
-            self._old_checks = Guard(log.reads), checks
-        self._has_passed_trial = True
 
 
 class _Once:

@@ -19,11 +19,12 @@ from ...packages.accuracy import KEEP
 from ...packages.domain import Domain
 from ...packages.engines import operators
 from ...packages.engines.engine import BuildOptions, Engine
-from ...packages.engines.registry import ENGINES
+from ...packages.engines.registry import ENGINE_NAMES, engine_named
 from ...packages.guards.watch import address_of
-from ...packages.inputs import CONTEXT, PAST, SEQUENCE, SOURCE
-from ...packages.manifest import CUDA_GRAPHS, Manifest, machine_fingerprint
+from ...packages.kv_cache import SUMS
+from ...packages.manifest import CAPTURED, PLAIN, Manifest, machine_fingerprint
 from ...runtime.code import literal_digest
+from .. import decoders
 from ..target import CannotPackage, Target
 from ..trial_calls import Behaviour
 from . import gpu_graph, safe_graph
@@ -31,9 +32,8 @@ from .rewrites import speed_up_for_cpu
 from .symbolic import Symbols
 
 _aten = torch.ops.aten
-_INTEGER_LIMIT = min(engine.integer_limit for engine in ENGINES.values() if engine.integer_limit)
-# For each head of an attention. The scores of a few new tokens are smaller than the cache, whatever its length.
-_MAX_SCORES, _FEW_TOKENS = 2048**2, 16
+# The engines share a graph, so it checks for the lowest limit.
+_INTEGER_LIMIT = min(filter(None, (engine_named(name).integer_limit for name in ENGINE_NAMES)))
 
 
 class _Flat(torch.nn.Module):
@@ -54,7 +54,7 @@ def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], 
     inputs, state = list(tensors[: len(target.inputs.tensors)]), tensors[len(target.inputs.tensors) :]
     if behaviour.writes_input:
         inputs = [inputs[0].clone()]
-    _tie_sizes(target, inputs)
+    decoders.tie_sizes(target, inputs)
     slots = behaviour.state_slots()
     before = [holder[key] for holder, key in slots]
     for (holder, key), tensor in zip(slots, state, strict=True):
@@ -80,30 +80,6 @@ def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], 
     return [*results, torch.ones(1, device=target.device)]
 
 
-def _tie_sizes(target: Target, inputs: list[torch.Tensor]) -> None:
-    """Otherwise each tensor of a cache has sizes of its own, and the trace is slow to find out that they are equal."""
-    if PAST not in target.ranges:
-        return
-    sizes: dict[str, Any] = {}
-    for spec, tensor in zip(target.inputs.tensors, inputs, strict=True):
-        for axis, size in zip(spec.shape, tensor.shape, strict=True):
-            if isinstance(axis, str):
-                torch._check(size == sizes.setdefault(axis, size))
-    if CONTEXT in sizes:
-        torch._check(sizes[CONTEXT] == sizes[PAST] + sizes[SEQUENCE])
-
-
-def _limit_on_scores(target: Target) -> list[str]:
-    """An engine holds all of an attention's scores at once, and eager does not. So a long prompt runs eagerly."""
-    names = {axis: f"a{position}" for position, axis in enumerate(target.ranges)}
-    attended = [axis for axis in (PAST, SEQUENCE, SOURCE) if axis in names]
-    if SEQUENCE not in attended or attended == [SEQUENCE]:
-        return []
-    largest = max(target.work(shape) * sum(map(target.named(shape).__getitem__, attended)) for shape in target.shapes)
-    scores = f"{names.get('batch', 1)} * {names[SEQUENCE]} * ({' + '.join(map(names.__getitem__, attended))})"
-    return [f"{names[SEQUENCE]} <= {_FEW_TOKENS} or {scores} <= {max(_MAX_SCORES, largest)}"]
-
-
 @dataclasses.dataclass
 class _Graph:
     program: ExportedProgram
@@ -127,7 +103,7 @@ class Export:
 
     def build(self, engine: Engine, folder: Path, precision: str = KEEP) -> Manifest:
         """Writes the code into `folder`. The manifest is for the caller to write, once the code is validated."""
-        if engine.name == CUDA_GRAPHS and self.why_not_capturable:
+        if engine.captured == "always" and self.why_not_capturable:
             raise Failed(self.why_not_capturable)
         graph = self._graph_for(engine)
         program, earlier_s = graph.program, graph.seconds + engine.reused_s(graph.program)
@@ -145,12 +121,12 @@ class Export:
         # After the build, in which Inductor makes more assumptions.
         domain = self._domain(program)
         domain.required += limits
-        if engine.graph != "aten":
-            domain.required += _limit_on_scores(self._target)
+        if engine.holds_all_scores:
+            domain.required += decoders.limit_on_scores(self._target)
         return dataclasses.replace(
             self._behaviour.manifest(),
             engine=engine.name,
-            strategy=CUDA_GRAPHS if engine.name == CUDA_GRAPHS else Manifest.strategy,
+            strategy=CAPTURED if engine.captured == "always" else PLAIN,
             precision=precision,
             weights_digest=None if precision == KEEP else weights.digest(bound),
             fingerprint=machine_fingerprint(self._target.device, engine.name),
@@ -186,7 +162,7 @@ class Export:
         return graph
 
     def _make_safe(self, program: ExportedProgram, engine: Engine) -> list[str]:
-        if engine.graph == "aten":
+        if engine.graph == "unchanged":
             return []
         signature = program.graph_signature
         infinite = {
@@ -194,15 +170,15 @@ class Export:
             for spec in signature.input_specs
             if spec.target and _is_unbounded(_constant(program, spec.target))
         }
-        for tensors in self._target.recorded:
+        for tensors in self._target.real_inputs:
             infinite.update(
                 str(name) for name, tensor in zip(signature.user_inputs, tensors, strict=False) if _is_unbounded(tensor)
             )
         # To check a cache's values would double the memory that a step reads. What is made of them is checked instead.
         inputs = zip(signature.user_inputs, self._target.inputs.tensors, strict=False)
         infinite.update(str(name) for name, spec in inputs if kv_cache.is_cache_tensor(spec.name))
-        if not self._target.recorded:
-            # A job does not say what its inputs hold, and any but the first may be a mask.
+        if not self._target.real_inputs:
+            # Nothing shows what the inputs hold, and any but the first may be a mask.
             infinite.update(map(str, signature.user_inputs[1:]))
         if engine.graph == "onnx":
             return safe_graph.make_safe_for_onnx(program, infinite, _INTEGER_LIMIT)
@@ -214,7 +190,7 @@ class Export:
     def _export(self) -> ExportedProgram:
         target, behaviour = self._target, self._behaviour
         dims = {axis: _dim(axis, *limits) for axis, limits in target.ranges.items()}
-        dims[CONTEXT] = Dim.AUTO
+        dims.update(dict.fromkeys(SUMS, Dim.AUTO))
         dynamic: list[Any] = [
             [dims.get(str(size), Dim.STATIC) for size in spec.shape] for spec in target.inputs.tensors
         ]

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from ...packages.domain import Domain
 from ...packages.engines.cuda_graphs import MAX_GRAPHS, can_pad, captured_sizes
 from ...packages.engines.engine import Profile
-from ...packages.inputs import PAST
+from ...packages.kv_cache import PAST
 from ..target import Target
 from .graph_nodes import name_of, values_of
 
@@ -82,7 +82,7 @@ def why_not_capturable(program: torch.export.ExportedProgram, target: Target) ->
     if PAST in target.ranges and not can_pad(target.inputs):
         return "its cache cannot be padded, because its calls have no position_ids or no attention_mask"
     graphs = {tuple(sizes.values()) for shape in target.shapes if (sizes := captured_sizes(target.named(shape)))}
-    if target.recorded and len(graphs) > MAX_GRAPHS:
+    if target.origin.can_stay_eager and len(graphs) > MAX_GRAPHS:
         return f"its calls have {len(graphs):,} sizes, and a package keeps {MAX_GRAPHS} graphs"
     return None
 

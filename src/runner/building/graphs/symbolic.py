@@ -8,7 +8,8 @@ import torch
 from torch.utils._sympy.printers import PythonPrinter
 
 from ...packages.domain import Domain
-from ...packages.inputs import CONTEXT, PAST, SEQUENCE, Inputs
+from ...packages.inputs import Inputs
+from ...packages.kv_cache import SUMS
 
 
 class Symbols:
@@ -16,8 +17,9 @@ class Symbols:
 
     def __init__(self, inputs: Inputs, fakes: Sequence[torch.Tensor]) -> None:
         names = {axis: f"a{position}" for position, axis in enumerate(inputs.axes)}
-        if PAST in names and SEQUENCE in names:
-            names[CONTEXT] = f"({names[PAST]} + {names[SEQUENCE]})"
+        for length, axes in SUMS.items():
+            if names.keys() >= set(axes):
+                names[length] = f"({' + '.join(names[axis] for axis in axes)})"
         sizes: list[tuple[str, Any]] = [
             (names[axis], size)
             for spec, fake in zip(inputs.tensors, fakes, strict=True)

@@ -16,9 +16,9 @@ from torch import nn
 from ...errors import CacheMismatch, Failed, one_line
 from ...packages import weights
 from ...packages.engines.engine import Engine
-from ...packages.engines.registry import ENGINES
+from ...packages.engines.registry import ENGINE_NAMES, engine_named
 from ...packages.guards.guard import Guard
-from ...packages.inputs import PAST, SOURCE
+from ...packages.kv_cache import PAST, SOURCE
 from ...packages.manifest import program_digest
 from ...process import events
 from ..select import OverBudget
@@ -230,7 +230,6 @@ class Builder:
             allowed_precision=self.request.precision,
             shares_weights=shares_weights,
             manifest_fields={
-                "origin": "program",
                 "program": program_digest(),
                 "other_modules": sorted(other_modules),
                 "has_other_calls": has_other_calls,
@@ -242,13 +241,13 @@ class Builder:
         if not engines and not self.request.only_check:
             raise Failed(f"no engine can build here: {'; '.join(dict.fromkeys(unavailable.values()))}")
         if self.recording.has_parallel_calls and self.request.min_speedup:
-            for engine in [engine for engine in engines if engine.graph == "inductor"]:
+            for engine in [engine for engine in engines if engine.queues_threads]:
                 unavailable[engine.name] = (
                     "the program calls modules from several threads, and they would have to queue"
                 )
                 engines.remove(engine)
-        if device.type == "cpu" and len(self.request.engine_names) == len(ENGINES):
-            unavailable = {name: cause for name, cause in unavailable.items() if not ENGINES[name].needs_gpu}
+        if device.type == "cpu" and len(self.request.engine_names) == len(ENGINE_NAMES):
+            unavailable = {name: cause for name, cause in unavailable.items() if not engine_named(name).needs_gpu}
         for name, cause in unavailable.items():
             self.cache.note(f"{name} was not tried: {cause}.")
         if not engines and not self.request.only_check:

@@ -98,9 +98,10 @@ def _leave_out_set_up(recording: Recording) -> None:
                 times.total_s = (times.total_s - sum(durations)) * times.calls / (times.calls - len(durations))
 
 
-# Makes a decoder's prompts and steps one kind of call, so that one package serves them with one copy of the weights.
+# A decoder's prefills and decode steps become one kind of call. One package then serves both, with one copy of the
+# weights.
 #
-# A prompt lacks the cache's tensors, and a call may lack its mask. The package then gets empty ones, and a mask of ones.
+# A prefill lacks the cache's tensors, and a call may lack its mask. The package gets empty ones, and a mask of ones.
 
 
 def merge_decoder_calls(recording: Recording) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ...packages import kv_cache
-from ...packages.inputs import CONTEXT, PAST, SEQUENCE, SOURCE
+from ...packages.kv_cache import CONTEXT, PAST, SEQUENCE, SOURCE, SUMS
 from ..target import Shape
 
 # A range reaches this many times beyond the sizes seen, and is then rounded to powers of two. The rounding also
@@ -71,15 +71,18 @@ def infer_axes(
         [axis_at.get((tensor, dimension), size) for dimension, size in enumerate(shape)]
         for tensor, shape in enumerate(seen[0])
     ]
-    ranges = {axis: _range(axis, sizes_at[place]) for place, axis in sorted(axis_at.items()) if axis != CONTEXT}
+    ranges = {axis: _range(axis, sizes_at[place]) for place, axis in sorted(axis_at.items()) if axis not in SUMS}
     if PAST in ranges and SEQUENCE in ranges:
         ranges[SEQUENCE] = [1, _HIGHEST_CONTEXT, 1]
     return Axes(template, ranges)
 
 
 def _decoder_axes(names: Sequence[str], sizes_at: dict[Place, tuple[int, ...]], *, guess: bool) -> dict[Place, str]:
-    decoded = [(tensor, kv_cache.TOKENS) for tensor, name in enumerate(names) if name.startswith(kv_cache.SELF)]
-    encoded = [(tensor, kv_cache.TOKENS) for tensor, name in enumerate(names) if name.startswith(kv_cache.CROSS)]
+    decoded: list[Place] = []
+    encoded: list[Place] = []
+    for tensor, name in enumerate(names):
+        if (dimension := kv_cache.token_dimension(name)) is not None:
+            (decoded if name.startswith(kv_cache.SELF) else encoded).append((tensor, dimension))
     # transformers' name for what the encoder has made.
     encoded += [(tensor, 1) for tensor, name in enumerate(names) if name.startswith("encoder_outputs")]
     lengths = [(tensor, 1) for tensor, name in enumerate(names) if not kv_cache.is_cache_tensor(name)]

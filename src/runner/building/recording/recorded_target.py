@@ -9,8 +9,10 @@ from torch import nn
 
 from ...packages import kv_cache
 from ...packages.call import Parameters
-from ...packages.inputs import MASK, PAST, Inputs, TensorSpec
-from ..target import Arguments, CannotPackage, Target, TimedCall
+from ...packages.inputs import Inputs, TensorSpec
+from ...packages.kv_cache import PAST
+from .. import decoders
+from ..target import PROGRAM, Arguments, CannotPackage, Target, TimedCall
 from . import replay
 from .ranges import Axes
 from .recording import Kind, Sample, Shapes, Times
@@ -67,7 +69,8 @@ def recorded_target(
         engines=[],
         engine_names=[],
         min_speedup=0,
-        recorded=list(map(tensors_of, validated)),
+        origin=PROGRAM,
+        real_inputs=list(map(tensors_of, validated)),
         sampled=list(map(tensors_of, samples)),
         autocast=kind.autocast,
         gradients=kind.gradients,
@@ -82,14 +85,4 @@ def recorded_target(
     for sample in samples:
         is_step = any(path.startswith(kv_cache.SELF) for path in flat_calls[id(sample)].tensors)
         calls.append(arguments(step if is_step else prompt, sample))
-    return dataclasses.replace(target, variants=_with_other_variants(calls, parameters))
-
-
-def _with_other_variants(calls: list[Arguments], parameters: Parameters) -> list[Arguments]:
-    """One call of each variant. `generate` leaves out a mask that hides nothing, so later runs may have none."""
-    unmasked = [(args, {name: value for name, value in kwargs.items() if name != MASK}) for args, kwargs in calls]
-    variants: dict[tuple[str, bool], Arguments] = {}
-    for call in (*calls, *unmasked):
-        flat = parameters.flatten(*call)
-        variants.setdefault((flat.cache_variant, MASK in flat.tensors), call)
-    return [variants[key] for key in sorted(variants)]
+    return dataclasses.replace(target, variants=decoders.with_other_variants(calls, parameters))

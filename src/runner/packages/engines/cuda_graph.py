@@ -55,10 +55,10 @@ class _LoadedCode:
         return list(self._code["forward"](None, *self._constants, *tensors))
 
 
-CUDA_GRAPH = Engine(
+ENGINE = Engine(
     name="cuda_graph",
     code_file="graph.py",
-    graph="aten",
+    graph="unchanged",
     settings={},
     build_s=2.0,
     build_per_tensor_s=0.01,
@@ -70,4 +70,6 @@ CUDA_GRAPH = Engine(
     build=_build,
     load=_LoadedCode,
     needs_gpu=True,
+    captured="always",
+    holds_all_scores=False,
 )

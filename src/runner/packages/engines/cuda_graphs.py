@@ -15,8 +15,8 @@ import torch
 
 from ...errors import one_line
 from ..call import FallBack
-from ..inputs import CONTEXT, MASK, PAST, SEQUENCE, Inputs
-from ..kv_cache import SELF, TOKENS
+from ..inputs import Inputs
+from ..kv_cache import CONTEXT, MASK, PAST, SELF, SEQUENCE, token_dimension
 from ..manifest import Manifest
 from .engine import LoadedCode, allows_tf32
 
@@ -35,7 +35,7 @@ MAX_GRAPHS = 256
 _MAX_FAILURES, _MAX_REMEMBERED = 3, 10_000
 
 
-# All that the CUDA graph strategy asks of the GPU: streams, capturing, and the graphs' shared pool of memory.
+# All that is asked of the GPU: streams, capturing, and the graphs' shared pool of memory.
 
 
 class Gpu:
@@ -178,7 +178,7 @@ def can_pad(inputs: Inputs) -> bool:
     """A model that is not given its positions takes them from the cache's length, which the padding changes."""
     shapes = {spec.name: spec.shape for spec in inputs.tensors}
     others = [name for name, shape in shapes.items() if PAST in shape or CONTEXT in shape]
-    is_known = all(name == MASK or str(name).startswith(SELF) for name in others)
+    is_known = all(name == MASK or token_dimension(name) == len(shapes[name]) - 2 for name in others)
     return is_known and _POSITIONS in shapes and shapes.get(MASK, [])[1:] == [CONTEXT]
 
 
@@ -207,12 +207,14 @@ class StaticBuffers:
     def __init__(self, names: Sequence[str | None], tensors: Sequence[torch.Tensor], padding: int) -> None:
         self._mask = names.index(MASK) if padding else None
         self._place = names.index(_PLACE_IN_CACHE) if padding and _PLACE_IN_CACHE in names else None
-        cached = [position for position, name in enumerate(names) if padding and str(name).startswith(SELF)]
+        grows = [str(name).startswith(SELF) and token_dimension(name) is not None for name in names]
+        cached = [position for position in range(len(names)) if padding and grows[position]]
         self._stacks = []
         inputs: dict[int, torch.Tensor] = {}
         for positions in _by_shape(tensors, cached):
-            batch, heads, tokens, size = tensors[positions[0]].shape
-            stack = tensors[positions[0]].new_empty(len(positions), batch, heads, tokens + padding, size)
+            *outer, tokens, size = tensors[positions[0]].shape
+            # [layers, batch, heads, padded tokens, head size]
+            stack = tensors[positions[0]].new_empty(len(positions), *outer, tokens + padding, size)
             self._stacks.append((positions, stack))
             inputs.update(zip(positions, stack.unbind(), strict=True))
         if self._mask is not None:
@@ -240,9 +242,7 @@ class StaticBuffers:
             tensor.zero_()
 
     def results_of(self, outputs: Sequence[torch.Tensor]) -> Results:
-        shapes = {
-            (*stack.shape[1 : TOKENS + 1], stack.shape[TOKENS + 1] + 1, stack.shape[-1]) for _, stack in self._stacks
-        }
+        shapes = {(*stack.shape[1:-2], stack.shape[-2] + 1, stack.shape[-1]) for _, stack in self._stacks}
         grown = [position for position, tensor in enumerate(outputs) if tuple(tensor.shape) in shapes]
         stacked = [(at, torch.stack([outputs[position] for position in at])) for at in _by_shape(outputs, grown)]
         return Results({position: tensor for position, tensor in enumerate(outputs) if position not in grown}, stacked)

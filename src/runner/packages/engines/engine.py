@@ -47,8 +47,8 @@ class BuildOptions(NamedTuple):
 class Engine:
     name: str
     code_file: str
-    # The form of the graph that it builds from. Each has its own checks and rewrites, and `aten` needs none.
-    graph: Literal["onnx", "inductor", "aten"]
+    # The form of the graph that it builds from. `building/graphs/safe_graph.py` has the checks and rewrites of each.
+    graph: Literal["onnx", "compiled", "unchanged"]
     # A package is built again when these change.
     settings: Mapping[str, Any]
     # A build's time on two cores: a fixed part, and a part for each of the module's tensors.
@@ -70,6 +70,14 @@ class Engine:
     # Whether its code takes any size, only a range that is given in advance, or only one size.
     sizes: Literal["any", "range", "one"] = "any"
     needs_gpu: bool = False
+    # The package on PyPI that a machine needs to run its code, if that is not torch itself.
+    library: str | None = None
+    # Whether its code runs inside CUDA graphs: always, or as one more candidate if the user has asked for such graphs.
+    captured: Literal["always", "optionally", "never"] = "never"
+    # Whether calls from several threads must wait for each other.
+    queues_threads: bool = False
+    # Whether it holds all of an attention's scores in memory at once. Eager does not.
+    holds_all_scores: bool = True
     # Those that it has on a device, besides the module's own.
     lower_precisions: Callable[[torch.device], tuple[str, ...]] = lambda device: ()
     # The time that another engine has spent on this program, and that `build` will not spend again.

@@ -112,9 +112,9 @@ class _LoadedCode:
             return list(self._loader.run([tensor if _is_aligned(tensor) else tensor.clone() for tensor in tensors]))
 
 
-INDUCTOR = Engine(
+ENGINE = Engine(
     name="inductor",
-    graph="inductor",
+    graph="compiled",
     code_file="model.pt2",
     settings=_SETTINGS,
     build_s=10.0,
@@ -126,4 +126,6 @@ INDUCTOR = Engine(
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,
+    captured="optionally",
+    queues_threads=True,
 )

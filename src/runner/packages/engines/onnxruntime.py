@@ -162,7 +162,7 @@ class _LoadedCode:
         return list(map(torch.from_numpy, self._session.run(None, feeds)))
 
 
-ONNX_RUNTIME = Engine(
+ENGINE = Engine(
     name=_NAME,
     graph="onnx",
     code_file="model.onnx",
@@ -176,6 +176,7 @@ ONNX_RUNTIME = Engine(
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,
+    library=_NAME,
     lower_precisions=lambda device: (INT8,) if device.type == "cpu" else (),
     reused_s=onnx_graph.conversion_s,
 )

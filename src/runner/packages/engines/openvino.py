@@ -168,7 +168,7 @@ class _LoadedCode:
         return results
 
 
-OPENVINO = Engine(
+ENGINE = Engine(
     name=_NAME,
     graph="onnx",
     code_file="model.onnx",
@@ -182,6 +182,7 @@ OPENVINO = Engine(
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,
+    library=_NAME,
     lower_precisions=lambda device: (*_TYPES, INT8),
     reused_s=onnx_graph.conversion_s,
 )

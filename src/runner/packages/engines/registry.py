@@ -1,12 +1,17 @@
-"""Every engine that can build a package."""
+"""Every engine that can build a package. Its file has its name, and is imported only when the engine is used."""
 
-from .cuda_graph import CUDA_GRAPH
-from .inductor import INDUCTOR
-from .onnxruntime import ONNX_RUNTIME
-from .openvino import OPENVINO
-from .tensorrt import TENSOR_RT
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .engine import Engine
 
 # They are built in this order, the quickest first.
-ENGINES = {engine.name: engine for engine in (CUDA_GRAPH, ONNX_RUNTIME, OPENVINO, INDUCTOR, TENSOR_RT)}
+ENGINE_NAMES = ("cuda_graph", "onnxruntime", "openvino", "inductor", "tensorrt")
 # It runs on the module's own weights. A job that names no engines gets this one.
-DEFAULT_ENGINE = INDUCTOR
+DEFAULT_ENGINE = "inductor"
+
+
+def engine_named(name: str) -> "Engine":
+    engine: Engine = importlib.import_module(f".{name}", __package__).ENGINE
+    return engine

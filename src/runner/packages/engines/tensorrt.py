@@ -142,7 +142,7 @@ class _LoadedCode:
         return self._session.run(dict(zip(self._inputs, tensors, strict=True)))
 
 
-TENSOR_RT = Engine(
+ENGINE = Engine(
     name="tensorrt",
     code_file="engine.onnx",
     graph="onnx",

@@ -22,6 +22,7 @@ from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.archives import BoundedHeader
 from runner.formats.files import hash_path, replacing
+from runner.packages.engines.registry import ENGINE_NAMES, engine_named
 from runner.stages.embed.result import Item
 
 FORMAT = 1
@@ -29,8 +30,6 @@ _MANIFEST = "bundle.json"
 _FILES = "cache/"
 MAX_FILES = 1_000_000
 _MAX_MANIFEST_BYTES = 256 * 2**20
-# The engines that are a Python package of their own, which has the same name on PyPI.
-_INSTALLED_ENGINES = ("onnxruntime", "openvino")
 
 
 @dataclass(frozen=True)
@@ -166,7 +165,7 @@ def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path
     return digest.hexdigest()
 
 
-# Whether the packages of a cache are whole, and whether they can work on this machine. It needs no torch.
+# Whether the packages of a cache are whole, and whether they can work on this machine.
 
 
 def why_damaged(package: Path) -> str | None:
@@ -184,12 +183,13 @@ def refuse_unusable(cache: Path, bundle: Path, here: Mapping[str, str] | None) -
                 f"{bundle} holds a damaged package ({problem.removeprefix(f'{cache}/')}); warm and bundle again"
             )
         manifest = _package_manifest(package)
-        engine = manifest.get("engine")
-        if engine not in _INSTALLED_ENGINES:
+        # A later release may have more engines. `exec` says so.
+        library = engine_named(manifest["engine"]).library if manifest.get("engine") in ENGINE_NAMES else None
+        if not library:
             continue
-        if not find_spec(engine):
+        if not find_spec(library):
             raise Refused(
-                f"the package {package.name} in {bundle} needs {engine}. Install it with: pip install {engine}"
+                f"the package {package.name} in {bundle} needs {library}. Install it with: pip install {library}"
             )
         if here is None:
             continue

@@ -31,7 +31,7 @@ _ROPE_HINT = " (a rotary embedding with dynamic scaling grows its table for long
 def build_packages(context: Context) -> None:
     result, settings = context.result, context.job.warm
     folder = context.job.open_packages_folder(context.run_dir, result)
-    engines, unavailable = choose_engines(settings.engines or [DEFAULT_ENGINE.name], context.device.handle)
+    engines, unavailable = choose_engines(settings.engines or [DEFAULT_ENGINE], context.device.handle)
     targets = [_target(context, network, plan, engines) for network, plan in context.work]
     if not settings.check:
         result.notes += [f"{name} was not tried: {cause}." for name, cause in unavailable.items()]
@@ -92,7 +92,7 @@ def _target(context: Context, network: Network, plan: Plan, engines: list[Engine
         timed_calls=[TimedCall(example(shape), 1 / len(timed_shapes)) for shape in timed_shapes],
         arguments=network.inputs.arguments,
         engines=engines,
-        engine_names=job.warm.engines or [DEFAULT_ENGINE.name],
+        engine_names=job.warm.engines or [DEFAULT_ENGINE],
         min_speedup=job.warm.needed_speedup(),
         seed=job.seed,
         manifest_fields={"entry": "__call__" if runs_more_than_forward(module) else "forward"},

@@ -113,7 +113,7 @@ def _mode(job: WarmJob, device: Device, plans: list[Plan], notes: list[str]) -> 
         return job.warm.mode
     if job.warm.mode == "auto" and (device.backend.caches or plans[0].is_replay):
         return "eager"
-    engines, causes = choose_engines(job.warm.engines or [DEFAULT_ENGINE.name], device.handle)
+    engines, causes = choose_engines(job.warm.engines or [DEFAULT_ENGINE], device.handle)
     lacking = None if job.warm.check or engines else "; ".join(dict.fromkeys(causes.values()))
     if lacking and job.warm.mode == "aot":
         raise Refused(f"warm.mode=aot cannot build: {lacking}")

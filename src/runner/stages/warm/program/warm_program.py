@@ -14,13 +14,14 @@ from runner.display.numbers import duration
 from runner.errors import Failed
 from runner.formats.redaction import redact_command
 from runner.formats.scratch import scratch_folder
+from runner.packages.engines.registry import ENGINE_NAMES
 from runner.process import events
 from runner.stages.warm.networks.plan import Plan, ShapeTable
 from runner.stages.warm.program.caches import ProgramCaches, fail_on_misses
 from runner.stages.warm.program.recorded_run import FailsUnderExec, RecordedRun, compare_whole_runs
 from runner.stages.warm.program.running import Ending
 from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
-from runner.stages.warm.settings import ENGINE_NAMES, PRECISIONS, WarmJob
+from runner.stages.warm.settings import PRECISIONS, WarmJob
 from runner.workload.settings import DeviceSettings
 
 _NOTHING_TO_WARM = (
