@@ -49,7 +49,10 @@ class _Candidate:
 
 class Selection:
     def __init__(self, target: Target, behaviour: Behaviour, folder: Path, budget: Budget) -> None:
-        self._target, self._behaviour, self._folder, self._budget = target, behaviour, folder, budget
+        self._target = target
+        self._behaviour = behaviour
+        self._folder = folder
+        self._budget = budget
         self._candidates: dict[str, _Candidate] = {}
         # For each engine that has no speed-up to show, the reason.
         self._reasons: dict[str, str] = {}
@@ -90,7 +93,8 @@ class Selection:
         return {name: candidate.speedup for name, candidate in self._candidates.items() if candidate.speedup}
 
     def _is_worth_building(self, engine: Engine) -> bool:
-        target, speedups = self._target, self._speedups()
+        target = self._target
+        speedups = self._speedups()
         if not engine.is_native or engine is target.engines[0]:
             return True
         expected_s = target.expected_build_s(engine)
@@ -107,7 +111,8 @@ class Selection:
 
     def _build(self, export: Export, engine: Engine) -> list[str]:
         """Returns the names of the candidates that were built: one for each precision."""
-        target, built = self._target, []
+        target = self._target
+        built = []
         task = events.Task(f"{target.name}: building with {engine.name}", 1, target.expected_build_s(engine))
         lower = [name for name in engine.lower_precisions(target.device) if name in ALLOWED[target.allowed_precision]]
         for precision in (KEEP, *lower):
@@ -143,7 +148,8 @@ class Selection:
             self.lasts = False
 
     def _benchmark(self, names: list[str]) -> None:
-        target, packages = self._target, {}
+        target = self._target
+        packages = {}
         task = events.Task(f"{target.name}: timing against eager", 1)
         # The conversion leaves views of the weights in cycles, and those would look like a program's own.
         gc.collect()
@@ -177,7 +183,8 @@ class Selection:
 
     def _rank(self, entry: tuple[str, Speedup]) -> tuple[bool, float]:
         """With `warm.min_speedup=0` a user forces the precision, too."""
-        precision, target = self._candidates[entry[0]].manifest.precision, self._target
+        precision = self._candidates[entry[0]].manifest.precision
+        target = self._target
         is_forced = not target.min_speedup and precision == target.allowed_precision
         return is_forced, entry[1].median / (1 if precision == KEEP else _SPEEDUP_FOR_LOWER_PRECISION)
 

@@ -134,7 +134,8 @@ class PackageStore:
 
         With a cause, it leaves a verdict, so that this program's next run builds nothing.
         """
-        manifest, folder = provided.manifest, provided.folder
+        manifest = provided.manifest
+        folder = provided.folder
         with only_writer(self._lock_of(provided.key)):
             stored = self._read(folder)
             if not stored or stored.warmed_at != manifest.warmed_at:

@@ -43,7 +43,8 @@ class Speedup:
     @classmethod
     def of(cls, ratios: Sequence[float]) -> "Speedup":
         """By the sign test, which assumes no distribution, and so is not upset by a round that was disturbed."""
-        ordered, count = sorted(ratios), len(ratios)
+        ordered = sorted(ratios)
+        count = len(ratios)
         left_out = 0
         while sum(math.comb(count, below) for below in range(left_out + 2)) <= 0.05 * 2**count:
             left_out += 1
@@ -56,7 +57,8 @@ class Speedup:
 
 def take_turns(ways: Mapping[str, Way], *, is_decisive: bool = True) -> list[Round]:
     """Where the times decide nothing, the fewest rounds will do."""
-    order, rounds = list(ways), list[Round]()
+    order = list(ways)
+    rounds = list[Round]()
     started = time.monotonic()
 
     def has_time() -> bool:
@@ -72,7 +74,8 @@ def take_turns(ways: Mapping[str, Way], *, is_decisive: bool = True) -> list[Rou
 
 def _turn(way: Way) -> list[float]:
     time.sleep(_PAUSE_S)
-    started, passes = time.monotonic(), [way()]
+    started = time.monotonic()
+    passes = [way()]
     while time.monotonic() - started < _TURN_S:
         passes.append(way())
     return [statistics.median(times) for times in zip(*passes, strict=True)]
@@ -117,8 +120,10 @@ class Timing:
 
 
 def time_ways(ways: Mapping[str, Way], device: torch.device, *, is_decisive: bool = True) -> Timing:
-    cores, threads = os.sched_getaffinity(0), torch.get_num_threads()
-    started, others_before_s = time.monotonic(), _others_seconds(cores)
+    cores = os.sched_getaffinity(0)
+    threads = torch.get_num_threads()
+    started = time.monotonic()
+    others_before_s = _others_seconds(cores)
     rounds = take_turns(ways, is_decisive=is_decisive)
     others_load = (_others_seconds(cores) - others_before_s) / (time.monotonic() - started)
     spare_cores = max(len(cores) - threads, 0)
@@ -136,7 +141,8 @@ def time_ways(ways: Mapping[str, Way], device: torch.device, *, is_decisive: boo
 
 def _others_seconds(cores: set[int]) -> float:
     """A counter of the time that these cores have worked for other processes, or for other virtual machines."""
-    names, ticks = {f"cpu{core}" for core in cores}, 0
+    names = {f"cpu{core}" for core in cores}
+    ticks = 0
     # The program's environment may have no psutil.
     for line in Path("/proc/stat").read_text().splitlines():
         name, *counters = line.split()

@@ -49,7 +49,8 @@ class Behaviour:
             raise
         except Exception as error:
             raise CannotPackage(f"it fails on its own inputs ({one_line(error)})") from error
-        self.state, self.writes_input = typical.state, bool(typical.written_inputs)
+        self.state = typical.state
+        self.writes_input = bool(typical.written_inputs)
         self._call_digest = self._parameters.flatten(*target.arguments(first)).digest
         if self.writes_input and (not target.origin.may_change_tensors or len(first) > 1):
             raise CannotPackage("it writes into its arguments")

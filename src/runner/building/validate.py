@@ -30,14 +30,17 @@ from .trial_calls import Behaviour, mask_variants
 # On the CPU a call this long takes no less the second time, so it is not timed again.
 _LONG_CALL_S = 0.25
 # Shapes between and beyond the known ones: how many are drawn, how large they may be, and how many classes they add.
-_OTHER_SHAPES, _MAX_GROWTH, _MAX_OTHER_CLASSES = 2000, 3, 24
+_OTHER_SHAPES = 2000
+_MAX_GROWTH = 3
+_MAX_OTHER_CLASSES = 24
 # For a decoder: the new tokens of such a shape.
 _MAX_OTHER_TOKENS = 256
 
 # The assumptions of the trace that a shape breaks. Shapes that break the same ones are a class.
 Broken = tuple[int, ...]
 # A candidate below either is not kept.
-MIN_COSINE, MIN_TOP_1 = 0.99, 0.8
+MIN_COSINE = 0.99
+MIN_TOP_1 = 0.8
 # Of fewer answers, chance alone can make a fifth differ.
 _MIN_ANSWERS = 20
 _MAX_CALLS = 64
@@ -89,7 +92,8 @@ def validate(target: Target, behaviour: Behaviour | None, folder: Path, manifest
 
     Without `behaviour`, the package is from the cache, and only the classes that it serves are compared again.
     """
-    domain, result = manifest.domain, Validation()
+    domain = manifest.domain
+    result = Validation()
     cases = _cases(target, domain)
     if behaviour:
         # Before the package is made, because these trial calls add to its reads.
@@ -192,7 +196,8 @@ def _cases(target: Target, domain: Domain) -> list[Case]:
                 classes[tuple(broken)].append(shape)
         return classes
 
-    known, others = by_class(target.shapes), by_class(_other_shapes(target))
+    known = by_class(target.shapes)
+    others = by_class(_other_shapes(target))
     # A program's range reaches beyond its known shapes, also within a class that those have.
     extra = [members for broken, members in others.items() if target.origin.range_is_guessed or broken not in known]
     classes = [*known.values(), *sorted(extra, key=len, reverse=True)[:_MAX_OTHER_CLASSES]]
@@ -216,7 +221,8 @@ def _size(shape: Shape) -> int:
 
 def _other_shapes(target: Target) -> list[Shape]:
     """Guards mostly single out the smallest sizes, so those are drawn often."""
-    generator, limit = random.Random(target.seed), _MAX_GROWTH * max(map(target.input_elements, target.shapes))
+    generator = random.Random(target.seed)
+    limit = _MAX_GROWTH * max(map(target.input_elements, target.shapes))
     ranges = dict(target.ranges)
     # A longer text may lie beyond the model's table of positions, and on a GPU that ends the process's context.
     for axis in ranges.keys() & {SEQUENCE, PAST, SOURCE} if target.origin.range_is_guessed else ():
@@ -247,9 +253,11 @@ def _other_shapes(target: Target) -> list[Shape]:
 
 def measure_agreement(target: Target, package: Package) -> dict[str, float]:
     """The mean cosine similarity of the worst output, and the share of equal top-1 answers if there are any."""
-    cosines, equal_answers = defaultdict[int, list[float]](list), list[bool]()
+    cosines = defaultdict[int, list[float]](list)
+    equal_answers = list[bool]()
     # Outputs of a few values, such as one score, are compared as one vector over all calls.
-    short_outputs, calls = defaultdict[int, list[Pair]](list), 0
+    short_outputs = defaultdict[int, list[Pair]](list)
+    calls = 0
     for tensors in target.sampled[:: len(target.sampled) // _MAX_CALLS + 1]:
         for position, (name, pair) in enumerate(_both_ways(target, package, tensors)):
             calls += position == 0
@@ -308,5 +316,6 @@ def _both_ways(target: Target, package: Package, tensors: list[torch.Tensor]) ->
 def _cosines(expected: torch.Tensor, actual: torch.Tensor, *, is_centred: bool) -> list[float]:
     """One for each row that is not all zeros. Logits may share a large offset, which would make any two look alike."""
     if is_centred:
-        expected, actual = expected - expected.mean(-1, keepdim=True), actual - actual.mean(-1, keepdim=True)
+        expected = expected - expected.mean(-1, keepdim=True)
+        actual = actual - actual.mean(-1, keepdim=True)
     return torch.cosine_similarity(expected, actual, -1, eps=1e-30)[expected.any(-1)].tolist()

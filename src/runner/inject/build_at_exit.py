@@ -50,7 +50,8 @@ class BuildAtExit:
 
     def __init__(self, settings: str) -> None:
         fields = json.loads(settings)
-        self._folder, self._request = Path(fields.pop("folder")), Request(**fields)
+        self._folder = Path(fields.pop("folder"))
+        self._request = Request(**fields)
         self._recorder: CallRecorder | None = None
         self._once = threading.RLock()
         self._exit = os._exit
@@ -60,7 +61,8 @@ class BuildAtExit:
             signal.signal(signal.SIGTERM, self._on_terminate)
 
     def _forget(self) -> None:
-        self._once, self._is_due = threading.RLock(), False
+        self._once = threading.RLock()
+        self._is_due = False
 
     def start_recording(self) -> None:
         # They cannot be imported once the interpreter is ending.
@@ -103,7 +105,8 @@ class BuildAtExit:
             self._is_due = False
             try:
                 with self._recorder.paused(_RUNNING_CALL_S):
-                    recording, name = self._recorder.recording, self._recorder.log.with_suffix("")
+                    recording = self._recorder.recording
+                    name = self._recorder.log.with_suffix("")
                     if recording.uses_accelerator or not self._tune_in_fork(recording, name):
                         self._tune_in_place(recording, name)
             except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
@@ -178,7 +181,8 @@ class BuildAtExit:
 
 def _let_go_of_files(output: Path) -> None:
     """The program's readers must see its pipes end, its ports must be free, and we must not flush its buffers."""
-    nothing, log = os.open(os.devnull, os.O_RDWR), os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    log = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
         if descriptor not in (nothing, log):
             os.dup2(log if descriptor in (1, 2) else nothing, descriptor)

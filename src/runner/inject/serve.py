@@ -42,7 +42,8 @@ def _packaged_classes(folder: str | None) -> set[str]:
 
 class _Handler:
     def __init__(self, settings: ExecSettings, classes: set[str]) -> None:
-        self._settings, self._classes = settings, classes
+        self._settings = settings
+        self._classes = classes
         self._server: Server | None = None
         self._counters = _Counters(Path(settings.report_folder)) if settings.report_folder else None
         self._thread = threading.local()
@@ -59,7 +60,8 @@ class _Handler:
         try:
             return self._call(module, forward, args, kwargs)
         finally:
-            self._thread.is_inside, now = False, time.perf_counter_ns()
+            self._thread.is_inside = False
+            now = time.perf_counter_ns()
             if id(module) in self._timed_modules and self._counters:
                 self._counters.add(["steady", "calls"])
                 self._counters.add(["steady", "ns"], now - self._last_end)

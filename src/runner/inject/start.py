@@ -10,8 +10,10 @@ from .variables import BUILD_VARIABLE, EXEC_VARIABLE, PROFILE_VARIABLE, RECORD_V
 
 def wait_for_torch() -> None:
     # Read now, because a program may clear its environment before it imports torch.
-    record_folder, exec_settings = os.environ.get(RECORD_VARIABLE), os.environ.get(EXEC_VARIABLE)
-    tune_settings, profile_settings = os.environ.get(BUILD_VARIABLE), os.environ.get(PROFILE_VARIABLE)
+    record_folder = os.environ.get(RECORD_VARIABLE)
+    exec_settings = os.environ.get(EXEC_VARIABLE)
+    tune_settings = os.environ.get(BUILD_VARIABLE)
+    profile_settings = os.environ.get(PROFILE_VARIABLE)
 
     if list_file := os.environ.get(USERS_MODULES_VARIABLE):
         import atexit

@@ -103,7 +103,8 @@ class _Error:
     """The difference in one output, and the share of it that rounding explains."""
 
     def __init__(self, expected: torch.Tensor, actual: torch.Tensor, limits: _Limits) -> None:
-        self._limits, self._shape = limits, expected.shape
+        self._limits = limits
+        self._shape = expected.shape
         self._is_exact = not (expected.is_floating_point() or expected.is_complex())
         expected, actual = _numbers(expected), _numbers(actual.to(expected.device))
         self._differs = (expected != actual) & ~(expected.isnan() & actual.isnan())
@@ -126,7 +127,8 @@ class _Error:
         return self.problem() is not None and (self._is_as_exact is None or self._mean <= self._limits.never_passes)
 
     def add_reference(self, reference: torch.Tensor) -> None:
-        is_first, self._is_as_exact = self._is_as_exact is None, bool(self._is_as_exact)
+        is_first = self._is_as_exact is None
+        self._is_as_exact = bool(self._is_as_exact)
         if reference.shape != self._shape or not len(self._expected):
             return
         values = _numbers(reference)[self._differs]
@@ -186,7 +188,8 @@ class _InFloat64(TorchDispatchMode):
 
     def __init__(self, jitter: float, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._jitter, self._generator = jitter, torch.Generator().manual_seed(seed)
+        self._jitter = jitter
+        self._generator = torch.Generator().manual_seed(seed)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -265,6 +268,7 @@ def compare_loosely(expected: Sequence[torch.Tensor], actual: Sequence[torch.Ten
 
 def without_masked_values(expected: torch.Tensor, actual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """With zeros where both have a mask's huge value, which would hide every other difference."""
-    expected, actual = expected.detach().float(), actual.detach().float()
+    expected = expected.detach().float()
+    actual = actual.detach().float()
     is_masked = (expected.abs() > _MASKED) & (actual * expected.sign() > _MASKED)
     return expected.masked_fill(is_masked, 0), actual.masked_fill(is_masked, 0)

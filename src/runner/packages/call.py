@@ -154,7 +154,8 @@ def _add_cache(call: FlatCall, name: str, cache: Any) -> None:
     for attribute, value in contents.attributes.items():
         _add(call, f"cache[{attribute}]", value, depth=0)
     state = "filled" if any(path.startswith(kv_cache.SELF) for path in contents.tensors) else "empty"
-    call.cache, call.cache_layout = cache, contents.layout
+    call.cache = cache
+    call.cache_layout = contents.layout
     call.cache_variant = f"{name}={type(cache).__name__}, {state}"
 
 

@@ -66,9 +66,12 @@ class Wrappers:
 
     def wrap(self, kind: type) -> None:
         owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
-        name, original = "forward", vars(owner)["forward"]
+        name = "forward"
+        original = vars(owner)["forward"]
         if is_compiled(kind):
-            owner, name, original = kind, "__call__", kind.__call__
+            owner = kind
+            name = "__call__"
+            original = kind.__call__
         elif owner is nn.Module:
             return
         if type(original) is types.FunctionType and not self._is_ours(original):

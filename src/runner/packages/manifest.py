@@ -208,7 +208,8 @@ def library_version(name: str) -> str | None:
 
 def read_all(cache_dir: Path) -> tuple[list[tuple[Path, Manifest]], list[str]]:
     """Each package's folder and manifest, the newest first, and why others cannot be read."""
-    found, unreadable = [], []
+    found = []
+    unreadable = []
     for folder in sorted((cache_dir / FOLDER).glob("[!.]*")):
         try:
             if (folder / MANIFEST).exists():

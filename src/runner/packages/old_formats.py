@@ -38,7 +38,9 @@ _STEP = re.compile(r"'s variable (?P<variable>\w+)|\[(?P<item>[^\]]*)\]|\.?(?P<a
 
 def migrated(old: dict[str, Any]) -> dict[str, Any]:
     """A manifest's data in today's format. A second engine for large calls is no longer used."""
-    reads, engine, is_program = _Reads(), old.get("engine", DEFAULT_ENGINE), old.get("from_program", False)
+    reads = _Reads()
+    engine = old.get("engine", DEFAULT_ENGINE)
+    is_program = old.get("from_program", False)
     bindings = {constant: reads.add(name, text) for constant, (name, text) in old["bindings"].items()}
     for first, *others in old["tied"]:
         position = reads.add(first, None)
@@ -212,7 +214,8 @@ class InputChecks(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator.overloadpacket.__name__.strip("_")
         result = operator(*args, **(kwargs or {}))
-        given, made = _tensors((args, kwargs)), _tensors(result)
+        given = _tensors((args, kwargs))
+        made = _tensors(result)
         if any(_storage(tensor) in self._from_inputs for tensor in given):
             self._from_inputs.update({_storage(tensor): tensor for tensor in made})
             if not self._is_safe(name, args, given):

@@ -48,7 +48,8 @@ def without_cache(output: Any) -> list[torch.Tensor]:
 
 
 def _tensors_and_cache(output: Any) -> tuple[list[torch.Tensor], Any]:
-    tensors, cache = [], None
+    tensors = []
+    cache = None
     for leaf in _leaves(output):
         if isinstance(leaf, torch.Tensor):
             tensors.append(leaf)
@@ -80,7 +81,8 @@ class Template:
         # The positions among the flat outputs.
         self.with_gradients = [at for at, tensor in enumerate(flatten(example)) if tensor.requires_grad]
         tensors, cache = _tensors_and_cache(example)
-        self._tensor_count, self._cache = len(tensors), None
+        self._tensor_count = len(tensors)
+        self._cache = None
         if cache is not None:
             self._cache = kv_cache.copy_with(cache, dict.fromkeys(kv_cache.contents(cache).tensors, torch.zeros(())))
         zeros = (torch.zeros((), dtype=tensor.dtype) for tensor in tensors)

@@ -57,13 +57,15 @@ def load(cache_dir: str | os.PathLike[str], module: nn.Module, network: str | No
         rank = int(manifest.class_name == class_name(module))
         differences = manifest.model_differences(module)
         if not differences:
-            rank, differences = 2, manifest.machine_differences(manifest.device_of(module))
+            rank = 2
+            differences = manifest.machine_differences(manifest.device_of(module))
         if not differences:
             try:
                 manifest.verify_files(folder)
                 return PackagedModule(module, folder, manifest)
             except CacheMismatch as error:
-                rank, differences = 3, [str(error)]
+                rank = 3
+                differences = [str(error)]
         more = f"; and {len(differences) - _DIFFERENCES_SHOWN} more" if len(differences) > _DIFFERENCES_SHOWN else ""
         refusals.append(
             (rank, f"the package {folder} does not fit: {'; '.join(differences[:_DIFFERENCES_SHOWN])}{more}")
@@ -114,7 +116,8 @@ class PackagedModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._eager()(*args, **kwargs)
-        state, package = vars(self), self._bound_package()
+        state = vars(self)
+        package = self._bound_package()
         reason = INTERRUPTED if forks.was_interrupted else self._why_around_forward_needs_eager(package.manifest)
         state["eager_calls"] += 1
         if reason:
@@ -185,7 +188,8 @@ def runs_more_than_forward(module: nn.Module) -> bool:
 
 def _validate_on_probe(package: Package, module: nn.Module) -> None:
     """Compares on a small random input. The module and the random generators are left as they were."""
-    manifest, device = package.manifest, package.device
+    manifest = package.manifest
+    device = package.device
     probe = manifest.inputs.random(manifest.probe, device, seed=0)
     entry = module if manifest.entry == "__call__" else type(module).forward.__get__(module)
     probing = Call(*manifest.inputs.arguments(probe), probe)

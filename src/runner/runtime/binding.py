@@ -133,7 +133,8 @@ class Server:
 
     def _bind(self, module: nn.Module, binding: _Binding) -> None:
         name = class_name(module)
-        misfits, left_out = [], []
+        misfits = []
+        left_out = []
         stays_eager = False
         for folder, manifest in self._available:
             if manifest.class_name != name or manifest.entry != "forward":

@@ -32,10 +32,14 @@ class BoundCode:
     """An engine's loaded code, with the module's weights bound to it."""
 
     def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
-        self._folder, self._manifest, self._device = folder, manifest, device
+        self._folder = folder
+        self._manifest = manifest
+        self._device = device
         self._engine = engine_named(str(manifest.engine))
         self._literals = old_formats.stored_constants(folder, device) if manifest.is_old else {}
-        self._binds, self._next_bind_at, self._last_problem = 0, 0.0, ""
+        self._binds = 0
+        self._next_bind_at = 0.0
+        self._last_problem = ""
         self._values: list[Any] = []
         self._bound: list[tuple[Any, ...]] = []
         self._tensors: list[torch.Tensor] = []
@@ -87,7 +91,10 @@ class BoundCode:
         """Lets go of the module's weights."""
         # Inductor's code holds the tensors themselves, which keep no old memory.
         if self._engine.copies_weights and not forks.has_lost_threads(self._engine.name):
-            self._code, self._writes, self._bound, self._tensors = None, None, [], []
+            self._code = None
+            self._writes = None
+            self._bound = []
+            self._tensors = []
         self._values = []
 
     def _identities(self, values: list[Any]) -> list[tuple[Any, ...]]:
@@ -95,7 +102,8 @@ class BoundCode:
         return [(), *((id(tensor), address_of(tensor)) for tensor in tensors)]
 
     def _bind(self, values: list[Any]) -> None:
-        started, manifest = time.monotonic(), self._manifest
+        started = time.monotonic()
+        manifest = self._manifest
         self._bound = []
         if started < self._next_bind_at and (self._last_problem or self._binds >= _FREE_BINDS):
             raise FallBack(self._last_problem or "weights that keep changing")
@@ -150,7 +158,9 @@ class BoundCode:
         return int(lowest) <= -limit or int(highest) >= limit
 
     def run(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        manifest, values, code = self._manifest, self._values, self._code
+        manifest = self._manifest
+        values = self._values
+        code = self._code
         if code is None:
             raise FallBack("a module that another thread has changed")
         if self._engine.integer_limit and any(map(self._has_large_integer, tensors)):

@@ -70,7 +70,8 @@ class Package:
     """One package for one module, to which it keeps no reference."""
 
     def __init__(self, module: nn.Module, folder: Path, manifest: Manifest, *, allows_gradients: bool = False) -> None:
-        self.folder, self.manifest = folder, manifest
+        self.folder = folder
+        self.manifest = manifest
         self._allows_gradients = allows_gradients
         self.guard = Guard(manifest.reads)
         self.device = manifest.device_of(module)
@@ -94,7 +95,8 @@ class Package:
 
     def accept(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Raises `FallBack` unless the package gives what the module would."""
-        manifest, flat = self.manifest, self._parameters.flatten(args, kwargs)
+        manifest = self.manifest
+        flat = self._parameters.flatten(args, kwargs)
         given = [flat.tensors.get(path) for path in self._paths]
         variant = variant_of(flat, self._paths)
         has_other_tensors = len(flat.tensors) != sum(tensor is not None for tensor in given)

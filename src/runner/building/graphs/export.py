@@ -51,7 +51,8 @@ class _Flat(torch.nn.Module):
 
 def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], tensors: Any) -> list[torch.Tensor]:
     """It fills in `passed_through`. An engine would copy those outputs, such as an encoder's keys in each step."""
-    inputs, state = list(tensors[: len(target.inputs.tensors)]), tensors[len(target.inputs.tensors) :]
+    inputs = list(tensors[: len(target.inputs.tensors)])
+    state = tensors[len(target.inputs.tensors) :]
     if behaviour.writes_input:
         inputs = [inputs[0].clone()]
     decoders.tie_sizes(target, inputs)
@@ -91,7 +92,8 @@ class Export:
     """Raises `CannotPackage` if no engine could build the module."""
 
     def __init__(self, target: Target, behaviour: Behaviour) -> None:
-        self._target, self._behaviour = target, behaviour
+        self._target = target
+        self._behaviour = behaviour
         # The ONNX engines share a graph, and the others have their own. Each is changed in place.
         self._graphs: dict[str, _Graph | Exception] = {}
         self._passed_through: dict[int, int] = {}
@@ -106,9 +108,11 @@ class Export:
         if engine.captured == "always" and self.why_not_capturable:
             raise Failed(self.why_not_capturable)
         graph = self._graph_for(engine)
-        program, earlier_s = graph.program, graph.seconds + engine.reused_s(graph.program)
+        program = graph.program
+        earlier_s = graph.seconds + engine.reused_s(graph.program)
         started = time.perf_counter()
-        profile, limits = None, []
+        profile = None
+        limits = []
         if engine.sizes != "any":
             ends = gpu_graph.sizes_for_profile(self._target, self._domain(program), has_range=engine.sizes == "range")
             profile = gpu_graph.profile_of(self._target, ends)
@@ -149,7 +153,8 @@ class Export:
 
     def _graph_for(self, engine: Engine) -> _Graph:
         if engine.graph not in self._graphs:
-            program, self._unchanged = self._unchanged or self._export(), None
+            program = self._unchanged or self._export()
+            self._unchanged = None
             started = time.perf_counter()
             try:
                 checks = self._make_safe(program, engine)
@@ -188,7 +193,8 @@ class Export:
         return checks
 
     def _export(self) -> ExportedProgram:
-        target, behaviour = self._target, self._behaviour
+        target = self._target
+        behaviour = self._behaviour
         dims = {axis: _dim(axis, *limits) for axis, limits in target.ranges.items()}
         dims.update(dict.fromkeys(SUMS, Dim.AUTO))
         dynamic: list[Any] = [
@@ -225,8 +231,10 @@ class Export:
             if spec.kind is not InputKind.CONSTANT_TENSOR:
                 continue
             # Inductor numbers the tensors that are neither parameters nor buffers, and then they could not be bound.
-            spec.kind, spec.persistent = InputKind.BUFFER, False
-            node, value = nodes[spec.arg.name], _constant(program, str(spec.target))
+            spec.kind = InputKind.BUFFER
+            spec.persistent = False
+            node = nodes[spec.arg.name]
+            value = _constant(program, str(spec.target))
             # `torch.tensor(0.5)` is a number in the code like any other. Libraries make some only while exporting.
             if not value.dim() and self._position_of(value) is None and node.users:
                 with program.graph.inserting_before(
@@ -253,7 +261,8 @@ class Export:
 
     def _sources(self, program: ExportedProgram, constants: list[str]) -> tuple[dict[str, int], dict[str, str]]:
         """Where a server finds each constant: among the reads, or among the tensors that an eager call makes."""
-        bindings, literals = {}, {}
+        bindings = {}
+        literals = {}
         for name in constants:
             tensor = self._moved[name] if name in self._moved else _constant(program, name)
             if (position := self._position_of(tensor)) is not None:

@@ -13,9 +13,11 @@ from ...packages.kv_cache import PAST
 from ..target import Target
 from .graph_nodes import name_of, values_of
 
-_SAME_VALUES, _COPIES = ("alias", "clone", "detach", "lift_fresh_copy"), ("to", "_to_copy")
+_SAME_VALUES = ("alias", "clone", "detach", "lift_fresh_copy")
+_COPIES = ("to", "_to_copy")
 # A profile reaches this many times beyond the sizes seen. TensorRT sets memory aside for its largest call.
-_PROFILE_REACH, _PROFILE_MIN_CONTEXT = 4, 1024
+_PROFILE_REACH = 4
+_PROFILE_MIN_CONTEXT = 1024
 
 
 def move_constants(program: torch.export.ExportedProgram, device: torch.device) -> dict[str, torch.Tensor]:
@@ -23,7 +25,8 @@ def move_constants(program: torch.export.ExportedProgram, device: torch.device) 
 
     Inductor would make a constant of its own from each, which no server could bind. A capture allows no such copy.
     """
-    nodes, originals = {node.name: node for node in program.graph.nodes}, {}
+    nodes = {node.name: node for node in program.graph.nodes}
+    originals = {}
     for spec in program.graph_signature.input_specs:
         node: Any = nodes[spec.arg.name]
         if not spec.target or not node.users or not values_of(node) or node.meta["val"].device == device:
@@ -90,7 +93,8 @@ def why_not_capturable(program: torch.export.ExportedProgram, target: Target) ->
 def sizes_for_profile(target: Target, domain: Domain, *, has_range: bool) -> tuple[dict[str, int], ...]:
     """The smallest, the typical and the largest. Each is a call that the graph can take."""
     typical = target.named(target.typical_shape)
-    smallest, largest = dict(typical), dict(typical)
+    smallest = dict(typical)
+    largest = dict(typical)
     for axis, (lowest, highest, step) in target.ranges.items() if has_range else ():
         seen = [target.named(shape)[axis] for shape in target.shapes]
         reach = min(max(_PROFILE_REACH * max(seen), _PROFILE_MIN_CONTEXT * (axis == PAST)), highest)

@@ -210,7 +210,8 @@ def _join_channels_last(join: Any) -> None:
     with join.graph.inserting_before(join):
         turned = [call(_aten.contiguous.default, (part,), {"memory_format": torch.channels_last}) for part in parts]
         joined = call(_aten.cat.default, (turned, *join.args[1:]))
-    join.target, join.args = _aten.contiguous.default, (joined,)
+    join.target = _aten.contiguous.default
+    join.args = (joined,)
 
 
 def _fuse_activation(activation: Any) -> None:
@@ -228,7 +229,8 @@ def _fuse_activation(activation: Any) -> None:
     with activation.graph.inserting_before(conv):
         fused = activation.graph.call_function(torch.ops.mkldnn._convolution_pointwise.default, arguments)
     # The fused operator's output is channels-last, which a later `view` must not see.
-    activation.target, activation.args = _aten.contiguous.default, (fused,)
+    activation.target = _aten.contiguous.default
+    activation.args = (fused,)
     activation.graph.erase_node(conv)
 
 

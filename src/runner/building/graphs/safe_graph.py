@@ -38,7 +38,8 @@ _INDUCTOR_ONLY = frozenset({"item", "_local_scalar_dense"})
 # No product of two inputs below this overflows float32.
 HUGE = 1e9
 _CASTS = ("to", "_to_copy", "type_as")
-_ATTENTION, _ATTENTION_OPTIONS = _aten.scaled_dot_product_attention.default, ("attn_mask", "dropout_p", "is_causal")
+_ATTENTION = _aten.scaled_dot_product_attention.default
+_ATTENTION_OPTIONS = ("attn_mask", "dropout_p", "is_causal")
 
 
 def _untested(program: torch.export.ExportedProgram) -> list[fx.Node]:
@@ -114,7 +115,8 @@ def make_safe_for_onnx(
 
 class _Graph:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
-        self._program, self._graph = program, program.graph
+        self._program = program
+        self._graph = program.graph
         self._flags: dict[str, list[fx.Node]] = {reason: [] for reason in operators.CHECKS}
         self._fake_mode: Any = next(value for node in self._graph.nodes for value in values_of(node)).fake_mode  # type: ignore[attr-defined]
         self._masks: dict[Any, Any] = {}
@@ -158,7 +160,8 @@ class _Graph:
         elif name in operators.DIVIDING and is_integer(node) and is_integer(node.args[1]):
             node.update_arg(1, self._safe(node, node.args[1], lambda divisor: divisor.masked_fill(divisor == 0, 1)))
         elif name in ("index", "index_put"):
-            indices, dimension = [], 0
+            indices = []
+            dimension = 0
             for index in node.args[1]:
                 is_number = is_integer(index)
                 indices.append(self._safe(node, index, _clamp, node.args[0], dimension, True) if is_number else index)
@@ -193,7 +196,8 @@ class _Graph:
         inputs = set(self._program.graph_signature.user_inputs) - set(infinite)
         first_operator = next(node for node in nodes if node.op != "placeholder")
         for node in nodes:
-            name, memory = name_of(node), memory_ids(node)
+            name = name_of(node)
+            memory = memory_ids(node)
             sources = [source for source in node.all_input_nodes if memory_ids(source) & unsure]
             if node.name in inputs and memory & matters:
                 self._check(NOT_FINITE, first_operator, lambda value: value.float().square().sum() < HUGE**2, node)
@@ -293,7 +297,9 @@ class _Graph:
     @staticmethod
     def _redefine(node: fx.Node, value: fx.Node) -> None:
         """The node stays, because the program's signature may name it."""
-        node.target, node.args, node.kwargs = _aten.alias.default, (value,), {}
+        node.target = _aten.alias.default
+        node.args = (value,)
+        node.kwargs = {}
 
     def finish(self) -> list[str]:
         output: Any = self._graph.output_node()

@@ -65,16 +65,17 @@ class Verdict:
         name = self.kind.module_class.__name__
         finding = ModuleFinding(name, self.seconds, is_outermost, self.why_eager, len(self.times))
         if self.provided and self.axes:
-            manifest, matched = self.provided.manifest, self.provided.validation.matched
-            finding.package, finding.was_cached = self.provided.folder.name, self.provided.was_cached
+            manifest = self.provided.manifest
+            matched = self.provided.validation.matched
+            finding.package = self.provided.folder.name
+            finding.was_cached = self.provided.was_cached
             finding.is_new = self.provided.is_new
             finding.has_gradients_on = self.kind.gradients
-            finding.engine, finding.speedups, finding.large_from = (
-                manifest.engine_and_strategy,
-                manifest.speedups,
-                manifest.large_from,
-            )
-            finding.precision, finding.agreement = manifest.precision, manifest.agreement
+            finding.engine = manifest.engine_and_strategy
+            finding.speedups = manifest.speedups
+            finding.large_from = manifest.large_from
+            finding.precision = manifest.precision
+            finding.agreement = manifest.agreement
             finding.speedup = self.provided.speedups.get(manifest.candidate)
             finding.size_axes = [axis for axis in self.axes.ranges if axis not in (PAST, SOURCE)]
             finding.axes = list(self.axes.ranges)
@@ -101,7 +102,8 @@ class Builder:
 
     def run(self) -> None:
         with for_inference():
-            level, tried = self.tree.outermost, set[Kind]()
+            level = self.tree.outermost
+            tried = set[Kind]()
             while level:
                 first = len(self.verdicts)
                 # The largest first, since the budget may not reach the others.
@@ -117,7 +119,8 @@ class Builder:
 
     def _judge(self, verdict: Verdict) -> list[Verdict]:
         """Modules that differ in an attribute get verdicts of their own."""
-        kind, verdict.descends = verdict.kind, True
+        kind = verdict.kind
+        verdict.descends = True
         is_forced = not self.request.min_speedup and kind in self.tree.outermost
         if kind.context:
             verdict.why_eager = f"it is called with {kind.context}"
@@ -135,7 +138,8 @@ class Builder:
             try:
                 return self._package(verdict)
             except OverBudget as cause:
-                verdict.why_eager, verdict.descends = f"the budget was used up before its build: {cause}", False
+                verdict.why_eager = f"the budget was used up before its build: {cause}"
+                verdict.descends = False
             except CannotPackage as cause:
                 verdict.why_eager = str(cause)
             except (Failed, CacheMismatch, OSError):
@@ -175,13 +179,16 @@ class Builder:
                 raise
             verdict.why_eager = provided.why_eager()
             if not provided.every_engine_failed:
-                verdict.provided, verdict.axes, verdict.descends = provided, axes, False
+                verdict.provided = provided
+                verdict.axes = axes
+                verdict.descends = False
                 break
         return [verdict, *(found for other in others for found in self._judge(other))]
 
     def _unchanged_samples(self, verdict: Verdict) -> dict[int, list[Sample]]:
         """Of the calls whose results the module would still give."""
-        by_stratum, problem = {}, "no call of it was small enough to keep"
+        by_stratum = {}
+        problem = "no call of it was small enough to keep"
         for stratum, samples in self.recording.samples.get(verdict.kind, {}).items():
             samples = [sample for sample in samples if not verdict.kind.has_empty_input(sample.shapes)]
             if samples:
@@ -202,13 +209,15 @@ class Builder:
         others = [module for module in verdict.modules if Guard(behaviour.log.reads).difference(module)]
         if not others:
             return []
-        share, times = len(others) / len(verdict.modules), verdict.times
+        share = len(others) / len(verdict.modules)
+        times = verdict.times
         verdict.modules = [module for module in verdict.modules if module not in others]
         verdict.times = _scaled(times, 1 - share)
         return [Verdict(verdict.kind, _scaled(times, share), others)]
 
     def _target(self, verdict: Verdict, axes: Axes, by_stratum: dict[int, list[Sample]]) -> Target:
-        kind, module = verdict.kind, verdict.modules[0]
+        kind = verdict.kind
+        module = verdict.modules[0]
         target = recorded_target(kind, module, axes, by_stratum, verdict.times)
         engines = self._engines(target.device)
         # A decoder's first call may need a package of its own, and the two must not hold a copy of the weights each.
@@ -289,14 +298,17 @@ class Builder:
 def build_packages(recording: Recording, request: Request) -> Findings:
     tuner = Builder(recording, request)
     tuner.run()
-    tree, verdicts = tuner.tree, tuner.verdicts
+    tree = tuner.tree
+    verdicts = tuner.verdicts
     served = {(verdict.kind, shapes) for verdict in verdicts for shapes in verdict.times if verdict.serves(shapes)}
     found = Findings(seconds=tree.total_s, covered_calls=tree.covered_calls(served), notes=tuner.cache.notes)
-    found.threads, found.budget_used_up = torch.get_num_threads(), tuner.cache.budget.used_up
+    found.threads = torch.get_num_threads()
+    found.budget_used_up = tuner.cache.budget.used_up
     found.modules = [verdict.finding(is_outermost=verdict.kind in tree.outermost) for verdict in verdicts]
     if measured := tuner.measurement:
         found.speedup = list(dataclasses.astuple(measured.speedup))
-        found.extra_memory_mib, found.first_call_extra_s = measured.extra_memory_mib, measured.first_call_extra_s
+        found.extra_memory_mib = measured.extra_memory_mib
+        found.first_call_extra_s = measured.first_call_extra_s
     for verdict in verdicts:
         if verdict.provided:
             found.device = str(verdict.provided.manifest.device_of(verdict.modules[0]))

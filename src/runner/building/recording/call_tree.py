@@ -44,7 +44,9 @@ class CallTree:
 
     def replays_around(self, packaged: set[Kind]) -> list[replay.Replay]:
         """The outermost calls around the packages that can be repeated without a side effect."""
-        replays, level, tried = list[replay.Replay](), self.outermost, set[Kind]()
+        replays = list[replay.Replay]()
+        level = self.outermost
+        tried = set[Kind]()
         while level:
             descending: dict[Kind | None, float] = {}
             for kind, times in level.items():
@@ -144,7 +146,8 @@ def _rename(recording: Recording, merged: dict[Kind, tuple[Kind, dict[Shapes, Sh
     def renamed(kind: Kind, shapes: Shapes) -> tuple[Kind, Shapes]:
         return (merged[kind][0], merged[kind][1][shapes]) if kind in merged else (kind, shapes)
 
-    earlier, recording.times = recording.times, {}
+    earlier = recording.times
+    recording.times = {}
     for (caller, kind), by_shapes in earlier.items():
         new_caller = merged[caller][0] if caller in merged else caller
         for shapes, times in by_shapes.items():
@@ -152,7 +155,8 @@ def _rename(recording: Recording, merged: dict[Kind, tuple[Kind, dict[Shapes, Sh
             total = recording.times.setdefault((new_caller, new_kind), {}).setdefault(new_shapes, Times())
             total.calls += times.calls
             total.total_s += times.total_s
-    nestings, recording.nestings = recording.nestings, Counter()
+    nestings = recording.nestings
+    recording.nestings = Counter()
     for nesting, number in nestings.items():
         recording.nestings[tuple(renamed(*call) for call in nesting)] += number
     for kind, (whole, completed) in merged.items():

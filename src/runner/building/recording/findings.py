@@ -3,9 +3,13 @@
 from dataclasses import dataclass, field
 
 # In the job's scratch folder. The job makes the first to end the recording, and the second when the program has ended.
-STOP, GO = "stop", "go"
+STOP = "stop"
+GO = "go"
 # After a process's name: its notice that it waits to be tuned, its progress, what it printed, and its findings.
-NOTICE, EVENTS, OUTPUT, FINDINGS = ".notice", ".events", ".output", ".findings"
+NOTICE = ".notice"
+EVENTS = ".events"
+OUTPUT = ".output"
+FINDINGS = ".findings"
 # A smaller share of the time in modules is not worth a build.
 MIN_SHARE = 0.05
 

@@ -10,7 +10,8 @@ from ..target import Shape
 # A range reaches this many times beyond the sizes seen, and is then rounded to powers of two. The rounding also
 # gives the same range, and so the same package, to runs whose inputs differ a little.
 _REACH = 4
-_MIN_HIGHEST_BATCH, _MIN_HIGHEST_LENGTH = 64, 512
+_MIN_HIGHEST_BATCH = 64
+_MIN_HIGHEST_LENGTH = 512
 # No limit of ours: the graph checks the model's own. Engines are exact for positions below it.
 _HIGHEST_CONTEXT = 2**22
 _NAMES = {(2, 1): "sequence", (3, 1): "length", (4, 2): "height", (4, 3): "width"}

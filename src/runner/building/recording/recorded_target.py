@@ -24,7 +24,8 @@ def recorded_target(
     kind: Kind, module: nn.Module, axes: Axes, by_stratum: dict[int, list[Sample]], recorded_times: dict[Shapes, Times]
 ) -> Target:
     """Without engines, which the caller adds."""
-    parameters, paths = Parameters(type(module).forward, has_self=True), kind.paths
+    parameters = Parameters(type(module).forward, has_self=True)
+    paths = kind.paths
     types = [dtype.removeprefix("torch.") for dtype in kind.types]
     inputs = Inputs(list(map(TensorSpec, axes.template, types, paths)), any_strides=True)
     samples = [sample for _, of_stratum in sorted(by_stratum.items()) for sample in of_stratum]

@@ -52,7 +52,9 @@ class CallRecorder:
     """Without `keeps_calls`, it only writes the log. `on_fault` gets any error of ours, and the program goes on."""
 
     def __init__(self, folder: Path, *, keeps_calls: bool, on_fault: Callable[[Exception], None]) -> None:
-        self._folder, self._keeps_calls, self._on_fault = folder, keeps_calls, on_fault
+        self._folder = folder
+        self._keeps_calls = keeps_calls
+        self._on_fault = on_fault
         self.on_first_call: Callable[[], None] = lambda: None
         self.wrappers = Wrappers(self._handle)
         self.wrappers.wrap_new_modules(lambda kind: True, at_exit=self.forget_calls)
@@ -67,12 +69,17 @@ class CallRecorder:
         self.recording = Recording()
         self.log = self._folder / f"{os.getpid()}-{os.urandom(4).hex()}.log"
         self._logged: dict[Any, bytes] = {}
-        self._turn, self._running, self._is_paused = threading.Condition(), 0, False
-        self._sample_bytes, self._seen = Counter[bool](), Counter[tuple[Kind, int]]()
+        self._turn = threading.Condition()
+        self._running = 0
+        self._is_paused = False
+        self._sample_bytes = Counter[bool]()
+        self._seen = Counter[tuple[Kind, int]]()
         self._random = random.Random(0)
 
     def forget_calls(self) -> None:
-        self._keeps_calls, self.recording, self._thread.calls = False, Recording(), []
+        self._keeps_calls = False
+        self.recording = Recording()
+        self._thread.calls = []
         self._seen.clear()
         self._modules.release()
         _parameters.cache_clear()
@@ -99,8 +106,11 @@ class CallRecorder:
         for kept in [kept for alike in self.recording.modules.values() for kept in alike if not kept.is_gone]:
             kept.module()
         self.recording.drop_deleted()
-        thread, before = self._thread, dict(vars(self._thread))
-        thread.is_inside, thread.caller, self._keeps_calls = True, None, False
+        thread = self._thread
+        before = dict(vars(self._thread))
+        thread.is_inside = True
+        thread.caller = None
+        self._keeps_calls = False
         try:
             yield
         finally:
@@ -125,7 +135,8 @@ class CallRecorder:
                 self._write_to_log(module, args, kwargs)
             except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
                 self._on_fault(error)
-        thread.is_inside, thread.calls = True, []
+        thread.is_inside = True
+        thread.calls = []
         try:
             return (
                 self._record(module, forward, args, kwargs) if self._keeps_calls else forward(module, *args, **kwargs)
@@ -144,11 +155,13 @@ class CallRecorder:
             for name, value in given
             if isinstance(value, torch.Tensor) and not value.is_nested
         )
-        call, text = (type(getattr(module, "_orig_mod", module)).__name__, inputs), b""
+        call = (type(getattr(module, "_orig_mod", module)).__name__, inputs)
+        text = b""
         if not self._logged:
             self.on_first_call()
         if call not in self._logged:
-            self._logged[call], text = b"%d\n" % len(self._logged), json.dumps(call, default=int).encode() + b"\n"
+            self._logged[call] = b"%d\n" % len(self._logged)
+            text = json.dumps(call, default=int).encode() + b"\n"
         try:
             with self.log.open("ab", buffering=0) as file:
                 file.write(text + self._logged[call])
@@ -157,7 +170,8 @@ class CallRecorder:
             self.forget_calls()
 
     def _record(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        thread, entered = self._thread, _now()
+        thread = self._thread
+        entered = _now()
         caller = thread.caller
         try:
             with self._turn:
@@ -167,7 +181,8 @@ class CallRecorder:
             return forward(module, *args, **kwargs)
         started = time.perf_counter()
         thread.overhead_s += started - entered
-        thread.caller, overhead_before_s = None if is_compiled(type(module)) else kind, thread.overhead_s
+        thread.caller = None if is_compiled(type(module)) else kind
+        overhead_before_s = thread.overhead_s
         try:
             output = forward(module, *args, **kwargs)
         finally:
@@ -210,7 +225,8 @@ class CallRecorder:
     def _describe(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Kind, Shapes, Sample | None]:
-        parameters, modules = _parameters(forward), self.recording.modules
+        parameters = _parameters(forward)
+        modules = self.recording.modules
         call = parameters.flatten(args, kwargs)
         if any(
             type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_nested for tensor in call.tensors.values()
@@ -230,7 +246,8 @@ class CallRecorder:
         if kept.lacks_weights:
             kind = kind._replace(context="weights that are lazy or on the meta device")
         if kind not in modules and len(modules) >= _MAX_KINDS:
-            kind, tensors = Kind(type(module), "", "", (), None, "arguments that differ in every call"), {}
+            kind = Kind(type(module), "", "", (), None, "arguments that differ in every call")
+            tensors = {}
         shapes = tuple(tuple(tensor.shape) for tensor in tensors.values())
         modules.setdefault(kind, {})
         if kind.context or self.recording.is_training(kind) or not self._add_module(kind, kept, module):
@@ -272,7 +289,8 @@ class CallRecorder:
 
     def _is_drawn(self, kind: Kind, shapes: Shapes, size_bytes: int) -> bool:
         """Reservoir sampling: each call of a stratum is as likely to be kept as any other."""
-        is_outermost, key = self._thread.caller is None, (kind, stratum_of(shapes))
+        is_outermost = self._thread.caller is None
+        key = (kind, stratum_of(shapes))
         if kind.opaque and not (is_outermost and kind.opaque.startswith(kv_cache.NAME)):
             return False
         self._seen[key] += 1

@@ -68,12 +68,14 @@ def choose_replays(samples: Mapping[int, list[Sample]], times: Mapping[Shapes, T
     typical_call_s = sum(recorded.total_s**2 / recorded.calls for recorded in times.values()) / total_s
     count = max(min(_MAX_CALLS, int(_ROUND_S / typical_call_s)), min(len(seconds_in), 4))
     chosen: dict[tuple[int, int], int] = {}
-    passed_s, step = 0.0, 0
+    passed_s = 0.0
+    step = 0
     for stratum, seconds in sorted(seconds_in.items()):
         passed_s += seconds
         while step < count and passed_s >= (step + 0.5) / count * total_s:
             key = (stratum, step % len(samples[stratum]))
-            chosen[key], step = chosen.get(key, 0) + 1, step + 1
+            chosen[key] = chosen.get(key, 0) + 1
+            step = step + 1
     return [Replay(samples[stratum][at], total_s * steps / count) for (stratum, at), steps in chosen.items()]
 
 
@@ -88,7 +90,8 @@ def _as_recorded(sample: Sample) -> Iterator[Callable[[], Any]]:
 
 def why_not_repeatable(sample: Sample) -> str | None:
     """A trial call shows whether the call has side effects, and whether the module still does what it did."""
-    log, output = ReadLog(sample.module), None
+    log = ReadLog(sample.module)
+    output = None
     log.read_entry("forward")
     try:
         with _as_recorded(sample) as run, trial(log, device_of(sample)) as call, suppress(SideEffect):
@@ -121,7 +124,8 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
         served.append(outcome.package)
         return outcome.output
 
-    wrappers, names = Wrappers(handle), {manifest.class_name for _, manifest in available}
+    wrappers = Wrappers(handle)
+    names = {manifest.class_name for _, manifest in available}
     for replay in replays:
         for part in replay.sample.module.modules():
             if type(part).__name__ in names:

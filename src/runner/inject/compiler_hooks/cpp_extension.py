@@ -31,14 +31,16 @@ def install() -> None:
     library.load_inline = _locked(library, library.load_inline)
     library._jit_compile = _locked(library, library._jit_compile)
     library.FileBaton = _AlreadyLocked
-    run_ninja, need_ninja = library._run_ninja_build, library.verify_ninja_availability
+    run_ninja = library._run_ninja_build
+    need_ninja = library.verify_ninja_availability
 
     def build(build_directory: str, *args: Any, **kwargs: Any) -> None:
         def run() -> None:
             need_ninja()
             run_ninja(build_directory, *args, **kwargs)
 
-        cache, wanted = _cache_for_this_build(), None
+        cache = _cache_for_this_build()
+        wanted = None
         with records.not_fatal("an extension is left to ninja"):
             wanted = cache and Build(Path(build_directory).absolute())
         if cache and wanted:
@@ -50,7 +52,8 @@ def install() -> None:
         if not _cache_for_this_build():
             need_ninja()
 
-    library._run_ninja_build, library.verify_ninja_availability = build, need_ninja_only_to_build
+    library._run_ninja_build = build
+    library.verify_ninja_availability = need_ninja_only_to_build
 
 
 def _cache_for_this_build() -> Path | None:

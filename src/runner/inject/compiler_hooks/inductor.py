@@ -27,7 +27,8 @@ def install() -> None:
     if not folder:
         return
     custom_operators.install()
-    codecache, builder = sys.modules["torch._inductor.codecache"], sys.modules["torch._inductor.cpp_builder"]
+    codecache = sys.modules["torch._inductor.codecache"]
+    builder = sys.modules["torch._inductor.cpp_builder"]
     _count_graphs(sys.modules["torch._inductor.compile_fx"], codecache.FxGraphCache)
     _count_kernels(builder.CppBuilder)
     _keep_processors_apart(codecache)
@@ -41,7 +42,9 @@ def install() -> None:
 
 
 def _count_graphs(compiler: Any, cache: Any) -> None:
-    compile_graph, prepare_key, look_up = compiler.fx_codegen_and_compile, cache.prepare_key, cache._lookup_graph
+    compile_graph = compiler.fx_codegen_and_compile
+    prepare_key = cache.prepare_key
+    look_up = cache._lookup_graph
 
     def prepare_key_noted(*args: Any, **kwargs: Any) -> Any:
         key, info = prepare_key(*args, **kwargs)
@@ -60,7 +63,8 @@ def _count_graphs(compiler: Any, cache: Any) -> None:
         records.miss(_NAME, lambda: _describe(graph, inputs, is_backward), cause, otherwise=_SAME_GRAPH)
         return compile_graph(graph, inputs, *args, **kwargs)
 
-    cache.prepare_key, cache._lookup_graph = staticmethod(prepare_key_noted), staticmethod(look_up_counted)
+    cache.prepare_key = staticmethod(prepare_key_noted)
+    cache._lookup_graph = staticmethod(look_up_counted)
     compiler.fx_codegen_and_compile = compile_counted
 
 

@@ -37,8 +37,10 @@ def install() -> None:
     folder = records.folder_of(_NAME)
     if not folder:
         return
-    cache, dispatcher = sys.modules["numba.core.caching"].Cache, sys.modules["numba.core.dispatcher"].Dispatcher
-    start_cache, enable_caching = cache.__init__, dispatcher.enable_caching
+    cache = sys.modules["numba.core.caching"].Cache
+    dispatcher = sys.modules["numba.core.dispatcher"].Dispatcher
+    start_cache = cache.__init__
+    enable_caching = dispatcher.enable_caching
 
     def start_with_our_files(self: Any, function: Any) -> None:
         start_cache(self, function)
@@ -51,10 +53,12 @@ def install() -> None:
     def enable_with_options(self: Any) -> None:
         enable_caching(self)
         if isinstance(entries := self._cache._cache_file, _Entries):
-            entries.options, entries.context = options_of(self), self.targetctx
+            entries.options = options_of(self)
+            entries.context = self.targetctx
             self._cache.load_overload = self._cache._load_overload
 
-    cache.__init__, dispatcher.enable_caching = start_with_our_files, enable_with_options
+    cache.__init__ = start_with_our_files
+    dispatcher.enable_caching = enable_with_options
     _watch_compiling(sys.modules["numba.core.compiler"])
     _number_functions_uniquely()
     os.register_at_fork(after_in_child=_number_functions_uniquely)
@@ -68,7 +72,8 @@ def _number_functions_uniquely() -> None:
 
 def _watch_compiling(compiler: Any) -> None:
     """All of Numba's decorators compile through this function, under one lock."""
-    compile_function, depth = compiler.compile_extra, 0
+    compile_function = compiler.compile_extra
+    depth = 0
 
     def compile_watched(typingctx: Any, targetctx: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal depth
@@ -91,7 +96,10 @@ class _Entries:
     """In the place of Numba's `IndexDataCacheFile`. It has no index, so processes need no lock."""
 
     def __init__(self, folder: Path, function: Any, numbas_own: Any, base_name: str) -> None:
-        self._folder, self._function, self._numbas_own, self._base_name = folder, function, numbas_own, base_name
+        self._folder = folder
+        self._function = function
+        self._numbas_own = numbas_own
+        self._base_name = base_name
         self._source = source_of(function)
         self.options = ""
         # If it is set, Numba has not prepared it for a load.
@@ -182,7 +190,8 @@ class _Unpickler(pickle.Unpickler):
             if not owner.startswith("numba.np.") or owner in sys.modules or environments.lookup_environment(key):
                 return found(owner, constants, key)
             environment = environments.Environment({"__name__": owner})
-            environment.consts[:], environment.env_name = constants, key
+            environment.consts[:] = constants
+            environment.env_name = key
             environments.Environment._memo[key] = environment
             return environment
 

@@ -30,7 +30,8 @@ class Dependencies:
     def __init__(self, function: Any, *, only_names: bool = False) -> None:
         self.texts: dict[str, str] = {}
         self.are_in_own_file = True
-        self._file, self._seen = function.__code__.co_filename, {id(function)}
+        self._file = function.__code__.co_filename
+        self._seen = {id(function)}
         self._only_names = only_names
         self._follow(function)
         # No name in the caller leads to the code that `@overload` has registered.

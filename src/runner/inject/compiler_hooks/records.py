@@ -18,7 +18,8 @@ from ...formats.files import read_versioned_json, write_json
 from ...formats.read_only import keep_copy_of
 from ..messages import warn_about_fault
 
-_NOTES, _FORMAT = ".compiled", 1
+_NOTES = ".compiled"
+_FORMAT = 1
 _NOT_IN_CACHE = "the cache has no record of it: the warm run did not reach it, or the cache was emptied"
 _SAME_FACTS = "its last build did not end well, its files were removed, or a setting of the library differs"
 _DIFFERENCES_SHOWN = 3
@@ -85,7 +86,8 @@ def not_fatal(consequence: str) -> Iterator[None]:
 
 def miss(cache: str, describe: Callable[[], Description], cause: str | None = None, otherwise: str = "") -> None:
     """`cause` is given where it is known. `otherwise` is the cause if a note has the same facts."""
-    folder, name = folder_of(cache), "unknown"
+    folder = folder_of(cache)
+    name = "unknown"
     if not folder:
         return
     with not_fatal(f"a miss in the {cache} cache is not explained"):
@@ -156,7 +158,9 @@ class CacheWatch:
     """Make it before the command starts. Its hooks write to `log`."""
 
     def __init__(self, caches: dict[str, KernelCache], setup: ProgramSetup, log: Path) -> None:
-        self._caches, self._folders, self.log = caches, setup.folders, log
+        self._caches = caches
+        self._folders = setup.folders
+        self.log = log
         self._before = {name: caches[name].list_compiled(folder) for name, folder in self._folders.items()}
         self._absent = [folder for folder in self._folders.values() if not folder.exists()]
 
@@ -171,7 +175,8 @@ class CacheWatch:
         return {name: self._usage(name, logged) for name in self._caches}
 
     def _usage(self, name: str, logged: Counter[tuple[str, str | None, str]]) -> Usage:
-        folder, cache = self._folders.get(name), self._caches[name]
+        folder = self._folders.get(name)
+        cache = self._caches[name]
         events = [(thing, cause, count) for (of, thing, cause), count in logged.items() if of == name]
         missed = [Miss(thing, cause, count) for thing, cause, count in events if thing]
         # MIOpen's hook sees only forward convolutions. The other hooks see all that their library does.

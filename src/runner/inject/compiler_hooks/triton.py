@@ -14,7 +14,8 @@ _OPTIONS = ("target", "triton_version", "num_warps", "num_stages")
 
 def install() -> None:
     manager = sys.modules["triton.runtime.cache"].FileCacheManager
-    put, put_group = manager.put, manager.put_group
+    put = manager.put
+    put_group = manager.put_group
 
     def get_moved_group(self: Any, filename: str) -> dict[str, str] | None:
         try:
@@ -41,4 +42,6 @@ def install() -> None:
             records.miss(_NAME, lambda: (filename, {}), otherwise="the sizes, the source or the GPU has changed")
         return put(self, data, filename, *args, **kwargs)
 
-    manager.get_group, manager.put_group, manager.put = get_moved_group, put_counted_group, put_counted
+    manager.get_group = get_moved_group
+    manager.put_group = put_counted_group
+    manager.put = put_counted

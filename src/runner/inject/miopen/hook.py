@@ -95,7 +95,8 @@ def _has_separate_patches(call: ConvCall) -> bool:
 
 
 def _as_one_product(call: ConvCall) -> torch.Tensor:
-    patches, dimensions = call.source, call.weight.dim() - 2
+    patches = call.source
+    dimensions = call.weight.dim() - 2
     for dimension, size in enumerate(call.weight.shape[2:], start=2):
         patches = patches.unfold(dimension, size, size)
     # [samples, *places, channels, *kernel]

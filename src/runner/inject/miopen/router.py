@@ -169,7 +169,8 @@ class ConvolutionRouter:
             os.environ[KERNELS_VARIABLE] = str(Path(settings.kernels_root, miopen_version_text(torch)))
         if settings.find_db:
             return DeviceCache(WarmedProblems(read_keys(Path(settings.find_db))), settings.route or "adapted")
-        folder, target = Path(str(settings.results_folder)), MiopenTarget.of(torch, device)
+        folder = Path(str(settings.results_folder))
+        target = MiopenTarget.of(torch, device)
         stored = read_route(folder, target)
         warmed = WarmedProblems(warmed_keys(folder, target, stored.find_db))
         if not warmed and any(folder.glob("*.ufdb.txt")):

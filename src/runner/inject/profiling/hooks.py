@@ -65,7 +65,8 @@ def _finish_with_process(recorder: StepRecorder) -> None:
 
 class ScriptProfiler:
     def __init__(self, recorder: StepRecorder) -> None:
-        self._recorder, self._status = recorder, recorder.status
+        self._recorder = recorder
+        self._status = recorder.status
         self._profiler: Any = None
         self._last_exported: Any = None
         self._exported: list[Path] = []
@@ -84,7 +85,9 @@ class ScriptProfiler:
         matters = self._status["own_profiler"] or self._status["updates"] < self._recorder.window_end
         if matters and not self._recorder.in_our_call and getattr(args[0], "enabled", True):
             self._recorder.discard()
-            self._status["own_profiler"], self._profiler, self._ended = True, args[0], False
+            self._status["own_profiler"] = True
+            self._profiler = args[0]
+            self._ended = False
             self._updates_before = self._status["updates"]
 
     def _saw_training(self) -> bool:
@@ -100,7 +103,8 @@ class ScriptProfiler:
             self._status.update(own_profiler=False, updates=0)
             for path in self._exported:
                 path.unlink(missing_ok=True)
-            self._profiler, self._exported = None, []
+            self._profiler = None
+            self._exported = []
 
     def _through_our_folder(self, export: Any) -> Any:
         """Ranks often export to one path, where each would overwrite the others' trace before we could copy it."""
@@ -109,11 +113,9 @@ class ScriptProfiler:
         def exporting(profiler: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
             if profiler is not self._profiler:
                 return export(profiler, path, *args, **kwargs)
-            self._last_exported, folder, wanted = (
-                getattr(profiler, "profiler", None),
-                self._recorder.folder,
-                Path(path).absolute(),
-            )
+            self._last_exported = getattr(profiler, "profiler", None)
+            folder = self._recorder.folder
+            wanted = Path(path).absolute()
             if folder.parent in wanted.parents:
                 self._exported.append(wanted)
                 return export(profiler, path, *args, **kwargs)

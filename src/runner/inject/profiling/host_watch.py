@@ -21,7 +21,8 @@ from .step_times import FIRST_STEPS, HostStep
 _PERIOD_S = 0.01
 _GARBAGE = "Python GC"
 _LIBRARIES = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)), "<")
-_MAX_STEPS, _MAX_SPANS = 2000, 20_000
+_MAX_STEPS = 2000
+_MAX_SPANS = 20_000
 
 
 class HostWatch:
@@ -42,9 +43,11 @@ class HostWatch:
     def start_step(self, action: str) -> None:
         """`action` is the profiler's: NONE, WARMUP, RECORD or RECORD_AND_SAVE."""
         self._clocks_at_start = self._clocks()
-        self._step_started, self._is_profiled = time.perf_counter(), action != "NONE"
+        self._step_started = time.perf_counter()
+        self._is_profiled = action != "NONE"
         if self._window_started is None:
-            self._samples, self._collections = [], []
+            self._samples = []
+            self._collections = []
             self._window_started = self._step_started if action.startswith("RECORD") else None
 
     def end_step(self) -> None:
@@ -71,7 +74,8 @@ class HostWatch:
 
     def take_spans(self, *, with_functions: bool) -> list[tuple[str, int, int]]:
         """Each name with its start and end, in microseconds from the start of the first recorded step."""
-        origin, self._window_started = self._window_started or self._step_started, None
+        origin = self._window_started or self._step_started
+        self._window_started = None
         spans = [(_GARBAGE, start, end) for start, end in self._collections if end - start > _PERIOD_S / 10]
         for place, run in itertools.groupby(self._samples if with_functions else [], key=lambda sample: sample[1]):
             times = [at for at, _ in run]

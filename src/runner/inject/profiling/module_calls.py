@@ -42,7 +42,8 @@ class _Depth(threading.local):
 
 class ModuleCalls:
     def __init__(self, recorder: Steps) -> None:
-        self._recorder, self._torch = recorder, recorder.torch
+        self._recorder = recorder
+        self._torch = recorder.torch
         self._original = recorder.torch.nn.Module._call_impl
         self._chosen: str | None = recorder.job["profile"]["step_module"]
         self._step_class = self._chosen
@@ -94,7 +95,9 @@ class ModuleCalls:
             self._torch.nn.Module._call_impl = wanted
 
     def _make_replacement(self) -> Callable[..., Any]:
-        original, is_compiling, watched = self._original, self._torch.compiler.is_compiling, self._watched
+        original = self._original
+        is_compiling = self._torch.compiler.is_compiling
+        watched = self._watched
 
         def _call_impl(module: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
@@ -111,7 +114,8 @@ class ModuleCalls:
         return _call_impl
 
     def _watched(self, module: Any, args: Any, kwargs: Any) -> Any:
-        depth, name = self._depth, type(getattr(module, "_modules", {}).get("_orig_mod", module)).__name__
+        depth = self._depth
+        name = type(getattr(module, "_modules", {}).get("_orig_mod", module)).__name__
         if self._follows and not depth.calls:
             self._note_outermost(module, name)
         if self._follows and name == self._step_class and (self._chosen or not depth.calls):

@@ -16,7 +16,10 @@ from ..training_changes import loaders
 
 # Gradients and weights are sampled in this many steps, which are not timed.
 SAMPLED_STEPS = 3
-_VALUES_OF_A_TENSOR, _MAX_TENSORS, _VALUES_OF_A_BATCH, _MAX_NOTES = 256, 300, 4096, 500
+_VALUES_OF_A_TENSOR = 256
+_MAX_TENSORS = 300
+_VALUES_OF_A_BATCH = 4096
+_MAX_NOTES = 500
 
 
 def seed_everything(torch: Any, seed: int) -> None:
@@ -32,7 +35,8 @@ def seed_everything(torch: Any, seed: int) -> None:
 
 class Observer:
     def __init__(self, torch: Any, status: Mapping[str, Any]) -> None:
-        self._torch, self._status = torch, status
+        self._torch = torch
+        self._status = status
         self._losses: list[Any] = []
         self._steps: list[dict[str, list[list[float]]]] = []
         self._weights_before: list[list[Any]] = []
@@ -62,7 +66,8 @@ class Observer:
         self._torch.autograd.backward = noting
 
     def _look_at_graph(self, last: Any) -> None:
-        pending, seen = [last], set()
+        pending = [last]
+        seen = set()
         while pending:
             node = pending.pop()
             if node is None or node in seen:
@@ -76,7 +81,8 @@ class Observer:
 
     def _watch_loaders(self) -> None:
         module = self._torch.utils.data.dataloader
-        iterate, fetch = module.DataLoader.__iter__, module._BaseDataLoaderIter.__next__
+        iterate = module.DataLoader.__iter__
+        fetch = module._BaseDataLoaderIter.__next__
 
         @functools.wraps(iterate)
         def iterate_noted(loader: Any) -> Any:
@@ -94,7 +100,8 @@ class Observer:
                 self._batches.append(zlib.crc32(b"".join(self._bytes_of(batch))))
             return batch
 
-        module.DataLoader.__iter__, module._BaseDataLoaderIter.__next__ = iterate_noted, fetch_noted
+        module.DataLoader.__iter__ = iterate_noted
+        module._BaseDataLoaderIter.__next__ = fetch_noted
 
     def _bytes_of(self, batch: Any) -> Iterator[bytes]:
         if isinstance(batch, self._torch.Tensor) and not batch.is_nested:
@@ -133,7 +140,8 @@ class Observer:
             self._generators.append(zlib.crc32(b"".join(map(bytes, states))))
         if not self._weights_before:
             return
-        weights, before = self._weights_of(optimizer), self._weights_before.pop()
+        weights = self._weights_of(optimizer)
+        before = self._weights_before.pop()
         gradients: list[Any] = [[] if weight.grad is None else self._sample(weight.grad).tolist() for weight in weights]
         updates = [(self._sample(weight) - old).tolist() for weight, old in zip(weights, before, strict=True)]
         self._steps.append({"gradients": gradients, "updates": updates})
@@ -142,7 +150,8 @@ class Observer:
         self._facts.update(device=weights[0].device.type, threads=self._torch.get_num_threads())
 
     def notes(self) -> dict[str, Any]:
-        torch, device = self._torch, self._facts.get("device", "cpu")
+        torch = self._torch
+        device = self._facts.get("device", "cpu")
         if device == "cpu":
             has_fast_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         else:

@@ -33,7 +33,8 @@ def watch(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
 
 def follow_optimizer(recorder: StepRecorder) -> None:
     """The public post hook fires inside torch's own range of the step, and twice under ZeRO."""
-    torch, optimizers = recorder.torch, recorder.torch.optim.Optimizer
+    torch = recorder.torch
+    optimizers = recorder.torch.optim.Optimizer
     add_range = optimizers.profile_hook_step
     state: dict[str, Any] = {"depth": 0, "first": lambda: None, "passed_over": 0, "in_backward": None}
     steps_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

@@ -115,7 +115,8 @@ def _is_runnable_module(name: str) -> bool:
 
 def _choose_backend(plan: dict[str, Any]) -> tuple[str, str | None]:
     """Also why the job's device cannot be used, if so."""
-    job, devices = plan["job"], plan["devices"]
+    job = plan["job"]
+    devices = plan["devices"]
     wanted = job["device"]["backend"]
     on_cpu = wanted != "auto" and devices[wanted]["type"] == "cpu"
     if on_cpu:

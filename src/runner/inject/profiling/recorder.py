@@ -39,8 +39,11 @@ class WindowOver(SystemExit):
 class StepRecorder:
     def __init__(self, plan: dict[str, Any], backend: str, *, is_first: bool) -> None:
         """The first process is the one that accelerate started."""
-        self.plan, self.job, self.torch = plan, plan["job"], importlib.import_module("torch")
-        self._backend, self._device = backend, plan["devices"][backend]
+        self.plan = plan
+        self.job = plan["job"]
+        self.torch = importlib.import_module("torch")
+        self._backend = backend
+        self._device = plan["devices"][backend]
         self.kind = self._device["type"]
         if self._device["plugin"]:
             importlib.import_module(self._device["plugin"])
@@ -61,7 +64,9 @@ class StepRecorder:
         self.status.update(updates=0, peak_bytes=0, notes=[], own_profiler=False, recorded=False, done=False)
         # `step` counts the script's steps, and `updates` starts again whenever the schedule does.
         self.status.update(device={"backend": self._backend}, step=0, has_window=False, recorded_steps=0)
-        self._active, self._restarts, self._is_timed = self.job["profiler"]["active"], 0, False
+        self._active = self.job["profiler"]["active"]
+        self._restarts = 0
+        self._is_timed = False
         # A script may put its tensors on a device without making that the current one.
         self._device_index: int | None = None
         self._profiler: Any = None
@@ -144,7 +149,9 @@ class StepRecorder:
         if self.status["is_rank"] and not self.status["own_profiler"] and self.folder.exists():
             shutil.rmtree(self.folder)
         self.status.update(done=False, has_window=False, recorded_steps=0)
-        self._watch, self._active, self._is_timed = None, self.job["profiler"]["active"], False
+        self._watch = None
+        self._active = self.job["profiler"]["active"]
+        self._is_timed = False
         self._restarts += 1
 
     def _is_recording(self) -> bool:
@@ -165,7 +172,8 @@ class StepRecorder:
             self.status["is_rank"] = True
             if self.kind != "cpu":
                 self.status["device"]["name"] = getattr(self.torch, self.kind).get_device_name(self._own_device_index())
-            asked, accelerate = self.job["profile"]["mixed_precision"], sys.modules.get("accelerate.state")
+            asked = self.job["profile"]["mixed_precision"]
+            accelerate = sys.modules.get("accelerate.state")
             used = accelerate.AcceleratorState._shared_state.get("_mixed_precision") if accelerate else None
             if asked not in ("no", used):
                 self.status["notes"].append(f"profile.mixed_precision={asked} had no effect: the script sets its own.")
@@ -179,7 +187,8 @@ class StepRecorder:
 
     def _advance(self) -> None:
         """Moves the profiler on. After its last window, steps are timed until the script's own step time is known."""
-        status, settings = self.status, self.job["profiler"]
+        status = self.status
+        settings = self.job["profiler"]
         is_timed = settings["ranks"] is None or status["rank"] in settings["ranks"]
         is_recorded = is_timed and not self.observer
         if self._watch is None:
@@ -257,7 +266,8 @@ class StepRecorder:
             self._watch.stop()
 
     def _new_profiler(self) -> Any:
-        api, settings = self.api, self.job["profiler"]
+        api = self.api
+        settings = self.job["profiler"]
         self.folder.mkdir(exist_ok=True)
         options = {name: settings[name] for name in ("record_shapes", "profile_memory", "with_stack")}
         if hasattr(api, "ProfilerLevel"):
@@ -271,7 +281,8 @@ class StepRecorder:
         )
 
     def _ours(self, call: Callable[[], None]) -> None:
-        was_ours, self.in_our_call = self.in_our_call, True
+        was_ours = self.in_our_call
+        self.in_our_call = True
         try:
             call()
         finally:

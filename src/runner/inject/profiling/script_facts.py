@@ -34,11 +34,13 @@ class ScriptFacts:
 
         @functools.wraps(fetch)
         def timed(iterator: Any) -> Any:
-            started, self.loading_thread = time.perf_counter(), threading.get_ident()
+            started = time.perf_counter()
+            self.loading_thread = threading.get_ident()
             try:
                 return fetch(iterator)
             finally:
-                seconds, self.loading_thread = time.perf_counter() - started, None
+                seconds = time.perf_counter() - started
+                self.loading_thread = None
                 ahead = getattr(iterator, "_prefetch_factor", None) or 0
                 loader = Loader(iterator._num_workers, ahead, iterator._pin_memory, type(iterator._dataset).__name__)
                 self._waits[loader] = self._waits.get(loader, 0.0) + seconds
@@ -74,7 +76,8 @@ class ScriptFacts:
 
     def count_padding(self) -> None:
         real = [tensor != padding for tensor, padding in self._masks or self._token_ids]
-        self._masks, self._token_ids = [], []
+        self._masks = []
+        self._token_ids = []
         if real:
             rows = sum(len(batch) for batch in real)
             self.padding = {

@@ -14,10 +14,14 @@ from typing import NamedTuple
 
 # These search for kernels, compile, and allocate the optimizer's state.
 FIRST_STEPS = 2
-_MIN_STEPS, _MIN_PERIODS = 10, 3
+_MIN_STEPS = 10
+_MIN_PERIODS = 3
 # Timing goes on after the recorded window until the interval is this narrow, or until one of the limits below.
-_WANTED_SHARE, _WANTED_S = 0.05, 0.0002
-_USUAL_EXTRA_STEPS, _USUAL_EXTRA_S, _MAX_EXTRA_S = 40, 5.0, 45.0
+_WANTED_SHARE = 0.05
+_WANTED_S = 0.0002
+_USUAL_EXTRA_STEPS = 40
+_USUAL_EXTRA_S = 5.0
+_MAX_EXTRA_S = 45.0
 _MAX_RECORDED_PERIOD = 32
 
 
@@ -88,7 +92,8 @@ def steps_to_record(active: int, period: int, *, on_device: bool) -> int:
 
 def measure(steps: Sequence[HostStep], loader: Loader) -> StepTime | None:
     """None if fewer than two periods, or three steps, ran undisturbed."""
-    period, periods = find_period(steps, loader), []
+    period = find_period(steps, loader)
+    periods = []
     for number, (is_profiled, group) in enumerate(itertools.groupby(steps, key=lambda step: step.is_profiled)):
         steady = [] if is_profiled else _after_a_pause(list(group), 1 if number else FIRST_STEPS, loader)
         periods += [steady[start : start + period] for start in range(0, len(steady) - period + 1, period)]

@@ -14,7 +14,8 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def _run_users_sitecustomize() -> None:
-    ours, search_path = sys.modules.pop("sitecustomize"), list(sys.path)
+    ours = sys.modules.pop("sitecustomize")
+    search_path = list(sys.path)
     hidden = [(index, entry) for index, entry in enumerate(search_path) if os.path.abspath(entry) == _FOLDER]
     sys.path[:] = [entry for entry in search_path if os.path.abspath(entry) != _FOLDER]
     try:

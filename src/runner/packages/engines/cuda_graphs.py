@@ -28,11 +28,14 @@ _CAPTURES_LEAVE_THE_GENERATOR = torch.__version__ >= "2.13"
 _capturing = threading.RLock()
 # An entry for each call that is waiting for a whole device now.
 _waiting: list[None] = []
-_SMALLEST_BUCKET, _BUCKETS_IN_A_DOUBLING = 64, 4
-_POSITIONS, _PLACE_IN_CACHE = "position_ids", "cache_position"
+_SMALLEST_BUCKET = 64
+_BUCKETS_IN_A_DOUBLING = 4
+_POSITIONS = "position_ids"
+_PLACE_IN_CACHE = "cache_position"
 # For one package. The driver's own memory for a graph is not in torch's count.
 MAX_GRAPHS = 256
-_MAX_FAILURES, _MAX_REMEMBERED = 3, 10_000
+_MAX_FAILURES = 3
+_MAX_REMEMBERED = 10_000
 
 
 # All that is asked of the GPU: streams, capturing, and the graphs' shared pool of memory.
@@ -42,10 +45,13 @@ class Gpu:
     """Its graphs share their working memory, so one runs at a time, and its results are copied before the next."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._api = device, torch.get_device_module(device)
-        self._lock, self._last_stream = threading.RLock(), None
+        self._device = device
+        self._api = torch.get_device_module(device)
+        self._lock = threading.RLock()
+        self._last_stream = None
         self._side_stream = self._api.Stream(device)
-        self._pool, self._used_bytes = self._api.graph_pool_handle(), 0
+        self._pool = self._api.graph_pool_handle()
+        self._used_bytes = 0
         # By the package's id and the call's sizes.
         self.graphs: dict[tuple[Any, ...], Any] = {}
         self.has_dead_graphs = False
@@ -67,7 +73,8 @@ class Gpu:
         self._api.synchronize(self._device)
         self.graphs.clear()
         # A pool without graphs cannot be used again.
-        self._pool, self._used_bytes = self._api.graph_pool_handle(), 0
+        self._pool = self._api.graph_pool_handle()
+        self._used_bytes = 0
 
     def has_room(self) -> bool:
         free_bytes, total_bytes = self._api.mem_get_info(self._device)
@@ -272,9 +279,13 @@ class _Graph(NamedTuple):
 
 class CapturedCode:
     def __init__(self, code: LoadedCode, manifest: Manifest, device: torch.device) -> None:
-        self._code, self._manifest, self._device, self._gpu = code, manifest, device, gpu_of(device)
+        self._code = code
+        self._manifest = manifest
+        self._device = device
+        self._gpu = gpu_of(device)
         self._names = [spec.name for spec in manifest.inputs.tensors]
-        self._owner, self._failures = object(), 0
+        self._owner = object()
+        self._failures = 0
         self._seen: set[tuple[Any, ...]] = set()
         self._not_captured: set[tuple[Any, ...]] = set()
         weakref.finalize(self, _end_graphs_of, self._owner, self._gpu).atexit = False

@@ -93,7 +93,8 @@ def _is_aligned(tensor: torch.Tensor) -> bool:
 
 class _LoadedCode:
     def __init__(self, code: Path, device: torch.device, options: Options) -> None:
-        self._loader, self._device = _open(code, device, is_captured=options.is_captured), device
+        self._loader = _open(code, device, is_captured=options.is_captured)
+        self._device = device
         self._bound: Mapping[str, torch.Tensor] = {}
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:

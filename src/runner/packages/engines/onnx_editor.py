@@ -37,7 +37,8 @@ class Editor:
     """`names` are the graph's last inputs, which are the module's weights."""
 
     def __init__(self, model: onnx.ModelProto, names: list[str]) -> None:
-        self.model, self.graph = model, model.graph
+        self.model = model
+        self.graph = model.graph
         self._weights = {name: Weight(name) for name in names}
         self._sources = {
             value.name: value.type.tensor_type for value in self.graph.input if value.name in self._weights
@@ -75,7 +76,8 @@ class Editor:
     def _rewriting(self) -> Iterator[onnx.NodeProto]:
         """The loop's body puts each node into `_nodes`, or adds others in its place."""
         yield from list(self.graph.node)
-        nodes, self._nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in self._nodes], []
+        nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in self._nodes]
+        self._nodes = []
         del self.graph.node[:]
         self.graph.node.extend(nodes)
 
@@ -97,7 +99,9 @@ class Editor:
         is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
         if node.op_type not in ("MatMul", "Gemm") or not is_plain:
             return None
-        name, is_transposed, last_cast = node.input[1], not options.get("transB"), None
+        name = node.input[1]
+        is_transposed = not options.get("transB")
+        last_cast = None
         while before := producers.get(name):
             if before.op_type == "Transpose" and _attributes(before).get("perm", [1, 0]) == [1, 0]:
                 is_transposed = not is_transposed
@@ -124,7 +128,8 @@ class Editor:
         del self.graph.value_info[:]
         for tensor in self.graph.initializer:
             _widen(tensor)
-        at_the_ends, widened = narrow_inputs | narrow_outputs, dict[str, str]()
+        at_the_ends = narrow_inputs | narrow_outputs
+        widened = dict[str, str]()
 
         def wide(name: str) -> str:
             if name in at_the_ends and name not in widened:
@@ -136,7 +141,8 @@ class Editor:
             return name if name in narrow_inputs else self.add("Cast", wide(name), to=TensorProto.BFLOAT16)
 
         for node in self._rewriting():
-            inputs, output = list(node.input), node.output[0]
+            inputs = list(node.input)
+            output = node.output[0]
             if node.op_type == "Concat" and output in narrow_outputs and narrow_inputs & {*inputs}:
                 # A key-value cache, which is not converted there and back in each step.
                 node.input[:] = map(narrow, inputs)

@@ -19,8 +19,10 @@ from .engine import why_not_installed
 if TYPE_CHECKING:
     from .onnx_editor import Editor
 
-WEIGHTS_FILE, WEIGHTS_FORMAT = "weights.json", 1
-UNCHANGED, INT8 = "unchanged", "int8"
+WEIGHTS_FILE = "weights.json"
+WEIGHTS_FORMAT = 1
+UNCHANGED = "unchanged"
+INT8 = "int8"
 # An int8 weight is stored without a sign, around this.
 ZERO_POINT = 128
 # Converting this many values at a time keeps the memory for it small.
@@ -123,7 +125,8 @@ def _quantised(matrix: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Te
 
 SETTINGS = {"opset": 20, "weights": WEIGHTS_FORMAT}
 # Making the graph is nearly all of a build, for both engines.
-EXPORT_S, EXPORT_PER_TENSOR_S = 3.0, 0.015
+EXPORT_S = 3.0
+EXPORT_PER_TENSOR_S = 0.015
 # Before this, the exporter cannot leave its own optimiser out, which would merge the weights into new constants.
 _OLDEST_TORCH = "2.8"
 

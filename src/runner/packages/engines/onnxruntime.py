@@ -65,7 +65,8 @@ def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOp
     if is_on_cpu:
         editor.model.opset_import.add(domain=_OWN_OPERATORS, version=1)
         editor.replace_products(functools.partial(_product, editor, options.precision))
-    weights, graph = editor.finish(code), editor.graph
+    weights = editor.finish(code)
+    graph = editor.graph
     # It optimises only initializers. Each names a file, which `bind` supplies from memory.
     for weight in weights:
         tensor_type = weight.type.tensor_type
@@ -107,8 +108,10 @@ def _product(editor: "Editor", precision: str, product: "Product") -> str | None
 class _LoadedCode:
     def __init__(self, code: Path, device: torch.device, options: Options) -> None:
         self._runtime = import_runtime()
-        self._code, self._weights = code.read_bytes(), read_weights(code)
-        self._device, self._options = device, options
+        self._code = code.read_bytes()
+        self._weights = read_weights(code)
+        self._device = device
+        self._options = options
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
         options = self._runtime.SessionOptions()
@@ -145,7 +148,8 @@ class _LoadedCode:
         # NumPy's arrays are the quickest way in on the CPU, but they have no bfloat16.
         has_bfloat16 = any("bfloat16" in value.type for value in (*session.get_inputs(), *session.get_outputs()))
         self._bound = BoundSession(session, self._device) if has_bfloat16 or self._device.type != "cpu" else None
-        self._session, self._arrays = session, arrays
+        self._session = session
+        self._arrays = arrays
 
     def _provider_options(self, provider: str) -> dict[str, Any]:
         if self._device.type == "cpu":
@@ -196,8 +200,11 @@ def import_runtime() -> Any:
 
 class BoundSession:
     def __init__(self, session: Any, device: torch.device, output_names: Sequence[str] = ()) -> None:
-        self._session, self._device, self._place = session, device, (device.type, device.index or 0)
-        self._binding, self._lock = session.io_binding(), threading.Lock()
+        self._session = session
+        self._device = device
+        self._place = (device.type, device.index or 0)
+        self._binding = session.io_binding()
+        self._lock = threading.Lock()
         self._input_names = {value.name for value in session.get_inputs()}
         self._output_names = output_names or [value.name for value in session.get_outputs()]
         # The binding has only addresses, and an empty tensor has none.

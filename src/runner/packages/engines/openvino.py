@@ -80,11 +80,13 @@ def _half_product(editor: "Editor", product: "Product", dtype: str) -> str:
     from onnx import TensorProto
 
     half = getattr(TensorProto, dtype.upper())
-    matrix, is_transposed = product.source, product.is_transposed
+    matrix = product.source
+    is_transposed = product.is_transposed
     if product.source_type != half:
         weight = Weight(product.source, dtype, product.is_transposed)
         editor.take(weight, product)
-        matrix, is_transposed = weight.name, False
+        matrix = weight.name
+        is_transposed = False
     if not is_transposed:
         matrix = editor.add("Transpose", matrix, perm=[1, 0])
     result = editor.add("MatMul", editor.add("Cast", product.activation, to=half), matrix)
@@ -108,7 +110,9 @@ def _int8_product(editor: "Editor", product: "Product", weight: Weight) -> str:
 class _LoadedCode:
     def __init__(self, code: Path, device: torch.device, options: Options) -> None:
         self._openvino = _import()
-        self._code, self._weights, self._precision = code.read_bytes(), read_weights(code), options.precision
+        self._code = code.read_bytes()
+        self._weights = read_weights(code)
+        self._precision = options.precision
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
         openvino = self._openvino
@@ -144,7 +148,8 @@ class _LoadedCode:
             # It keeps a kernel for each operator and size that it has seen, by default 5,000 of each kind.
             "CPU_RUNTIME_CACHE_CAPACITY": min(_KEPT_SIZES * max(len(weights), 1), _MAX_KEPT_KERNELS),
         }
-        self._compiled, self._arrays = _core().compile_model(model, "CPU", settings), arrays
+        self._compiled = _core().compile_model(model, "CPU", settings)
+        self._arrays = arrays
         self._idle_requests: list[Any] = []
 
     def _as_value(self, array: Any, is_bfloat16: bool) -> Any:

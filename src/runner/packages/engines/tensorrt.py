@@ -17,8 +17,10 @@ from . import onnx_graph
 from .engine import BuildOptions, Engine, Options, allows_tf32, why_not_installed
 from .onnxruntime import BoundSession, import_runtime
 
-_TENSOR_RT, _MIGRAPHX = "TensorrtExecutionProvider", "MIGraphXExecutionProvider"
-_DESCRIPTION, _FORMAT = "engine.json", 1
+_TENSOR_RT = "TensorrtExecutionProvider"
+_MIGRAPHX = "MIGraphXExecutionProvider"
+_DESCRIPTION = "engine.json"
+_FORMAT = 1
 _TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 
 
@@ -133,7 +135,8 @@ class _LoadedCode:
             raise CacheMismatch(f"it was built with ONNX Runtime {built_with}")
         settings = {"migraphx_model_cache_dir": str(code.parent)} if _provider() == _MIGRAPHX else {}
         session = _open(code.read_bytes(), device, description["tf32"], **settings)
-        self._session, self._inputs = BoundSession(session, device, description["outputs"]), description["inputs"]
+        self._session = BoundSession(session, device, description["outputs"])
+        self._inputs = description["inputs"]
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
         self._session.keep(constants)

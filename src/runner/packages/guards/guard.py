@@ -27,7 +27,8 @@ class Guard:
             value = self._value_at(module, self._different)
             if not matches(self.reads[self._different], value, ()):
                 return explain(self.reads, self._different, value)
-        watch, values = Watch(module), [module]
+        watch = Watch(module)
+        values = [module]
         for position, read in enumerate(self.reads[1:], start=1):
             values.append(follow(values[read.owner], read.step, read.key, watch))
             if not matches(read, values[-1], values):
@@ -36,10 +37,13 @@ class Guard:
                 self.has_other_weights = any(isinstance(one, torch.Tensor | nn.Module) for one in (before, values[-1]))
                 # The old watch stays for an option that is set back, but it must not keep old tensors alive.
                 if self.has_other_weights:
-                    self.values, self._watch = [], None
+                    self.values = []
+                    self._watch = None
                 return explain(self.reads, position, values[-1])
         self.values = [None if value is module else value for value in values]
-        self._watch, self._different, self.has_other_weights = watch, None, False
+        self._watch = watch
+        self._different = None
+        self.has_other_weights = False
         return None
 
     def reads_tensor(self, tensor: torch.Tensor) -> bool:
@@ -53,7 +57,8 @@ class Guard:
                 self.reads[position] = read._replace(digest=describe(self._value_at(module, position)))
 
     def values_unchecked(self, module: nn.Module) -> list[Any]:
-        watch, values = Watch(module), [module]
+        watch = Watch(module)
+        values = [module]
         for read in self.reads[1:]:
             values.append(follow(values[read.owner], read.step, read.key, watch))
         return values

@@ -280,7 +280,9 @@ _STEPS: dict[str, Callable[[Any, str, Watch], Any]] = {
 
 def explain(reads: Sequence[Read], position: int, value: Any) -> str:
     """What has changed, for a message. It shows no value."""
-    name, expected, now = name_of(reads, position), str(reads[position].digest), describe(value)
+    name = name_of(reads, position)
+    expected = str(reads[position].digest)
+    now = describe(value)
     if name.rpartition(".")[2] == "training" and value is True:
         return "it is in training mode; call eval()"
     if expected.startswith("code ") and now.startswith("code "):

@@ -105,8 +105,10 @@ class Watch:
     """It holds only a weak reference to `module`, so that `exec` does not keep a module alive."""
 
     def __init__(self, module: object) -> None:
-        self._module, self._module_class = weakref.ref(module), type(module)
-        self._entries, self._attributes = _Entries(dict.get), _Entries(getattr)
+        self._module = weakref.ref(module)
+        self._module_class = type(module)
+        self._entries = _Entries(dict.get)
+        self._attributes = _Entries(getattr)
         self._instances: dict[int, Any] = {}
         self._classes: list[type] = []
         self._probes: dict[Any, tuple[Callable[..., Any], Any, tuple[Any, ...], Any]] = {}
@@ -184,7 +186,8 @@ class Watch:
             return False
 
     def _is_current(self) -> bool:
-        module, tensors = self._module(), self._tensors.values()
+        module = self._module()
+        tensors = self._tensors.values()
         if type(module) is not self._module_class or any(self._empty):
             return False
         if not (self._entries.are_current() and self._attributes.are_current()):

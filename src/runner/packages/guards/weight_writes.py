@@ -49,7 +49,8 @@ class WeightWrites:
         self._values = [Values(tensor) for tensor in compared]
         compared_ids = set(map(id, compared))
         self._flagged = [tensor for tensor in tensors if id(tensor) not in compared_ids]
-        self._counts, self._flags_set = self._times_flagged(), _flags_set_in_process
+        self._counts = self._times_flagged()
+        self._flags_set = _flags_set_in_process
         # Some of eager's kernels, such as weight_norm's, take write access only to read. For a weight that has lost
         # its flag before, a checksum decides, so that the engine need not load all weights after each eager call.
         self._lost_flag: set[int] = earlier._lost_flag.intersection(map(id, tensors)) if earlier else set()
@@ -74,7 +75,8 @@ class WeightWrites:
             return False
         if any(checksum(tensor) != self._checksums[id(tensor)] for tensor in lost):
             return False
-        self._counts, self._flags_set = self._times_flagged(), _flags_set_in_process
+        self._counts = self._times_flagged()
+        self._flags_set = _flags_set_in_process
         return True
 
 
@@ -141,7 +143,8 @@ def _private_file_mappings() -> list[range]:
 
 
 def _move_into_memory(tensor: torch.Tensor) -> None:
-    mapped, address = tensor.untyped_storage(), address_of(tensor)
+    mapped = tensor.untyped_storage()
+    address = address_of(tensor)
     with torch.inference_mode(tensor.is_inference()):
         tensor.data = tensor.detach().clone()
     # Another thread may be reading the old memory, so it stays mapped. The system is asked to take its pages back.

@@ -112,7 +112,8 @@ def _draw_repeats(rows: list[dict[str, str]], canvas: Any) -> None:
 
 
 def _draw_waste(buckets: dict[str, Any], canvas: Any) -> None:
-    axes, waste = canvas.add_subplot(), buckets["waste_pct_by_count"]
+    axes = canvas.add_subplot()
+    waste = buckets["waste_pct_by_count"]
     axes.plot(range(1, len(waste) + 1), waste, ".-")
     axes.plot(len(buckets["sizes"]), buckets["waste_pct"], "o", color="crimson", label="chosen")
     axes.locator_params(axis="x", integer=True)

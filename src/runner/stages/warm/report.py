@@ -117,7 +117,8 @@ def _figure(field: str, value: Any) -> str:
 
 def _package_speedup(run: RunFiles) -> Iterator[Block]:
     result = run.result
-    first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
+    first = duration(result["first_call_s"])
+    cold = duration(result["cold_call_s"])
     if not result["persistent"]:
         yield Paragraph(f"No speed-up: a fresh process took {first} to load and call, and building took {cold}.")
         return
@@ -142,7 +143,8 @@ def _package_speedup(run: RunFiles) -> Iterator[Block]:
 
 def _eager_speedup(run: RunFiles) -> Iterator[Block]:
     result = run.result
-    first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
+    first = duration(result["first_call_s"])
+    cold = duration(result["cold_call_s"])
     if not result["cache_folders"]:
         yield Paragraph(
             f"No speed-up: on {result['backend']} nothing from an eager pass outlives the process, and a fresh "
@@ -165,8 +167,10 @@ def _eager_speedup(run: RunFiles) -> Iterator[Block]:
 
 
 def _compile_speedup(run: RunFiles) -> Iterator[Block]:
-    result, settings = run.result, CompileSettings(**run.config["warm"]["compile"])
-    first, cold = duration(result["first_call_s"]), duration(result["cold_call_s"])
+    result = run.result
+    settings = CompileSettings(**run.config["warm"]["compile"])
+    first = duration(result["first_call_s"])
+    cold = duration(result["cold_call_s"])
     graphs = ", ".join(
         f"{name} {network['graphs']}" for name, network in result["networks"].items() if network["graphs"]
     )
@@ -192,7 +196,8 @@ def _mount(folder: str, result: dict[str, Any]) -> str:
 
 
 def _coverage(run: RunFiles) -> Iterator[Block]:
-    result, model = run.result, run.config["model"]
+    result = run.result
+    model = run.config["model"]
     described = {
         name: counts for name, counts in result["networks"].items() if model["networks"].get(name, {}).get("receives")
     }

@@ -48,7 +48,8 @@ def exec_forecast(run: RunFiles) -> Iterator[Block]:
 
 
 def exec_line(run: RunFiles) -> Code:
-    settings, cache = run.config["warm"], Path(run.result["cache_dir"])
+    settings = run.config["warm"]
+    cache = Path(run.result["cache_dir"])
     consent = ["--allow", ",".join(run.result["allow"])] if run.result["allow"] else []
     if settings["cache_dir"] or settings["fresh"]:
         return exec_command(["--find-db" if cache.is_file() else "--cache-dir", short_path(cache), *consent])
@@ -94,8 +95,10 @@ def _warm_this_plan(run: RunFiles) -> Iterator[Block]:
 
 
 def recorded(run: RunFiles) -> Iterator[Block]:
-    result, rows = run.result, run.table(SHAPES_FILE)
-    shapes, calls = Counter(row["network"] for row in rows), Counter[str]()
+    result = run.result
+    rows = run.table(SHAPES_FILE)
+    shapes = Counter(row["network"] for row in rows)
+    calls = Counter[str]()
     for row in rows:
         calls[row["network"]] += int(row["count"])
     yield Table(["network", "shapes", "calls"], [[name, f"{shapes[name]:,}", f"{calls[name]:,}"] for name in shapes])
@@ -133,7 +136,8 @@ def _next_run(run: RunFiles) -> str:
 
 
 def _buckets(network: str, axis: str, buckets: dict[str, Any]) -> Iterator[Block]:
-    waste, chosen = buckets["waste_pct_by_count"], len(buckets["sizes"])
+    waste = buckets["waste_pct_by_count"]
+    chosen = len(buckets["sizes"])
     shown = sorted({chosen, len(waste), *(2**power for power in range(len(waste).bit_length()))})[-_COUNTS_SHOWN:]
     cells = ["padding", *(f"{waste[number - 1]:.1f}%" for number in shown)]
     yield Table(["buckets", *map(str, shown)], [cells], f"{network}: padding along {axis}")

@@ -21,7 +21,8 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
     yield from map(Paragraph, result["notes"])
     yield from budget(run)
     if has_packages:
-        covered, calls = percent(result["calls_covered_pct"]), count(result["calls_recorded"], "recorded call")
+        covered = percent(result["calls_covered_pct"])
+        calls = count(result["calls_recorded"], "recorded call")
         yield Paragraph(f"Covered: {covered} of the {calls} spend most of their time in packages.")
         if result["speedup"]:
             yield Paragraph(_measured(result))
@@ -118,7 +119,8 @@ def _consent(name: str) -> str:
 
 
 def _whole_runs(runs: dict[str, Any]) -> Iterator[Block]:
-    under_exec, plain = duration(runs["exec_s"]), duration(runs["plain_s"])
+    under_exec = duration(runs["exec_s"])
+    plain = duration(runs["plain_s"])
     text = f"In one run each, the whole program took {under_exec} under exec and {plain} without it."
     if runs["same_output"]:
         yield Paragraph(f"{text} It printed the same.")

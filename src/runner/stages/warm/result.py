@@ -164,7 +164,8 @@ class WarmResult:
 
 def with_all_fields(stored: dict[str, Any]) -> dict[str, Any]:
     """A result.json as it is read. One of an earlier release gets the defaults of the fields that came later."""
-    network, runs = asdict(NetworkResult("", 0, 0)), asdict(ProgramRuns(0, 0, None, True))
+    network = asdict(NetworkResult("", 0, 0))
+    runs = asdict(ProgramRuns(0, 0, None, True))
     result = {**asdict(WarmResult("", "", {})), **stored}
     result["networks"] = {name: {**network, **fields} for name, fields in result["networks"].items()}
     result["program"] = result["program"] and {**runs, **result["program"]}

@@ -285,7 +285,8 @@ class WarmJob(Job):
 
     def open_packages_folder(self, run_dir: Path, result: WarmResult) -> Path:
         cache_dir = self.chosen_cache_dir(run_dir) or default_cache_dir()
-        result.cache_dir, result.cache_folders = str(cache_dir), [str(cache_dir)]
+        result.cache_dir = str(cache_dir)
+        result.cache_folders = [str(cache_dir)]
         if not self.warm.check:
             ensure_writable(cache_dir / PACKAGES, "the cache; warm.cache_dir chooses another")
         mark_in_use(cache_dir)

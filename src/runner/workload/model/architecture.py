@@ -162,7 +162,8 @@ class Architecture:
         """A model that is known only by its sizes gets Llama's names."""
         if self.found_projections:
             return self.found_projections
-        hidden, dense = self.hidden, self.layers_without_experts
+        hidden = self.hidden
+        dense = self.layers_without_experts
         attention = {
             "q_proj": (hidden, self.heads * self.qk_dim),
             "k_proj": (hidden, self.kv_heads * self.qk_dim),
@@ -185,7 +186,8 @@ class Architecture:
 
     def chance_to_need_node(self, nodes: float) -> float:
         """The probability that a token has an expert on a given node. The experts are split in order over `nodes`."""
-        groups, chosen = self.expert_groups, self.topk_groups
+        groups = self.expert_groups
+        chosen = self.topk_groups
         on_node = max(int(groups / nodes), 1)
         # Below 1 where several nodes share a group.
         part_of_group = groups / nodes / on_node
@@ -197,8 +199,10 @@ class Architecture:
         return chance
 
     def weights(self, with_experts: bool) -> Weights:
-        hidden, queries = self.hidden, self.heads * self.qk_dim
-        split, whole = self.heads * self.v_dim * hidden, 2 * hidden + self.layer_extras
+        hidden = self.hidden
+        queries = self.heads * self.qk_dim
+        split = self.heads * self.v_dim * hidden
+        whole = 2 * hidden + self.layer_extras
         if self.kv_lora_rank:
             split += (self.q_lora_rank or hidden) * queries + self.kv_lora_rank * self.heads * (
                 self.head_dim + self.v_dim

@@ -184,7 +184,8 @@ def _mlp_sizes(text: Any, layers: list[nn.Module]) -> dict[str, Any]:
     if not isinstance(topk, int) or not isinstance(experts, int) or not experts or not topk:
         raise Refused(f"model_type '{text.model_type}' cannot be priced: its config has no count of experts or no topk")
     weights = _routed_weights(routed[0]).values()
-    groups, topk_groups = _setting(text, "n_group"), _setting(text, "topk_group")
+    groups = _setting(text, "n_group")
+    topk_groups = _setting(text, "topk_group")
     if groups and topk_groups and _setting(text, "topk_method") != "greedy":
         sizes.update(expert_groups=groups, topk_groups=topk_groups)
     return {
@@ -239,7 +240,8 @@ def _with_saved_bytes(sizes: Architecture, layers: list[nn.Module]) -> Architect
 
 def _saved_bytes(module: nn.Module, width: int) -> float:
     """For each element of the input. The output is not counted, since the next module keeps it."""
-    tokens, saved = 3, []
+    tokens = 3
+    saved = []
     given = torch.empty(1, tokens, width, dtype=torch.bfloat16, device="meta", requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: given):
         output = module(given)

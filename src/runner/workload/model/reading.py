@@ -66,7 +66,8 @@ class _Config:
 
 
 def _llama_like(config: _Config, kv_derived: bool = False, head_derived: bool = True) -> dict[str, Any]:
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    hidden = config.size("hidden_size")
+    heads = config.size("num_attention_heads")
     return {
         "layers": config.size("num_hidden_layers"),
         "hidden": hidden,

@@ -177,7 +177,8 @@ class TensorEffects(TorchDispatchMode):
         return self._by_storage.get(view.untyped_storage()._cdata, [])
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, schema = kwargs or {}, operator._schema
+        kwargs = kwargs or {}
+        schema = operator._schema
         name = operator.overloadpacket.__name__
         if "c10d" in operator.namespace:
             raise SideEffect("it communicates with other processes")
@@ -211,7 +212,8 @@ class _RandomState:
         self._device = device
         self._library = None if device.type == "cpu" else torch.get_device_module(device)
         self._numpy = sys.modules.get("numpy.random")
-        self._host, self._python = torch.get_rng_state(), random.getstate()
+        self._host = torch.get_rng_state()
+        self._python = random.getstate()
         self._on_device = self._library.get_rng_state(device) if self._library else None
         self._of_numpy = self._numpy.get_state() if self._numpy else None
 

@@ -111,7 +111,10 @@ class Frame:
     """The top of one frame's operand stack. Below the items that it holds, all is unknown."""
 
     def __init__(self, tracer: Trace, frame: types.FrameType, *, is_users: bool) -> None:
-        self._tracer, self._log, self._frame, self.is_users = tracer, tracer.log, frame, is_users
+        self._tracer = tracer
+        self._log = tracer.log
+        self._frame = frame
+        self.is_users = is_users
         self._instructions = _instructions(frame.f_code)
         self._stack: list[Any] = []
         # What the frames that this one called have returned since the last instruction, and whether that is its result.
@@ -156,7 +159,9 @@ class Frame:
             return
         if self.is_users:
             self._tracer.users_path.add((self._frame.f_code, instruction.offset))
-        name, argument, stack = instruction.opname, instruction.argval, self._stack
+        name = instruction.opname
+        argument = instruction.argval
+        stack = self._stack
         if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             self._log.add_constant(argument)
             stack.append(argument)
@@ -341,7 +346,8 @@ class Frame:
                 return (value,)
             if function is hasattr or (len(arguments) > 2 and self._takes_returned):
                 # A look-up that fails returns None to us, and the default to the program.
-                self._takes_returned, value = False, _UNKNOWN
+                self._takes_returned = False
+                value = _UNKNOWN
             return (value,)
         if function is super:
             given = arguments or [self._frame.f_locals.get("__class__"), self._first_argument]

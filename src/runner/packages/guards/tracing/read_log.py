@@ -37,8 +37,10 @@ _HARMLESS = (
     *(types.MemberDescriptorType, types.GetSetDescriptorType, type(int | str), type(functools.cache(len))),
 )
 _STEPS_TO_STORED_VALUES = ("attribute", "variable", "item", "contents")
-_MAX_FRESH_ITEMS, _MAX_FRESH_DEPTH = 256, 4
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+_MAX_FRESH_ITEMS = 256
+_MAX_FRESH_DEPTH = 4
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
 
 
 class ReadLog:
@@ -57,14 +59,17 @@ class ReadLog:
         self._watch = Watch(module)
         self._searched: dict[str, int] = {}
         self._whole: set[int] = set()
-        self._undo, self._tensors = Undo(torch.device("cpu")), TensorEffects()
+        self._undo = Undo(torch.device("cpu"))
+        self._tensors = TensorEffects()
         self.read(module, "torch")
         self._tensor_class = self.read(self.read(module, "import", "torch"), "attribute", "Tensor")
         for name in _TENSOR_OPERATORS:
             self.read(self._tensor_class, "attribute", f"__{name}__")
 
     def start(self, undo: Undo, tensors: TensorEffects) -> None:
-        self._undo, self._tensors, self._whole = undo, tensors, set()
+        self._undo = undo
+        self._tensors = tensors
+        self._whole = set()
         for value in self.values:
             if issubclass(type(value), torch.Tensor):
                 tensors.add(value)
@@ -249,7 +254,8 @@ class ReadLog:
     @contextmanager
     def expecting_no_change(self) -> Iterator[list[str]]:
         """Gives a list that gets the names of the plain values which the block has changed. They are put back."""
-        undo, scratch = Undo(torch.device("cpu")), Watch(self.values[0])
+        undo = Undo(torch.device("cpu"))
+        scratch = Watch(self.values[0])
         before = {}
         for position, read in enumerate(self.reads):
             owner = self.values[read.owner]

@@ -66,8 +66,10 @@ def _no_garbage_collection() -> Iterator[None]:
 
 class Tracer:
     def __init__(self, log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor]) -> None:
-        self.log, self.result = log, TrialCall()
-        self.undo, self.tensors = Undo(device), TensorEffects()
+        self.log = log
+        self.result = TrialCall()
+        self.undo = Undo(device)
+        self.tensors = TensorEffects()
         self.frames: dict[types.FrameType, Frame] = {}
         self.users_path = self.result.path
         self.assigned = self.result.assigned
@@ -82,7 +84,8 @@ class Tracer:
         log.start(self.undo, self.tensors)
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before, context = (sys.gettrace(), sys.getprofile()), contextvars.copy_context()
+        before = (sys.gettrace(), sys.getprofile())
+        context = contextvars.copy_context()
         # Python 3.12 reports instructions only if a frame has asked for that before tracing starts.
         sys._getframe().f_trace_opcodes = True
         with warnings.catch_warnings(), _no_garbage_collection(), self.tensors:
@@ -109,7 +112,8 @@ class Tracer:
         raise SideEffect(problem)
 
     def finish(self) -> None:
-        log, result = self.log, self.result
+        log = self.log
+        result = self.result
         # It would make a cycle, which keeps the module alive until the next garbage collection.
         self.tensors.on_value_read = lambda: None
         for tensor in self.tensors.read_by_python:
@@ -142,7 +146,8 @@ class Tracer:
         if self._trusted_frame:
             return None
         code, caller = frame.f_code, self.frames.get(frame.f_back)  # type: ignore[arg-type]
-        origin, module_name = origin_of(code, frame.f_globals), str(frame.f_globals.get("__name__"))
+        origin = origin_of(code, frame.f_globals)
+        module_name = str(frame.f_globals.get("__name__"))
         if origin != "user" and module_name.partition(".")[0] in TRUSTED:
             self._trusted_frame = frame
             return None
@@ -161,7 +166,8 @@ class Tracer:
             return None
         self.result.files[code.co_filename] = origin
         self.frames[frame] = Frame(self, frame, is_users=origin == "user")
-        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        frame.f_trace_opcodes = True
+        frame.f_trace_lines = False
         return self._on_instruction
 
     def _on_instruction(self, frame: types.FrameType, event: str, value: Any) -> Any:
@@ -186,7 +192,8 @@ class Tracer:
             self._trusted_frame = None
         if event != "c_call" or self._trusted_frame:
             return
-        state, file = self.frames.get(frame), frame.f_code.co_filename
+        state = self.frames.get(frame)
+        file = frame.f_code.co_filename
         if not state and (origin_of(frame.f_code, frame.f_globals) != "not followed" or file.startswith(OURS)):
             return
         if state:

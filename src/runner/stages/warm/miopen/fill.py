@@ -52,8 +52,10 @@ _TUNED_PARAMETERS = ("*.udb", "*.udb.txt")
 
 def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str, set[Shape]]:
     """Returns the planned shapes that the cache now serves, by network."""
-    result, check = context.result, context.job.warm.check
-    folder, kernels_folder = store.folders[USER_DB_VARIABLE], store.folders[KERNELS_VARIABLE]
+    result = context.result
+    check = context.job.warm.check
+    folder = store.folders[USER_DB_VARIABLE]
+    kernels_folder = store.folders[KERNELS_VARIABLE]
     if not check:
         merge_piece(folder)
         remove_time_stamps(folder)
@@ -92,7 +94,8 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str,
     result.conv_problems_cached = after.count(planned)
     events.produced(*filter(None, [find_db]), *files.kernel_dbs(kernels_folder))
     for _, plan in context.work:
-        name, listing = plan.network, listings[plan.network]
+        name = plan.network
+        listing = listings[plan.network]
         context.table.set_coverage(plan, functools.partial(after.holds, listing, ran=warmed_shapes[name].read()))
         if listing.problems and not any(listing.problems.values()):
             result.notes.append(f"{name} has no convolution, so MIOpen has nothing to keep for it.")

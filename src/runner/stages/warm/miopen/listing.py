@@ -203,7 +203,8 @@ def list_all(context: Context, *, beyond_plan: bool) -> tuple[dict[str, Listing]
 
     `beyond_plan` also lists all else that the networks can be sent, since earlier runs may have covered some of it.
     """
-    listings, planned = {}, set[str]()
+    listings = {}
+    planned = set[str]()
     for network, plan in context.work:
         others = [*plan.calls, *plan.possible_shapes()] if beyond_plan else []
         shapes = list(dict.fromkeys([*plan, *others]))

@@ -23,13 +23,15 @@ from runner.stages.warm.networks.plan import Plan, Shape
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)
-_TIMED_SHAPES, _VALIDATED_SAMPLE = 3, 4
+_TIMED_SHAPES = 3
+_VALIDATED_SAMPLE = 4
 _WHAT_TO_TRY = "A package cannot do that. Try warm.mode=compile, or job=warm_program, which packages the module's parts"
 _ROPE_HINT = " (a rotary embedding with dynamic scaling grows its table for long inputs)"
 
 
 def build_packages(context: Context) -> None:
-    result, settings = context.result, context.job.warm
+    result = context.result
+    settings = context.job.warm
     folder = context.job.open_packages_folder(context.run_dir, result)
     engines, unavailable = choose_engines(settings.engines or [DEFAULT_ENGINE], context.device.handle)
     targets = [_target(context, network, plan, engines) for network, plan in context.work]
@@ -39,7 +41,8 @@ def build_packages(context: Context) -> None:
         events.say(f"building takes about {duration(total_s)} or more, unless the cache has the packages")
     wait_for_listing = start_listing(context)
     cache = PackageStore(folder, context.budget, settings.check, result.notes, wait_for_listing)
-    probes, result.packages = {}, []
+    probes = {}
+    result.packages = []
     for target, (_, plan) in zip(targets, context.work, strict=True):
         try:
             with for_inference():
@@ -68,7 +71,9 @@ def _call_once(target: Target) -> None:
 
 
 def _target(context: Context, network: Network, plan: Plan, engines: list[Engine]) -> Target:
-    job, device, module = context.job, context.device.handle, network.module
+    job = context.job
+    device = context.device.handle
+    module = network.module
 
     def example(shape: Shape) -> list[torch.Tensor]:
         return network.inputs.random(plan.named(shape), device, job.seed)
@@ -109,15 +114,16 @@ def _cause(error: Exception) -> str:
 
 def _record(context: Context, plan: Plan, provided: Provided) -> list[Shape]:
     """Returns a shape that the package serves, unless eager stays."""
-    counts, table = context.result.networks[plan.network], context.table
-    manifest, matched = provided.manifest, provided.validation.matched
-    counts.engine, counts.engines, counts.why_eager = (
-        manifest.engine_and_strategy,
-        manifest.speedups,
-        provided.why_eager(),
-    )
+    counts = context.result.networks[plan.network]
+    table = context.table
+    manifest = provided.manifest
+    matched = provided.validation.matched
+    counts.engine = manifest.engine_and_strategy
+    counts.engines = manifest.speedups
+    counts.why_eager = provided.why_eager()
     counts.speedup = provided.speedups.get(str(manifest.engine))
-    served, unserved = [], defaultdict(list)
+    served = []
+    unserved = defaultdict(list)
     for shape in plan:
         if provided.serves(shape):
             served.append(shape)

@@ -29,14 +29,13 @@ _TIMING_FORMAT = 1
 
 
 def fill_compile_cache(context: Context) -> None:
-    result, settings = context.result, context.job.warm
+    result = context.result
+    settings = context.job.warm
     root = context.job.chosen_cache_dir(context.run_dir) or cache_folder.default_cache_dir()
     folder = root / INDUCTOR.part
-    result.cache_dir, result.cache_folders, result.cache_variables = (
-        str(root),
-        [str(folder)],
-        {INDUCTOR_VARIABLE: str(folder)},
-    )
+    result.cache_dir = str(root)
+    result.cache_folders = [str(folder)]
+    result.cache_variables = {INDUCTOR_VARIABLE: str(folder)}
     if not settings.compile.dynamic:
         result.notes.append(
             "Unless dynamic=True, graphs depend on the order of the shapes: another order may compile again."
@@ -59,7 +58,8 @@ def fill_compile_cache(context: Context) -> None:
     for network, _ in context.work:
         counts = result.networks[network.name]
         if network.name in calls:
-            counts.first_call_s, counts.graphs = calls[network.name].seconds[0], calls[network.name].graphs
+            counts.first_call_s = calls[network.name].seconds[0]
+            counts.graphs = calls[network.name].graphs
             counts.cold_call_s = _cold_call_s(context, network, folder) or counts.first_call_s
     result.persistent = all_faster([result.networks[name] for name in calls])
 
@@ -79,10 +79,15 @@ def _starts(network: Network, plan: Plan, dynamic: bool | None) -> list[list[Sha
 
 
 def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
-    settings, device = context.job.warm.compile, context.device
-    task, failures, seen = events.Task(f"{network.name}: compiling", len(plan)), 0, _entries(folder)
+    settings = context.job.warm.compile
+    device = context.device
+    task = events.Task(f"{network.name}: compiling", len(plan))
+    failures = 0
+    seen = _entries(folder)
     for shapes in _starts(network, plan, settings.dynamic):
-        compiled, graphs, is_new = fresh_process.compile_anew(network.module, settings), 0, False
+        compiled = fresh_process.compile_anew(network.module, settings)
+        graphs = 0
+        is_new = False
         for shape in shapes:
             if not context.budget.allows(0):
                 return
@@ -99,7 +104,9 @@ def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
                     failures += 1
             else:
                 if fresh_process.graphs_so_far() > graphs:
-                    graphs, before, seen = fresh_process.graphs_so_far(), seen, _entries(folder)
+                    graphs = fresh_process.graphs_so_far()
+                    before = seen
+                    seen = _entries(folder)
                     is_new = is_new or seen != before or not seen
                 if is_new and not context.table.served[network.name]:
                     _keep_cold_call(context, network, folder, last_s)

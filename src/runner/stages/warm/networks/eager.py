@@ -27,13 +27,15 @@ from runner.workload.hardware import is_installed
 
 
 def warm_eagerly(context: Context, store: Store | None) -> None:
-    result, check = context.result, context.job.warm.check
+    result = context.result
+    check = context.job.warm.check
     backend = context.device.backend
     if check and not backend.keeps_find_db:
         raise Refused(f"warm.check cannot see what an eager pass left on {backend.name}; use warm.mode=aot")
     with ExitStack() as held:
         if store:
-            result.cache_dir, result.cache_variables = str(store.root), store.variables
+            result.cache_dir = str(store.root)
+            result.cache_variables = store.variables
             result.cache_folders = [str(folder) for folder in store.folders.values()]
             refuse_if_warming_is_defeated(backend)
             if not check:

@@ -112,7 +112,8 @@ class Plan:
 
 
 def grid_axes(name: str, network: NetworkSettings, grid: GridSettings, skip: Collection[str] = ()) -> dict[str, Axis]:
-    defined, wanted = grid.all_axes(), [axis for axis in network.axes if axis not in skip]
+    defined = grid.all_axes()
+    wanted = [axis for axis in network.axes if axis not in skip]
     for axis in wanted:
         if axis not in defined and axis not in network.receives:
             raise Refused(f"network '{name}' has an axis '{axis}' that shape_grid.axes lacks{suggest(axis, defined)}")
@@ -124,7 +125,9 @@ def grid_plan(name: str, network: NetworkSettings, grid: GridSettings) -> Plan:
     chosen = grid_axes(name, network, grid)
     refuse_if_huge(f"the grid of network '{name}'", _product_size({axis: sizes(spec) for axis, spec in chosen.items()}))
     axes: dict[str, Sequence[int]] = {}
-    ranges, left_out, favoured = {}, [], {}
+    ranges = {}
+    left_out = []
+    favoured = {}
     for axis, spec in chosen.items():
         multiple = network.multiple_of.get(axis, 1)
         offered = sizes(spec, multiple)

@@ -200,12 +200,15 @@ def best_buckets(calls: Mapping[int, int]) -> Iterator[Choice]:
 
 
 def _one_more(sizes: list[int], below: list[int], padded: list[int], used: int) -> tuple[list[int], list[int]]:
-    better, previous = list(padded), [0] * len(padded)
+    better = list(padded)
+    previous = [0] * len(padded)
     envelope: deque[int] = deque()
     for end in range(used + 1, len(padded)):
-        new, size = end - 1, sizes[end - 1]
+        new = end - 1
+        size = sizes[end - 1]
         while len(envelope) > 1:
-            first, second = envelope[-2], envelope[-1]
+            first = envelope[-2]
+            second = envelope[-1]
             if (padded[new] - padded[second]) * (below[second] - below[first]) > (padded[second] - padded[first]) * (
                 below[new] - below[second]
             ):

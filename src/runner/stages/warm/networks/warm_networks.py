@@ -89,7 +89,8 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
     result.budget_used_up = context.budget.used_up
     if job.shape_grid.file and (recorded := sum(sum(plan.calls.values()) + plan.unplaced_calls for plan in whole)):
         covered = sum(plan.calls[shape] for plan in plans for shape in table.served[plan.network])
-        result.calls_recorded, result.calls_covered_pct = recorded, 100 * covered / recorded
+        result.calls_recorded = recorded
+        result.calls_covered_pct = 100 * covered / recorded
     if result.cache_dir and result.shapes_warmed and not job.warm.check:
         write_stamp(Path(result.cache_dir), device.fingerprint())
     if result.shapes_failed:

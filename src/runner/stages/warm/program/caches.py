@@ -23,7 +23,8 @@ _MISSES_SHOWN = 3
 
 class ProgramCaches:
     def __init__(self, settings: WarmSettings, chosen: Path | None, scratch: Path) -> None:
-        self._root, self._is_chosen = chosen or default_cache_dir(), bool(chosen)
+        self._root = chosen or default_cache_dir()
+        self._is_chosen = bool(chosen)
         self._setup = ProgramSetup("check" if settings.check else "warm")
         # A check runs on a copy, since what is missing gets compiled.
         root = scratch / "cache" if settings.check else self._root
@@ -31,7 +32,8 @@ class ProgramCaches:
             if (self._root / name).is_dir():
                 copy_cache(self._root / name, root / name)
         describe_users_caches(root, settings.caches)
-        caches, self._made = caches_in(root), []
+        caches = caches_in(root)
+        self._made = []
         for name, cache in caches.items():
             # A driver does not make its folder.
             if cache.is_read_at_device_start and not (root / name).exists():
@@ -51,7 +53,8 @@ class ProgramCaches:
 
     def finish(self, notes: list[str]) -> dict[str, CacheResult]:
         """Those that the program may have used."""
-        setup, results = self._setup, {}
+        setup = self._setup
+        results = {}
         for made in self._made:
             with suppress(OSError):
                 made.rmdir()

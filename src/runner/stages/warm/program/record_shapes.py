@@ -56,7 +56,9 @@ def record(job: WarmJob, run_dir: Path) -> WarmResult:
 class _Follower(Follower):
     def __init__(self, job: WarmJob, folder: Path, path: Path, earlier: Counter[Any]) -> None:
         self.logs = CallLogs(folder)
-        self._model, self._path, self._earlier = job.model, path, earlier
+        self._model = job.model
+        self._path = path
+        self._earlier = earlier
         self._deadline = time.monotonic() + (job.warm.budget_s or float("inf"))
 
     def catch_up(self) -> int:
@@ -113,7 +115,8 @@ def _read(path: Path) -> Counter[Any]:
     """What an attempt that this one resumes has recorded."""
     rows: Counter[Any] = Counter()
     for row in read_csv(path) if path.exists() else ():
-        name, calls = row.pop("network"), int(row.pop("count"))
+        name = row.pop("network")
+        calls = int(row.pop("count"))
         rows[name, frozenset((axis, int(size)) for axis, size in row.items() if size)] += calls
     return rows
 

@@ -35,12 +35,15 @@ _HAND_OVER_S = 90.0
 _POLL_S = 0.1
 _INPUT = "input"
 _MIN_STEADY_CALLS = 5
-_LINES_SHOWN, _LINE_WIDTH = 10, 200
+_LINES_SHOWN = 10
+_LINE_WIDTH = 200
 
 
 class RecordedRun(Follower):
     def __init__(self, settings: WarmSettings, request: Request, scratch: Path) -> None:
-        self._settings, self._request, self._scratch = settings, request, scratch
+        self._settings = settings
+        self._request = request
+        self._scratch = scratch
         self._folder = scratch / "recording"
         self._folder.mkdir()
         self._logs = CallLogs(self._folder)

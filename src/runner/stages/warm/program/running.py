@@ -76,7 +76,8 @@ def run_program(
     environment = {**with_injection(os.environ, features), MARK_VARIABLE: mark}
     _fail_if_full(scratch)
     # Files and not pipes, because such a server may still write when nobody reads any more.
-    out, err = Tail(scratch / f"{mark}.out"), Tail(scratch / f"{mark}.err")
+    out = Tail(scratch / f"{mark}.out")
+    err = Tail(scratch / f"{mark}.err")
     started = time.monotonic()
     with out.path.open("ab") as out_file, err.path.open("ab") as err_file:
         try:
@@ -95,7 +96,8 @@ def run_program(
         with suppress(subprocess.TimeoutExpired):
             program.wait(_POLL_S)
         catch_up()
-    exit_code, seconds = program.poll(), time.monotonic() - started
+    exit_code = program.poll()
+    seconds = time.monotonic() - started
     left_a_process = exit_code == 0 and _wait_for_the_rest(mark, follower, catch_up)
     if not exit_code:
         follower.before_ending()
@@ -135,7 +137,8 @@ def _wait_for_the_rest(mark: str, follower: Follower, catch_up: Callable[[], int
     while any_marked(mark, follower.own_processes) and not follower.is_time_up():
         time.sleep(_POLL_S)
         if (calls_now := catch_up()) != calls:
-            calls, last_call_at = calls_now, time.monotonic()
+            calls = calls_now
+            last_call_at = time.monotonic()
         elif time.monotonic() - last_call_at > _IDLE_S:
             break
     return True

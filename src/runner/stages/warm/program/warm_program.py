@@ -136,9 +136,12 @@ def _add_modules(result: WarmResult, processes: list[Findings], run_dir: Path) -
     for name, module in modules.items():
         shapes = len(plans[name]) if name in plans else module.shapes_seen
         counts = result.networks[name] = NetworkResult(module.class_name, shapes, shapes)
-        counts.time_pct, counts.why_eager = round(100 * min(module.seconds / total_s, 1.0), 3), module.why_eager
-        counts.engine, counts.engines = module.engine, module.speedups
-        counts.speedup, counts.agreement = module.speedup, module.agreement
+        counts.time_pct = round(100 * min(module.seconds / total_s, 1.0), 3)
+        counts.why_eager = module.why_eager
+        counts.engine = module.engine
+        counts.engines = module.speedups
+        counts.speedup = module.speedup
+        counts.agreement = module.agreement
         counts.precision = module.precision if module.engine else counts.precision
         for sizes, shape in {tuple(shape.sizes): shape for shape in module.shapes}.items():
             outcome = "eager" if not shape.is_served else "ok" if shape.measures else "in_range"
