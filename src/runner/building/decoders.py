@@ -29,7 +29,7 @@ def tie_sizes(target: Target, inputs: list[torch.Tensor]) -> None:
 
 
 def limit_on_scores(target: Target) -> list[str]:
-    """An engine holds all of an attention's scores at once, and eager does not. So a long prompt runs eagerly."""
+    """An engine holds all of an attention's scores at once, and eager does not. So a long prefill runs eagerly."""
     names = {axis: f"a{position}" for position, axis in enumerate(target.ranges)}
     attended = [axis for axis in (PAST, SEQUENCE, SOURCE) if axis in names]
     if SEQUENCE not in attended or attended == [SEQUENCE]:

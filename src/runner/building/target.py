@@ -173,10 +173,9 @@ def timed(device: torch.device, call: Callable[[], T]) -> tuple[T, float]:
     return value, time.perf_counter() - start
 
 
-# `warm.budget_s`: the time that the warming itself may take.
-
-
 class Budget:
+    """`warm.budget_s`: the time that the warming itself may take."""
+
     def __init__(self, seconds: float | None) -> None:
         self._seconds = seconds
         self._started = self._asked = 0.0

@@ -240,7 +240,7 @@ def _describe(tensor: torch.Tensor) -> str:
 
 # The precisions that a package may compute in, and a check that a lower one is not simply broken.
 #
-# Whether it is good enough is decided over many calls, when it is built: see `building/validate.py`.
+# Whether it is good enough is decided over many calls, when it is built: see `measure_agreement`.
 
 
 def allowed_by(names: Collection[str]) -> tuple[str, ...]:

@@ -23,6 +23,14 @@ _MAX_ITEMS = 256
 _MAX_DEPTH = 8
 
 
+class FallBack(Exception):
+    """This call must run eagerly, and nothing was changed. The message completes "a call with"."""
+
+
+class OtherWeights(FallBack):
+    """The package is of a lower precision, and its error was measured with other weights."""
+
+
 @dataclass
 class FlatCall:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -201,14 +209,3 @@ def why_context_needs_eager(device: torch.device) -> str | None:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph being captured"
     return None
-
-
-# What `runtime/dispatch.py` needs of a strategy. The guards, the validation and the fall-back are the same for all.
-
-
-class FallBack(Exception):
-    """This call must run eagerly, and nothing was changed. The message completes "a call with"."""
-
-
-class OtherWeights(FallBack):
-    """The package is of a lower precision, and its error was measured with other weights."""

@@ -18,9 +18,6 @@ _CONSTANT_TYPES = (type(None), bool, str, bytes, torch.dtype, torch.device)
 Source = tuple[str, Any]
 
 
-# A module's output as a flat list of tensors, which is all that a package returns, and back again.
-
-
 class Result(NamedTuple):
     """What a call gives: its output, and its key-value cache argument, which it has changed."""
 

@@ -1,4 +1,4 @@
-"""The calls for programs that can be edited: `runner.load` and `runner.warm_up`."""
+"""The calls for programs that can be edited: `runner.load` and `runner.warm_up`. They run in users' servers."""
 
 import inspect
 import logging
@@ -36,9 +36,6 @@ _OWN_ATTRIBUTES = ("package_calls", "eager_calls", "forward")
 # These change only what a model of transformers returns, which the comparison at loading shows.
 _SETTLED_BY_COMPARING = ("use_cache", "return_dict")
 _USUAL_AXES = ("batch", "channels", "depth", "height", "width", "sequence", "axis1", "axis2")
-
-
-# `runner.load`: a module's own weights on the kernels of a built package. This runs inside users' servers.
 
 
 def load(cache_dir: str | os.PathLike[str], module: nn.Module, network: str | None = None) -> "PackagedModule":
@@ -206,9 +203,6 @@ def _validate_on_probe(package: Package, module: nn.Module) -> None:
             values = package.guard.values_unchecked(module)
             if all(matches(manifest.reads[at], values[at], values) for at in manifest.bindings.values()):
                 package.validate(module, probing, entry, values=values)
-
-
-# `runner.warm_up`: an eager pass in the caller's own process and thread. This runs inside users' servers.
 
 
 def warm_up(

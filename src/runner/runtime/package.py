@@ -18,6 +18,7 @@ from ..packages.call import (
     TRACER,
     Call,
     FallBack,
+    FlatCall,
     OtherWeights,
     Parameters,
     autocast,
@@ -95,22 +96,9 @@ class Package:
 
     def accept(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Raises `FallBack` unless the package gives what the module would."""
-        manifest = self.manifest
         flat = self._parameters.flatten(args, kwargs)
-        given = [flat.tensors.get(path) for path in self._paths]
         variant = variant_of(flat, self._paths)
-        has_other_tensors = len(flat.tensors) != sum(tensor is not None for tensor in given)
-        if flat.opaque or has_other_tensors or variant not in manifest.variants or flat.digest != manifest.call_digest:
-            raise FallBack(OTHER_ARGUMENTS)
-        tensors = manifest.inputs.complete(given, self.device)
-        if tensors is None:
-            raise FallBack(OTHER_ARGUMENTS)
-        if autocast_type(self.device) != manifest.autocast:
-            raise FallBack(OTHER_AUTOCAST)
-        if reason := self.refusal or why_context_needs_eager(self.device):
-            raise FallBack(reason)
-        if manifest.inputs.any_strides and not manifest.writes_input:
-            tensors = [tensor.contiguous() if tensor.layout == torch.strided else tensor for tensor in tensors]
+        tensors = self._inputs_for(flat, variant)
         self._check_sizes(tensors)
         self._take_lock()
         try:
@@ -128,6 +116,24 @@ class Package:
         finally:
             self._lock.release()
         return call
+
+    def _inputs_for(self, flat: FlatCall, variant: str) -> list[torch.Tensor]:
+        """The code's inputs, if the call has the package's signature and runs in its mode."""
+        manifest = self.manifest
+        given = [flat.tensors.get(path) for path in self._paths]
+        has_other_tensors = len(flat.tensors) != sum(tensor is not None for tensor in given)
+        if flat.opaque or has_other_tensors or variant not in manifest.variants or flat.digest != manifest.call_digest:
+            raise FallBack(OTHER_ARGUMENTS)
+        tensors = manifest.inputs.complete(given, self.device)
+        if tensors is None:
+            raise FallBack(OTHER_ARGUMENTS)
+        if autocast_type(self.device) != manifest.autocast:
+            raise FallBack(OTHER_AUTOCAST)
+        if reason := self.refusal or why_context_needs_eager(self.device):
+            raise FallBack(reason)
+        if manifest.inputs.any_strides and not manifest.writes_input:
+            tensors = [tensor.contiguous() if tensor.layout == torch.strided else tensor for tensor in tensors]
+        return tensors
 
     def _take_lock(self) -> None:
         """A comparison runs the program's own code, which may wait for a lock that this thread holds."""

@@ -1,1 +1,1 @@
-"""One module for each compiler that can build and run a package."""
+"""One file for each engine that can build and run a package, and what several of them share."""

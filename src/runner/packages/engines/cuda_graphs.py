@@ -38,11 +38,11 @@ _MAX_FAILURES = 3
 _MAX_REMEMBERED = 10_000
 
 
-# All that is asked of the GPU: streams, capturing, and the graphs' shared pool of memory.
-
-
 class Gpu:
-    """Its graphs share their working memory, so one runs at a time, and its results are copied before the next."""
+    """All that is asked of the GPU: streams, capturing, and a pool of memory.
+
+    Its graphs share that pool, so one runs at a time, and its results are copied before the next.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -263,7 +263,7 @@ def _by_shape(tensors: Sequence[torch.Tensor], positions: list[int]) -> list[lis
 
 
 def captured_sizes(sizes: Mapping[str, int]) -> dict[str, int] | None:
-    """Those of the graph that serves a call. None for a prompt, whose length rarely comes again."""
+    """Those of the graph that serves a call. None for a prefill, whose length rarely comes again."""
     if PAST not in sizes:
         return dict(sizes)
     if sizes.get(SEQUENCE, 1) != 1 or not sizes[PAST]:
@@ -278,6 +278,8 @@ class _Graph(NamedTuple):
 
 
 class CapturedCode:
+    """Wraps an engine's loaded code, and is used in its place."""
+
     def __init__(self, code: LoadedCode, manifest: Manifest, device: torch.device) -> None:
         self._code = code
         self._manifest = manifest

@@ -47,7 +47,7 @@ class BuildOptions(NamedTuple):
 class Engine:
     name: str
     code_file: str
-    # The form of the graph that it builds from. `building/graphs/safe_graph.py` has the checks and rewrites of each.
+    # The form of the graph that it builds from. `building/graphs/` has the checks and rewrites of each.
     graph: Literal["onnx", "compiled", "unchanged"]
     # A package is built again when these change.
     settings: Mapping[str, Any]

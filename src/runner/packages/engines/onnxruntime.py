@@ -186,9 +186,6 @@ ENGINE = Engine(
 )
 
 
-# Running a session of ONNX Runtime on torch's own memory, so that a GPU's tensors do not pass through the host.
-
-
 def import_runtime() -> Any:
     onnx_graph.turn_off_telemetry()
     import onnxruntime
@@ -199,6 +196,8 @@ def import_runtime() -> Any:
 
 
 class BoundSession:
+    """Runs a session on torch's own memory, so that a GPU's tensors do not pass through the host."""
+
     def __init__(self, session: Any, device: torch.device, output_names: Sequence[str] = ()) -> None:
         self._session = session
         self._device = device
