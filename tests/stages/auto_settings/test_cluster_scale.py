@@ -12,7 +12,7 @@ from support import plan, read_table
 
 from runner.display.run_files import read_run
 from runner.report import sweep
-from runner.stages.auto_settings.search.layouts import chunk_sizes, with_short_chunks
+from runner.stages.auto_settings.layouts import chunk_sizes, with_short_chunks
 from runner.workload.model.architecture import Architecture
 
 LLAMA = ["job=auto_settings", "model=llama3_70b", "auto_settings.devices=64"]

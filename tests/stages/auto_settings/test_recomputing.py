@@ -12,7 +12,7 @@ from runner.stages.auto_settings.cost.coefficients import assumed
 from runner.stages.auto_settings.cost.fused_memory import fused_memory
 from runner.stages.auto_settings.cost.memory_model import GIB
 from runner.stages.auto_settings.cost.pricing import Prices, footprint
-from runner.stages.auto_settings.search.layouts import FEWEST, Candidate, default_split
+from runner.stages.auto_settings.layouts import FEWEST, Candidate, default_split
 from runner.workload.model.architecture import Architecture
 
 MODEL = Architecture(layers=32, hidden=4096, ffn=14336, heads=32, kv_heads=8, head_dim=128, vocab=32000)

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from runner.formats.typed import require_at_least
-from runner.stages.auto_settings.frameworks.framework import Loss, Traffic
-from runner.stages.auto_settings.frameworks.registry import FRAMEWORKS
+from runner.stages.auto_settings.frameworks import FRAMEWORKS, Loss, Traffic
 
 # A type checker cannot follow choices that come from a dictionary.
 if TYPE_CHECKING:

@@ -11,8 +11,7 @@ from runner.errors import Refused
 from runner.formats.files import absolute
 from runner.formats.typed import require_at_least
 from runner.stages.auto_settings import result
-from runner.stages.auto_settings.frameworks.framework import Framework, Loss, Traffic
-from runner.stages.auto_settings.frameworks.registry import FRAMEWORKS
+from runner.stages.auto_settings.frameworks import FRAMEWORKS, Framework, Loss, Traffic
 from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute
 from runner.stages.job import NOT_READ_YET, Job
 from runner.workload.known_devices import shipped_devices

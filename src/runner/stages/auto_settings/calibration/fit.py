@@ -23,7 +23,7 @@ from runner.stages.auto_settings.calibration.scoring import (
 from runner.stages.auto_settings.calibration.stored import DeviceFit, Fit, training_kind
 from runner.stages.auto_settings.cost.coefficients import Coefficients, Prior, assumed, priors
 from runner.stages.auto_settings.cost.pricing import mfu_pct
-from runner.stages.auto_settings.search.layouts import Array
+from runner.stages.auto_settings.layouts import Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
 
 # For each group of coefficients: the columns that it explains, and the relative error that is usual in each.

@@ -12,10 +12,10 @@ from typing import Any
 from runner.display.numbers import count
 from runner.errors import Refused, suggest
 from runner.formats.tables import Table, is_empty
-from runner.stages.auto_settings.frameworks.framework import Loss
+from runner.stages.auto_settings.frameworks import Loss
+from runner.stages.auto_settings.layouts import MODULES, Candidate, default_split, module_bits
 from runner.stages.auto_settings.local_device import with_local_device
 from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute, Saver
-from runner.stages.auto_settings.search.layouts import MODULES, Candidate, default_split, module_bits
 from runner.stages.auto_settings.settings import AutoSettingsJob, Method, Precision
 from runner.workload.known_devices import recognise, shipped_devices
 from runner.workload.model.architecture import Architecture, adapters_of

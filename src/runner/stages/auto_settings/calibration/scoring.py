@@ -11,8 +11,8 @@ from runner.stages.auto_settings.calibration.runs_table import MEASURED, Measure
 from runner.stages.auto_settings.calibration.stored import Calibration
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.pricing import Prices, footprint
+from runner.stages.auto_settings.layouts import Array
 from runner.stages.auto_settings.result import PREDICTIONS_FILE, Errors, bound_names
-from runner.stages.auto_settings.search.layouts import Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
 
 Predictions = dict[str, Array]

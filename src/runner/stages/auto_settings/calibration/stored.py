@@ -13,7 +13,7 @@ from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.files import absolute, read_versioned_json, shipped
 from runner.stages.auto_settings.cost.coefficients import Coefficients, assumed, priors
-from runner.stages.auto_settings.search.layouts import Array
+from runner.stages.auto_settings.layouts import Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 from runner.workload.settings import DeviceSettings

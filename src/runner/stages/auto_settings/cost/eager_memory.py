@@ -8,8 +8,8 @@ from runner.stages.auto_settings.cost import memory_model
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import BYTES, Footprint
 from runner.stages.auto_settings.cost.memory_model import MASTER_BYTES, StageMemory
-from runner.stages.auto_settings.frameworks.trainer import SUB_GROUP_SIZE
-from runner.stages.auto_settings.search.layouts import Array
+from runner.stages.auto_settings.frameworks import SUB_GROUP_SIZE
+from runner.stages.auto_settings.layouts import Array
 
 # Four bits, and double-quantised scales for blocks of 64.
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)

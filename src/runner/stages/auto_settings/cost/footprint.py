@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from runner.stages.auto_settings.search.layouts import Array, Stages
+from runner.stages.auto_settings.layouts import Array, Stages
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Adapters, Architecture, adapters_of
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import Footprint
-from runner.stages.auto_settings.search.layouts import FEWEST, Array
+from runner.stages.auto_settings.layouts import FEWEST, Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
 
 GIB = 2**30

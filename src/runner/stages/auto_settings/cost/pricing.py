@@ -11,8 +11,8 @@ from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.fused_memory import fused_memory
 from runner.stages.auto_settings.cost.memory_model import GIB, StageMemory, recompute_counts
 from runner.stages.auto_settings.cost.time_model import step_time
+from runner.stages.auto_settings.layouts import FEWEST, MODULES, OFFLOADS, Array, Candidate, Stages
 from runner.stages.auto_settings.result import Layout
-from runner.stages.auto_settings.search.layouts import FEWEST, MODULES, OFFLOADS, Array, Candidate, Stages
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 

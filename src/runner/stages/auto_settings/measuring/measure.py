@@ -7,9 +7,9 @@ from typing import Any
 from runner.process import events
 from runner.stages.auto_settings.calibration.runs_table import MeasuredRun, Runs
 from runner.stages.auto_settings.calibration.tables import calibrate_on
+from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.measuring.timing import CutDownRun, time_on_ranks
 from runner.stages.auto_settings.result import AutoSettingsResult
-from runner.stages.auto_settings.search.layouts import Candidate
 from runner.stages.auto_settings.settings import FIGURES, AutoSettingsJob
 from runner.workload.hardware import Device, open_device
 from runner.workload.known_devices import recognise

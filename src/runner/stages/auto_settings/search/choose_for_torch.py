@@ -12,9 +12,9 @@ from runner.stages.auto_settings.cost import torch_memory
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.memory_model import GIB
 from runner.stages.auto_settings.cost.pricing import Prices, footprint, recompute_kind
+from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.result import MEMORY_PARTS, AutoSettingsResult, Layout
 from runner.stages.auto_settings.search.candidates import batch_splits
-from runner.stages.auto_settings.search.layouts import Candidate
 from runner.stages.auto_settings.search.ranking import Ranking, add_ranges_and_cost, conclude, no_layout
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture

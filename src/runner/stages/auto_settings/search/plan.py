@@ -9,10 +9,11 @@ from typing import Any
 from runner.display.numbers import duration
 from runner.formats.files import write_text
 from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for, training_kind
-from runner.stages.auto_settings.frameworks.framework import Training
 from runner.stages.auto_settings.result import SAFE_SETTINGS_FOLDER, SETTINGS_FOLDER, AutoSettingsResult
 from runner.stages.auto_settings.search.ranking import Search, add_ranges_and_cost, conclude, no_layout
 from runner.stages.auto_settings.settings import AutoSettingsJob, Pin
+from runner.stages.auto_settings.writers.registry import WRITERS
+from runner.stages.auto_settings.writers.writer import Training
 from runner.workload.model.architecture import Architecture, details_of
 from runner.workload.model.reading import architecture_of, position_notes
 from runner.workload.transformer_config import read_config
@@ -84,17 +85,16 @@ def _layout_notes(training: Training, stages: list[dict[str, float]]) -> Iterato
             f"Nothing fits without offloading, which needs {layout.host_gib:,.0f} GiB of host memory on each node. "
             "Its time is uncalibrated."
         )
-    if parts := job.framework.left_out(training):
+    writer = WRITERS[job.framework.name]
+    if parts := writer.left_out(training):
         yield f"Warning: the settings do not build this very model. They cannot express {', or '.join(parts)}."
-    if job.framework.caveat:
-        yield job.framework.caveat
+    if writer.caveat:
+        yield writer.caveat
 
 
 def _write_settings(training: Training) -> str:
     """Returns the text of the main file."""
-    write = training.job.framework.write_settings
-    assert write is not None
-    files = write(training)
+    files = WRITERS[training.job.framework.name].write_settings(training)
     training.folder.mkdir(exist_ok=True)
     for name, text in files.items():
         write_text(training.folder / name, text + "\n")

@@ -12,6 +12,7 @@ from runner.errors import Failed, Refused
 from runner.formats.files import csv_text, write_text
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.pricing import Prices, footprint
+from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult, Layout, bound_names
 from runner.stages.auto_settings.search.candidates import (
     candidates,
@@ -19,7 +20,6 @@ from runner.stages.auto_settings.search.candidates import (
     with_offloading,
     with_recomputed_modules,
 )
-from runner.stages.auto_settings.search.layouts import Candidate
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 

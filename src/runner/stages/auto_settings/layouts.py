@@ -1,4 +1,4 @@
-"""Many layouts of one model as arrays, with an entry for each pipeline stage of each layout."""
+"""How many layers each pipeline stage holds, and many layouts as arrays with an entry for each stage."""
 
 import functools
 import itertools
@@ -19,9 +19,6 @@ FEWEST = -1
 MODULES = {"layernorm": 1, "moe_act": 2, "mla_up_proj": 4, "mlp": 8, "moe": 16}
 # By `Candidate.offload`.
 OFFLOADS = ("none", "optimizer", "weights")
-
-
-# How many layers each pipeline stage holds.
 
 
 def default_split(model: Architecture, pp: int, vpp: int, rule: str) -> Split | None:
@@ -118,18 +115,35 @@ class Stages:
     """A layout's settings are repeated for each of its stages, so that one formula prices them all."""
 
     def __init__(self, model: Architecture, candidates: Sequence[Candidate]) -> None:
-        given = dict(zip(Candidate._fields, zip(*candidates, strict=True), strict=True))
-        splits = given.pop("split")
+        columns = dict(zip(Candidate._fields, zip(*candidates, strict=True), strict=True))
+        splits = columns["split"]
         counts = np.array([len(split) for split in splits])
         # Each layout's first entry, and each entry's layout.
-        self.first, self.layout = np.cumsum(counts) - counts, np.repeat(np.arange(len(counts)), counts)
-        columns = [np.array(column, np.float64)[self.layout] for column in given.values()]
-        self.seq_len, self.dp, self.tp, self.vpp, self.cp, self.ep, sp, self.mbs, self.microbatches = columns[:9]
-        self.zero, selective, self.recomputed, self.expert_tp, modules, self.offload = columns[9:]
-        self.sp, self.selective, self._modules = sp > 0, selective > 0, modules.astype(np.int8)
+        self.first = np.cumsum(counts) - counts
+        self.layout = np.repeat(np.arange(len(counts)), counts)
+
+        def per_stage(name: str) -> Array:
+            return np.array(columns[name], np.float64)[self.layout]
+
+        self.seq_len = per_stage("seq_len")
+        self.dp = per_stage("dp")
+        self.tp = per_stage("tp")
+        self.vpp = per_stage("vpp")
+        self.cp = per_stage("cp")
+        self.ep = per_stage("ep")
+        self.expert_tp = per_stage("expert_tp")
+        self.mbs = per_stage("mbs")
+        self.microbatches = per_stage("microbatches")
+        self.zero = per_stage("zero")
+        self.recomputed = per_stage("recomputed")
+        self.offload = per_stage("offload")
+        self.sp = per_stage("sp") > 0
+        self.selective = per_stage("selective") > 0
+        self._modules = per_stage("modules").astype(np.int8)
         self.pp = counts[self.layout]
         self.index = np.arange(len(self.layout)) - self.first[self.layout]
-        self.is_first, self.is_last = self.index == 0, self.index == self.pp - 1
+        self.is_first = self.index == 0
+        self.is_last = self.index == self.pp - 1
         self.layers = np.fromiter(itertools.chain.from_iterable(splits), np.float64, len(self.layout))
         self.dense_layers = self._dense_layers(model)
         self.expert_layers = self.layers - self.dense_layers

@@ -2,7 +2,7 @@
 
 import yaml
 
-from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
+from runner.stages.auto_settings.writers.writer import Files, Training, Writer
 
 
 def _write_config(training: Training) -> Files:
@@ -50,4 +50,4 @@ def _left_out(training: Training) -> list[str]:
     return details.beyond_llama() + [part for part, is_there in parts.items() if is_there]
 
 
-NANOTRON = Framework("nanotron", _write_config, _left_out, supports_experts=False)
+NANOTRON = Writer(_write_config, _left_out)

@@ -4,8 +4,8 @@ import itertools
 import json
 from typing import Any
 
-from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
-from runner.stages.auto_settings.search.layouts import chunk_sizes
+from runner.stages.auto_settings.layouts import chunk_sizes
+from runner.stages.auto_settings.writers.writer import Files, Training, Writer
 
 # torchtitan takes a model by name. These are its Llama 3 flavours, by their layers, hidden size, MLP and heads.
 _FLAVOURS = {(32, 4096, 14336, 32): "8B", (80, 8192, 28672, 64): "70B", (126, 16384, 53248, 128): "405B"}
@@ -87,14 +87,8 @@ def _parallelism(training: Training) -> dict[str, Any]:
     return settings
 
 
-TORCHTITAN = Framework(
-    "torchtitan",
+TORCHTITAN = Writer(
     _write_settings,
     _left_out,
     caveat="This file is for torchtitan 0.2. From 0.3 on it reads no TOML: put these values into a config function.",
-    is_eager=True,
-    keeps_16_bit_weights=False,
-    precisions=("bf16", "fp8", "mxfp8"),
-    overlap=("tp",),
-    supports_experts=False,
 )

@@ -7,24 +7,20 @@ from typing import Any
 import yaml
 
 from runner.backends.registry import BACKENDS
-from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
+from runner.stages.auto_settings.frameworks import SUB_GROUP_SIZE
+from runner.stages.auto_settings.writers.writer import Files, Training, Writer
 from runner.workload.model.architecture import ALL_LINEAR, target_names
 
 _CONFIG_FILE = "deepspeed.json"
-# ZeRO-3 updates this many parameters at a time.
-SUB_GROUP_SIZE = 10**9
 
 
-# What FSDP and DeepSpeed share: the arguments of transformers' Trainer, of loading the model, and of PEFT.
-
-
-def mixed_precision(training: Training) -> str:
+def _mixed_precision(training: Training) -> str:
     """Under mixed precision accelerate upcasts sharded weights to float32, so pure 16-bit training must go without."""
     precision = training.job.auto_settings.precision
     return precision if training.job.memory.master_weights or precision == "fp8" else "no"
 
 
-def accelerate_config(training: Training, distributed: dict[str, Any]) -> str:
+def _accelerate_config(training: Training, distributed: dict[str, Any]) -> str:
     layout, per_node = training.layout, training.job.auto_settings.devices_per_node
     config = {
         "compute_environment": "LOCAL_MACHINE",
@@ -38,7 +34,7 @@ def accelerate_config(training: Training, distributed: dict[str, Any]) -> str:
     return "\n".join([*lines, yaml.safe_dump(config, sort_keys=False).strip()])
 
 
-def trainer_files(training: Training, **more_arguments: Any) -> Files:
+def _trainer_files(training: Training, **more_arguments: Any) -> Files:
     """Each file holds the keywords of one call."""
     job = training.job
     files = {"training_arguments.json": {**_arguments(training), **more_arguments}, "model.json": _loading(training)}
@@ -89,8 +85,8 @@ def _arguments(training: Training) -> dict[str, Any]:
     if job.memory.optimizer != "adamw":
         arguments["optim"] = job.memory.optimizer
     # The Trainer has no argument for FP8, and takes that from accelerate.
-    if mixed_precision(training) in ("bf16", "fp16"):
-        arguments[mixed_precision(training)] = True
+    if _mixed_precision(training) in ("bf16", "fp16"):
+        arguments[_mixed_precision(training)] = True
     if job.loss != "plain" or job.fused_kernels:
         arguments["use_liger_kernel"] = True
         arguments["liger_kernel_config"] = {
@@ -102,12 +98,10 @@ def _arguments(training: Training) -> dict[str, Any]:
     return arguments
 
 
-# transformers' Trainer under accelerate: with FSDP2, with DDP, or on one device.
-
-
 def _write_for_fsdp(training: Training) -> Files:
+    """Also for DDP, and for one device."""
     layout = training.layout
-    distributed: dict[str, Any] = {"distributed_type": "NO", "mixed_precision": mixed_precision(training)}
+    distributed: dict[str, Any] = {"distributed_type": "NO", "mixed_precision": _mixed_precision(training)}
     arguments: dict[str, Any] = {}
     if distributed["mixed_precision"] == "fp8":
         distributed["fp8_config"] = {"backend": "AO"}
@@ -134,25 +128,9 @@ def _write_for_fsdp(training: Training) -> Files:
         # Otherwise the Trainer takes all of the host's GPUs, and multiplies the batch.
         distributed["gpu_ids"] = str(training.job.device.index)
     return {
-        "accelerate.yaml": accelerate_config(training, distributed),
-        **trainer_files(training, **arguments),
+        "accelerate.yaml": _accelerate_config(training, distributed),
+        **_trainer_files(training, **arguments),
     }
-
-
-FSDP = Framework(
-    "fsdp",
-    _write_for_fsdp,
-    is_eager=True,
-    keeps_16_bit_weights=False,
-    losses=("plain", "fused", "chunked"),
-    precisions=("bf16", "fp16", "fp8"),
-    fused_kernels=False,
-    overlap=("gradients",),
-    has_adapters=True,
-)
-
-
-# transformers' Trainer with DeepSpeed's ZeRO.
 
 
 def _write_for_deepspeed(training: Training) -> Files:
@@ -195,20 +173,11 @@ def _write_for_deepspeed(training: Training) -> Files:
     }
     return {
         _CONFIG_FILE: json.dumps(config, indent=2),
-        "accelerate.yaml": accelerate_config(training, launch),
+        "accelerate.yaml": _accelerate_config(training, launch),
         # The Trainer demands the precision that DeepSpeed has, with or without master weights.
-        **trainer_files(training, **{job.auto_settings.precision: True}),
+        **_trainer_files(training, **{job.auto_settings.precision: True}),
     }
 
 
-DEEPSPEED = Framework(
-    "deepspeed",
-    _write_for_deepspeed,
-    is_eager=True,
-    losses=("plain", "fused", "chunked"),
-    fused_kernels=False,
-    overlap=("gradients",),
-    has_adapters=True,
-    offloads=True,
-    borrows_from="fsdp",
-)
+FSDP = Writer(_write_for_fsdp)
+DEEPSPEED = Writer(_write_for_deepspeed)

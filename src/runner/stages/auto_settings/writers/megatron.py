@@ -1,11 +1,11 @@
-"""Megatron-LM, and MindSpeed, which is Megatron on Ascend."""
+"""The flags of Megatron-LM with TransformerEngine, and of MindSpeed, which is Megatron on Ascend."""
 
 import itertools
 import math
 
-from runner.stages.auto_settings.frameworks.framework import Files, Framework, Training
+from runner.stages.auto_settings.layouts import chunk_sizes
 from runner.stages.auto_settings.result import Layout
-from runner.stages.auto_settings.search.layouts import chunk_sizes
+from runner.stages.auto_settings.writers.writer import Files, Training, Writer
 from runner.workload.model.architecture import Architecture, Details
 
 _PRECISION_FLAGS = {
@@ -15,10 +15,8 @@ _PRECISION_FLAGS = {
 }
 
 
-# The flags that Megatron-LM and MindSpeed share.
-
-
-def write_flags(training: Training, own_flags: list[str]) -> Files:
+def _write_flags(training: Training, own_flags: list[str]) -> Files:
+    """Adds the flags that Megatron-LM and MindSpeed share."""
     job, layout = training.job, training.layout
     flags = [*_layout_flags(training), *own_flags]
     modules = layout.recomputed_modules
@@ -166,7 +164,7 @@ def _has_yarn(model: Architecture, details: Details) -> bool:
     return bool(model.kv_lora_rank) and details.rope_type == "yarn" and is_usual
 
 
-def left_out(training: Training) -> list[str]:
+def _left_out(training: Training) -> list[str]:
     model, details = training.model, training.details
     if not details.is_known:
         return details.beyond_llama()
@@ -181,9 +179,6 @@ def left_out(training: Training) -> list[str]:
         "the task's head": bool(model.task_outputs),
     }
     return [part for part, is_there in parts.items() if is_there]
-
-
-# Megatron-LM with TransformerEngine.
 
 
 def _write_for_megatron(training: Training) -> Files:
@@ -212,21 +207,7 @@ def _write_for_megatron(training: Training) -> Files:
         flags.append("--cross-entropy-loss-fusion")
     if not job.fused_kernels:
         flags.append("--no-rope-fusion")
-    return write_flags(training, flags)
-
-
-MEGATRON = Framework(
-    "megatron",
-    _write_for_megatron,
-    left_out,
-    losses=("fused", "plain"),
-    precisions=("bf16", "fp16", *_PRECISION_FLAGS),
-    overlap=("gradients", "weights", "tp"),
-    recomputes_modules=True,
-)
-
-
-# MindSpeed: Megatron on Ascend, with its own fused kernels and memory savers.
+    return _write_flags(training, flags)
 
 
 def _write_for_mindspeed(training: Training) -> Files:
@@ -241,14 +222,8 @@ def _write_for_mindspeed(training: Training) -> Files:
         flags.append("--use-ascend-mc2")
     if job.fused_kernels and model.gated:
         flags.append("--use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb")
-    return write_flags(training, [*flags, *(f"--{saver}" for saver in job.memory.savers)])
+    return _write_flags(training, [*flags, *(f"--{saver}" for saver in job.memory.savers)])
 
 
-MINDSPEED = Framework(
-    "mindspeed",
-    _write_for_mindspeed,
-    left_out,
-    overlap=("gradients", "weights", "tp"),
-    has_savers=True,
-    logs_first_step=True,
-)
+MEGATRON = Writer(_write_for_megatron, _left_out)
+MINDSPEED = Writer(_write_for_mindspeed, _left_out)

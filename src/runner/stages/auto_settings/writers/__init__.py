@@ -1,0 +1,1 @@
+"""Writing a layout as the settings of a training framework."""

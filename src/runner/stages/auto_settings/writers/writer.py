@@ -1,0 +1,33 @@
+"""How a layout becomes the files that set up one framework."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.stages.auto_settings.result import Layout
+from runner.stages.auto_settings.settings import AutoSettingsJob
+from runner.workload.model.architecture import Architecture, Details
+
+# Text by file name. The first file is the result's `framework_settings`.
+Files = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Training:
+    """All that a framework's settings are written from."""
+
+    job: AutoSettingsJob
+    model: Architecture
+    details: Details
+    layout: Layout
+    # Where the files will lie, for one that must name another.
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Writer:
+    write_settings: Callable[[Training], Files]
+    # The parts of the model that those settings cannot express. The Trainer loads the model itself.
+    left_out: Callable[[Training], list[str]] = lambda training: []
+    # What the summary must say about those settings.
+    caveat: str | None = None
