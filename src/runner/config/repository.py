@@ -39,8 +39,39 @@ class Config:
     shorthands: dict[str, Any] = field(default_factory=dict)
 
 
+class _GroupChoices:
+    """What the files loaded so far have decided about the shipped groups. Nothing else depends on their order.
+
+    Hydra goes through a defaults list backwards, so a file that is loaded earlier wins. It takes one plain entry for a
+    group, and then only overrides, until the group is settled.
+    """
+
+    def __init__(self) -> None:
+        self._listed: set[str] = set()
+        self._settled: set[str] = set()
+
+    def has_entry(self, group: str) -> bool:
+        return group in self._listed
+
+    def add_entry(self, group: str) -> None:
+        self._listed.add(group)
+
+    def settle(self, *groups: str) -> None:
+        """The files that are loaded from now on cannot change these groups."""
+        self._settled.update(groups)
+
+    def admit(self, entry: GroupDefault, group: str, *, is_root: bool) -> GroupDefault | None:
+        """The entry as Hydra can take it now, or None if it comes too late. The root only fills gaps."""
+        if group in self._settled or (is_root and self.has_entry(group)):
+            return None
+        is_override = entry.override or self.has_entry(group)
+        if not is_override:
+            self.add_entry(group)
+        return dataclasses.replace(entry, group=f"/{group}", package=None, override=is_override)
+
+
 class Repository(ConfigRepository):
-    """For one composition. Hydra goes through a defaults list backwards, so a file that is loaded earlier wins."""
+    """For one composition."""
 
     def __init__(self, catalog: Catalog, job_file: Path | None) -> None:
         self.sources = catalog.repository.get_sources()
@@ -51,9 +82,7 @@ class Repository(ConfigRepository):
         # Files outside the search path, by the name under which Hydra gets them.
         self._named_files: dict[str, Path] = {}
         self._root = shipped("conf") / "config.yaml"
-        # The shipped groups that some list has an entry for, and those that a job file can no longer change.
-        self._listed: set[str] = set()
-        self._settled: set[str] = set()
+        self._choices = _GroupChoices()
         self.primary_name = self._name(catalog.primary) if catalog.primary else _COMMAND_LINE
 
     def config_exists(self, config_path: str) -> bool:
@@ -81,7 +110,7 @@ class Repository(ConfigRepository):
             self.configs[config_path] = Config(data)
         else:
             return None
-        self._settled.add(config_path.partition("/")[0])
+        self._choices.settle(config_path.partition("/")[0])
         if config_path == self.primary_name:
             result.defaults_list = self._primary_entries(result.defaults_list or [])
         return result
@@ -95,14 +124,13 @@ class Repository(ConfigRepository):
             entries.append(ConfigDefault(path=self._name(self._job_file)))
         elif self._catalog.primary and not self._builds_on_others(written):
             entries.append(GroupDefault(group="job"))
-            self._listed.add("job")
+            self._choices.add_entry("job")
         return [*entries, *(entry for entry in written if entry.is_override())]
 
     def _builds_on_others(self, written: list[InputDefault]) -> bool:
         """Another file may then have the entry for the job."""
-        return "job" in self._listed or any(
-            isinstance(entry, ConfigDefault) and not entry.is_self() for entry in written
-        )
+        names_a_config = any(isinstance(entry, ConfigDefault) and not entry.is_self() for entry in written)
+        return names_a_config or self._choices.has_entry("job")
 
     def _read(self, config_path: str, file: Path) -> ConfigResult:
         text = read_text(file, yaml_files.MAX_BYTES)
@@ -119,7 +147,8 @@ class Repository(ConfigRepository):
             config.users_file, config.is_job_file = file, is_job_file
         entries = self._entries(config.data.pop("defaults", []), file) if isinstance(config.data, dict) else []
         if is_job_file:
-            entries = self._job_entries(config, entries, file, is_job_option)
+            entries = self._admit([*_take_shorthands(config, file), *entries], file, is_job_option)
+            self._choices.settle(*config.shorthands)
         # Hydra wants the overrides last, and the order among them is all that matters.
         entries.sort(key=lambda entry: entry.is_override())
         return ConfigResult("", str(file), OmegaConf.create(), header, entries)
@@ -136,44 +165,25 @@ class Repository(ConfigRepository):
             raise Refused(f"{file}: defaults must be a list of configs' names and `group: option` entries")
         return self._create_defaults_list(str(file), OmegaConf.create(as_text(written)))
 
-    def _job_entries(
-        self, config: Config, written: list[InputDefault], file: Path, is_job_option: bool
-    ) -> list[InputDefault]:
-        data = without_format(config.data, file)
-        if "steps" in data:
-            raise Refused(f"{file} is a recipe: run it with recipe=, not job=")
-        for group in GROUPS:
-            if group in data and not isinstance(data[group], dict | list) and "${" not in text_of(data[group]):
-                config.shorthands[group] = data.pop(group)
-        short: list[InputDefault] = [
-            GroupDefault(group=group, value=None if option is None else text_of(option))
-            for group, option in config.shorthands.items()
-        ]
-        if (base := data.pop("job", None)) is not None:
-            short.append(GroupDefault(group="job", value=text_of(base)))
-        entries, chosen, settled = [], set(config.shorthands), set(config.shorthands)
-        for entry in (*short, *written):
+    def _admit(self, written: list[InputDefault], file: Path, is_job_option: bool) -> list[InputDefault]:
+        """A job file's entries, without those that an earlier file has overruled."""
+        entries = []
+        chosen: list[str] = []
+        chosen_for_a_job: list[str] = []
+        for entry in written:
             found = self._locate(entry, file, is_job_option)
-            if isinstance(found, GroupDefault) and (named := _shipped_group(found)):
+            if isinstance(found, GroupDefault) and (group := _shipped_group(found)):
                 if found.value is not None and not found.override:
-                    chosen.add(named)
-                found = self._once(found, named, is_root=file == self._root)
-            if found and _names_a_job(found):
-                # What a file chooses beside a job is meant for that job.
-                settled |= chosen
-            if found:
-                entries.append(found)
-        self._settled |= settled
+                    chosen.append(group)
+                found = self._choices.admit(found, group, is_root=file == self._root)
+            if not found:
+                continue
+            entries.append(found)
+            if _names_a_job(found):
+                chosen_for_a_job = list(chosen)
+        # What a file chooses beside a job is meant for that job, which must not choose again.
+        self._choices.settle(*chosen_for_a_job)
         return entries
-
-    def _once(self, entry: GroupDefault, group: str, *, is_root: bool) -> GroupDefault | None:
-        """Hydra takes one plain entry for a group, and only overrides that come in time for it."""
-        if group in self._settled or (is_root and group in self._listed):
-            return None
-        is_override = entry.override or group in self._listed
-        if not is_override:
-            self._listed.add(group)
-        return dataclasses.replace(entry, group=f"/{group}", package=None, override=is_override)
 
     def _locate(self, entry: InputDefault, file: Path, is_job_option: bool) -> InputDefault | None:
         """An entry may name a job without its group, or a file outside the search path."""
@@ -190,7 +200,7 @@ class Repository(ConfigRepository):
             return ConfigDefault(path="/config") if self._catalog.file_of("config") == self._root else None
         option = name.lstrip("/").removeprefix("job/")
         if self._catalog.is_job_option(option):
-            if is_job_entry and not is_job_option and "job" not in self._listed:
+            if is_job_entry and not is_job_option and not self._choices.has_entry("job"):
                 return GroupDefault(group="job", value=option, override=entry.is_override())
             return ConfigDefault(path=f"/job/{option}", package=_GLOBAL)
         sibling = file.with_name(f"{name}.yaml") if "/" not in name else file
@@ -205,6 +215,21 @@ class Repository(ConfigRepository):
         while self._named_files.setdefault(name, file) != file:
             name += "'"
         return name
+
+
+def _take_shorthands(config: Config, file: Path) -> list[InputDefault]:
+    """Takes `job: NAME`, `device: NAME` and the like out of a job file's values, and returns them as entries."""
+    data = without_format(config.data, file)
+    if "steps" in data:
+        raise Refused(f"{file} is a recipe: run it with recipe=, not job=")
+    entries: list[InputDefault] = []
+    for group in GROUPS:
+        if group in data and not isinstance(data[group], dict | list) and "${" not in text_of(data[group]):
+            option = config.shorthands[group] = data.pop(group)
+            entries.append(GroupDefault(group=group, value=None if option is None else text_of(option)))
+    if (base := data.pop("job", None)) is not None:
+        entries.append(GroupDefault(group="job", value=text_of(base)))
+    return entries
 
 
 def _shipped_group(entry: GroupDefault) -> str | None:

@@ -6,6 +6,7 @@ Any process of the program may turn out to be a rank. It claims its rank at its 
 from __future__ import annotations
 
 import atexit
+import enum
 import importlib
 import json
 import os
@@ -34,6 +35,19 @@ _MAX_SAVING_S = 30.0
 
 class WindowOver(SystemExit):
     """Ends the training from inside its step."""
+
+
+class _Phase(enum.Enum):
+    """They follow in this order. `discard` goes back to the first, unless the training was stopped."""
+
+    # Before the first step, and while the script's own profiler runs in place of ours.
+    IDLE = enum.auto()
+    # The profiler's windows, and then more steps until the script's own step time is known.
+    MEASURING = enum.auto()
+    # The script goes on unwatched, until all ranks are done.
+    MEASURED = enum.auto()
+    # `WindowOver` was raised.
+    STOPPED = enum.auto()
 
 
 class StepRecorder:
@@ -66,12 +80,15 @@ class StepRecorder:
         self.status.update(device={"backend": self._backend}, step=0, has_window=False, recorded_steps=0)
         self._active = self.job["profiler"]["active"]
         self._restarts = 0
-        self._is_timed = False
+        self._phase = _Phase.IDLE
         # A script may put its tensors on a device without making that the current one.
         self._device_index: int | None = None
         self._profiler: Any = None
         self._watch: HostWatch | None = None
-        self.in_our_call = self.over = self._is_passive = False
+        # A passive process ignores its steps: it is a rank's fork, another has its rank, or the run has ended.
+        self._is_passive = False
+        # Tells our own use of torch's profiler from the script's.
+        self.in_our_call = False
         self._saved_at = 0.0
         self._name = f"{os.getpid()}-{os.urandom(4).hex()}"
 
@@ -87,6 +104,10 @@ class StepRecorder:
     def folder(self) -> Path:
         self._note_world()
         return Path(self.plan["traces"], f"rank{self.status['rank']}")
+
+    @property
+    def was_stopped(self) -> bool:
+        return self._phase is _Phase.STOPPED
 
     @property
     def window_end(self) -> int:
@@ -130,16 +151,17 @@ class StepRecorder:
         status = self.status
         if self._is_passive or not (status["is_rank"] or self._claim_rank()):
             return
-        if self.over:
+        if self.was_stopped:
             # The script caught our exit, as one that skips bad batches does.
             self.finish()
             self.leave(0)
         status["updates"] += 1
         status["step"] += 1
-        if not self._is_timed and not status["own_profiler"]:
+        if self._phase is not _Phase.MEASURED and not status["own_profiler"]:
             self._ours(self._advance)
         if status["updates"] >= self.window_end and not self.job["profile"]["keep_going"]:
-            self._stop_if_all_are_done(self.theirs.is_done() if status["own_profiler"] else self._is_timed, may_stop)
+            is_done = self.theirs.is_done() if status["own_profiler"] else self._phase is _Phase.MEASURED
+            self._stop_if_all_are_done(is_done, may_stop)
         self.save_now_and_then()
 
     def discard(self) -> None:
@@ -151,8 +173,9 @@ class StepRecorder:
         self.status.update(done=False, has_window=False, recorded_steps=0)
         self._watch = None
         self._active = self.job["profiler"]["active"]
-        self._is_timed = False
         self._restarts += 1
+        if not self.was_stopped:
+            self._phase = _Phase.IDLE
 
     def _is_recording(self) -> bool:
         return self._profiler is not None and "RECORD" in str(getattr(self._profiler, "current_action", ""))
@@ -189,13 +212,13 @@ class StepRecorder:
         """Moves the profiler on. After its last window, steps are timed until the script's own step time is known."""
         status = self.status
         settings = self.job["profiler"]
-        is_timed = settings["ranks"] is None or status["rank"] in settings["ranks"]
-        is_recorded = is_timed and not self.observer
+        is_chosen = settings["ranks"] is None or status["rank"] in settings["ranks"]
         if self._watch is None:
+            self._phase = _Phase.MEASURING
             self.facts.start_training()
             status["first_step_at"] = time.time()
             self._watch = HostWatch(self.facts)
-            self._profiler = self._new_profiler() if is_recorded else None
+            self._profiler = self._new_profiler() if is_chosen and not self.observer else None
         else:
             self._watch.end_step()
         if status["updates"] == 1 + settings["wait"] + settings["warmup"]:
@@ -209,9 +232,10 @@ class StepRecorder:
             self._note_peak()
             status["has_window"] = True
             self.save()
-        if extra_steps >= 0:
-            self._is_timed = not is_timed or step_times.is_enough(self._watch.steps, extra_steps, self.facts.loader)
-        if self._is_timed:
+        if extra_steps >= 0 and (
+            not is_chosen or step_times.is_enough(self._watch.steps, extra_steps, self.facts.loader)
+        ):
+            self._phase = _Phase.MEASURED
             self._stop_watching()
             return
         # torch's own tracer names the modules when it records stacks.
@@ -291,9 +315,10 @@ class StepRecorder:
     def _stop_if_all_are_done(self, is_done: bool, may_stop: bool) -> None:
         status = self.status
         if may_stop and status["is_first"] and status["world_size"] == self.plan["world_size"]:
-            if status["world_size"] == 1 or (status["updates"] - self.window_end) % _STEPS_BETWEEN_VOTES == 0:
-                self.over = self._all_agree(is_done)
-            if self.over:
+            steps_after_window = status["updates"] - self.window_end
+            is_vote_due = status["world_size"] == 1 or steps_after_window % _STEPS_BETWEEN_VOTES == 0
+            if is_vote_due and self._all_agree(is_done):
+                self._phase = _Phase.STOPPED
                 status["was_stopped"] = True
                 raise WindowOver(0)
             return
