@@ -3,7 +3,7 @@
 from typing import Any
 
 from runner.errors import CacheMismatch
-from runner.inject.after_import import after_import
+from runner.inject.intercept import after_import
 from runner.inject.start import watch_addresses
 
 __all__ = ["CacheMismatch", "load", "warm_up"]

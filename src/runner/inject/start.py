@@ -3,7 +3,7 @@
 import os
 import sys
 
-from .after_import import after_import
+from .intercept import after_import
 from .messages import warn_about_fault, warn_once
 from .variables import BUILD_VARIABLE, EXEC_VARIABLE, PROFILE_VARIABLE, RECORD_VARIABLE, USERS_MODULES_VARIABLE
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from ..after_import import after_import
+from ..intercept import after_import
 from ..messages import warn_about_fault
 
 # The library's module, and ours that is installed right after it.

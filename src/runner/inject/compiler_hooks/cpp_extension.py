@@ -1,7 +1,6 @@
 """`torch.utils.cpp_extension`: a lock that dies with its holder, and builds that are found by their content."""
 
 import filecmp
-import functools
 import inspect
 import re
 import sys
@@ -20,6 +19,7 @@ from ...backends.extension_builds import (
 )
 from ...formats.locks import only_writer
 from ...formats.scratch import scratch_folder
+from ..intercept import patch
 from . import records
 
 _NAME = "cpp_extension"
@@ -28,16 +28,16 @@ _thread = threading.local()
 
 def install() -> None:
     library: Any = sys.modules["torch.utils.cpp_extension"]
-    library.load_inline = _locked(library, library.load_inline)
-    library._jit_compile = _locked(library, library._jit_compile)
+    _lock_around(library, "load_inline")
+    _lock_around(library, "_jit_compile")
     library.FileBaton = _AlreadyLocked
-    run_ninja = library._run_ninja_build
     need_ninja = library.verify_ninja_availability
 
-    def build(build_directory: str, *args: Any, **kwargs: Any) -> None:
+    @patch(library, "_run_ninja_build")
+    def build(build_directory: str, *args: Any, original: Any, **kwargs: Any) -> None:
         def run() -> None:
             need_ninja()
-            run_ninja(build_directory, *args, **kwargs)
+            original(build_directory, *args, **kwargs)
 
         cache = _cache_for_this_build()
         wanted = None
@@ -52,7 +52,6 @@ def install() -> None:
         if not _cache_for_this_build():
             need_ninja()
 
-    library._run_ninja_build = build
     library.verify_ninja_availability = need_ninja_only_to_build
 
 
@@ -61,23 +60,21 @@ def _cache_for_this_build() -> Path | None:
     return records.folder_of(_NAME) if getattr(_thread, "has_lock", False) else None
 
 
-def _locked(library: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+def _lock_around(library: Any, name: str) -> None:
     """From writing the source to loading the library: two programs may give one name to different extensions."""
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    @patch(library, name)
+    def call(*args: Any, original: Any, **kwargs: Any) -> Any:
         if getattr(_thread, "has_lock", False):
-            return function(*args, **kwargs)
-        given = inspect.signature(function).bind(*args, **kwargs).arguments
+            return original(*args, **kwargs)
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
         folder = Path(given.get("build_directory") or library._get_build_directory(given["name"], False))
         with only_writer(folder / BUILD_LOCK, say=lambda _: None):
             _thread.has_lock = True
             try:
-                return function(*args, **kwargs)
+                return original(*args, **kwargs)
             finally:
                 _thread.has_lock = False
-
-    return call
 
 
 class _AlreadyLocked:

@@ -22,6 +22,7 @@ from torch._inductor import codecache, decomposition, lowering
 from torch.utils import _pytree
 
 from ...backends.extension_builds import digest
+from ..intercept import patch
 from . import records
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
@@ -43,27 +44,24 @@ def install() -> None:
 
 def _trace_again(cache: Any) -> None:
     """torch's own way to bypass the cache would not do: `standalone_compile` raises if it gets no entry."""
-    key_of = autograd_cache.autograd_cache_key
-    save = cache.save
     this_process = os.urandom(16)
 
-    def key_of_this_process(module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        key, details = key_of(module, inputs, *args, **kwargs)
+    @patch(autograd_cache, "autograd_cache_key")
+    def key_of_this_process(module: Any, inputs: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
+        key, details = original(module, inputs, *args, **kwargs)
         with records.not_fatal("a graph is traced again"):
             if _is_all_torchs(getattr(module, "gm", module), inputs):
                 return key, details
         unique = _TRACED_AGAIN + codecache.sha256_hash(key.encode() + this_process)
         return unique[: len(key)], details
 
-    def save_if_reusable(key: str, entry: Any, remote: bool) -> None:
+    @patch(cache, "save", is_static=True)
+    def save_if_reusable(key: str, entry: Any, remote: bool, *, original: Any) -> None:
         is_reusable = not key.startswith(_TRACED_AGAIN)
-        save(key, entry, remote and is_reusable)
+        original(key, entry, remote and is_reusable)
         if not is_reusable:
             # torch may have stored nothing, and `cache clean` removes what stays.
             shutil.rmtree(Path(cache._get_tmp_dir(), key), ignore_errors=True)
-
-    autograd_cache.autograd_cache_key = key_of_this_process  # type: ignore[assignment]
-    cache.save = staticmethod(save_if_reusable)
 
 
 def _is_all_torchs(graph: Any, inputs: Any) -> bool:
@@ -98,10 +96,9 @@ def _are_builtin_operators_changed() -> bool:
 
 
 def _add_declarations_to_keys() -> None:
-    key_of = codecache.compiled_fx_graph_hash
-
-    def key_with_declarations(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        key, details = key_of(graph, *args, **kwargs)
+    @patch(codecache, "compiled_fx_graph_hash")
+    def key_with_declarations(graph: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
+        key, details = original(graph, *args, **kwargs)
         obstacle: str | None = "its operators could not be examined"
         with records.not_fatal("a graph is compiled again"):
             declared = declarations(graph)
@@ -111,8 +108,6 @@ def _add_declarations_to_keys() -> None:
         if declared:
             key = key[0] + codecache.sha256_hash(digest([key, declared]).encode())
         return key, details
-
-    codecache.compiled_fx_graph_hash = key_with_declarations  # type: ignore[assignment]
 
 
 def _own_lowering(graph: Any) -> str | None:

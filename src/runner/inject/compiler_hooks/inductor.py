@@ -13,6 +13,7 @@ from ...backends.compile_caches import INDUCTOR_VARIABLE
 from ...backends.extension_builds import digest
 from ...backends.fingerprint import processor_fingerprint
 from ...formats.files import write_text
+from ..intercept import patch
 from . import custom_operators, records
 
 _NAME = "inductor"
@@ -42,30 +43,25 @@ def install() -> None:
 
 
 def _count_graphs(compiler: Any, cache: Any) -> None:
-    compile_graph = compiler.fx_codegen_and_compile
-    prepare_key = cache.prepare_key
-    look_up = cache._lookup_graph
-
-    def prepare_key_noted(*args: Any, **kwargs: Any) -> Any:
-        key, info = prepare_key(*args, **kwargs)
+    @patch(cache, "prepare_key", is_static=True)
+    def prepare_key_noted(*args: Any, original: Any, **kwargs: Any) -> Any:
+        key, info = original(*args, **kwargs)
         _thread.cause = None if key else f"Inductor cannot cache this graph: {info.get('cache_bypass_reason')}"
         return key, info
 
-    def look_up_counted(*args: Any, **kwargs: Any) -> Any:
-        found = look_up(*args, **kwargs)
+    @patch(cache, "_lookup_graph", is_static=True)
+    def look_up_counted(*args: Any, original: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
         if found[0] is not None:
             records.hit(_NAME, os.environ.get(INDUCTOR_VARIABLE))
         return found
 
-    def compile_counted(graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    @patch(compiler, "fx_codegen_and_compile")
+    def compile_counted(graph: Any, inputs: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
         cause = vars(_thread).pop("cause", None)
         is_backward = kwargs.get("is_backward", False)
         records.miss(_NAME, lambda: _describe(graph, inputs, is_backward), cause, otherwise=_SAME_GRAPH)
-        return compile_graph(graph, inputs, *args, **kwargs)
-
-    cache.prepare_key = staticmethod(prepare_key_noted)
-    cache._lookup_graph = staticmethod(look_up_counted)
-    compiler.fx_codegen_and_compile = compile_counted
+        return original(graph, inputs, *args, **kwargs)
 
 
 def _describe(graph: Any, inputs: Any, is_backward: bool) -> records.Description:
@@ -85,9 +81,8 @@ def _describe(graph: Any, inputs: Any, is_backward: bool) -> records.Description
 
 
 def _count_kernels(builder: Any) -> None:
-    build = builder.build
-
-    def build_counted(self: Any) -> Any:
+    @patch(builder, "build")
+    def build_counted(self: Any, *, original: Any) -> Any:
         target = Path(self.get_target_file_path())
         if target.suffix == ".so":
             cause = "its graph is new, or the compiler, the processor or the folder of torch or Python differs"
@@ -95,19 +90,15 @@ def _count_kernels(builder: Any) -> None:
             with records.not_fatal("the cache does not say which processors can run a kernel"):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 write_text(target.with_suffix(_NEEDS), _features())
-        return build(self)
-
-    builder.build = build_counted
+        return original(self)
 
 
 def _quote_in_commands(builder: Any, folder: str) -> None:
     """Inductor splits its compiler's command at each space, also at one in the name of the cache's folder."""
-    run = builder.run_compile_cmd
 
-    def run_quoted(command: str, *args: Any, **kwargs: Any) -> Any:
-        return run(command.replace(f" {folder}", f" {shlex.quote(folder)}"), *args, **kwargs)
-
-    builder.run_compile_cmd = run_quoted
+    @patch(builder, "run_compile_cmd")
+    def run_quoted(command: str, *args: Any, original: Any, **kwargs: Any) -> Any:
+        return original(command.replace(f" {folder}", f" {shlex.quote(folder)}"), *args, **kwargs)
 
 
 def _features() -> str:
@@ -116,44 +107,40 @@ def _features() -> str:
 
 def _keep_processors_apart(codecache: Any) -> None:
     """A kernel is built with `-march=native`, and its key does not say for which processor. Another could crash."""
-    write = codecache.write
 
-    def write_for_this_processor(content: Any, extension: str, extra: str = "", *args: Any, **kwargs: Any) -> Any:
-        key, path = write(content, extension, extra, *args, **kwargs)
+    @patch(codecache, "write")
+    def write_for_this_processor(
+        content: Any, extension: str, extra: str = "", *args: Any, original: Any, **kwargs: Any
+    ) -> Any:
+        key, path = original(content, extension, extra, *args, **kwargs)
         if extension not in ("cpp", "main.cpp"):
             return key, path
         needs = Path(path).with_suffix(_NEEDS)
         if needs.exists() and set(needs.read_text().split()) - set(_features().split()):
-            key, path = write(content, extension, extra + _features(), *args, **kwargs)
+            key, path = original(content, extension, extra + _features(), *args, **kwargs)
         _thread.library = Path(path).with_suffix(".so")
         return key, path
-
-    codecache.write = write_for_this_processor
 
 
 def _precompile_only_for_a_build(codecache: Any) -> None:
     """The precompiled header lies outside the cache. It is made before Inductor looks whether a kernel is there."""
-    precompile = codecache._precompile_header
 
-    def precompile_if_needed(*args: Any, **kwargs: Any) -> Any:
+    @patch(codecache, "_precompile_header")
+    def precompile_if_needed(*args: Any, original: Any, **kwargs: Any) -> Any:
         library = getattr(_thread, "library", None)
-        return None if library and library.exists() else precompile(*args, **kwargs)
-
-    codecache._precompile_header = precompile_if_needed
+        return None if library and library.exists() else original(*args, **kwargs)
 
 
 def _remember_probes(instruction_set: Any) -> None:
     """For each instruction set, Inductor starts a new Python that imports torch and loads a small library."""
-    probe = instruction_set._probe_load
 
-    def probe_once(self: Any, library: str) -> bool:
+    @patch(instruction_set, "_probe_load")
+    def probe_once(self: Any, library: str, *, original: Any) -> bool:
         passed = Path(library).with_suffix(f".loads-on-{digest(processor_fingerprint())[:16]}")
         if passed.exists():
             return True
-        if not probe(self, library):
+        if not original(self, library):
             return False
         with records.not_fatal("the processor is probed at each start"):
             passed.touch()
         return True
-
-    instruction_set._probe_load = probe_once

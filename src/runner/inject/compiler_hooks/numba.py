@@ -18,6 +18,7 @@ from typing import Any
 
 from ...backends.extension_builds import digest
 from ...formats.files import replacing
+from ..intercept import patch
 from . import records
 from .numba_dependencies import (
     Dependencies,
@@ -39,26 +40,24 @@ def install() -> None:
         return
     cache = sys.modules["numba.core.caching"].Cache
     dispatcher = sys.modules["numba.core.dispatcher"].Dispatcher
-    start_cache = cache.__init__
-    enable_caching = dispatcher.enable_caching
 
-    def start_with_our_files(self: Any, function: Any) -> None:
-        start_cache(self, function)
+    @patch(cache, "__init__")
+    def start_with_our_files(self: Any, function: Any, *, original: Any) -> None:
+        original(self, function)
         _cached_functions.add(function)
         with records.not_fatal("a function stays in Numba's own files"):
             # So does a notebook's cell or a zipped module.
             if Path(function.__code__.co_filename).is_file():
                 self._cache_file = _Entries(folder, function, self._cache_file, self._impl.filename_base)
 
-    def enable_with_options(self: Any) -> None:
-        enable_caching(self)
+    @patch(dispatcher, "enable_caching")
+    def enable_with_options(self: Any, *, original: Any) -> None:
+        original(self)
         if isinstance(entries := self._cache._cache_file, _Entries):
             entries.options = options_of(self)
             entries.context = self.targetctx
             self._cache.load_overload = self._cache._load_overload
 
-    cache.__init__ = start_with_our_files
-    dispatcher.enable_caching = enable_with_options
     _watch_compiling(sys.modules["numba.core.compiler"])
     _number_functions_uniquely()
     os.register_at_fork(after_in_child=_number_functions_uniquely)
@@ -72,10 +71,10 @@ def _number_functions_uniquely() -> None:
 
 def _watch_compiling(compiler: Any) -> None:
     """All of Numba's decorators compile through this function, under one lock."""
-    compile_function = compiler.compile_extra
     depth = 0
 
-    def compile_watched(typingctx: Any, targetctx: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+    @patch(compiler, "compile_extra")
+    def compile_watched(typingctx: Any, targetctx: Any, func: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
         nonlocal depth
         if isinstance(func, types.FunctionType) and not is_from_library(func):
             with records.not_fatal(f"a later change to what {func.__name__} reads may be missed"):
@@ -85,11 +84,9 @@ def _watch_compiling(compiler: Any) -> None:
                 records.log(_NAME, _name_of(func), "it is not declared with cache=True")
         depth += 1
         try:
-            return compile_function(typingctx, targetctx, func, *args, **kwargs)
+            return original(typingctx, targetctx, func, *args, **kwargs)
         finally:
             depth -= 1
-
-    compiler.compile_extra = compile_watched
 
 
 class _Entries:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..intercept import patch
 from . import records
 
 _NAME = "triton"
@@ -14,8 +15,6 @@ _OPTIONS = ("target", "triton_version", "num_warps", "num_stages")
 
 def install() -> None:
     manager = sys.modules["triton.runtime.cache"].FileCacheManager
-    put = manager.put
-    put_group = manager.put_group
 
     def get_moved_group(self: Any, filename: str) -> dict[str, str] | None:
         try:
@@ -29,19 +28,19 @@ def install() -> None:
         records.hit(_NAME, self.cache_dir)
         return {name: str(path) for name, path in group.items()}
 
-    def put_counted_group(self: Any, filename: str, group: Mapping[str, str]) -> Any:
+    @patch(manager, "put_group")
+    def put_counted_group(self: Any, filename: str, group: Mapping[str, str], *, original: Any) -> Any:
         def describe() -> records.Description:
             metadata = json.loads(Path(group[filename]).read_bytes())
             return f"kernel {filename.removesuffix('.json')}", {name: str(metadata.get(name)) for name in _OPTIONS}
 
         records.miss(_NAME, describe, otherwise="its source, its argument types or a constant has changed")
-        return put_group(self, filename, group)
+        return original(self, filename, group)
 
-    def put_counted(self: Any, data: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+    @patch(manager, "put")
+    def put_counted(self: Any, data: Any, filename: str, *args: Any, original: Any, **kwargs: Any) -> Any:
         if filename.endswith((".autotune.json", ".so")):
             records.miss(_NAME, lambda: (filename, {}), otherwise="the sizes, the source or the GPU has changed")
-        return put(self, data, filename, *args, **kwargs)
+        return original(self, data, filename, *args, **kwargs)
 
     manager.get_group = get_moved_group
-    manager.put_group = put_counted_group
-    manager.put = put_counted

@@ -12,8 +12,8 @@ import torch
 from ...backends.rocm.adapting import Piece
 from ...backends.rocm.keys import ConvProblem, spatial
 from ...backends.rocm.problems import CHANNELS_LAST, ConvCall, has_channels_last_strides
-from ..after_import import after_import
 from ..environment import ExecSettings
+from ..intercept import after_import
 from ..messages import warn_about_fault
 
 _EVERY_DEVICE = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")

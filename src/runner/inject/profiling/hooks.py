@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import json
 import multiprocessing.util
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...formats.files import replacing
+from ..intercept import patch
 from . import patches
 from .observer import Observer, seed_everything
 from .patches import watch
@@ -76,7 +76,7 @@ class ScriptProfiler:
         for kind in {recorder.api.profile, torch.profiler.profile}:
             watch(kind, "start", before=self._starting)
             watch(kind, "stop", after=self._stopped)
-            kind.export_chrome_trace = self._through_our_folder(kind.export_chrome_trace)
+            self._export_through_our_folder(kind)
         watch(torch.profiler.profile, "_trace_ready", after=self._cycle_ended)
         watch(torch.autograd.profiler.profile, "__enter__", before=self._starting)
         watch(torch.autograd.profiler.profile, "__exit__", after=self._stopped)
@@ -106,29 +106,27 @@ class ScriptProfiler:
             self._profiler = None
             self._exported = []
 
-    def _through_our_folder(self, export: Any) -> Any:
+    def _export_through_our_folder(self, kind: Any) -> None:
         """Ranks often export to one path, where each would overwrite the others' trace before we could copy it."""
 
-        @functools.wraps(export)
-        def exporting(profiler: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        @patch(kind, "export_chrome_trace")
+        def exporting(profiler: Any, path: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
             if profiler is not self._profiler:
-                return export(profiler, path, *args, **kwargs)
+                return original(profiler, path, *args, **kwargs)
             self._last_exported = getattr(profiler, "profiler", None)
             folder = self._recorder.folder
             wanted = Path(path).absolute()
             if folder.parent in wanted.parents:
                 self._exported.append(wanted)
-                return export(profiler, path, *args, **kwargs)
+                return original(profiler, path, *args, **kwargs)
             folder.mkdir(exist_ok=True)
             ours = folder / f"{len(self._exported)}.trace.json{'.gz' if wanted.suffix == '.gz' else ''}"
             self._exported.append(ours)
-            value = export(profiler, str(ours), *args, **kwargs)
+            value = original(profiler, str(ours), *args, **kwargs)
             if ours.is_file():
                 with replacing(wanted) as scratch:
                     shutil.copyfile(ours, scratch)
             return value
-
-        return exporting
 
     def _cycle_ended(self, args: Any, _: Any) -> None:
         """A handler that only prints a table saves nothing, and the next cycle would overwrite this one."""

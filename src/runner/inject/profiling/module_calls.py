@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ..after_import import after_import
+from ..intercept import after_import
 from .script_facts import ScriptFacts
 
 # Without `step_module`, the first outermost module that is called this often is taken for the step.

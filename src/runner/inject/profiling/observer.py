@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import os
 import random
@@ -12,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..intercept import patch
 from ..training_changes import loaders
 
 # Gradients and weights are sampled in this many steps, which are not timed.
@@ -52,18 +52,14 @@ class Observer:
         self._watch_loaders()
 
     def _watch_backward(self) -> None:
-        backward = self._torch.autograd.backward
-
-        @functools.wraps(backward)
-        def noting(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        @patch(self._torch.autograd, "backward")
+        def noting(tensors: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
             is_loss = isinstance(tensors, self._torch.Tensor) and tensors.numel() == 1
             if is_loss and len(self._losses) < _MAX_NOTES:
                 if not self._losses:
                     self._look_at_graph(tensors.grad_fn)
                 self._losses.append(tensors.detach().clone())
-            return backward(tensors, *args, **kwargs)
-
-        self._torch.autograd.backward = noting
+            return original(tensors, *args, **kwargs)
 
     def _look_at_graph(self, last: Any) -> None:
         pending = [last]
@@ -81,27 +77,22 @@ class Observer:
 
     def _watch_loaders(self) -> None:
         module = self._torch.utils.data.dataloader
-        iterate = module.DataLoader.__iter__
-        fetch = module._BaseDataLoaderIter.__next__
 
-        @functools.wraps(iterate)
-        def iterate_noted(loader: Any) -> Any:
+        @patch(module.DataLoader, "__iter__")
+        def iterate_noted(loader: Any, *, original: Any) -> Any:
             described = loaders.describe(loader)
             self._loaders.setdefault(described["identity"], {**described, "epochs": 0})["epochs"] += 1
-            iterator = iterate(loader)
+            iterator = original(loader)
             iterator.accel_runner_identity = described["identity"]
             return iterator
 
-        @functools.wraps(fetch)
-        def fetch_noted(iterator: Any) -> Any:
-            batch = fetch(iterator)
+        @patch(module._BaseDataLoaderIter, "__next__")
+        def fetch_noted(iterator: Any, *, original: Any) -> Any:
+            batch = original(iterator)
             self._batches_of[getattr(iterator, "accel_runner_identity", "")] += self._status["step"] > 0
             if len(self._batches) < _MAX_NOTES:
                 self._batches.append(zlib.crc32(b"".join(self._bytes_of(batch))))
             return batch
-
-        module.DataLoader.__iter__ = iterate_noted
-        module._BaseDataLoaderIter.__next__ = fetch_noted
 
     def _bytes_of(self, batch: Any) -> Iterator[bytes]:
         if isinstance(batch, self._torch.Tensor) and not batch.is_nested:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ..intercept import patch
 from .recorder import StepRecorder
 
 # Another optimizer is followed once it has made this many steps while the first made none.
@@ -17,25 +18,21 @@ _STEPS_TO_TAKE_OVER = 20
 
 def watch(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
     """Both callbacks get the call's positional and keyword arguments."""
-    function = getattr(owner, name)
 
-    @functools.wraps(function)
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    @patch(owner, name)
+    def watched(*args: Any, original: Any, **kwargs: Any) -> Any:
         if before:
             before(args, kwargs)
-        value = function(*args, **kwargs)
+        value = original(*args, **kwargs)
         if after:
             after(args, kwargs)
         return value
-
-    setattr(owner, name, watched)
 
 
 def follow_optimizer(recorder: StepRecorder) -> None:
     """The public post hook fires inside torch's own range of the step, and twice under ZeRO."""
     torch = recorder.torch
     optimizers = recorder.torch.optim.Optimizer
-    add_range = optimizers.profile_hook_step
     state: dict[str, Any] = {"depth": 0, "first": lambda: None, "passed_over": 0, "in_backward": None}
     steps_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -72,8 +69,9 @@ def follow_optimizer(recorder: StepRecorder) -> None:
         recorder.status["has_optimizer"] = True
         recorder.modules.give_way_to_optimizer()
 
-    def add_tick(step: Callable[..., Any]) -> Callable[..., Any]:
-        ranged = add_range(step)
+    @patch(optimizers, "profile_hook_step", is_static=True)
+    def add_tick(step: Callable[..., Any], *, original: Any) -> Callable[..., Any]:
+        ranged = original(step)
 
         @functools.wraps(ranged)
         def ticking(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +86,6 @@ def follow_optimizer(recorder: StepRecorder) -> None:
 
         return ticking
 
-    optimizers.profile_hook_step = staticmethod(add_tick)
     watch(optimizers, "__init__", after=made)
 
 

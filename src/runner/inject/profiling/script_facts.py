@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import time
 from collections import Counter
 from typing import Any
 
+from ..intercept import patch
 from .step_times import Loader
 
 _MAX_BATCHES = 64
@@ -29,15 +29,12 @@ class ScriptFacts:
         self.padding: dict[str, float] = {}
 
     def watch_loaders(self) -> None:
-        iterators = self._torch.utils.data.dataloader._BaseDataLoaderIter
-        fetch = iterators.__next__
-
-        @functools.wraps(fetch)
-        def timed(iterator: Any) -> Any:
+        @patch(self._torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+        def timed(iterator: Any, *, original: Any) -> Any:
             started = time.perf_counter()
             self.loading_thread = threading.get_ident()
             try:
-                return fetch(iterator)
+                return original(iterator)
             finally:
                 seconds = time.perf_counter() - started
                 self.loading_thread = None
@@ -45,8 +42,6 @@ class ScriptFacts:
                 loader = Loader(iterator._num_workers, ahead, iterator._pin_memory, type(iterator._dataset).__name__)
                 self._waits[loader] = self._waits.get(loader, 0.0) + seconds
                 self.loading_s += seconds
-
-        iterators.__next__ = timed
 
     def start_training(self) -> None:
         """An evaluation before the training has a loader of its own."""

@@ -3,7 +3,6 @@
 All of them need consent. No check can show that a data set, a sampler or a collate function will not change later.
 """
 
-import functools
 import math
 import multiprocessing
 import os
@@ -11,6 +10,7 @@ import sys
 import weakref
 from typing import Any
 
+from ..intercept import patch
 from .change import Change, Proposal, Seen
 
 _MIN_SHARE = 0.05
@@ -80,13 +80,12 @@ def _install(value: dict[str, Any]) -> None:
 
     identity = value["identity"]
     settings = value["settings"]
-    iterate = DataLoader.__iter__
 
-    @functools.wraps(iterate)
-    def iterate_with_settings(loader: Any) -> Any:
+    @patch(DataLoader, "__iter__")
+    def iterate_with_settings(loader: Any, *, original: Any) -> Any:
         # A daemon, such as a process of a pool, may not start workers.
         if identity_of(loader) != identity or multiprocessing.current_process().daemon:
-            return iterate(loader)
+            return original(loader)
         if settings.get("persistent_workers") and not loader.persistent_workers:
             _prepare_next_epoch(loader)
         wanted = {"prefetch_factor": loader.prefetch_factor or 2, **settings}
@@ -94,14 +93,13 @@ def _install(value: dict[str, Any]) -> None:
         # The iterator copies the settings, so the script gets its own back. The loader refuses `setattr` for some.
         vars(loader).update(wanted)
         try:
-            iterator = iterate(loader)
+            iterator = original(loader)
         finally:
             vars(loader).update(own)
         if getattr(iterator, "_workers", None):
             _iterators.add(iterator)
         return iterator
 
-    DataLoader.__iter__ = iterate_with_settings  # type: ignore[method-assign]
     os.register_at_fork(after_in_child=_leave_workers_to_the_parent)
 
 
@@ -121,17 +119,14 @@ def _leave_workers_to_the_parent() -> None:
 def _install_persistence(value: dict[str, Any]) -> None:
     from torch.utils.data.dataloader import DataLoader, _MultiProcessingDataLoaderIter
 
-    next_data: Any = _MultiProcessingDataLoaderIter._next_data
-
-    @functools.wraps(next_data)
-    def note_the_end(iterator: Any) -> Any:
+    @patch(_MultiProcessingDataLoaderIter, "_next_data")
+    def note_the_end(iterator: Any, *, original: Any) -> Any:
         try:
-            return next_data(iterator)
+            return original(iterator)
         except StopIteration:
             iterator.accel_runner_has_ended = True
             raise
 
-    _MultiProcessingDataLoaderIter._next_data = note_the_end  # type: ignore[method-assign]
     # Running workers cannot be copied or pickled.
     DataLoader.__getstate__ = lambda self: {**vars(self), "_iterator": None}  # type: ignore[method-assign]
     _install(value)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..intercept import patch
 from .change import Change, Proposal, Seen
 
 _MIN_COMMUNICATION_SHARE = 0.05
@@ -129,16 +130,11 @@ def _propose_buckets(seen: Seen) -> Proposal | None:
 def _install_buckets(options: dict[str, Any]) -> None:
     import torch
 
-    wrapper: Any = torch.nn.parallel.DistributedDataParallel
-    start = wrapper.__init__
-
-    @functools.wraps(start)
-    def start_with_options(*args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(start).bind(*args, **kwargs)
+    @patch(torch.nn.parallel.DistributedDataParallel, "__init__")
+    def start_with_options(*args: Any, original: Any, **kwargs: Any) -> None:
+        given = inspect.signature(original).bind(*args, **kwargs)
         given.arguments.update(options)
-        start(*given.args, **given.kwargs)
-
-    wrapper.__init__ = start_with_options
+        original(*given.args, **given.kwargs)
 
 
 CHANNELS_LAST = Change("channels_last", _propose_channels_last, _install_channels_last)

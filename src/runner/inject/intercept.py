@@ -1,4 +1,4 @@
-"""Runs a function right after the program has imported a module, without importing that module ourselves."""
+"""Getting between a program and its libraries: acting right after an import, and wrapping a library's function."""
 
 from __future__ import annotations
 
@@ -11,7 +11,25 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+def patch(owner: Any, name: str, *, is_static: bool = False) -> Callable[[Callable[..., Any]], None]:
+    """A decorator that puts a wrapper in the place of `owner.name`. The wrapper's keyword `original` is what was there.
+
+    No function of ours stands between the two. Its frame would show in profiles, and all wrappers would share its code
+    object, by which Dynamo caches and skips frames.
+    """
+    import functools
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        wrapper.__kwdefaults__ = {"original": original}
+        functools.update_wrapper(wrapper, original)
+        setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)
+
+    return install
+
+
 def after_import(name: str, callback: Callable[[], None]) -> None:
+    """It does not import the module itself."""
     if name in sys.modules:
         callback()
     else:
