@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from runner.errors import Refused
+from runner.stages.auto_settings import layouts
 from runner.stages.auto_settings.layouts import FEWEST, Candidate, module_bits
-from runner.stages.auto_settings.search import layouts
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 
