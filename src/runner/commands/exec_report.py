@@ -4,18 +4,19 @@ import dataclasses
 import os
 import signal
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from runner.backends.kernel_cache import ProgramSetup
 from runner.backends.registry import caches_in
 from runner.errors import EXIT_REFUSED, Refused
 from runner.formats.files import ensure_writable, write_json
 from runner.formats.scratch import scratch_folder
-from runner.inject.call_counts import call_report
 from runner.inject.compiler_hooks.records import CacheWatch
 from runner.inject.environment import ExecSettings
+from runner.process.counts import Name, read_counts
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 # The `si_code` of a signal from the terminal, which the child has got too.
@@ -30,21 +31,20 @@ def run_and_report(
         raise Refused(f"--report: {report} is a folder")
     ensure_writable(report.parent, "--report")
     with scratch_folder() as scratch:
-        counters = scratch / "counters"
-        counters.mkdir()
-        watch = CacheWatch(caches_in(Path(str(settings.cache_root))), setup, scratch / "caches.log")
+        watch = CacheWatch(caches_in(Path(str(settings.cache_root))), setup)
         awaited = {*_PASSED_ON, signal.SIGCHLD}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
         child = os.fork()
         if not child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            _start(become, dataclasses.replace(settings, report_folder=str(counters), cache_log=str(watch.log)))
+            _start(become, dataclasses.replace(settings, report_folder=str(scratch)))
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             received = signal.sigwaitinfo(awaited)
             if received.si_signo != signal.SIGCHLD and received.si_code != _FROM_KERNEL:
                 os.kill(child, received.si_signo)
-        caches = {name: dataclasses.asdict(usage) for name, usage in watch.finish().items()}
-        write_json(report, {**call_report(counters), "caches": caches})
+        counts = read_counts(scratch)
+        caches = {name: dataclasses.asdict(usage) for name, usage in watch.finish(counts).items()}
+        write_json(report, {**_call_report(counts), "caches": caches})
     code = os.waitstatus_to_exitcode(ended[1])
     if code < 0:
         if -code != signal.SIGKILL:
@@ -62,3 +62,17 @@ def _start(become: Callable[[ExecSettings], NoReturn], settings: ExecSettings) -
     finally:
         # The child must not clean up what is the parent's.
         os._exit(EXIT_REFUSED)
+
+
+def _call_report(counts: Counter[Name]) -> dict[str, Any]:
+    modules: dict[str, dict[str, Any]] = {}
+    for (kind, *name), calls in counts.most_common():
+        if kind != "calls":
+            continue
+        class_name, reason = name
+        module = modules.setdefault(class_name, {"package_calls": 0, "eager_calls": 0, "reasons": {}})
+        module["eager_calls" if reason else "package_calls"] += calls
+        if reason:
+            module["reasons"][reason] = calls
+    totals = {field: sum(module[field] for module in modules.values()) for field in ("package_calls", "eager_calls")}
+    return {"format": 1, **totals, "modules": dict(sorted(modules.items()))}

@@ -1,8 +1,8 @@
-"""For `warm_program`: when a recorded process ends, or the job asks, its live modules are tuned.
+"""For `warm_program`: when a recorded process ends, or the job asks, packages are built for its live modules.
 
 That happens in a fork, which has the modules as they are. The program's own process goes on or ends at once, so it
 never sees a module half-traced, and a crash of a compiler costs it nothing. A process that uses a GPU cannot be
-forked. It is tuned in place, while new calls wait.
+forked. It builds in place, while new calls wait.
 """
 
 import ctypes
@@ -106,15 +106,15 @@ class BuildAtExit:
             try:
                 with self._recorder.paused(_RUNNING_CALL_S):
                     recording = self._recorder.recording
-                    name = self._recorder.log.with_suffix("")
-                    if recording.uses_accelerator or not self._tune_in_fork(recording, name):
-                        self._tune_in_place(recording, name)
+                    name = self._recorder.log.path.with_suffix("")
+                    if recording.uses_accelerator or not self._build_in_fork(recording, name):
+                        self._build_in_place(recording, name)
             except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
                 warn_about_fault("this process was not tuned", error)
             # A worker ends without Python's exit steps, and what a deleted module holds must be freed before that.
             self._recorder.forget_calls()
 
-    def _tune_in_fork(self, recording: "Recording", name: Path) -> bool:
+    def _build_in_fork(self, recording: "Recording", name: Path) -> bool:
         # OpenMP's threads do not survive a fork, and it must know that.
         if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
             pause(_OMP_PAUSE_HARD)
@@ -131,8 +131,8 @@ class BuildAtExit:
         try:
             os.setsid()
             _let_go_of_files(name.with_suffix(findings.OUTPUT))
-            if tuner := os.fork():
-                write_json(name.with_suffix(findings.NOTICE), {"pid": tuner, "is_fork": True})
+            if builder := os.fork():
+                write_json(name.with_suffix(findings.NOTICE), {"pid": builder, "is_fork": True})
             else:
                 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD):
                     signal.signal(number, signal.SIG_DFL)
@@ -140,7 +140,7 @@ class BuildAtExit:
                 threading.Thread(target=self._end_with_job, daemon=True).start()
                 while not (self._folder / findings.GO).exists():
                     time.sleep(_POLL_S)
-                self._tune(recording, name)
+                self._build(recording, name)
         except BaseException:  # noqa: BLE001 - this copy must never return into the program
             traceback.print_exc()
         finally:
@@ -151,11 +151,11 @@ class BuildAtExit:
             time.sleep(_POLL_S * 5)
         os.killpg(0, signal.SIGKILL)
 
-    def _tune_in_place(self, recording: "Recording", name: Path) -> None:
+    def _build_in_place(self, recording: "Recording", name: Path) -> None:
         write_json(name.with_suffix(findings.NOTICE), {"pid": os.getpid(), "is_fork": False})
-        self._tune(recording, name)
+        self._build(recording, name)
 
-    def _tune(self, recording: "Recording", name: Path) -> None:
+    def _build(self, recording: "Recording", name: Path) -> None:
         from ..building.recording.builder import build_packages
 
         assert self._recorder
@@ -168,6 +168,7 @@ class BuildAtExit:
         vars(threading)["_SHUTTING_DOWN"] = vars(sys.modules["concurrent.futures.thread"])["_shutdown"] = False
         # One process at a time, so that none disturbs another's timing.
         with only_writer(self._folder / "lock", lambda text: None), self._recorder.not_recording():
+            # Progress is no count: the job must get each message, and in order. So it has a file of its own.
             events.connect(os.open(name.with_suffix(findings.EVENTS), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
             try:
                 found = build_packages(recording, self._request)

@@ -30,7 +30,7 @@ class ExecSettings:
     packages_folder: str | None = None
     # `--allow`: names of `formats/consent.py`.
     allowed: list[str] = field(default_factory=list)
-    # Where each process counts its calls, for `--report`.
+    # Where each process counts its calls and its caches' hits and misses: see `process/counts.py`.
     report_folder: str | None = None
     # For `warm.compare`: the calls of these classes are timed.
     timed_classes: list[str] = field(default_factory=list)
@@ -41,8 +41,6 @@ class ExecSettings:
     # By each compile cache's name. `users_caches` are those whose folder the user's own variable names.
     cache_folders: dict[str, str] = field(default_factory=dict)
     users_caches: list[str] = field(default_factory=list)
-    # The file in which each process logs the caches' hits and misses.
-    cache_log: str | None = None
 
     @classmethod
     def of(cls, setup: ProgramSetup, root: Path, **fields: Any) -> "ExecSettings":

@@ -1,10 +1,9 @@
 """Under `exec`: sends the calls of modules to a cache's packages, and counts them for `--report`."""
 
 import json
-import mmap
-import os
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +44,12 @@ class _Handler:
         self._settings = settings
         self._classes = classes
         self._server: Server | None = None
-        self._counters = _Counters(Path(settings.report_folder)) if settings.report_folder else None
+        self._log = None
+        if settings.report_folder:
+            from ..process.counts import CountLog
+
+            on_fault = partial(warn_about_fault, "calls are missing from the report")
+            self._log = CountLog(Path(settings.report_folder), on_fault)
         self._thread = threading.local()
         self._timed_modules: set[int] = set()
 
@@ -62,9 +66,9 @@ class _Handler:
         finally:
             self._thread.is_inside = False
             now = time.perf_counter_ns()
-            if id(module) in self._timed_modules and self._counters:
-                self._counters.add(["steady", "calls"])
-                self._counters.add(["steady", "ns"], now - self._last_end)
+            if id(module) in self._timed_modules and self._log:
+                self._log.add(("steady", "calls"))
+                self._log.add(("steady", "ns"), now - self._last_end)
             self._timed_modules.add(id(module))
             self._last_end: int = now
 
@@ -99,35 +103,5 @@ class _Handler:
         return Server(found, self._settings.allowed, lambda text: warn_once(text, text), self._count)
 
     def _count(self, module: nn.Module, reason: str | None) -> None:
-        if self._counters:
-            self._counters.add(["calls", type(module).__name__, reason])
-
-
-class _Counters:
-    """Each is a small file: eight bytes, and its name. They are mapped, so a process that is killed loses nothing."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._start_process()
-        os.register_at_fork(after_in_child=self._start_process)
-
-    def _start_process(self) -> None:
-        self._counts: dict[tuple[Any, ...], Any] = {}
-        self._lock = threading.Lock()
-
-    def add(self, name: list[Any], amount: int = 1) -> None:
-        with self._lock:
-            if tuple(name) not in self._counts:
-                self._counts[tuple(name)] = self._open(name)
-            self._counts[tuple(name)][0] += amount
-
-    def _open(self, name: list[Any]) -> Any:
-        try:
-            with (self._folder / os.urandom(8).hex()).open("w+b", buffering=0) as file:
-                file.write(bytes(8) + json.dumps(name).encode())
-                return memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
-        except OSError as error:
-            # A detached server may outlive the command, whose report is written by then.
-            if self._folder.exists():
-                warn_about_fault("calls are missing from the report", error)
-            return [0]
+        if self._log:
+            self._log.add(("calls", type(module).__name__, reason))

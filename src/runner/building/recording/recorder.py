@@ -6,7 +6,6 @@ All of it stays in the program's memory. Only the shapes of the outermost calls 
 import copy
 import functools
 import itertools
-import json
 import os
 import random
 import threading
@@ -26,6 +25,7 @@ from ...packages import kv_cache
 from ...packages.call import FlatCall, Parameters, autocast_type, why_context_needs_eager
 from ...packages.forwards import Forward, Wrappers, is_compiled
 from ...packages.guards.weight_writes import move_out_of_files
+from ...process.counts import CountLog
 from .recording import KeptModule, KeptModules, Kind, Recording, Sample, Shapes, Times, output_sizes, stratum_of
 
 _SAMPLES_OF_A_STRATUM = 4
@@ -55,6 +55,7 @@ class CallRecorder:
         self._folder = folder
         self._keeps_calls = keeps_calls
         self._on_fault = on_fault
+        self.log = CountLog(folder, on_fault)
         self.on_first_call: Callable[[], None] = lambda: None
         self.wrappers = Wrappers(self._handle)
         self.wrappers.wrap_new_modules(lambda kind: True, at_exit=self.forget_calls)
@@ -67,8 +68,6 @@ class CallRecorder:
 
     def _start_process(self) -> None:
         self.recording = Recording()
-        self.log = self._folder / f"{os.getpid()}-{os.urandom(4).hex()}.log"
-        self._logged: dict[Any, bytes] = {}
         self._turn = threading.Condition()
         self._running = 0
         self._is_paused = False
@@ -148,24 +147,16 @@ class CallRecorder:
                 self._turn.notify_all()
 
     def _write_to_log(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """A line is a new call, or the number of a known one. It is written at once, since workers get killed."""
         given = [*((None, value) for value in args), *kwargs.items()]
         inputs = tuple(
             (name, tuple(value.shape))
             for name, value in given
             if isinstance(value, torch.Tensor) and not value.is_nested
         )
-        call = (type(getattr(module, "_orig_mod", module)).__name__, inputs)
-        text = b""
-        if not self._logged:
+        if not self.log.counts:
             self.on_first_call()
-        if call not in self._logged:
-            self._logged[call] = b"%d\n" % len(self._logged)
-            text = json.dumps(call, default=int).encode() + b"\n"
-        try:
-            with self.log.open("ab", buffering=0) as file:
-                file.write(text + self._logged[call])
-        except FileNotFoundError:
+        self.log.add((type(getattr(module, "_orig_mod", module)).__name__, inputs))
+        if not self._folder.exists():
             # The run has ended and removed the folder, and a detached server lives on.
             self.forget_calls()
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _FORMAT = 1
 _NOT_IN_CACHE = "the cache has no record of it: the warm run did not reach it, or the cache was emptied"
 _SAME_FACTS = "its last build did not end well, its files were removed, or a setting of the library differs"
 _DIFFERENCES_SHOWN = 3
-# Of `ExecSettings`.
+# Of `ExecSettings`, and under "log" this process's `CountLog`.
 _settings: dict[str, Any] = {}
 
 # A name, and what the library's key for it is made of. A value that begins with # is a digest.
@@ -37,6 +38,11 @@ _NEW_FILE = "it was not in the cache: the warm run did not need it, or the hardw
 def start(settings_json: str) -> None:
     if not _settings:
         _settings.update(json.loads(settings_json))
+        if _settings["report_folder"]:
+            from ...process.counts import CountLog
+
+            on_fault = partial(warn_about_fault, "misses are missing from the report")
+            _settings["log"] = CountLog(Path(_settings["report_folder"]), on_fault)
         for folder in _settings["cache_folders"].values():
             keep_copy_of(Path(folder))
     _mark_in_use()
@@ -50,7 +56,7 @@ def _mark_in_use() -> None:
 
 def stop() -> None:
     """What this process compiles from now on is not the program's."""
-    _settings.update(cache_folders={}, cache_log=None)
+    _settings.update(cache_folders={}, log=None)
 
 
 def folder_of(cache: str) -> Path | None:
@@ -63,14 +69,12 @@ def is_users_choice(cache: str) -> bool:
     return cache in _settings.get("users_caches", ())
 
 
-def is_logging() -> bool:
-    return bool(_settings.get("cache_log"))
-
-
 def hit(cache: str, found_in: str | None = None) -> None:
     """A hit in a folder that the program has chosen itself would be a miss on another machine."""
-    folders = _settings.get("cache_folders", {}).values()
-    if found_in and is_logging() and not any(Path(found_in).absolute().is_relative_to(folder) for folder in folders):
+    if not _settings.get("log"):
+        return
+    folders = _settings["cache_folders"].values()
+    if found_in and not any(Path(found_in).absolute().is_relative_to(folder) for folder in folders):
         log(cache, "a kernel outside the cache", "the program sets the library's folder itself")
     else:
         log(cache, None, None)
@@ -122,17 +126,9 @@ def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]
 
 
 def log(cache: str, name: str | None, cause: str | None) -> None:
-    """A line without a name is a hit. It is written at once, since workers get killed."""
-    if not is_logging():
-        return
-    path = Path(_settings["cache_log"])
-    try:
-        with path.open("ab", buffering=0) as file:
-            file.write(json.dumps([cache, name, cause]).encode() + b"\n")
-    except OSError as error:
-        # A detached server may outlive the command, whose report is written by then.
-        if path.parent.exists():
-            warn_about_fault("misses are missing from the report", error)
+    """Without a name, it is a hit."""
+    if _settings.get("log"):
+        _settings["log"].add(("cache", cache, name, cause))
 
 
 # What a command has found in its caches, and what it had to compile. This runs outside the command.
@@ -155,29 +151,25 @@ class Usage:
 
 
 class CacheWatch:
-    """Make it before the command starts. Its hooks write to `log`."""
+    """Make it before the command starts."""
 
-    def __init__(self, caches: dict[str, KernelCache], setup: ProgramSetup, log: Path) -> None:
+    def __init__(self, caches: dict[str, KernelCache], setup: ProgramSetup) -> None:
         self._caches = caches
         self._folders = setup.folders
-        self.log = log
         self._before = {name: caches[name].list_compiled(folder) for name, folder in self._folders.items()}
         self._absent = [folder for folder in self._folders.values() if not folder.exists()]
 
-    def finish(self) -> dict[str, Usage]:
+    def finish(self, counts: Counter[tuple[Any, ...]]) -> dict[str, Usage]:
         # Importing a library is enough to make its folder.
         for folder in self._absent:
             with suppress(OSError):
                 folder.rmdir()
-        # The last line may be half written.
-        lines = self.log.read_bytes().split(b"\n")[:-1] if self.log.exists() else []
-        logged = Counter(tuple(json.loads(line)) for line in lines)
-        return {name: self._usage(name, logged) for name in self._caches}
+        return {name: self._usage(name, counts) for name in self._caches}
 
-    def _usage(self, name: str, logged: Counter[tuple[str, str | None, str]]) -> Usage:
+    def _usage(self, name: str, counts: Counter[tuple[Any, ...]]) -> Usage:
         folder = self._folders.get(name)
         cache = self._caches[name]
-        events = [(thing, cause, count) for (of, thing, cause), count in logged.items() if of == name]
+        events = [(*key[2:], count) for key, count in counts.items() if key[:2] == ("cache", name)]
         missed = [Miss(thing, cause, count) for thing, cause, count in events if thing]
         # MIOpen's hook sees only forward convolutions. The other hooks see all that their library does.
         is_seen_by_hook = bool(events) and name in HOOKED

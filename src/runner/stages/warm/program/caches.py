@@ -15,6 +15,7 @@ from runner.formats.read_only import copy_cache
 from runner.inject.compiler_hooks.records import HOOKED, CacheWatch
 from runner.inject.environment import ExecSettings
 from runner.inject.variables import EXEC_VARIABLE
+from runner.process.counts import read_counts
 from runner.stages.warm.result import CacheResult
 from runner.stages.warm.settings import WarmSettings
 
@@ -40,12 +41,14 @@ class ProgramCaches:
                 ensure_writable(root / name, "the cache; warm.cache_dir chooses another")
                 self._made.append(root / name)
             cache.prepare_program(root if chosen or (settings.check and not cache.own_folders) else None, self._setup)
-        self._watch = CacheWatch(caches, self._setup, scratch / "caches.log")
+        self._watch = CacheWatch(caches, self._setup)
+        self._logs = scratch / "misses"
+        self._logs.mkdir()
         self._files_before = {name: _files(folder) for name, folder in self._setup.folders.items()}
 
     def variables(self) -> dict[str, str]:
         # MIOpen is to search for each problem as it is.
-        fields = {"route": "as_is", "logs_misses": False, "cache_log": str(self._watch.log)}
+        fields = {"route": "as_is", "logs_misses": False, "report_folder": str(self._logs)}
         return {**self._setup.variables, **ExecSettings.of(self._setup, self._root, **fields).variables()}
 
     def build_variables(self) -> dict[str, str | None]:
@@ -58,7 +61,7 @@ class ProgramCaches:
         for made in self._made:
             with suppress(OSError):
                 made.rmdir()
-        for name, usage in self._watch.finish().items():
+        for name, usage in self._watch.finish(read_counts(self._logs)).items():
             folder = setup.folders.get(name)
             files = _files(folder) if folder else set()
             new = files - self._files_before.get(name, set())

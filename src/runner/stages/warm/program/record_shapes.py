@@ -11,11 +11,14 @@ from runner.formats.files import csv_text, read_csv, write_text
 from runner.formats.scratch import scratch_folder
 from runner.inject.variables import RECORD_VARIABLE
 from runner.process import events
-from runner.stages.warm.program.running import Call, CallLogs, Follower, run_program
+from runner.process.counts import read_counts
+from runner.stages.warm.program.running import Follower, run_program
 from runner.stages.warm.result import SHAPES_FILE, WarmResult
 from runner.stages.warm.settings import WarmJob
 from runner.workload.settings import ModelSettings, NetworkSettings
 
+# A module's class, and its tensors: each one's keyword, if it had one, and its shape.
+Call = tuple[str, tuple[tuple[str | None, tuple[int, ...]], ...]]
 # Without a model to name them, the first tensor's axes go by their number.
 _USUAL_AXES = {
     2: ("batch", "sequence"),
@@ -35,7 +38,7 @@ def record(job: WarmJob, run_dir: Path) -> WarmResult:
         folder.mkdir()
         follower = _Follower(job, folder, path, earlier)
         ending = run_program(job.warm, {RECORD_VARIABLE: str(folder)}, scratch, follower)
-        rows, others = _name_axes(follower.logs.read(), job.model)
+        rows, others = _name_axes(read_counts(folder), job.model)
     rows += earlier
     _write(path, rows)
     result.budget_used_up = ending.hit_time_limit
@@ -55,7 +58,7 @@ def record(job: WarmJob, run_dir: Path) -> WarmResult:
 
 class _Follower(Follower):
     def __init__(self, job: WarmJob, folder: Path, path: Path, earlier: Counter[Any]) -> None:
-        self.logs = CallLogs(folder)
+        self._folder = folder
         self._model = job.model
         self._path = path
         self._earlier = earlier
@@ -63,7 +66,7 @@ class _Follower(Follower):
 
     def catch_up(self) -> int:
         # As it goes, so that Ctrl-C on a server keeps what was seen.
-        calls = self.logs.read()
+        calls = read_counts(self._folder)
         _write(self._path, _name_axes(calls, self._model)[0] + self._earlier)
         return calls.total()
 

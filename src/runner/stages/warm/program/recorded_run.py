@@ -1,4 +1,4 @@
-"""Runs a program once, and follows its processes while each tunes its own modules: see `inject/build_at_exit.py`."""
+"""Runs a program once, and follows its processes while each builds its own packages: see `inject/build_at_exit.py`."""
 
 import dataclasses
 import difflib
@@ -20,11 +20,11 @@ from runner.building.recording.findings import Findings, Request
 from runner.display.numbers import duration
 from runner.errors import Failed
 from runner.formats import typed
-from runner.inject.call_counts import read_counters
 from runner.inject.environment import ExecSettings
 from runner.inject.variables import BUILD_VARIABLE
 from runner.process import events
-from runner.stages.warm.program.running import CallLogs, Ending, Follower, Tail, run_program
+from runner.process.counts import pid_of, read_counts
+from runner.stages.warm.program.running import Ending, Follower, Tail, run_program
 from runner.stages.warm.result import ProgramRuns
 from runner.stages.warm.settings import WarmSettings
 
@@ -46,7 +46,6 @@ class RecordedRun(Follower):
         self._scratch = scratch
         self._folder = scratch / "recording"
         self._folder.mkdir()
-        self._logs = CallLogs(self._folder)
         self._tails: dict[Path, Tail] = {}
         self._started = time.monotonic()
         self._first_call_at: float | None = None
@@ -65,7 +64,7 @@ class RecordedRun(Follower):
             raise Failed(f"{settings.script} ended with exit code {ending.exit_code}; run.log has its output")
         return ending
 
-    def tune(self) -> list[Findings]:
+    def build(self) -> list[Findings]:
         (self._folder / findings.GO).touch()
         self._wait_for(list(self._notices()))
         return self._findings()
@@ -76,7 +75,7 @@ class RecordedRun(Follower):
                 os.killpg(os.getpgid(pid), signal.SIGKILL)
 
     def outermost_classes(self) -> list[str]:
-        return sorted({name for name, _ in self._logs.read()})
+        return sorted({name for name, _ in read_counts(self._folder)})
 
     def catch_up(self) -> int:
         for path in self._folder.glob(f"*{findings.OUTPUT}"):
@@ -84,7 +83,7 @@ class RecordedRun(Follower):
         for path in self._folder.glob(f"*{findings.EVENTS}"):
             for line in self._tails.setdefault(path, Tail(path)).new_lines():
                 events.send(**json.loads(line))
-        self.calls = self._logs.read().total()
+        self.calls = read_counts(self._folder).total()
         if self.calls and self._first_call_at is None:
             self._first_call_at = time.monotonic()
         return self.calls
@@ -96,14 +95,14 @@ class RecordedRun(Follower):
             events.say(f"no module was called yet, so the budget starts {duration(_START_UP_S)} after the program")
         if budget_s is None or time.monotonic() <= (self._first_call_at or self._started + _START_UP_S) + budget_s:
             return False
-        # A program that is tuned in place as it exits is not a server.
+        # A program that builds in place as it exits is not a server.
         return not self._in_place()
 
     def before_ending(self) -> None:
         (self._folder / findings.STOP).touch()
         deadline = time.monotonic() + _HAND_OVER_S
         while time.monotonic() < deadline and any(
-            _is_running(int(log.name.partition("-")[0])) and not log.with_suffix(findings.NOTICE).exists()
+            _is_running(pid_of(log)) and not log.with_suffix(findings.NOTICE).exists()
             for log in self._folder.glob("*.log")
         ):
             time.sleep(_POLL_S)
@@ -204,6 +203,6 @@ def _timed_run(settings: WarmSettings, features: ExecSettings, scratch: Path) ->
     with (scratch / _INPUT).open("rb") as stdin:
         ending = run_program(settings, features.variables(), scratch, Follower(), stdin)
     task.advance()
-    totals = read_counters(counters)
+    totals = read_counts(counters)
     calls = totals["steady", "calls"]
     return ending, totals["steady", "ns"] / calls / 1e9 if calls >= _MIN_STEADY_CALLS else None

@@ -1,11 +1,9 @@
 """Running a user's program with our code inside it, and waiting for the server that it may leave behind."""
 
-import json
 import os
 import subprocess
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,9 +24,6 @@ _IDLE_S = 30.0
 _HELPERS_END_S = 1.0
 _GRACE_S = 3.0
 _ROOM_NEEDED_BYTES = 2**20
-
-# A module's class, and its tensors: each one's keyword, if it had one, and its shape.
-Call = tuple[str, tuple[tuple[str | None, tuple[int, ...]], ...]]
 
 
 @dataclass(frozen=True)
@@ -165,23 +160,3 @@ class Tail:
             for line in (line for line in file if line.endswith(b"\n")):
                 self._offset += len(line)
                 yield line
-
-
-class CallLogs:
-    """The outermost calls of all processes. A line is a new kind of call, or the number of a known one."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[Path, tuple[Tail, list[Call]]] = {}
-        self._calls: Counter[Call] = Counter()
-
-    def read(self) -> Counter[Call]:
-        for path in self._folder.glob("*.log"):
-            tail, known = self._files.setdefault(path, (Tail(path), []))
-            for line in tail.new_lines():
-                if line.strip().isdigit():
-                    self._calls[known[int(line)]] += 1
-                else:
-                    name, inputs = json.loads(line)
-                    known.append((name, tuple((keyword, tuple(shape)) for keyword, shape in inputs)))
-        return self._calls

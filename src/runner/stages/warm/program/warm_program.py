@@ -49,7 +49,7 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
             result.caches = caches.finish(result.notes)
             if settings.check:
                 fail_on_misses(result.caches)
-            processes = run.tune()
+            processes = run.build()
         if not result.caches and not run.calls:
             raise Failed(_NOTHING_TO_WARM)
         if not result.caches and not processes:
