@@ -17,22 +17,17 @@ _DRIVER = folder_cache("xpu", "NEO_CACHE_DIR", is_drivers=True, defeating_values
 XPU = Backend("xpu", TorchDevice("xpu"), caches=(_DRIVER,))
 
 
-# NVIDIA GPUs. cuDNN keeps its plans in the process, so an eager pass leaves nothing on disk.
-
-
 def _cuda_versions(torch: Any) -> dict[str, str]:
     return {"runtime": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
 
 
+# cuDNN keeps its plans in the process, so an eager pass leaves nothing on disk.
 CUDA = Backend(
     "cuda",
     TorchDevice("cuda", version_fields={"hip": False}),
     library_versions=_cuda_versions,
     has_convolution_library=True,
 )
-
-
-# Huawei's Ascend NPUs, through `torch_npu`.
 
 
 def _ascend_versions(_torch: Any) -> dict[str, str]:
@@ -42,6 +37,7 @@ def _ascend_versions(_torch: Any) -> dict[str, str]:
 _OPERATORS = folder_cache(
     "npu", "ACL_OP_COMPILER_CACHE_DIR", is_drivers=True, switches={"ACL_OP_COMPILER_CACHE_MODE": "enable"}
 )
+# Huawei's NPUs.
 ASCEND = Backend(
     "npu",
     TorchDevice("npu", plugin="torch_npu", profiler="torch_npu.profiler"),

@@ -1,4 +1,4 @@
-"""`cache list` and `cache clean`."""
+"""`cache list` and `cache clean`. They see a cache as entries that can each be removed without harm to the others."""
 
 import argparse
 import json
@@ -33,9 +33,6 @@ _STALE_AFTER_DAYS = 30.0
 _DAY_S = 86_400
 
 
-# What a cache folder holds, as entries that can each be removed without harm to the others.
-
-
 @dataclass(frozen=True)
 class Entry:
     cache: str
@@ -47,7 +44,7 @@ class Entry:
     is_removable: bool
 
 
-def read_entries(root: Path) -> list[Entry]:
+def _read_entries(root: Path) -> list[Entry]:
     entries = []
     # Such a file system does not note when a file is read. Then each file counts as used whenever the cache is.
     is_blind = os.statvfs(root).f_flag & os.ST_NOATIME and (root / IN_USE).exists()
@@ -144,7 +141,7 @@ def _bytes(text: str) -> float:
 
 def _list(root: Path, _: argparse.Namespace) -> None:
     """Show what each cache holds, its size and its last use."""
-    if entries := read_entries(root):
+    if entries := _read_entries(root):
         terminal.draw([_table(entries)])
     terminal.line(f"{short_path(root)} holds {size(_total(entries))} of caches.")
 
@@ -155,8 +152,8 @@ def _clean(root: Path, arguments: argparse.Namespace) -> None:
     if copies := remove_unused_copies(arguments.older_than, dry_run=arguments.dry_run):
         terminal.line(f"{verb} the temporary copy of {count(copies, 'read-only folder')}.")
     # A folder that holds no cache gets no lock file.
-    with _alone_in(root) if read_entries(root) else ExitStack():
-        entries = read_entries(root)
+    with _alone_in(root) if _read_entries(root) else ExitStack():
+        entries = _read_entries(root)
         left_bytes, removed = _total(entries), []
         stale_before = time.time() - arguments.older_than * _DAY_S
         for entry in sorted(entries, key=lambda entry: entry.last_use):

@@ -1,4 +1,7 @@
-"""Shell completion. Hydra writes the shell's side of it, but knows neither our recipes nor our settings."""
+"""Every setting by its dotted key, and shell completion.
+
+Hydra writes the shell's side of completion, but knows neither our recipes nor our settings.
+"""
 
 import dataclasses
 import re
@@ -35,9 +38,6 @@ def completions(line: str) -> list[str]:
         if len(words) == 2:
             offered += [exec_program.NAME, cache.NAME, *past_runs.NAMES, *old_scripts.NAMES]
     return sorted({candidate for candidate in offered if candidate.startswith(word)})
-
-
-# Every setting by its dotted key, from the dataclasses.
 
 
 class Setting(NamedTuple):

@@ -130,7 +130,7 @@ def _logs(arguments: argparse.Namespace) -> int:
 def _stop(arguments: argparse.Namespace) -> int:
     """End a run and all its processes."""
     was_running = read_record(arguments.run).status == "running"
-    stop_run(arguments.run)
+    _stop_run(arguments.run)
     clean_up(arguments.run)
     status = read_record(arguments.run).status
     terminal.line(f"{short_path(arguments.run)} {'is stopped' if was_running else 'was not running'}: {status}")
@@ -191,10 +191,7 @@ def _handle(directory: Path) -> str:
     return short_path(directory)
 
 
-# `stop`: ending a run from outside.
-
-
-def stop_run(directory: Path) -> None:
+def _stop_run(directory: Path) -> None:
     record = read_record(directory)
     process, host = record.process, record.provenance.get("host")
     if record.status == "running":

@@ -1,4 +1,4 @@
-"""Starting a job, recipe or sweep, or only saying what it would do."""
+"""Starting a job, recipe or sweep, and the flags that only show something, such as `--help`, `--cfg` and `--info`."""
 
 import logging
 import os
@@ -57,17 +57,17 @@ Also: background=true, timeout_s=3600, seed=0, hydra.run.dir=FOLDER.
 
 def start(arguments: Arguments) -> int:
     if arguments.help:
-        print_help(read_catalog(arguments))
+        _print_help(read_catalog(arguments))
     elif arguments.version:
         terminal.line(f"accel-runner {metadata.version('accel-runner')}, Hydra {metadata.version('hydra-core')}")
     elif arguments.hydra_flags:
-        ask_hydra(arguments)
+        _ask_hydra(arguments)
     elif arguments.info:
-        show_info(arguments)
+        _show_info(arguments)
     elif arguments.show_config:
         show_config(arguments)
     elif not (arguments.overrides or arguments.config_name or arguments.config_path):
-        print_listing(read_catalog(arguments))
+        _print_listing(read_catalog(arguments))
     else:
         return _start(read_request(arguments))
     return EXIT_OK
@@ -116,10 +116,7 @@ def print_outcome(directory: Path) -> None:
         terminal.error(record.error)
 
 
-# What a bare `python -m runner` and `--help` print.
-
-
-def print_listing(catalog: Catalog) -> None:
+def _print_listing(catalog: Catalog) -> None:
     for kind in ("job", "recipe"):
         if options := catalog.options(kind):
             terminal.line(f"{kind.capitalize()}s", "bold")
@@ -128,16 +125,13 @@ def print_listing(catalog: Catalog) -> None:
     terminal.line("\nRun one with job=NAME or recipe=NAME. --help says more.")
 
 
-def print_help(catalog: Catalog) -> None:
+def _print_help(catalog: Catalog) -> None:
     terminal.line(_USAGE)
     terminal.line("Config groups (group=option)", "bold")
     for group in sorted(GROUPS):
         terminal.hanging(f"  {group:<11}", ", ".join(catalog.options(group)))
     terminal.line("")
-    print_listing(catalog)
-
-
-# Hydra's flags that only show something: `--cfg`, `--info`, `--hydra-help` and shell completion.
+    _print_listing(catalog)
 
 
 def show_config(arguments: Arguments) -> None:
@@ -195,7 +189,7 @@ class _Loader:
         return hydra_config(typed.plain(self._hydra), shown)
 
 
-def show_info(arguments: Arguments) -> None:
+def _show_info(arguments: Arguments) -> None:
     def without_secrets(entry: logging.LogRecord) -> bool:
         entry.msg, entry.args = redact_stored(entry.getMessage()), None
         return True
@@ -205,7 +199,7 @@ def show_info(arguments: Arguments) -> None:
     Hydra("accel-runner", loader).show_info(str(arguments.info), "config", [])
 
 
-def ask_hydra(arguments: Arguments) -> None:
+def _ask_hydra(arguments: Arguments) -> None:
     """Hand a question about Hydra itself to its own command line."""
     words = [override.word for override in arguments.overrides if override.key in ("install", "uninstall")]
     sys.argv[:] = ["accel-runner", *words, *arguments.hydra_flags]

@@ -1,4 +1,4 @@
-"""A recipe: named steps in order, all checked before the first one starts."""
+"""A recipe: named steps in order. They and their `${results.<step>.<field>}` are checked before the first starts."""
 
 import dataclasses
 import re
@@ -154,9 +154,9 @@ def _aimed_at_steps(overrides: list[Override], bodies: Mapping[str, Any]) -> dic
 def _check_step(name: str, draft: Draft, earlier: list[Step], context: dict[str, Any]) -> Step:
     if launch := draft.composition.launch:
         raise Refused(f"{launch[0].key} is for the whole recipe, not for one step")
-    hidden = hide_references(draft.tree, {step.name: step.draft.job_type.result_type for step in earlier})
+    hidden = _hide_references(draft.tree, {step.name: step.draft.job_type.result_type for step in earlier})
     settings = dataclasses.replace(draft, tree=hidden).resolve(context)
-    job = typed.build(draft.job_type, mark_pending(settings))
+    job = typed.build(draft.job_type, _mark_pending(settings))
     if not isinstance(job, typed.Pending):
         return Step(name, draft, job, stored_form(job))
     stored = trees.map_text(settings, lambda where, text: restore(stored_text(where, text)))
@@ -172,10 +172,7 @@ def _unread(steps: list[Step], shared_keys: set[str]) -> dict[str, str]:
     return found
 
 
-# `${results.<step>.<field>}`: checking such references before any step has run.
-
-
-def hide_references(tree: dict[str, Any], earlier: Mapping[str, type]) -> dict[str, Any]:
+def _hide_references(tree: dict[str, Any], earlier: Mapping[str, type]) -> dict[str, Any]:
     """The tree with each reference checked against the `earlier` steps' result types, and hidden from OmegaConf."""
 
     def hide(path: trees.KeyPath, text: str) -> str:
@@ -188,7 +185,7 @@ def hide_references(tree: dict[str, Any], earlier: Mapping[str, type]) -> dict[s
     return hidden
 
 
-def mark_pending(tree: dict[str, Any]) -> Any:
+def _mark_pending(tree: dict[str, Any]) -> Any:
     return trees.map_text(tree, lambda _, text: typed.Pending(text) if _OPEN in text else text)
 
 

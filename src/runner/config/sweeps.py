@@ -1,4 +1,7 @@
-"""A sweep's points: all combinations of the swept values, those that a sweeper plug-in asks for, or stored ones."""
+"""A sweep's points: all combinations of the swept values, those that a sweeper plug-in asks for, or stored ones.
+
+The values of a swept override are Hydra's own wherever Hydra can read the override.
+"""
 
 import dataclasses
 import itertools
@@ -117,15 +120,15 @@ def about_point(index: int, values: dict[str, str]) -> str:
 
 def compose_sweep(shell: list[Override], catalog: Catalog, master: Launch, command: str) -> Sweep:
     """`master` is the launch without the swept settings, and `command` is the shell's words."""
-    overrides = list(map(as_in_a_point, _with_params(shell, master)))
+    overrides = list(map(_as_in_a_point, _with_params(shell, master)))
     swept = [override for override in overrides if isinstance(override.value, Swept)]
     if launching := [override.key for override in swept if is_launch_setting(override)]:
         raise Refused(f"{launching[0]} cannot be swept over: it says how the whole sweep is launched")
     options = with_search_path(catalog, overrides, catalog.primary).repository.get_group_options
     if master.plugin("sweeper"):
-        combinations = [tuple(first_choice(override, options) for override in swept)]
+        combinations = [tuple(_first_choice(override, options) for override in swept)]
     else:
-        choices = [sweep_choices(override, options) for override in swept]
+        choices = [_sweep_choices(override, options) for override in swept]
         total = math.prod(map(len, choices))
         if not 0 < total <= MAX_POINTS:
             raise Refused(f"the sweep has {total:,} points; it may have from 1 to {MAX_POINTS:,}")
@@ -140,7 +143,7 @@ def compose_sweep(shell: list[Override], catalog: Catalog, master: Launch, comma
     launch = outlines[0][1].launch.having("sweep.dir", str(sweep.directory))
     if sweeper := launch.plugin("sweeper"):
         fixed = [override for override in overrides if not isinstance(override.value, Swept)]
-        arguments = [word_for_sweeper(override, options) for override in swept]
+        arguments = [_word_for_sweeper(override, options) for override in swept]
         search = Search(_repeatable(sweeper), _objective(launch), arguments, fixed, catalog, command, sweep.points[0])
         return dataclasses.replace(sweep, points=[], search=search)
     if launch.switches.objective:
@@ -159,7 +162,7 @@ def replay_sweep(config: Path, overrides: list[Override], catalog: Catalog, dire
             raise Refused(f"{clash[0]} cannot change in the replay of a sweep, whose points are fixed")
         subdir = stored.subdirs[index] if stored.subdirs else str(index)
         path = config.parent / subdir / CONFIG_FILE
-        outlined = outline([stored_source(path), *overrides], catalog).having("job.num", index)
+        outlined = outline([_stored_source(path), *overrides], catalog).having("job.num", index)
         if outlined.launch.hydra["sweep"]["subdir"] == _DEFAULT_SUBDIR:
             outlined = outlined.having("sweep.subdir", subdir)
         outlines.append((values, outlined))
@@ -174,11 +177,11 @@ def replay_sweep(config: Path, overrides: list[Override], catalog: Catalog, dire
 
 def load_point(directory: Path, hydra: dict[str, Any] | None = None) -> Single:
     """`hydra` replaces the config that callbacks get, of which the directory holds only a part."""
-    work = outline([stored_source(directory / CONFIG_FILE)], Catalog()).finish(directory)
+    work = outline([_stored_source(directory / CONFIG_FILE)], Catalog()).finish(directory)
     return dataclasses.replace(work, setup=dataclasses.replace(work.setup, hydra=hydra or work.setup.hydra))
 
 
-def stored_source(config: Path) -> Override:
+def _stored_source(config: Path) -> Override:
     stored = read_config_file(config)
     if "points" in stored:
         raise Refused(f"{config} is a sweep, which cannot be a point of another")
@@ -280,10 +283,7 @@ def _label(pick: Override) -> str:
     return HIDDEN if is_secret(pick.key, text) else redact_stored(text)
 
 
-# The values of a swept override. They are Hydra's own wherever Hydra can read the override.
-
-
-def sweep_choices(override: Override, options: Options) -> list[Override]:
+def _sweep_choices(override: Override, options: Options) -> list[Override]:
     parsed, parts = override.value.parsed, override.value.parts
     sweep = parsed.value() if parsed else None
     if isinstance(sweep, IntervalSweep):
@@ -303,7 +303,7 @@ def sweep_choices(override: Override, options: Options) -> list[Override]:
     return [_pick(override, value, text) for value, text in zip(parts or map(unquoted, values), texts, strict=True)]
 
 
-def first_choice(override: Override, options: Options) -> Override:
+def _first_choice(override: Override, options: Options) -> Override:
     """One value from a sweeper's search space, to check the job with."""
     sweep = override.value.parsed.value() if override.value.parsed else None
     if isinstance(sweep, RangeSweep):
@@ -311,18 +311,18 @@ def first_choice(override: Override, options: Options) -> Override:
     if isinstance(sweep, IntervalSweep | RangeSweep):
         # Optuna takes an interval between whole numbers for whole numbers.
         return parse_override(f"{override.key}={sweep.start:.15g}")
-    return sweep_choices(override, options)[0]
+    return _sweep_choices(override, options)[0]
 
 
-def word_for_sweeper(override: Override, options: Options) -> str:
+def _word_for_sweeper(override: Override, options: Options) -> str:
     parsed = override.value.parsed
     if parsed and not isinstance(parsed.value(), Glob):
         return str(override.word)
-    listed = ",".join(quoted(text_of(choice.value)) for choice in sweep_choices(override, options))
+    listed = ",".join(quoted(text_of(choice.value)) for choice in _sweep_choices(override, options))
     return f"{override.word.partition('=')[0]}=choice({listed})"
 
 
-def as_in_a_point(override: Override) -> Override:
+def _as_in_a_point(override: Override) -> Override:
     """Hydra spells a sweep's fixed overrides anew, which shows in `override_dirname`."""
     if not override.word or override.removes or isinstance(override.value, Swept):
         return override

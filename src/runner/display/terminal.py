@@ -1,4 +1,4 @@
-"""Printing to the terminal. Text is never read as markup, and never carries secrets or control codes."""
+"""Printing lines, tables and progress. Text is never read as markup, and never carries secrets or control codes."""
 
 import errno
 import os
@@ -31,17 +31,14 @@ _LONGEST_WORD = 20
 _SECONDS_BETWEEN_LINES = 15.0
 
 
-# Sharing a terminal's width among a table's columns.
-
-
 @dataclass(frozen=True)
-class Width:
+class _Width:
     least: int
     # The width of its longest cell.
     full: int
 
 
-def fit_columns(columns: list[Width], room: int) -> list[dict[int, int]]:
+def _fit_columns(columns: list[_Width], room: int) -> list[dict[int, int]]:
     """Each column's width, by its index. A table that is too wide comes in parts, and each repeats the first column."""
     parts = [{0: columns[0].least}]
     for index, column in enumerate(columns[1:], start=1):
@@ -149,18 +146,18 @@ def _draw_table(table: Table) -> None:
         Console(width=10_000, file=console.file).print(_rich_table(table, dict.fromkeys(range(len(table.columns)))))
         return
     columns = [_measure(table, index) for index in range(len(table.columns))]
-    for number, widths in enumerate(fit_columns(columns, console.width)):
+    for number, widths in enumerate(_fit_columns(columns, console.width)):
         if number:
             console.print()
         console.print(_rich_table(table, widths))
 
 
-def _measure(table: Table, index: int) -> Width:
+def _measure(table: Table, index: int) -> _Width:
     """Text may break between words, and a figure not at all."""
     title, cells = safe(table.columns[index]).plain, [safe(row[index]).plain for row in table.rows]
     pieces = cells if is_figure_column(table, index) else " ".join(cells).split()
     least = max(map(cell_len, [*title.split(), *pieces, " "]))
-    return Width(least=min(least, _LONGEST_WORD), full=max(map(cell_len, [title, *cells, " "])))
+    return _Width(least=min(least, _LONGEST_WORD), full=max(map(cell_len, [title, *cells, " "])))
 
 
 def _rich_table(table: Table, widths: Mapping[int, int | None]) -> RichTable:
@@ -175,9 +172,6 @@ def _rich_table(table: Table, widths: Mapping[int, int | None]) -> RichTable:
     return drawn
 
 
-# Progress while a job runs: a bar on a terminal, plain lines in a pipe, and plain lines in the log either way.
-
-
 class _Label(ProgressColumn):
     def render(self, task: Task) -> Text:
         return safe(task.description)
@@ -190,6 +184,8 @@ class _TimeLeft(ProgressColumn):
 
 
 class LiveProgress:
+    """A bar on a terminal, plain lines in a pipe, and plain lines in the log either way."""
+
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log
         columns = (SpinnerColumn(), _Label(), BarColumn(20), MofNCompleteColumn(), _TimeLeft())

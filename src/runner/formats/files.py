@@ -26,9 +26,6 @@ _NOT_TEXT = {
 }
 
 
-# Writing files so that a reader, or a crash, never meets half of one.
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield an empty scratch file that replaces `path`, or a link's target, if the block ends well."""
@@ -181,9 +178,6 @@ def hash_blocks(blocks: Iterable[bytes]) -> str:
     for block in blocks:
         digest.update(block)
     return digest.hexdigest()
-
-
-# Reading a text file that a person saved.
 
 
 def read_text(path: Path, max_bytes: int) -> str:

@@ -1,4 +1,7 @@
-"""run.json: what is known about a run. The runner writes it; reports and the run commands read it."""
+"""run.json, which says what is known about a run, and where runs lie.
+
+The runner writes it; reports and the run commands read it.
+"""
 
 import dataclasses
 import fcntl
@@ -110,9 +113,6 @@ def take_lock(directory: Path) -> BinaryIO:
         time.sleep(0.02)
     lock.close()
     raise Refused(f"{directory} is still running")
-
-
-# Where a run's directory goes unless the user chooses one, and finding it again.
 
 
 def outputs_root() -> Path:

@@ -1,4 +1,7 @@
-"""Reading a table that a person typed or a spreadsheet saved."""
+"""Reading a table that a person typed or a spreadsheet saved.
+
+A shape file is such a table, with a column for each axis, and optional `network` and `count` columns.
+"""
 
 import csv
 import difflib
@@ -165,9 +168,6 @@ class Table:
         if word not in (*_EMPTY, *choices):
             raise self.refusal(line, column, cell, f"not one of {', '.join(choices)}")
         return word if word in choices else None
-
-
-# A shape file: a table with a column for each axis, and optional `network` and `count` columns.
 
 
 class Row(NamedTuple):

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib
-from matplotlib.figure import Figure
 
 from runner.display.blocks import Block, Heading, Plot, Table, Timeline
 from runner.display.numbers import figure, setting
@@ -22,7 +20,6 @@ from runner.formats.files import write_text
 from runner.formats.redaction import redact, redact_data, redact_stored
 from runner.formats.run_record import REPORT_FILE, Record
 from runner.report import sweep
-from runner.report.sweep import stage_report
 
 _WIDTH_IN = 9.0
 _STYLE: Any = {
@@ -34,9 +31,6 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-
-
-# report.html: one file that opens offline.
 
 
 def write_page(directory: Path, record: Record | None = None) -> None:
@@ -79,19 +73,14 @@ def _drawn_plots(run: RunFiles) -> list[tuple[str, str]]:
     described = plots(run)
     if not described or not find_spec("matplotlib"):
         return []
-    # Importing matplotlib is slow, so a run without plots does not do it.
-
-    return [(plot.title, data_uri(plot)) for plot in described]
-
-
-# What a run has to say: the same blocks for the terminal and for the page.
+    return [(plot.title, _data_uri(plot)) for plot in described]
 
 
 def summarise(run: RunFiles) -> list[Block]:
     if run.record.kind == "sweep":
         return list(sweep.summarise(run))
     if run.record.kind == "job":
-        return list(stage_report(run).summarise(run)) if run.result else []
+        return list(sweep.stage_report(run).summarise(run)) if run.result else []
     steps = run.parts()
     blocks: list[Block] = []
     for name, step in steps.items():
@@ -108,7 +97,7 @@ def plots(run: RunFiles) -> list[Plot]:
     if run.record.kind == "sweep":
         return list(sweep.plots(run))
     if run.record.kind == "job":
-        return list(stage_report(run).plots(run)) if run.result else []
+        return list(sweep.stage_report(run).plots(run)) if run.result else []
     steps = [(name, step) for name, step in run.parts().items() if step]
     return [dataclasses.replace(plot, title=f"{name}: {plot.title}") for name, step in steps for plot in plots(step)]
 
@@ -117,14 +106,15 @@ def details(run: RunFiles) -> list[Block | Timeline]:
     """What a stage has for the page beyond its summary. A recipe's steps have pages of their own for that."""
     if run.record.kind != "job" or not run.result:
         return []
-    report = stage_report(run)
+    report = sweep.stage_report(run)
     return list(report.details(run)) if hasattr(report, "details") else []
 
 
-# A plot as a picture that a page can hold. matplotlib is imported here, and only for a page that has plots.
+def _data_uri(plot: Plot) -> str:
+    # matplotlib is optional, and slow to import.
+    import matplotlib
+    from matplotlib.figure import Figure
 
-
-def data_uri(plot: Plot) -> str:
     picture = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")

@@ -168,9 +168,6 @@ def _draw(rows: list[_Row], fields: list[str], key: str, canvas: Any) -> None:
             axes.legend(fontsize="small")
 
 
-# Finds the report of the stage that a run ran.
-
-
 def stage_report(run: RunFiles) -> ModuleType:
     """Each stage has a `report` with `summarise`, `plots`, `headline` and `sweep_notes`, and maybe `details`."""
     if run.record.stage not in JOB_TYPES:

@@ -1,4 +1,4 @@
-"""Taking a directory for a run."""
+"""Taking a directory for a run, and tidying it. After a kill, that is done when the run is next looked at."""
 
 import os
 from collections.abc import Iterable
@@ -61,9 +61,6 @@ def point_latest_at(directory: Path) -> str | None:
         scratch.unlink()
         return f"{link} belongs to another user and still points at their run; name this run by its directory"
     return None
-
-
-# What a killed run could not do itself. It is done when that run is next looked at.
 
 
 def clean_up(directory: Path) -> None:

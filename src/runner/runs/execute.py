@@ -1,4 +1,7 @@
-"""Doing a job, or a recipe's steps in order, in a directory. What is still valid is skipped."""
+"""Doing a job, or a recipe's steps in order, in a directory. What is still valid is skipped.
+
+A step that is the same at several points of a sweep runs at the first. The others get a link to it.
+"""
 
 import functools
 import os
@@ -127,7 +130,7 @@ def _run_steps(recipe: Recipe, run: Run) -> JobOutcome:
         if not all_skipped:
             if directory.is_symlink():
                 directory.unlink()
-            sharing = linked_if_done(so_far, directory, functools.partial(reason_to_redo, composed))
+            sharing = _linked_if_done(so_far, directory, functools.partial(reason_to_redo, composed))
             with nullcontext(False) if recipe.setup.chdir else sharing as is_linked:
                 if is_linked:
                     run.say(f"it is the same as {directory.readlink()}, and is not run again")
@@ -142,11 +145,8 @@ def _run_steps(recipe: Recipe, run: Run) -> JobOutcome:
     return JobOutcome(EXIT_OK)
 
 
-# A recipe's step that is the same at several points of a sweep runs at the first. The others get a link to it.
-
-
 @contextmanager
-def linked_if_done(steps: list[Composed], directory: Path, why_redo: Callable[[Path], str | None]) -> Iterator[bool]:
+def _linked_if_done(steps: list[Composed], directory: Path, why_redo: Callable[[Path], str | None]) -> Iterator[bool]:
     """Yields whether `directory` is now such a link. If not, the block runs the step, and other points wait for it.
 
     `steps` ends with this step. Those before it must be the same too, since it may use what they left on disk.

@@ -1,4 +1,4 @@
-"""What a run was made with: enough to tell later why two runs differ."""
+"""What a run was made with, and what differs now: for a replay to say, and for `resume` to decide by."""
 
 import functools
 import json
@@ -63,9 +63,6 @@ def _git_state() -> dict[str, Any] | None:
     if not commit:
         return None
     return {"commit": commit[1], "dirty": any(not line.startswith("#") for line in status.stdout.splitlines())}
-
-
-# What differs between a recorded run and now: for a replay to say, and for `resume` to decide by.
 
 
 def differences(label: str, then: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> list[str]:

@@ -1,4 +1,7 @@
-"""A trace's events by their role, with what the analyses share: who launched what, and what lies inside what."""
+"""A trace's events by their role, with what the analyses share: who launched what, and what lies inside what.
+
+Before that, a trace loses its impossible times and is split by rank.
+"""
 
 import dataclasses
 import functools
@@ -20,7 +23,7 @@ _OVERRUN_NS = 10_000
 class Events:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.roles = trace, roles_of(trace)
-        clip_overruns(trace, self.where(Role.KERNEL))
+        _clip_overruns(trace, self.where(Role.KERNEL))
         work = self.where(*DEVICE_WORK)
         # In the order of their starts.
         self.work = work[np.argsort(trace.start[work], kind="stable")]
@@ -150,9 +153,6 @@ class Nesting:
         return np.asarray(np.append(self.members, -1)[positions])
 
 
-# Making a trace fit to be measured: without impossible times, and one rank at a time.
-
-
 def without_impossible_times(trace: Trace) -> Trace:
     """A profiler that misses an event's start or end writes 0, or a time from another clock."""
     sample = trace.start[:: len(trace.start) // 10_000 + 1]
@@ -174,7 +174,7 @@ def without_impossible_times(trace: Trace) -> Trace:
     return trace.select(~impossible)
 
 
-def clip_overruns(trace: Trace, kernels: Ints) -> None:
+def _clip_overruns(trace: Trace, kernels: Ints) -> None:
     """A stream runs one kernel at a time, so one that outlasts the next has lost its end."""
     if ASCEND_PROCESSES & {*trace.processes.values()}:
         return

@@ -36,9 +36,6 @@ _RESERVED_AXES = {
 }
 
 
-# The `device` group.
-
-
 @dataclass(frozen=True)
 class DeviceSettings:
     backend: BackendName = "auto"
@@ -72,9 +69,6 @@ class DeviceSettings:
         for name, value in self.env.items():
             if not name or "=" in name or "\0" in name + (value or ""):
                 raise ValueError(f"env cannot set a variable named {name!r}")
-
-
-# The `shape_grid` group: the sizes that each named axis takes.
 
 
 @dataclass(frozen=True)
@@ -114,7 +108,7 @@ def bounds(axis: Axis) -> tuple[int, int]:
     return sizes(axis)[0], sizes(axis)[-1]
 
 
-def check_axis(name: str, axis: Axis) -> None:
+def _check_axis(name: str, axis: Axis) -> None:
     if axis == []:
         raise ValueError(f"{name} lists no sizes, so the grid is empty")
     lowest, highest = bounds(axis)
@@ -138,17 +132,14 @@ class GridSettings:
         require_at_least(self, 1, "min_side", "step")
         if self.max_side < self.min_side:
             raise ValueError(f"max_side ({self.max_side}) is below min_side ({self.min_side}), so the grid is empty")
-        check_axis("max_side", self.max_side)
-        check_axis("batch", self.batch)
+        _check_axis("max_side", self.max_side)
+        _check_axis("batch", self.batch)
         for name, axis in self.axes.items():
-            check_axis(f"axes.{name}", axis)
+            _check_axis(f"axes.{name}", axis)
 
     def all_axes(self) -> dict[str, Axis]:
         side = Span(self.min_side, self.max_side, self.step)
         return {"batch": self.batch, "height": side, "width": side, **self.axes}
-
-
-# The `model` group: which networks to build, and what they take.
 
 
 @dataclass(frozen=True)
@@ -196,7 +187,7 @@ class NetworkSettings:
             for name, axis in named.items():
                 if name not in self.axes:
                     raise ValueError(f"{setting} names '{name}', which no input has{suggest(name, self.axes)}")
-                check_axis(f"{setting}.{name}", axis)
+                _check_axis(f"{setting}.{name}", axis)
 
     @property
     def class_names(self) -> set[str]:
@@ -244,9 +235,6 @@ class ModelSettings:
         weights = {name: network.weights for name, network in self.networks.items()}
         files = {f"model.networks.{name}.weights": absolute(path) for name, path in weights.items() if path}
         return {**files, "model.id": config} if (config := self.config_file()) else files
-
-
-# The `profiler` group: which training steps to record, and how much of them.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The ROCm back end and MIOpen's cache, as warm and `exec` use them."""
+"""The ROCm back end and MIOpen's cache: as warm and `exec` use them, and where a bundle and a restore put its files."""
 
 import os
 from collections.abc import Sequence
@@ -15,9 +15,6 @@ from runner.backends.rocm.names import adds_version_folder, miopen_version_text,
 from runner.backends.rocm.switches import defeating_flags, defeating_variables
 
 _RESULT_SUFFIXES = (".ufdb.txt", ".udb.txt", ".udb", ".warmed.txt", ROUTE_SUFFIX)
-
-
-# Where MIOpen's files lie in a bundle, and where a restore puts them.
 
 
 def is_local(name: str) -> bool:

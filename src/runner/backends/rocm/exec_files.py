@@ -1,4 +1,8 @@
-"""Our two files beside a find-db: the route that warm leaves for `exec`, and the log of what `exec` has missed."""
+"""Our two files beside a find-db.
+
+The route file is what warm leaves for `exec`: the find-db's name, and the best route for unwarmed problems. The miss
+log has the problems that `exec` could not adapt, with their calls. `shape_grid.file` reads it.
+"""
 
 import json
 import re
@@ -12,21 +16,18 @@ from ...formats.locks import only_writer
 from .find_db import read_keys
 from .names import MiopenTarget
 
-ROUTE_FORMAT = 1
+_ROUTE_FORMAT = 1
 ROUTE_SUFFIX = ".exec.json"
 SHIPPED_KEYS_SUFFIX = ".shipped.warmed.txt"
 
 Route = Literal["adapted", "library_off", "fast_find", "as_is"]
 MISSES_FILE = "exec-misses.txt"
-MISSES_FORMAT = 1
+_MISSES_FORMAT = 1
 MAX_BYTES = 2**20
 # What is left of a full log: the most frequent problems.
 KEPT_PROBLEMS = 4000
-_HEADER = f"# accel-runner miss log, format {MISSES_FORMAT}\n"
+_HEADER = f"# accel-runner miss log, format {_MISSES_FORMAT}\n"
 _LINE = re.compile(r"^(\d[\w-]+) calls=(\d{1,18})\n", re.MULTILINE)
-
-
-# What warm leaves for `exec` beside a find-db: that file's name, and the best route for unwarmed problems.
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class RouteFile:
     route: Route = "adapted"
 
     def text(self) -> str:
-        return json.dumps({"format": ROUTE_FORMAT, "find_db": self.find_db, "route": self.route}, indent=2) + "\n"
+        return json.dumps({"format": _ROUTE_FORMAT, "find_db": self.find_db, "route": self.route}, indent=2) + "\n"
 
 
 def route_path(folder: Path, target: MiopenTarget) -> Path:
@@ -54,7 +55,7 @@ def read_route(folder: Path, target: MiopenTarget) -> RouteFile:
         return RouteFile()
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] > ROUTE_FORMAT:
+        if stored["format"] > _ROUTE_FORMAT:
             raise ValueError(f"format {stored['format']} needs a newer accel-runner")
         if stored["route"] not in get_args(Route):
             raise ValueError(f"there is no route {stored['route']!r}")
@@ -68,9 +69,6 @@ def warmed_keys(folder: Path, target: MiopenTarget, find_db_name: str | None) ->
     find_db = folder / find_db_name if find_db_name else target.newest_find_db(folder)
     paths = [find_db, shipped_keys_path(folder, target)]
     return {key for path in paths if path and path.is_file() for key in read_keys(path)}
-
-
-# The miss log: convolution problems that `exec` could not adapt, with their calls. `shape_grid.file` reads it.
 
 
 def read_misses(path: Path) -> Counter[str]:

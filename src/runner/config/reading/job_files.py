@@ -1,4 +1,7 @@
-"""A job file or a recipe as data, with its format checked."""
+"""A job file or a recipe as data, with its format checked.
+
+A stored config has `${hydra:...}` resolved. Its paths into the first run must lead into the replay's directory.
+"""
 
 import json
 import os
@@ -27,7 +30,7 @@ def without_format(mapping: dict[str, Any], path: Path) -> dict[str, Any]:
     version = plain(mapping.pop("format", FORMAT))
     if version not in range(1, FORMAT + 1):
         raise Refused(f"{path} has format {version}, and this release reads formats up to {FORMAT}")
-    mapping.update(with_paths_following(mapping, path))
+    mapping.update(_with_paths_following(mapping, path))
     return mapping
 
 
@@ -41,10 +44,7 @@ def as_overrides(mapping: dict[str, Any], rank: int) -> list[Override]:
     return [Override(key.lstrip("+~"), value, rank, removes=key.startswith("~")) for key, value in entries]
 
 
-# A stored config has `${hydra:...}` resolved. Its paths into the first run must lead into the replay's directory.
-
-
-def with_paths_following(stored: dict[str, Any], config: Path) -> dict[str, Any]:
+def _with_paths_following(stored: dict[str, Any], config: Path) -> dict[str, Any]:
     """Any file but a run's own config comes back as it is."""
     directory = absolute(config).parent
     if config.name != CONFIG_FILE or "points" in stored or not (directory / RECORD_FILE).is_file():

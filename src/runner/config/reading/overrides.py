@@ -1,4 +1,7 @@
-"""The command line as data, and one setting from the shell or from a file."""
+"""One setting from the shell or from a file, and the whole command line as data.
+
+The command line takes Hydra's flags, and keeps what follows `--` as it is.
+"""
 
 import argparse
 import re
@@ -27,9 +30,6 @@ _SIMPLE_LIST = re.compile(r"[\w., +/-]*")
 # Flags that only ask Hydra about itself, with their short forms.
 _HYDRA_SWITCHES = (("--hydra-help",), ("--shell-completion", "-sc"))
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
-
-
-# One setting from the shell or from a file, and reading the shell's form of it.
 
 
 @dataclass(frozen=True)
@@ -117,9 +117,6 @@ def text_of(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
     return value.text if isinstance(value, RawScalar) else str(value)
-
-
-# The command line as data. It takes Hydra's flags, and keeps what follows `--` as it is.
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,19 @@
-"""Decides how each convolution of a program runs, so that MIOpen has to search for none that comes only once."""
+"""Runs a program's convolutions so that MIOpen has to search for none that comes only once.
+
+Each runs as it is, without the vendor's library, or as larger problems whose output is cropped.
+"""
 
 import atexit
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from ...backends.rocm.adapting import WarmedProblems
+from ...backends.rocm.adapting import Piece, WarmedProblems
 from ...backends.rocm.exec_files import (
     KEPT_PROBLEMS,
     MISSES_FILE,
@@ -21,36 +24,32 @@ from ...backends.rocm.exec_files import (
     warmed_keys,
 )
 from ...backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, read_keys
-from ...backends.rocm.keys import spatial
+from ...backends.rocm.keys import ConvProblem, spatial
 from ...backends.rocm.names import MiopenTarget, miopen_version_text
-from ...backends.rocm.problems import ConvCall, problem_of
+from ...backends.rocm.problems import CHANNELS_LAST, ConvCall, has_channels_last_strides, problem_of
 from ...backends.rocm.switches import defeating_flags, keeps_channels_last
 from ..compiler_hooks import records
 from ..environment import ExecSettings
 from ..messages import describe, warn_about_fault, warn_once
-from .hook import (
-    convolve,
-    convolve_adapted,
-    convolve_without_library,
-    low_level_convolution,
-    output_format,
-    program_flags,
-)
 
 # A problem that could not be adapted this many times is worth one search.
 CALLS_BEFORE_SEARCH = 8
 _MAX_DECISIONS = 50_000
 
 # Runs a call, given the arguments of `aten::convolution`.
-Decision = Callable[[tuple[Any, ...]], torch.Tensor]
+_Decision = Callable[[tuple[Any, ...]], torch.Tensor]
 # Servers are often killed, so counts are written as they come. A frequent problem is written in batches, and a kill
 # loses at most this share of its calls.
 _UNWRITTEN_SHARE = 1 / 8
 # A server may meet new sizes for ever.
 _MAX_PROBLEMS = 50_000
+_C: Any = torch._C
+_low_level_convolution: Callable[..., torch.Tensor] = torch._convolution
+# From torch 2.9 on, the older getter raises in a program that uses the newer precision settings.
+_HAS_PRECISION_SETTINGS = hasattr(_C, "_get_fp32_precision_getter")
 
 
-class DeviceCache(NamedTuple):
+class _DeviceCache(NamedTuple):
     warmed: WarmedProblems
     route: Route
 
@@ -60,8 +59,8 @@ class ConvolutionRouter:
         self._settings = settings
         self._misses = MissCounter(Path(str(settings.results_folder), MISSES_FILE) if settings.logs_misses else None)
         self._reported: set[str] = set()
-        self._devices: dict[torch.device, DeviceCache | None] = {}
-        self._decisions: dict[tuple[Any, ...], Decision] = {}
+        self._devices: dict[torch.device, _DeviceCache | None] = {}
+        self._decisions: dict[tuple[Any, ...], _Decision] = {}
         # Calls that run as they are: their other arguments, by their tensors' shapes and type.
         self._unchanged: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         self._route = self._route_call
@@ -70,7 +69,7 @@ class ConvolutionRouter:
         """Every convolution pays for this function, so a warmed call that was seen before takes the shortest way."""
         source = arguments[0]
         if self._unchanged.get((source.shape, arguments[1].shape, source.dtype)) == arguments[3:]:
-            return low_level_convolution(*arguments, *program_flags())
+            return _low_level_convolution(*arguments, *program_flags())
         return self._route(arguments)
 
     def hide_from_dynamo(self) -> None:
@@ -84,26 +83,26 @@ class ConvolutionRouter:
         tensors = (source.shape, source.stride(), source.dtype, source.get_device(), weight.shape, weight.stride())
         signature = (tensors, tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(output_padding), groups)
         decision = self._decisions.get(signature)
-        if decision is convolve or _must_run_as_it_is():
-            return convolve(arguments)
+        if decision is _convolve or _must_run_as_it_is():
+            return _convolve(arguments)
         try:
             if decision is None:
                 decision = self._decide(ConvCall(*arguments))
                 self._remember(signature, decision, arguments)
-            if decision is not convolve:
+            if decision is not _convolve:
                 return decision(arguments)
         except Exception as error:  # noqa: BLE001 - whatever went wrong, the program gets its own call
             # The traceback would keep our padded copies in memory during that call.
             fault = error.with_traceback(None)
         else:
-            return convolve(arguments)
+            return _convolve(arguments)
         # If this raises too, the program's call is wrong and the fault is not ours.
-        output = convolve(arguments)
-        self._remember(signature, convolve, arguments)
+        output = _convolve(arguments)
+        self._remember(signature, _convolve, arguments)
         warn_about_fault("a convolution runs as it is", fault)
         return output
 
-    def _remember(self, signature: tuple[Any, ...], decision: Decision, arguments: tuple[Any, ...]) -> None:
+    def _remember(self, signature: tuple[Any, ...], decision: _Decision, arguments: tuple[Any, ...]) -> None:
         if len(self._decisions) >= _MAX_DECISIONS:
             self._decisions.clear()
             self._unchanged.clear()
@@ -111,19 +110,19 @@ class ConvolutionRouter:
         self._decisions[signature] = decision
         # The short way does not look at strides, which matter only if MIOpen gets channels-last tensors. It does not
         # look at the device either: with two kinds of GPU in one process, that can cost a search on the second.
-        if decision is convolve and not keeps_channels_last(torch):
+        if decision is _convolve and not keeps_channels_last(torch):
             source, weight = arguments[:2]
             self._unchanged[source.shape, weight.shape, source.dtype] = arguments[3:]
 
-    def _decide(self, call: ConvCall) -> Decision:
+    def _decide(self, call: ConvCall) -> _Decision:
         problem = problem_of(call)
         if problem is None or not call.source.numel() or not _output_padding_is_valid(call):
-            return convolve
+            return _convolve
         key = problem.key()
         cache = self._cache_for(call.source.device)
         if cache is None or key in cache.warmed:
-            return convolve
-        memory_format = output_format(call)
+            return _convolve
+        memory_format = _output_format(call)
         adaptation = cache.warmed.adapt(key)
         if adaptation is None:
             if key not in self._reported:
@@ -131,25 +130,25 @@ class ConvolutionRouter:
                 records.log("miopen", key, "no warmed problem is near it")
             return partial(self._run_miss, cache, key, memory_format)
         if cache.route == "adapted":
-            return lambda arguments: convolve_adapted(ConvCall(*arguments), problem, adaptation.pieces, memory_format)
+            return lambda arguments: _convolve_adapted(ConvCall(*arguments), problem, adaptation.pieces, memory_format)
         if cache.route == "library_off":
             return lambda arguments: convolve_without_library(ConvCall(*arguments), memory_format)
-        return convolve
+        return _convolve
 
     def _run_miss(
-        self, cache: DeviceCache, key: str, memory_format: torch.memory_format, arguments: tuple[Any, ...]
+        self, cache: _DeviceCache, key: str, memory_format: torch.memory_format, arguments: tuple[Any, ...]
     ) -> torch.Tensor:
         if key in cache.warmed or cache.route in ("as_is", "fast_find"):
-            output = convolve(arguments)
+            output = _convolve(arguments)
         elif self._misses.calls(key) >= CALLS_BEFORE_SEARCH and not _is_capturing_a_graph(arguments[0]):
-            output = convolve(arguments)
+            output = _convolve(arguments)
             cache.warmed.add(key)
         else:
             output = convolve_without_library(ConvCall(*arguments), memory_format)
         self._misses.add(key)
         return output
 
-    def _cache_for(self, device: torch.device) -> DeviceCache | None:
+    def _cache_for(self, device: torch.device) -> _DeviceCache | None:
         """None if the cache could not be read. The first such call raises, so that the user is told."""
         if device not in self._devices:
             try:
@@ -159,7 +158,7 @@ class ConvolutionRouter:
                 raise
         return self._devices[device]
 
-    def _read_cache(self, device: torch.device) -> DeviceCache:
+    def _read_cache(self, device: torch.device) -> _DeviceCache:
         settings = self._settings
         if torch.version.hip and (causes := defeating_flags(torch)):
             warn_once("flags", f"the warmed cache cannot help: {'; '.join(causes)}")
@@ -168,7 +167,7 @@ class ConvolutionRouter:
             # runtime, which must not happen before the program itself uses the GPU.
             os.environ[KERNELS_VARIABLE] = str(Path(settings.kernels_root, miopen_version_text(torch)))
         if settings.find_db:
-            return DeviceCache(WarmedProblems(read_keys(Path(settings.find_db))), settings.route or "adapted")
+            return _DeviceCache(WarmedProblems(read_keys(Path(settings.find_db))), settings.route or "adapted")
         folder = Path(str(settings.results_folder))
         target = MiopenTarget.of(torch, device)
         stored = read_route(folder, target)
@@ -180,7 +179,7 @@ class ConvolutionRouter:
         if route == "fast_find":
             # MIOpen reads this at its first convolution, which is still to come.
             os.environ.setdefault(FIND_MODE_VARIABLE, "FAST")
-        return DeviceCache(warmed, route)
+        return _DeviceCache(warmed, route)
 
 
 def _must_run_as_it_is() -> bool:
@@ -204,10 +203,105 @@ def _is_capturing_a_graph(source: torch.Tensor) -> bool:
     return source.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-# Counts the calls of the problems that could not be adapted, and adds them to the cache's miss log.
+def program_flags(use_library: bool = True) -> tuple[bool, bool, bool, bool]:
+    """The last arguments of `aten::_convolution`: benchmark, deterministic, cudnn_enabled and allow_tf32."""
+    if _HAS_PRECISION_SETTINGS:
+        allow_tf32 = _C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    else:
+        allow_tf32 = _C._get_cudnn_allow_tf32()
+    deterministic = _C._get_cudnn_deterministic() or _C._get_deterministic_algorithms()
+    return _C._get_cudnn_benchmark(), deterministic, use_library and _C._get_cudnn_enabled(), allow_tf32
+
+
+def _convolve(arguments: Sequence[Any], use_library: bool = True) -> torch.Tensor:
+    """What torch's own `aten::convolution` does."""
+    return _low_level_convolution(*arguments, *program_flags(use_library))
+
+
+def _output_format(call: ConvCall) -> torch.memory_format:
+    """The memory format in which torch would return this call's output. Raises if the call is not valid."""
+    call = call.as_2d()
+    backend = _C._select_conv_backend(*call)
+    chosen: torch.memory_format = _C._conv_determine_backend_memory_format(call.source, call.weight, backend)
+    return chosen
+
+
+def convolve_without_library(call: ConvCall, memory_format: torch.memory_format) -> torch.Tensor:
+    """torch's own kernels need no search. They may choose other strides than the library would."""
+    full = call.as_2d()
+    output = _as_one_product(full) if _has_separate_patches(full) else _convolve(full, use_library=False)
+    wanted = torch.empty_like(output, memory_format=memory_format)
+    if output.stride() != wanted.stride():
+        output = wanted.copy_(output)
+    return _as_called(output, call)
+
+
+def _has_separate_patches(call: ConvCall) -> bool:
+    """As in a video's patch embedding. torch's own 3-D kernel would loop over its samples, often thousands."""
+    kernel = call.weight.shape[2:]
+    is_plain = not call.transposed and call.groups == 1 and set(call.padding) == {0} and set(call.dilation) == {1}
+    return is_plain and len(kernel) == 3 and spatial(call.stride, len(kernel)) == tuple(kernel)
+
+
+def _as_one_product(call: ConvCall) -> torch.Tensor:
+    patches = call.source
+    dimensions = call.weight.dim() - 2
+    for dimension, size in enumerate(call.weight.shape[2:], start=2):
+        patches = patches.unfold(dimension, size, size)
+    # [samples, *places, channels, *kernel]
+    rows = patches.movedim(1, 1 + dimensions).flatten(1 + dimensions)
+    return torch.nn.functional.linear(rows, call.weight.flatten(1), call.bias).movedim(-1, 1)
+
+
+def _convolve_adapted(
+    call: ConvCall, problem: ConvProblem, pieces: Sequence[Piece], memory_format: torch.memory_format
+) -> torch.Tensor:
+    """Zeros after the input's end change no output that is kept, because a convolution pads with zeros anyway."""
+    full = call.as_2d()
+    own_area = [slice(0, length) for length in problem.out_size]
+    output = None
+    start = 0
+    for piece in pieces:
+        samples = min(piece.batch, problem.batch - start)
+        source = _padded(full.source, start, samples, piece)
+        larger = _convolve(full._replace(source=source, output_padding=_output_padding(problem, piece)))
+        if output is None:
+            shape = (problem.batch, problem.out_channels, *problem.out_size)
+            output = torch.empty(shape, dtype=larger.dtype, device=larger.device, memory_format=memory_format)
+        output[start : start + samples].copy_(larger[(slice(0, samples), slice(None), *own_area)])
+        start += samples
+    assert output is not None
+    return _as_called(output, call)
+
+
+def _padded(source: torch.Tensor, start: int, samples: int, piece: Piece) -> torch.Tensor:
+    part = source[start : start + samples]
+    shape = (piece.batch, source.shape[1], *piece.in_size)
+    if part.shape == shape:
+        return part
+    # The layout is part of the problem, so the copy keeps the input's.
+    layout = CHANNELS_LAST[len(piece.in_size)] if has_channels_last_strides(source) else torch.contiguous_format
+    padded = torch.empty(shape, dtype=part.dtype, device=part.device, memory_format=layout).zero_()
+    padded[tuple(slice(0, length) for length in part.shape)].copy_(part)
+    return padded
+
+
+def _output_padding(problem: ConvProblem, piece: Piece) -> tuple[int, ...]:
+    """What makes a transposed convolution's output as large as the warmed one's."""
+    none = spatial([0], len(piece.in_size))
+    if problem.direction == "F":
+        return none
+    unpadded = problem._replace(in_size=piece.in_size).with_out_size(none).out_size
+    return tuple(wanted - length for wanted, length in zip(piece.out_size, unpadded, strict=True))
+
+
+def _as_called(output: torch.Tensor, call: ConvCall) -> torch.Tensor:
+    return output.squeeze(2) if call.source.dim() == 3 else output
 
 
 class MissCounter:
+    """Counts the calls of the problems that could not be adapted, and adds them to the cache's miss log."""
+
     def __init__(self, log: Path | None) -> None:
         self._log = log
         self._calls: Counter[str] | None = None

@@ -1,4 +1,4 @@
-"""Putting the hooks into a process of the user's program."""
+"""Putting the hooks into a process of the user's program, and giving way to a profiler that it starts itself."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def install(recorder: StepRecorder) -> None:
     else:
         recorder.modules.follow()
     recorder.facts.watch_loaders()
-    recorder.theirs = ScriptProfiler(recorder)
+    recorder.theirs = _ScriptProfiler(recorder)
     # A forked process ends without `atexit`, and keeps only the finalizers that are made after the fork.
     multiprocessing.util.register_after_fork(recorder, _finish_with_process)
 
@@ -60,10 +60,9 @@ def _finish_with_process(recorder: StepRecorder) -> None:
     multiprocessing.util.Finalize(None, recorder.finish_and_save, exitpriority=0)
 
 
-# Giving way to a profiler that the script starts itself, and collecting its traces: two at once crash Python.
+class _ScriptProfiler:
+    """Stops our profiler for the script's, and collects its traces. Two profilers at once crash Python."""
 
-
-class ScriptProfiler:
     def __init__(self, recorder: StepRecorder) -> None:
         self._recorder = recorder
         self._status = recorder.status

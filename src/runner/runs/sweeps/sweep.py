@@ -1,4 +1,4 @@
-"""A whole sweep: its points, and the table that ends it."""
+"""A whole sweep: its points, which one of Hydra's sweeper plug-ins may choose, and the table that ends it."""
 
 import logging
 import sys
@@ -31,7 +31,7 @@ def run_sweep(sweep: Sweep, run: Run) -> JobOutcome:
     try:
         trouble = run_points(sweep, range(len(sweep.points)), run)
         if sweep.search and not trouble and not interruption():
-            trouble = run_sweeper(sweep, run)
+            trouble = _run_sweeper(sweep, run)
     finally:
         statuses = write_summary_table(run.directory)
     bad = [index for index, status in enumerate(statuses) if status != "ok"]
@@ -40,14 +40,11 @@ def run_sweep(sweep: Sweep, run: Run) -> JobOutcome:
     return interruption() or (JobOutcome(EXIT_FAILED, error) if error else JobOutcome(EXIT_OK))
 
 
-# Letting one of Hydra's sweeper plug-ins choose a sweep's points. We stand in for its launcher.
-
-
 class _Stop(Exception):
     """Ends the sweeper from inside its launcher."""
 
 
-def run_sweeper(sweep: Sweep, run: Run) -> str | None:
+def _run_sweeper(sweep: Sweep, run: Run) -> str | None:
     """Adds to `sweep.points`. Returns what went wrong with the sweeper, if anything."""
     assert sweep.search
     hydra = {"sweeper": sweep.search.sweeper, "sweep": {"dir": str(sweep.directory)}}
@@ -82,6 +79,8 @@ def run_sweeper(sweep: Sweep, run: Run) -> str | None:
 
 
 class _Launcher:
+    """Stands in for the launcher of a sweeper plug-in."""
+
     def __init__(self, sweep: Sweep, run: Run, config: Any) -> None:
         self._sweep, self._run, self._config = sweep, run, config
         # On `resume`, the sweeper asks for these again, and gets their results without a new run.

@@ -1,4 +1,4 @@
-"""The summary of an auto-settings run: the best layouts and how to use the first, or a table's errors."""
+"""The summary and plots of an auto-settings run: the best layouts and how to use the first, or a table's errors."""
 
 import functools
 import shlex
@@ -218,9 +218,6 @@ def _errors(run: RunFiles) -> Iterator[Block]:
     if errors["regret_mean_pct"] is not None:
         lost = f"{errors['regret_median_pct']:.1f}% (median) and {errors['regret_mean_pct']:.1f}% (mean)"
         yield Paragraph(f"Taking the predicted best in place of the measured best loses {lost} of the throughput.")
-
-
-# The plots of an auto-settings run.
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:

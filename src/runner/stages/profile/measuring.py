@@ -1,4 +1,7 @@
-"""All analyses of one trace file. Only what they return outlives the file's arrays."""
+"""All analyses of one trace file, and what is kept of each rank over all its windows.
+
+Only what the analyses return outlives the file's arrays.
+"""
 
 import pickle
 import re
@@ -119,9 +122,6 @@ def _missing_share(events: Events) -> float | None:
         launches = launches[(started <= last_run) | (started > trace.end[events.work].max()) | (last_run < 0)]
     share = float(np.mean(~np.isin(trace.link[launches], trace.link[events.work]))) if len(launches) else 0.0
     return share if share > _MAX_MISSING_SHARE else None
-
-
-# What is kept of each rank, over all its windows.
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The plots and the longer tables of a profile run."""
+"""The plots and the longer tables of a profile run. The terminal shows only the tables' first rows."""
 
 import csv
 import functools
@@ -35,10 +35,7 @@ _MAX_LINES = 8
 _MAX_DOTS = 300
 
 
-# The longer tables of a profile run, which only the page shows, and their first rows for the terminal.
-
-
-def first_ranks_rows(run: RunFiles, name: str) -> list[Row]:
+def _first_ranks_rows(run: RunFiles, name: str) -> list[Row]:
     """The file may be long, with many ranks. A run of the first release does not have it."""
     if not (run.directory / name).exists():
         return []
@@ -59,7 +56,7 @@ def details(run: RunFiles) -> Iterator[Block | Timeline]:
 
 def operators(run: RunFiles, limit: int, *, narrow: bool = False) -> Table:
     """An operator that only calls others is left out, unless it is the one whose FLOPs are known."""
-    rows = first_ranks_rows(run, files.OPERATORS_FILE)
+    rows = _first_ranks_rows(run, files.OPERATORS_FILE)
     rows = [row for row in rows if row["flops"] or (not narrow and 2 * float(row["self_us"]) > float(row["device_us"]))]
     cells = [
         [
@@ -92,7 +89,7 @@ def operators(run: RunFiles, limit: int, *, narrow: bool = False) -> Table:
 
 
 def modules(run: RunFiles, limit: int) -> Table:
-    rows = first_ranks_rows(run, files.MODULES_FILE)
+    rows = _first_ranks_rows(run, files.MODULES_FILE)
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     # Containers lie inside each other, so their sum would count the same work several times.
     for row in (row for row in rows if row["class"] != "Sequential"):
@@ -111,7 +108,7 @@ def modules(run: RunFiles, limit: int) -> Table:
 
 
 def collectives(run: RunFiles, limit: int) -> Table:
-    rows, groups = first_ranks_rows(run, files.COLLECTIVES_FILE), defaultdict(list)
+    rows, groups = _first_ranks_rows(run, files.COLLECTIVES_FILE), defaultdict(list)
     for row in rows:
         groups[row["collective"] or "unnamed", row["message_bytes"]].append(row)
 
@@ -149,7 +146,7 @@ def gaps(run: RunFiles, limit: int) -> Table:
 
 
 def live_at_peak(run: RunFiles, limit: int) -> Table:
-    rows = first_ranks_rows(run, files.PEAK_FILE)
+    rows = _first_ranks_rows(run, files.PEAK_FILE)
     cells = [
         [row["module_class"] or "-", row["operator"] or "-", size(int(row["live_bytes"])), row["tensors"] or "-"]
         for row in rows[:limit]
@@ -176,9 +173,6 @@ def _number(value: str | float) -> str:
     return f"{float(value):,.0f}" if float(value) >= 100 else f"{float(value):.3g}" if float(value) >= 0.001 else "0"
 
 
-# The plots of a profile run.
-
-
 def plots(run: RunFiles) -> Iterator[Plot]:
     if run.result.get("snapshots"):
         yield from plot_snapshots(run.result["snapshots"])
@@ -192,7 +186,7 @@ def plots(run: RunFiles) -> Iterator[Plot]:
         yield Plot(
             "Where each step's time goes", functools.partial(_draw_steps, bars), 1.5 + 0.25 * min(len(bars), _MAX_BARS)
         )
-    operators = [row for row in first_ranks_rows(run, OPERATORS_FILE) if row["flops"] and row["bytes"]][:_MAX_DOTS]
+    operators = [row for row in _first_ranks_rows(run, OPERATORS_FILE) if row["flops"] and row["bytes"]][:_MAX_DOTS]
     if operators:
         yield Plot("Roofline: a dot's area is its time", functools.partial(_draw_roofline, operators, run.result), 3.6)
     if memory:

@@ -1,4 +1,4 @@
-"""Device time for each module, in the forward and the backward pass."""
+"""For each module: its device time in the forward and the backward pass, and its tensors at the peak of memory."""
 
 import re
 from collections import Counter
@@ -19,7 +19,7 @@ _MAX_ROWS = 50
 LiveRow = tuple[str, str, int, int | None]
 
 
-def name_and_class(label: str) -> tuple[str, str]:
+def _name_and_class(label: str) -> tuple[str, str]:
     """torch's tracer writes `Linear_3`. Our own capture writes `Linear@layers.0.up`."""
     name = label.removeprefix(MODULE_PREFIX)
     kind, at, path = name.partition("@")
@@ -35,7 +35,7 @@ def measure_modules(events: Events) -> list[Row]:
     backward = np.bincount(labels, _backward_times(events, calls)) / 1000
     counts = np.bincount(labels)
     return [
-        (*name_and_class(trace.labels[label][1]), int(counts[label]), float(forward[label]), float(backward[label]))
+        (*_name_and_class(trace.labels[label][1]), int(counts[label]), float(forward[label]), float(backward[label]))
         for label in np.flatnonzero(counts)
     ]
 
@@ -66,9 +66,6 @@ def _backward_times(events: Events, calls: Ints) -> Ints:
     )
 
 
-# Which tensors were alive when the most memory was allocated.
-
-
 def live_at_peak(events: Events) -> list[LiveRow]:
     """The largest first. Weights and the optimizer's state were allocated before the recording."""
     trace = events.trace
@@ -91,7 +88,7 @@ def live_at_peak(events: Events) -> list[LiveRow]:
         modules.tolist(), operators.tolist(), trace.allocations[live, 1].tolist(), strict=True
     ):
         name = trace.name_of(operator).removeprefix("autograd::engine::evaluate_function: ") if operator >= 0 else ""
-        key = (name_and_class(trace.name_of(module))[1] if module >= 0 else "", name)
+        key = (_name_and_class(trace.name_of(module))[1] if module >= 0 else "", name)
         sizes[key] += size
         tensors[key] += 1
     rows: list[LiveRow] = [(*key, size, tensors[key]) for key, size in sizes.most_common(_MAX_ROWS)]

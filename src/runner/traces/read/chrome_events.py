@@ -244,10 +244,9 @@ def write_repaired(source: Path, target: Path) -> None:
         copy.write(b'], "distributedInfo": %b}' % _ENCODER.encode(stream.source.distributed))
 
 
-# Operators' arguments and collectives' messages. Each distinct one is parsed once.
-
-
 class Details:
+    """Operators' arguments and collectives' messages. Each distinct one is parsed once."""
+
     def __init__(self) -> None:
         self._numbers: dict[Any, int] = defaultdict(count().__next__)
         self._keeps_values: dict[str, bool] = {}

@@ -1,4 +1,4 @@
-"""Making a trace from the rows of a profiler's tables."""
+"""Making a trace from the rows of a profiler's tables. A SQLite file is read without changing it or its folder."""
 
 import functools
 import json
@@ -171,9 +171,6 @@ def _note_what_is_missing(trace: Trace) -> None:
         notes.append("it has no operators, so there are no FLOPs; torch.autograd.profiler.emit_nvtx() marks them")
     elif not any(isinstance(detail, Inputs) for detail in trace.details):
         notes.append("it has no shapes, so there are no FLOPs; record it with record_shapes=True")
-
-
-# Reading a profiler's SQLite file without changing it or its folder.
 
 
 class Database:

@@ -1,4 +1,4 @@
-"""Which files of a folder or an archive are traces, and whose."""
+"""Which files of a folder or an archive are traces, and whose. For other profiles, how to get one that we read."""
 
 import re
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class TraceFiles:
 
     def refusal(self, source: Path, cause: str) -> Refused:
         """For when none of the candidates is a trace."""
-        other = about_other_format(self.everything)
+        other = _about_other_format(self.everything)
         if other is None and source.is_file() and self.everything == [source]:
             return Refused(cause)
         return Refused("; ".join([f"{source} holds no trace: {other or cause}", *self.unreadable[:1]]))
@@ -99,10 +99,7 @@ def _rank_from_path(file: Path, root: Path) -> int | None:
     return int(found[-1]) if found else None
 
 
-# Profiles that we do not read, and how to get one that we do.
-
-
-def about_other_format(files: list[Path]) -> str | None:
+def _about_other_format(files: list[Path]) -> str | None:
     """For files of which none is a trace that we read."""
     starts = {}
     for file in files[:200]:

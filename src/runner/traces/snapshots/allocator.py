@@ -1,4 +1,7 @@
-"""The allocator's state at any moment of a snapshot's history."""
+"""The file of `torch.cuda.memory._dump_snapshot`, and the allocator's state at any moment of its history.
+
+The file is a pickle, and only its plain data is loaded.
+"""
 
 import pickle
 import re
@@ -23,9 +26,6 @@ _FREES, _RESERVES, _RELEASES = (
 )
 # Every block is a multiple of this.
 _BLOCK_BYTES = 512
-
-
-# Reading the file of `torch.cuda.memory._dump_snapshot`. It is a pickle, and only its plain data is loaded.
 
 
 class Block(msgspec.Struct, gc=False):
@@ -107,7 +107,7 @@ def python_frames(frames: Any) -> list[dict[str, Any]]:
     return [frame for frame in frames if frame["filename"].endswith((".py", ">")) or "ipykernel" in frame["filename"]]
 
 
-def line_of(frames: Any) -> str:
+def _line_of(frames: Any) -> str:
     """The innermost line outside torch, since that is what a user can change."""
     stack = python_frames(frames)
     if not stack:
@@ -189,7 +189,7 @@ class Allocator:
         """The bytes and the number of the live tensors."""
         sizes, tensors = Counter[str](), Counter[str]()
         for size, frames in self._live.values():
-            line = BEFORE_HISTORY if frames is None else line_of(frames)
+            line = BEFORE_HISTORY if frames is None else _line_of(frames)
             sizes[line] += size
             tensors[line] += 1
         return sizes, tensors

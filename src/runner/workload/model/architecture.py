@@ -1,4 +1,4 @@
-"""A decoder-only transformer by its sizes, and its parameters by how they are sharded."""
+"""A decoder-only transformer by its sizes, its parameters by how they are sharded, and LoRA's adapters on it."""
 
 import re
 from dataclasses import dataclass, field
@@ -246,9 +246,6 @@ class Architecture:
         return float(matrices + 3 * self.layers * self.attention_flops(seq_len))
 
 
-# LoRA's adapters on a model.
-
-
 class Adapters(NamedTuple):
     """In an average layer."""
 
@@ -283,11 +280,10 @@ def adapters_of(model: Architecture, rank: int, targets: str | list[str]) -> Ada
     return Adapters(rank * (inputs + outputs), inputs, outputs, widest)
 
 
-# What a model's config says beyond its sizes. It changes no prediction, but the written settings must build it.
-
-
 @dataclass(frozen=True)
 class Details:
+    """What a config says beyond its sizes. It changes no prediction, but the written settings must build it."""
+
     family: str
     is_known: bool
     rope_theta: float

@@ -1,4 +1,8 @@
-"""From a Hugging Face config to an architecture."""
+"""From a Hugging Face config to an architecture.
+
+Importing transformers takes longer than a search, so the most common families are read here, from a complete config.
+Any other config is left to `from_transformers`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,11 +35,6 @@ def position_notes(config: dict[str, Any], seq_len: int) -> list[str]:
         f"Warning: the model has {positions:,} positions, fewer than the {seq_len:,} tokens planned for. "
         f"Extend its positions, or give auto_settings.seq_len={positions}."
     ]
-
-
-# The sizes of the most common families, read from a complete config in milliseconds.
-#
-# Importing transformers takes longer than a search. Any other config is left to `from_transformers`.
 
 
 class _NeedsTransformers(Exception):

@@ -1,4 +1,7 @@
-"""Fitting the coefficients to measured runs. Each device's speed may differ from what the devices have in common."""
+"""Fitting the coefficients to measured runs, and judging a fit on runs that it did not see.
+
+Each device's speed may differ from what the devices have in common.
+"""
 
 import collections
 from collections import defaultdict
@@ -55,7 +58,7 @@ def fit(job: AutoSettingsJob, rows: Sequence[MeasuredRun], memory_start: Coeffic
     if timed:
         problem = _Problem(timed, _TIME_COLUMNS, groups["time"], names if len(names) > 1 else [])
         coefficients["time"], by_device = problem.solve()
-    counts = collections.Counter(row.job.hardware for row in rows if is_evidence(row))
+    counts = collections.Counter(row.job.hardware for row in rows if _is_evidence(row))
     common = coefficients.get("time", {})
     devices = {
         name: DeviceFit(runs, by_device.get(name, common), _top_mfu_pct(timed, name))
@@ -75,7 +78,7 @@ def _top_mfu_pct(timed: Sequence[MeasuredRun], device: str) -> dict[str, float]:
     return top
 
 
-def is_evidence(row: MeasuredRun) -> bool:
+def _is_evidence(row: MeasuredRun) -> bool:
     return bool(row.measured) or row.fitted is not None
 
 
@@ -158,9 +161,6 @@ class _Problem:
         )
 
 
-# Judging a fit on runs that it did not see.
-
-
 class LeftOut(NamedTuple):
     # Each run's range comes from the errors of the other folds, so it has not seen that run's error either.
     predictions: Predictions
@@ -193,7 +193,7 @@ def predict_left_out(
 
 
 def _folds(rows: Sequence[MeasuredRun]) -> tuple[list[list[int]], str]:
-    telling = [index for index, row in enumerate(rows) if is_evidence(row)]
+    telling = [index for index, row in enumerate(rows) if _is_evidence(row)]
     if len(telling) < 2:
         raise Refused(
             "calibrating needs two or more runs with allocated_gib, reserved_gib, stage0_reserved_gib, step_s or status"

@@ -1,4 +1,4 @@
-"""A table of layouts, with or without measurements."""
+"""A table of layouts, with or without measurements. A row's cells may override the job's settings."""
 
 import dataclasses
 import difflib
@@ -48,10 +48,7 @@ _KNOWN = (*_NEEDED, *_FROM_ZERO, *_FROM_ONE, *_WORDS, *_TRUTHS, *_TEXTS, *_COUNT
 _MAX_LAYERS = 10_000
 
 
-# The cells of a table's row that override the job's settings.
-
-
-class RowJobs:
+class _RowJobs:
     """One job for each distinct set of overrides."""
 
     def __init__(self, job: AutoSettingsJob) -> None:
@@ -130,7 +127,7 @@ def read_runs(path: Path, job: AutoSettingsJob) -> Runs:
         raise Refused(f"{path} lacks the column {', '.join(absent)}")
     # Columns with an earlier run's predictions are replaced.
     kept = [index for index, name in enumerate(table.columns) if name and not name.startswith("pred_")]
-    jobs, rows, problems = RowJobs(job), [], []
+    jobs, rows, problems = _RowJobs(job), [], []
     lines: list[tuple[list[str], str | None]] = []
     for line, cells in table:
         values = {
@@ -184,7 +181,7 @@ def _value(table: Table, line: int, name: str, cell: str) -> Any:
     return None if name == "model" else table.whole(line, name, cell, lowest=int(name in (*_NEEDED, *_FROM_ONE)))
 
 
-def _run(row: dict[str, Any], jobs: RowJobs) -> MeasuredRun:
+def _run(row: dict[str, Any], jobs: _RowJobs) -> MeasuredRun:
     if empty := [name for name in _NEEDED if name not in row]:
         raise ValueError(f"{empty[0]} is empty")
     if max(row["layers"], row["pp"]) > _MAX_LAYERS:

@@ -1,4 +1,7 @@
-"""Calibration files, and the coefficients that a job gets from them."""
+"""Calibration files, and the coefficients and ranges that a job gets from them.
+
+The range around a prediction holds four of five runs. It comes from the errors on runs that a fit did not see.
+"""
 
 import dataclasses
 import math
@@ -46,9 +49,6 @@ _BEFORE_VERSION: dict[int, dict[str, Coefficients]] = {
     },
     3: {"memory": {"ignores_dtensor_copies": True}, "time": {"operand_passes": 0.0, "ignores_expert_groups": True}},
 }
-
-
-# The range around a prediction that holds four of five runs, from the errors on runs that a fit did not see.
 
 
 def kinds_of(device: str, model: Architecture) -> tuple[str, str, str]:
@@ -158,14 +158,14 @@ def own_calibration(job: AutoSettingsJob) -> StoredCalibration | None:
     return _read(absolute(job.memory.calibration), _known_names(job)) if job.memory.calibration else None
 
 
-def is_for(stored: StoredCalibration, job: AutoSettingsJob) -> bool:
+def _is_for(stored: StoredCalibration, job: AutoSettingsJob) -> bool:
     """What `measure_device` found of a device holds for every framework."""
     return job.hardware in stored.devices and (stored.framework == job.memory.framework or bool(stored.specifications))
 
 
 def check_own_calibration(jobs: list[AutoSettingsJob]) -> None:
     users_file, job = own_calibration(jobs[0]), jobs[0]
-    if users_file and not any(is_for(users_file, one) for one in jobs):
+    if users_file and not any(_is_for(users_file, one) for one in jobs):
         raise Refused(
             f"memory.calibration is for {users_file.framework} on {', '.join(users_file.devices)}, "
             f"not {job.memory.framework} on {job.hardware}"
@@ -179,10 +179,10 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
     sources = dict.fromkeys(("memory", "time"), "assumptions alone")
     users_file, calibrated = own_calibration(job), False
     top_mfu_pct: dict[str, float] = {}
-    for stored in (shipped_calibration(job), users_file if users_file and is_for(users_file, job) else None):
+    for stored in (shipped_calibration(job), users_file if users_file and _is_for(users_file, job) else None):
         if stored is None:
             continue
-        calibrated = is_for(stored, job)
+        calibrated = _is_for(stored, job)
         whose = "" if calibrated or stored.framework == framework else f" of {stored.framework}"
         memory = stored.coefficients.get("memory", {})
         # Version 1 knew no adapters, so its memory coefficients say nothing of them.

@@ -25,9 +25,6 @@ _TRAINED_TRAFFIC = 12
 _FROZEN_TRAFFIC = {"lora": 4, "qlora": 9}
 
 
-# How long the devices' links take to move bytes.
-
-
 class Links:
     """Ranks are ordered tp, cp, dp, pp from the inside out, so a group is given by its size and its stride."""
 
@@ -150,7 +147,7 @@ def _offload_s(held: Footprint) -> Array:
 def _micro_batch(held: Footprint, counts: Array, links: Links, c: Coefficients) -> dict[str, Array]:
     """Forward and backward on each stage."""
     stages, layers = held.stages, held.stages.layers
-    computing = device_time(held, c)
+    computing = _device_time(held, c)
     tp, cp, ep = _tp_s(held, links, c), _cp_s(held, computing.attention, links, c), _ep_s(held, links, c)
     hand_over = links.send(held.layer_input, stages.tp * held.replicas * stages.pp) + c["hand_over_s"]
 
@@ -221,7 +218,7 @@ def _ep_s(held: Footprint, links: Links, c: Coefficients) -> Array:
 # The time that a device computes for one micro-batch on each stage: matrix products, attention, memory traffic.
 
 
-class DeviceTime(NamedTuple):
+class _DeviceTime(NamedTuple):
     # Forward and backward.
     layers: Array
     attention: Array
@@ -231,7 +228,7 @@ class DeviceTime(NamedTuple):
     selective: Array
 
 
-def device_time(held: Footprint, c: Coefficients) -> DeviceTime:
+def _device_time(held: Footprint, c: Coefficients) -> _DeviceTime:
     job, model, stages = held.job, held.model, held.stages
     flops, bandwidth = (job.device.peak_tflops or 0) * 1e12, (job.device.memory_gb_s or 0) * 1e9
     tokens, layers = held.inside_tokens, stages.layers
@@ -265,7 +262,7 @@ def device_time(held: Footprint, c: Coefficients) -> DeviceTime:
         selective = np.where(stages.selective, matrices / 2 + traffic / 3, 0)
     else:
         selective = np.where(stages.selective, attention / 3, 0) + _modules_s(held, weight_s, experts_s, bandwidth)
-    return DeviceTime(products * matrices + attention + traffic, attention, head, forward, selective)
+    return _DeviceTime(products * matrices + attention + traffic, attention, head, forward, selective)
 
 
 def _matmul_flops(held: Footprint, c: Coefficients) -> Any:

@@ -1,4 +1,4 @@
-"""The timings that each rank takes on its own device."""
+"""The timings that each rank takes on its own device. All ranks take them at once, as in training."""
 
 import dataclasses
 import functools
@@ -70,7 +70,7 @@ def bus_gb_s(device: Device) -> float:
     return 2 * values.nbytes * (1 - 1 / ranks) / seconds / 1e9
 
 
-def step_seconds(device: Device, trials: Sequence[CutDownRun], autocast: bool) -> list[float]:
+def _step_seconds(device: Device, trials: Sequence[CutDownRun], autocast: bool) -> list[float]:
     """The median step of each trial, which must all be of one model. They take turns, so a slow moment hits all."""
     with device.handle:
         model = training.LanguageModel(trials[0].config).train()
@@ -87,9 +87,6 @@ def step_seconds(device: Device, trials: Sequence[CutDownRun], autocast: bool) -
     # The first round pays for choosing kernels and for the optimizer's state.
     rounds = [[_seconds(device, functools.partial(step, batch)) for batch in batches] for _ in range(1 + _ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
-
-
-# Running the timings in one process for each device, all at once, as in training.
 
 
 Trials = Sequence[Sequence[CutDownRun]]
@@ -131,7 +128,7 @@ def _time(device: Device, ranks: int, trials: Trials, autocast: bool, task: even
     for of_one_model in trials:
         device.release_memory()
         try:
-            step_s += step_seconds(device, of_one_model, autocast)
+            step_s += _step_seconds(device, of_one_model, autocast)
         except torch.OutOfMemoryError as error:
             raise Failed(f"a cut-down model does not fit; give a narrower one ({one_line(error)})") from error
         if task:

@@ -1,4 +1,7 @@
-"""`job=auto_settings`: find the fastest layout that fits, and write its settings."""
+"""`job=auto_settings`: find the fastest layout that fits, and write its settings.
+
+Where nothing fits, or nothing is sure to, it offers remedies: overrides that a new search has checked.
+"""
 
 import dataclasses
 import math
@@ -41,7 +44,7 @@ def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsRes
     def fits(changed: AutoSettingsJob) -> bool:
         return Search(changed, model, calibration_for(changed).coefficients).run().fitting > 0
 
-    best = conclude(job, ranking, remedies(job, fits), result, run_dir)
+    best = conclude(job, ranking, _remedies(job, fits), result, run_dir)
     training = Training(job, model, details_of(config), best, run_dir / SETTINGS_FOLDER)
     result.framework_settings = _write_settings(training)
     if (best.reserved_high_gib or 0) > job.cap_gib:
@@ -57,7 +60,7 @@ def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsRes
             result.safe_settings = _write_settings(training)
         else:
             enough = math.ceil(100 * (best.reserved_high_gib or 0)) / 100
-            result.remedies = [*remedies(careful_job, fits), f"memory.cap_gib={enough:g}"]
+            result.remedies = [*_remedies(careful_job, fits), f"memory.cap_gib={enough:g}"]
     result.notes += _layout_notes(training, result.safe_stages or result.stages)
     result.notes += _extrapolation_notes(training, calibration)
 
@@ -108,10 +111,7 @@ def _setting_notes(job: AutoSettingsJob, model: Architecture) -> Iterator[str]:
         yield "The experts stay in 16 bits, since bitsandbytes does not quantise the one tensor that holds them all."
 
 
-# Where nothing fits, or nothing is sure to: overrides that make a layout fit. Each one is checked by a new search.
-
-
-def remedies(job: AutoSettingsJob, fits: Fits) -> Iterator[str]:
+def _remedies(job: AutoSettingsJob, fits: Fits) -> Iterator[str]:
     settings = job.auto_settings
 
     def helps(**changes: object) -> bool:

@@ -1,4 +1,4 @@
-"""Pricing every layout, and sorting them."""
+"""Pricing and sorting every layout, and the result: the best with its ranges, days and cost, or that nothing fits."""
 
 import itertools
 import math
@@ -85,9 +85,6 @@ class Search:
 
     def _prices(self, part: Sequence[Candidate]) -> Prices:
         return Prices(footprint(self._job, self._model, part), self._coefficients)
-
-
-# From a ranking to the result: the best layout with its ranges, days and cost, or the failure that nothing fits.
 
 
 def no_layout(job: AutoSettingsJob, model: Architecture | None) -> Refused:

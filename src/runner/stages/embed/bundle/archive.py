@@ -1,4 +1,7 @@
-"""A bundle: a reproducible .tar.gz whose first member lists the others with their checksums."""
+"""A bundle: a reproducible .tar.gz whose first member lists the others with their checksums.
+
+Also whether a cache's packages are whole, and whether they can work on this machine. That needs no torch.
+"""
 
 import gzip
 import hashlib
@@ -163,9 +166,6 @@ def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path
             if target:
                 copy.write(block)
     return digest.hexdigest()
-
-
-# Whether the packages of a cache are whole, and whether they can work on this machine.
 
 
 def why_damaged(package: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""`job=bundle_cache`: gathering what warm runs left into one archive."""
+"""`job=bundle_cache`: gathering what warm runs left, or a library's own folder such as `~/.triton/cache`."""
 
 import os
 import pickletools
@@ -61,7 +61,7 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
         files = [(name, path) for source in sources for name, path in _files(source, sources) if path != output]
         unwanted = tuple(f"{folder}/" for folder in _folders_of_other_runs(job.embed.paths()))
         files = [(name, path) for name, path in files if not str(path).startswith(unwanted)]
-        files = with_stored_builds(files, builds, result.notes)
+        files = _with_stored_builds(files, builds, result.notes)
         if not files:
             raise Refused(
                 f"there is nothing to bundle in {', '.join(map(str, sources))}. {' '.join(result.notes)}".rstrip(". ")
@@ -71,7 +71,7 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
                 raise Refused(f"{problem}; run the warm job again, which builds it anew")
         result.fingerprint = _fingerprint(job, sources, result.notes)
         _gather(files, scratch)
-        remove_paths(scratch)
+        _remove_paths(scratch)
         write_bundle(scratch, result.fingerprint, output)
     result.items, result.changed = read_bundle(output).items(), hash_path(output) != before
     events.produced(output)
@@ -106,7 +106,7 @@ def _is_package_of(result: dict[str, Any], package: str) -> bool:
 def _files(source: Path, sources: list[Path]) -> Iterator[tuple[str, Path]]:
     """Each file with its path in a cache folder as `warm.cache_dir` has it."""
     root = source if source.is_dir() else source.parent
-    library = library_of(source)
+    library = _library_of(source)
     for path in files_under(source) if source.is_dir() else [source]:
         name = Path(library or "", path.relative_to(root)).as_posix()
         unfinished = (
@@ -157,10 +157,7 @@ def _gather(files: list[tuple[str, Path]], scratch: Path) -> None:
             copy.unlink()
 
 
-# Bundling a folder that a library has filled by itself, such as `~/.triton/cache`.
-
-
-def library_of(folder: Path) -> str | None:
+def _library_of(folder: Path) -> str | None:
     """Where its files belong in a cache folder. None if it is a cache folder itself, or of no known library."""
     if not folder.is_dir() or any((folder / name).exists() for name in (cache_folder.STAMP, cache_folder.PACKAGES)):
         return None
@@ -176,7 +173,7 @@ def library_of(folder: Path) -> str | None:
     return None
 
 
-def with_stored_builds(files: list[tuple[str, Path]], scratch: Path, notes: list[str]) -> list[tuple[str, Path]]:
+def _with_stored_builds(files: list[tuple[str, Path]], scratch: Path, notes: list[str]) -> list[tuple[str, Path]]:
     """An extension's build folder is of no use at another path. What torch has built there becomes a stored build."""
     part = f"{CPP_EXTENSION.part}/"
     folders = {path.parent for name, path in files if name.startswith(part) and path.name == NINJA_FILE}
@@ -210,7 +207,7 @@ def _why_left_out(folder: Path, cache: Path) -> str | None:
     return None
 
 
-def remove_paths(cache: Path) -> None:
+def _remove_paths(cache: Path) -> None:
     """From the files that `exec` has written, which are copies here. They may tell a user's name and projects."""
     hide_folders(cache / CPP_EXTENSION.part)
     for path in (cache / "numba").rglob("*.nbc"):

@@ -1,4 +1,7 @@
-"""Bytes as C or C++ source, a block at a time, and back again."""
+"""Bytes as named arrays in C or C++ source, a block at a time, and back again.
+
+It finds our arrays in any format, `embed_cache.py`'s, and both after clang-format.
+"""
 
 import io
 import mmap
@@ -141,13 +144,13 @@ def _lines(payload: Payload, spellings: list[bytes], per_line: int, line_break: 
         yield line_break.join(lines).translate(None, b"\0")
 
 
-def decode_numbers(body: bytes) -> bytes:
+def _decode_numbers(body: bytes) -> bytes:
     """Raises ValueError for anything but a list of bytes."""
     words = re.sub(rb"//[^\n]*|/\*.*?\*/", b" ", body, flags=re.DOTALL).replace(b",", b" ").split()
     return bytes(int(word, 8 if re.fullmatch(rb"0\d+", word) else 0) for word in words)
 
 
-def decode_literals(body: bytes) -> bytes:
+def _decode_literals(body: bytes) -> bytes:
     """Raises ValueError for an escape that we do not write."""
     text = b"".join(re.findall(rb'"([^"]*)"', body))
     if re.search(rb"\\(?![0-3][0-7]{2})", text):
@@ -155,10 +158,7 @@ def decode_literals(body: bytes) -> bytes:
     return text.decode("unicode_escape").encode("latin-1")
 
 
-# The identifier that a file's array gets.
-
-
-def identifier(path: Path) -> str:
+def _identifier(path: Path) -> str:
     name = re.sub(r"[^\x00-\x7f]", lambda found: f"u{ord(found[0]):04x}", path.name.removesuffix(".cache"))
     name = re.sub(r"\W", "_", name)
     is_reserved = name in _TAKEN or re.fullmatch(r"(\d|_[A-Z_]).*|(u?int\w*|size|ptrdiff)_t|", name)
@@ -169,12 +169,9 @@ def array_names(paths: list[Path]) -> dict[str, Path]:
     """Sorted by name."""
     names: dict[str, Path] = {}
     for path in paths:
-        if names.setdefault(name := identifier(path), path) != path:
+        if names.setdefault(name := _identifier(path), path) != path:
             raise Refused(f"{names[name]} and {path} would both be named {name}: rename one")
     return dict(sorted(names.items()))
-
-
-# Finding the arrays in a header: ours in any format, `embed_cache.py`'s, and both after clang-format.
 
 
 _SIZE = rb"\s*;\s*static\s+const\s+size_t\s+\w+%b\s*=\s*(?P<size>\d+)\s*;" % SIZE_SUFFIX.encode()
@@ -263,7 +260,7 @@ def content_of(text: Any, declaration: Declaration, header: Path) -> bytes:
     try:
         if declaration.kind == "incbin":
             return data_file_of(text, declaration, header).read_bytes()
-        decode = decode_literals if declaration.kind == "string" else decode_numbers
+        decode = _decode_literals if declaration.kind == "string" else _decode_numbers
         return decode(text[declaration.body])[: declaration.size]
     except (OSError, ValueError) as error:
         raise Refused(f"{header}: cannot read the array {declaration.name}: {str(error)[:200]}") from error

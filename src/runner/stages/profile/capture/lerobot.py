@@ -25,7 +25,7 @@ def script_or_plain(script: Path) -> Path:
 
 def find_environment() -> str:
     """The Python beside the first `accelerate`, in the order that the PI05 launcher looks."""
-    named = conda_environments(os.environ.get("LEROBOT_ENV_NAME") or "lerobot")
+    named = _conda_environments(os.environ.get("LEROBOT_ENV_NAME") or "lerobot")
     active = [Path(prefix)] if (prefix := os.environ.get("CONDA_PREFIX")) else []
     folders = [environment / "bin" for environment in (*named[:2], *active, *named[2:])]
     folders += [Path(found).parent for found in map(shutil.which, ("python", "accelerate")) if found]
@@ -100,10 +100,7 @@ def _read(path: Path) -> dict[str, Any]:
     return data
 
 
-# Finding the interpreter of another environment.
-
-
-def conda_environments(name: str) -> list[Path]:
+def _conda_environments(name: str) -> list[Path]:
     """Where an environment of this name may be: first the two places in the home folder, then under conda's base."""
     folders = [absolute("~/.conda/envs") / name, absolute("~/anaconda3/envs") / name]
     if conda := os.environ.get("CONDA_EXE") or shutil.which("conda"):
@@ -115,7 +112,7 @@ def find_python(wanted: str) -> str:
     # Links are not followed: a virtual environment's python is one.
     places = [absolute(wanted), absolute(wanted) / "bin/python"]
     if "/" not in wanted:
-        places += [folder / "bin/python" for folder in conda_environments(wanted)]
+        places += [folder / "bin/python" for folder in _conda_environments(wanted)]
         if found := shutil.which(wanted):
             places.append(Path(found))
     for place in places:

@@ -52,9 +52,6 @@ _LOSSES = {
 }
 
 
-# Collectives across ranks: who waits for whom, and how fast the transfers themselves are.
-
-
 class Network:
     """A rank's time in a collective includes waiting for the others. The shortest among the ranks is the transfer."""
 
