@@ -6,8 +6,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 DEVICE ?= auto
+# The oldest and the newest that pyproject.toml declares.
+OTHER_PYTHONS := 3.10 3.13
 
-.PHONY: run bytecode test test-slow test-newest test-device wheels lint
+.PHONY: run bytecode test test-slow test-newest test-pythons other-pythons test-device wheels lint
 
 run: .venv
 	$(BIN)/python -m runner $(ARGS)
@@ -25,6 +27,12 @@ test-slow: bytecode .venv/frameworks/installed
 # A short run with the newest torch, and with torchvision.
 test-newest: bytecode .venv/newest/installed
 	OMP_NUM_THREADS=1 .venv/newest/bin/python -m pytest -n 2 -m "not slow" tests/test_torchvision.py tests/serving
+
+# The guards read bytecode, which changes with each Python.
+test-pythons: $(OTHER_PYTHONS:%=test-python-%)
+
+test-python-%: .venv/python-%/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=src $(<D)/bin/python -m pytest -p no:cacheprovider tests/serving/test_guards.py
 
 # With the torch of $(PYTHON), whose environment stays as it is. The figures go to device-test.json.
 test-device:
@@ -68,4 +76,16 @@ lint: .venv
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile -r $< -e ".[onnxruntime,openvino]" hypothesis pytest pytest-xdist
 	$(@D)/bin/python -m compileall -qq -j0 $(@D)/lib/*/site-packages/torch $(@D)/lib/*/site-packages/sympy || true
+	touch $@
+
+other-pythons: $(OTHER_PYTHONS:%=.venv/python-%/installed)
+.PRECIOUS: .venv/python-%/installed
+
+# conda-forge has every Python, and a torch for each that is a small part of PyPI's download.
+.venv/python-%/installed: tests/other_pythons.txt | .venv
+	@command -v micromamba >/dev/null || { echo 'The tests on other Pythons need micromamba on the PATH.' >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		python=$* "pytorch=2.10.0=cpu_generic*"
+	$(@D)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@

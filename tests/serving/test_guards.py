@@ -76,6 +76,7 @@ class Lookup:
     def __getitem__(self, key): return FACTOR
 def helper(x, scale=1.0): return x * scale
 def options(): return CFG
+def scales_in(table): return [table[key] for key in ["scale"]]
 @functools.cache
 def cached_settings(): return types.SimpleNamespace(scale=1.0)
 def closure():
@@ -126,6 +127,7 @@ READS = {
     "x * cached_settings().scale": "cached_settings().scale = 2.0",
     "x * TABLE['scale']": "TABLE['scale'] = 2.0",
     "x * TABLE[self.name]": "TABLE['scale'] = 2.0",
+    "x * scales_in(TABLE)[0]": "TABLE['scale'] = 2.0",
     "x * TABLE.get('later', 1)": "TABLE['later'] = 2",
     "x * (1 + ('later' in TABLE))": "TABLE['later'] = 2",
     "x * (1 + ('later' in NAMES))": "NAMES.add('later')",

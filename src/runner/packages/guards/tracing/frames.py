@@ -120,6 +120,8 @@ class Frame:
         # What the frames that this one called have returned since the last instruction, and whether that is its result.
         self.returned: list[Any] = []
         self._takes_returned = False
+        # The variable that the last instruction has loaded after a store, which may have changed it.
+        self._loaded_after_store: str | None = None
         self._lost: list[Any] = []
         self._is_call_understood = False
         self.asks_if_exporting = False
@@ -149,6 +151,9 @@ class Frame:
                 self._tracer.stop(problem)
 
     def step(self) -> None:
+        if self._loaded_after_store:
+            self._stack.append(self._frame.f_locals.get(self._loaded_after_store, _UNKNOWN))
+            self._loaded_after_store = None
         if self.returned and self._takes_returned:
             self._stack[-1] = self.returned.pop()
         while self.returned:
@@ -168,6 +173,9 @@ class Frame:
         elif name.startswith("LOAD_FAST") and name != "LOAD_FAST_AND_CLEAR":
             variables = self._frame.f_locals
             stack += [variables.get(key, _UNKNOWN) for key in (argument if type(argument) is tuple else [argument])]
+        elif name == "STORE_FAST_LOAD_FAST":
+            self._pop()
+            self._loaded_after_store = argument[1]
         elif name in ("LOAD_GLOBAL", "LOAD_DEREF"):
             stack.append(self._variable(argument, is_global=name == "LOAD_GLOBAL"))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):

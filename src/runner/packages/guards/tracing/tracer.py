@@ -166,6 +166,8 @@ class Tracer:
             return None
         self.result.files[code.co_filename] = origin
         self.frames[frame] = Frame(self, frame, is_users=origin == "user")
+        # Python 3.13 reports instructions only if the frame has its tracer by the time that it asks for them.
+        frame.f_trace = self._on_instruction
         frame.f_trace_opcodes = True
         frame.f_trace_lines = False
         return self._on_instruction
