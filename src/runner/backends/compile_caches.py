@@ -102,7 +102,8 @@ _AITER = folder_cache(
     "aiter", "AITER_JIT_DIR", compiled_pattern=r"[^/]+/[^/]+\.so", entry_pattern=r"\d[^/]*/(build/[^/]+/|\w+\.so$)"
 )
 
-_TUNABLE_OP_FILE, _TUNABLE_OP_SWITCH = "PYTORCH_TUNABLEOP_FILENAME", "PYTORCH_TUNABLEOP_ENABLED"
+_TUNABLE_OP_FILE = "PYTORCH_TUNABLEOP_FILENAME"
+_TUNABLE_OP_SWITCH = "PYTORCH_TUNABLEOP_ENABLED"
 _TUNABLE_OP_RESULTS = "tunableop_results*.csv"
 
 

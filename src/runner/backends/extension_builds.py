@@ -21,7 +21,9 @@ from .fingerprint import processor_fingerprint
 FORMAT = 1
 # A listing in a bundle, which may have digests in the place of names.
 _BUNDLED_FORMAT = 2
-BUILDS, NINJA_FILE, NINJA_DEPENDENCIES = "stored-builds", "build.ninja", ".ninja_deps"
+BUILDS = "stored-builds"
+NINJA_FILE = "build.ninja"
+NINJA_DEPENDENCIES = ".ninja_deps"
 BUILD_LOCK = ".build.lock"
 _HEADERS_FILE = "headers.json"
 _INCLUDE_FLAGS = ("-isystem", "-iquote", "-idirafter", "-I")

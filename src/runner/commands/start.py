@@ -138,7 +138,8 @@ def show_config(arguments: Arguments) -> None:
     """The job's settings are always resolved and checked. Hydra's own are resolved only with `--resolve`."""
     names_work = read_catalog(arguments).primary or not all(map(is_launch_setting, arguments.overrides))
     if arguments.show_config == "hydra" and not names_work:
-        settings, hydra = {}, read_launch_only(arguments.overrides, read_catalog(arguments)).hydra
+        settings = {}
+        hydra = read_launch_only(arguments.overrides, read_catalog(arguments)).hydra
     else:
         request = read_request(arguments)
         settings, hydra = stored_work(request.work), request.work.setup.hydra

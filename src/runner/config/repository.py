@@ -134,9 +134,11 @@ class Repository(ConfigRepository):
 
     def _read(self, config_path: str, file: Path) -> ConfigResult:
         text = read_text(file, yaml_files.MAX_BYTES)
-        header, data = ConfigSource._get_header_dict(text[:512]), yaml_files.parse(text, str(file))
+        header = ConfigSource._get_header_dict(text[:512])
+        data = yaml_files.parse(text, str(file))
         group = config_path.rpartition("/")[0]
-        is_job_option, is_shipped = group.partition("/")[0] == "job", file.is_relative_to(shipped("conf"))
+        is_job_option = group.partition("/")[0] == "job"
+        is_shipped = file.is_relative_to(shipped("conf"))
         if is_job_option or config_path in self._named_files:
             header["package"] = header["package"] or _GLOBAL
         is_job_file = is_job_option or (not group and header["package"] in (None, _GLOBAL))

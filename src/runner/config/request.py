@@ -31,10 +31,8 @@ class Request:
 
 
 def read_catalog(arguments: Arguments) -> Catalog:
-    config_dir, config_path = (
-        _folder(arguments.config_dir, "--config-dir"),
-        _folder(arguments.config_path, "--config-path"),
-    )
+    config_dir = _folder(arguments.config_dir, "--config-dir")
+    config_path = _folder(arguments.config_path, "--config-path")
     catalog = Catalog(config_dir, config_path)
     name = arguments.config_name or "config"
     if name == "config" and not config_path:

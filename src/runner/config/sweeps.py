@@ -171,7 +171,8 @@ def replay_sweep(config: Path, overrides: list[Override], catalog: Catalog, dire
             raise Refused(f"{config} has no points: its sweeper never started one")
         return Sweep(stored.name, directory, [], stored.launcher)
     sweep = _finish_sweep(outlines, outlines[0][1].launch, stored.name, directory)
-    launcher, batch_size = sweep.launcher or stored.launcher, sweep.batch_size or stored.batch_size
+    launcher = sweep.launcher or stored.launcher
+    batch_size = sweep.batch_size or stored.batch_size
     return dataclasses.replace(sweep, launcher=launcher, batch_size=batch_size)
 
 

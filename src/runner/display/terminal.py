@@ -154,7 +154,8 @@ def _draw_table(table: Table) -> None:
 
 def _measure(table: Table, index: int) -> _Width:
     """Text may break between words, and a figure not at all."""
-    title, cells = safe(table.columns[index]).plain, [safe(row[index]).plain for row in table.rows]
+    title = safe(table.columns[index]).plain
+    cells = [safe(row[index]).plain for row in table.rows]
     pieces = cells if is_figure_column(table, index) else " ".join(cells).split()
     least = max(map(cell_len, [*title.split(), *pieces, " "]))
     return _Width(least=min(least, _LONGEST_WORD), full=max(map(cell_len, [title, *cells, " "])))

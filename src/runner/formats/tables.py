@@ -82,7 +82,9 @@ class Table:
                 self._delimiter = in_rows
                 width = len(next(self._cells(io.StringIO(str(row).strip(" ")))))
                 if width == len(titles) and is_header(set(map(column_name, titles))):
-                    self._header_line, self.titles, self.columns = number, titles, list(map(column_name, titles))
+                    self._header_line = number
+                    self.titles = titles
+                    self.columns = list(map(column_name, titles))
                     return
         raise Refused(f"{self.path}, line {self._header_line + 1}: this header names other columns than the rows have")
 

@@ -99,8 +99,11 @@ class Run:
             raise
         finally:
             record = self.record
-            record.status, record.exit_code, record.error = outcome.status, outcome.exit_code, outcome.error
-            record.ended_at, record.duration_s = _now(), round(time.monotonic() - self._started, 3)
+            record.status = outcome.status
+            record.exit_code = outcome.exit_code
+            record.error = outcome.error
+            record.ended_at = _now()
+            record.duration_s = round(time.monotonic() - self._started, 3)
             with self._lock:
                 self._write_ending()
         return self.record

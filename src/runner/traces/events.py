@@ -80,7 +80,8 @@ class Events:
         if not self.on_device:
             return self.lengths(ranges)
         places, work = self._by_launch
-        first, stop = np.searchsorted(places, self.start_place(ranges)), np.searchsorted(places, self.end_place(ranges))
+        first = np.searchsorted(places, self.start_place(ranges))
+        stop = np.searchsorted(places, self.end_place(ranges))
         start, end = self.trace.start[work], self.trace.end[work]
         sums = np.append(0, np.cumsum(end - start))
         times = sums[stop] - sums[first]
@@ -98,7 +99,8 @@ def _union_lengths(start: Ints, end: Ints, first: Ints, stop: Ints) -> Ints:
     counts = stop - first
     offsets = np.cumsum(counts) - counts
     members = np.arange(counts.sum()) + np.repeat(first - offsets, counts)
-    earliest, latest = np.minimum.reduceat(start[members], offsets), np.maximum.reduceat(end[members], offsets)
+    earliest = np.minimum.reduceat(start[members], offsets)
+    latest = np.maximum.reduceat(end[members], offsets)
     edges = np.append(0, np.cumsum(latest - earliest))
     shift = np.repeat(edges[:-1] - earliest, counts)
     return Intervals.union_of(start[members] + shift, end[members] + shift).totals_between(edges)

@@ -68,7 +68,9 @@ class _Reader:
             return value
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             raise self._refusal(event, f"the tag {event.tag} is not supported")
-        values_before, deepest_before, self._deepest = self._values, self._deepest, depth
+        values_before = self._values
+        deepest_before = self._deepest
+        self._deepest = depth
         self._count(event, 1, depth)
         if isinstance(event, yaml.ScalarEvent):
             bare = event.style is None and event.tag is None

@@ -77,7 +77,8 @@ def run_elsewhere(
 
     thread = threading.Thread(target=launch, daemon=True)
     thread.start()
-    watcher, queue = _Watcher(run, folders), _Queue(run, folder) if uses_slurm(launcher) else None
+    watcher = _Watcher(run, folders)
+    queue = _Queue(run, folder) if uses_slurm(launcher) else None
     while not interrupts.received():
         submitted = queue is not None and queue.job_ids()
         if queue and submitted:
@@ -132,7 +133,8 @@ class _Queue:
     def is_busy(self) -> bool:
         if time.monotonic() - self._asked < self._pause_s:
             return True
-        self._pause_s, self._asked = min(self._pause_s * 1.1, _LONGEST_PAUSE_S), time.monotonic()
+        self._pause_s = min(self._pause_s * 1.1, _LONGEST_PAUSE_S)
+        self._asked = time.monotonic()
         return queued(self._ids) != []
 
     def cancel(self) -> None:

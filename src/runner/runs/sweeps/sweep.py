@@ -144,5 +144,6 @@ class _Launcher:
         if None in values:
             returned.return_value = Failed(f"{about_point(index, point.values)} has no {objective[values.index(None)]}")
             return returned
-        returned.status, returned.return_value = JobStatus.COMPLETED, values if len(values) > 1 else values[0]
+        returned.status = JobStatus.COMPLETED
+        returned.return_value = values if len(values) > 1 else values[0]
         return returned

@@ -73,7 +73,8 @@ def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
 def _plan(run: RunFiles, result: dict[str, Any]) -> Iterator[Block]:
     first = result["safe"] if result.get("safe_settings") else result["best"] or result["nearest_miss"]
     size = f"{result['parameters'] / 1e9:.4g} billion" if result["parameters"] >= 1e9 else f"{result['parameters']:,}"
-    cap, margin_pct = figure("cap_gib", result["cap_gib"]), 100 * (1 - result["limit_gib"] / result["cap_gib"])
+    cap = figure("cap_gib", result["cap_gib"])
+    margin_pct = 100 * (1 - result["limit_gib"] / result["cap_gib"])
     priced = count(result["layouts_priced"], "layout")
     yield Paragraph(
         f"{size} parameters. Of {priced}, {result['layouts_fitting']:,} fit in {cap} with {margin_pct:.2g}% to spare."
@@ -121,7 +122,8 @@ def _certainty(run: RunFiles, best: dict[str, Any]) -> Iterator[Block]:
         text += f" The first {result['layouts_tied']:,} layouts in {LAYOUTS_FILE} are too close to tell apart."
     yield Paragraph(text)
     if (safe := result["safe"]) and not result.get("safe_settings"):
-        cap, folder = figure("cap_gib", result["cap_gib"]), short_path(run.directory / SAFE_SETTINGS_FOLDER)
+        cap = figure("cap_gib", result["cap_gib"])
+        folder = short_path(run.directory / SAFE_SETTINGS_FOLDER)
         yield Paragraph(f"That range passes the cap of {cap}, so we recommend this safe layout, from {folder}:")
         yield _layouts([{name: _as_cell(value) for name, value in safe.items()}], "")
 

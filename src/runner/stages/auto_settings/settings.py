@@ -232,7 +232,8 @@ class AutoSettingsJob(Job):
             )
         if self.cap_gib <= 0:
             raise Refused("memory.runtime_gib leaves nothing of the device's memory")
-        precision, offered = self.auto_settings.precision, ("bf16", "fp16", *self.device.low_precision_tflops)
+        precision = self.auto_settings.precision
+        offered = ("bf16", "fp16", *self.device.low_precision_tflops)
         if precision not in offered:
             raise Refused(f"{self.hardware} has no {precision}, only {', '.join(offered)}")
 

@@ -132,7 +132,8 @@ class EmbedJob(Job):
             writable_target(absolute(settings.output))
         if settings.task == "header":
             arrays = count(len(array_names(settings.header_inputs())), "array")
-            verb, where = "check" if settings.check else "write", settings.output or "the run's directory"
+            verb = "check" if settings.check else "write"
+            where = settings.output or "the run's directory"
             return [f"{verb} {arrays} as {settings.format} in {where}"]
         return [f"{settings.task} {path}" for path in settings.paths()]
 

@@ -33,7 +33,10 @@ class Analysis:
         self.calls: Counter[tuple[str, str]] = Counter()
         self.network = Network()
         self._habits: set[str] = set()
-        self._on_device, self._has_all_flops, self._lacks_kernels, self._peak_bytes = False, True, False, 0
+        self._on_device = False
+        self._has_all_flops = True
+        self._lacks_kernels = False
+        self._peak_bytes = 0
         self.ranks = self._numbered(self._read_all())
 
     @property

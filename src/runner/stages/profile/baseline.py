@@ -75,7 +75,8 @@ def compare_with_baseline(baseline: Baseline, analysis: Analysis, result: Profil
     if then.get("step_us") and result.step_us:
         before, after = _timed_steps(then), _timed_steps(now)
     else:
-        before, after = _recorded_steps(then, baseline.steps_us), _recorded_steps(now, analysis.steps_us())
+        before = _recorded_steps(then, baseline.steps_us)
+        after = _recorded_steps(now, analysis.steps_us())
     result.regression_pct = 100 * (after.mean / before.mean - 1)
     result.regression_low_pct = 100 * (after.low / before.high - 1)
     result.regression_high_pct = 100 * (after.high / before.low - 1)

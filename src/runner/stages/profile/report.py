@@ -99,7 +99,8 @@ def _step_time(result: dict[str, Any]) -> Iterator[Block]:
         yield Paragraph(text)
     if (change := result["regression_pct"]) is None:
         return
-    low_pct, high_pct = result.get("regression_low_pct"), result.get("regression_high_pct")
+    low_pct = result.get("regression_low_pct")
+    high_pct = result.get("regression_high_pct")
     if low_pct is None or high_pct is None:
         yield Paragraph(f"Against the baseline: {change:+.1f}% a step.")
     elif low_pct <= 0 <= high_pct:

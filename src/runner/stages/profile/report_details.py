@@ -108,7 +108,8 @@ def modules(run: RunFiles, limit: int) -> Table:
 
 
 def collectives(run: RunFiles, limit: int) -> Table:
-    rows, groups = _first_ranks_rows(run, files.COLLECTIVES_FILE), defaultdict(list)
+    rows = _first_ranks_rows(run, files.COLLECTIVES_FILE)
+    groups = defaultdict(list)
     for row in rows:
         groups[row["collective"] or "unnamed", row["message_bytes"]].append(row)
 
@@ -231,10 +232,8 @@ def _draw_roofline(rows: list[dict[str, str]], result: dict[str, Any], canvas: A
         ]
         areas = [12 + 400 * float(row["device_us"]) / longest for row, _ in points]
         if points:
-            rates, label = (
-                [float(row["tflops_per_s"]) for row, _ in points],
-                kind.partition("|")[0].replace("mm$", "matrix product"),
-            )
+            rates = [float(row["tflops_per_s"]) for row, _ in points]
+            label = kind.partition("|")[0].replace("mm$", "matrix product")
             axes.scatter(
                 [intensity for _, intensity in points], rates, areas, colour, alpha=0.55, linewidths=0, label=label
             )

@@ -80,7 +80,8 @@ def _add_step_time(captured: Capture, result: ProfileResult) -> None:
         result.notes.append("Too few steps ran without the profiler to time the script's own step.")
         return
     result.step_us, error_us = 1e6 * found.mean_s, 1e6 * found.error_s
-    result.step_low_us, result.step_high_us = max(result.step_us - error_us, 0.0), result.step_us + error_us
+    result.step_low_us = max(result.step_us - error_us, 0.0)
+    result.step_high_us = result.step_us + error_us
     result.steps_timed, result.period_steps = len(found.steps), found.period
     recorded = result.ranks[0].steps - result.on_device
     if step_times.is_like_the_others(captured.host_steps, recorded, found, loader):

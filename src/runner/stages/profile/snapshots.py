@@ -38,7 +38,8 @@ def snapshots_in(source: Path) -> list[Path]:
 def analyse_snapshots(source: Path, files: list[Path]) -> ProfileResult:
     devices = []
     for file in files:
-        snapshot, name = read_snapshot(file), str(file.relative_to(source)) if source.is_dir() else file.name
+        snapshot = read_snapshot(file)
+        name = str(file.relative_to(source)) if source.is_dir() else file.name
         histories = {device: history for device, history in enumerate(snapshot.device_traces) if history}
         for device in sorted({*histories, *(segment.device for segment in snapshot.segments)}):
             segments = [segment for segment in snapshot.segments if segment.device == device]

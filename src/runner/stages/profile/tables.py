@@ -69,17 +69,17 @@ def _operators(analysis: Analysis, result: ProfileResult) -> Rows:
         *("gb_per_s", "self_us", "bound", "roofline_pct"),
     ]
     for number, rank in analysis.ranks.items():
-        calls, device_ns, self_ns = Counter[Operator](), Counter[Operator](), Counter[Operator]()
+        calls = Counter[Operator]()
+        device_ns = Counter[Operator]()
+        self_ns = Counter[Operator]()
         for details in rank.details():
             calls.update(details.operators.calls)
             device_ns.update(details.operators.device_ns)
             self_ns.update(details.operators.self_ns)
         for operator, time_ns in device_ns.most_common():
             call_ns = time_ns / calls[operator]
-            tflops, gb_s = (
-                operator.flops and operator.flops / call_ns / 1000,
-                operator.bytes and operator.bytes / call_ns,
-            )
+            tflops = operator.flops and operator.flops / call_ns / 1000
+            gb_s = operator.bytes and operator.bytes / call_ns
             yield [
                 *(
                     number,
@@ -99,7 +99,8 @@ def _on_roofline(tflops: float | None, gb_s: float | None, result: ProfileResult
     """Which limit of the device the operator is nearer to, and how near."""
     if not gb_s or not result.peak_tflops or not result.memory_gb_s:
         return None, None
-    of_compute, of_memory = 100 * (tflops or 0) / result.peak_tflops, 100 * gb_s / result.memory_gb_s
+    of_compute = 100 * (tflops or 0) / result.peak_tflops
+    of_memory = 100 * gb_s / result.memory_gb_s
     return ("compute", of_compute) if of_compute > of_memory else ("memory", of_memory)
 
 

@@ -57,7 +57,9 @@ def measure_collectives(events: Events, steps: Steps) -> Collectives:
     ranges = trace.named(_HOST_RANGE, events.where(Role.HOST_COLLECTIVE))
     if events.on_device:
         positions = np.flatnonzero(events.roles[events.work] == Role.COLLECTIVE)
-        chosen, launch, owners = events.work[positions], events.launch[positions], steps.owner[positions]
+        chosen = events.work[positions]
+        launch = events.launch[positions]
+        owners = steps.owner[positions]
         hosts = np.where(launch >= 0, Nesting(events, ranges).innermost(events.start_place(launch)), -1)
     else:
         chosen = hosts = ranges[np.argsort(trace.start[ranges], kind="stable")]
@@ -83,7 +85,8 @@ def measure_collectives(events: Events, steps: Steps) -> Collectives:
 
 def _describe(events: Events, event: int, host: int) -> tuple[str, int | None, int | None, str]:
     """From the kernel's own arguments, else from the host's range around its launch, else from its name."""
-    trace, world_size = events.trace, events.trace.source.distributed.get("world_size")
+    trace = events.trace
+    world_size = events.trace.source.distributed.get("world_size")
     described, around = (
         trace.details[trace.detail[at]] if trace.detail is not None and at >= 0 and trace.detail[at] >= 0 else None
         for at in (event, host)

@@ -17,8 +17,14 @@ _SHORTEST_GAP_NS = 500_000
 _PLUMBING = re.compile(
     r"^<built-in|^<frozen |runpy\.py|inject/profiling/|: (_call_impl|_wrapped_call_impl|decorate_context)$"
 )
-OPENING, QUEUED, OTHER_DEVICE = "work from before the recording", "the next kernel was queued already", "another device"
-LOADER, GARBAGE, COMPILING, SYNC, HOST = "data loader", "garbage collection", "compiling", "synchronising", "host code"
+OPENING = "work from before the recording"
+QUEUED = "the next kernel was queued already"
+OTHER_DEVICE = "another device"
+LOADER = "data loader"
+GARBAGE = "garbage collection"
+COMPILING = "compiling"
+SYNC = "synchronising"
+HOST = "host code"
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,8 @@ class Idle:
                 np.searchsorted(trace.start[events.work[on_device]], idle.end)
             ]
             known, late = launch >= 0, trace.start[launch] > idle.start
-        self.host, self.queued = idle.pick(known & late) - elsewhere, idle.pick(known & ~late) - elsewhere
+        self.host = idle.pick(known & late) - elsewhere
+        self.queued = idle.pick(known & ~late) - elsewhere
         self.unknown = idle.pick(~known) - elsewhere
         not_queued = self.host | self.unknown
         self.compiling = not_queued & events.time_of(Role.COMPILING)
@@ -97,7 +104,8 @@ class Idle:
 
 def find_gaps(events: Events, steps: Steps, idle: Idle) -> list[Gap]:
     """The longest first."""
-    origin, inside = int(steps.edges[0]), idle.all & Intervals.between(int(steps.edges[0]), int(steps.edges[-1]))
+    origin = int(steps.edges[0])
+    inside = idle.all & Intervals.between(int(steps.edges[0]), int(steps.edges[-1]))
     lengths = inside.end - inside.start
     longest = np.argsort(-lengths, kind="stable")[:_MAX_GAPS]
     chosen = inside.pick(np.sort(longest[lengths[longest] >= _SHORTEST_GAP_NS]))

@@ -57,7 +57,8 @@ def _backward_times(events: Events, calls: Ints) -> Ints:
     paired = (
         is_function & (trace.sequence[latest_forward] == trace.sequence[both]) & ~np.isin(latest_forward, functions)
     )
-    places, times = events.start_place(latest_forward[paired]), events.device_time_inside(both[paired])
+    places = events.start_place(latest_forward[paired])
+    times = events.device_time_inside(both[paired])
     order = np.argsort(places, kind="stable")
     sums, places = np.append(0, np.cumsum(times[order])), places[order]
     return np.asarray(

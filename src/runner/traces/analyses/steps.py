@@ -50,7 +50,8 @@ def find_steps(events: Events, first: int, last: int) -> Steps:
 
     owner = _owners(events, marks)
     owned = np.flatnonzero(owner >= 0)
-    starts, ends = np.full(len(marks), np.iinfo(np.int64).max), np.full(len(marks), np.iinfo(np.int64).min)
+    starts = np.full(len(marks), np.iinfo(np.int64).max)
+    ends = np.full(len(marks), np.iinfo(np.int64).min)
     np.minimum.at(starts, owner[owned], trace.start[events.work[owned]])
     np.maximum.at(ends, owner[owned], trace.end[events.work[owned]])
     has_work = starts <= ends
@@ -99,7 +100,9 @@ def _owners(events: Events, marks: Ints) -> Ints:
 
 def _opening_gap(events: Events, positions: Ints, begin: int) -> tuple[int, int] | None:
     """`positions` are in `events.work`, and `begin` is when the device would else count as idle from."""
-    trace, work, launch = events.trace, events.work[positions], events.launch[positions]
+    trace = events.trace
+    work = events.work[positions]
+    launch = events.launch[positions]
     if not len(work):
         return None
     lengths = events.lengths(work)

@@ -65,7 +65,8 @@ def _add_collectives(builder: TraceBuilder, database: Database, strings: dict[in
         f"{_TIMES}, opName, connectionId, groupName, count, dataType", "COMMUNICATION_OP"
     ):
         # The rest of the name is a counter.
-        name, group = strings.get(name_id, "").partition("__")[0], strings.get(group_id, "")
+        name = strings.get(name_id, "").partition("__")[0]
+        group = strings.get(group_id, "")
         message = Message(name, elements if type(elements) is int else None, str(types.get(dtype, "")), None, group)
         rows.append((start, end, "collective", name, _PROCESS, devices.get(link, default), group, link, message))
     builder.add(rows)

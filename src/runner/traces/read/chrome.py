@@ -82,7 +82,9 @@ def _read(stream: EventStream) -> Trace:
     ]
     known_threads = list(threads)
     trace = Trace(stream.source, start, end, label, thread, link, named, known_threads, processes, totals_by_time)
-    trace.allocations, trace.sequence, trace.thread_ranks = allocations, sequence, thread_ranks
+    trace.allocations = allocations
+    trace.sequence = sequence
+    trace.thread_ranks = thread_ranks
     trace.detail, trace.details = detail, details.parsed()
     if ("async_npu", "torch_to_npu") in named:
         _link_ascends_kernels(trace, named.index(("async_npu", "torch_to_npu")))

@@ -191,7 +191,9 @@ class EventStream:
                 if not final and (following is None or len(text) - position < _LONG_EVENT):
                     break
                 if following is None:
-                    self.source.cut_off, self.source.lost, position = True, self.source.lost + 1, len(text)
+                    self.source.cut_off = True
+                    self.source.lost = self.source.lost + 1
+                    position = len(text)
                     break
                 end = following.start() + 1
                 source = _NAME.sub(lambda name: name[1] + json.dumps(name[2])[1:-1] + name[3], text[position:end], 1)

@@ -162,7 +162,8 @@ def _length(trace: Trace, events: Ints) -> int:
 
 
 def _note_what_is_missing(trace: Trace) -> None:
-    categories, notes = {category for category, _ in trace.labels}, trace.source.notes
+    categories = {category for category, _ in trace.labels}
+    notes = trace.source.notes
     if not any(STEP_NAME.fullmatch(name) for _, name in trace.labels):
         notes.append("it marks no steps; put a range named 'step' around each")
     if "runtime" not in categories:

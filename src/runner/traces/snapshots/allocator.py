@@ -17,13 +17,12 @@ from runner.errors import Refused
 
 SUFFIXES = (".pickle", ".pkl")
 _PICKLE_START = b"\x80"
-BEFORE_HISTORY, NO_STACK = "(before the history)", "(no Python stack, as in the backward pass)"
+BEFORE_HISTORY = "(before the history)"
+NO_STACK = "(no Python stack, as in the backward pass)"
 _INSIDE_TORCH = re.compile(r"[/\\]torch(_npu)?[/\\]")
-_FREES, _RESERVES, _RELEASES = (
-    ("free_requested", "free"),
-    ("segment_alloc", "segment_map"),
-    ("segment_free", "segment_unmap"),
-)
+_FREES = ("free_requested", "free")
+_RESERVES = ("segment_alloc", "segment_map")
+_RELEASES = ("segment_free", "segment_unmap")
 # Every block is a multiple of this.
 _BLOCK_BYTES = 512
 

@@ -207,7 +207,8 @@ def _folds(rows: Sequence[MeasuredRun]) -> tuple[list[list[int]], str]:
         groups, how = list(by_model.values()), "its model"
     else:
         others = sorted(set(range(len(rows))) - set(telling))
-        groups, how = [[index] for index in (*telling, *others)], "it (other runs of its model stayed in)"
+        groups = [[index] for index in (*telling, *others)]
+        how = "it (other runs of its model stayed in)"
     starts = range(min(len(groups), _MAX_FOLDS))
     return [[index for group in groups[start::_MAX_FOLDS] for index in group] for start in starts], how
 

@@ -112,7 +112,8 @@ def errors_of(rows: Sequence[MeasuredRun], predictions: Predictions) -> Errors:
     if ran := [said for truth, said in verdicts if truth]:
         errors.fit_called_oom_pct = 100 * (1 - sum(ran) / len(ran))
     if regrets := _regrets(rows, predictions):
-        errors.regret_median_pct, errors.regret_mean_pct = float(np.median(regrets)), float(np.mean(regrets))
+        errors.regret_median_pct = float(np.median(regrets))
+        errors.regret_mean_pct = float(np.mean(regrets))
     return errors
 
 
@@ -122,7 +123,8 @@ def _regrets(rows: Sequence[MeasuredRun], predictions: Predictions) -> list[floa
     for index, row in enumerate(rows):
         one = row.candidate
         if "step_s" in row.measured or row.fitted is False:
-            devices, batch = one.dp * one.tp * one.cp * len(one.split), one.dp * one.mbs * one.microbatches
+            devices = one.dp * one.tp * one.cp * len(one.split)
+            batch = one.dp * one.mbs * one.microbatches
             groups[id(row.job), row.model, one.seq_len, devices, batch].append(index)
     regrets = []
     for members in groups.values():

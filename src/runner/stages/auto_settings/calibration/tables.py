@@ -78,7 +78,8 @@ def _empty_result(runs: Runs, notes: list[str]) -> AutoSettingsResult:
 
 def _report(runs: Runs, predictions: Predictions, result: AutoSettingsResult, run_dir: Path) -> Errors:
     write_predictions(runs, predictions, run_dir)
-    result.layouts_priced, result.layouts_fitting = len(runs.rows), int(predictions["fits"].sum())
+    result.layouts_priced = len(runs.rows)
+    result.layouts_fitting = int(predictions["fits"].sum())
     result.errors = errors_of(runs.rows, predictions)
     result.notes += runs.notes
     return result.errors

@@ -127,9 +127,11 @@ def _state(held: Footprint, c: Coefficients) -> dict[str, Any]:
         weights = np.where(stages.zero >= 2, weights / held.replicas, weights)
     gradients = gradient_bytes * np.where(stages.zero >= 2, held.trained_shard, held.trained)
     updated_on_device = np.where(stages.offload == 0, held.updated, 0)
-    optimizer, updated_at_once = optimizer_bytes * updated_on_device, updated_on_device
+    optimizer = optimizer_bytes * updated_on_device
+    updated_at_once = updated_on_device
     if memory.optimizer != "adamw":
-        optimizer, updated_at_once = _bitsandbytes_state(held), np.zeros_like(updated_on_device)
+        optimizer = _bitsandbytes_state(held)
+        updated_at_once = np.zeros_like(updated_on_device)
     elif job.framework.keeps_16_bit_weights:
         updated_at_once = np.where(stages.zero == 3, np.minimum(updated_on_device, SUB_GROUP_SIZE), updated_on_device)
     return {

@@ -12,7 +12,8 @@ from runner.stages.auto_settings.settings import AutoSettingsJob
 
 def fused_memory(held: Footprint, c: Coefficients) -> StageMemory:
     stages, memory = held.stages, held.memory
-    everything, gradient_bytes = held.shared + held.experts, memory_model.gradient_bytes(held.job)
+    everything = held.shared + held.experts
+    gradient_bytes = memory_model.gradient_bytes(held.job)
     on_device = c["unswapped_share"] if "swap-attention" in memory.savers else 1
     dense = on_device * c["activation_scale"] * _kept(held, False)
     routed = on_device * c["expert_activation_scale"] * _kept(held, True) if held.model.experts else dense
@@ -45,7 +46,8 @@ def fused_memory(held: Footprint, c: Coefficients) -> StageMemory:
 
 def _weight_bytes(held: Footprint) -> Array | float:
     """A low precision needs each matrix and its transpose. Gathered as FP8, they replace the 16-bit weights."""
-    precision, in_16_bits = held.job.auto_settings.precision, held.memory.weight_bytes
+    precision = held.job.auto_settings.precision
+    in_16_bits = held.memory.weight_bytes
     if OPERAND_BYTES[precision] == BYTES:
         return in_16_bits
     copies = 2 * OPERAND_BYTES[precision]

@@ -112,7 +112,8 @@ class StageMemory:
         while (low < high).any():
             middle = np.floor((low + high) / 2)
             fits = of_short.reserved(middle) <= limit
-            low, high = np.where(fits, low, np.minimum(middle + 1, high)), np.where(fits, middle, high)
+            low = np.where(fits, low, np.minimum(middle + 1, high))
+            high = np.where(fits, middle, high)
         fewest[short] = high
         return fewest
 
@@ -122,7 +123,9 @@ class StageMemory:
 
     def parts(self, count: Array) -> dict[str, Array]:
         """What each stage holds at its peak."""
-        activations, extra, loss = self.activations(count), self.backward_extra(count), self.loss(count)
+        activations = self.activations(count)
+        extra = self.backward_extra(count)
+        loss = self.loss(count)
         at_the_top = self.transient(count) > self._after_activations
         in_loss = at_the_top & (loss >= extra)
         in_optimizer = ~at_the_top & (self.optimizer_step >= self.gathered + self.backward_end)

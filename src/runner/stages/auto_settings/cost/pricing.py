@@ -27,7 +27,10 @@ class Prices:
     """Arrays with an entry for each layout, unless they are named for stages."""
 
     def __init__(self, held: Footprint, coefficients: Coefficients) -> None:
-        self._job, self._held, self._stages, self._coefficients = held.job, held, held.stages, coefficients
+        self._job = held.job
+        self._held = held
+        self._stages = held.stages
+        self._coefficients = coefficients
 
     @functools.cached_property
     def _memory(self) -> StageMemory:

@@ -66,7 +66,8 @@ class Links:
         copies, chance = 1, 1 / nodes
         if routed_by:
             counts, places = np.unique(nodes, return_inverse=True)
-            copies, chance = routed_by.topk, np.array([routed_by.chance_to_need_node(one) for one in counts])[places]
+            copies = routed_by.topk
+            chance = np.array([routed_by.chance_to_need_node(one) for one in counts])[places]
         inside = copies * (local - 1) / size / self._node(local)
         other_nodes = (nodes - 1) * chance
         moving = size_bytes * np.maximum(inside, other_nodes / self._network)
@@ -111,7 +112,8 @@ def _data_parallel_s(held: Footprint, each: Array, links: Links, c: Coefficients
         of_experts = links.gather(expert_bytes, held.expert_replicas, stages.expert_tp * stages.ep, calls)
         return np.asarray(seconds + np.where(held.experts > 0, of_experts, 0))
 
-    gradient_bytes, weight_bytes = memory_model.gradient_bytes(job), job.memory.weight_bytes
+    gradient_bytes = memory_model.gradient_bytes(job)
+    weight_bytes = job.memory.weight_bytes
     if job.is_frozen:
         gradients = gathering(gradient_bytes * held.trained, held.experts, 1)
         weights = gathering(stored_weight_bytes(held), held.experts, stages.layers)
@@ -148,7 +150,9 @@ def _micro_batch(held: Footprint, counts: Array, links: Links, c: Coefficients) 
     """Forward and backward on each stage."""
     stages, layers = held.stages, held.stages.layers
     computing = _device_time(held, c)
-    tp, cp, ep = _tp_s(held, links, c), _cp_s(held, computing.attention, links, c), _ep_s(held, links, c)
+    tp = _tp_s(held, links, c)
+    cp = _cp_s(held, computing.attention, links, c)
+    ep = _ep_s(held, links, c)
     hand_over = links.send(held.layer_input, stages.tp * held.replicas * stages.pp) + c["hand_over_s"]
 
     collectives = np.where(stages.tp > 1, c["tp_launch_s"], 0)
@@ -230,7 +234,8 @@ class _DeviceTime(NamedTuple):
 
 def _device_time(held: Footprint, c: Coefficients) -> _DeviceTime:
     job, model, stages = held.job, held.model, held.stages
-    flops, bandwidth = (job.device.peak_tflops or 0) * 1e12, (job.device.memory_gb_s or 0) * 1e9
+    flops = (job.device.peak_tflops or 0) * 1e12
+    bandwidth = (job.device.memory_gb_s or 0) * 1e9
     tokens, layers = held.inside_tokens, stages.layers
     # Forward, the input's gradient, and the weight's unless it is frozen.
     products = 2 if job.is_frozen else 3

@@ -108,7 +108,8 @@ def _run(
     with _no_packing_check(), FakeTensorMode(allow_non_fake_inputs=True), _Watcher() as watcher:
         model = training.LanguageModel({**short, "num_hidden_layers": count}).train()
         training.recompute_first_layers(model, recomputed)
-        optimizer, batch = training.make_optimizer(model, torch.device("cpu")), model.batch(mbs, seq_len)
+        optimizer = training.make_optimizer(model, torch.device("cpu"))
+        batch = model.batch(mbs, seq_len)
         for weight in model.parameters():
             weight.grad = torch.empty_like(weight)
         optimizer.step()

@@ -35,7 +35,9 @@ def batch_splits(job: AutoSettingsJob, dp: int) -> list[tuple[int, int]]:
 
 
 def candidates(job: AutoSettingsJob, model: Architecture) -> list[Candidate]:
-    pin, memory, seq_len = job.auto_settings.pin, job.memory, job.auto_settings.seq_len
+    pin = job.auto_settings.pin
+    memory = job.memory
+    seq_len = job.auto_settings.seq_len
     if model.experts and not job.framework.supports_experts:
         raise Refused(f"{memory.framework} is priced for dense models only")
     found = []

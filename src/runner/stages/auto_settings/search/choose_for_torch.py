@@ -25,7 +25,9 @@ _FLOAT_BYTES = 4
 
 
 def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsResult, run_dir: Path) -> None:
-    settings, config, coefficients = job.auto_settings, read_config(job.model), calibration.coefficients
+    settings = job.auto_settings
+    config = read_config(job.model)
+    coefficients = calibration.coefficients
     layers = torch_memory.layer_count(config)
     splits = batch_splits(job, settings.devices) if settings.pin.dp in (None, settings.devices) else []
     if not splits:
@@ -132,10 +134,13 @@ def _model_to_time(
 def _add_time(
     job: AutoSettingsJob, model: Architecture, layout: Layout, coefficients: Coefficients
 ) -> dict[str, float]:
-    degrees, split = _data_parallel(job, layout.mbs, layout.microbatches), tuple(layout.stage_layers)
+    degrees = _data_parallel(job, layout.mbs, layout.microbatches)
+    split = tuple(layout.stage_layers)
     candidate = Candidate(**degrees, selective=False, recomputed=layout.recompute_layers[0], split=split)
     prices = Prices(footprint(job, model, [candidate]), coefficients)
     timed = prices.layout(0, candidate)
-    layout.step_s, layout.tokens_per_s, layout.mfu_pct = timed.step_s, timed.tokens_per_s, timed.mfu_pct
+    layout.step_s = timed.step_s
+    layout.tokens_per_s = timed.tokens_per_s
+    layout.mfu_pct = timed.mfu_pct
     layout.device_tokens_per_s = timed.device_tokens_per_s
     return {name: float(seconds[0]) for name, seconds in prices.time.items()}

@@ -55,7 +55,9 @@ def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsRes
         if careful.fitting:
             safe = careful.ranking(rows=1)
             add_ranges_and_cost(job, safe.layouts, factors)
-            result.safe, result.safe_stages, result.safe_time = safe.layouts[0], safe.stages, safe.time
+            result.safe = safe.layouts[0]
+            result.safe_stages = safe.stages
+            result.safe_time = safe.time
             training = dataclasses.replace(training, layout=result.safe, folder=run_dir / SAFE_SETTINGS_FOLDER)
             result.safe_settings = _write_settings(training)
         else:

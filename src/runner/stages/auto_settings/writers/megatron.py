@@ -120,7 +120,8 @@ def _model_flags(model: Architecture, seq_len: int) -> list[str]:
         )
         if model.shared_expert_ffn:
             flags.append(f"--moe-shared-expert-intermediate-size {model.shared_expert_ffn}")
-        dense, routed = model.layers_without_experts, model.layers - model.layers_without_experts
+        dense = model.layers_without_experts
+        routed = model.layers - model.layers_without_experts
         if dense:
             pattern = round(model.layers / routed) if model.interleaved else f"'([0]*{dense}+[1]*{routed})'"
             flags.append(f"--moe-layer-freq {pattern}")

@@ -73,7 +73,8 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
         _gather(files, scratch)
         _remove_paths(scratch)
         write_bundle(scratch, result.fingerprint, output)
-    result.items, result.changed = read_bundle(output).items(), hash_path(output) != before
+    result.items = read_bundle(output).items()
+    result.changed = hash_path(output) != before
     events.produced(output)
     return result
 

@@ -88,7 +88,8 @@ def _payload(name: str, path: Path, settings: EmbedSettings, result: EmbedResult
             data = megengine.serialise(categories)
             if trailing:
                 result.notes.append(f"{count(trailing, 'byte')} after the dump in {path.name} left out.")
-        payload, detail = Payload(name, data), count(sum(len(category.entries) for category in categories), "entry")
+        payload = Payload(name, data)
+        detail = count(sum(len(category.entries) for category in categories), "entry")
     result.items.append(Item(name, payload.size, detail))
     return payload
 

@@ -47,7 +47,8 @@ def plan_launch(
         raise Refused(f"profile.project_dir: {folder} is not a folder")
     variables, notes = dict(settings.env), list[str]()
     if settings.script:
-        python, arguments = find_python(settings.python) if settings.python else sys.executable, []
+        python = find_python(settings.python) if settings.python else sys.executable
+        arguments = []
         if settings.trainer == "lerobot":
             python = python if settings.python else lerobot.find_environment()
             arguments = lerobot.arguments(settings, profiler.updates_needed, notes)

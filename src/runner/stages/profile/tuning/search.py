@@ -188,7 +188,8 @@ class _Search:
         extra_s = first.start_up_s - max(run.start_up_s for run in self._best)
         # A start varies by about this much.
         if extra_s > max(1.0, 0.2 * before.start_up_s):
-            trial.start_up_s, saved_s = round(extra_s, 1), before.step_s * (1 - 1 / speedup.median)
+            trial.start_up_s = round(extra_s, 1)
+            saved_s = before.step_s * (1 - 1 / speedup.median)
             trial.pays_off_steps = math.ceil(extra_s / saved_s) if saved_s > 0 else None
 
     def _why_different(self, change: Change, run: Run) -> tuple[str | None, bool]:
