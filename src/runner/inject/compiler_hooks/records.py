@@ -131,9 +131,6 @@ def log(cache: str, name: str | None, cause: str | None) -> None:
         _settings["log"].add(("cache", cache, name, cause))
 
 
-# What a command has found in its caches, and what it had to compile. This runs outside the command.
-
-
 @dataclass
 class Miss:
     name: str
@@ -151,7 +148,7 @@ class Usage:
 
 
 class CacheWatch:
-    """Make it before the command starts."""
+    """What a command has found in its caches, and what it had to compile. Make it before the command starts."""
 
     def __init__(self, caches: dict[str, KernelCache], setup: ProgramSetup) -> None:
         self._caches = caches
@@ -169,7 +166,7 @@ class CacheWatch:
     def _usage(self, name: str, counts: Counter[tuple[Any, ...]]) -> Usage:
         folder = self._folders.get(name)
         cache = self._caches[name]
-        events = [(*key[2:], count) for key, count in counts.items() if key[:2] == ("cache", name)]
+        events = [(key[2], key[3], count) for key, count in counts.items() if key[:2] == ("cache", name)]
         missed = [Miss(thing, cause, count) for thing, cause, count in events if thing]
         # MIOpen's hook sees only forward convolutions. The other hooks see all that their library does.
         is_seen_by_hook = bool(events) and name in HOOKED

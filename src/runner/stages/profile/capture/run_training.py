@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,8 @@ from runner.inject.environment import with_injection
 from runner.inject.profiling.step_times import HostStep
 from runner.inject.variables import PROFILE_PLAN_VARIABLE, USERS_MODULES_VARIABLE
 from runner.process import events
-from runner.process.descendants import MARK_VARIABLE, end_processes, new_mark
 from runner.process.interpreter import start_dir
+from runner.process.launcher import Program
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
 from runner.stages.profile.capture.protect_files import Protection
 from runner.stages.profile.findings.advice import Facts
@@ -40,7 +40,7 @@ from runner.workload.settings import ProfilerSettings
 _KILLED = re.compile(r"\(local_rank: (\d+)\)\s+exitcode\s*: -(\d+)|died with <Signals\.\w+: (\d+)")
 
 Status = dict[str, Any]
-_POLL_S = 0.2
+_LOAD_SAMPLE_S = 0.2
 _GRACE_S = 1.0
 # A program whose steps were guessed from its calls gets this long to make an optimizer after all.
 _WAIT_FOR_OPTIMIZER_S = 30.0
@@ -50,11 +50,10 @@ _MANY_CALLS = 100
 _SHORTEST_WINDOW = ProfilerSettings(wait=0, warmup=0, active=1)
 
 
-# What the program's processes say of themselves, and whether that is a whole recording.
-
-
 @dataclass(frozen=True)
 class Statuses:
+    """What the program's processes say of themselves, and whether that is a whole recording."""
+
     # One for each process that imported torch.
     all: list[Status]
 
@@ -130,7 +129,9 @@ class Statuses:
             raise Failed(f"accelerate launch ended with exit code {code}: {cause[:400]}")
 
     def raise_if_unrecorded(self, job: ProfileJob) -> None:
-        needed, ranks, settings = job.profiler.updates_needed, self.ranks, job.profile
+        needed = job.profiler.updates_needed
+        ranks = self.ranks
+        settings = job.profile
         if settings.nproc > 1 and any(status.get("same_rank") for status in self.all):
             raise Failed(
                 "two processes have the same rank: the script starts its own ranks, so leave out profile.nproc"
@@ -202,10 +203,11 @@ def capture(job: ProfileJob, run_dir: Path) -> Capture:
         # Left by the attempt that this one resumes.
         shutil.rmtree(folder)
     folder.mkdir()
-    load_pct = psutil.cpu_percent(_POLL_S)
+    load_pct = psutil.cpu_percent(_LOAD_SAMPLE_S)
     statuses, code, restored = run_script(job, run_dir)
-    load_pct = max(load_pct, psutil.cpu_percent(_POLL_S))
-    ranks, first = statuses.ranks, statuses.first_processes[0]
+    load_pct = max(load_pct, psutil.cpu_percent(_LOAD_SAMPLE_S))
+    ranks = statuses.ranks
+    first = statuses.first_processes[0]
     lowest = ranks[min(ranks)]
     events.record(device=lowest["device"], training_versions=first["versions"], **first.get("provenance", {}))
     chosen = [rank for rank in sorted(ranks) if job.profiler.ranks is None or rank in job.profiler.ranks]
@@ -270,50 +272,45 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path, trial: Trial | Non
     (status_dir / "plan").write_text(json.dumps(plan))
     is_protected = job.profile.script and not job.profile.keep_going
     protection = Protection(run_dir, launch.folder, [status_dir, Path(os.environ[USERS_MODULES_VARIABLE])], wanted)
-    mark = new_mark()
-    marks = f"{os.environ.get(MARK_VARIABLE, '')} {mark}"
-    environment = with_injection(wanted, {PROFILE_PLAN_VARIABLE: str(status_dir / "plan"), MARK_VARIABLE: marks})
-    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    start = functools.partial(
-        subprocess.Popen, launch.command, cwd=launch.folder, env=environment, errors="replace", **pipes
-    )
+    environment = with_injection(wanted, {PROFILE_PLAN_VARIABLE: str(status_dir / "plan")})
+    # A pipe and not a file, which a wrapper script would empty with `> /dev/stderr`.
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    start = functools.partial(Program, launch.command, environment, ends_with_run=True, cwd=launch.folder, **pipes)
     tail: deque[str] = deque(maxlen=1000)
 
     def copy_output() -> None:
-        for line in launcher.stdout or ():
+        for line in program.process.stdout or ():
             tail.append(line)
             sys.stdout.write(line)
 
     # A daemon: something that the script left running may keep the pipe open.
     copier = threading.Thread(target=copy_output, daemon=True)
     with protection.active() if is_protected else nullcontext():
-        launcher = protection.start(start) if is_protected else start()
+        program = protection.start(start) if is_protected else start()
         copier.start()
         was_ended = True
         try:
-            was_ended = _follow(job, launcher, status_dir, protection, trial)
+            was_ended = _follow(job, program, status_dir, protection, trial)
         finally:
             # Nothing of the program may write any more when its files are put back.
             if was_ended or is_protected:
-                end_processes(mark, None, _GRACE_S)
-        launcher.wait()
+                program.end(_GRACE_S)
     copier.join(2)
-    code = None if was_ended else launcher.returncode
+    code = None if was_ended else program.process.returncode
     protection.raise_if_refused(has_crashed=bool(code))
     return code, "".join(list(tail)), protection.restored
 
 
-def _follow(
-    job: ProfileJob, launcher: "subprocess.Popen[str]", status_dir: Path, protection: Protection, trial: Trial | None
-) -> bool:
+def _follow(job: ProfileJob, program: Program, status_dir: Path, protection: Protection, trial: Trial | None) -> bool:
     """Returns whether the program is for us to end: it has given all that is needed, or never will."""
     needed = job.profiler.updates_needed
-    task, shown, progress_at = events.Task(trial.label if trial else "training", needed), 0, time.monotonic()
+    task = events.Task(trial.label if trial else "training", needed)
+    shown = 0
+    progress_at = time.monotonic()
     done_at: float | None = None
-    while launcher.poll() is None:
-        with suppress(subprocess.TimeoutExpired):
-            launcher.wait(_POLL_S)
-        statuses, now = Statuses.read(status_dir), time.monotonic()
+    for _ in program.polls():
+        statuses = Statuses.read(status_dir)
+        now = time.monotonic()
         if protection.is_stopped or (trial and now > trial.deadline):
             return True
         updates = min((status["updates"] for status in statuses.ranks.values()), default=0)

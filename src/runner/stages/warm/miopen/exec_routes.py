@@ -27,7 +27,7 @@ _CLEARLY_FASTER = 1.3
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _TimedRoute:
     route: Route
     # The name in the results.
     setting: str
@@ -35,10 +35,10 @@ class _Trial:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-_AS_IS = _Trial("as_is", "as it is")
-_ADAPTED = _Trial("adapted", "adapted by exec")
-_LIBRARY_OFF = _Trial("library_off", "torch.backends.cudnn.enabled = False", way="without_library")
-_FAST_FIND = _Trial("fast_find", f"{FIND_MODE_VARIABLE}=FAST", variables={FIND_MODE_VARIABLE: "FAST"})
+_AS_IS = _TimedRoute("as_is", "as it is")
+_ADAPTED = _TimedRoute("adapted", "adapted by exec")
+_LIBRARY_OFF = _TimedRoute("library_off", "torch.backends.cudnn.enabled = False", way="without_library")
+_FAST_FIND = _TimedRoute("fast_find", f"{FIND_MODE_VARIABLE}=FAST", variables={FIND_MODE_VARIABLE: "FAST"})
 
 
 def time_alternatives(context: Context, store: Store | None) -> Route | None:
@@ -68,7 +68,9 @@ def time_alternatives(context: Context, store: Store | None) -> Route | None:
     return best if costs[best] * _CLEARLY_FASTER < costs["adapted"] else "adapted"
 
 
-def _run_trial(context: Context, store: Store | None, trial: _Trial, shapes: dict[str, list[Shape]]) -> Alternative:
+def _run_trial(
+    context: Context, store: Store | None, trial: _TimedRoute, shapes: dict[str, list[Shape]]
+) -> Alternative:
     with scratch_folder() as scratch:
         # On a copy of the cache, so that no trial finds what an earlier one searched.
         folders = store.folders if store else {}

@@ -1,4 +1,7 @@
-"""Runs a program once, and follows its processes while each builds its own packages: see `inject/build_at_exit.py`."""
+"""The runs of a program that is warmed: the recorded one, and then the two of `warm.compare`.
+
+In the recorded run, each process builds its own packages: see `inject/build_at_exit.py`.
+"""
 
 import dataclasses
 import difflib
@@ -149,9 +152,6 @@ def _is_running(pid: int) -> bool:
         return False
 
 
-# `warm.compare`: whole runs of the program without and with its packages.
-
-
 class FailsUnderExec(Failed):
     pass
 
@@ -178,7 +178,7 @@ def input_kept(scratch: Path) -> Iterator[int]:
 def compare_whole_runs(
     settings: WarmSettings, packages: Path, allowed: list[str], classes: list[str], scratch: Path
 ) -> ProgramRuns | str:
-    """Returns why nothing was compared, if so."""
+    """Runs the program without and with its packages. Returns why nothing was compared, if so."""
     timed = ExecSettings(None, allowed=allowed, timed_classes=classes)
     plain, plain_call_s = _timed_run(settings, timed, scratch)
     if plain.exit_code:

@@ -1,11 +1,9 @@
 """Running a user's program with our code inside it, and waiting for the server that it may leave behind."""
 
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -14,10 +12,9 @@ from runner.display.numbers import duration
 from runner.errors import Failed, Refused, about_os_error
 from runner.inject.environment import with_injection
 from runner.process import events
-from runner.process.descendants import MARK_VARIABLE, any_marked, end_processes, new_mark
+from runner.process.launcher import POLL_S, Program
 from runner.stages.warm.settings import WarmSettings
 
-_POLL_S = 0.2
 # A process that outlives the program is watched until it has had no call for this long.
 _IDLE_S = 30.0
 # Helpers such as multiprocessing's resource tracker end a moment after the program.
@@ -66,18 +63,16 @@ def run_program(
     follower: Follower,
     stdin: IO[Any] | int | None = None,
 ) -> Ending:
-    # Without the run's own mark, a server that the program detaches survives the end of the run.
-    mark = new_mark()
-    environment = {**with_injection(os.environ, features), MARK_VARIABLE: mark}
+    environment = with_injection(os.environ, features)
     _fail_if_full(scratch)
-    # Files and not pipes, because such a server may still write when nobody reads any more.
-    out = Tail(scratch / f"{mark}.out")
-    err = Tail(scratch / f"{mark}.err")
+    # Files and not pipes, because a server that is left running may still write when nobody reads any more.
+    out = Tail(scratch / f"{os.urandom(8).hex()}.out")
+    err = Tail(out.path.with_suffix(".err"))
     started = time.monotonic()
     with out.path.open("ab") as out_file, err.path.open("ab") as err_file:
         try:
-            program = subprocess.Popen(
-                settings.command(), env=environment, stdin=stdin, stdout=out_file, stderr=err_file
+            program = Program(
+                settings.command(), environment, ends_with_run=False, stdin=stdin, stdout=out_file, stderr=err_file
             )
         except OSError as error:
             raise Refused(f"warm.script: cannot start {settings.script}: {error.strerror}") from error
@@ -87,21 +82,20 @@ def run_program(
         err.copy_to_log()
         return follower.catch_up()
 
-    while program.poll() is None and not follower.is_time_up():
-        with suppress(subprocess.TimeoutExpired):
-            program.wait(_POLL_S)
+    for _ in program.polls():
         catch_up()
-    exit_code = program.poll()
+        if follower.is_time_up():
+            break
+    exit_code = program.process.poll()
     seconds = time.monotonic() - started
-    left_a_process = exit_code == 0 and _wait_for_the_rest(mark, follower, catch_up)
+    left_a_process = exit_code == 0 and _wait_for_the_rest(program, follower, catch_up)
     if not exit_code:
         follower.before_ending()
     if exit_code is None:
-        end_processes(mark, None, _GRACE_S, spared=follower.own_processes)
-        program.wait()
+        program.end(_GRACE_S, follower.own_processes)
     catch_up()
     _fail_if_full(scratch)
-    still_runs = left_a_process and any_marked(mark, follower.own_processes)
+    still_runs = left_a_process and program.has_processes(follower.own_processes)
     return Ending(exit_code, seconds, out.path, left_a_process, still_runs)
 
 
@@ -116,21 +110,21 @@ def _fail_if_full(scratch: Path) -> None:
     (scratch / "room").unlink()
 
 
-def _wait_for_the_rest(mark: str, follower: Follower, catch_up: Callable[[], int]) -> bool:
+def _wait_for_the_rest(program: Program, follower: Follower, catch_up: Callable[[], int]) -> bool:
     """Returns whether there was anything to wait for."""
     last_call_at = time.monotonic()
-    while any_marked(mark, follower.own_processes):
+    while program.has_processes(follower.own_processes):
         if time.monotonic() - last_call_at > _HELPERS_END_S:
             break
-        time.sleep(_POLL_S / 2)
+        time.sleep(POLL_S / 2)
     else:
         return False
     events.say(
         f"the program has left a process running; it is recorded until it has had no call for {duration(_IDLE_S)}"
     )
     calls = catch_up()
-    while any_marked(mark, follower.own_processes) and not follower.is_time_up():
-        time.sleep(_POLL_S)
+    while program.has_processes(follower.own_processes) and not follower.is_time_up():
+        time.sleep(POLL_S)
         if (calls_now := catch_up()) != calls:
             calls = calls_now
             last_call_at = time.monotonic()
