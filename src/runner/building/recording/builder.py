@@ -1,4 +1,4 @@
-"""Tunes a recorded program: each outermost module gets a package, or else its parts do, and so on down.
+"""Builds a recorded program's packages: each outermost module gets one, or else its parts do, and so on down.
 
 At the end the program's own calls are timed with and without the packages, and they are kept only if that shows a
 speed-up.
@@ -28,16 +28,33 @@ from ..timing import NOTE
 from ..trial_calls import Behaviour
 from . import replay
 from .call_tree import CallTree, seconds_of
-from .findings import MIN_SHARE, Findings, ModuleFinding, Request, ShapeFinding
+from .findings import MIN_SHARE, Findings, NetworkResult, RecordedModule, Request, ShapeFinding
 from .ranges import Axes, infer_axes
 from .recorded_target import recorded_target
 from .recording import DELETED, Kind, Recording, Sample, Shapes, Times
 
-# What became of one kind of module call: the package that serves it, or why it stays eager.
+
+def build_packages(recording: Recording, request: Request) -> Findings:
+    builder = Builder(recording, request)
+    builder.run()
+    return builder.findings()
+
+
+def describe_package(result: NetworkResult, provided: Provided) -> None:
+    """For a job's networks too."""
+    manifest = provided.manifest
+    result.engine = manifest.engine_and_strategy
+    result.engines = manifest.speedups
+    result.speedup = provided.speedups.get(manifest.candidate)
+    result.agreement = manifest.agreement
+    if manifest.engine:
+        result.precision = manifest.precision
 
 
 @dataclass
-class Verdict:
+class _Group:
+    """Alike modules with one kind of call, which one package can serve."""
+
     kind: Kind
     # The calls that no package around them serves.
     times: dict[Shapes, Times]
@@ -61,37 +78,32 @@ class Verdict:
             return False
         return self.provided.serves(self.axes.shape_of(shapes))
 
-    def finding(self, *, is_outermost: bool) -> ModuleFinding:
-        name = self.kind.module_class.__name__
-        finding = ModuleFinding(name, self.seconds, is_outermost, self.why_eager, len(self.times))
-        if self.provided and self.axes:
-            manifest = self.provided.manifest
-            matched = self.provided.validation.matched
-            finding.package = self.provided.folder.name
-            finding.was_cached = self.provided.was_cached
-            finding.is_new = self.provided.is_new
-            finding.has_gradients_on = self.kind.gradients
-            finding.engine = manifest.engine_and_strategy
-            finding.speedups = manifest.speedups
-            finding.large_from = manifest.large_from
-            finding.precision = manifest.precision
-            finding.agreement = manifest.agreement
-            finding.speedup = self.provided.speedups.get(manifest.candidate)
-            finding.size_axes = [axis for axis in self.axes.ranges if axis not in (PAST, SOURCE)]
-            finding.axes = list(self.axes.ranges)
-            for shapes, times in self.times.items():
-                shape = self.axes.shape_of(shapes)
-                finding.shapes.append(
-                    ShapeFinding(list(shape), times.calls, self.serves(shapes), matched.get(shape, {}))
-                )
-        return finding
+    def recorded_module(self, *, is_outermost: bool) -> RecordedModule:
+        shapes_seen = len(self.times)
+        result = NetworkResult(self.kind.module_class.__name__, shapes_seen, shapes_seen, why_eager=self.why_eager)
+        module = RecordedModule(result, self.seconds, is_outermost, has_gradients_on=self.kind.gradients)
+        if not self.provided or not self.axes:
+            return module
+        describe_package(result, self.provided)
+        module.package = self.provided.folder.name
+        module.was_cached = self.provided.was_cached
+        module.is_new = self.provided.is_new
+        module.axes = list(self.axes.ranges)
+        if result.engine and (large_from := self.provided.manifest.large_from):
+            size = " × ".join(axis for axis in module.axes if axis not in (PAST, SOURCE))
+            module.eager_where = f"{size} is {large_from:,} or more"
+        for shapes, times in self.times.items():
+            shape = self.axes.shape_of(shapes)
+            measures = self.provided.validation.matched.get(shape, {})
+            module.shapes.append(ShapeFinding(list(shape), times.calls, self.serves(shapes), measures))
+        return module
 
 
 @dataclass
 class Builder:
     recording: Recording
     request: Request
-    verdicts: list[Verdict] = field(default_factory=list)
+    groups: list[_Group] = field(default_factory=list)
     measurement: replay.Measurement | None = None
 
     def __post_init__(self) -> None:
@@ -105,92 +117,108 @@ class Builder:
             level = self.tree.outermost
             tried = set[Kind]()
             while level:
-                first = len(self.verdicts)
+                first = len(self.groups)
                 # The largest first, since the budget may not reach the others.
                 for kind, times in sorted(level.items(), key=lambda entry: -seconds_of(entry[1])):
                     modules = [kept.module() for kept in self.recording.modules[kind]]
-                    self.verdicts += self._judge(Verdict(kind, times, modules))
+                    self.groups += self._judge(_Group(kind, times, modules))
                 tried.update(level)
                 descending: dict[Kind | None, float] = defaultdict(float)
-                for verdict in self.verdicts[first:]:
-                    descending[verdict.kind] += verdict.descends * self.tree.share_of(verdict.kind, verdict.times)
+                for group in self.groups[first:]:
+                    descending[group.kind] += group.descends * self.tree.share_of(group.kind, group.times)
                 level = {kind: times for kind, times in self.tree.calls_under(descending).items() if kind not in tried}
             self._measure()
 
-    def _judge(self, verdict: Verdict) -> list[Verdict]:
-        """Modules that differ in an attribute get verdicts of their own."""
-        kind = verdict.kind
-        verdict.descends = True
+    def findings(self) -> Findings:
+        served = {(group.kind, shapes) for group in self.groups for shapes in group.times if group.serves(shapes)}
+        found = Findings(seconds=self.tree.total_s, covered_calls=self.tree.covered_calls(served))
+        found.notes = self.cache.notes
+        found.threads = torch.get_num_threads()
+        found.budget_used_up = self.cache.budget.used_up
+        if measured := self.measurement:
+            found.speedup = list(dataclasses.astuple(measured.speedup))
+            found.extra_memory_mib = measured.extra_memory_mib
+            found.first_call_extra_s = measured.first_call_extra_s
+        for group in self.groups:
+            found.modules.append(group.recorded_module(is_outermost=group.kind in self.tree.outermost))
+            if group.provided:
+                found.device = str(group.provided.manifest.device_of(group.modules[0]))
+        return found
+
+    def _judge(self, group: _Group) -> list[_Group]:
+        """Modules that differ in an attribute get groups of their own."""
+        kind = group.kind
+        group.descends = True
         is_forced = not self.request.min_speedup and kind in self.tree.outermost
         if kind.context:
-            verdict.why_eager = f"it is called with {kind.context}"
+            group.why_eager = f"it is called with {kind.context}"
         elif self.recording.is_training(kind):
-            verdict.why_eager = "a backward pass goes through these calls"
-        elif not verdict.modules:
-            verdict.why_eager = DELETED
+            group.why_eager = "a backward pass goes through these calls"
+        elif not group.modules:
+            group.why_eager = DELETED
         elif kind.opaque:
-            verdict.why_eager = f"its calls carry {kind.opaque}"
+            group.why_eager = f"its calls carry {kind.opaque}"
         elif not kind.tensors:
-            verdict.why_eager = "its calls carry no tensor"
-        elif verdict.seconds < MIN_SHARE * self.tree.total_s and not is_forced:
-            verdict.why_eager = "it takes too little of the time"
+            group.why_eager = "its calls carry no tensor"
+        elif group.seconds < MIN_SHARE * self.tree.total_s and not is_forced:
+            group.why_eager = "it takes too little of the time"
         else:
             try:
-                return self._package(verdict)
+                return self._package(group)
             except OverBudget as cause:
-                verdict.why_eager = f"the budget was used up before its build: {cause}"
-                verdict.descends = False
+                group.why_eager = f"the budget was used up before its build: {cause}"
+                group.descends = False
             except CannotPackage as cause:
-                verdict.why_eager = str(cause)
+                group.why_eager = str(cause)
             except (Failed, CacheMismatch, OSError):
                 raise
             except Exception as error:  # noqa: BLE001 - the program's own code runs here, and the reason is reported
                 traceback.print_exc()
-                verdict.why_eager = f"it fails on inputs of other sizes ({one_line(error)})"
-        return [verdict]
+                group.why_eager = f"it fails on inputs of other sizes ({one_line(error)})"
+        return [group]
 
-    def _package(self, verdict: Verdict) -> list[Verdict]:
-        by_stratum = self._unchanged_samples(verdict)
-        kind = verdict.kind
-        called_with = [shapes for shapes in verdict.times if not kind.has_empty_input(shapes)]
+    def _package(self, group: _Group) -> list[_Group]:
+        by_stratum = self._unchanged_samples(group)
+        kind = group.kind
+        called_with = [shapes for shapes in group.times if not kind.has_empty_input(shapes)]
         called_with += [sample.shapes for samples in by_stratum.values() for sample in samples]
         names = kind.paths if kind.cache_variant else ()
         wide, narrow = (infer_axes(kind.types, set(called_with), guess=guess, names=names) for guess in (True, False))
-        others: list[Verdict] = []
+        others: list[_Group] = []
         # A module that takes only the sizes that it was seen with still gets a package for those.
         for axes in [wide] if wide == narrow else [wide, narrow]:
-            target = self._target(verdict, axes, by_stratum)
+            target = self._target(group, axes, by_stratum)
             behaviour = Behaviour(target)
-            if len(verdict.modules) > 1 and axes is wide:
-                others = self._split_off_others(verdict, behaviour)
-                if verdict.seconds < MIN_SHARE * self.tree.total_s and self.request.min_speedup:
-                    verdict.why_eager = "it takes too little of the time"
+            if len(group.modules) > 1 and axes is wide:
+                others = self._split_off_others(group, behaviour)
+                if group.seconds < MIN_SHARE * self.tree.total_s and self.request.min_speedup:
+                    group.why_eager = "it takes too little of the time"
                     break
             try:
                 provided = self.cache.provide(target, behaviour)
             except CannotPackage as cause:
                 traceback.print_exc()
-                verdict.why_eager = str(cause)
+                group.why_eager = str(cause)
                 continue
             except Failed:
                 # The build may have found no package for the wider range.
                 if self.request.only_check and axes is wide and wide != narrow:
                     continue
                 raise
-            verdict.why_eager = provided.why_eager()
+            group.why_eager = provided.why_eager()
             if not provided.every_engine_failed:
-                verdict.provided = provided
-                verdict.axes = axes
-                verdict.descends = False
+                group.provided = provided
+                group.axes = axes
+                group.descends = False
                 break
-        return [verdict, *(found for other in others for found in self._judge(other))]
+        return [group, *(found for other in others for found in self._judge(other))]
 
-    def _unchanged_samples(self, verdict: Verdict) -> dict[int, list[Sample]]:
+    def _unchanged_samples(self, group: _Group) -> dict[int, list[Sample]]:
         """Of the calls whose results the module would still give."""
         by_stratum = {}
         problem = "no call of it was small enough to keep"
-        for stratum, samples in self.recording.samples.get(verdict.kind, {}).items():
-            samples = [sample for sample in samples if not verdict.kind.has_empty_input(sample.shapes)]
+        for stratum, samples in self.recording.samples.get(group.kind, {}).items():
+            samples = [sample for sample in samples if not group.kind.has_empty_input(sample.shapes)]
             if samples:
                 by_stratum[stratum] = samples
         smallest = by_stratum[min(by_stratum)] if by_stratum else []
@@ -204,26 +232,26 @@ class Builder:
                 return by_stratum
         raise CannotPackage(problem)
 
-    def _split_off_others(self, verdict: Verdict, behaviour: Behaviour) -> list[Verdict]:
+    def _split_off_others(self, group: _Group, behaviour: Behaviour) -> list[_Group]:
         """Alike modules, such as a transformer's layers, share a package only if all that they read is the same."""
-        others = [module for module in verdict.modules if Guard(behaviour.log.reads).difference(module)]
+        others = [module for module in group.modules if Guard(behaviour.log.reads).difference(module)]
         if not others:
             return []
-        share = len(others) / len(verdict.modules)
-        times = verdict.times
-        verdict.modules = [module for module in verdict.modules if module not in others]
-        verdict.times = _scaled(times, 1 - share)
-        return [Verdict(verdict.kind, _scaled(times, share), others)]
+        share = len(others) / len(group.modules)
+        times = group.times
+        group.modules = [module for module in group.modules if module not in others]
+        group.times = _scaled(times, 1 - share)
+        return [_Group(group.kind, _scaled(times, share), others)]
 
-    def _target(self, verdict: Verdict, axes: Axes, by_stratum: dict[int, list[Sample]]) -> Target:
-        kind = verdict.kind
-        module = verdict.modules[0]
-        target = recorded_target(kind, module, axes, by_stratum, verdict.times)
+    def _target(self, group: _Group, axes: Axes, by_stratum: dict[int, list[Sample]]) -> Target:
+        kind = group.kind
+        module = group.modules[0]
+        target = recorded_target(kind, module, axes, by_stratum, group.times)
         engines = self._engines(target.device)
         # A decoder's first call may need a package of its own, and the two must not hold a copy of the weights each.
         shares_weights = any(
             other.has_package and module in other.modules and (other.kind.cache_variant or kind.cache_variant)
-            for other in self.verdicts
+            for other in self.groups
         )
         if shares_weights and any(engine.can_share_weights for engine in engines):
             engines = [engine for engine in engines if engine.can_share_weights]
@@ -264,55 +292,35 @@ class Builder:
         return engines
 
     def _measure(self) -> None:
-        kept = [verdict for verdict in self.verdicts if verdict.has_package]
+        kept = [group for group in self.groups if group.has_package]
         if not kept:
             return
         task = events.Task("timing the program's calls with and without the packages", 1)
-        available = [(verdict.provided.folder, verdict.provided.manifest) for verdict in kept if verdict.provided]
-        replays = self.tree.replays_around({verdict.kind for verdict in kept})
+        available = [(group.provided.folder, group.provided.manifest) for group in kept if group.provided]
+        replays = self.tree.replays_around({group.kind for group in kept})
         measured = self.measurement = replay.measure(replays, self.tree.total_s, available) if replays else None
         task.advance()
         was_busy = bool(measured and measured.was_busy)
         if was_busy:
             self.cache.note(NOTE)
-        for verdict in kept:
-            assert verdict.provided
-            name = verdict.provided.folder.name
+        for group in kept:
+            assert group.provided
+            name = group.provided.folder.name
             if not measured or name not in measured.reached:
                 cause = "the program's calls did not reach its package; run.log says why"
             elif not measured.speedup.reaches(min(self.request.min_speedup, 1.0)):
                 cause = "its package gave the program's calls no measurable speed-up"
             else:
                 continue
-            verdict.why_eager = cause
-            if not verdict.provided.is_new:
+            group.why_eager = cause
+            if not group.provided.is_new:
                 # It has served another run well, which may be another program's.
-                verdict.why_eager += ". An earlier run has kept that package, so it stays in the cache"
+                group.why_eager += ". An earlier run has kept that package, so it stays in the cache"
             else:
-                self.cache.withdraw(verdict.provided, None if was_busy else cause)
-            verdict.provided = dataclasses.replace(
-                verdict.provided, manifest=dataclasses.replace(verdict.provided.manifest, engine=None)
+                self.cache.withdraw(group.provided, None if was_busy else cause)
+            group.provided = dataclasses.replace(
+                group.provided, manifest=dataclasses.replace(group.provided.manifest, engine=None)
             )
-
-
-def build_packages(recording: Recording, request: Request) -> Findings:
-    tuner = Builder(recording, request)
-    tuner.run()
-    tree = tuner.tree
-    verdicts = tuner.verdicts
-    served = {(verdict.kind, shapes) for verdict in verdicts for shapes in verdict.times if verdict.serves(shapes)}
-    found = Findings(seconds=tree.total_s, covered_calls=tree.covered_calls(served), notes=tuner.cache.notes)
-    found.threads = torch.get_num_threads()
-    found.budget_used_up = tuner.cache.budget.used_up
-    found.modules = [verdict.finding(is_outermost=verdict.kind in tree.outermost) for verdict in verdicts]
-    if measured := tuner.measurement:
-        found.speedup = list(dataclasses.astuple(measured.speedup))
-        found.extra_memory_mib = measured.extra_memory_mib
-        found.first_call_extra_s = measured.first_call_extra_s
-    for verdict in verdicts:
-        if verdict.provided:
-            found.device = str(verdict.provided.manifest.device_of(verdict.modules[0]))
-    return found
 
 
 def _scaled(times: dict[Shapes, Times], share: float) -> dict[Shapes, Times]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 # In the job's scratch folder. The job makes the first to end the recording, and the second when the program has ended.
 STOP = "stop"
 GO = "go"
-# After a process's name: its notice that it waits to be tuned, its progress, what it printed, and its findings.
+# After a process's name: its notice that it waits to build, its progress, what it printed, and its findings.
 NOTICE = ".notice"
 EVENTS = ".events"
 OUTPUT = ".output"
@@ -31,6 +31,51 @@ class Request:
 
 
 @dataclass
+class Buckets:
+    sizes: list[int]
+    # The padding as a share of the recorded sizes' sum: with these, and with the best 1, 2, 3... buckets.
+    waste_pct: float
+    waste_pct_by_count: list[float]
+
+
+@dataclass
+class NetworkResult:
+    """What became of a job's network or a program's module: an entry of `networks` in result.json."""
+
+    class_name: str
+    shapes_planned: int
+    # How many shapes `coverage_pct` is a share of: all that the application can send, or else the plan.
+    shapes_possible: int
+    shapes_warmed: int = 0
+    # Of those warmed, how many were in the cache before this run.
+    shapes_cached: int = 0
+    shapes_failed: int = 0
+    # Of those possible, how many the cache serves now.
+    shapes_covered: int = 0
+    # A first call with nothing cached: for a package, its build and a call.
+    cold_call_s: float | None = None
+    # A first call in a fresh process after warming: for a package, `runner.load` and a call.
+    first_call_s: float | None = None
+    # How many times faster the package ran than eager: on the module's recorded calls, or on a job's typical shapes.
+    speedup: float | None = None
+    # The engine that was kept, or None where eager stays.
+    engine: str | None = None
+    # Each engine's speed-up, or why it has none.
+    engines: dict[str, float | str] = field(default_factory=dict)
+    # The precision that the kept engine computes in.
+    precision: str = "keep"
+    # For each candidate of lower precision, on `calls` recorded calls: the mean `cosine` similarity to eager's outputs,
+    # and `top_1`, the share of `answers` that were the same.
+    agreement: dict[str, dict[str, float]] = field(default_factory=dict)
+    why_eager: str | None = None
+    # Its share of the time that a recorded program spent in modules.
+    time_pct: float | None = None
+    # The graphs that Dynamo needs for the whole plan in one process.
+    graphs: int | None = None
+    buckets: dict[str, Buckets] = field(default_factory=dict)
+
+
+@dataclass
 class ShapeFinding:
     sizes: list[int]
     calls: int
@@ -40,25 +85,19 @@ class ShapeFinding:
 
 
 @dataclass
-class ModuleFinding:
-    class_name: str
+class RecordedModule:
+    """A module's result, with what the job needs to join it with those of other processes."""
+
+    result: NetworkResult
     seconds: float
     is_outermost: bool
-    why_eager: str | None
-    shapes_seen: int
     package: str | None = None
     was_cached: bool = False
     # Whether no earlier run relies on the package.
     is_new: bool = False
     has_gradients_on: bool = False
-    engine: str | None = None
-    speedups: dict[str, float | str] = field(default_factory=dict)
-    precision: str = "keep"
-    speedup: float | None = None
-    agreement: dict[str, dict[str, float]] = field(default_factory=dict)
-    # Eager is faster where the product of `size_axes` is this or more.
-    large_from: int | None = None
-    size_axes: list[str] = field(default_factory=list)
+    # The large calls on which eager is faster, in words.
+    eager_where: str | None = None
     axes: list[str] = field(default_factory=list)
     shapes: list[ShapeFinding] = field(default_factory=list)
 
@@ -69,7 +108,7 @@ class Findings:
     # The time in outermost calls, and how many of those spend most of it in packages.
     seconds: float = 0.0
     covered_calls: int = 0
-    modules: list[ModuleFinding] = field(default_factory=list)
+    modules: list[RecordedModule] = field(default_factory=list)
     # The median and the ends of its interval, if the calls were timed with packages.
     speedup: list[float] | None = None
     threads: int = 1
@@ -79,3 +118,6 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     # Of a module that an engine was tried on.
     device: str | None = None
+
+    def packaged_modules(self) -> list[RecordedModule]:
+        return [module for module in self.modules if module.result.engine]

@@ -23,13 +23,13 @@ _SIZE_RATIO = 1.5
 Shapes = tuple[tuple[int, ...], ...]
 
 
-# The modules that a recording refers to. They are tuned when the program ends, and by then it may have let go of them.
-#
-# A program's modules are freed when it deletes them. Of an outermost one the attributes are kept, from which it can be
-# made again. That is limited, since a program may delete a model to make room for the next.
-
-
 class KeptModule:
+    """A module that the recording refers to. The program may have let go of it by the time its package is built.
+
+    It is freed when the program deletes it. Of an outermost one the attributes are kept, from which it can be made
+    again. That is limited, since a program may delete a model to make room for the next.
+    """
+
     def __init__(self, module: nn.Module) -> None:
         self._weak = weakref.ref(module)
         self._class = type(module)
@@ -66,7 +66,7 @@ class KeptModule:
         return self._signature_hash
 
     def module(self) -> nn.Module:
-        """For tuning. From now on it stays."""
+        """For building. From now on it stays."""
         if self._pinned is None:
             self._pinned = self.live
         if self._pinned is None:

@@ -3,18 +3,11 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from runner.building.recording.findings import NetworkResult
 from runner.inject.compiler_hooks.records import Miss
 
 SHAPES_FILE = "shapes.csv"
 PROBLEMS_FILE = "conv_problems.txt"
-
-
-@dataclass
-class Buckets:
-    sizes: list[int]
-    # The padding as a share of the recorded sizes' sum: with these, and with the best 1, 2, 3... buckets.
-    waste_pct: float
-    waste_pct_by_count: list[float]
 
 
 @dataclass
@@ -59,41 +52,6 @@ class CacheResult:
     misses: int
     missed: list[Miss]
     folder: str
-
-
-@dataclass
-class NetworkResult:
-    class_name: str
-    shapes_planned: int
-    # How many shapes `coverage_pct` is a share of: all that the application can send, or else the plan.
-    shapes_possible: int
-    shapes_warmed: int = 0
-    # Of those warmed, how many were in the cache before this run.
-    shapes_cached: int = 0
-    shapes_failed: int = 0
-    # Of those possible, how many the cache serves now.
-    shapes_covered: int = 0
-    # A first call with nothing cached: for a package, its build and a call.
-    cold_call_s: float | None = None
-    # A first call in a fresh process after warming: for a package, `runner.load` and a call.
-    first_call_s: float | None = None
-    # How many times faster the package ran than eager: on the module's recorded calls, or on a job's typical shapes.
-    speedup: float | None = None
-    # The engine that was kept, or None where eager stays.
-    engine: str | None = None
-    # Each engine's speed-up, or why it has none.
-    engines: dict[str, float | str] = field(default_factory=dict)
-    # The precision that the kept engine computes in.
-    precision: str = "keep"
-    # For each candidate of lower precision, on `calls` recorded calls: the mean `cosine` similarity to eager's outputs,
-    # and `top_1`, the share of `answers` that were the same.
-    agreement: dict[str, dict[str, float]] = field(default_factory=dict)
-    why_eager: str | None = None
-    # Its share of the time that a recorded program spent in modules.
-    time_pct: float | None = None
-    # The graphs that Dynamo needs for the whole plan in one process.
-    graphs: int | None = None
-    buckets: dict[str, Buckets] = field(default_factory=dict)
 
 
 @dataclass

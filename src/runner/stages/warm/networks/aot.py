@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 
+from runner.building.recording.builder import describe_package
 from runner.building.select import OverBudget
 from runner.building.store import PackageStore, Provided, choose_engines, for_inference
 from runner.building.target import CannotPackage, Target, TimedCall
@@ -118,19 +119,16 @@ def _record(context: Context, plan: Plan, provided: Provided) -> list[Shape]:
     table = context.table
     manifest = provided.manifest
     matched = provided.validation.matched
-    counts.engine = manifest.engine_and_strategy
-    counts.engines = manifest.speedups
+    describe_package(counts, provided)
     counts.why_eager = provided.why_eager()
-    counts.speedup = provided.speedups.get(str(manifest.engine))
     served = []
     unserved = defaultdict(list)
     for shape in plan:
         if provided.serves(shape):
             served.append(shape)
         else:
-            unserved[provided.validation.errors.get(shape, "the exported graph does not hold for this shape")].append(
-                shape
-            )
+            error = provided.validation.errors.get(shape, "the exported graph does not hold for this shape")
+            unserved[error].append(shape)
     for error, shapes in unserved.items():
         table.add(plan, shapes, *(("failed", error) if manifest.engine else ("eager",)))
     compared = [shape for shape in served if shape in matched]

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import torch
 
+from runner.building.recording.findings import NetworkResult
 from runner.building.target import timed
 from runner.errors import Failed, Refused, one_line
 from runner.formats import typed
@@ -24,7 +25,6 @@ from runner.runtime.api import load
 from runner.stages.warm.networks.build_networks import network_for
 from runner.stages.warm.networks.context import Context
 from runner.stages.warm.networks.plan import Shape
-from runner.stages.warm.result import NetworkResult
 from runner.stages.warm.settings import CompileSettings, WarmJob
 from runner.workload.hardware import Device, open_device
 from runner.workload.networks import Network
@@ -114,11 +114,8 @@ def _call(job: WarmJob, network: Network, shapes: list[Shape], device: Device, r
     return Calls(seconds, graphs_so_far() if way == "compile" else 0)
 
 
-# `torch.compile` with the program's options, and Dynamo's own count of graphs.
-
-
 def compile_anew(module: torch.nn.Module, settings: CompileSettings) -> Any:
-    """Dynamo forgets what it has seen, as in a new process. The caches on disk stay."""
+    """With the program's options. Dynamo forgets what it has seen, as in a new process. The caches on disk stay."""
     if settings.backend.endswith("tensorrt") and importlib.util.find_spec("torch_tensorrt"):
         # Importing it registers the back end.
         importlib.import_module("torch_tensorrt")

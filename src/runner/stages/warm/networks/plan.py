@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from runner.building.recording.findings import Buckets, NetworkResult
 from runner.display.numbers import count
 from runner.errors import Refused, suggest
 from runner.formats.files import csv_text, write_text
 from runner.formats.redaction import redact
-from runner.stages.warm.result import Buckets, NetworkResult
 from runner.workload.settings import Axis, GridSettings, NetworkSettings, Span, bounds, sizes
 
 MAX_SHAPES = 1_000_000
@@ -165,10 +165,9 @@ def _span(values: Sequence[int]) -> str:
     return str(values[0]) if len(values) == 1 else f"{values[0]} to {values[-1]}"
 
 
-# The outcome of each shape. Every mode reports here, and shapes.csv and all counters follow from it.
-
-
 class ShapeTable:
+    """The outcome of each shape. Every mode reports here, and shapes.csv and all counters follow from it."""
+
     def __init__(self, path: Path, plans: Sequence[Plan]) -> None:
         self._path = path
         self._axes = list(dict.fromkeys(axis for plan in plans for axis in plan.axes))

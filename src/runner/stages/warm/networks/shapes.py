@@ -13,12 +13,12 @@ from pathlib import Path
 
 from runner.backends.rocm.keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
 from runner.backends.rocm.logs import Problems, read_problems
+from runner.building.recording.findings import Buckets
 from runner.display.numbers import count
 from runner.errors import Refused, suggest
 from runner.formats.files import absolute
 from runner.formats.tables import Row, read_shape_file
 from runner.stages.warm.networks.plan import PROBLEM_AXIS, Plan, Shape, grid_axes, grid_plan, refuse_if_huge
-from runner.stages.warm.result import Buckets
 from runner.workload.settings import GridSettings, ModelSettings, NetworkSettings, sizes
 
 NETWORK = "convolutions"

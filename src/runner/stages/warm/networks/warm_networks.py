@@ -8,6 +8,7 @@ import torch
 
 from runner.backends.cache_folder import write_stamp
 from runner.backends.registry import BACKENDS
+from runner.building.recording.findings import NetworkResult
 from runner.building.store import choose_engines
 from runner.building.target import Budget
 from runner.errors import Failed, Refused
@@ -23,7 +24,7 @@ from runner.stages.warm.networks.coverage import report_coverage
 from runner.stages.warm.networks.eager import activate_driver_stores, activate_store, warm_eagerly
 from runner.stages.warm.networks.plan import Plan, ShapeTable
 from runner.stages.warm.networks.shapes import take_shard
-from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
+from runner.stages.warm.result import SHAPES_FILE, WarmResult
 from runner.stages.warm.settings import WarmJob
 from runner.workload.hardware import Device, open_device
 

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from runner.backends.cache_folder import write_stamp
-from runner.building.recording.findings import MIN_SHARE, Findings, ModuleFinding, Request
+from runner.building.recording.findings import MIN_SHARE, Findings, RecordedModule, Request
 from runner.display.numbers import duration
 from runner.errors import Failed
 from runner.formats.redaction import redact_command
@@ -20,7 +20,7 @@ from runner.stages.warm.networks.plan import Plan, ShapeTable
 from runner.stages.warm.program.caches import ProgramCaches, fail_on_misses
 from runner.stages.warm.program.recorded_run import FailsUnderExec, RecordedRun, compare_whole_runs
 from runner.stages.warm.program.running import Ending
-from runner.stages.warm.result import SHAPES_FILE, NetworkResult, WarmResult
+from runner.stages.warm.result import SHAPES_FILE, WarmResult
 from runner.stages.warm.settings import PRECISIONS, WarmJob
 from runner.workload.settings import DeviceSettings
 
@@ -104,21 +104,21 @@ def _add_notes(result: WarmResult, ending: Ending, processes: list[Findings], lo
     result.budget_used_up = any(process.budget_used_up for process in processes)
 
 
-def _named(processes: list[Findings], total_s: float) -> dict[str, ModuleFinding]:
+def _named(processes: list[Findings], total_s: float) -> dict[str, RecordedModule]:
     """Those worth a line in the summary. Findings on one class that say the same become one."""
-    merged: dict[object, ModuleFinding] = {}
+    merged: dict[object, RecordedModule] = {}
     for module in (module for process in processes for module in process.modules):
-        first = merged.setdefault((module.class_name, module.package, module.why_eager), module)
+        first = merged.setdefault((module.result.class_name, module.package, module.result.why_eager), module)
         if first is not module:
             first.seconds += module.seconds
             first.shapes += module.shapes
-    named: dict[str, ModuleFinding] = {}
+    named: dict[str, RecordedModule] = {}
     seen: Counter[str] = Counter()
     for module in merged.values():
-        if module.seconds >= MIN_SHARE * total_s or module.is_outermost or module.engine:
-            seen[module.class_name] += 1
-            number = seen[module.class_name]
-            named[module.class_name if number == 1 else f"{module.class_name}_{number}"] = module
+        name = module.result.class_name
+        if module.seconds >= MIN_SHARE * total_s or module.is_outermost or module.result.engine:
+            seen[name] += 1
+            named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = module
     return named
 
 
@@ -134,34 +134,29 @@ def _add_modules(result: WarmResult, processes: list[Findings], run_dir: Path) -
     }
     table = ShapeTable(run_dir / SHAPES_FILE, list(plans.values()))
     for name, module in modules.items():
-        shapes = len(plans[name]) if name in plans else module.shapes_seen
-        counts = result.networks[name] = NetworkResult(module.class_name, shapes, shapes)
-        counts.time_pct = round(100 * min(module.seconds / total_s, 1.0), 3)
-        counts.why_eager = module.why_eager
-        counts.engine = module.engine
-        counts.engines = module.speedups
-        counts.speedup = module.speedup
-        counts.agreement = module.agreement
-        counts.precision = module.precision if module.engine else counts.precision
-        for sizes, shape in {tuple(shape.sizes): shape for shape in module.shapes}.items():
-            outcome = "eager" if not shape.is_served else "ok" if shape.measures else "in_range"
-            table.add(plans[name], [sizes], outcome, "", **shape.measures)
-            if shape.is_served and module.was_cached:
-                table.mark_cached(plans[name], [sizes])
+        result.networks[name] = module.result
+        module.result.time_pct = round(100 * min(module.seconds / total_s, 1.0), 3)
         if name in plans:
-            table.fill_counters(plans[name], counts, only_listed=False)
-        if module.engine and module.large_from:
-            size = " × ".join(module.size_axes)
-            result.notes.append(
-                f"{name} stays eager where {size} is {module.large_from:,} or more: it was faster there."
-            )
+            _add_shapes(table, plans[name], module)
+        if module.eager_where:
+            result.notes.append(f"{name} stays eager where {module.eager_where}: it was faster there.")
     result.add_up()
-    result.packages = sorted({str(module.package) for module in modules.values() if module.engine})
+    result.packages = sorted({str(module.package) for module in modules.values() if module.result.engine})
+
+
+def _add_shapes(table: ShapeTable, plan: Plan, module: RecordedModule) -> None:
+    for sizes, shape in {tuple(shape.sizes): shape for shape in module.shapes}.items():
+        outcome = "eager" if not shape.is_served else "ok" if shape.measures else "in_range"
+        table.add(plan, [sizes], outcome, "", **shape.measures)
+        if shape.is_served and module.was_cached:
+            table.mark_cached(plan, [sizes])
+    module.result.shapes_planned = module.result.shapes_possible = len(plan)
+    table.fill_counters(plan, module.result, only_listed=False)
 
 
 def _add_speedup(result: WarmResult, processes: list[Findings]) -> None:
     """Over all processes, by the time that each spent in modules."""
-    faster = [process for process in processes if process.speedup and any(module.engine for module in process.modules)]
+    faster = [process for process in processes if process.speedup and process.packaged_modules()]
     total_s = sum(process.seconds for process in processes)
 
     def overall(position: int) -> float:
@@ -184,9 +179,9 @@ def _add_speedup(result: WarmResult, processes: list[Findings]) -> None:
 
 
 def _consent_needed(processes: list[Findings]) -> list[str]:
-    kept = [module for process in processes for module in process.modules if module.engine]
+    kept = [module for process in processes for module in process.packaged_modules()]
     names = ["no_grad"] if any(module.has_gradients_on for module in kept) else []
-    lower = [name for name in PRECISIONS[1:] if any(module.precision == name for module in kept)]
+    lower = [name for name in PRECISIONS[1:] if any(module.result.precision == name for module in kept)]
     # The lowest allows the others.
     return names + lower[-1:]
 
