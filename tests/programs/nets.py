@@ -96,3 +96,22 @@ def misbehave(how="not at all", unless=None):
         elif how == "leak":
             print("logging in with", os.environ["HF_TOKEN"], os.environ["DB_PASSWORD"])
     return nn.Conv2d(3, 2, 1)
+
+
+class Tolerant(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, rows, **unread):
+        return super().forward(rows)
+
+
+class TellsItsMode(nn.Module):
+    def forward(self, image):
+        @torch.compiler.disable
+        def tell():
+            with Path("modes.txt").open("a") as file:
+                print("inference_mode" if torch.is_inference_mode_enabled() else "no_grad", file=file)
+
+        tell()
+        return image + 1

@@ -31,6 +31,7 @@ if "RANK" in os.environ and not arguments.fault.startswith("apart"):
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
 seen = {"arguments": others, "static_graph": getattr(model, "static_graph", None), "environment": dict(os.environ)}
+seen["find_unused_parameters"] = getattr(model, "find_unused_parameters", None)
 Path(f"seen{rank}.json").write_text(json.dumps(seen))
 optimizer, second = (torch.optim.SGD(model.parameters(), lr=0) for _ in range(2))
 own = None

@@ -103,10 +103,13 @@ def test_an_absent_device_is_refused(shell):
 def test_two_machines(shell):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         words = [*SCRIPT, "profile.machines=2", f"profile.port={probe.getsockname()[1]}"]
+    words.append("profile.main_address=localhost")
     (shell.folder / "far").mkdir()
     machines = [shell, Shell(shell.folder / "far")]
     started = [machine.start(*words, f"profile.machine_rank={rank}") for rank, machine in enumerate(machines)]
-    results = [machine.finish(process).result for machine, process in zip(machines, started, strict=True)]
+    runs = [machine.finish(process) for machine, process in zip(machines, started, strict=True)]
+    assert seen(runs[1], rank=1)["environment"]["MASTER_ADDR"] == "localhost"
+    results = [done.result for done in runs]
     assert [(result["world_size"], result["ranks"][0]["rank"]) for result in results] == [(2, 0), (2, 1)]
 
 
@@ -125,10 +128,12 @@ def test_recomputing_lowers_the_built_in_loops_peak(shell):
 
 def test_the_built_in_loop_trains_a_network(shell):
     words = ["model=mock_ocr", "shape_grid.max_side=64", "profile.recompute_layers=1", "profile.microbatches=2"]
+    words.append("profile.predicted_memory_gib=3")
     done = shell.run("job=profile_model", "profiler=detailed", "profiler.wait=0", "profiler.warmup=1", *words)
     calls = {row["name"]: float(row["step_calls"]) for row in done.table("kernels.csv")}
     assert calls["aten::convolution"] == 2 * (9 + 1)
     assert done.result["peak_memory_gib"] > 0 and done.table("memory.csv")
+    assert f"predicted ({100 * (3 / done.result['peak_memory_gib'] - 1):+.1f}%)" in done.out
 
 
 @pytest.mark.slow
