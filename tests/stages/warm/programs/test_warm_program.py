@@ -56,7 +56,16 @@ def test_it_goes_down_to_the_module_without_state_and_measures_the_program(warme
 def test_no_input_and_no_weight_is_kept(module_shell, warmed):
     files = [path for path in (module_shell.folder / "cache").rglob("*") if path.is_file() and path.stat().st_size]
     assert sorted(path.name for path in files) == ["accel-runner.json", "manifest.json", "model.onnx", "weights.json"]
-    assert not any(b"private" in path.read_bytes() for path in [*files, *warmed.directory.iterdir()])
+    kept = b"".join(path.read_bytes() for path in [*files, *warmed.directory.iterdir()])
+    assert b"private" not in kept
+    # A graph may hold a matrix transposed, so the start of its first column is looked for too.
+    after = """
+        for weight in service.parameters():
+            print(weight.flatten()[:4].numpy().tobytes().hex(), weight.t().flatten()[:4].numpy().tobytes().hex())
+    """
+    printed = under_exec(module_shell, after, cache="none").out.partition("requests 80")[2]
+    pieces = list(map(bytes.fromhex, printed.split()))
+    assert len(pieces) == 14 and [piece for piece in pieces if piece in kept] == []
 
 
 def test_exec_serves_unseen_sizes_and_the_module_stays_what_it_was(module_shell, warmed):
