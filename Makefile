@@ -26,13 +26,13 @@ test-slow: bytecode .venv/frameworks/installed
 
 # A short run with the newest torch, and with torchvision.
 test-newest: bytecode .venv/newest/installed
-	OMP_NUM_THREADS=1 .venv/newest/bin/python -m pytest -n 2 -m "not slow" tests/test_torchvision.py tests/serving
+	OMP_NUM_THREADS=1 .venv/newest/bin/python -m pytest -n 2 -m "not slow" tests/test_torchvision.py tests/packages
 
 # The guards read bytecode, which changes with each Python.
 test-pythons: $(OTHER_PYTHONS:%=test-python-%)
 
 test-python-%: .venv/python-%/installed
-	OMP_NUM_THREADS=1 PYTHONPATH=src $(<D)/bin/python -m pytest -p no:cacheprovider tests/serving/test_guards.py
+	OMP_NUM_THREADS=1 PYTHONPATH=src $(<D)/bin/python -m pytest -p no:cacheprovider tests/packages/test_guards.py
 
 # With the torch of $(PYTHON), whose environment stays as it is. The figures go to device-test.json.
 test-device:

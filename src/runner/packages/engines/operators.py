@@ -1,7 +1,7 @@
 """The operators that the engines are tested to get right, on edge values and sizes, and what each needs for that.
 
 Comparing a model on sample inputs cannot find an operator that is wrong only on a NaN, a bad index or a fully masked
-row. So `tests/tuning/test_operators.py` tries each operator here on each engine. `building/graphs/safe_graph.py` adds
+row. So `tests/building/test_operators.py` tries each operator here on each engine. `building/graphs/safe_graph.py` adds
 the checks and rewrites that the lists below ask for, and an operator that is not listed rules an engine out.
 Names are ATen's, without the underscore of an in-place variant.
 """

@@ -35,3 +35,12 @@ def test_large_deleted_modules_make_room_for_new_weights():
     assert not any(one.is_gone for one in kept)
     modules.make_room()
     assert [one.is_gone for one in kept] == [False, True, False]
+
+
+def test_a_large_deleted_module_whose_part_refers_back_to_it_makes_room_too():
+    modules, module = KeptModules(), nn.Linear(2**15, 2**15, device="meta")
+    module.itself = [module]
+    kept = keep(modules, module)
+    del module
+    modules.make_room()
+    assert kept.is_gone
