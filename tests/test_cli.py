@@ -47,3 +47,8 @@ def test_no_secret_is_written_or_printed(shell):
     provenance = done.record["provenance"]
     assert provenance["environment"]["MIOPEN_LOG_LEVEL"] == "3" and "UNRELATED" not in provenance["environment"]
     assert provenance["seed"] == 7 and "torch" in provenance["versions"]
+
+
+def test_reading_traces_and_starting_a_program_do_not_wait_for_torch(shell):
+    stages = "runner.stages.profile.run, runner.stages.warm.program.warm_program, runner.stages.embed.run"
+    assert shell.python(f"import sys, {stages}; print('torch' in sys.modules)") == "False\n"

@@ -3,8 +3,9 @@ import pytest
 from runner.building.recording.ranges import infer_axes
 from runner.building.recording.recording import Times, stratum_of
 from runner.building.recording.replay import choose_replays
+from runner.building.speedup import Speedup
 from runner.building.target import Target
-from runner.building.timing import Speedup, overall
+from runner.building.timing import overall
 from runner.building.validate import _other_shapes
 from runner.packages.inputs import Inputs, TensorSpec
 

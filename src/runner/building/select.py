@@ -24,8 +24,9 @@ from ..process import events
 from ..runtime.dispatch import dispatch
 from ..runtime.package import Package
 from .graphs.export import Export
+from .speedup import Speedup
 from .target import Budget, Target, timed, timed_autocast
-from .timing import Speedup, Timing, overall, time_ways
+from .timing import Timing, overall, time_ways
 from .trial_calls import Behaviour
 from .validate import Validation, compare_with_eager, measure_agreement, on_trial, validate, why_too_far
 

@@ -1,6 +1,5 @@
 """Timing the same calls in several ways. The ways take turns, so a change in the machine's load hits all alike."""
 
-import math
 import os
 import statistics
 import time
@@ -9,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+from .speedup import Speedup
 
 _MIN_ROUNDS = 5
 # Up to 11 rounds within 25 s, and up to 21 within 5 s. With 11, the interval ignores two disturbed rounds.
@@ -30,29 +31,6 @@ NOTE = (
 )
 # The job's own processes take less than this, in cores.
 _TOLERATED_LOAD = 0.25
-
-
-@dataclass(frozen=True)
-class Speedup:
-    """Eager's time over the time with packages: the median of the rounds, and a 90% confidence interval for it."""
-
-    median: float = 1.0
-    low: float = 1.0
-    high: float = 1.0
-
-    @classmethod
-    def of(cls, ratios: Sequence[float]) -> "Speedup":
-        """By the sign test, which assumes no distribution, and so is not upset by a round that was disturbed."""
-        ordered = sorted(ratios)
-        count = len(ratios)
-        left_out = 0
-        while sum(math.comb(count, below) for below in range(left_out + 2)) <= 0.05 * 2**count:
-            left_out += 1
-        return cls(statistics.median(ordered), ordered[left_out], ordered[-1 - left_out])
-
-    def reaches(self, min_speedup: float) -> bool:
-        """A minimum below 1 asks for a package even if it is slower."""
-        return self.median >= min_speedup and (self.low > 1 or min_speedup < 1)
 
 
 def take_turns(ways: Mapping[str, Way], *, is_decisive: bool = True) -> list[Round]:

@@ -110,7 +110,7 @@ class BuildAtExit:
                     if recording.uses_accelerator or not self._build_in_fork(recording, name):
                         self._build_in_place(recording, name)
             except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
-                warn_about_fault("this process was not tuned", error)
+                warn_about_fault("this process got no packages", error)
             # A worker ends without Python's exit steps, and what a deleted module holds must be freed before that.
             self._recorder.forget_calls()
 

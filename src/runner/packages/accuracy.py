@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from .forwards import OperatorMode
 
 KEEP = "keep"
 # By `warm.precision`, which names the lowest.
@@ -183,18 +184,13 @@ def _references(run_eager: Callable[[], Sequence[torch.Tensor]], jitter: float) 
         yield reference
 
 
-class _InFloat64(TorchDispatchMode):
+class _InFloat64(OperatorMode):
     """Converts each operator's arguments as it runs, so the module is neither changed nor copied."""
 
     def __init__(self, jitter: float, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._jitter = jitter
         self._generator = torch.Generator().manual_seed(seed)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise the first call imports Dynamo, which takes seconds.
-        return False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not operator.is_view and operator is not torch.ops.aten.embedding.default:

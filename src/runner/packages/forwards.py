@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Forward = Callable[..., Any]
 # Gets the module, its class's own `forward`, and the call's arguments.
@@ -122,6 +123,14 @@ class Wrappers:
 def is_compiled(kind: type) -> bool:
     """The modules of TorchScript and `torch.compile`. Their classes have no `forward`, so `__call__` is wrapped."""
     return kind.__module__.startswith(("torch.jit.", "torch._dynamo."))
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees each operator. torch's own base class would import Dynamo at the first call, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def hide_from_dynamo() -> None:

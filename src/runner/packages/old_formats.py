@@ -6,6 +6,7 @@ trial finds the other reads and any side effect, and shows whether checks on the
 
 import ast
 import re
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -14,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..backends import fingerprint
 from ..errors import CacheMismatch
@@ -22,6 +22,7 @@ from . import outputs
 from .call import FallBack, digest_of_constants
 from .engines import operators
 from .engines.registry import DEFAULT_ENGINE, engine_named
+from .forwards import OperatorMode
 from .guards.guard import Guard
 from .guards.reads import Read, digest, same_as
 from .guards.tracing.effects import SideEffect
@@ -129,6 +130,9 @@ def _why_never_checked(call: TrialCall, stored_format: int) -> str | None:
         return f"it sets {min(call.assigned)}, perhaps from its inputs"
     if stored_format < 3:
         return None
+    # A package serves only the Python that has built it.
+    if sys.version_info >= (3, 13):
+        return "on this Python, not all that it reads was found"
     torch_folder = str(Path(torch.__file__).parent)
     for file, origin in call.files.items():
         was_skipped = file.startswith(torch_folder) and not file.startswith(f"{torch_folder}/")
@@ -192,7 +196,7 @@ def stored_constants(folder: Path, device: torch.device) -> dict[str, torch.Tens
     return {name: value.to(device) if is_on_device else value for name, (value, is_on_device) in stored.items()}
 
 
-class InputChecks(TorchDispatchMode):
+class InputChecks(OperatorMode):
     """Follows the inputs through one eager call. Afterwards it can check the inputs of other calls."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], names: Sequence[str], *, is_onnx: bool) -> None:
@@ -206,10 +210,6 @@ class InputChecks(TorchDispatchMode):
         self._index_limits: set[tuple[int, int]] = set()
         self._has_attention = False
         self.unsafe_operator: str | None = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator.overloadpacket.__name__.strip("_")

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import CacheMismatch
 from ..packages import old_formats, weights
@@ -17,6 +16,7 @@ from ..packages.engines import operators
 from ..packages.engines.cuda_graphs import CapturedCode
 from ..packages.engines.engine import LoadedCode, Options
 from ..packages.engines.registry import engine_named
+from ..packages.forwards import OperatorMode
 from ..packages.guards.watch import address_of, memory_of
 from ..packages.guards.weight_writes import WeightWrites
 from ..packages.kv_cache import PAST
@@ -189,17 +189,12 @@ class BoundCode:
         return results
 
 
-class Literals(TorchDispatchMode):
+class Literals(OperatorMode):
     """Collects the tensors that a call makes from Python values, with `torch.tensor` or `torch.from_numpy`."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.by_digest: dict[str, torch.Tensor] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise the first call imports Dynamo, which takes seconds.
-        return False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is torch.ops.aten.lift_fresh.default:

@@ -1,4 +1,4 @@
-"""Operators that are written with others: to be right in ONNX, or to be faster under Inductor on a CPU."""
+"""Operators that are written with others: where ONNX differs from eager, or to be faster under Inductor on a CPU."""
 
 import itertools
 import math
@@ -15,9 +15,6 @@ _CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default, _aten.conv3d.defaul
 # Bias, stride, padding, dilation and groups, which export leaves out where they have these values.
 _CONV_DEFAULTS: tuple[Any, ...] = (None, [1, 1], [0, 0], [1, 1], 1)
 _ACTIVATIONS = {_aten.gelu.default: ("gelu", "none"), _aten.relu.default: ("relu", "")}
-
-
-# Operators whose usual translation to ONNX differs from eager, written with others that do not.
 
 
 def why_untested(name: str, arguments: dict[str, Any]) -> str | None:

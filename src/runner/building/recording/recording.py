@@ -89,8 +89,10 @@ class KeptModules:
         # The oldest first.
         self._outermost: list[KeptModule] = []
         self._collects_from = 2
+        self._has_been_called = False
 
     def of(self, module: nn.Module) -> KeptModule:
+        self._has_been_called = True
         kept = self._known.get(id(module))
         if kept is None or kept.live is not module:
             kept = self._known[id(module)] = KeptModule(module)
@@ -99,21 +101,18 @@ class KeptModules:
     def keep_outermost(self, kept: KeptModule, module: nn.Module) -> None:
         """It takes the place of any deleted module that is alike."""
         alike = [other for other in self._outermost if other.identity == kept.identity]
-        for other in alike:
-            other.attributes = None
-        if sum(other.live is not None for other in alike) >= self._collects_from:
-            # A deleted module lives on if a part refers back to it.
-            gc.collect()
-            self._collects_from = max(2, 2 * sum(other.live is not None for other in alike))
-        for other in alike:
-            if (survivor := other.live) is not None:
-                other.attributes = vars(survivor)
+        _drop_deleted(alike, collects=sum(other.live is not None for other in alike) >= self._collects_from)
+        self._collects_from = max(2, 1 << sum(other.live is not None for other in alike).bit_length())
         kept.attributes = vars(module)
         kept.size_bytes = sum(weight.numel() * weight.element_size() for weight in module.parameters())
         self._outermost = [*(other for other in self._outermost if not other.is_gone), kept]
 
     def make_room(self, *_: Any) -> None:
         """Called when the program makes a weight."""
+        alive = [kept for kept in self._outermost if kept.live is not None]
+        if self._has_been_called and sum(kept.size_bytes for kept in alive) > _MAX_DELETED_BYTES:
+            _drop_deleted(alive, collects=True)
+        self._has_been_called = False
         deleted_bytes = 0
         for kept in reversed(self._outermost):
             if kept.live is None and kept.attributes is not None:
@@ -126,6 +125,17 @@ class KeptModules:
         for kept in self._outermost:
             kept.release()
         self._outermost = []
+
+
+def _drop_deleted(modules: list[KeptModule], *, collects: bool) -> None:
+    """A deleted module lives on until a garbage collection if one of its parts refers back to it."""
+    for kept in modules:
+        kept.attributes = None
+    if collects:
+        gc.collect()
+    for kept in modules:
+        if (survivor := kept.live) is not None:
+            kept.attributes = vars(survivor)
 
 
 class Kind(NamedTuple):

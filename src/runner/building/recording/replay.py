@@ -22,8 +22,9 @@ from ...packages.guards.tracing.tracer import trial
 from ...packages.manifest import Manifest
 from ...packages.weights import give_back_free_memory
 from ...runtime.binding import Server
+from ..speedup import Speedup
 from ..target import timed, timed_autocast
-from ..timing import Speedup, overall, time_ways
+from ..timing import overall, time_ways
 from .recording import Sample, Shapes, Times, output_sizes, stratum_of
 
 # What one round of a benchmark may take eagerly, if the calls are short enough to choose.

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from ...errors import Failed
-from .engine import BuildOptions, Engine, Options
+from .engine import BuildOptions, Engine, Options, why_torch_is_too_old
 
 
 def _why_unavailable(device: torch.device) -> str | None:
-    if torch.__version__ < "2.8":
-        return f"packages need torch 2.8 or later, and this is {torch.__version__}"
-    return None if hasattr(torch.get_device_module(device), "CUDAGraph") else f"it does not run on {device.type}"
+    if not hasattr(torch.get_device_module(device), "CUDAGraph"):
+        return f"it does not run on {device.type}"
+    return why_torch_is_too_old()
 
 
 def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:
@@ -62,10 +62,6 @@ ENGINE = Engine(
     settings={},
     build_s=2.0,
     build_per_tensor_s=0.01,
-    copies_weights=False,
-    can_share_weights=True,
-    is_native=False,
-    integer_limit=None,
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,

@@ -54,19 +54,19 @@ class Engine:
     # A build's time on two cores: a fixed part, and a part for each of the module's tensors.
     build_s: float
     build_per_tensor_s: float
-    # If true, `bind` copies the weights and starts threads. It must be called again when either should change.
-    copies_weights: bool
-    # Whether it can do without that copy, which may be slower.
-    can_share_weights: bool
-    # Whether its code file holds machine code, which runs only on the kind of machine that built it.
-    is_native: bool
-    # Whole numbers from this size on come out wrong.
-    integer_limit: int | None
     # Why this machine cannot build for a device, or None if it can.
     why_unavailable: Callable[[torch.device], str | None]
     # Writes the code's file, and returns the names of the constants that `bind` needs.
     build: Callable[["torch.export.ExportedProgram", Path, BuildOptions], list[str]]
     load: Callable[[Path, torch.device, Options], LoadedCode]
+    # If true, `bind` copies the weights and starts threads. It must be called again when either should change.
+    copies_weights: bool = False
+    # Whether it can do without that copy, which may be slower.
+    can_share_weights: bool = True
+    # Whether its code file holds machine code, which runs only on the kind of machine that built it.
+    is_native: bool = False
+    # Whole numbers from this size on come out wrong.
+    integer_limit: int | None = None
     # Whether its code takes any size, only a range that is given in advance, or only one size.
     sizes: Literal["any", "range", "one"] = "any"
     needs_gpu: bool = False
@@ -82,6 +82,11 @@ class Engine:
     lower_precisions: Callable[[torch.device], tuple[str, ...]] = lambda device: ()
     # The time that another engine has spent on this program, and that `build` will not spend again.
     reused_s: Callable[["torch.export.ExportedProgram"], float] = lambda program: 0.0
+
+
+def why_torch_is_too_old() -> str | None:
+    """Before 2.8, Inductor's loader copies the weights, and the ONNX exporter merges them into new constants."""
+    return f"packages need torch 2.8 or later, and this is {torch.__version__}" if torch.__version__ < "2.8" else None
 
 
 def why_not_installed(extra: str, *modules: str) -> str | None:

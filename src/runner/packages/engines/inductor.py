@@ -11,7 +11,7 @@ import torch
 
 from ...errors import CacheMismatch
 from ..guards.watch import address_of
-from .engine import BuildOptions, Engine, Options
+from .engine import BuildOptions, Engine, Options, why_torch_is_too_old
 
 _SETTINGS = {
     "aot_inductor.package_constants_in_so": False,
@@ -22,8 +22,6 @@ _SETTINGS = {
     "cpp.threads": 64,
     "cpp.min_chunk_size": 16,
 }
-# Before this, a loader copies the weights that it is given, and takes no device.
-_OLDEST_TORCH = "2.8"
 # The code for a GPU assumes that each tensor starts at a multiple of this.
 _ALIGNMENT_BYTES = 16
 
@@ -32,8 +30,8 @@ def _why_unavailable(device: torch.device) -> str | None:
     # The compiler's modules are imported in the functions that build, because a server that only loads needs none.
     from torch.utils import cpp_extension
 
-    if torch.__version__ < _OLDEST_TORCH:
-        return f"packages need torch {_OLDEST_TORCH} or later, and this is {torch.__version__}"
+    if cause := why_torch_is_too_old():
+        return cause
     compiler = os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
         return f"there is no C++ compiler ({compiler} is not on PATH; CXX names another)"
@@ -120,10 +118,7 @@ ENGINE = Engine(
     settings=_SETTINGS,
     build_s=10.0,
     build_per_tensor_s=0.12,
-    copies_weights=False,
-    can_share_weights=True,
     is_native=True,
-    integer_limit=None,
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,

@@ -14,7 +14,7 @@ import torch
 from ...errors import Failed
 from ...formats.files import read_versioned_json, write_json
 from ..guards.watch import address_of
-from .engine import why_not_installed
+from .engine import why_not_installed, why_torch_is_too_old
 
 if TYPE_CHECKING:
     from .onnx_editor import Editor
@@ -29,10 +29,9 @@ ZERO_POINT = 128
 _VALUES_AT_A_TIME = 2**20
 
 
-# The weights that an ONNX graph takes, made from the module's own when the graph is bound.
-
-
 class Weight(NamedTuple):
+    """One that the graph takes. It is made from the module's own when the graph is bound."""
+
     # The name of the module's tensor.
     source: str
     # `UNCHANGED`, `INT8`, or the name of a floating-point type. A changed weight is a matrix of [outputs, inputs].
@@ -127,8 +126,6 @@ SETTINGS = {"opset": 20, "weights": WEIGHTS_FORMAT}
 # Making the graph is nearly all of a build, for both engines.
 EXPORT_S = 3.0
 EXPORT_PER_TENSOR_S = 0.015
-# Before this, the exporter cannot leave its own optimiser out, which would merge the weights into new constants.
-_OLDEST_TORCH = "2.8"
 
 
 class _Conversion(NamedTuple):
@@ -146,9 +143,7 @@ def turn_off_telemetry() -> None:
 
 
 def why_cannot_export(extra: str) -> str | None:
-    if torch.__version__ < _OLDEST_TORCH:
-        return f"packages need torch {_OLDEST_TORCH} or later, and this is {torch.__version__}"
-    return why_not_installed(extra, "onnx", "onnxscript")
+    return why_torch_is_too_old() or why_not_installed(extra, "onnx", "onnxscript")
 
 
 def editor_for(program: "torch.export.ExportedProgram") -> tuple["Editor", list[str]]:

@@ -182,7 +182,6 @@ ENGINE = Engine(
     build_per_tensor_s=onnx_graph.EXPORT_PER_TENSOR_S,
     copies_weights=True,
     can_share_weights=False,
-    is_native=False,
     integer_limit=_INTEGER_LIMIT,
     why_unavailable=_why_unavailable,
     build=_build,

@@ -152,8 +152,6 @@ ENGINE = Engine(
     settings=onnx_graph.SETTINGS,
     build_s=30.0,
     build_per_tensor_s=0.2,
-    copies_weights=False,
-    can_share_weights=True,
     is_native=True,
     # Before its version 10, TensorRT computes int64 in 32 bits.
     integer_limit=2**24,

@@ -153,15 +153,12 @@ def _move_into_memory(tensor: torch.Tensor) -> None:
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + tensor.nbytes - start), _PAGE_OUT)
 
 
-# Marks the tensors whose raw address the program has taken. A write through such an address leaves no other trace.
-
-
 def was_taken(tensor: torch.Tensor) -> bool:
     return hasattr(tensor.untyped_storage(), _MARK)
 
 
 def watch_addresses() -> None:
-    """Call it before the program makes its weights."""
+    """Marks each tensor whose raw address the program takes from now on. A write there leaves no other trace."""
     if hasattr(torch.Tensor.data_ptr, _MARK):
         return
     places: list[tuple[Any, str]] = [

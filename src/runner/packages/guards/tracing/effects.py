@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...forwards import OperatorMode
 from ..reads import is_array, members
 from ..watch import ABSENT
 
@@ -152,7 +152,7 @@ def _refill(container: Any, before: list[Any]) -> None:
         container.extend(before)
 
 
-class TensorEffects(TorchDispatchMode):
+class TensorEffects(OperatorMode):
     """Sees each operator. It copies a tensor just before a write, since copying all would double the memory."""
 
     def __init__(self) -> None:
@@ -162,11 +162,6 @@ class TensorEffects(TorchDispatchMode):
         self.on_value_read: Callable[[], None] = lambda: None
         # Tensors of the module whose values went into Python code.
         self.read_by_python: list[torch.Tensor] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise the first call imports Dynamo, which takes seconds.
-        return False
 
     def add(self, tensor: torch.Tensor) -> None:
         self._by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends.fingerprint import host_facts
-from runner.building.timing import Speedup
+from runner.building.speedup import Speedup
 from runner.display.numbers import duration
 from runner.errors import Failed
 from runner.formats.consent import ASSUMPTIONS

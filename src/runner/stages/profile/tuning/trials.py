@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.building.timing import Speedup
+from runner.building.speedup import Speedup
 from runner.errors import Failed
 from runner.inject.environment import ExecSettings
 from runner.inject.profiling import step_times

@@ -100,9 +100,6 @@ def report_misses(context: Context, results_folder: Path, warmed_keys: set[str])
         context.result.exec_misses = ExecMisses(len(misses), misses.total(), str(copy))
 
 
-# What MIOpen's search results hold, against what a plan needs.
-
-
 @dataclass(frozen=True)
 class FindDb:
     own: set[str]

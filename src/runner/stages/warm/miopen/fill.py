@@ -24,8 +24,7 @@ from runner.process import events
 from runner.process.interpreter import python_command
 from runner.stages.warm.miopen.exec_forecast import FindDb, forecast_exec, keys_in, report_misses, shipped_for
 from runner.stages.warm.miopen.listing import Listing, list_all
-from runner.stages.warm.networks.build_networks import network_for
-from runner.stages.warm.networks.context import Context
+from runner.stages.warm.networks.context import Context, network_for
 from runner.stages.warm.networks.plan import Shape
 from runner.stages.warm.networks.shape_runs import (
     PassOutcome,

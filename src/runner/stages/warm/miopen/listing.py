@@ -154,9 +154,6 @@ def _attributes_restored(module: torch.nn.Module) -> Iterator[None]:
             holder.update(before)
 
 
-# Seeing which convolution problems a forward pass hands to MIOpen.
-
-
 class ConvRecorder(TorchDispatchMode):
     """Collects `problems`, whose sizes are symbolic if the tensors' are. Under `inference_mode` it would see none."""
 
@@ -193,9 +190,6 @@ def _with_miopens_strides(output: torch.Tensor, problem: ConvProblem) -> torch.T
     if output.dim() == 3:
         return torch.empty_like(output.unsqueeze(2), memory_format=memory_format_of(problem)).squeeze(2)
     return torch.empty_like(output, memory_format=memory_format_of(problem))
-
-
-# Listing a run's convolution problems into conv_problems.txt.
 
 
 def list_all(context: Context, *, beyond_plan: bool) -> tuple[dict[str, Listing], set[str]]:

@@ -106,9 +106,6 @@ def _first_calls(
     }
 
 
-# The vendors' caches that an eager pass fills, and the checks that filling them can help.
-
-
 def activate_store(backend: Backend, chosen: Path | None) -> Store | None:
     """Points the back end's libraries at their folders. None if nothing outlives an eager pass there."""
     stores = [cache.store(chosen, torch) for cache in backend.caches]

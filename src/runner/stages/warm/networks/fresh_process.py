@@ -22,8 +22,7 @@ from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.process.interpreter import python_command
 from runner.runtime.api import load
-from runner.stages.warm.networks.build_networks import network_for
-from runner.stages.warm.networks.context import Context
+from runner.stages.warm.networks.context import Context, network_for
 from runner.stages.warm.networks.plan import Shape
 from runner.stages.warm.settings import CompileSettings, WarmJob
 from runner.workload.hardware import Device, open_device

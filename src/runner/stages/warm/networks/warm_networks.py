@@ -17,9 +17,8 @@ from runner.process import events
 from runner.stages.warm.miopen.exec_forecast import report_misses_in_cache
 from runner.stages.warm.miopen.exec_routes import time_alternatives
 from runner.stages.warm.networks.aot import build_packages
-from runner.stages.warm.networks.build_networks import network_for
 from runner.stages.warm.networks.compile_cache import fill_compile_cache
-from runner.stages.warm.networks.context import Context
+from runner.stages.warm.networks.context import Context, network_for
 from runner.stages.warm.networks.coverage import report_coverage
 from runner.stages.warm.networks.eager import activate_driver_stores, activate_store, warm_eagerly
 from runner.stages.warm.networks.plan import Plan, ShapeTable
