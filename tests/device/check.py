@@ -23,7 +23,7 @@ BUILD_BUDGET_S = {"encoder": 45, "generation": 150}
 TARGET_SPEEDUP, TARGET_MEMORY_ERROR_PCT = 3.0, 5.0
 DESCRIBE = """
 import json, platform, sys, torch, transformers
-from runner.workload.device_settings import DeviceSettings
+from runner.workload.settings import DeviceSettings
 from runner.workload.hardware import open_device
 device = open_device(DeviceSettings(backend=sys.argv[1]), "DEVICE=cpu")
 print(json.dumps({**device.fingerprint(), "transformers": transformers.__version__, "type": device.handle.type}))

@@ -181,7 +181,7 @@ def test_the_miss_log_stays_bounded_and_loses_no_frequent_problem_under_many_wri
     log = shell.folder / "misses.txt"
     writer = f"""
         import pathlib, sys
-        from runner.backends.rocm.misses import append_misses
+        from runner.backends.rocm.exec_files import append_misses
         for turn in range(100):
             rare = {{f"3-{{sys.argv[1]}}-{{turn}}-{{n}}x1-{"0" * 50}": 1 for n in range(100)}}
             append_misses(pathlib.Path({str(log)!r}), {{"1-frequent": 2, **rare}})
