@@ -2,9 +2,10 @@
 
 import functools
 import os
-import subprocess
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -18,9 +19,12 @@ IS_TUNED = "IS_TUNED" in os.environ
 
 @functools.cache
 def is_first_run_with_workers(main_process):
-    # The runner does not undo what a shell writes, so the file outlives a trial.
-    first = subprocess.check_output(f"echo {main_process} >> runs_with_workers; head -1 runs_with_workers", shell=True)
-    return int(first) == main_process
+    # A new file in a cache folder outlives a trial.
+    mark = Path(os.environ["XDG_CACHE_HOME"], "first_run_with_workers")
+    mark.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        mark.symlink_to(str(main_process))
+    return str(mark.readlink()) == str(main_process)
 
 
 class Images(Dataset):

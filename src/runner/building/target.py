@@ -75,7 +75,6 @@ class Target:
     engines: list[Engine]
     engine_names: Sequence[str]
     min_speedup: float
-    origin: Origin = JOB
     seed: int = 0
     # The inputs of real calls. They may be private, so nothing stores them.
     real_inputs: list[list[torch.Tensor]] = field(default_factory=list)
@@ -83,6 +82,7 @@ class Target:
     sampled: list[list[torch.Tensor]] = field(default_factory=list)
     # Other calls that the package should take: with an empty key-value cache, or without a cache or a mask.
     variants: list[Arguments] = field(default_factory=list)
+    origin: Origin = JOB
     autocast: str | None = None
     gradients: bool = False
     allowed_precision: str = KEEP
