@@ -304,7 +304,7 @@ def test_the_engine_is_right_on_edge_values_and_sizes(exported, engine, tmp_path
     target, behaviour, export, _ = exported
     manifest = export.build(engine_named(engine), tmp_path)
     graph = BoundCode(tmp_path, manifest, CPU)
-    graph.prepare(lambda: target.call(target.recorded[0]))
+    graph.prepare(lambda: target.call(target.real_inputs[0]))
     graph.follow(behaviour.log.values)
     counts = [len(outputs.flatten(case(ordinary(name, ROWS)))) for name, case in CASES.items()]
     problems = {}
@@ -322,7 +322,7 @@ def test_the_engine_is_right_on_edge_values_and_sizes(exported, engine, tmp_path
                 problems.setdefault(name, []).append(f"{rows} rows: {problem}")
     for position, (name, case) in enumerate(CASES.items()):
         for tensor in edge_inputs(name):
-            inputs = [*target.recorded[0][:position], tensor, *target.recorded[0][position + 1 :]]
+            inputs = [*target.real_inputs[0][:position], tensor, *target.real_inputs[0][position + 1 :]]
             if problem := problem_of(case, tensor, lambda: own_outputs(position, graph.run(target.module, inputs))):  # noqa: B023
                 value = (tensor[tensor != ordinary(name, ROWS)].tolist() or [None])[0]
                 problems.setdefault(name, []).append(f"{value}: {problem}")

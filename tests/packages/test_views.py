@@ -10,6 +10,7 @@ VIEWS = {
     "last": lambda base: base[:, -1],
     "all but the first": lambda base: base[:, 1:],
     "the last two": lambda base: base[:, -2:, 1],
+    "every other": lambda base: base[:, ::2],
     "flat": lambda base: base.flatten(1),
     "turned": lambda base: base.transpose(0, 2),
     "repeated": lambda base: base[:, :1].expand(-1, 7, -1),
@@ -44,7 +45,7 @@ def test_parts_that_do_not_overlap_need_no_view_and_an_unknown_overlap_is_refuse
     base = torch.randn(4, 6)
     assert find_views(base.chunk(2, -1), {}, {}) == []
     with pytest.raises(TypeError, match="shares memory"):
-        find_views([base, base[:, ::2]], {}, {})
+        find_views([base, base.view(torch.int32)], {}, {})
 
 
 def test_a_view_that_lies_elsewhere_at_these_sizes_falls_back():

@@ -149,8 +149,8 @@ def _fields(instance: Any) -> dict[str, Any]:
 class View(NamedTuple):
     position: int
     source: Source
-    # For each dimension, the source's that it runs along, or None if it repeats one value. None for a reshaping.
-    axes: list[int | None] | None
+    # For each dimension: the source's that it runs along, and its step there, which may be 0. None for a reshaping.
+    axes: list[tuple[int, int]] | None
     # Its first index in each of the source's dimensions. A negative one counts from the end.
     starts: list[int]
 
@@ -201,7 +201,7 @@ def _make(view: View, base: torch.Tensor, shape: torch.Size) -> torch.Tensor | N
         offset = base.storage_offset()
         for start, size, stride in zip(view.starts, base.shape, base.stride(), strict=True):
             offset += (start if start >= 0 else size + start) * stride
-        return base.as_strided(shape, [0 if axis is None else base.stride(axis) for axis in view.axes], offset)
+        return base.as_strided(shape, [step * base.stride(axis) if step else 0 for axis, step in view.axes], offset)
     except RuntimeError:
         # At these sizes, it would reach beyond the base.
         return None
@@ -209,11 +209,11 @@ def _make(view: View, base: torch.Tensor, shape: torch.Size) -> torch.Tensor | N
 
 def _describe(position: int, tensor: torch.Tensor, source: Source, base: torch.Tensor) -> View | None:
     offset = int(tensor.storage_offset() - base.storage_offset())
+    if tensor.dtype != base.dtype or offset < 0:
+        return None
     is_whole = offset == 0 and tensor.numel() == base.numel()
     if tensor is base or (is_whole and tensor.is_contiguous() and base.is_contiguous()):
         return View(position, source, None, [])
-    if tensor.dtype != base.dtype or offset < 0:
-        return None
     # The outermost in memory comes first. Of two with one stride, the longer does.
     order = sorted(range(base.dim()), key=lambda axis: (base.stride()[axis], base.shape[axis]), reverse=True)
     starts = [0] * base.dim()
@@ -223,10 +223,11 @@ def _describe(position: int, tensor: torch.Tensor, source: Source, base: torch.T
             starts[axis] = start if 2 * start < base.shape[axis] else start - base.shape[axis]
     axes = []
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        along = next((axis for axis in order if base.stride(axis) == stride and base.shape[axis] >= size), None)
+        dividing = [axis for axis in order if base.stride(axis) and stride % base.stride(axis) == 0]
+        along = next((axis for axis in dividing if base.shape[axis] >= min(size, 2)), None)
         if along is None and stride and size > 1:
             return None
-        axes.append(along)
+        axes.append((0, 0) if along is None else (along, stride // base.stride(along)))
     return None if offset else View(position, source, axes, starts)
 
 
