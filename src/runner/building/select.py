@@ -19,6 +19,8 @@ from ..errors import CacheMismatch, Failed, one_line
 from ..packages.accuracy import ALLOWED, KEEP
 from ..packages.call import FallBack
 from ..packages.engines.engine import Engine
+from ..packages.engines.registry import engine_named
+from ..packages.kv_cache import PAST
 from ..packages.manifest import CAPTURED, Manifest, candidate_name
 from ..process import events
 from ..runtime.dispatch import dispatch
@@ -32,8 +34,8 @@ from .validate import Validation, compare_with_eager, measure_agreement, on_tria
 
 # Where a quick engine reaches this, a compiler has not been seen to do better, and its build is ten times as long.
 _SPEEDUP_THAT_SPARES_A_COMPILER = 1.25
-# A lower precision must be this much faster to be worth its error.
-_SPEEDUP_FOR_LOWER_PRECISION = 1.05
+# A candidate must be this much faster to be worth a lower precision's error, or a copy of a decoder's weights.
+_SPEEDUP_FOR_A_COST = 1.05
 _EAGER = "eager"
 
 
@@ -184,10 +186,12 @@ class Selection:
 
     def _rank(self, entry: tuple[str, Speedup]) -> tuple[bool, float]:
         """With `warm.min_speedup=0` a user forces the precision, too."""
-        precision = self._candidates[entry[0]].manifest.precision
-        target = self._target
-        is_forced = not target.min_speedup and precision == target.allowed_precision
-        return is_forced, entry[1].median / (1 if precision == KEEP else _SPEEDUP_FOR_LOWER_PRECISION)
+        manifest = self._candidates[entry[0]].manifest
+        is_forced = not self._target.min_speedup and manifest.precision == self._target.allowed_precision
+        # A decoder's weights are large, and its contexts grow beyond the timed ones, so noise must not choose a copy.
+        copies_decoder = PAST in self._target.ranges and not engine_named(str(manifest.engine)).can_share_weights
+        costs = [manifest.precision != KEEP, copies_decoder].count(True)
+        return is_forced, entry[1].median / _SPEEDUP_FOR_A_COST**costs
 
     def _validate_best(self) -> tuple[Manifest, Validation]:
         for name, speedup in sorted(self._speedups().items(), key=self._rank, reverse=True):
