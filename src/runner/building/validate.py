@@ -1,4 +1,4 @@
-"""Comparing a package with eager over its whole range, through the code that will serve it."""
+"""Comparing a package with eager over its whole range, and measuring how near a lower precision comes to it."""
 
 import dataclasses
 import math
@@ -246,9 +246,6 @@ def _other_shapes(target: Target) -> list[Shape]:
     return sorted(
         shape for shape in shapes if target.input_elements(shape) <= limit and context(shape) <= longest_context
     )
-
-
-# How near a package of lower precision comes to eager on the recorded calls, in measures that a user can judge.
 
 
 def measure_agreement(target: Target, package: Package) -> dict[str, float]:

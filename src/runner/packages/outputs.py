@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from . import kv_cache
 from .call import FallBack
+from .weights import copy_of
 
 # Numbers may follow the input's size, so they travel as tensors. Other plain values are taken from an eager call.
 _NUMBER_TYPES = {int: torch.int64, torch.SymInt: torch.int64, float: torch.float64, torch.SymFloat: torch.float64}
@@ -98,7 +99,7 @@ class Template:
         for position in range(self._tensor_count):
             # Memory that an engine has allocated cannot be resized.
             if position not in self._passed_through and not tensors[position].untyped_storage().resizable():
-                tensors[position] = tensors[position].clone()
+                tensors[position] = copy_of(tensors[position])
         return tensors
 
     def fill(self, tensors: Sequence[torch.Tensor], cache: Any) -> Any:

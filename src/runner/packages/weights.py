@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .guards.watch import memory_of
+from .guards.watch import address_of, memory_of
 from .inputs import type_name
 
 
@@ -57,6 +57,15 @@ def checksum(tensor: torch.Tensor) -> int:
 def digest(tensors: Iterable[torch.Tensor]) -> str:
     """Of their values, in any order."""
     return hashlib.sha256(repr(sorted(map(checksum, tensors))).encode()).hexdigest()[:16]
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """In torch's own memory. On the CPU `clone` would start OpenMP's threads, which slows a decode step."""
+    if not tensor.is_cpu or not tensor.is_contiguous():
+        return tensor.clone()
+    result = torch.empty_like(tensor)
+    ctypes.memmove(address_of(result), address_of(tensor), tensor.nbytes)
+    return result
 
 
 def give_back_free_memory() -> None:

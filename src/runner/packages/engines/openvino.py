@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..weights import copy_of
 from . import onnx_graph
 from .engine import BuildOptions, Engine, Options, why_not_installed
 from .onnx_graph import INT8, ZERO_POINT, Weight, as_array, make_weights, read_weights
@@ -167,7 +168,7 @@ class _LoadedCode:
         request.infer(values, share_inputs=True, share_outputs=True)
         results = []
         for output in request.output_tensors:
-            result = torch.from_numpy(output.data.copy())
+            result = copy_of(torch.from_numpy(output.data))
             results.append(result.view(torch.bfloat16) if output.element_type == self._openvino.Type.bf16 else result)
         idle.append(request)
         return results

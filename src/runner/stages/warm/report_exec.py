@@ -1,4 +1,4 @@
-"""What a warm run says about `exec`: how much it can serve, the line that starts it, and what it has missed."""
+"""What a warm run says of real use: what `exec` serves and has missed, recorded calls, the budget and buckets."""
 
 import shlex
 from collections import Counter
@@ -89,9 +89,6 @@ def _warm_this_plan(run: RunFiles) -> Iterator[Block]:
     changes += [f"warm.{switch}=false" for switch in ("fresh", "check") if run.config["warm"][switch]]
     yield Paragraph("To warm this plan on the GPU:")
     yield Code(replay_command(run.directory, changes))
-
-
-# What a warm run says of real traffic: recorded calls, the budget, buckets, and shapes outside the plan.
 
 
 def recorded(run: RunFiles) -> Iterator[Block]:

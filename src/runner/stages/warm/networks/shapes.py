@@ -166,9 +166,6 @@ def take_shard(plans: list[Plan], shard: int, shards: int, whole_networks: bool)
     ]
 
 
-# The few sizes to pad to that waste least, exactly.
-
-
 @dataclass(frozen=True)
 class Choice:
     sizes: list[int]
@@ -223,9 +220,6 @@ def _one_more(sizes: list[int], below: list[int], padded: list[int], used: int) 
         previous[end] = envelope[0]
         better[end] = padded[envelope[0]] + size * (below[end] - below[envelope[0]])
     return better, previous
-
-
-# Which of a log's or a find-db's convolutions PyTorch can hand to MIOpen again. Needs no torch.
 
 
 def listed_problems(grid: GridSettings) -> Problems | None:
