@@ -52,7 +52,10 @@ def stored(release):
     """The release's run of each command."""
     for name, content in {"recipe.yaml": RECIPE, "runs.csv": RUNS, "blob.bin": bytes(range(256))}.items():
         release.shell.write(name, content)
-    return {name: release.run_released(*words) for name, words in COMMANDS.items()}
+    runs = {name: release.run_released(*words) for name, words in COMMANDS.items()}
+    # Replays put today's packages into the cache, and bundle it again.
+    shutil.copy(release.shell.folder / "bundle.tar.gz", release.shell.folder / "released.tar.gz")
+    return runs
 
 
 def fields(data, prefix=""):
@@ -116,7 +119,6 @@ def test_a_stored_run_is_shown_resumed_and_replayed(release, stored, name):
 @pytest.mark.slow
 def test_a_stored_bundle_is_restored_and_its_package_is_loaded(release, stored):
     shell = release.shell
-    release.run_released("job=bundle_cache", "embed.inputs=cache", "embed.output=released.tar.gz")
     shell.run("job=restore_cache", "device=cpu", "embed.inputs=released.tar.gz", "embed.output=restored")
     program = """
         import nets, runner, torch

@@ -27,7 +27,7 @@ from .read_log import ReadLog
 _UNKNOWN: Any = type("Unknown", (), {})()
 _STANDARD = (f"{sysconfig.get_path('stdlib')}/", "<frozen")
 OURS = f"{Path(__file__).parents[3]}/"
-_OURS_IN_A_CALL = tuple(f"{OURS}{folder}/" for folder in ("packages", "runtime", "inject"))
+_OURS_IN_A_CALL = tuple(f"{OURS}{folder}/" for folder in ("packages", "runtime", "building", "inject"))
 # These are known to cache only facts about the process, and to branch on sizes only between equal ways to compute.
 # All other code counts as the user's, wherever it is installed.
 _KNOWN_LIBRARIES = frozenset(
