@@ -18,7 +18,7 @@ from runner.config.jobs import stored_text
 from runner.config.launch import read_launch
 from runner.config.reading import trees, yaml_files
 from runner.config.reading.overrides import Arguments, Swept
-from runner.config.request import Request, Work, all_overrides, read_catalog, read_request, stored_work, work_name
+from runner.config.request import Request, Work, all_overrides, read_catalog, read_request, stored_work
 from runner.config.sweeps import Sweep
 from runner.config.work import read_launch_only
 from runner.display import terminal
@@ -32,7 +32,6 @@ from runner.formats.redaction import redact_stored
 from runner.formats.run_record import REPORT_FILE
 from runner.report.page import summarise
 from runner.runs import interrupts
-from runner.runs.background import detach
 from runner.runs.directory import point_latest_at
 from runner.runs.hydra_setup import hydra_config
 from runner.runs.recording import Run
@@ -64,7 +63,7 @@ def start(arguments: Arguments) -> int:
         _ask_hydra(arguments)
     elif arguments.info:
         _show_info(arguments)
-    elif arguments.show_config:
+    elif arguments.cfg:
         show_config(arguments)
     elif not (arguments.overrides or arguments.config_name or arguments.config_path):
         _print_listing(read_catalog(arguments))
@@ -82,7 +81,7 @@ def _start(request: Request) -> int:
         for warning in request.warnings:
             terminal.warn(warning)
         outcome = "an input is not read yet" if any(NOT_READ_YET in line for line in plan) else "checked"
-        terminal.line("\n".join([f"{work_name(work)} (dry run: {outcome}, and nothing written)", *plan]))
+        terminal.line("\n".join([f"{work.name} (dry run: {outcome}, and nothing written)", *plan]))
         return EXIT_OK
     if isinstance(work, Sweep) and work.launcher:
         check_launcher(work.launcher)
@@ -94,11 +93,11 @@ def _start(request: Request) -> int:
 
 
 def carry_out(work: Work, run: Run, background: bool) -> int:
-    if background and (pid := detach(run)):
+    if background and (pid := run.detach()):
         terminal.line(f"directory: {short_path(run.directory)}\npid: {pid}")
         # The detached process has the run's lock and log now.
         os._exit(EXIT_OK)
-    terminal.line(f"{work_name(work)} in {short_path(run.directory)}", "bold")
+    terminal.line(f"{work.name} in {short_path(run.directory)}", "bold")
     record = finish_run(work, run)
     print_outcome(run.directory)
     return record.exit_code or EXIT_OK
@@ -137,7 +136,7 @@ def _print_help(catalog: Catalog) -> None:
 def show_config(arguments: Arguments) -> None:
     """The job's settings are always resolved and checked. Hydra's own are resolved only with `--resolve`."""
     names_work = read_catalog(arguments).primary or not all(map(is_launch_setting, arguments.overrides))
-    if arguments.show_config == "hydra" and not names_work:
+    if arguments.cfg == "hydra" and not names_work:
         settings = {}
         hydra = read_launch_only(arguments.overrides, read_catalog(arguments)).hydra
     else:
@@ -146,7 +145,7 @@ def show_config(arguments: Arguments) -> None:
         for warning in request.warnings:
             terminal.warn(warning)
         context = request.work.settings if isinstance(request.work, Sweep) else settings
-    if arguments.show_config != "job":
+    if arguments.cfg != "job":
         hydra = {key: value for key, value in hydra.items() if key not in ("help", "hydra_help")}
         if arguments.resolve:
             # Hydra knows the number only inside a sweep's point.
@@ -156,7 +155,7 @@ def show_config(arguments: Arguments) -> None:
             )
         else:
             hydra = trees.merged(hydra, {"job": {"env_set": trees.map_text(hydra["job"]["env_set"], stored_text)}})
-        settings = {**(settings if arguments.show_config == "all" else {}), "hydra": hydra}
+        settings = {**(settings if arguments.cfg == "all" else {}), "hydra": hydra}
     terminal.output(yaml_files.dump(_select(settings, arguments.package)))
 
 

@@ -16,7 +16,7 @@ from runner.config import interpolation
 from runner.config.catalog import GROUPS, Catalog, extended
 from runner.config.reading import trees
 from runner.config.reading.job_files import as_overrides, read_config_file
-from runner.config.reading.overrides import FILE, IMPLIED, Override, quoted, text_of
+from runner.config.reading.overrides import FILE, IMPLIED, Override, last_text, quoted, text_of
 from runner.config.repository import Config, Repository
 from runner.errors import Refused, suggest
 from runner.formats import typed
@@ -54,14 +54,7 @@ class Composition:
 
 def compose(overrides: list[Override], catalog: Catalog, *, skip_missing: bool = False) -> Composition:
     """Later overrides win. With `skip_missing`, a group that needs a choice may have none yet."""
-    job = next(
-        (
-            text_of(override.value)
-            for override in reversed(overrides)
-            if override.key == "job" and override.value is not None
-        ),
-        None,
-    )
+    job = last_text(overrides, "job")
     catalog, job_file = _with_job_file(with_search_path(catalog, overrides, catalog.primary), job)
     rest = [override for override in overrides if override.key != "job"]
     chosen = {_choice_key(override.key): override for override in rest if is_choice(override, catalog)}

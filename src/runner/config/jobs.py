@@ -44,6 +44,10 @@ class Composed:
     files: list[Path]
     setup: Setup = field(default_factory=Setup)
 
+    @property
+    def name(self) -> str:
+        return self.job.name
+
 
 @dataclass(frozen=True)
 class Draft:

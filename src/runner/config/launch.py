@@ -114,17 +114,13 @@ class Launch:
 
 def read_launch(composition: Composition, overrides: list[Override], context: dict[str, Any]) -> Launch:
     """`overrides` are all that the shell gave. `context` holds the job's settings, or at least its name."""
-    switches = {
-        override.key: override.value
-        for override in composition.launch
-        if not override.key.startswith("hydra") and not override.removes
-    }
-    given = [
-        leaf
-        for override in composition.launch
-        if override.key.partition(".")[0] == "hydra"
-        for leaf in _leaves(override)
-    ]
+    switches = {}
+    given = []
+    for override in composition.launch:
+        if override.key.partition(".")[0] == "hydra":
+            given += _leaves(override)
+        elif not override.key.startswith("hydra") and not override.removes:
+            switches[override.key] = override.value
     tree = {"hydra": copy.deepcopy(composition.hydra)}
     name = text_of(context.get("name", "sweep"))
     tree["hydra"]["job"]["name"] = (composition.name or "job") if "hydra" in name else name

@@ -4,8 +4,7 @@ import dataclasses
 import re
 import types
 import typing
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from runner.config.jobs import ARGS_KEYS, Composed, Draft, draft_job, referred_n
 from runner.config.launch import Setup
 from runner.config.reading import trees
 from runner.config.reading.job_files import as_overrides, read_config_file
-from runner.config.reading.overrides import SCRIPT_ARGS, SHELL, STEP, Override, text_of
+from runner.config.reading.overrides import SCRIPT_ARGS, SHELL, STEP, Override, about, text_of
 from runner.errors import Refused, suggest
 from runner.formats import typed
 from runner.stages.job import Job
@@ -50,18 +49,10 @@ class Recipe:
 
     def compose(self, step: Step, results: Mapping[str, Any]) -> Composed:
         known = trees.map_text(dict(results), lambda _, text: typed.escape_interpolation(text))
-        with about_step(step.name):
+        with about(f"step '{step.name}'"):
             composed = step.draft.finish({**self.context, "results": known})
         # The recipe has warned of these already.
         return dataclasses.replace(composed, unread={}, setup=Setup(self.setup.env_set))
-
-
-@contextmanager
-def about_step(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Refused as refusal:
-        raise Refused(f"step '{name}': {refusal}") from refusal
 
 
 def top_level(path: Path) -> list[Override]:
@@ -89,7 +80,7 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog, context:
     steps: list[Step] = []
     given: dict[str, list[Override]] = {}
     for step_name, for_step in aimed.items():
-        with about_step(step_name):
+        with about(f"step '{step_name}'"):
             given[step_name] = _step_overrides(bodies[step_name], shared, for_step, given)
             steps.append(
                 _check_step(step_name, draft_job(given[step_name], catalog, step_name, variables), steps, context)
@@ -156,7 +147,8 @@ def _check_step(name: str, draft: Draft, earlier: list[Step], context: dict[str,
         raise Refused(f"{launch[0].key} is for the whole recipe, not for one step")
     hidden = _hide_references(draft.tree, {step.name: step.draft.job_type.result_type for step in earlier})
     settings = dataclasses.replace(draft, tree=hidden).resolve(context)
-    job = typed.build(draft.job_type, _mark_pending(settings))
+    with_pending = trees.map_text(settings, lambda _, text: typed.Pending(text) if _OPEN in text else text)
+    job = typed.build(draft.job_type, with_pending)
     if not isinstance(job, typed.Pending):
         return Step(name, draft, job, stored_form(job))
     stored = trees.map_text(settings, lambda where, text: restore(stored_text(where, text)))
@@ -183,10 +175,6 @@ def _hide_references(tree: dict[str, Any], earlier: Mapping[str, type]) -> dict[
 
     hidden: dict[str, Any] = trees.map_text(tree, hide)
     return hidden
-
-
-def _mark_pending(tree: dict[str, Any]) -> Any:
-    return trees.map_text(tree, lambda _, text: typed.Pending(text) if _OPEN in text else text)
 
 
 def restore(text: str) -> str:

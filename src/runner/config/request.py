@@ -13,7 +13,7 @@ from runner.config.launch import Launch, Switches
 from runner.config.reading.job_files import read_config_file
 from runner.config.reading.overrides import SCRIPT_ARGS, Arguments, Override, Swept, parse_arguments, text_of
 from runner.config.sweeps import Sweep, compose_sweep, load_point, replay_sweep
-from runner.config.work import Single, name_of, outline, read_launch_only, stored_single
+from runner.config.work import Single, outline, read_launch_only, stored_single
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.files import absolute
@@ -56,7 +56,7 @@ def read_request(arguments: Arguments) -> Request:
         catalog = dataclasses.replace(catalog, primary=None)
     if stored:
         overrides = fixed = [override for override in overrides if override.key not in ("job", "recipe")]
-    master = read_launch_only([override for override in fixed if not isinstance(override.value, Swept)], catalog)
+    master = read_launch_only(fixed, catalog)
     if stored or arguments.multirun or master.is_multirun:
         command = shlex.join(arguments.typed)
         sweep = (
@@ -97,10 +97,6 @@ def load_work(directory: Path) -> Work:
     if not isinstance(again, Sweep) or not again.search:
         raise Refused(f"the files that {directory} was started from no longer name a sweeper")
     return dataclasses.replace(sweep, search=dataclasses.replace(again.search, sweeper=search["sweeper"]))
-
-
-def work_name(work: Work) -> str:
-    return work.name if isinstance(work, Sweep) else name_of(work)
 
 
 def stored_work(work: Work) -> dict[str, Any]:

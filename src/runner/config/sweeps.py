@@ -22,7 +22,7 @@ from runner.config.jobs import stored_text
 from runner.config.launch import Launch, Setup
 from runner.config.reading import trees
 from runner.config.reading.job_files import read_config_file
-from runner.config.reading.overrides import Override, Swept, parse_override, quoted, text_of, unquoted
+from runner.config.reading.overrides import Override, Swept, about, parse_override, quoted, text_of, unquoted
 from runner.config.work import Outline, Single, outline, stored_single
 from runner.errors import Refused
 from runner.formats import typed
@@ -156,10 +156,9 @@ def replay_sweep(config: Path, overrides: list[Override], catalog: Catalog, dire
     stored = typed.build(StoredSweep, read_config_file(config), str(config))
     outlines = []
     for index, values in enumerate(stored.points):
-        if clash := [
-            override.key for override in overrides if override.key in values or isinstance(override.value, Swept)
-        ]:
-            raise Refused(f"{clash[0]} cannot change in the replay of a sweep, whose points are fixed")
+        for override in overrides:
+            if override.key in values or isinstance(override.value, Swept):
+                raise Refused(f"{override.key} cannot change in the replay of a sweep, whose points are fixed")
         subdir = stored.subdirs[index] if stored.subdirs else str(index)
         path = config.parent / subdir / CONFIG_FILE
         outlined = outline([_stored_source(path), *overrides], catalog).having("job.num", index)
@@ -210,9 +209,8 @@ def _with_params(shell: list[Override], master: Launch) -> list[Override]:
         if len(same) > 1 and all(isinstance(override.value, Swept | dict) for override in same):
             raise Refused(f"{key} is given twice, and only the last would count; sweep each of its keys by itself")
     overrides = [*params, *shell]
-    swept_keys = {override.key for override in overrides if isinstance(override.value, Swept)} | {
-        override.key for override in params
-    }
+    swept_keys = {override.key for override in params}
+    swept_keys.update(override.key for override in shell if isinstance(override.value, Swept))
     last = {override.key: override for override in overrides if override.key in swept_keys}
     return [
         last.pop(override.key, override)
@@ -222,10 +220,8 @@ def _with_params(shell: list[Override], master: Launch) -> list[Override]:
 
 
 def _outline_point(index: int, values: dict[str, str], overrides: list[Override], catalog: Catalog) -> Outline:
-    try:
+    with about(about_point(index, values)):
         return outline(overrides, catalog).having("job.num", index)
-    except Refused as refusal:
-        raise Refused(f"{about_point(index, values)}: {refusal}") from refusal
 
 
 def _finish_sweep(
@@ -253,15 +249,13 @@ def _finish_sweep(
 
 def _finish_point(index: int, values: dict[str, str], outlined: Outline, directory: Path) -> Point:
     outlined = outlined.having("job.id", str(index)).having("mode", "MULTIRUN").having("sweep.dir", str(directory))
-    try:
+    with about(about_point(index, values)):
         subdir = str(index)
         if outlined.launch.hydra["sweep"]["subdir"] != _DEFAULT_SUBDIR:
             subdir = typed.build(str, outlined.launch.read("sweep.subdir"), "hydra.sweep.subdir")
         if Path(subdir).is_absolute() or not Path(subdir).parts or ".." in Path(subdir).parts:
             raise Refused(f"hydra.sweep.subdir must be a folder inside the sweep's directory, not '{subdir}'")
         return Point(values, outlined.finish(directory / subdir), subdir)
-    except Refused as refusal:
-        raise Refused(f"{about_point(index, values)}: {refusal}") from refusal
 
 
 def _objective(launch: Launch) -> list[str]:

@@ -15,7 +15,7 @@ from runner.config.composition import compose, is_launch_setting, with_search_pa
 from runner.config.jobs import Composed, draft_job, stored_form, stored_text
 from runner.config.launch import Launch, read_launch
 from runner.config.reading import trees
-from runner.config.reading.overrides import Override, text_of
+from runner.config.reading.overrides import Override, last_text
 from runner.config.recipes import Recipe, compose_recipe, top_level
 from runner.errors import Refused
 from runner.formats import typed
@@ -78,10 +78,6 @@ def read_launch_only(overrides: list[Override], catalog: Catalog) -> Launch:
     return read_launch(composition, overrides, {**variables, "name": name})
 
 
-def name_of(work: Single) -> str:
-    return work.job.name if isinstance(work, Composed) else work.name
-
-
 def stored_single(work: Single) -> dict[str, Any]:
     setup = trees.map_text(work.setup.stored(), stored_text)
     if isinstance(work, Composed):
@@ -90,5 +86,5 @@ def stored_single(work: Single) -> dict[str, Any]:
 
 
 def _recipe_file(overrides: list[Override], catalog: Catalog) -> Path | None:
-    named = [override.value for override in overrides if override.key == "recipe" and override.value is not None]
-    return catalog.find("recipe", text_of(named[-1])) if named else None
+    name = last_text(overrides, "recipe")
+    return None if name is None else catalog.find("recipe", name)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,8 @@ def run_child(
     for descriptor in passed:
         os.close(descriptor)
     assert child.stdin and child.stdout
-    with child, _Lines({events_out: read_event, os.dup(child.stdout.fileno()): on_output}, events_out) as lines:
+    lines = _Lines({events_out: read_event, os.dup(child.stdout.fileno()): on_output}, events_out)
+    with child, closing(lines):
         try:
             # The job goes through a pipe because it may hold secrets. It stays open, so the child sees when we die.
             with suppress(BrokenPipeError), os.fdopen(os.dup(child.stdin.fileno()), "w") as job_pipe:
@@ -79,7 +80,8 @@ def run_child(
             cut_short = _wait(child, lines, job.timeout_s)
         finally:
             end_processes(mark, child.pid, _GRACE_S)
-        lines.drain()
+        while lines.read(0):
+            pass
     return cut_short or _judge(child.returncode, reported)
 
 
@@ -116,10 +118,7 @@ class _Lines:
         for descriptor, reader in readers.items():
             self._selector.register(descriptor, selectors.EVENT_READ, reader)
 
-    def __enter__(self) -> "_Lines":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._selector.close()
         for descriptor in self._pending:
             os.close(descriptor)
@@ -142,7 +141,3 @@ class _Lines:
             if not chunk:
                 self._selector.unregister(key.fd)
         return bool(ready)
-
-    def drain(self) -> None:
-        while self.read(0):
-            pass

@@ -4,23 +4,29 @@ A step that is the same at several points of a sweep runs at the first. The othe
 """
 
 import functools
+import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from runner.config.jobs import Composed
 from runner.config.reading.job_files import config_text
-from runner.config.recipes import Recipe, about_step
+from runner.config.reading.overrides import about
+from runner.config.recipes import Recipe
 from runner.config.work import Single, stored_single
 from runner.display import terminal
+from runner.display.terminal import LiveProgress
 from runner.errors import EXIT_OK, Refused
 from runner.formats.files import hash_blocks, write_json, write_text
+from runner.formats.journal import KEPT_FOLDER
 from runner.formats.locks import only_writer
+from runner.formats.put_back import first_doubts
 from runner.formats.run_record import (
     COMMON_FILES,
     CONFIG_FILE,
+    LOG_FILE,
     RECORD_FILE,
     RESULT_FILE,
     RESULT_FORMAT,
@@ -28,12 +34,15 @@ from runner.formats.run_record import (
     read_record,
     read_result,
 )
+from runner.formats.scratch import remove_leftovers
+from runner.process.descendants import MARK_VARIABLE
+from runner.process.interpreter import start_dir
 from runner.runs import hydra_setup, provenance
-from runner.runs.child import JobOutcome, interruption
-from runner.runs.job import check_job, config_hash, job_environment, job_provenance, work_on_job
-from runner.runs.provenance import DeviceQuery, Replay, why_not_reusable
+from runner.runs.child import JobOutcome, interruption, run_child
+from runner.runs.directory import finish_files
+from runner.runs.provenance import Replay, why_not_reusable
 from runner.runs.recording import Run
-from runner.stages.job import NOT_READ_YET
+from runner.stages.job import DETAIL, NOT_READ_YET, Job
 
 _FOLDER = ".steps"
 
@@ -46,12 +55,12 @@ def check_single(work: Single) -> list[str]:
         return [f"{NOT_READ_YET}any input, since hydra.job.chdir starts relative paths in the run's directory"]
     with hydra_setup.applied(work.setup, Path.cwd()):
         if isinstance(work, Composed):
-            return check_job(work.job)
+            return _check_job(work.job)
         lines = []
         for index, step in enumerate(work.steps):
-            with about_step(step.name):
+            with about(f"step '{step.name}'"):
                 earlier = [before.job for before in work.steps[:index]]
-                plan = check_job(step.job, earlier) if step.job else ["its plan follows from an earlier step's result"]
+                plan = _check_job(step.job, earlier) if step.job else ["its plan follows from an earlier step's result"]
             lines += [f"step {step.name} ({step.stored['stage']})", *(f"  {line}" for line in plan)]
         return lines
 
@@ -77,7 +86,7 @@ def store_single(work: Single, directory: Path) -> None:
 def open_single(work: Single, directory: Path, parent: Run | None = None, lock: BinaryIO | None = None) -> Run:
     with hydra_setup.applied(work.setup, directory):
         if isinstance(work, Composed):
-            record = Record("job", work.job.name, stage=work.job.stage, provenance=job_provenance(work))
+            record = Record("job", work.job.name, stage=work.job.stage, provenance=_job_provenance(work))
         else:
             record = Record("recipe", work.name, provenance=provenance.collect(os.environ, {}, [work.path]))
     return Run(directory, record, parent, lock)
@@ -91,7 +100,7 @@ def finish_single(work: Single, run: Run, hooks: tuple[str, ...] = (), replay: R
             if isinstance(work, Recipe):
                 return _run_steps(work, run)
             replayed = replay or (Replay.of_config(work.files[0], run.directory) if work.files else None)
-            return work_on_job(work.job, run, replayed)
+            return _work_on_job(work.job, run, replayed)
 
     if not work.setup.callbacks:
         return run.finish(carry_out)
@@ -101,9 +110,9 @@ def finish_single(work: Single, run: Run, hooks: tuple[str, ...] = (), replay: R
 def reason_to_redo(composed: Composed, directory: Path) -> str | None:
     with hydra_setup.applied(composed.setup, directory):
         device: Any = getattr(composed.job, "device", None)
-        environment = tuple(sorted(job_environment(composed.job).items()))
-        query = device and DeviceQuery(device.backend, device.index, environment)
-        return why_not_reusable(directory, read_record(directory), job_provenance(composed), query)
+        environment = tuple(sorted(_job_environment(composed.job).items()))
+        probe = device and functools.partial(provenance.probe_device, device.backend, device.index, environment)
+        return why_not_reusable(directory, read_record(directory), _job_provenance(composed), probe)
 
 
 def is_still_valid(composed: Composed, directory: Path, parent: Run | None) -> bool:
@@ -155,7 +164,7 @@ def _linked_if_done(steps: list[Composed], directory: Path, why_redo: Callable[[
     if above is None or read_record(above).kind != "sweep" or directory.exists():
         yield False
         return
-    note = above / _FOLDER / hash_blocks(config_hash(step).encode() for step in steps)[:16]
+    note = above / _FOLDER / hash_blocks(_config_hash(step).encode() for step in steps)[:16]
     with only_writer(note.with_suffix(".lock"), lambda text: None):
         done = above / note.read_text(encoding="utf-8") if note.exists() else None
         if done and (done / RECORD_FILE).is_file() and not why_redo(done):
@@ -164,3 +173,96 @@ def _linked_if_done(steps: list[Composed], directory: Path, why_redo: Callable[[
             return
         write_text(note, str(directory.relative_to(above)))
         yield False
+
+
+def _check_job(job: Job, earlier: Sequence[Job | None] = ()) -> list[str]:
+    """Refuse what can be refused without a child, and return the plan.
+
+    An absent input may yet come from one of the `earlier` steps; None stands for one whose settings are still open.
+    """
+    for setting, path in job.input_files().items():
+        if not path.exists() and not any(step is None or step.may_write(path) for step in earlier):
+            hint = "; with hydra.job.chdir, start it with ${hydra:runtime.cwd}/" if start_dir() != Path.cwd() else ""
+            state = f"is a link to {path.readlink()}, which does not exist" if path.is_symlink() else "does not exist"
+            raise Refused(f"{setting}: {path} {state}{hint}")
+    return job.describe()
+
+
+def _job_environment(job: Job) -> dict[str, str]:
+    wanted = {**os.environ, "PYTHONUNBUFFERED": "1", **job.environment()}
+    return {name: value for name, value in wanted.items() if value is not None}
+
+
+def _config_hash(composed: Composed) -> str:
+    return hashlib.sha256(config_text(stored_single(composed)).encode(errors="backslashreplace")).hexdigest()
+
+
+def _job_provenance(composed: Composed) -> dict[str, Any]:
+    job = composed.job
+    return {
+        **provenance.collect(_job_environment(job), {**composed.setup.env_set, **job.environment()}, composed.files),
+        "seed": job.seed,
+        "config_sha256": _config_hash(composed),
+        "inputs": provenance.hashes(list(job.input_files().values())),
+    }
+
+
+def _work_on_job(job: Job, run: Run, replay: Replay | None) -> JobOutcome:
+    record, scratch_parents = run.record, list[Path]()
+    # The stage's last word about the user's files.
+    about_files: dict[str, Any] = {}
+    with LiveProgress(run.log) as live:
+        for line in _check_job(job):
+            if line.startswith(DETAIL):
+                run.log(line)
+            else:
+                live.say(line)
+        if replay:
+            record.provenance["replay_of"] = str(replay.directory)
+            changes = replay.changes_at_start(record.provenance)
+            for change in changes:
+                run.warn(change)
+            if not changes:
+                live.say("inputs, versions and environment are those of the run replayed")
+
+        def on_event(event: dict[str, Any]) -> None:
+            if event["kind"] == "say":
+                live.say(event["text"])
+            elif event["kind"] == "warn":
+                run.warn(event["text"])
+            elif event["kind"] == "files":
+                about_files.update(event)
+            elif event["kind"] == "progress":
+                live.update(event["label"], event["done"], event["total"], event["left_s"])
+            elif event["kind"] == "scratch":
+                scratch_parents.append(Path(event["folder"]))
+            elif event["kind"] == "produced":
+                record.outputs += event["paths"]
+            else:
+                for name, facts in event["fields"].items():
+                    record.provenance.setdefault(name, {}).update(facts)
+                    for change in replay.changes_in(name, facts) if replay else ():
+                        run.warn(change)
+                run.save()
+
+        environment = {**_job_environment(job), MARK_VARIABLE: run.marks}
+        is_ok = False
+        try:
+            outcome = run_child(job, run.directory, environment, record.process["mark"], on_event, run.log_output)
+            is_ok = not outcome.exit_code
+        finally:
+            # A stage that ends in good order has put the files back itself, and its summary has the doubts.
+            doubts = list(dict.fromkeys([*about_files.get("doubts", ()), *finish_files(run.directory)]))
+            for doubt in () if is_ok else first_doubts(doubts):
+                # Not through the log, whose disk may be full.
+                record.warnings.append(doubt)
+                terminal.warn(doubt)
+        for folder in scratch_parents if outcome.exit_code else ():
+            remove_leftovers(folder)
+        if not is_ok and about_files.get("are_back") and not doubts and (run.directory / KEPT_FOLDER).exists():
+            live.say(f"your files are as they were, and what the script wrote is in {run.directory / KEPT_FOLDER}")
+    # Deeper folders hold caches, and the stage reports those files itself.
+    written = [run.directory / name for name in (CONFIG_FILE, LOG_FILE, RESULT_FILE, *job.own_files())]
+    files = [file for path in written for file in (path, *(path.iterdir() if path.is_dir() else ())) if file.is_file()]
+    record.outputs += sorted(str(file.relative_to(run.directory)) for file in files if not file.name.startswith("."))
+    return outcome

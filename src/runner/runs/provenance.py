@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -114,7 +114,7 @@ class Replay:
 
 
 def why_not_reusable(
-    directory: Path, record: Record, now: Mapping[str, Any], device: "DeviceQuery | None"
+    directory: Path, record: Record, now: Mapping[str, Any], device_here: Callable[[], Any] | None
 ) -> str | None:
     """None if the finished job in `directory` is still valid. `now` is the provenance that it would get today."""
     then = record.provenance
@@ -128,24 +128,17 @@ def why_not_reusable(
         "", then.get("versions"), now["versions"]
     )
     found += [f"its output {path} is gone" for path in record.outputs if not (directory / path).exists()]
-    if not found and device and "device" in then:
-        here = _probe(device) or {}
+    if not found and device_here and "device" in then:
+        here = device_here() or {}
         found = differences("device ", then["device"], {key: here.get(key) for key in then["device"]})
     return found[0] if found else None
 
 
-@dataclass(frozen=True)
-class DeviceQuery:
-    backend: str
-    index: int
-    environment: tuple[tuple[str, str], ...]
-
-
 @functools.cache
-def _probe(device: DeviceQuery) -> Any:
+def probe_device(backend: str, index: int, environment: tuple[tuple[str, str], ...]) -> Any:
     """Asks a child, since this process never imports torch."""
-    command = python_command("runner.workload.hardware", json.dumps({"backend": device.backend, "index": device.index}))
-    answer = subprocess.run(command, env=dict(device.environment), capture_output=True, text=True, errors="replace")
+    command = python_command("runner.workload.hardware", json.dumps({"backend": backend, "index": index}))
+    answer = subprocess.run(command, env=dict(environment), capture_output=True, text=True, errors="replace")
     if answer.returncode:
         raise Refused(f"cannot tell which device is here: {(answer.stderr.strip().splitlines() or ['no answer'])[-1]}")
     return json.loads(answer.stdout.splitlines()[-1])

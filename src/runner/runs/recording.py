@@ -42,7 +42,7 @@ class Run:
         self._started = time.monotonic()
         record.started_at = _now()
         record.process = {"mark": new_mark(), "shared": parent is not None}
-        self.adopt()
+        self._adopt()
         if is_resumed:
             # What an earlier attempt concluded no longer holds.
             for name in (RESULT_FILE, REPORT_FILE, *([SUMMARY_FILE] if record.kind == "sweep" else [])):
@@ -54,10 +54,27 @@ class Run:
         inherited = self._parent.marks if self._parent else os.environ.get(MARK_VARIABLE, "")
         return f"{inherited} {self.record.process['mark']}".strip()
 
-    def adopt(self) -> None:
+    def _adopt(self) -> None:
         """Record that this process now does the run's work."""
         self.record.process.update(pid=os.getpid(), **process_identity(os.getpid()))
         self.save()
+
+    def detach(self) -> int | None:
+        """For `background=true`. Returns the new process's PID in the caller, and None in that process, which works."""
+        adopted, tell = os.pipe()
+        if pid := os.fork():
+            os.close(tell)
+            # Wait for the record to name the new process, so that `stop` right after this finds it.
+            os.read(adopted, 1)
+            return pid
+        os.setsid()
+        with Path(os.devnull).open("r+b") as nothing:
+            for descriptor in range(3):
+                os.dup2(nothing.fileno(), descriptor)
+        self._adopt()
+        os.close(tell)
+        os.close(adopted)
+        return None
 
     def share_process(self) -> None:
         """Record that this process has other work too, so `stop` must end only this run's child."""

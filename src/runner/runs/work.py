@@ -11,13 +11,12 @@ from runner.formats.run_record import Record
 from runner.runs import execute, hydra_setup, provenance
 from runner.runs.directory import claim_directory, refuse_if_taken
 from runner.runs.recording import Run
-from runner.runs.sweeps import points
-from runner.runs.sweeps.sweep import run_sweep
+from runner.runs.sweeps.sweep import check_points, planned_paths, run_sweep, store_points
 
 
 def check_work(work: Work, directory: Path | None = None) -> list[str]:
     """Refuse what can be refused before anything starts, and return the whole plan."""
-    plan = points.check_points(work) if isinstance(work, Sweep) else execute.check_single(work)
+    plan = check_points(work) if isinstance(work, Sweep) else execute.check_single(work)
     if directory:
         refuse_if_taken(directory, _planned_paths(work, directory))
     return plan
@@ -27,7 +26,7 @@ def start_run(work: Work, directory: Path) -> Run:
     """Nothing is written before the directory is ours."""
     lock = claim_directory(directory, _planned_paths(work, directory))
     if isinstance(work, Sweep):
-        points.store_points(work, work.points)
+        store_points(work, work.points)
     else:
         execute.store_single(work, directory)
     return open_run(work, directory, lock)
@@ -49,4 +48,4 @@ def finish_run(work: Work, run: Run) -> Record:
 
 
 def _planned_paths(work: Work, directory: Path) -> list[Path]:
-    return list(points.planned_paths(work) if isinstance(work, Sweep) else execute.planned_paths(work, directory))
+    return list(planned_paths(work) if isinstance(work, Sweep) else execute.planned_paths(work, directory))

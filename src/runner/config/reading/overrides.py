@@ -5,7 +5,9 @@ The command line takes Hydra's flags, and keeps what follows `--` as it is.
 
 import argparse
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -56,6 +58,20 @@ class Swept:
     parts: list[Any]
 
 
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """A refusal from inside the block begins with the setting, step or point that it is about."""
+    try:
+        yield
+    except Refused as refusal:
+        raise Refused(f"{subject}: {refusal}") from refusal
+
+
+def last_text(overrides: list[Override], key: str) -> str | None:
+    named = [override.value for override in overrides if override.key == key and override.value is not None]
+    return text_of(named[-1]) if named else None
+
+
 def parse_override(word: str) -> Override:
     """Hydra's grammar, widened in two ways: `+` is never needed, and what does not parse is taken as plain text."""
     form = _FORM.fullmatch(word)
@@ -63,10 +79,8 @@ def parse_override(word: str) -> Override:
         raise Refused(f"cannot read '{redact_command([word])[0]}': settings are written key=value")
     if form[1] == "~":
         return Override(form[2], None, removes=True, word=word)
-    try:
+    with about(form[2]):
         return Override(form[2], _value(form[3]), word=word)
-    except Refused as error:
-        raise Refused(f"{form[2]}: {error}") from error
 
 
 def _value(text: str) -> Any:
@@ -119,23 +133,25 @@ def text_of(value: Any) -> str:
     return value.text if isinstance(value, RawScalar) else str(value)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Arguments:
-    overrides: list[Override]
+    """argparse fills in the flags."""
+
     # The whole command line.
     typed: list[str]
-    script_args: list[str] | None
-    multirun: bool
-    help: bool
-    version: bool
-    show_config: str | None
-    package: str | None
-    resolve: bool
-    info: str | None
-    config_dir: str | None
-    config_path: str | None
-    config_name: str | None
-    hydra_flags: list[str]
+    script_args: list[str]
+    overrides: list[Override] = field(default_factory=list)
+    multirun: bool = False
+    help: bool = False
+    version: bool = False
+    cfg: str | None = None
+    package: str | None = None
+    resolve: bool = False
+    info: str | None = None
+    config_dir: str | None = None
+    config_path: str | None = None
+    config_name: str | None = None
+    hydra_flags: list[str] = field(default_factory=list)
 
 
 class Parser(argparse.ArgumentParser):
@@ -146,32 +162,18 @@ class Parser(argparse.ArgumentParser):
 def parse_arguments(words: list[str]) -> Arguments:
     runner_words = words[: words.index("--")] if "--" in words else words
     parser = Parser(add_help=False, allow_abbrev=False)
-    switches = (("--help", "-h"), ("--version",), ("--multirun", "-m"), ("--run", "-r"), ("--resolve",))
-    for names in (*switches, *_HYDRA_SWITCHES):
+    for names in (("--help", "-h"), ("--version",), ("--multirun", "-m"), ("--run", "-r"), ("--resolve",)):
         parser.add_argument(*names, action="store_true")
+    for names in _HYDRA_SWITCHES:
+        parser.add_argument(*names, action="append_const", dest="hydra_flags", const=names[0])
     for names in (("--package", "-p"), ("--config-dir", "-cd"), ("--config-path", "-cp"), ("--config-name", "-cn")):
         parser.add_argument(*names)
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO_TOPICS)
-    flags, rest = parser.parse_known_args(runner_words)
+    arguments, rest = parser.parse_known_args(runner_words, Arguments(words, words[len(runner_words) + 1 :]))
     for word in rest:
         if word.startswith("-"):
             known = [name for name in parser._option_string_actions if name.startswith("--")]
             raise Refused(f"unknown flag {word.partition('=')[0]}{suggest(word, known)}")
-    hydra_flags = [names[0] for names in _HYDRA_SWITCHES if getattr(flags, names[0][2:].replace("-", "_"))]
-    return Arguments(
-        overrides=[parse_override(word) for word in rest],
-        typed=words,
-        script_args=words[len(runner_words) + 1 :] if "--" in words else None,
-        multirun=flags.multirun,
-        help=flags.help,
-        version=flags.version,
-        show_config=flags.cfg,
-        package=flags.package,
-        resolve=flags.resolve,
-        info=flags.info,
-        config_dir=flags.config_dir,
-        config_path=flags.config_path,
-        config_name=flags.config_name,
-        hydra_flags=hydra_flags,
-    )
+    arguments.overrides = [parse_override(word) for word in rest]
+    return arguments

@@ -80,8 +80,7 @@ def run_elsewhere(
     watcher = _Watcher(run, folders)
     queue = _Queue(run, folder) if uses_slurm(launcher) else None
     while not interrupts.received():
-        submitted = queue is not None and queue.job_ids()
-        if queue and submitted:
+        if queue and queue.job_ids():
             busy = (thread.is_alive() or bool(errors)) and queue.is_busy()
         elif has_own_processes(launcher):
             busy = thread.is_alive() or (bool(errors) and any_marked(mark))
