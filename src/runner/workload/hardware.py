@@ -34,10 +34,6 @@ class Device:
         basic = {"backend": self.backend.name, "python": sysconfig.get_python_version()}
         return {**fingerprint(torch, self.handle), **basic, **self.backend.library_versions(torch)}
 
-    def synchronize(self) -> None:
-        if self.handle.type != "cpu":
-            torch.get_device_module(self.handle).synchronize(self.handle)
-
     def release_memory(self) -> None:
         if self.handle.type != "cpu":
             torch.get_device_module(self.handle).empty_cache()

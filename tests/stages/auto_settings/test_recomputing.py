@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from support import job
 
 from runner.stages.auto_settings.cost.coefficients import assumed
+from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.fused_memory import fused_memory
 from runner.stages.auto_settings.cost.memory_model import GIB
-from runner.stages.auto_settings.cost.pricing import Prices, footprint
+from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.layouts import FEWEST, Candidate, default_split
 from runner.workload.model.architecture import Architecture
 
@@ -25,11 +26,11 @@ def candidate(split=(8, 8, 8, 8), **changes):
 
 def priced(one, cap_gib, model=MODEL, **memory):
     changed = JOB.changed("memory", cap_gib=cap_gib, **memory)
-    return Prices(footprint(changed, model, [one]), assumed(changed)).layout(0, one)
+    return Prices(Footprint(changed, model, [one]), assumed(changed)).layout(0, one)
 
 
 def memory_of(one):
-    return fused_memory(footprint(JOB, MODEL, [one]), assumed(JOB))
+    return fused_memory(Footprint(JOB, MODEL, [one]), assumed(JOB))
 
 
 def passes(stage, pp, vpp, microbatches):
@@ -63,7 +64,7 @@ def test_the_rule_agrees_with_a_replay_of_the_schedule(
     ones, last = np.ones(pp), np.arange(pp) == pp - 1
     sizes = {"dense_saved": kept_input + more, "input_saved": kept_input, "working": working, "optimizer_step": step}
     sizes.update(dict.fromkeys(("weights", "gradients", "optimizer", "buffers", "transient_slack", "fixed_slack"), 0))
-    memory = fused_memory(footprint(JOB, model, [one]), {**assumed(JOB), "first_step_share": 0})
+    memory = fused_memory(Footprint(JOB, model, [one]), {**assumed(JOB), "first_step_share": 0})
     memory = dataclasses.replace(memory, **{name: size * ones for name, size in sizes.items()}, logits=logits * last)
     fewest = memory.fewest_that_fit(limit)
     for stage in range(pp):
@@ -128,7 +129,7 @@ def test_each_stage_gets_its_own_count_unless_the_framework_takes_one():
 def test_what_awaits_collectives_needs_tensor_parallelism_and_ends_with_the_launch_queue():
     def slack(layers, tp):
         model = dataclasses.replace(MODEL, layers=layers)
-        return fused_memory(footprint(JOB, model, [candidate((layers,), tp=tp)]), assumed(JOB)).fixed_slack[0]
+        return fused_memory(Footprint(JOB, model, [candidate((layers,), tp=tp)]), assumed(JOB)).fixed_slack[0]
 
     assert slack(8, 1) == slack(64, 1) < slack(8, 4) < slack(64, 4) == slack(128, 4)
 

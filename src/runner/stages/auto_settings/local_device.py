@@ -18,7 +18,7 @@ def with_local_device(job: AutoSettingsJob) -> tuple[AutoSettingsJob, str | None
     if job.has_figures or job.device.backend != "auto":
         return job, None
     # It imports torch, which takes seconds.
-    from runner.stages.auto_settings.measuring.timing import memory_gib
+    from runner.stages.auto_settings.measuring import memory_gib
     from runner.workload.hardware import open_device
 
     local = open_device(job.device)

@@ -20,8 +20,6 @@ from runner.stages.auto_settings.result import (
     bound_names,
 )
 
-__all__ = ["headline", "plots", "summarise", "sweep_notes"]
-
 _STAGES_SHOWN = 8
 _TIME_PARTS = {
     "host_s": "waiting for the host",
@@ -79,8 +77,7 @@ def _plan(run: RunFiles, result: dict[str, Any]) -> Iterator[Block]:
     yield Paragraph(
         f"{size} parameters. Of {priced}, {result['layouts_fitting']:,} fit in {cap} with {margin_pct:.2g}% to spare."
     )
-    row = {name: _as_cell(value) for name, value in first.items()}
-    yield _layouts([row], "The recommended layout" if result["best"] else "The nearest miss")
+    yield _layout(first, "The recommended layout" if result["best"] else "The nearest miss")
     yield _stages(result, first)
     if result["best"]:
         yield from _speed(result, first)
@@ -125,11 +122,7 @@ def _certainty(run: RunFiles, best: dict[str, Any]) -> Iterator[Block]:
         cap = figure("cap_gib", result["cap_gib"])
         folder = short_path(run.directory / SAFE_SETTINGS_FOLDER)
         yield Paragraph(f"That range passes the cap of {cap}, so we recommend this safe layout, from {folder}:")
-        yield _layouts([{name: _as_cell(value) for name, value in safe.items()}], "")
-
-
-def _as_cell(value: Any) -> str:
-    return " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value).lower()
+        yield _layout(safe, "")
 
 
 def _with_range(layout: dict[str, Any], name: str) -> str:
@@ -145,36 +138,29 @@ def _amount(number: float) -> str:
     return f"{float(f'{number:.3g}'):,.0f}" if number >= 100 else f"{number:.3g}"
 
 
-def _layouts(rows: list[dict[str, str]], title: str) -> Table:
-    names = [
-        name
-        for name in ("dp", "tp", "pp", "vpp", "cp", "ep", "expert_tp", "mbs", "zero")
-        if name in ("dp", "mbs") or any(row.get(name, "1") != "1" for row in rows)
-    ]
-    cells = [
-        [
-            *(_degree(row, name) for name in names),
-            _recomputing(row),
-            *(figure(name, float(row[name]) if row[name] else None) for name in ("reserved_gib", "step_s", "mfu_pct")),
-        ]
-        for row in rows
-    ]
-    titles = ["etp" if name == "expert_tp" else name for name in names]
-    return Table([*titles, "recompute", "reserved", "step", "MFU"], cells, title)
+def _layout(layout: dict[str, Any], title: str) -> Table:
+    cells = {}
+    for name in ("dp", "tp", "pp", "vpp", "cp", "ep", "expert_tp", "mbs", "zero"):
+        if name in ("dp", "mbs") or layout.get(name, 1) != 1:
+            cells["etp" if name == "expert_tp" else name] = _degree(layout, name)
+    cells["recompute"] = _recomputing(layout)
+    for column, name in (("reserved", "reserved_gib"), ("step", "step_s"), ("MFU", "mfu_pct")):
+        cells[column] = figure(name, layout[name])
+    return Table(list(cells), [list(cells.values())], title)
 
 
-def _recomputing(row: dict[str, str]) -> str:
-    if row["recompute"] == "partial":
-        return f"up to {max(map(int, row['recompute_layers'].split()))}"
-    return "modules" if row.get("recomputed_modules") else row["recompute"]
+def _recomputing(layout: dict[str, Any]) -> str:
+    if layout["recompute"] == "partial":
+        return f"up to {max(layout['recompute_layers'])}"
+    return "modules" if layout.get("recomputed_modules") else str(layout["recompute"])
 
 
-def _degree(row: dict[str, str], name: str) -> str:
-    if name == "tp" and row["tp"] != "1" and row["sp"] == "false":
-        return f"{row[name]} no sp"
-    if name == "zero" and row.get("offload", "none") != "none":
-        return f"{row[name]}, {row['offload']} on host"
-    return f"{row[name]} uneven" if name == "pp" and len(set(row["stage_layers"].split())) > 1 else row[name]
+def _degree(layout: dict[str, Any], name: str) -> str:
+    if name == "tp" and not layout["sp"]:
+        return f"{layout[name]} no sp"
+    if name == "zero" and layout.get("offload", "none") != "none":
+        return f"{layout[name]}, {layout['offload']} on host"
+    return f"{layout[name]} uneven" if name == "pp" and len(set(layout["stage_layers"])) > 1 else str(layout[name])
 
 
 def _stages(result: dict[str, Any], layout: dict[str, Any]) -> Table:
@@ -243,14 +229,8 @@ def _draw_stages(result: dict[str, Any], canvas: Any) -> None:
     layers["allocator's slack"] = [stage["reserved_gib"] - stage["allocated_gib"] for stage in stages]
     for index, (part, heights) in enumerate(layers.items()):
         if any(heights):
-            axes.bar(
-                range(len(stages)),
-                heights,
-                0.7,
-                bottom,
-                label=part,
-                color=f"C{index}" if part in MEMORY_PARTS else "#d5dae2",
-            )
+            colour = f"C{index}" if part in MEMORY_PARTS else "#d5dae2"
+            axes.bar(range(len(stages)), heights, 0.7, bottom, label=part, color=colour)
             bottom = [low + height for low, height in zip(bottom, heights, strict=True)]
     axes.axhline(result["cap_gib"], color="black", linewidth=1, label="cap")
     axes.axhline(result["limit_gib"], color="black", linewidth=1, linestyle="--", label="cap less the margin")

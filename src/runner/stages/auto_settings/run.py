@@ -12,7 +12,7 @@ from runner.stages.auto_settings.settings import AutoSettingsJob
 def run(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     # Only the parts that need torch import it, since that takes longer than a search.
     if job.auto_settings.task == "measure":
-        from runner.stages.auto_settings.measuring.measure import measure
+        from runner.stages.auto_settings.measuring import measure
 
         return measure(job, run_dir)
     if job.auto_settings.task == "calibrate":

@@ -10,7 +10,8 @@ from runner.formats.files import csv_text, write_text
 from runner.stages.auto_settings.calibration.runs_table import MEASURED, MeasuredRun, Runs
 from runner.stages.auto_settings.calibration.stored import Calibration
 from runner.stages.auto_settings.cost.coefficients import Coefficients
-from runner.stages.auto_settings.cost.pricing import Prices, footprint
+from runner.stages.auto_settings.cost.footprint import Footprint
+from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.layouts import Array
 from runner.stages.auto_settings.result import PREDICTIONS_FILE, Errors, bound_names
 from runner.stages.auto_settings.settings import AutoSettingsJob
@@ -35,13 +36,11 @@ class Predictor:
         for index, row in enumerate(rows):
             groups[id(row.job), row.model].append(index)
         self._count = len(rows)
-        self._groups = [
-            (
-                indices,
-                footprint(rows[indices[0]].job, rows[indices[0]].model, [rows[index].candidate for index in indices]),
-            )
-            for indices in groups.values()
-        ]
+        self._groups = []
+        for indices in groups.values():
+            first = rows[indices[0]]
+            held = Footprint(first.job, first.model, [rows[index].candidate for index in indices])
+            self._groups.append((indices, held))
 
     def __call__(
         self,

@@ -1,10 +1,11 @@
 """What each stage holds, counted from the model's sizes alone: no coefficient enters here."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
-from runner.stages.auto_settings.layouts import Array, Stages
+from runner.stages.auto_settings.layouts import Array, Candidate, Stages
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Adapters, Architecture, adapters_of
 
@@ -15,7 +16,8 @@ OPERAND_BYTES = {"bf16": 2.0, "fp16": 2.0, "fp8": 1.0, "mxfp8": 1 + 1 / 32, "nvf
 
 
 class Footprint:
-    def __init__(self, job: AutoSettingsJob, model: Architecture, stages: Stages) -> None:
+    def __init__(self, job: AutoSettingsJob, model: Architecture, candidates: Sequence[Candidate]) -> None:
+        stages = Stages(model, candidates)
         self.job, self.model, self.stages, self.memory = job, model, stages, job.memory
         settings = job.auto_settings
         self.adapters = Adapters(0, 0, 0, 0)

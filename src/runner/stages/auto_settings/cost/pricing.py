@@ -1,7 +1,6 @@
 """Memory and time of many layouts of one model."""
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,16 +10,12 @@ from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.fused_memory import fused_memory
 from runner.stages.auto_settings.cost.memory_model import GIB, StageMemory, recompute_counts
 from runner.stages.auto_settings.cost.time_model import step_time
-from runner.stages.auto_settings.layouts import FEWEST, MODULES, OFFLOADS, Array, Candidate, Stages
+from runner.stages.auto_settings.layouts import FEWEST, MODULES, OFFLOADS, Array, Candidate
 from runner.stages.auto_settings.result import Layout
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 
 _COPIED = ("seq_len", "dp", "tp", "vpp", "cp", "ep", "expert_tp", "sp", "mbs", "microbatches", "zero")
-
-
-def footprint(job: AutoSettingsJob, model: Architecture, candidates: Sequence[Candidate]) -> Footprint:
-    return Footprint(job, model, Stages(model, candidates))
 
 
 class Prices:

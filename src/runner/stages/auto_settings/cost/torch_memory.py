@@ -7,7 +7,7 @@ so each phase is extended to the whole model by itself; the peak moves between p
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -91,13 +91,8 @@ def measure(config: dict[str, Any], mbs: int, seq_len: int, autocast: bool) -> P
             f"this model cannot run on fake tensors, as one that routes by its data cannot: {one_line(error)}"
         ) from error
     solve = np.linalg.inv([(1, *counts) for counts in _SHORT])
-    return Peaks(
-        {
-            phase: solve @ [run[phase] for run in runs]
-            for phase in runs[0]
-            if "setting" not in phase and "middle" not in phase
-        }
-    )
+    phases = [phase for phase in runs[0] if "setting" not in phase and "middle" not in phase]
+    return Peaks({phase: solve @ [run[phase] for run in runs] for phase in phases})
 
 
 def _run(
@@ -137,17 +132,13 @@ def _phases_marked(layers: list[torch.nn.Module], names: list[str], turn: str, w
         first = next(leaf for leaf in pytree.tree_leaves(tensors) if torch.is_tensor(leaf))
         first.register_hook(lambda _: watcher.start_phase(phase))
 
-    hooks = [
-        layer.register_forward_hook(lambda _, __, output, name=name: on_gradient(output, name))
-        for layer, name in zip(layers, names, strict=True)
-    ]
-    hooks.append(layers[0].register_forward_pre_hook(lambda _, inputs: on_gradient(inputs, f"{turn} embedding")))
-    hooks.append(layers[-1].register_forward_hook(lambda *_: watcher.start_phase(f"{turn} loss")))
-    try:
+    with ExitStack() as hooks:
+        for layer, name in zip(layers, names, strict=True):
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, output, name=name: on_gradient(output, name)))
+        embedding = f"{turn} embedding"
+        hooks.enter_context(layers[0].register_forward_pre_hook(lambda _, inputs: on_gradient(inputs, embedding)))
+        hooks.enter_context(layers[-1].register_forward_hook(lambda *_: watcher.start_phase(f"{turn} loss")))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def _no_packing_check() -> Any:

@@ -10,8 +10,9 @@ from runner.process import events
 from runner.stages.auto_settings.calibration.stored import Calibration, own_calibration
 from runner.stages.auto_settings.cost import torch_memory
 from runner.stages.auto_settings.cost.coefficients import Coefficients
+from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.memory_model import GIB
-from runner.stages.auto_settings.cost.pricing import Prices, footprint, recompute_kind
+from runner.stages.auto_settings.cost.pricing import Prices, recompute_kind
 from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.result import MEMORY_PARTS, AutoSettingsResult, Layout
 from runner.stages.auto_settings.search.candidates import batch_splits
@@ -137,7 +138,7 @@ def _add_time(
     degrees = _data_parallel(job, layout.mbs, layout.microbatches)
     split = tuple(layout.stage_layers)
     candidate = Candidate(**degrees, selective=False, recomputed=layout.recompute_layers[0], split=split)
-    prices = Prices(footprint(job, model, [candidate]), coefficients)
+    prices = Prices(Footprint(job, model, [candidate]), coefficients)
     timed = prices.layout(0, candidate)
     layout.step_s = timed.step_s
     layout.tokens_per_s = timed.tokens_per_s

@@ -11,7 +11,8 @@ import numpy as np
 from runner.errors import Failed, Refused
 from runner.formats.files import csv_text, write_text
 from runner.stages.auto_settings.cost.coefficients import Coefficients
-from runner.stages.auto_settings.cost.pricing import Prices, footprint
+from runner.stages.auto_settings.cost.footprint import Footprint
+from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult, Layout, bound_names
 from runner.stages.auto_settings.search.candidates import (
@@ -84,7 +85,7 @@ class Search:
         return Ranking(layouts, len(self.candidates), self.fitting, prices.stages(0), time)
 
     def _prices(self, part: Sequence[Candidate]) -> Prices:
-        return Prices(footprint(self._job, self._model, part), self._coefficients)
+        return Prices(Footprint(self._job, self._model, part), self._coefficients)
 
 
 def no_layout(job: AutoSettingsJob, model: Architecture | None) -> Refused:
