@@ -3,14 +3,13 @@
 import json
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 _SECONDS_BETWEEN_UPDATES = 0.1
 _pipe: TextIO | None = None
-_collectors: list[dict[str, Any]] = []
+# All that `record` has got, for a process that has no pipe to the parent.
+recorded: dict[str, Any] = {}
 
 
 def connect(descriptor: int) -> None:
@@ -31,18 +30,7 @@ def say(text: str) -> None:
 def record(**provenance: Any) -> None:
     """Add what only the child can see, such as the device, to the run's provenance."""
     send("provenance", fields=provenance)
-    for facts in _collectors:
-        facts.update(provenance)
-
-
-@contextmanager
-def collected() -> Iterator[dict[str, Any]]:
-    """Collects what `record` gets inside the block. This is for a process that has no pipe to the parent."""
-    _collectors.append({})
-    try:
-        yield _collectors[-1]
-    finally:
-        _collectors.pop()
+    recorded.update(provenance)
 
 
 def produced(*paths: Path) -> None:

@@ -72,12 +72,9 @@ class Analysis:
 
     def _add_file(self, path: Path, rank_in_path: int | None, ranks: dict[Any, Rank]) -> None:
         """In a function of its own, so that a trace's arrays are freed before the next is read."""
-        for measured in measure_file(path):
+        for measured in measure_file(path, rank_in_path):
             source = measured.source
-            number = (
-                measured.stated_rank if measured.is_one_of_several else source.distributed.get("rank", rank_in_path)
-            )
-            key = (measured.process,) if number is None else number
+            key = (measured.process,) if measured.rank is None else measured.rank
             self._add(ranks.setdefault(key, Rank(self._scratch / f"rank{len(ranks)}")), measured)
         self.sources.append(source)
         self.notes += [f"{path.name}: {note}." for note in source.notes]

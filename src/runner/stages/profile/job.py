@@ -62,7 +62,8 @@ class ProfileJob(Job):
         is_ours_to_start = not settings.script or settings.world_size > 1
         if is_ours_to_start and (beyond := [rank for rank in profiler.ranks or () if rank >= settings.world_size]):
             raise Refused(f"profiler.ranks has {beyond[0]}, but the ranks are 0 to {settings.world_size - 1}")
-        if is_ours_to_start and not chosen_ranks(self):
+        machines = {rank // settings.nproc for rank in profiler.ranks or ()}
+        if is_ours_to_start and machines and settings.machine_rank not in machines:
             raise Refused("profiler.ranks names no rank of this machine")
         window = f"wait {profiler.wait}, warm up {profiler.warmup}, record {profiler.active}, {profiler.repeat}×"
         steps = f"calls of {settings.step_module}" if settings.step_module and settings.script else "optimizer steps"
@@ -118,10 +119,3 @@ class ProfileJob(Job):
 
     def environment(self) -> dict[str, str | None]:
         return self.device.env
-
-
-def chosen_ranks(job: ProfileJob) -> list[int]:
-    """Those of this machine that are recorded."""
-    first = job.profile.machine_rank * job.profile.nproc
-    local = range(first, first + job.profile.nproc)
-    return [rank for rank in local if job.profiler.ranks is None or rank in job.profiler.ranks]

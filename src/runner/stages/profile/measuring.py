@@ -55,10 +55,9 @@ class Details:
 @dataclass
 class Measured:
     source: Source
-    # What a merged file says, and else the process that ran the operators, which tells a rank's windows from others'.
-    stated_rank: int | None
+    # Without a rank, the process that ran the operators tells one rank's windows from others'.
+    rank: int | None
     process: Any
-    is_one_of_several: bool
     on_device: bool
     windows: list[Window]
     first_counted: int
@@ -72,13 +71,14 @@ class Measured:
     details: Details
 
 
-def measure_file(path: Path) -> Iterator[Measured]:
+def measure_file(path: Path, rank_in_path: int | None) -> Iterator[Measured]:
     trace = without_impossible_times(read_trace(path))
     for rank, part in by_rank(trace):
-        yield _measure(part, rank, is_one_of_several=part is not trace)
+        # The header and the name of a merged file hold for at most one of its ranks.
+        yield _measure(part, trace.source.distributed.get("rank", rank_in_path) if part is trace else rank)
 
 
-def _measure(trace: Trace, rank: int | None, *, is_one_of_several: bool) -> Measured:
+def _measure(trace: Trace, rank: int | None) -> Measured:
     events = Events(trace)
     steps = steps_of(events)
     collectives = measure_collectives(events, steps)
@@ -95,9 +95,8 @@ def _measure(trace: Trace, rank: int | None, *, is_one_of_several: bool) -> Meas
     )
     return Measured(
         source=trace.source,
-        stated_rank=rank,
+        rank=rank,
         process=trace.threads[trace.thread[hosts[0]]][0] if len(hosts) else None,
-        is_one_of_several=is_one_of_several,
         on_device=events.on_device,
         windows=windows,
         first_counted=steps.first_counted,

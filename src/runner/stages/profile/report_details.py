@@ -58,33 +58,19 @@ def operators(run: RunFiles, limit: int, *, narrow: bool = False) -> Table:
     """An operator that only calls others is left out, unless it is the one whose FLOPs are known."""
     rows = _first_ranks_rows(run, files.OPERATORS_FILE)
     rows = [row for row in rows if row["flops"] or (not narrow and 2 * float(row["self_us"]) > float(row["device_us"]))]
-    cells = [
-        [
-            row["operator"]
-            .removeprefix("aten::")
-            .lstrip("_")
-            .replace("scaled_dot_product_", "")[: 22 if narrow else _CELL_WIDTH],
-            _shapes(row["input_shapes"], 30 if narrow else _CELL_WIDTH),
-            _us(row["device_us"]),
-            _number(row["tflops_per_s"]),
-            *(
-                []
-                if narrow
-                else [_number(row["gb_per_s"]), f"{int(row['calls']):,}", row["dtype"].removeprefix("c10::")]
-            ),
-            *([] if narrow else [row["bound"] or "-"]),
-            f"{float(row['roofline_pct']):.0f}%" if row["roofline_pct"] else "-",
-        ]
-        for row in rows[:limit]
-    ]
-    columns = [
-        "operator",
-        "shapes",
-        "time",
-        "TFLOP/s",
-        *([] if narrow else ["GB/s", "calls", "type", "bound"]),
-        "of roof",
-    ]
+    columns = ["operator", "shapes", "time", "TFLOP/s", "GB/s", "calls", "type", "bound", "of roof"]
+    if narrow:
+        columns = ["operator", "shapes", "time", "TFLOP/s", "of roof"]
+    cells = []
+    for row in rows[:limit]:
+        name = row["operator"].removeprefix("aten::").lstrip("_").replace("scaled_dot_product_", "")
+        line = [name[: 22 if narrow else _CELL_WIDTH], _shapes(row["input_shapes"], 30 if narrow else _CELL_WIDTH)]
+        line += [_us(row["device_us"]), _number(row["tflops_per_s"])]
+        if not narrow:
+            line += [_number(row["gb_per_s"]), f"{int(row['calls']):,}"]
+            line += [row["dtype"].removeprefix("c10::"), row["bound"] or "-"]
+        line.append(f"{float(row['roofline_pct']):.0f}%" if row["roofline_pct"] else "-")
+        cells.append(line)
     return Table(columns, cells, _title("Operators, over the whole trace", run, rows))
 
 

@@ -80,19 +80,9 @@ def _operators(analysis: Analysis, result: ProfileResult) -> Rows:
             call_ns = time_ns / calls[operator]
             tflops = operator.flops and operator.flops / call_ns / 1000
             gb_s = operator.bytes and operator.bytes / call_ns
-            yield [
-                *(
-                    number,
-                    operator.operator,
-                    operator.input_shapes,
-                    operator.dtype,
-                    calls[operator],
-                    time_ns / 1000,
-                    operator.flops,
-                    operator.bytes,
-                ),
-                *(tflops, gb_s, self_ns[operator] / 1000, *_on_roofline(tflops, gb_s, result)),
-            ]
+            row = [number, operator.operator, operator.input_shapes, operator.dtype, calls[operator], time_ns / 1000]
+            row += [operator.flops, operator.bytes, tflops, gb_s, self_ns[operator] / 1000]
+            yield [*row, *_on_roofline(tflops, gb_s, result)]
 
 
 def _on_roofline(tflops: float | None, gb_s: float | None, result: ProfileResult) -> tuple[str | None, float | None]:
@@ -120,14 +110,8 @@ def _collectives(analysis: Analysis) -> Rows:
         for collective in (collective for details in rank.details() for collective in details.collectives):
             transfer_us = analysis.network.transfer_us(collective)
             wait_us = None if transfer_us is None else round(collective.device_us - transfer_us, 3)
-            yield [
-                number,
-                *collective[:4],
-                collective.bus_gb_s(collective.device_us),
-                collective.step,
-                transfer_us,
-                wait_us,
-            ]
+            bus_gb_s = collective.bus_gb_s(collective.device_us)
+            yield [number, *collective[:4], bus_gb_s, collective.step, transfer_us, wait_us]
 
 
 def _modules(analysis: Analysis) -> Rows:

@@ -19,14 +19,11 @@ _SHORTEST_FRAME_US = 200
 _NO_ARGUMENTS = Arguments()
 
 
-class _BadTime(Exception):
-    pass
-
-
 def _read_file(path: Path) -> Trace:
     try:
         return _read(EventStream(path))
-    except _BadTime:
+    except ValueError:
+        # A time is no number. The slow reading finds such events, and leaves them out.
         return _read(EventStream(path, careful=True))
 
 
@@ -48,10 +45,7 @@ def _read(stream: EventStream) -> Trace:
         )
         memory = [event for event in others if event.name == "[memory]" and event.args and event.args.allocated >= 0]
         start = _times(timed)
-        try:
-            lengths = np.array([event.dur for event in timed], np.float64) * 1000
-        except ValueError as error:
-            raise _BadTime from error
+        lengths = np.array([event.dur for event in timed], np.float64) * 1000
         totals = [(event.args.allocated, event.args.device_type) for event in memory if event.args]
         changes = [
             (event.args.address, event.args.size, threads[event.pid, event.tid]) for event in memory if event.args
@@ -93,10 +87,7 @@ def _read(stream: EventStream) -> Trace:
 
 def _matters(frame: Event) -> bool:
     """Python's frames are most of a trace with stacks, and a short one explains no gap."""
-    try:
-        return float(frame.dur) >= _SHORTEST_FRAME_US or frame.name.startswith(MODULE_PREFIX)
-    except ValueError as error:
-        raise _BadTime from error
+    return float(frame.dur) >= _SHORTEST_FRAME_US or frame.name.startswith(MODULE_PREFIX)
 
 
 def _stated_ranks(events: list[Event], threads: dict[Any, int]) -> dict[int, int]:
@@ -151,14 +142,11 @@ def _whole(numbers: list[Any]) -> Ints:
 def _times(events: list[Event]) -> Ints:
     text = b" ".join([event.ts for event in events]).replace(b'"', b"")
     if re.search(rb"[^-+.\deE ]", text):
-        raise _BadTime
-    try:
-        # Long doubles keep nanoseconds in epoch microseconds.
-        times: Ints = np.fromstring(text, np.longdouble, sep=" ") if events else np.zeros(0)
-    except ValueError as error:
-        raise _BadTime from error
+        raise ValueError("a time is no number")
+    # Long doubles keep nanoseconds in epoch microseconds.
+    times: Ints = np.fromstring(text, np.longdouble, sep=" ") if events else np.zeros(0)
     if len(times) != len(events):
-        raise _BadTime
+        raise ValueError("a time is no number")
     return np.asarray((times * 1000).clip(-_LATEST_NS, _LATEST_NS).round(), np.int64)
 
 

@@ -29,17 +29,14 @@ def train(recorder: Any) -> None:
     on_cpu = accelerator.device.type == "cpu"
     try:
         # The CPU keeps no peak, so its allocator is watched from the start until the optimizer has its state.
-        with (
-            torch.profiler.profile(profile_memory=True) if on_cpu else nullcontext() as watcher,
-            events.collected() as facts,
-        ):
+        with torch.profiler.profile(profile_memory=True) if on_cpu else nullcontext() as watcher:
             step = _prepare(job, accelerator, recorder.status["device"]["backend"])
             for _ in range(2 if on_cpu else 0):
                 step()
     except Refused as refusal:
         recorder.status["refused"] = str(refusal)
         raise
-    recorder.status.update(peak_bytes=_peak_bytes(watcher) if on_cpu else 0, provenance=facts)
+    recorder.status.update(peak_bytes=_peak_bytes(watcher) if on_cpu else 0, provenance=events.recorded)
     del watcher
     while True:
         step()

@@ -27,6 +27,7 @@ from runner.formats.journal import (
     only_run_at,
     state_of,
 )
+from runner.formats.merging import is_sqlite
 from runner.process.file_calls import FileCall, checked
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -43,7 +44,6 @@ _CHANGES = _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _DELETE
 _EVENTS = _CHANGES | _CREATE | _ATTRIB
 # struct inotify_event: wd, mask, cookie, len.
 _EVENT = struct.Struct("=iIII")
-_SQLITE_HEADER = b"SQLite format 3"
 _RENAME_NOREPLACE = 1
 _RENAME_EXCHANGE = 2
 # A call that fails causes no event, so we do not wait for ever.
@@ -364,9 +364,7 @@ def _is_beside_database(path: Path) -> bool:
 
 def _is_written_by_many(path: Path) -> bool:
     """Writers of such a file keep each other's data, so it needs no new copy each time that it is opened."""
-    with path.open("rb") as file:
-        is_database = file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
-    return is_database or bool(is_held_open(path))
+    return is_sqlite(path) or bool(is_held_open(path))
 
 
 def _moves(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
