@@ -43,17 +43,8 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     elif settings["task"] == "bundle":
         yield Paragraph(f"{done}. On the other machine:")
         name = Path(output).name
-        yield Code(
-            shlex.join(
-                [
-                    "python",
-                    "-m",
-                    "runner",
-                    "job=restore_cache",
-                    override("embed.inputs", f"./{name}" if name[0] == "~" else name),
-                ]
-            )
-        )
+        inputs = override("embed.inputs", f"./{name}" if name[0] == "~" else name)
+        yield Code(f"python -m runner job=restore_cache {shlex.quote(inputs)}")
     elif parts & {*KERNEL_CACHES, PACKAGES} or result["cache_variables"]:
         yield Paragraph(f"{done}. Start your program with:")
         yield exec_command(["--cache-dir", output] if settings["output"] else [])

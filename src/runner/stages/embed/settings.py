@@ -73,16 +73,13 @@ class EmbedSettings:
         """A folder stands for its dumps, or with `raw` for all its files but the output."""
         files, output = [], absolute(self.output or "")
         for path in self.paths():
-            inside = (
-                [file for file in files_under(path) if self.raw or file.suffix == ".cache"] if path.is_dir() else []
-            )
-            if path.is_dir() and not inside:
+            if not path.is_dir():
+                files.append(path)
+                continue
+            inside = [file for file in files_under(path) if self.raw or file.suffix == ".cache"]
+            if not inside:
                 raise Refused(f"embed.inputs: {path} holds no {'file' if self.raw else '.cache file'}")
-            files += (
-                [file for file in inside if not _belongs_to(file, output) or _is_data(file, output)]
-                if path.is_dir()
-                else [path]
-            )
+            files += [file for file in inside if not _belongs_to(file, output) or _is_data(file, output)]
         if output.resolve() in (file.resolve() for file in files):
             raise Refused(f"embed.output would overwrite the input {output}")
         return list(dict.fromkeys(files))

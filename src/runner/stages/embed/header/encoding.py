@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from runner.errors import Refused
 from runner.formats.files import hash_blocks
@@ -60,11 +60,8 @@ class Payload:
     # A file is read a block at a time, however large it is.
     content: bytes | Path
 
-    def open(self) -> BinaryIO:
-        return self.content.open("rb") if isinstance(self.content, Path) else io.BytesIO(self.content)
-
     def blocks(self) -> Iterator[bytes]:
-        with self.open() as source:
+        with self.content.open("rb") if isinstance(self.content, Path) else io.BytesIO(self.content) as source:
             while block := source.read(_BLOCK_BYTES):
                 yield block
 
@@ -216,11 +213,10 @@ def find_declarations(text: Any, path: Path) -> list[Declaration]:
         if kind := next((name for name in ("vector", "array", "incbin") if start[name]), None):
             name, kind = start[kind].decode(), "string" if start["lambda"] else kind
             # A list ends at its first brace. Looking further would take other code for part of the array.
-            end = (
-                _ENDS[kind].search(text, position)
-                if kind == "incbin"
-                else _ENDS[kind].match(text, _closing(text, position))
-            )
+            if kind == "incbin":
+                end = _ENDS[kind].search(text, position)
+            else:
+                end = _ENDS[kind].match(text, _closing(text, position))
             if not end:
                 raise Refused(f"{path}, line {_line(text, start.start())}: the array {name} has no closing `}};`")
             size = int(end["size"]) if kind in ("array", "incbin") else None

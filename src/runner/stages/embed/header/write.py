@@ -1,9 +1,10 @@
 """`job=embed_cache`: writing or checking a header."""
 
 import codecs
+import filecmp
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,9 @@ def write_header(settings: EmbedSettings, output: Path) -> EmbedResult:
     }
     if not settings.check:
         ensure_writable(output.parent, "the header; embed.output chooses another")
-    with _only_writer(output.resolve().parent), mapped(output) as text:
+    # Two runs that append to one header would each lose the other's arrays. The folder's lock leaves no file.
+    folder = output.resolve().parent
+    with only_writer(folder, events.say) if folder.is_dir() else nullcontext(), mapped(output) as text:
         found = find_declarations(text, output) if settings.append else []
         if not settings.append and not settings.check and len(text) and not _is_generated(text):
             raise Refused(f"embed.append=false would replace {output}, which holds no array; remove that file first")
@@ -173,19 +176,8 @@ def _write_if_changed(path: Path, pieces: Iterable[bytes]) -> bool:
         with replacing(path) as scratch:
             with scratch.open("wb") as file:
                 file.writelines(pieces)
-            if (
-                path.exists()
-                and path.stat().st_size == scratch.stat().st_size
-                and hash_path(path) == hash_path(scratch)
-            ):
+            if path.exists() and filecmp.cmp(path, scratch, shallow=False):
                 raise _Unchanged
     except _Unchanged:
         return False
     return True
-
-
-@contextmanager
-def _only_writer(folder: Path) -> Iterator[None]:
-    """Two runs that append to one header would each lose the other's arrays. The folder's lock leaves no file."""
-    with only_writer(folder, events.say) if folder.is_dir() else nullcontext():
-        yield

@@ -1,5 +1,6 @@
 """What `exec` can do with a cache: the share of calls that it serves, their padding, and what it has missed so far."""
 
+import functools
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
@@ -20,22 +21,14 @@ from runner.stages.warm.networks.plan import Plan, Shape
 from runner.stages.warm.result import ExecMisses
 
 
-class _Costs(dict[str, tuple[float, float] | None]):
-    """Each problem's own and extra arithmetic under `exec`, or None if it cannot be served without a search."""
-
-    def __init__(self, warmed: WarmedProblems, adaptable_directions: str) -> None:
-        self._warmed = warmed
-        self._directions = adaptable_directions
-
-    def __missing__(self, key: str) -> tuple[float, float] | None:
-        cost: tuple[float, float] | None = None
-        if key in self._warmed:
-            cost = (arithmetic(key), 0.0)
-        elif _direction(key) in self._directions and (adaptation := self._warmed.adapt(key)):
-            unpadded = arithmetic(key)
-            cost = (unpadded, unpadded * (adaptation.growth - 1))
-        self[key] = cost
-        return cost
+def _cost(warmed: WarmedProblems, adaptable_directions: str, key: str) -> tuple[float, float] | None:
+    """A problem's own and extra arithmetic under `exec`, or None if it cannot be served without a search."""
+    if key in warmed:
+        return arithmetic(key), 0.0
+    if _direction(key) in adaptable_directions and (adaptation := warmed.adapt(key)):
+        unpadded = arithmetic(key)
+        return unpadded, unpadded * (adaptation.growth - 1)
+    return None
 
 
 def calls_of(context: Context, plan: Plan) -> Mapping[Shape, int]:
@@ -45,7 +38,8 @@ def calls_of(context: Context, plan: Plan) -> Mapping[Shape, int]:
 
 def forecast_exec(context: Context, listings: Mapping[str, Listing], warmed_keys: Iterable[str]) -> None:
     """Sets `exec_covered_pct` and `exec_padding_pct`."""
-    costs = _Costs(WarmedProblems(warmed_keys), _adaptable_directions(context, listings))
+    directions = _adaptable_directions(context, listings)
+    cost_of = functools.cache(functools.partial(_cost, WarmedProblems(warmed_keys), directions))
     covered = 0
     own_arithmetic = extra_arithmetic = 0.0
     for _, plan in context.work:
@@ -53,7 +47,7 @@ def forecast_exec(context: Context, listings: Mapping[str, Listing], warmed_keys
         for shape, times in calls_of(context, plan).items():
             if shape not in problems:
                 continue
-            served = [cost for key in problems[shape] if (cost := costs[key])]
+            served = [cost for key in problems[shape] if (cost := cost_of(key))]
             if len(served) == len(problems[shape]):
                 covered += times
                 own_arithmetic += times * sum(unpadded for unpadded, _ in served)

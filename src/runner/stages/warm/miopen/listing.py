@@ -130,11 +130,7 @@ def trace_problems(network: Network, sizes: Mapping[str, int]) -> tuple[str, ...
 
 
 def _record(network: Network, fakes: Sequence[torch.Tensor]) -> list[Any]:
-    with (
-        torch.no_grad(),
-        _attributes_restored(network.module),
-        ConvRecorder() as recorder,
-    ):
+    with torch.no_grad(), _attributes_restored(network.module), ConvRecorder() as recorder:
         network.inputs.call(network.module, fakes)
     return list(recorder.problems)
 

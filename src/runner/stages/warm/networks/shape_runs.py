@@ -30,9 +30,6 @@ _ESTIMATE_FROM = 5
 _TRACEBACKS_LOGGED = 3
 
 
-# The shapes that were run into a cache whose own contents may not show it, so that a later run goes on from there.
-
-
 def network_key(context: Context, network: Network, *more: object) -> str:
     """Changes with the network's structure and inputs and with the device, and not with the weights or the host."""
     device = {name: fact for name, fact in context.device.fingerprint().items() if name not in HOST_FIELDS}
@@ -41,7 +38,10 @@ def network_key(context: Context, network: Network, *more: object) -> str:
 
 
 class WarmedShapes:
-    """It lies among the vendor's files, so that it goes when they are deleted, and travels with them."""
+    """The shapes that were run into a cache whose own contents may not show it, so that a later run goes on from there.
+
+    The list lies among the vendor's files, so that it goes when they are deleted, and travels with them.
+    """
 
     def __init__(self, context: Context, network: Network, folder: Path) -> None:
         self._path = folder / f"{network.name}-{network_key(context, network)}.warmed.txt"
@@ -66,8 +66,8 @@ class PassOutcome:
     # `ok`, `failed` or `out_of_memory`, as in shapes.csv.
     status: str
     error: str = ""
-    first_call_s: float = 0.0
-    repeat_call_s: float = 0.0
+    # Of the first and the repeated call, by their columns there. Empty after a failure.
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 class ShapeCaller:
@@ -98,7 +98,7 @@ class ShapeCaller:
         tensors = network.inputs.random(sizes, self._device.handle, self._seed)
         _, first_s = timed(self._device.handle, lambda: network.inputs.call(network.module, tensors))
         _, repeat_s = timed(self._device.handle, lambda: network.inputs.call(network.module, tensors))
-        return PassOutcome("ok", first_call_s=first_s, repeat_call_s=repeat_s)
+        return PassOutcome("ok", seconds={"first_call_s": first_s, "repeat_call_s": repeat_s})
 
 
 def skip_cached(context: Context, plan: Plan, is_cached: Callable[[Shape], bool]) -> list[Shape]:
@@ -137,28 +137,18 @@ def run_shapes(
         name = entry.plan.network
         if not context.budget.allows(pace.expected_s(name, entry.shape)):
             break
-        seconds = _record(context, entry, call(entry))
-        if seconds is not None:
+        outcome = call(entry)
+        context.table.add(entry.plan, [entry.shape], outcome.status, outcome.error, **outcome.seconds)
+        if outcome.status == "ok":
             done[name].add(entry.shape)
             if warmed_shapes:
                 warmed_shapes[name].add(entry.shape)
-        pace.add(name, entry.shape, seconds)
+        pace.add(name, entry.shape, sum(outcome.seconds.values()) if outcome.seconds else None)
         if position == (_ESTIMATE_FROM + 1) * len(names) < len(queue):
             events.say(f"{count(len(queue) - position, 'more shape')} will take about {duration(pace.left_s())}")
         if task:
             task.advance(pace.left_s())
     return done
-
-
-def _record(context: Context, entry: PendingShape, outcome: PassOutcome) -> float | None:
-    """Returns the time that the shape took, or None if it failed."""
-    if outcome.status != "ok":
-        context.table.add(entry.plan, [entry.shape], outcome.status, outcome.error)
-        return None
-    context.table.add(
-        entry.plan, [entry.shape], "ok", first_call_s=outcome.first_call_s, repeat_call_s=outcome.repeat_call_s
-    )
-    return outcome.first_call_s + outcome.repeat_call_s
 
 
 class Pace:

@@ -120,12 +120,10 @@ def _listed_plan(name: str, network: NetworkSettings, calls: Counter[Shape], buc
     if len(usable) < len(calls):
         notes.append(f"{name} {rule}: {count(len(calls) - len(usable), 'other shape')} left out of its plan")
     plan = Plan.listing(name, network.axes, usable, notes, multiples)
-    possible = (
-        {axis: sizes(network.receives.get(axis, list(plan.axes[axis]))) for axis in network.axes}
-        if network.receives
-        else None
-    )
-    refuse_if_huge(f"model.networks.{name}.receives", math.prod(map(len, (possible or {}).values())))
+    possible = None
+    if network.receives:
+        possible = {axis: sizes(network.receives.get(axis, list(plan.axes[axis]))) for axis in network.axes}
+        refuse_if_huge(f"model.networks.{name}.receives", math.prod(map(len, possible.values())))
     return dataclasses.replace(plan, possible=possible, calls=dict(calls), buckets=chosen)
 
 
@@ -251,8 +249,7 @@ def why_not_replayable(problem: ConvProblem) -> str | None:
     )
     if min(sizes) < 1 or channels % problem.groups or out_channels % problem.groups:
         return "its sizes make no convolution"
-    along = zip(size, problem.kernel, problem.padding, problem.stride, problem.dilation, strict=True)
-    expected = tuple((length + 2 * pad - gap * (width - 1) - 1) // step + 1 for length, width, pad, step, gap in along)
+    expected = problem.in_direction("F").with_out_size(output_padding=()).out_size
     return None if expected == out_size else "its output's size does not follow from its input's"
 
 
