@@ -66,6 +66,10 @@ class Wrappers:
         at_exit()
 
     def wrap(self, kind: type) -> None:
+        if any(base.__module__.partition(".")[0] == "vllm" for base in kind.__mro__):
+            # Its cache's keys hold the code of each `forward` that it compiles, also that of torch's own layers.
+            self.switch(on=False)
+            return
         owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
         name = "forward"
         original = vars(owner)["forward"]
