@@ -2,11 +2,14 @@
 
 import json
 import os
+import tarfile
 import time
 from pathlib import Path
 
 import pytest
 from support import wait_until
+
+from runner.backends import cache_folder
 
 FILLS = """
     import os, pathlib, sys
@@ -56,6 +59,72 @@ def test_a_new_kernel_is_a_miss_once(program, cache, variable, file):
     assert program.shell.run("exec", "--cache-dir", "cache", "--", "true").err == ""
 
 
+def test_a_kernel_that_is_built_again_under_its_name_is_a_miss(program):
+    main = """
+        import os, pathlib
+
+        kernel = pathlib.Path(os.environ["FLASHINFER_WORKSPACE_BASE"], ".cache/flashinfer/1/90a/cached_ops/a/a.so")
+        # As for ninja, a command with other paths is another command.
+        log = kernel.with_name(".ninja_log")
+        if not log.exists() or log.read_text() != str(kernel):
+            kernel.parent.mkdir(parents=True, exist_ok=True)
+            kernel.write_text("code")
+            log.write_text(str(kernel))
+    """
+    program.write("main.py", main)
+    assert [program.run("flashinfer")[1]["misses"] for _ in range(2)] == [1, 0]
+    (program.shell.folder / "cache").rename(program.shell.folder / "moved")
+    program.cache = "moved"
+    assert "built again" in program.warm("warm.check=true", code=1).err
+    assert [program.run("flashinfer")[1]["misses"] for _ in range(2)] == [1, 0]
+
+
+def test_sglangs_own_kernels_are_in_its_cache(program):
+    program.write("main.py", FILLS)
+    kernel = f"sm90a/norm/build-{'a' * 16}/deps-{'b' * 16}/norm.so"
+    missed = program.run("sglang", "SGLANG_JIT_CACHE_DIR", kernel)[1]["missed"]
+    assert [miss["name"] for miss in missed] == [f"jit/{kernel}"]
+    program.shell.run("cache", "clean", "--cache-dir", "cache", "--older-than", "0")
+    assert not left(program.shell)
+    program.shell.env["SGLANG_JIT_CACHE_DIR"] = str(program.shell.folder / "mine")
+    program.run("sglang", "SGLANG_JIT_CACHE_DIR", kernel)
+    assert (program.shell.folder / "mine" / kernel).exists()
+
+
+def test_a_bundle_holds_no_verdict_on_a_host_and_no_weights(shell):
+    kernels = ["sglang/jit/sm90a/ple/ple.so", "vllm/torch_compile_cache/a/model", "aiter/1/templates/build/a/lib.so"]
+    others = [f"{library}/gpu_p2p_access_cache_for_0,1.json" for library in ("sglang", "vllm")]
+    others += [f"sglang/{folder}/a/b.bin" for folder in ("paged_experts", "ple", "model_streamer", "jit/.staging-1")]
+    others += ["sglang/diffusion/host_spill/a", "vllm/assets/model_streamer/a", "aiter/1/templates/build/a/include/a.h"]
+    fill(shell, kernels + others, time.time())
+    cache_folder.write_stamp(shell.folder / "cache", {"backend": "cuda"})
+    shell.run("job=bundle_cache", "embed.inputs=cache", "embed.output=bundle.tar.gz")
+    with tarfile.open(shell.folder / "bundle.tar.gz") as bundle:
+        names = " ".join(bundle.getnames())
+    assert [name for name in kernels + others if name in names] == kernels
+
+
+def test_a_triton_that_lists_a_kernels_files_by_name_gets_its_hit(program):
+    manager = """
+        class FileCacheManager:
+            def __init__(self, cache_dir): self.cache_dir = cache_dir
+            def put(self): pass
+            def put_group(self): pass
+    """
+    program.write("triton/runtime/cache.py", manager)
+    program.write("triton/__init__.py", "")
+    main = """
+        import os
+        from triton.runtime.cache import FileCacheManager
+        print(FileCacheManager(os.environ["TRITON_CACHE_DIR"] + "/key").get_group("k.json")["k.cubin"])
+    """
+    program.write("main.py", main)
+    program.shell.write("cache/triton/key/__grp__k.json", json.dumps({"child_paths": ["k.cubin"]}))
+    kernel = program.shell.write("cache/triton/key/k.cubin", "")
+    output, report = program.run("triton")
+    assert (output, report["hits"]) == (str(kernel), 1)
+
+
 def test_tunable_op_is_tuned_only_on_request(program):
     main = """
         import os
@@ -80,6 +149,11 @@ def test_each_version_of_aiter_has_its_own_modules_and_no_dead_lock(program):
     program.write("main.py", "import aiter.jit, os; print(os.environ['AITER_JIT_DIR'])")
     lock = program.shell.write("cache/aiter/0.7/build/lock_module_norm", "")
     assert program.run("aiter")[0].endswith("cache/aiter/0.7") and not lock.exists()
+    # Its templates have a cache of their own.
+    program.write("main.py", f"    import aiter.jit{FILLS}")
+    lock = program.shell.write("cache/aiter/0.7/templates/build/pa_1/lock", "")
+    missed = program.run("aiter", "AITER_ROOT_DIR", "build/pa_1/lib.so")[1]["missed"]
+    assert [miss["name"] for miss in missed] == ["0.7/templates/build/pa_1/lib.so"] and not lock.exists()
 
 
 def test_a_users_variable_is_respected(program):

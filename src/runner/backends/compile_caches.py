@@ -16,6 +16,7 @@ _NOTE = r"\.compiled/[0-9a-f]{32}/"
 _TRITON_ENTRY = r"([A-Z2-7]{52}|[0-9a-f]{64})/"
 _INDUCTOR_ENTRY = rf"(\w\w|fxgraph/\w\w|aotautograd|locks)/([a-z2-7]{{52}}|[0-9a-f]{{64}})\b|triton/\d+/{_TRITON_ENTRY}"
 _DEEP_GEMM_ENTRY = r"cache/kernel\.[^/]+\.[0-9a-f]{32}/"
+_SGLANG_ENTRY = r"jit/[^/]+/[^/]+/build-[0-9a-f]{16}/"
 _NUMBA_ENTRY = r"[^/]+\.[0-9a-f]{32}\.nbc$|([^/]+_[0-9a-f]{40}/)?[^/]+\.py\d+(?=[.\d]*\.nb[ic]$)"
 _EXTENSION_ENTRY = r"stored-builds/[0-9a-f]{32}/[0-9a-f]{16}/"
 _DEVICE_CODE = r".*\.(so|cubin|hsaco)"
@@ -75,15 +76,17 @@ _VLLM = folder_cache(
     "vllm",
     "VLLM_CACHE_ROOT",
     defeating_values={"VLLM_DISABLE_COMPILE_CACHE": "1"},
-    compiled_pattern=rf".*/(artifact_[^/]*|vllm_compile_cache\.py)|{_DEVICE_CODE}",
+    compiled_pattern=rf".*/(artifact_[^/]*|vllm_compile_cache\.py|rank_\w+/model)|{_DEVICE_CODE}",
     entry_pattern=r"torch_compile_cache/(torch_aot_compile/)?[0-9a-f]{10,}/",
     marks=("torch_compile_cache",),
 )
 _SGLANG = folder_cache(
     "sglang",
     "SGLANG_CACHE_DIR",
+    # Their defaults do not follow that variable in every release.
+    switches={"SGLANG_JIT_CACHE_DIR": "{folder}/jit", "SGLANG_DG_CACHE_DIR": "{folder}/deep_gemm"},
     compiled_pattern=_DEVICE_CODE,
-    entry_pattern=f"inductor/({_INDUCTOR_ENTRY})|triton/{_TRITON_ENTRY}|deep_gemm/{_DEEP_GEMM_ENTRY}",
+    entry_pattern=f"inductor/({_INDUCTOR_ENTRY})|triton/{_TRITON_ENTRY}|deep_gemm/{_DEEP_GEMM_ENTRY}|{_SGLANG_ENTRY}",
 )
 _FLASHINFER = folder_cache(
     "flashinfer",
@@ -99,7 +102,10 @@ _DEEP_GEMM = folder_cache(
     marks=("cache/kernel.*/kernel.cu",),
 )
 _AITER = folder_cache(
-    "aiter", "AITER_JIT_DIR", compiled_pattern=r"[^/]+/[^/]+\.so", entry_pattern=r"\d[^/]*/(build/[^/]+/|\w+\.so$)"
+    "aiter",
+    "AITER_JIT_DIR",
+    compiled_pattern=rf"[^/]+/([^/]+\.so|templates/{_DEVICE_CODE})",
+    entry_pattern=r"\d[^/]*/((templates/)?build/[^/]+/|\w+\.so$)",
 )
 
 _TUNABLE_OP_FILE = "PYTORCH_TUNABLEOP_FILENAME"

@@ -114,12 +114,14 @@ def folder_cache(
     is_default_folder: Callable[[Path], bool] = lambda _: False,
     **fields: Any,
 ) -> KernelCache:
-    """The usual kind of cache: one folder, which one variable names. `switches` turn it on.
+    """The usual kind of cache: one folder, which one variable names. `switches` turn it on, and may name `{folder}`.
 
     A warm job that runs no program fills `warm.cache_dir` whatever the variable says. For the libraries of such jobs,
     `cache_dir_comes_first` makes `--cache-dir` do the same.
     """
-    switched_on = dict(switches or {})
+
+    def switched_on(folder: Path) -> dict[str, str]:
+        return {name: value.format(folder=folder) for name, value in (switches or {}).items()}
 
     def users_folder() -> Path | None:
         folder = absolute(os.environ[variable]) if os.environ.get(variable) else None
@@ -134,7 +136,7 @@ def folder_cache(
         users = users_folder() if is_drivers and chosen is None else None
         root = users or chosen or default_cache_dir()
         folder = users or root / part
-        return Store(root, {variable: folder}, {variable: str(folder), **switched_on})
+        return Store(root, {variable: folder}, {variable: str(folder), **switched_on(folder)})
 
     def prepare_program(chosen: Path | None, setup: ProgramSetup) -> None:
         folder, users = store(chosen, None).folders[variable], users_folder()
@@ -151,11 +153,12 @@ def folder_cache(
             )
         else:
             return
-        setup.variables.update({name: value for name, value in switched_on.items() if name not in os.environ})
+        wanted = switched_on(setup.folders[part])
+        setup.variables.update({name: value for name, value in wanted.items() if name not in os.environ})
         setup.warnings += defeated_by()
 
     def finish_restore(root: Path, _paths: Sequence[Path]) -> dict[str, str]:
-        return {variable: str(root / part), **switched_on}
+        return {variable: str(root / part), **switched_on(root / part)}
 
     def list_compiled(folder: Path) -> set[str]:
         return {name for name in files_in(folder) if re.fullmatch(compiled_pattern, name)}

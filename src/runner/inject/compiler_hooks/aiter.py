@@ -23,6 +23,8 @@ def install() -> None:
         os.environ.pop(_VARIABLE, None)
         return
     os.environ[_VARIABLE] = str(folder)
+    # A second cache, of the kernels that it makes from templates.
+    os.environ.setdefault("AITER_ROOT_DIR", str(folder / "templates"))
     # With the variable set, AITER looks along `sys.path`, and would not find the modules that it ships.
     sys.path.extend(sys.modules["aiter.jit"].__path__)
     _remove_dead_locks(folder)
@@ -34,7 +36,8 @@ def _remove_dead_locks(folder: Path) -> None:
     descriptor = os.open(folder / ".users.lock", os.O_RDWR | os.O_CREAT, 0o666)
     is_alone = try_lock(descriptor)
     if is_alone:
-        for lock in (*folder.glob("build/lock_*"), *folder.glob("build/*/build/lock")):
-            lock.unlink()
+        for pattern in ("build/lock_*", "build/*/build/lock", "templates/build/*/lock", "templates/build/*/*.lock"):
+            for lock in folder.glob(pattern):
+                lock.unlink()
     if is_alone is not None:
         fcntl.flock(descriptor, fcntl.LOCK_SH)

@@ -33,6 +33,7 @@ Description = tuple[str, Mapping[str, str]]
 HOOKED = ("inductor", "triton", "cpp_extension", "numba")
 _MISSES_NAMED = 200
 _NEW_FILE = "it was not in the cache: the warm run did not need it, or the hardware or a library's version differs"
+_BUILT_AGAIN = "it was built again: the cache has moved, or a source or a flag has changed"
 
 
 def start(settings_json: str) -> None:
@@ -153,7 +154,7 @@ class CacheWatch:
     def __init__(self, caches: dict[str, KernelCache], setup: ProgramSetup) -> None:
         self._caches = caches
         self._folders = setup.folders
-        self._before = {name: caches[name].list_compiled(folder) for name, folder in self._folders.items()}
+        self._before = {name: _compiled(caches[name], folder) for name, folder in self._folders.items()}
         self._absent = [folder for folder in self._folders.values() if not folder.exists()]
 
     def finish(self, counts: Counter[tuple[Any, ...]]) -> dict[str, Usage]:
@@ -171,7 +172,17 @@ class CacheWatch:
         # MIOpen's hook sees only forward convolutions. The other hooks see all that their library does.
         is_seen_by_hook = bool(events) and name in HOOKED
         if folder and not is_seen_by_hook:
-            new = cache.list_compiled(folder) - self._before[name] - {miss.name for miss in missed}
-            missed += [Miss(thing, _NEW_FILE, 1) for thing in sorted(new)]
+            before = self._before[name]
+            new = dict(_compiled(cache, folder).items() - before.items()).keys() - {miss.name for miss in missed}
+            missed += [Miss(thing, _BUILT_AGAIN if thing in before else _NEW_FILE, 1) for thing in sorted(new)]
         hits = sum(count for thing, _, count in events if not thing) if is_seen_by_hook else None
         return Usage(str(folder) if folder else None, hits, sum(miss.count for miss in missed), missed[:_MISSES_NAMED])
+
+
+def _compiled(cache: KernelCache, folder: Path) -> dict[str, int]:
+    """With the time of each thing that is a file, since a library may build it again under the same name."""
+    times = dict.fromkeys(cache.list_compiled(folder), 0)
+    for thing in times:
+        with suppress(OSError):
+            times[thing] = (folder / thing).stat().st_mtime_ns
+    return times

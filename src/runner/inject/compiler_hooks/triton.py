@@ -22,7 +22,9 @@ def install() -> None:
         except (FileNotFoundError, ValueError, KeyError):
             # Triton compiles it again.
             return None
-        group = {name: Path(self.cache_dir, Path(path).name) for name, path in paths.items()}
+        # Newer versions store a list of the names.
+        named = {name: name for name in paths} if isinstance(paths, list) else paths
+        group = {name: Path(self.cache_dir, Path(path).name) for name, path in named.items()}
         if not all(path.exists() for path in group.values()):
             return None
         records.hit(_NAME, self.cache_dir)

@@ -74,7 +74,7 @@ class ProgramCaches:
                 notes.append(self._about_users_variable(name, is_used=name in results))
         notes += [f"{warning}." for warning in setup.warnings if " defeats the " in warning and "MIOPEN" not in warning]
         for name, result in results.items():
-            if result.misses and not result.files:
+            if name in HOOKED and result.misses and not result.files:
                 notes.append(f"The {name} cache has kept nothing of what was compiled: {_first_misses(result)}.")
         return results
 
