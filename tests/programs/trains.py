@@ -1,5 +1,6 @@
 """`trains.py WAY` trains a small network with dropout. It sets no seed."""
 
+import atexit
 import functools
 import os
 import sys
@@ -61,6 +62,55 @@ def plain(model, loader, optimizer, backward=torch.Tensor.backward):
         torch.save(model.state_dict(), "model.pt")
 
 
+def with_scaler(model, loader, _):
+    """The scaler calls the `step` of a fused optimizer also after an overflow."""
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler("cpu")
+    for number, batch in enumerate(loader):
+        optimizer.zero_grad()
+        scaler.scale(model(**batch)["loss"]).backward()
+        # The first steps overflow, as they do in float16.
+        for weight in model.parameters():
+            weight.grad *= torch.inf if number < 3 else 1.01 if PLANTED == "all" else 1
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def with_tf32(model, loader, optimizer):
+    """As on a GPU, a convolution rounds its input while cuDNN's flag is on, and another kernel sums otherwise."""
+
+    def convolve(layer, images, weight, bias):
+        if torch.backends.cudnn.allow_tf32:
+            images = images + (images.half().float() - images).detach()
+        output = nn.functional.conv2d(images, weight, bias, padding=1)
+        return output * (1 + 1e-7 * torch.backends.cudnn.benchmark)
+
+    nn.Conv2d._conv_forward = convolve
+    layers = [layer for _ in range(16) for layer in (nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU())]
+    model.features = nn.Sequential(nn.Conv2d(3, 8, 3), *layers, nn.AdaptiveAvgPool2d(6), nn.Flatten())
+    plain(model, loader, torch.optim.SGD(model.parameters(), lr=1e-4))
+
+
+def with_queue(model, loader, optimizer):
+    """As on a GPU, each step queues 30 ms of work, and only an event waits for it."""
+    done_at = time.monotonic()
+
+    class Event:
+        def record(self, stream):
+            self.done_at = done_at
+
+        def synchronize(self):
+            time.sleep(max(self.done_at - time.monotonic(), 0))
+
+    def backward(loss):
+        nonlocal done_at
+        loss.backward()
+        done_at = max(done_at, time.monotonic()) + 0.03
+
+    torch.cpu.Event = Event
+    plain(model, loader, optimizer, backward)
+
+
 def with_accelerate(model, loader, optimizer):
     from accelerate import Accelerator
 
@@ -111,6 +161,10 @@ def demand_fused_steps():
 if __name__ == "__main__":
     if IS_TUNED:
         demand_fused_steps()
+    if WAY == "tf32":
+        torch.cuda.device_count = lambda: 1
+        torch.backends.cudnn.allow_tf32 = True
+        atexit.register(lambda: torch.backends.cudnn.allow_tf32 or os._exit(1))
     net = Net()
     train = plain if WAY == "plain" else globals()[f"with_{WAY}"]
     train(net, DataLoader(Images(), batch_size=8, shuffle=True), torch.optim.AdamW(net.parameters()))

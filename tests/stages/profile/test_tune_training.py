@@ -1,5 +1,6 @@
 """`job=tune_training`."""
 
+import dataclasses
 import os
 import shutil
 import sys
@@ -8,6 +9,8 @@ import pytest
 from support import PROGRAMS, job
 
 from runner.formats.consent import ASSUMPTIONS
+from runner.inject.training_changes.change import Seen
+from runner.inject.training_changes.models import DDP_BUCKETS
 from runner.inject.variables import USERS_MODULES_VARIABLE
 from runner.stages.profile.result import TrialResult, TuningResult
 from runner.stages.profile.tuning import same_training
@@ -31,7 +34,8 @@ def trials(shell, monkeypatch):
     return make
 
 
-def problems(plain, changed, limits=same_training.FLOAT32):
+def problems(plain, changed, limits=None):
+    limits = limits or same_training.limits_for(plain.observed[0])
     ranks = zip(plain.observed, changed.observed, strict=True)
     return [same_training.why_different(expected, actual, (expected, expected), limits) for expected, actual in ranks]
 
@@ -87,6 +91,28 @@ def test_changes_reach_each_framework(trials, way, ranks):
     assert problems(plain, changed) == [None] * ranks
     observed = changed.observed[0]
     assert len(observed["losses"]) > 10 and len(observed["batches"]) > 10
+    assert ("has_ddp" in observed["facts"]) == (ranks > 1)
+
+
+@pytest.mark.slow
+def test_other_kernels_for_tf32_convolutions_train_the_same(trials):
+    plain = trials("tf32").run("", {})
+    assert problems(plain, trials("tf32").run("", {"cudnn_benchmark": True})) == [None]
+    assert "by 1%" in problems(plain, trials("tf32", PLANTED="all").run("", {}))[0]
+
+
+@pytest.mark.slow
+def test_steps_that_a_gradient_scaler_skips_are_not_compared(trials):
+    plain = trials("scaler").run("", {})
+    assert "by 1%" in problems(plain, trials("scaler", PLANTED="all").run("", {}))[0]
+
+
+@pytest.mark.slow
+def test_a_trial_waits_for_the_device_and_buckets_are_only_for_ddp(trials):
+    run = trials("queue").run("", {})
+    assert run.step_s > 0.025
+    seen = Seen({"exposed_comm": 0.5}, 0.0, world_size=2, cores=1, **run.observed[0]["facts"])
+    assert not DDP_BUCKETS.propose(seen) and DDP_BUCKETS.propose(dataclasses.replace(seen, has_ddp=True))
 
 
 def test_noise_between_runs_is_no_speed_up():

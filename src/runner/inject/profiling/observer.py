@@ -9,13 +9,17 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..intercept import patch
 from ..training_changes import loaders
+from .patches import watch
 
 # Gradients and weights are sampled in this many steps, which are not timed.
 SAMPLED_STEPS = 3
+# On a GPU. The step after these gets TF32 back, may search for kernels again, and is the last that is not timed.
+_STEPS_WITHOUT_TF32 = 2
 _VALUES_OF_A_TENSOR = 256
 _MAX_TENSORS = 300
 _VALUES_OF_A_BATCH = 4096
@@ -45,11 +49,38 @@ class Observer:
         self._loaders: dict[str, dict[str, Any]] = {}
         self._batches_of: Counter[str] = Counter()
         self._facts: dict[str, Any] = {"is_16_bit": False, "has_convolutions": False, "is_compiled": False}
+        self._skipped_steps = 0
+        self._has_paused_tf32 = False
+        self._end_of_last_step: Any = None
+        # By then the script has set its flags, and has not yet called its model.
+        watch(torch.optim.Optimizer, "__init__", after=self._pause_tf32)
+        watch(torch.nn.parallel.DistributedDataParallel, "__init__", after=lambda *_: self._facts.update(has_ddp=True))
         hooks = importlib.import_module("torch.optim.optimizer")
         hooks.register_optimizer_step_pre_hook(self._before_step)
         hooks.register_optimizer_step_post_hook(self._after_step)
         self._watch_backward()
         self._watch_loaders()
+
+    def _pause_tf32(self, *_: Any) -> None:
+        """With cuDNN's default rounding, another order of sums moves a deep network's gradients by several percent."""
+        cudnn = self._torch.backends.cudnn
+        # The flag cannot be read if the script has turned TF32 off through the newer settings.
+        with suppress(RuntimeError):
+            if not self._steps and self._torch.cuda.device_count() and cudnn.allow_tf32:
+                cudnn.allow_tf32 = False
+                self._has_paused_tf32 = True
+                if hasattr(cudnn, "conv"):
+                    # They would otherwise follow `torch.backends.fp32_precision`.
+                    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+
+    def wait_for_device(self, kind: str, index: int | None) -> None:
+        """Until the step before this one is done. The host may work one step ahead of the device, and no further."""
+        if self._end_of_last_step is not None:
+            self._end_of_last_step.synchronize()
+        if self._facts.get("device") == kind:
+            api = getattr(self._torch, kind)
+            self._end_of_last_step = api.Event()
+            self._end_of_last_step.record(api.current_stream(index))
 
     def _watch_backward(self) -> None:
         @patch(self._torch.autograd, "backward")
@@ -116,7 +147,13 @@ class Observer:
         return weights[:: len(weights) // _MAX_TENSORS + 1]
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
-        if self._status["step"] < SAMPLED_STEPS:
+        has_enough = self._has_paused_tf32 and len(self._steps) >= _STEPS_WITHOUT_TF32
+        if has_enough or self._status["step"] - self._skipped_steps >= SAMPLED_STEPS:
+            return
+        # After an overflow, a gradient scaler still calls the `step` of a fused optimizer, which then does nothing.
+        if getattr(optimizer, "found_inf", None):
+            self._skipped_steps += 1
+        else:
             self._weights_before.append(list(map(self._sample, self._weights_of(optimizer))))
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
@@ -136,6 +173,8 @@ class Observer:
         gradients: list[Any] = [[] if weight.grad is None else self._sample(weight.grad).tolist() for weight in weights]
         updates = [(self._sample(weight) - old).tolist() for weight, old in zip(weights, before, strict=True)]
         self._steps.append({"gradients": gradients, "updates": updates})
+        if self._has_paused_tf32 and len(self._steps) == _STEPS_WITHOUT_TF32:
+            self._torch.backends.cudnn.allow_tf32 = True
         options = {name: optimizer.defaults[name] for name in ("fused", "foreach") if name in optimizer.defaults}
         self._facts.setdefault("optimizer", options)
         self._facts.update(device=weights[0].device.type, threads=self._torch.get_num_threads())
@@ -151,4 +190,6 @@ class Observer:
         facts = {**self._facts, "has_fast_bfloat16": has_fast_bfloat16, "loader": self._loaders.get(str(most_read), {})}
         losses = [float(loss) for loss in self._losses]
         notes = {"losses": losses, "steps": self._steps, "batches": self._batches, "generators": self._generators}
-        return {**notes, "facts": facts, "torch": str(torch.__version__)}
+        products = getattr(torch.backends.cuda.matmul, "fp32_precision", None) if device == "cuda" else None
+        tf32 = {"convolutions": self._has_paused_tf32, "products": products == "tf32"}
+        return {**notes, "tf32": tf32, "facts": facts, "torch": str(torch.__version__)}

@@ -213,6 +213,8 @@ class StepRecorder:
         status = self.status
         settings = self.job["profiler"]
         is_chosen = settings["ranks"] is None or status["rank"] in settings["ranks"]
+        if self.observer:
+            self.observer.wait_for_device(self.kind, self._device_index)
         if self._watch is None:
             self._phase = _Phase.MEASURING
             self.facts.start_training()

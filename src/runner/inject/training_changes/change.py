@@ -26,6 +26,7 @@ class Seen:
     optimizer: dict[str, bool | None]
     # Of the loader that the training reads: see `loaders.describe`. Empty if there is none.
     loader: dict[str, Any] = field(default_factory=dict)
+    has_ddp: bool = False
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ def _install_bf16(device: str) -> None:
 
 
 def _propose_buckets(seen: Seen) -> Proposal | None:
-    if seen.world_size == 1 or seen.shares["exposed_comm"] < _MIN_COMMUNICATION_SHARE:
+    if seen.world_size == 1 or not seen.has_ddp or seen.shares["exposed_comm"] < _MIN_COMMUNICATION_SHARE:
         return None
     source = "DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=100)"
     return Proposal(0.25 * seen.shares["exposed_comm"], {"gradient_as_bucket_view": True, "bucket_cap_mb": 100}, source)

@@ -5,7 +5,7 @@ The gradients matter most. Adam's update does not change when all of them are sc
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy
@@ -37,6 +37,14 @@ FLOAT32 = Limits(loss=1e-4, gradients=5e-3, gradient_factor=1e-3, updates=0.1, t
 HALF = Limits(loss=1e-2, gradients=0.1, gradient_factor=5e-3, updates=0.5, tensor_factor=math.inf)
 LOWER_PRECISION = Limits(loss=3e-2, gradients=0.5, gradient_factor=0.15, updates=0.8, tensor_factor=math.inf)
 _GROWTH_IN_A_STEP, _LARGEST_LOSS_ERROR = 2.0, 0.1
+
+
+def limits_for(plain: Observed) -> Limits:
+    # TF32 has as many bits as float16.
+    if plain["facts"]["is_16_bit"] or plain["tf32"]["products"]:
+        return HALF
+    # Convolutions are without it while gradients are sampled, but not for the later losses.
+    return replace(FLOAT32, loss=HALF.loss) if plain["tf32"]["convolutions"] else FLOAT32
 
 
 def has_same_data(first: Observed, second: Observed) -> bool:

@@ -78,7 +78,7 @@ class _Search:
         self.offered: dict[str, Any] = {}
         # The runs with all of those changes, and the run whose numbers a trial must repeat.
         self._best, self._reference = list(self.plain), self.plain[0]
-        self._is_16_bit = self.plain[0].observed[0]["facts"]["is_16_bit"]
+        self._limits = same_training.limits_for(self.plain[0].observed[0])
         self._result = TuningResult(plain_step_us=1e6 * statistics.fmean(run.step_s for run in self.plain))
 
     def run(self) -> TuningResult:
@@ -180,7 +180,7 @@ class _Search:
         self._best = [after for _, after in pairs]
         if has_other_numbers:
             self._reference = first
-            self._is_16_bit = self._is_16_bit or change.lowers_precision
+            self._limits = same_training.HALF if change.lowers_precision else self._limits
 
     def _note_speed(self, trial: TrialResult, pairs: list[tuple[Run, Run]]) -> None:
         speedup, (before, first) = speedup_of(pairs), pairs[0]
@@ -194,9 +194,7 @@ class _Search:
 
     def _why_different(self, change: Change, run: Run) -> tuple[str | None, bool]:
         """Also whether its numbers are others than the reference's, in a way that its consent covers."""
-        limits = same_training.HALF if self._is_16_bit else same_training.FLOAT32
-        if change.lowers_precision:
-            limits = same_training.LOWER_PRECISION
+        limits = same_training.LOWER_PRECISION if change.lowers_precision else self._limits
         ranks = list(zip(self._reference.observed, run.observed, *(one.observed for one in self.plain), strict=True))
         problems = [same_training.why_different(wanted, got, (one, other), limits) for wanted, got, one, other in ranks]
         problem = next(filter(None, problems), None)
