@@ -1,13 +1,17 @@
 """The comparison with eager, on planted errors and on honest rounding."""
 
 import copy
+import importlib
 import math
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.packages.accuracy import compare_outputs
+from runner.packages.call import FallBack
+from runner.packages.forwards import OperatorMode
 
 
 def model(dtype, outputs=64, seed=0):
@@ -107,3 +111,85 @@ def test_another_shape_type_or_count_fails():
     one = torch.ones(2)
     for wrong in ([one[:1]], [one.double()], [one, one]):
         assert compare_outputs([one], wrong, list, set()).problem
+
+
+class Results(OperatorMode):
+    """The name, device and size of what each operator makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not operator.is_view:
+            self.seen.append((operator.__name__, result.device.type, result.numel()))
+        return result
+
+
+def test_noise_is_drawn_on_the_device_of_its_tensor(monkeypatch):
+    # The meta device stands for a GPU, but has no generator.
+    generator = torch.Generator
+    importlib.import_module("torch._dynamo")
+    monkeypatch.setattr(torch, "Generator", lambda device="cpu": generator())
+    weight = torch.ones(8, device="meta")
+
+    def eager():
+        weight.sin()
+        return [torch.tensor([1])]
+
+    with Results() as results:
+        compare_outputs(eager(), [torch.tensor([2])], eager, set())
+    assert {device for name, device, _ in results.seen if name.startswith("randn")} == {"meta"}
+
+
+def test_a_lack_of_memory_is_no_verdict_on_a_package():
+    def run_eager():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with pytest.raises(FallBack, match="memory"):
+        compare_outputs([torch.ones(9)], [torch.ones(9) + 1e-3], run_eager, set())
+
+
+@pytest.mark.parametrize("mask_rows", [None, 1, 1500])
+def test_the_reference_never_holds_all_scores_of_an_attention(mask_rows):
+    torch.manual_seed(0)
+    query, key = torch.randn(1, 8, 1500, 4), torch.randn(1, 2, 1600, 4)
+    mask = mask_rows and torch.rand(1, 1, mask_rows, 1600) > 0.5
+
+    def attend(query, key):
+        options = {"is_causal": mask is None, "scale": 0.3, "enable_gqa": True}
+        return nn.functional.scaled_dot_product_attention(query, key, key, mask, **options)
+
+    def eager():
+        return [attend(query * 1, key) + 3e4 - 3e4]
+
+    expected, exact = eager(), attend(query.double(), key.double()).float()
+    # A GPU has no other kernel for float64.
+    with sdpa_kernel(SDPBackend.MATH), Results() as results:
+        comparison = compare_outputs(expected, [exact], eager, set())
+    assert comparison.difference > 1e-3 and comparison.problem is None
+    assert max(size for *_, size in results.seen) < 8 * 1500 * 1600
+    assert compare_outputs(expected, [exact * 0.9], eager, set()).problem
+
+
+def test_on_a_gpu_another_rounding_to_tf32_passes_and_an_error_does_not(monkeypatch):
+    torch.manual_seed(0)
+    weights = torch.randn(16, 16, 16, 3) / 4
+    rows = torch.randn(1, 16, 256)
+
+    def net(noise):
+        hidden = rows
+        for weight in weights:
+            hidden = nn.functional.conv1d(hidden, weight, padding=1).tanh()
+            if hidden.dtype == torch.float32:
+                hidden = hidden * (1 + noise * torch.randn_like(hidden))
+        return [hidden]
+
+    expected, actual = net(3e-4), net(3.6e-4)
+    assert compare_outputs(expected, actual, lambda: net(3e-4), set()).problem
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert compare_outputs(expected, actual, lambda: net(3e-4), set()).problem is None
+    assert compare_outputs(expected, [actual[0] * 0.95], lambda: net(3e-4), set()).problem
+    # A model without TF32 gets no more room.
+    assert compare_outputs([rows.sin()], [rows.sin() * 1.002], lambda: [rows.sin()], set()).problem

@@ -5,6 +5,7 @@ neither a masked value of -1e9 nor a value near zero distorts it. A difference o
 A larger one passes only if eager itself is that far from a float64 reference.
 """
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from .call import FallBack
 from .forwards import OperatorMode
 
 KEEP = "keep"
@@ -53,11 +55,14 @@ _LIMITS = {
     torch.float16: _Limits(2e-3, 3, 2e-2, 5e-4, 1.5),
     torch.bfloat16: _Limits(1.6e-2, 3, 4e-2, 4e-3, 1.5),
 }
+# A GPU's float32 convolutions keep ten bits by default. Only where eager's own error shows that, this allows more.
+_TF32 = _Limits(1e-4, 8, 2e-2, 5e-7, 1.5)
 # One reference says little about an output of one element, or about a near tie in an argmax.
 _JITTERED_REFERENCES = 6
 _TYPICAL_SAMPLE = 4096
 # A vocabulary's matrix can be a quarter of a model. Its float64 copy is made in parts of this many values.
 _LARGE_WEIGHT = 2**20
+_MAX_SCORES = 2**24
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,8 @@ def compare_outputs(
     types = weight_types | {tensor.dtype for tensor in expected if tensor.dim()}
     known = [_LIMITS[dtype] for dtype in types if dtype in _LIMITS]
     limits = max(known, key=lambda limits: limits.always_passes, default=_LIMITS[torch.float32])
+    if limits is _LIMITS[torch.float32] and any(tensor.is_cuda for tensor in expected):
+        limits = _TF32
     errors = [_Error(wanted, got, limits) for wanted, got in zip(expected, actual, strict=True)]
     references = _references(run_eager, limits.jitter)
     while any(error.may_be_rounding() for error in errors) and (reference := next(references, None)):
@@ -178,6 +185,9 @@ def _references(run_eager: Callable[[], Sequence[torch.Tensor]], jitter: float) 
         try:
             with _InFloat64(jitter if seed else 0.0, seed) as mode, _NoMixedTypes(mode.widen):
                 reference = run_eager()
+        except torch.OutOfMemoryError as error:
+            # That says nothing of the package, and a smaller call may still validate it.
+            raise FallBack("too little memory for its comparison with eager") from error
         except (RuntimeError, TypeError, AssertionError):
             # Some operators have no float64 kernel. Without a reference only the smallest errors pass.
             return
@@ -190,7 +200,7 @@ class _InFloat64(OperatorMode):
     def __init__(self, jitter: float, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._jitter = jitter
-        self._generator = torch.Generator().manual_seed(seed)
+        self._generator_on = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not operator.is_view and operator is not torch.ops.aten.embedding.default:
@@ -207,7 +217,7 @@ class _InFloat64(OperatorMode):
         wide = value.double()
         if not self._jitter:
             return wide
-        noise = torch.randn(wide.shape, dtype=torch.float64, generator=self._generator).to(wide.device)
+        noise = torch.randn(wide.shape, device=wide.device, generator=self._generator_on(wide.device))
         # Whole numbers may be masks or positions, which are exact.
         return wide.add_(torch.where(wide == wide.round(), 0.0, wide * noise * self._jitter))
 
@@ -227,7 +237,28 @@ class _NoMixedTypes(TorchFunctionMode):
             product = torch.cat([function(args[0], self._widen(part)) for part in args[1].split(rows)], -1)
             return product if len(args) < 3 or args[2] is None else product + self._widen(args[2])
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._widen, (args, kwargs))
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            function = _attention_in_slices
         return function(*args, **(kwargs or {}))
+
+
+def _attention_in_slices(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, is_causal: bool = False, **rest: Any
+) -> torch.Tensor:
+    """On a GPU, attention in float64 holds the scores of all its queries at once."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    keys = key.shape[-2]
+    rows = _MAX_SCORES // max(query.shape[:-2].numel() * keys, 1) + 1
+    if rows >= query.shape[-2] or (is_causal and attn_mask is not None):
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, **rest)
+    if is_causal:
+        attn_mask = torch.ones(query.shape[-2], keys, dtype=torch.bool, device=query.device).tril()
+    parts = []
+    for start in range(0, query.shape[-2], rows):
+        part = (..., slice(start, start + rows), slice(None))
+        mask = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], keys)[part]
+        parts.append(attend(query[part], key, value, mask, dropout_p, **rest))
+    return torch.cat(parts, -2)
 
 
 def _describe(tensor: torch.Tensor) -> str:
