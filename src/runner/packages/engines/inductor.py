@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +48,25 @@ def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOp
     # The wrapper only calls kernels, and optimising it is a third of the build. On a GPU those calls are the cost.
     if options.device.type == "cpu" and hasattr(config.aot_inductor, "compile_wrapper_opt_level"):
         settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
-    # A pool of compiling processes would outlive a build in a user's program.
-    settings["compile_threads"] = 1
-    with torch.no_grad(), _with_driver_stub(options.device):
-        aoti_compile_and_package(program, package_path=str(code), inductor_configs=settings)
+    with torch.no_grad(), _with_driver_stub(options.device), compile_workers(options.device) as workers:
+        aoti_compile_and_package(program, package_path=str(code), inductor_configs={**settings, **workers})
     names: list[str] = _open(code, options.device, is_captured=False).get_constant_fqns()
     return names
+
+
+@contextmanager
+def compile_workers(device: torch.device) -> Iterator[dict[str, Any]]:
+    """Settings with which a GPU's kernels compile on all cores. Only a pool of the program's own outlives the block."""
+    from torch._inductor import async_compile, config
+
+    settings: dict[str, Any] = {"compile_threads": 1} if device.type == "cpu" else {}
+    # Its timer's thread would stay for half a minute, and before torch 2.13 any thread prevents CUDA graphs.
+    if hasattr(config, "quiesce_async_compile_pool"):
+        settings["quiesce_async_compile_pool"] = False
+    with ExitStack() as stack:
+        if not async_compile.AsyncCompile.process_pool.cache_info().currsize:
+            stack.callback(async_compile.shutdown_compile_workers)
+        yield settings
 
 
 @contextmanager

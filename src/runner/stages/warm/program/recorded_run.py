@@ -35,6 +35,7 @@ from runner.stages.warm.settings import WarmSettings
 _START_UP_S = 120.0
 # A process hands its modules over once its running calls have ended.
 _HAND_OVER_S = 90.0
+_EXIT_S = 20.0
 _POLL_S = 0.1
 _INPUT = "input"
 _MIN_STEADY_CALLS = 5
@@ -98,8 +99,9 @@ class RecordedRun(Follower):
             events.say(f"no module was called yet, so the budget starts {duration(_START_UP_S)} after the program")
         if budget_s is None or time.monotonic() <= (self._first_call_at or self._started + _START_UP_S) + budget_s:
             return False
-        # A program that builds in place as it exits is not a server.
-        return not self._in_place()
+        # A program that builds in place as it exits is not a server, and must get the time to end afterwards.
+        built = (path.stat().st_mtime for path in self._folder.glob(f"*{findings.FINDINGS}"))
+        return not self._in_place() and time.time() > max(built, default=0) + _EXIT_S
 
     def before_ending(self) -> None:
         (self._folder / findings.STOP).touch()
