@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from runner.backends.backend import Backend, TorchDevice
@@ -33,6 +34,12 @@ class Device:
         """What a whole cache depends on: more than a package does, since it may hold the vendors' kernels too."""
         basic = {"backend": self.backend.name, "python": sysconfig.get_python_version()}
         return {**fingerprint(torch, self.handle), **basic, **self.backend.library_versions(torch)}
+
+    def memory_gib(self, ranks: int = 1) -> float:
+        """On the CPU, the `ranks` share the host's memory."""
+        if self.backend.is_accelerator:
+            return float(torch.get_device_module(self.handle).get_device_properties(self.handle).total_memory / 2**30)
+        return psutil.virtual_memory().total / ranks / 2**30
 
     def release_memory(self) -> None:
         if self.handle.type != "cpu":

@@ -50,9 +50,8 @@ def recognise(reported_name: str | None, memory_gib: float | None = None) -> Dev
     for pattern, option in _OPTIONS.items():
         if re.search(pattern, reported_name):
             known = shipped_devices()[option]
-            return (
-                known if math.isclose(memory_gib or known.memory_gib or 0, known.memory_gib or 0, rel_tol=0.1) else None
-            )
+            is_whole = not memory_gib or math.isclose(memory_gib, known.memory_gib or 0, rel_tol=0.1)
+            return known if is_whole else None
     return None
 
 
@@ -60,6 +59,5 @@ def has_tensor_cores(reported_name: str | None, capability: int | None) -> bool:
     """AMD's GPUs report a capability too, which says nothing of their matrix cores."""
     if re.search("AMD|Radeon", reported_name or ""):
         return bool(re.search(r"MI[1-9]\d\d|RX [79]\d\d\d", reported_name or ""))
-    return (capability or 0) >= 7 or bool(
-        re.search(r"\b(V100|A100|A10G?|H100|H800|L4|L40S?|T4)\b|RTX", reported_name or "")
-    )
+    is_known = re.search(r"\b(V100|A100|A10G?|H100|H800|L4|L40S?|T4)\b|RTX", reported_name or "")
+    return (capability or 0) >= 7 or bool(is_known)

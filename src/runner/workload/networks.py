@@ -10,6 +10,7 @@ import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_map_only
 
 from runner.backends.registry import BACKENDS
 from runner.errors import Refused, one_line
@@ -70,7 +71,8 @@ def _dictionary_prefix(module: torch.nn.Module, names: list[str | None]) -> str:
 def _instantiate(name: str, build: dict[str, Any]) -> torch.nn.Module:
     where = f"model.networks.{name}.build ({build['_target_']})"
     try:
-        module = instantiate(_escaped(build), _convert_="all")
+        # The values are resolved already, and `instantiate` would resolve a `${` in them again.
+        module = instantiate(tree_map_only(str, escape_interpolation, build), _convert_="all")
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__ and not isinstance(cause, Refused):
@@ -90,15 +92,6 @@ def _record_hub_revision(module: torch.nn.Module, revision: str | None) -> None:
         )
         if isinstance(cached, str):
             events.record(hub_revisions={model_id: Path(cached).parent.name})
-
-
-def _escaped(value: Any) -> Any:
-    """The values are resolved already, and `instantiate` would resolve a `${` in them again."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return escape_interpolation(value) if isinstance(value, str) else value
 
 
 def _load_weights(module: torch.nn.Module, path: Path) -> None:

@@ -21,12 +21,12 @@ JOB = job("job=auto_settings", "memory.margin=0", "memory.recompute_count=per_st
 
 
 def candidate(split=(8, 8, 8, 8), **changes):
-    return Candidate(4096, 1, 1, 1, 1, 1, False, 1, 16, 0, False, FEWEST, split)._replace(**changes)
+    return Candidate(4096, split, mbs=1, microbatches=16, recomputed=FEWEST)._replace(**changes)
 
 
 def priced(one, cap_gib, model=MODEL, **memory):
     changed = JOB.changed("memory", cap_gib=cap_gib, **memory)
-    return Prices(Footprint(changed, model, [one]), assumed(changed)).layout(0, one)
+    return Prices(Footprint(changed, model, [one]), assumed(changed)).layouts()[0]
 
 
 def memory_of(one):

@@ -89,19 +89,19 @@ def by_cumulative_cost(model: Architecture, pp: int) -> Split:
 
 class Candidate(NamedTuple):
     seq_len: int
-    dp: int
-    tp: int
-    vpp: int
-    cp: int
-    ep: int
-    sp: bool
-    mbs: int
-    microbatches: int
-    zero: int
-    selective: bool
-    # Layers that each chunk recomputes, at most all of its own; or FEWEST.
-    recomputed: int
     split: Split
+    mbs: int
+    microbatches: int = 1
+    dp: int = 1
+    tp: int = 1
+    vpp: int = 1
+    cp: int = 1
+    ep: int = 1
+    sp: bool = False
+    zero: int = 0
+    selective: bool = False
+    # Layers that each chunk recomputes, at most all of its own; or FEWEST.
+    recomputed: int = 0
     expert_tp: int = 1
     modules: int = 0
     offload: int = 0
@@ -139,7 +139,7 @@ class Stages:
         self.offload = per_stage("offload")
         self.sp = per_stage("sp") > 0
         self.selective = per_stage("selective") > 0
-        self._modules = per_stage("modules").astype(np.int8)
+        self.modules = per_stage("modules").astype(np.int8)
         self.pp = counts[self.layout]
         self.index = np.arange(len(self.layout)) - self.first[self.layout]
         self.is_first = self.index == 0
@@ -159,9 +159,6 @@ class Stages:
         rounds, rest = np.divmod(model.layers_without_experts, model.layers / self.vpp)
         in_last_round = (rest - (before - before[self.first][self.layout])).clip(0, chunk)
         return np.asarray(np.minimum(rounds * chunk + in_last_round, self.layers))
-
-    def recomputes(self, module: str) -> Array:
-        return np.asarray(self._modules & MODULES[module] > 0)
 
     def worst(self, values: Array) -> Array:
         """Stages are along the last axis. A fit adds a first axis, for the sets of coefficients that it tries."""

@@ -5,15 +5,15 @@ All ranks take their timings at once, as in training.
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -21,8 +21,8 @@ import torch.multiprocessing
 from runner.building.target import timed
 from runner.errors import Failed, one_line
 from runner.process import events
+from runner.stages.auto_settings.calibration.fit import calibrate_on
 from runner.stages.auto_settings.calibration.runs_table import MeasuredRun, Runs
-from runner.stages.auto_settings.calibration.tables import calibrate_on
 from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.result import AutoSettingsResult
 from runner.stages.auto_settings.settings import FIGURES, AutoSettingsJob
@@ -40,16 +40,15 @@ _TOKENS = {False: (256, 512, 1024), True: (1024, 4096, 16384)}
 # For links that one machine, or one rank, cannot measure: PCIe 4.0 and a 100 Gb/s network.
 _ASSUMED = {"node_link_gb_s": 32.0, "network_gb_s": 12.5}
 _ROUNDS = 5
-_FLOAT_BYTES = 4
 
 
-class CutDownRun(NamedTuple):
-    config: dict[str, Any]
-    mbs: int
+class _Trials(NamedTuple):
+    """Each model is timed at each micro-batch size."""
+
+    configs: list[dict[str, Any]]
+    mbs: list[int]
     seq_len: int
-
-
-Trials = Sequence[Sequence[CutDownRun]]
+    autocast: bool
 
 
 def measure(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
@@ -58,40 +57,43 @@ def measure(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     open_device(dataclasses.replace(job.device, index=job.device.index + ranks - 1))
     device = open_device(job.device)
     events.record(device=device.facts())
-    autocast = device.backend.is_accelerator or job.memory.mixed_precision == "bf16"
     trials = _trials(job, device.backend.is_accelerator)
-    models = [architecture_of(of_model[0].config)[0] for of_model in trials]
-    figures = time_on_ranks(job.device, ranks, trials, autocast)
+    models = [architecture_of(config)[0] for config in trials.configs]
+    figures = _time_on_ranks(job.device, ranks, trials)
 
     specifications, notes = _specifications(job, device, figures)
     measured = dataclasses.replace(job, device=specifications).changed("memory", runtime_gib=0)
-    times, rows = iter(figures["step_s"]), []
-    for model, of_model in zip(models, trials, strict=True):
-        for trial in of_model:
-            candidate = Candidate(trial.seq_len, 1, 1, 1, 1, 1, False, trial.mbs, 1, 0, False, 0, (model.layers,))
-            rows.append(MeasuredRun(measured, model, candidate, None, {"step_s": next(times)}))
-    stored = {"specifications": dataclasses.asdict(specifications), "mixed_precision": "bf16" if autocast else "no"}
+    sizes = ("layers", "hidden", "ffn", "heads", "kv_heads", "vocab")
+    runs = Runs([*sizes, "seq", "mbs", "step_s"], [], [], notes)
+    for (model, mbs), step_s in zip(itertools.product(models, trials.mbs), figures["step_s"], strict=True):
+        candidate = Candidate(trials.seq_len, (model.layers,), mbs)
+        runs.rows.append(MeasuredRun(measured, model, candidate, None, {"step_s": step_s}))
+        cells = [*(getattr(model, name) for name in sizes), trials.seq_len, mbs, step_s]
+        runs.lines.append((list(map(str, cells)), None))
+    precision = "bf16" if trials.autocast else "no"
+    stored = {"specifications": dataclasses.asdict(specifications), "mixed_precision": precision}
     known = {}
     if ranks > 1:
         known["node_link_efficiency"] = figures["node_link_gb_s"] / (specifications.node_link_gb_s or 1)
-    return calibrate_on(measured, _as_table(rows, notes), stored, run_dir, known)
+    return calibrate_on(measured, runs, stored, run_dir, known)
 
 
-def _trials(job: AutoSettingsJob, is_accelerator: bool) -> list[list[CutDownRun]]:
+def _trials(job: AutoSettingsJob, is_accelerator: bool) -> _Trials:
     configs = [read_config(job.model)] if job.model.is_transformer else [_llama(*one) for one in _SIZES[is_accelerator]]
     seq_len = job.auto_settings.seq_len
     sizes = sorted({1 if tokens < seq_len else tokens // seq_len for tokens in _TOKENS[is_accelerator]} | {1, 2})[-3:]
-    return [[CutDownRun(_cut(config, depth), mbs, seq_len) for mbs in sizes] for config in configs for depth in _DEPTHS]
+    autocast = is_accelerator or job.memory.mixed_precision == "bf16"
+    return _Trials([_cut(config, depth) for config in configs for depth in _DEPTHS], sizes, seq_len, autocast)
 
 
 def _llama(hidden: int, vocab: int) -> dict[str, Any]:
-    heads = {"num_attention_heads": 8 if hidden < 1024 else hidden // 128, "num_key_value_heads": 4}
     return {
         "model_type": "llama",
         "hidden_size": hidden,
         "intermediate_size": hidden * 11 // 4,
         "vocab_size": vocab,
-        **heads,
+        "num_attention_heads": 8 if hidden < 1024 else hidden // 128,
+        "num_key_value_heads": 4,
     }
 
 
@@ -104,9 +106,8 @@ def _cut(config: dict[str, Any], depth: int) -> dict[str, Any]:
 def _specifications(job: AutoSettingsJob, device: Device, figures: dict[str, Any]) -> tuple[DeviceSettings, list[str]]:
     """A device that is described already keeps its figures, since a job may name it and use this file."""
     links = f", and its ranks exchange {figures['node_link_gb_s']:,.3g} GB/s" if "node_link_gb_s" in figures else ""
-    notes = [
-        f"{device.name} reaches {figures['peak_tflops']:,.3g} TFLOP/s and {figures['memory_gb_s']:,.0f} GB/s{links}."
-    ]
+    speed = f"{figures['peak_tflops']:,.3g} TFLOP/s and {figures['memory_gb_s']:,.0f} GB/s"
+    notes = [f"{device.name} reaches {speed}{links}."]
     if job.has_figures:
         return dataclasses.replace(job.device, env={}), notes
     if known := recognise(device.name, figures["memory_gib"]):
@@ -119,106 +120,86 @@ def _specifications(job: AutoSettingsJob, device: Device, figures: dict[str, Any
     return DeviceSettings(backend=device.backend.name, name=job.device.name or device.backend.name, **values), notes
 
 
-def _as_table(rows: list[MeasuredRun], notes: list[str]) -> Runs:
-    sizes = ("layers", "hidden", "ffn", "heads", "kv_heads", "vocab")
-    lines: list[tuple[list[str], str | None]] = []
-    for row in rows:
-        cells = [getattr(row.model, name) for name in sizes]
-        cells += [row.candidate.seq_len, row.candidate.mbs, row.measured["step_s"]]
-        lines.append((list(map(str, cells)), None))
-    return Runs([*sizes, "seq", "mbs", "step_s"], lines, rows, notes)
-
-
-def _seconds(device: Device, work: Callable[[], object]) -> float:
-    return timed(device.handle, work)[1]
-
-
-def _best_seconds(device: Device, work: Callable[[], object]) -> float:
-    return min(_seconds(device, work) for _ in range(2 * _ROUNDS))
+def _repeated_seconds(device: Device, work: Callable[[], object]) -> list[float]:
+    return [timed(device.handle, work)[1] for _ in range(2 * _ROUNDS)]
 
 
 def peak_tflops(device: Device, autocast: bool) -> float:
     size = 8192 if device.backend.is_accelerator else 1024
     matrix = torch.randn(size, size, device=device.handle, dtype=torch.bfloat16 if autocast else torch.float32)
-    return 2 * size**3 / _best_seconds(device, lambda: matrix @ matrix) / 1e12
+    return 2 * size**3 / min(_repeated_seconds(device, lambda: matrix @ matrix)) / 1e12
 
 
 def memory_gb_s(device: Device) -> float:
     """On a tensor that is larger than any cache. Each element is read and written."""
     values = torch.zeros(2**28 if device.backend.is_accelerator else 2**26, device=device.handle)
-    return 2 * values.nbytes / _best_seconds(device, lambda: values.add_(1)) / 1e9
-
-
-def memory_gib(device: Device, ranks: int) -> float:
-    if device.backend.is_accelerator:
-        return float(torch.get_device_module(device.handle).get_device_properties(device.handle).total_memory / 2**30)
-    return psutil.virtual_memory().total / ranks / 2**30
+    return 2 * values.nbytes / min(_repeated_seconds(device, lambda: values.add_(1))) / 1e9
 
 
 def bus_gb_s(device: Device) -> float:
     """What one rank sends in one direction during an all-reduce."""
     ranks = dist.get_world_size()
-    values = torch.zeros((2**28 if device.backend.is_accelerator else 2**24) // _FLOAT_BYTES, device=device.handle)
-    seconds = statistics.median(_seconds(device, lambda: dist.all_reduce(values)) for _ in range(2 * _ROUNDS))
+    values = torch.zeros(2**26 if device.backend.is_accelerator else 2**22, device=device.handle)
+    seconds = statistics.median(_repeated_seconds(device, lambda: dist.all_reduce(values)))
     return 2 * values.nbytes * (1 - 1 / ranks) / seconds / 1e9
 
 
-def _step_seconds(device: Device, trials: Sequence[CutDownRun], autocast: bool) -> list[float]:
-    """The median step of each trial, which must all be of one model. They take turns, so a slow moment hits all."""
+def _step_seconds(device: Device, config: dict[str, Any], trials: _Trials) -> list[float]:
+    """One model's median step at each micro-batch size. The sizes take turns, so a slow moment hits all."""
     with device.handle:
-        model = training.LanguageModel(trials[0].config).train()
-        batches = [model.batch(trial.mbs, trial.seq_len) for trial in trials]
+        model = training.LanguageModel(config).train()
+        batches = [model.batch(mbs, trials.seq_len) for mbs in trials.mbs]
     optimizer = training.make_optimizer(model, device.handle)
 
     def step(batch: torch.Tensor) -> None:
-        with torch.autocast(device.handle.type, torch.bfloat16, enabled=autocast):
+        with torch.autocast(device.handle.type, torch.bfloat16, enabled=trials.autocast):
             loss = model(batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
+    steps = [functools.partial(step, batch) for batch in batches]
     # The first round pays for choosing kernels and for the optimizer's state.
-    rounds = [[_seconds(device, functools.partial(step, batch)) for batch in batches] for _ in range(1 + _ROUNDS)]
+    rounds = [[timed(device.handle, work)[1] for work in steps] for _ in range(1 + _ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
-def time_on_ranks(settings: DeviceSettings, ranks: int, trials: Trials, autocast: bool) -> dict[str, Any]:
-    """The first rank's figures, with `step_s` for each trial. `trials` has a list for each model."""
+def _time_on_ranks(settings: DeviceSettings, ranks: int, trials: _Trials) -> dict[str, Any]:
+    """The first rank's figures, with `step_s` for each trial."""
     if ranks == 1:
-        return _time(open_device(settings), 1, trials, autocast, events.Task("timing cut-down models", len(trials)))
+        return _time(open_device(settings), 1, trials, events.Task("timing cut-down models", len(trials.configs)))
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (settings, ranks, trials, autocast, Path(folder))
         try:
-            torch.multiprocessing.start_processes(_as_rank, arguments, ranks, start_method="spawn")
+            torch.multiprocessing.spawn(_as_rank, (settings, ranks, trials, Path(folder)), ranks)
         except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
             raise Failed(f"rank {error.error_index} failed: {str(error).strip().splitlines()[-1]}") from error
         figures: dict[str, Any] = json.loads(Path(folder, "0.json").read_text())
         return figures
 
 
-def _as_rank(rank: int, settings: DeviceSettings, ranks: int, trials: Trials, autocast: bool, folder: Path) -> None:
+def _as_rank(rank: int, settings: DeviceSettings, ranks: int, trials: _Trials, folder: Path) -> None:
     device = open_device(dataclasses.replace(settings, index=settings.index + rank))
     library = dist.get_default_backend_for_device(device.handle)
     dist.init_process_group(library, f"file://{folder / 'store'}", rank=rank, world_size=ranks)
-    figures = {"node_link_gb_s": bus_gb_s(device), **_time(device, ranks, trials, autocast, None)}
+    figures = {"node_link_gb_s": bus_gb_s(device), **_time(device, ranks, trials, None)}
     (folder / f"{rank}.json").write_text(json.dumps(figures))
     dist.destroy_process_group()
 
 
-def _time(device: Device, ranks: int, trials: Trials, autocast: bool, task: events.Task | None) -> dict[str, Any]:
+def _time(device: Device, ranks: int, trials: _Trials, task: events.Task | None) -> dict[str, Any]:
     if "OMP_NUM_THREADS" not in os.environ:
         # As under accelerate's launcher, and so in `profile_model`.
         torch.set_num_threads(1)
     figures = {
-        "memory_gib": memory_gib(device, ranks),
-        "peak_tflops": peak_tflops(device, autocast),
+        "memory_gib": device.memory_gib(ranks),
+        "peak_tflops": peak_tflops(device, trials.autocast),
         "memory_gb_s": memory_gb_s(device),
     }
     step_s = []
-    for of_one_model in trials:
+    for config in trials.configs:
         device.release_memory()
         try:
-            step_s += _step_seconds(device, of_one_model, autocast)
+            step_s += _step_seconds(device, config, trials)
         except torch.OutOfMemoryError as error:
             raise Failed(f"a cut-down model does not fit; give a narrower one ({one_line(error)})") from error
         if task:

@@ -1,7 +1,7 @@
 """The `memory` group: what a training framework offers, and how it spends memory. The defaults are Megatron's."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from runner.formats.typed import require_at_least
 from runner.stages.auto_settings.frameworks import FRAMEWORKS, Loss, Traffic
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 else:
     FrameworkName = Literal[tuple(FRAMEWORKS)]
 
+Parallelism = Literal["tp", "sp", "pp", "vpp", "cp", "ep"]
 Recompute = Literal["none", "selective", "partial", "full"]
 Saver = Literal["recompute-activation-function", "recompute-norm", "swap-attention", "reuse-fp32-param"]
 
@@ -28,12 +29,10 @@ class MemorySettings:
     # A file that `calibrate` or `measure_device` wrote.
     calibration: str | None = None
     # The kinds of parallelism on offer, beside data parallelism.
-    parallelism: list[Literal["tp", "sp", "pp", "vpp", "cp", "ep"]] = field(
-        default_factory=lambda: ["tp", "sp", "pp", "vpp", "cp", "ep"]
-    )
+    parallelism: list[Parallelism] = field(default_factory=lambda: list(get_args(Parallelism)))
     # The ZeRO stages on offer. A table with no such column takes the first.
     zero: list[int] = field(default_factory=lambda: [1, 0])
-    recompute: list[Recompute] = field(default_factory=lambda: ["none", "selective", "partial", "full"])
+    recompute: list[Recompute] = field(default_factory=lambda: list(get_args(Recompute)))
     # Whether one count serves every stage's chunks, or each stage is given its own.
     recompute_count: Literal["shared", "per_stage"] = "shared"
     # `ends`: stages are equal but for the first and last. `cost`: the framework cuts by cumulative cost.

@@ -53,10 +53,8 @@ def summarise(run: RunFiles) -> Iterator[Block]:
 
 def headline(result: dict[str, Any]) -> dict[str, Any]:
     if result["errors"]:
-        return {
-            f"errors.columns.{name}.median_pct": column_errors["median_pct"]
-            for name, column_errors in result["errors"]["columns"].items()
-        }
+        columns = result["errors"]["columns"]
+        return {f"errors.columns.{name}.median_pct": columns[name]["median_pct"] for name in columns}
     best = result["best"] or {}
     names = ["dp", "tp", "pp", "reserved_gib", "step_s", "mfu_pct"]
     names += [name for name in ("days", "cost") if best.get(name) is not None]
@@ -79,25 +77,22 @@ def _plan(run: RunFiles, result: dict[str, Any]) -> Iterator[Block]:
     )
     yield _layout(first, "The recommended layout" if result["best"] else "The nearest miss")
     yield _stages(result, first)
-    if result["best"]:
+    if result["best"] and first["step_s"]:
         yield from _speed(result, first)
+    if result["best"] and first.get("reserved_high_gib"):
         yield from _certainty(run, first)
 
 
 def _speed(result: dict[str, Any], best: dict[str, Any]) -> Iterator[Block]:
-    if not best["step_s"]:
-        return
-    parts = sorted(
-        ((seconds, name) for name, seconds in result["time"].items() if seconds >= best["step_s"] / 200), reverse=True
-    )
-    shares = ", ".join(
-        f"{_TIME_PARTS.get(name, title_of(name))} {100 * seconds / best['step_s']:.0f}%" for seconds, name in parts
-    )
+    shares = []
+    for seconds, name in sorted(((seconds, name) for name, seconds in result["time"].items()), reverse=True):
+        if seconds >= best["step_s"] / 200:
+            shares.append(f"{_TIME_PARTS.get(name, title_of(name))} {100 * seconds / best['step_s']:.0f}%")
     # A run that an earlier release stored lacks the fields that are read with `get`.
     rate = best.get("device_tokens_per_s") or best["tokens_per_s"]
     each = f" ({rate:,.0f} for each device)" if rate < best["tokens_per_s"] else ""
-    step = _with_range(best, "step_s")
-    yield Paragraph(f"A step takes {step}, for {best['tokens_per_s']:,.0f} tokens a second{each}: {shares}.")
+    speed = f"{_with_range(best, 'step_s')}, for {best['tokens_per_s']:,.0f} tokens a second{each}"
+    yield Paragraph(f"A step takes {speed}: {', '.join(shares)}.")
     if best.get("days"):
         low, high = (best[name] / best["step_s"] for name in bound_names("step_s"))
         days, cost = best["days"], best["cost"]
@@ -109,8 +104,6 @@ def _speed(result: dict[str, Any], best: dict[str, Any]) -> Iterator[Block]:
 
 def _certainty(run: RunFiles, best: dict[str, Any]) -> Iterator[Block]:
     result = run.result
-    if not best.get("reserved_high_gib"):
-        return
     text = f"It reserves {_with_range(best, 'reserved_gib')}. The ranges are meant to hold four of five runs."
     if result.get("safe_settings"):
         saved_pct = 100 * (1 - result["best"]["step_s"] / best["step_s"])
@@ -142,25 +135,19 @@ def _layout(layout: dict[str, Any], title: str) -> Table:
     cells = {}
     for name in ("dp", "tp", "pp", "vpp", "cp", "ep", "expert_tp", "mbs", "zero"):
         if name in ("dp", "mbs") or layout.get(name, 1) != 1:
-            cells["etp" if name == "expert_tp" else name] = _degree(layout, name)
-    cells["recompute"] = _recomputing(layout)
+            cells["etp" if name == "expert_tp" else name] = str(layout[name])
+    if "tp" in cells and not layout["sp"]:
+        cells["tp"] += " no sp"
+    if len(set(layout["stage_layers"])) > 1:
+        cells["pp"] += " uneven"
+    if "zero" in cells and layout.get("offload", "none") != "none":
+        cells["zero"] += f", {layout['offload']} on host"
+    cells["recompute"] = "modules" if layout.get("recomputed_modules") else layout["recompute"]
+    if layout["recompute"] == "partial":
+        cells["recompute"] = f"up to {max(layout['recompute_layers'])}"
     for column, name in (("reserved", "reserved_gib"), ("step", "step_s"), ("MFU", "mfu_pct")):
         cells[column] = figure(name, layout[name])
     return Table(list(cells), [list(cells.values())], title)
-
-
-def _recomputing(layout: dict[str, Any]) -> str:
-    if layout["recompute"] == "partial":
-        return f"up to {max(layout['recompute_layers'])}"
-    return "modules" if layout.get("recomputed_modules") else str(layout["recompute"])
-
-
-def _degree(layout: dict[str, Any], name: str) -> str:
-    if name == "tp" and not layout["sp"]:
-        return f"{layout[name]} no sp"
-    if name == "zero" and layout.get("offload", "none") != "none":
-        return f"{layout[name]}, {layout['offload']} on host"
-    return f"{layout[name]} uneven" if name == "pp" and len(set(layout["stage_layers"])) > 1 else str(layout[name])
 
 
 def _stages(result: dict[str, Any], layout: dict[str, Any]) -> Table:
@@ -183,18 +170,12 @@ def _errors(run: RunFiles) -> Iterator[Block]:
     if run.config["auto_settings"]["task"] == "measure":
         yield Paragraph(f"{count(errors['runs'], 'training step')} of different sizes were timed: {where}")
     else:
-        yield Paragraph(
-            f"{result['layouts_fitting']:,} of {count(errors['runs'], 'row')} are predicted to fit: {where}"
-        )
-    rows = [
-        [
-            title_of(name),
-            f"{column_errors['runs']:,.0f}",
-            *(f"{column_errors[kind]:.1f}%" for kind in ("median_pct", "p90_pct", "worst_pct")),
-            figure("in_range_pct", column_errors.get("in_range_pct")),
-        ]
-        for name, column_errors in errors["columns"].items()
-    ]
+        fitting = result["layouts_fitting"]
+        yield Paragraph(f"{fitting:,} of {count(errors['runs'], 'row')} are predicted to fit: {where}")
+    rows = []
+    for name, off in errors["columns"].items():
+        spread = [f"{off[kind]:.1f}%" for kind in ("median_pct", "p90_pct", "worst_pct")]
+        rows.append([title_of(name), f"{off['runs']:,.0f}", *spread, figure("in_range_pct", off.get("in_range_pct"))])
     if rows:
         yield Table(["error in", "runs", "median", "p90", "worst", "in range"], rows)
     if errors["fits_right_pct"] is not None:
@@ -217,9 +198,8 @@ def plots(run: RunFiles) -> Iterator[Plot]:
         yield Plot("Speed against memory", functools.partial(_draw_layouts, layouts, result["limit_gib"]), 3.6)
     if predictions and result["errors"]["columns"]:
         rows = [{column_name(title): cell for title, cell in row.items()} for row in predictions]
-        yield Plot(
-            "Predicted against measured", functools.partial(_draw_errors, rows, list(result["errors"]["columns"]))
-        )
+        columns = list(result["errors"]["columns"])
+        yield Plot("Predicted against measured", functools.partial(_draw_errors, rows, columns))
 
 
 def _draw_stages(result: dict[str, Any], canvas: Any) -> None:
@@ -234,29 +214,25 @@ def _draw_stages(result: dict[str, Any], canvas: Any) -> None:
             bottom = [low + height for low, height in zip(bottom, heights, strict=True)]
     axes.axhline(result["cap_gib"], color="black", linewidth=1, label="cap")
     axes.axhline(result["limit_gib"], color="black", linewidth=1, linestyle="--", label="cap less the margin")
-    axes.set(
-        xlabel="pipeline stage",
-        ylabel="GiB",
-        xticks=range(0, len(stages), len(stages) // 17 + 1),
-        xlim=(-1, len(stages)),
-    )
+    ticks = range(0, len(stages), len(stages) // 17 + 1)
+    axes.set(xlabel="pipeline stage", ylabel="GiB", xticks=ticks, xlim=(-1, len(stages)))
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
 def _draw_layouts(rows: list[dict[str, str]], limit_gib: float, canvas: Any) -> None:
     axes = canvas.add_subplot()
+
+    def scatter(label: str, members: list[dict[str, str]], **style: Any) -> None:
+        if members:
+            memory = [float(row["reserved_gib"]) for row in members]
+            speed = [float(row["tokens_per_s"]) for row in members]
+            axes.scatter(memory, speed, label=label, rasterized=len(members) > 300, **style)
+
     # Layouts far over the limit would squeeze the others into a corner.
     near = [row for row in rows if float(row["reserved_gib"]) <= 2 * max(limit_gib, float(rows[0]["reserved_gib"]))]
-    groups = {"does not fit": ([row for row in near if row["fits"] != "true"], {"color": "#c4cad3", "s": 8})}
-    groups["fits"] = ([row for row in near if row["fits"] == "true"], {"color": "C0", "s": 8})
-    groups["best" if rows[0]["fits"] == "true" else "nearest miss"] = (
-        rows[:1],
-        {"color": "crimson", "marker": "*", "s": 120},
-    )
-    for label, (members, style) in groups.items():
-        if members:
-            memory, speed = ([float(row[name]) for row in members] for name in ("reserved_gib", "tokens_per_s"))
-            axes.scatter(memory, speed, label=label, rasterized=len(members) > 300, **style)
+    scatter("does not fit", [row for row in near if row["fits"] != "true"], color="#c4cad3", s=8)
+    scatter("fits", [row for row in near if row["fits"] == "true"], color="C0", s=8)
+    scatter("best" if rows[0]["fits"] == "true" else "nearest miss", rows[:1], color="crimson", marker="*", s=120)
     axes.axvline(limit_gib, color="black", linewidth=1, linestyle="--")
     axes.set(xlabel="reserved on the worst stage (GiB)", ylabel="tokens a second")
     axes.yaxis.set_major_formatter("{x:,.0f}")
@@ -270,6 +246,5 @@ def _draw_errors(rows: list[dict[str, str]], columns: list[str], canvas: Any) ->
         points = [(float(truth), float(said)) for truth, said in cells if truth.replace(".", "", 1).isdecimal()]
         axes.scatter([x for x, _ in points], [y for _, y in points], s=8, rasterized=len(points) > 300)
         axes.axline((0, 0), slope=1, color="grey", linewidth=1)
-        axes.set(
-            title=f"{title_of(column)} ({unit_of(column).replace('gib', 'GiB')})", xlabel="measured", ylabel="predicted"
-        )
+        unit = unit_of(column).replace("gib", "GiB")
+        axes.set(title=f"{title_of(column)} ({unit})", xlabel="measured", ylabel="predicted")

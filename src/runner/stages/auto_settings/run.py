@@ -2,25 +2,26 @@
 
 from pathlib import Path
 
-from runner.stages.auto_settings.calibration import stored, tables
-from runner.stages.auto_settings.local_device import with_local_device
+from runner.stages.auto_settings.calibration import scoring, stored
 from runner.stages.auto_settings.result import AutoSettingsResult
 from runner.stages.auto_settings.search import plan
 from runner.stages.auto_settings.settings import AutoSettingsJob
 
 
 def run(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
-    # Only the parts that need torch import it, since that takes longer than a search.
+    # Only the parts that need torch or scipy import them, since that takes longer than a search.
     if job.auto_settings.task == "measure":
         from runner.stages.auto_settings.measuring import measure
 
         return measure(job, run_dir)
     if job.auto_settings.task == "calibrate":
-        return tables.calibrate(job, run_dir)
-    if job.auto_settings.task == "score":
-        return tables.score(job, run_dir)
+        from runner.stages.auto_settings.calibration.fit import calibrate
 
-    job, called = with_local_device(job)
+        return calibrate(job, run_dir)
+    if job.auto_settings.task == "score":
+        return scoring.score(job, run_dir)
+
+    job, called = stored.with_local_device(job)
     job.check_device(called)
     stored.check_own_calibration([job])
     calibration = stored.calibration_for(job)

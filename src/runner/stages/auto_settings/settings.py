@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from runner.errors import Refused
 from runner.formats.files import absolute
 from runner.formats.typed import require_at_least
 from runner.stages.auto_settings import result
 from runner.stages.auto_settings.frameworks import FRAMEWORKS, Framework, Loss, Traffic
-from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute
+from runner.stages.auto_settings.memory_settings import MemorySettings, Parallelism, Recompute
 from runner.stages.job import NOT_READ_YET, Job
 from runner.workload.known_devices import shipped_devices
 from runner.workload.model.architecture import ALL_LINEAR, target_names
@@ -190,6 +190,11 @@ class AutoSettingsJob(Job):
     def changed(self, section: str, **values: Any) -> "AutoSettingsJob":
         return dataclasses.replace(self, **{section: dataclasses.replace(getattr(self, section), **values)})
 
+    def with_figures(self, found: DeviceSettings) -> "AutoSettingsJob":
+        """A figure that the job gives itself stays."""
+        given = {name: value for name in (*FIGURES, "low_precision_tflops") if (value := getattr(self.device, name))}
+        return dataclasses.replace(self, device=dataclasses.replace(found, **given))
+
     def describe(self) -> list[str]:
         settings = self.auto_settings
         where = f"{self.memory.framework} on {self.hardware}"
@@ -246,22 +251,19 @@ class AutoSettingsJob(Job):
 
     def _check_pins(self) -> None:
         pins, memory = self.auto_settings.pin.given(), self.memory
-        offered: dict[str, Any] = {
-            name: [1] for name in ("tp", "sp", "pp", "vpp", "cp", "ep") if name not in memory.parallelism
-        }
-        offered.update(zero=memory.zero, recompute=memory.recompute, **({"sp": [False]} if "sp" in offered else {}))
+        offered: dict[str, Any] = {"zero": memory.zero, "recompute": memory.recompute}
+        for name in set(get_args(Parallelism)) - set(memory.parallelism):
+            offered[name] = [False if name == "sp" else 1]
         if "partial" not in memory.recompute:
             offered["recompute_layers"] = [0]
         if "ep" in offered:
             offered["expert_tp"] = [1]
         if pins.get("recomputed_modules") and not self.framework.recomputes_modules:
             raise Refused(f"auto_settings.pin.recomputed_modules: {memory.framework} recomputes no named modules")
-        for name in pins.keys() & offered.keys():
-            if pins[name] not in offered[name]:
+        for name, value in pins.items():
+            if name in offered and value not in offered[name]:
                 choices = ", ".join(str(choice).lower() for choice in offered[name])
-                raise Refused(
-                    f"auto_settings.pin.{name} cannot be {pins[name]}: {memory.framework} offers only {choices}"
-                )
+                raise Refused(f"auto_settings.pin.{name} cannot be {value}: {memory.framework} offers only {choices}")
         if "stage_layers" in pins and (memory.stage_split == "cost" or "pp" not in memory.parallelism):
             raise Refused(f"auto_settings.pin.stage_layers: {memory.framework} lets nobody choose its stages")
 

@@ -1,15 +1,16 @@
 """A decoder-only transformer by its sizes, its parameters by how they are sharded, and LoRA's adapters on it."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import comb
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from runner.errors import Refused, suggest
 from runner.formats import typed
 
+T = TypeVar("T")
 ALL_LINEAR = "all-linear"
 # A table gives a model by its sizes alone, so other families' names for a module are mapped to Llama's.
 _LLAMA_NAMES = {
@@ -104,9 +105,8 @@ class Architecture:
     recurrent_layers: int = 0
     # The outputs of a task's head, such as a reward model's one score. 0 for a language model.
     task_outputs: int = 0
-    # Small parameters beyond a Llama's, such as biases: in each layer, in each expert layer, and beside the embedding.
+    # Small parameters beyond a Llama's, such as biases: in each layer, and beside the embedding.
     layer_extras: int = 0
-    expert_layer_extras: int = 0
     embedding_extras: int = 0
     # How far the matrices of an average dense layer and expert layer are from what the sizes above give.
     dense_correction: int = 0
@@ -204,9 +204,8 @@ class Architecture:
         split = self.heads * self.v_dim * hidden
         whole = 2 * hidden + self.layer_extras
         if self.kv_lora_rank:
-            split += (self.q_lora_rank or hidden) * queries + self.kv_lora_rank * self.heads * (
-                self.head_dim + self.v_dim
-            )
+            split += (self.q_lora_rank or hidden) * queries
+            split += self.kv_lora_rank * self.heads * (self.head_dim + self.v_dim)
             whole += (hidden + 1) * (self.q_lora_rank + self.kv_lora_rank) + hidden * self.rope_head_dim
         else:
             split += hidden * (queries + self.kv_heads * (self.qk_dim + self.v_dim))
@@ -214,7 +213,7 @@ class Architecture:
         if not with_experts:
             return Weights(split + per_unit * self.ffn + self.dense_correction, whole, 0)
         split += per_unit * self.shared_expert_ffn + self.expert_correction
-        whole += hidden * self.experts + self.expert_layer_extras
+        whole += hidden * self.experts
         return Weights(split, whole, per_unit * self.expert_ffn * self.experts)
 
     def active_weights(self, with_experts: bool) -> float:
@@ -280,32 +279,41 @@ def adapters_of(model: Architecture, rank: int, targets: str | list[str]) -> Ada
     return Adapters(rank * (inputs + outputs), inputs, outputs, widest)
 
 
-@dataclass(frozen=True)
 class Details:
     """What a config says beyond its sizes. It changes no prediction, but the written settings must build it."""
 
-    family: str
-    is_known: bool
-    rope_theta: float
-    # "default", "llama3", "yarn" and so on, with the settings of that kind.
-    rope_type: str
-    rope: dict[str, Any]
-    norm_epsilon: float
-    activation: str
-    qk_norm: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    # Whether the weights of the chosen experts add up to 1.
-    normalises_topk: bool
-    # DeepSeek's router: `n_group`, `topk_group` and `routed_scaling_factor`.
-    grouped_router: dict[str, float] = field(default_factory=dict)
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.family: str = config["model_type"].replace("kimi_k2", "deepseek_v3")
+        self.is_known = self.family in _DEFAULTS
+        defaults = _DEFAULTS.get(self.family, {})
+        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+        values = defaults | {name: value for name, value in text.items() if value is not None}
+        # transformers 5 keeps the base and the scaling together, and earlier releases apart.
+        self.rope: dict[str, Any] = values.get("rope_parameters") or values.get("rope_scaling") or {}
+        if not isinstance(self.rope, dict):
+            raise Refused(f"the model's rope_scaling must be a mapping, not {self.rope}")
 
-    @property
-    def has_llama3_scaling(self) -> bool:
-        """With the frequencies of Llama 3.1, which Megatron and torchtitan have built in."""
+        def read(kind: type[T], name: str, default: T) -> T:
+            return typed.build(kind, self.rope.get(name, values.get(name, default)), name)
+
+        self.output_bias = self.family != "qwen2" and read(bool, "attention_bias", False)
+        self.rope_theta = read(float, "rope_theta", 10_000)
+        # "default", "llama3", "yarn" and so on. `rope` has the settings of that kind.
+        self.rope_type = str(self.rope.get("rope_type") or self.rope.get("type") or "default")
+        # With the frequencies of Llama 3.1, which Megatron and torchtitan have built in.
         names = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        return self.rope_type == "llama3" and [self.rope.get(name) for name in names] == [1, 4, 8192]
+        self.has_llama3_scaling = self.rope_type == "llama3" and [self.rope.get(name) for name in names] == [1, 4, 8192]
+        self.norm_epsilon = read(float, "rms_norm_eps", 1e-6)
+        self.activation = str(values.get("hidden_act", "silu"))
+        self.qk_norm: bool = defaults.get("qk_norm", False)
+        self.qkv_bias = self.output_bias or read(bool, "qkv_bias", False)
+        self.mlp_bias = read(bool, "mlp_bias", False)
+        self.has_all_biases = self.output_bias and self.mlp_bias
+        # Whether the weights of the chosen experts add up to 1.
+        self.normalises_topk = read(bool, "norm_topk_prob", False)
+        # The settings of DeepSeek's router.
+        router = ("n_group", "topk_group", "routed_scaling_factor") if self.family == "deepseek_v3" else ()
+        self.grouped_router = {name: read(float, name, 1) for name in router}
 
     def beyond_llama(self) -> list[str]:
         """The parts that a plain Llama does not have, apart from its rotary embedding."""
@@ -318,34 +326,3 @@ class Details:
             f"the activation {self.activation}": self.activation != "silu",
         }
         return [part for part, is_there in parts.items() if is_there]
-
-
-def details_of(config: dict[str, Any]) -> Details:
-    family = config["model_type"].replace("kimi_k2", "deepseek_v3")
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    values = {**_DEFAULTS.get(family, {}), **{name: value for name, value in text.items() if value is not None}}
-    # transformers 5 keeps the base and the scaling together, and earlier releases apart.
-    rope = values.get("rope_parameters") or values.get("rope_scaling") or {}
-    if not isinstance(rope, dict):
-        raise Refused(f"the model's rope_scaling must be a mapping, not {rope}")
-
-    def read(kind: type, name: str, default: Any) -> Any:
-        return typed.build(kind, rope.get(name, values.get(name, default)), name)
-
-    router = ("n_group", "topk_group", "routed_scaling_factor") if family == "deepseek_v3" else ()
-    has_attention_bias = family != "qwen2" and read(bool, "attention_bias", False)
-    return Details(
-        family=family,
-        is_known=family in _DEFAULTS,
-        rope_theta=read(float, "rope_theta", 10_000),
-        rope_type=str(rope.get("rope_type") or rope.get("type") or "default"),
-        rope=rope,
-        norm_epsilon=read(float, "rms_norm_eps", 1e-6),
-        activation=str(values.get("hidden_act", "silu")),
-        qk_norm=_DEFAULTS.get(family, {}).get("qk_norm", False),
-        qkv_bias=has_attention_bias or read(bool, "qkv_bias", False),
-        output_bias=has_attention_bias,
-        mlp_bias=read(bool, "mlp_bias", False),
-        normalises_topk=read(bool, "norm_topk_prob", False),
-        grouped_router={name: read(float, name, 1) for name in router},
-    )

@@ -33,7 +33,6 @@ def read(config: dict[str, Any]) -> tuple[Architecture, list[str]]:
     transformers.logging.set_verbosity_error()
     whole = _config_of(config)
     text = whole.get_text_config()
-    _check(whole, text)
     model, task_outputs, uncounted_head = _build(whole, text)
     layers = layers_of(model)
     if not layers:
@@ -72,19 +71,17 @@ def _config_of(config: dict[str, Any]) -> Any:
     # Stored weights may be quantised. Training starts from 16 bits, or quantises them its own way.
     values = {name: value for name, value in config.items() if name != "quantization_config"}
     try:
-        return transformers.AutoConfig.for_model(**{**values, "model_type": family})
+        whole = transformers.AutoConfig.for_model(**{**values, "model_type": family})
     except Exception as error:
         # Its validation raises types of its own and of the hub's client.
         raise Refused(f"transformers refuses the model's config: {one_line(error)}") from error
-
-
-def _check(whole: Any, text: Any) -> None:
     family = whole.model_type
     if _setting(whole, "is_encoder_decoder") or family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         raise Refused(f"model_type '{family}' cannot be priced: it is not a decoder-only transformer")
     for name in ("hidden_size", "num_attention_heads", "vocab_size"):
-        if _setting(text, name) < 1:
+        if _setting(whole.get_text_config(), name) < 1:
             raise Refused(f"model_type '{family}' cannot be priced: its config has no {name} above 0")
+    return whole
 
 
 def _setting(config: Any, *names: str) -> Any:
@@ -111,11 +108,10 @@ def _build(whole: Any, text: Any) -> tuple[nn.Module, int, int]:
 
 
 def _on_meta(auto_class: Any, config: Any) -> nn.Module:
+    in_16_bits = in_type(config, torch.bfloat16)
     try:
         with torch.device("meta"):
-            model: nn.Module = auto_class.from_config(
-                config, attn_implementation="eager", **in_type(config, torch.bfloat16)
-            )
+            model: nn.Module = auto_class.from_config(config, attn_implementation="eager", **in_16_bits)
     except (ValueError, TypeError, KeyError, IndexError, AssertionError, RuntimeError, ZeroDivisionError) as error:
         raise Refused(f"transformers cannot build this model: {one_line(error)}") from error
     return model

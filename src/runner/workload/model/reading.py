@@ -41,26 +41,23 @@ class _NeedsTransformers(Exception):
     """The config leaves a size to transformers' defaults, or has a feature that is not read here."""
 
 
-class _Config:
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
-
+class _Config(dict[str, Any]):
     def size(self, *names: str, derived: int | None = None, lowest: int = 1) -> int:
-        name = next((name for name in names if self.values.get(name) is not None), None)
-        if name is None:
-            if derived is None:
-                raise _NeedsTransformers
-            return derived
-        value = typed.build(int, self.values[name], name)
-        if not lowest <= value < 2**24:
-            raise Refused(f"the model's {name} must be from {lowest} to {2**24 - 1}, not {value}")
-        return value
+        for name in names:
+            if self.get(name) is not None:
+                value = typed.build(int, self[name], name)
+                if not lowest <= value < 2**24:
+                    raise Refused(f"the model's {name} must be from {lowest} to {2**24 - 1}, not {value}")
+                return value
+        if derived is None:
+            raise _NeedsTransformers
+        return derived
 
     def flag(self, name: str, default: bool) -> bool:
-        return default if self.values.get(name) is None else typed.build(bool, self.values[name], name)
+        return default if self.get(name) is None else typed.build(bool, self[name], name)
 
     def require(self, name: str, *allowed: Any) -> None:
-        if self.values.get(name) not in (None, *allowed):
+        if self.get(name) not in (None, *allowed):
             raise _NeedsTransformers
 
 
@@ -106,11 +103,10 @@ def _qwen3(config: _Config, head_derived: bool = False) -> dict[str, Any]:
 def _routing(config: _Config, width: str = "moe_intermediate_size") -> dict[str, Any]:
     config.require("decoder_sparse_step", 1)
     config.require("moe_layer_freq", 1)
-    dense = config.values.get("mlp_only_layers") or []
+    dense = config.get("mlp_only_layers") or []
     config.require("mlp_only_layers", list(range(len(dense) if isinstance(dense, list) else 0)))
-    experts = config.size("num_local_experts", "num_experts", "n_routed_experts")
     return {
-        "experts": experts,
+        "experts": config.size("num_local_experts", "num_experts", "n_routed_experts"),
         "topk": config.size("num_experts_per_tok"),
         "expert_ffn": config.size(width),
         "dense_layers": len(dense),
@@ -120,7 +116,7 @@ def _routing(config: _Config, width: str = "moe_intermediate_size") -> dict[str,
 def _deepseek(config: _Config) -> dict[str, Any]:
     config.require("attention_bias", False)
     config.require("mlp_bias", False)
-    if "q_lora_rank" not in config.values:
+    if "q_lora_rank" not in config:
         raise _NeedsTransformers
     sizes = {**_llama_like(config, kv_derived=True), **_routing(config)}
     return {

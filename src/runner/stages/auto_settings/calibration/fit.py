@@ -1,36 +1,32 @@
-"""Fitting the coefficients to measured runs, and judging a fit on runs that it did not see.
+"""`job=calibrate`: fitting the coefficients to measured runs, and judging a fit on runs that it did not see.
 
 Each device's speed may differ from what the devices have in common.
 """
 
-import collections
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from runner.errors import Refused
+from runner.errors import Failed, Refused
+from runner.formats.files import absolute, hash_path, write_json
 from runner.process import events
-from runner.stages.auto_settings.calibration import stored
-from runner.stages.auto_settings.calibration.runs_table import MeasuredRun
-from runner.stages.auto_settings.calibration.scoring import (
-    PREDICTED,
-    RANGE_OF,
-    Predictions,
-    Predictor,
-    measured,
-    with_ranges,
-)
+from runner.stages.auto_settings.calibration import scoring, stored
+from runner.stages.auto_settings.calibration.runs_table import MeasuredRun, Runs, read_runs
+from runner.stages.auto_settings.calibration.scoring import Predictions, Predictor, measured
 from runner.stages.auto_settings.calibration.stored import DeviceFit, Fit, training_kind
 from runner.stages.auto_settings.cost.coefficients import Coefficients, Prior, assumed, priors
 from runner.stages.auto_settings.cost.pricing import mfu_pct
 from runner.stages.auto_settings.layouts import Array
+from runner.stages.auto_settings.result import CALIBRATION_FILE, AutoSettingsResult
 from runner.stages.auto_settings.settings import AutoSettingsJob
 
 # For each group of coefficients: the columns that it explains, and the relative error that is usual in each.
-MEMORY_COLUMNS = {"allocated_gib": 0.01, "reserved_gib": 0.03, "stage0_reserved_gib": 0.1}
+_MEMORY_COLUMNS = {"allocated_gib": 0.01, "reserved_gib": 0.03, "stage0_reserved_gib": 0.1}
 _TIME_COLUMNS = {"step_s": 0.08}
 # A run that is on the wrong side of the limit, or nearer to it than the clearance, counts as an error of this scale.
 _VERDICT_ERROR = 0.05
@@ -41,45 +37,63 @@ _INDEPENDENT_RUNS = 100
 _DEVICE_SPREAD = 0.8
 _STEP = 1e-5
 _MAX_FOLDS = 8
+_USELESS_ERROR_PCT = 75
+# A range holds this share of the runs, and is taken from no fewer than so many.
+_COVERED = 0.8
+_FEWEST_RUNS = 5
+
+
+def calibrate(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
+    path = absolute(job.auto_settings.runs or "")
+    return calibrate_on(job, read_runs(path, job), {"table": path.name, "table_sha256": hash_path(path)}, run_dir)
+
+
+def calibrate_on(
+    job: AutoSettingsJob, runs: Runs, more: dict[str, Any], run_dir: Path, known: dict[str, float] | None = None
+) -> AutoSettingsResult:
+    """`more` is stored in the file too. `known` has coefficients of time that were measured directly."""
+    # `ok` and `oom` alone cannot tell the coefficients apart, so they only move those that are shipped.
+    shipped, memory_start = stored.shipped_calibration(job), None
+    if shipped and not any(row.measured.keys() & _MEMORY_COLUMNS.keys() for row in runs.rows):
+        memory_start = shipped.coefficients.get("memory")
+    left_out = predict_left_out(job, runs.rows, memory_start)
+    result = scoring.result_of(runs, left_out.predictions, [left_out.how], run_dir)
+    assert result.errors
+    for column, off in result.errors.columns.items():
+        if off["median_pct"] > _USELESS_ERROR_PCT:
+            problem = f"the fit is {off['median_pct']:.0f}% off in {column}, so none is written"
+            raise Failed(f"{problem}; check that column's unit, the device and the framework", result)
+    fitted = fit(job, runs.rows, memory_start)
+    for device in fitted.devices.values():
+        device.time.update(known or {})
+    write_json(run_dir / CALIBRATION_FILE, stored.as_stored(job.memory.framework, fitted, left_out.ranges, more))
+    result.calibrated, result.calibration = True, str(run_dir / CALIBRATION_FILE)
+    return result
 
 
 def fit(job: AutoSettingsJob, rows: Sequence[MeasuredRun], memory_start: Coefficients | None = None) -> Fit:
     """`memory_start` replaces the values of the memory's priors."""
     groups, coefficients = priors(job), {}
-    memory = {
-        name: prior._replace(value=(memory_start or {}).get(name, prior.value))
-        for name, prior in groups["memory"].items()
-    }
-    if telling := [row for row in rows if row.fitted is not None or row.measured.keys() & MEMORY_COLUMNS.keys()]:
-        coefficients["memory"], _ = _Problem(telling, MEMORY_COLUMNS, memory, devices=[]).solve()
+    start = memory_start or {}
+    memory = {name: prior._replace(value=start.get(name, prior.value)) for name, prior in groups["memory"].items()}
+    with_memory = [row for row in rows if row.measured.keys() & _MEMORY_COLUMNS.keys()]
+    if telling := [row for row in rows if row.fitted is not None or row.measured.keys() & _MEMORY_COLUMNS.keys()]:
+        coefficients["memory"], _ = _Problem(telling, _MEMORY_COLUMNS, memory, devices=[]).solve()
     timed = [row for row in rows if "step_s" in row.measured]
     names = sorted({row.job.hardware for row in timed})
     by_device: dict[str, Coefficients] = {}
     if timed:
         problem = _Problem(timed, _TIME_COLUMNS, groups["time"], names if len(names) > 1 else [])
         coefficients["time"], by_device = problem.solve()
-    counts = collections.Counter(row.job.hardware for row in rows if _is_evidence(row))
+    counts = Counter(row.job.hardware for row in rows if row.measured or row.fitted is not None)
     common = coefficients.get("time", {})
-    devices = {
-        name: DeviceFit(runs, by_device.get(name, common), _top_mfu_pct(timed, name))
-        for name, runs in counts.most_common()
-    }
-    with_memory = [row for row in telling if row.measured.keys() & MEMORY_COLUMNS.keys()]
-    return Fit(coefficients, devices, len(with_memory or telling))
-
-
-def _top_mfu_pct(timed: Sequence[MeasuredRun], device: str) -> dict[str, float]:
-    top: dict[str, float] = {}
+    devices = {name: DeviceFit(runs, by_device.get(name, common)) for name, runs in counts.most_common()}
     for row in timed:
-        if row.job.hardware == device:
-            kind = training_kind(row.job, row.model)
-            reached = mfu_pct(row.job, row.model, row.candidate, row.measured["step_s"])
-            top[kind] = max(top.get(kind, 0), float(f"{reached:.3g}"))
-    return top
-
-
-def _is_evidence(row: MeasuredRun) -> bool:
-    return bool(row.measured) or row.fitted is not None
+        top = devices[row.job.hardware].top_mfu_pct
+        kind = training_kind(row.job, row.model)
+        reached = mfu_pct(row.job, row.model, row.candidate, row.measured["step_s"])
+        top[kind] = max(top.get(kind, 0), float(f"{reached:.3g}"))
+    return Fit(coefficients, devices, len(with_memory or telling))
 
 
 class _Problem:
@@ -100,7 +114,7 @@ class _Problem:
         sides = {True: 1.0, False: -1.0, None: np.nan}
         self._side = np.array([sides[row.fitted] if "reserved_gib" in columns else np.nan for row in rows])
         self._known = ~np.isnan(np.concatenate([*self._truth.values(), self._side]))
-        runs = collections.Counter(row.job.hardware for row in rows)
+        runs = Counter(row.job.hardware for row in rows)
         weights = [min(1, _INDEPENDENT_RUNS / runs[row.job.hardware]) ** 0.5 for row in rows]
         self._weight = np.tile(weights, len(columns) + 1)[self._known]
         of_row = np.array([[row.job.hardware == name for row in rows] for name in devices]).reshape(-1, len(rows))
@@ -114,12 +128,11 @@ class _Problem:
             self._residuals, self._start, self._jacobian, (-np.inf, most), x_scale=1 / self._prior_weights, ftol=1e-6
         )
 
-        def rounded(logs: Array) -> Coefficients:
-            return {name: float(f"{value:.4g}") for name, value in zip(self._names, np.exp(logs), strict=True)}
+        def rounded(device: str | None) -> Coefficients:
+            values = np.exp(self._logs(solution.x, device))
+            return {name: float(f"{value:.4g}") for name, value in zip(self._names, values, strict=True)}
 
-        return rounded(self._logs(solution.x, None)), {
-            one: rounded(self._logs(solution.x, one)) for one in self._devices
-        }
+        return rounded(None), {device: rounded(device) for device in self._devices}
 
     def _logs(self, unknowns: Array, device: str | None) -> Array:
         common, *distances = unknowns.reshape(-1, len(self._names))
@@ -156,9 +169,8 @@ class _Problem:
             slopes * np.outer(is_its_run, self._logs(unknowns, device) < self._most)
             for device, is_its_run in zip(self._devices, self._on_device, strict=True)
         ]
-        return np.vstack(
-            [np.hstack([sum(by_device) if by_device else slopes, *by_device]), np.diag(self._prior_weights)]
-        )
+        of_runs = np.hstack([sum(by_device) if by_device else slopes, *by_device])
+        return np.vstack([of_runs, np.diag(self._prior_weights)])
 
 
 class LeftOut(NamedTuple):
@@ -173,7 +185,7 @@ def predict_left_out(
     job: AutoSettingsJob, rows: Sequence[MeasuredRun], memory_start: Coefficients | None = None
 ) -> LeftOut:
     folds, how = _folds(rows)
-    predictions = {column: np.zeros(len(rows)) for column in PREDICTED}
+    predictions = {column: np.zeros(len(rows)) for column in scoring.PREDICTED}
     task = events.Task("fitting with runs left out", len(folds))
     for fold in folds:
         left_out = set(fold)
@@ -189,11 +201,11 @@ def predict_left_out(
             kinds = stored.kinds_of(rows[index].job.hardware, rows[index].model)
             factors[index] = {figure: stored.factor(of_others, figure, kinds) for figure in stored.FIGURES}
     note = f"Each run was predicted by a fit without {how}."
-    return LeftOut(with_ranges(predictions, factors), _ranges(rows, predictions, without=[]), note)
+    return LeftOut(scoring.with_ranges(predictions, factors), _ranges(rows, predictions, without=[]), note)
 
 
 def _folds(rows: Sequence[MeasuredRun]) -> tuple[list[list[int]], str]:
-    telling = [index for index, row in enumerate(rows) if _is_evidence(row)]
+    telling = [index for index, row in enumerate(rows) if row.measured or row.fitted is not None]
     if len(telling) < 2:
         raise Refused(
             "calibrating needs two or more runs with allocated_gib, reserved_gib, stage0_reserved_gib, step_s or status"
@@ -215,11 +227,15 @@ def _folds(rows: Sequence[MeasuredRun]) -> tuple[list[list[int]], str]:
 
 def _ranges(rows: Sequence[MeasuredRun], predictions: Predictions, without: list[int]) -> stored.Ranges:
     kinds = [stored.kinds_of(row.job.hardware, row.model) for row in rows]
-    found = {}
+    found: stored.Ranges = {}
     for figure in stored.FIGURES:
-        columns = [column for column, its_figure in RANGE_OF.items() if its_figure == figure]
+        columns = [column for column, its_figure in scoring.RANGE_OF.items() if its_figure == figure]
         ratios = np.array([predictions[column] / measured(rows, column) for column in columns])
         ratios[:, without] = np.nan
-        if factors := stored.from_errors(ratios.ravel(), kinds * len(columns)):
-            found[figure] = factors
+        for kind in sorted({kind for of_run in kinds for kind in of_run}):
+            off = np.abs(np.log(ratios[:, [kind in of_run for of_run in kinds]]))
+            off = np.sort(off[~np.isnan(off)])
+            if len(off) >= _FEWEST_RUNS:
+                # A new run is as likely to fall in any of the n + 1 gaps between n errors.
+                found.setdefault(figure, {})[kind] = round(math.exp(off[round(_COVERED * (len(off) + 1)) - 1]), 4)
     return found

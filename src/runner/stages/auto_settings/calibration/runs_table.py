@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import re
 import typing
@@ -12,9 +13,9 @@ from typing import Any
 from runner.display.numbers import count
 from runner.errors import Refused, suggest
 from runner.formats.tables import Table, is_empty
+from runner.stages.auto_settings.calibration.stored import with_local_device
 from runner.stages.auto_settings.frameworks import Loss
 from runner.stages.auto_settings.layouts import MODULES, Candidate, default_split, module_bits
-from runner.stages.auto_settings.local_device import with_local_device
 from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute, Saver
 from runner.stages.auto_settings.settings import AutoSettingsJob, Method, Precision
 from runner.workload.known_devices import recognise, shipped_devices
@@ -54,7 +55,8 @@ class _RowJobs:
     def __init__(self, job: AutoSettingsJob) -> None:
         self._job = job
         self._jobs: dict[tuple[Any, ...], AutoSettingsJob] = {}
-        self._local: DeviceSettings | None = None
+        # Found once, and only if a row needs it.
+        self._local = functools.cache(lambda: with_local_device(job)[0].device)
 
     def of(self, row: dict[str, Any]) -> AutoSettingsJob:
         key = tuple(row.get(name) for name in _OVERRIDES)
@@ -69,9 +71,7 @@ class _RowJobs:
 
     def _device(self, cell: str | None) -> DeviceSettings:
         if cell is None or cell.lower() == self._job.hardware.lower():
-            if self._local is None:
-                self._local = with_local_device(self._job)[0].device
-            return self._local
+            return self._local()
         if device := shipped_devices().get(cell.lower()) or recognise(cell):
             return device
         raise ValueError(f"device '{cell[:40]}' is no option of the device group{suggest(cell, shipped_devices())}")
@@ -88,7 +88,7 @@ class _RowJobs:
         return settings
 
 
-def recomputed_modules(row: dict[str, Any]) -> tuple[int, bool]:
+def _recomputed_modules(row: dict[str, Any]) -> tuple[int, bool]:
     """The modules' bits, and whether the attention scores are recomputed too."""
     names = [_SHORT_MODULE_NAMES.get(word, word) for word in _words(row.get("recomputed_modules", ""))]
     if unknown := set(names) - {*MODULES, "core_attn"}:
@@ -130,11 +130,8 @@ def read_runs(path: Path, job: AutoSettingsJob) -> Runs:
     jobs, rows, problems = _RowJobs(job), [], []
     lines: list[tuple[list[str], str | None]] = []
     for line, cells in table:
-        values = {
-            name: _value(table, line, name, cell)
-            for name, cell in zip(table.columns, cells, strict=True)
-            if name in _KNOWN
-        }
+        named = zip(table.columns, cells, strict=True)
+        values = {name: _value(table, line, name, cell) for name, cell in named if name in _KNOWN}
         problem = None
         try:
             rows.append(_run({name: value for name, value in values.items() if value is not None}, jobs))
@@ -192,12 +189,9 @@ def _run(row: dict[str, Any], jobs: _RowJobs) -> MeasuredRun:
             if row[name] not in typing.get_args(kind):
                 raise ValueError(f"{name} is '{row[name][:40]}', not one of {', '.join(typing.get_args(kind))}")
     job = jobs.of(row)
+    copied = ("layers", "hidden", "ffn", "heads", "vocab", "tied", *_FROM_ZERO, *_ROUTER_GROUPS)
     model = Architecture(
-        **{
-            name: row[name]
-            for name in ("layers", "hidden", "ffn", "heads", "vocab", "tied", *_FROM_ZERO, *_ROUTER_GROUPS)
-            if name in row
-        },
+        **{name: row[name] for name in copied if name in row},
         kv_heads=row.get("kv_heads", row["heads"]),
         head_dim=row.get("head_dim", row["hidden"] // row["heads"]),
         gated=row.get("mlp") != "plain",
@@ -231,13 +225,10 @@ def _candidate(row: dict[str, Any], model: Architecture, memory: MemorySettings)
     recompute = row.get("recompute")
     if recompute == "partial" and "recompute_num_layers" not in row:
         raise ValueError("recompute=partial needs recompute_num_layers")
-    modules, scores = recomputed_modules(row) if recompute in (None, "selective") else (0, False)
+    modules, scores = _recomputed_modules(row) if recompute in (None, "selective") else (0, False)
     return Candidate(
-        **{name: row[name] for name in ("dp", "tp", "mbs", "microbatches")},
+        **{name: row[name] for name in ("dp", "tp", "vpp", "cp", "ep", "mbs", "microbatches") if name in row},
         seq_len=row["seq"],
-        vpp=vpp,
-        cp=cp,
-        ep=ep,
         sp=row.get("sp", "sp" in memory.parallelism) and tp > 1,
         zero=zero,
         selective=scores or (recompute == "selective" and not modules),

@@ -6,22 +6,56 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.formats.files import csv_text, write_text
-from runner.stages.auto_settings.calibration.runs_table import MEASURED, MeasuredRun, Runs
-from runner.stages.auto_settings.calibration.stored import Calibration
+from runner.formats.files import absolute, csv_text, write_text
+from runner.stages.auto_settings.calibration.runs_table import MEASURED, MeasuredRun, Runs, read_runs
+from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for, check_own_calibration
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.layouts import Array
-from runner.stages.auto_settings.result import PREDICTIONS_FILE, Errors, bound_names
+from runner.stages.auto_settings.result import PREDICTIONS_FILE, AutoSettingsResult, Errors, bound_names
 from runner.stages.auto_settings.settings import AutoSettingsJob
 
 Predictions = dict[str, Array]
 PREDICTED = ("fits", *MEASURED)
 # The figure whose range each measured column takes.
 RANGE_OF = {column: column.removeprefix("stage0_") for column in MEASURED}
-_BOUNDS = [name for column in MEASURED for name in bound_names(column)]
 _MIN_TIMED_FOR_REGRET = 5
+_FIRST_STEP_NOTE = (
+    "Allocated memory is predicted as it is logged: mostly for the first step, before the optimizer has its moments. "
+    "Reserved memory, and the verdict on fitting, are for the later steps."
+)
+_UPCAST_NOTE = (
+    "Sharded runs without master weights are priced between 16 bits and float32, since accelerate upcasts FSDP's "
+    "weights under mixed precision, and a table does not say whether it did."
+)
+
+
+def score(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
+    runs = read_runs(absolute(job.auto_settings.runs or ""), job)
+    jobs = {id(row.job): row.job for row in runs.rows}
+    check_own_calibration(list(jobs.values()))
+    calibrations = {key: calibration_for(row_job) for key, row_job in jobs.items()}
+    notes = list(dict.fromkeys(note for one in calibrations.values() for note in one.notes))
+    result = result_of(runs, predict(runs.rows, lambda row_job: calibrations[id(row_job)]), notes, run_dir)
+    result.calibrated = all(one.calibrated for one in calibrations.values())
+    return result
+
+
+def result_of(runs: Runs, predictions: Predictions, notes: list[str], run_dir: Path) -> AutoSettingsResult:
+    """Also writes the predictions. With several devices, the cap that it reports is the first row's."""
+    _write_predictions(runs, predictions, run_dir)
+    first = runs.rows[0].job
+    if first.framework.logs_first_step:
+        notes.append(_FIRST_STEP_NOTE)
+    sharded = [row.job for row in runs.rows if row.candidate.zero >= 2]
+    if first.framework.is_eager and any(not job.memory.master_weights and not job.is_frozen for job in sharded):
+        notes.append(_UPCAST_NOTE)
+    result = AutoSettingsResult(False, first.cap_gib, first.limit_gib, notes=notes + runs.notes)
+    result.layouts_priced = len(runs.rows)
+    result.layouts_fitting = int(predictions["fits"].sum())
+    result.errors = errors_of(runs.rows, predictions)
+    return result
 
 
 def measured(rows: Sequence[MeasuredRun], column: str) -> Array:
@@ -37,9 +71,8 @@ class Predictor:
             groups[id(row.job), row.model].append(index)
         self._count = len(rows)
         self._groups = []
-        for indices in groups.values():
-            first = rows[indices[0]]
-            held = Footprint(first.job, first.model, [rows[index].candidate for index in indices])
+        for (_, model), indices in groups.items():
+            held = Footprint(rows[indices[0]].job, model, [rows[index].candidate for index in indices])
             self._groups.append((indices, held))
 
     def __call__(
@@ -72,8 +105,8 @@ def with_ranges(predictions: Predictions, factors: Sequence[dict[str, float]]) -
     return {**predictions, **bounds}
 
 
-def write_predictions(runs: Runs, predictions: Predictions, run_dir: Path) -> None:
-    numbers = [*MEASURED, *_BOUNDS]
+def _write_predictions(runs: Runs, predictions: Predictions, run_dir: Path) -> None:
+    numbers = [*MEASURED, *(name for column in MEASURED for name in bound_names(column))]
     table: list[list[object]] = [[*runs.titles, *(f"pred_{name}" for name in ("fits", *numbers, "note"))]]
     index = 0
     for cells, problem in runs.lines:
@@ -101,9 +134,8 @@ def errors_of(rows: Sequence[MeasuredRun], predictions: Predictions) -> Errors:
                 "worst_pct": worst,
                 "in_range_pct": 100 * float(((low <= truth) & (truth <= high))[known].mean()),
             }
-    verdicts = [
-        (row.fitted, bool(fits)) for row, fits in zip(rows, predictions["fits"], strict=True) if row.fitted is not None
-    ]
+    said_to_fit = map(bool, predictions["fits"])
+    verdicts = [(row.fitted, said) for row, said in zip(rows, said_to_fit, strict=True) if row.fitted is not None]
     if verdicts:
         errors.fits_right_pct = 100 * sum(truth == said for truth, said in verdicts) / len(verdicts)
     if out_of_memory := [said for truth, said in verdicts if not truth]:

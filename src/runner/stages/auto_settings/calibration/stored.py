@@ -1,23 +1,21 @@
-"""Calibration files, and the coefficients and ranges that a job gets from them.
+"""Calibration files, and what a job gets from them: coefficients, ranges, and its device's specifications.
 
 The range around a prediction holds four of five runs. It comes from the errors on runs that a fit did not see.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.files import absolute, read_versioned_json, shipped
+from runner.process import events
 from runner.stages.auto_settings.cost.coefficients import Coefficients, assumed, priors
-from runner.stages.auto_settings.layouts import Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
+from runner.workload.known_devices import recognise
 from runner.workload.model.architecture import Architecture
 from runner.workload.settings import DeviceSettings
 
@@ -26,8 +24,6 @@ Ranges = dict[str, dict[str, float]]
 FIGURES = ("allocated_gib", "reserved_gib", "step_s")
 ALL_RUNS = "all"
 
-_COVERED = 0.8
-_FEWEST_RUNS = 5
 # Without any measured run. The assumptions alone were about this far off on the published tables.
 _UNCALIBRATED = {"allocated_gib": 1.25, "reserved_gib": 1.3, "step_s": 1.5}
 # With runs on other devices only, or of the other memory figure only.
@@ -56,18 +52,6 @@ def kinds_of(device: str, model: Architecture) -> tuple[str, str, str]:
     return f"{device}, {'experts' if model.experts else 'dense'}", device, ALL_RUNS
 
 
-def from_errors(ratios: Array, kinds: Sequence[tuple[str, ...]]) -> dict[str, float]:
-    """`ratios` has each run's predicted over measured figure, or NaN."""
-    factors = {}
-    for kind in sorted({kind for of_run in kinds for kind in of_run}):
-        off = np.abs(np.log(ratios[[kind in of_run for of_run in kinds]]))
-        off = np.sort(off[~np.isnan(off)])
-        if len(off) >= _FEWEST_RUNS:
-            # A new run is as likely to fall in any of the n + 1 gaps between n errors.
-            factors[kind] = round(math.exp(off[round(_COVERED * (len(off) + 1)) - 1]), 4)
-    return factors
-
-
 def factor(ranges: Ranges, figure: str, kinds: tuple[str, ...]) -> float:
     by_kind = ranges.get(figure)
     if not by_kind:
@@ -87,28 +71,24 @@ class DeviceFit:
 
 @dataclass(frozen=True)
 class Fit:
-    # Each group that the runs measure.
+    # Each group that the runs measure. `time` is what the devices have in common.
     coefficients: dict[str, Coefficients]
     devices: dict[str, DeviceFit]
     # Those with a memory figure, or else those with a status.
-    memory_runs: int
+    memory_runs: int | None = None
 
     def of(self, job: AutoSettingsJob) -> Coefficients:
         of_device = self.devices[job.hardware].time if job.hardware in self.devices else {}
         return {**assumed(job), **self.coefficients.get("memory", {}), **self.coefficients.get("time", {}), **of_device}
 
 
-@dataclass(frozen=True)
-class StoredCalibration:
+@dataclass(frozen=True, kw_only=True)
+class StoredCalibration(Fit):
     framework: str
     # The device with the most runs.
     device: str
     runs: int
-    # By group. `time` is what the devices have in common.
-    coefficients: dict[str, Coefficients]
-    devices: dict[str, DeviceFit]
     ranges: Ranges
-    memory_runs: int | None = None
     # From `measure_device`: the device's figures, and the `memory.mixed_precision` that they were taken in.
     specifications: DeviceSettings | None = None
     mixed_precision: str | None = None
@@ -151,11 +131,29 @@ def as_stored(framework: str, fitted: Fit, found_ranges: Ranges, more: dict[str,
 
 def shipped_calibration(job: AutoSettingsJob) -> StoredCalibration | None:
     path = shipped("conf") / "memory" / "calibration" / f"{job.framework.borrows_from or job.memory.framework}.json"
-    return _read(path, _known_names(job)) if path.exists() else None
+    return _read(path, job) if path.exists() else None
 
 
 def own_calibration(job: AutoSettingsJob) -> StoredCalibration | None:
-    return _read(absolute(job.memory.calibration), _known_names(job)) if job.memory.calibration else None
+    return _read(absolute(job.memory.calibration), job) if job.memory.calibration else None
+
+
+def with_local_device(job: AutoSettingsJob) -> tuple[AutoSettingsJob, str | None]:
+    """The job with specifications if any are found, and what messages should call the device."""
+    users_file = own_calibration(job)
+    measured = users_file.specifications if users_file else None
+    if measured and (job.device.backend == "auto" or job.hardware == measured.name) and not job.has_figures:
+        return job.with_figures(measured), None
+    if job.has_figures or job.device.backend != "auto":
+        return job, None
+    # It imports torch, which takes seconds.
+    from runner.workload.hardware import open_device
+
+    local = open_device(job.device)
+    if known := recognise(local.name, local.memory_gib()):
+        events.say(f"{local.name} is planned with the figures of device={known.name}")
+        return job.with_figures(known), None
+    return job.changed("device", backend=local.backend.name), f"the local device ({local.name})"
 
 
 def _is_for(stored: StoredCalibration, job: AutoSettingsJob) -> bool:
@@ -214,11 +212,8 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
     return Calibration(coefficients, calibrated, [note], found_ranges, device if calibrated else "", top_mfu_pct)
 
 
-def _known_names(job: AutoSettingsJob) -> frozenset[tuple[str, str]]:
-    return frozenset((group, name) for group, of_group in priors(job).items() for name in of_group)
-
-
-def _read(path: Path, known: frozenset[tuple[str, str]]) -> StoredCalibration:
+def _read(path: Path, job: AutoSettingsJob) -> StoredCalibration:
+    known = {(group, name) for group, of_group in priors(job).items() for name in of_group}
     data = read_versioned_json(path, FORMAT)
     try:
         if data["format"] == 1:

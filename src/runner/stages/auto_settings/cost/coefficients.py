@@ -22,7 +22,6 @@ def priors(job: AutoSettingsJob) -> dict[str, dict[str, Prior]]:
     counted = None
     if job.framework.is_eager:
         counted = 1.003 if job.framework.has_adapters else 1.03
-    first_step = Prior(0.6, 3.0, 1.0) if job.framework.logs_first_step else Prior(1e-6, 1.001)
     return {
         "memory": {
             "activation_scale": Prior(1.0, counted or 1.3),
@@ -44,7 +43,7 @@ def priors(job: AutoSettingsJob) -> dict[str, dict[str, Prior]]:
             # Of a table's sharded runs without master weights: the share that accelerate upcast to float32 anyway.
             "upcast_share": Prior(0.6, 3.0, 1.0),
             # Of a table's allocated peaks: the share that are the first step's, before the optimizer had its moments.
-            "first_step_share": first_step,
+            "first_step_share": Prior(0.6, 3.0, 1.0) if job.framework.logs_first_step else Prior(1e-6, 1.001),
         },
         "time": {
             # For what slows everything alike, such as a power limit.

@@ -53,7 +53,9 @@ def eager_memory(held: Footprint, c: Coefficients) -> StageMemory:
     at_the_bottom = one_layer + working - np.where(is_in_place, table_gradient, 0)
     at_the_embedding = np.where(is_in_place, 0, table_gradient * (2 if model.tied else 1))
     head_casts = np.where(autocast & stages.is_last, BYTES * held.head, 0)
-    final_norm = np.where(stages.is_last, _final_norm(held) + _gathered_input(held, c), 0) + head_casts
+    head_input = 0 if job.is_frozen else BYTES
+    final_norm = (_norm_bytes(held) + head_input + np.where(autocast, 2, 0)) * model.hidden * held.outside_tokens
+    final_norm = np.where(stages.is_last, final_norm + _gathered_input(held, c), 0) + head_casts
     logits = memory_model.loss_bytes(held, c)
     if not c.get("ignores_dtensor_copies"):
         # torch's loss over a split vocabulary is a chain of operators, with one more float32 copy of the logits.
@@ -73,19 +75,16 @@ def eager_memory(held: Footprint, c: Coefficients) -> StageMemory:
         dense_saved=np.maximum(dense, kept_input),
         expert_saved=np.maximum(routed, kept_input),
         input_saved=kept_input,
-        layers=stages.layers,
-        dense_layers=stages.dense_layers,
-        chunks=stages.vpp,
-        chunks_in_flight=stages.chunks_in_flight,
-        **memory_model.slack(held, c),
+        **memory_model.layers_and_slack(held, c),
     )
 
 
 def host_bytes(held: Footprint) -> Array:
-    """What one device offloads: the optimizer's state with float32 gradients, and perhaps its shard of the weights."""
+    """What one node offloads: the optimizer's state with float32 gradients, and perhaps its shards of the weights."""
     offload = held.stages.offload
     optimizer = np.where(offload >= 1, (held.memory.optimizer_bytes + MASTER_BYTES) * held.updated, 0)
-    return np.asarray(optimizer + np.where(offload == 2, stored_weight_bytes(held) / held.replicas, 0))
+    weights = np.where(offload == 2, stored_weight_bytes(held) / held.replicas, 0)
+    return np.asarray((optimizer + weights) * np.minimum(held.stages.dp, held.job.auto_settings.devices_per_node))
 
 
 def stored_weight_bytes(held: Footprint) -> Array:
@@ -183,12 +182,6 @@ def _gathered_input(held: Footprint, c: Coefficients) -> Array | float:
     if c.get("ignores_dtensor_copies"):
         return 0.0
     return np.asarray(BYTES * held.model.hidden * held.stages.tokens - held.layer_input)
-
-
-def _final_norm(held: Footprint) -> Array:
-    head_input = 0 if held.job.is_frozen else BYTES
-    per_element = _norm_bytes(held) + head_input + np.where(_autocasts_float32(held), 2, 0)
-    return np.asarray(per_element * held.model.hidden * held.outside_tokens)
 
 
 def _saved(held: Footprint, with_experts: bool) -> Array:

@@ -1,11 +1,10 @@
 """What each stage holds, counted from the model's sizes alone: no coefficient enters here."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from runner.stages.auto_settings.layouts import Array, Candidate, Stages
+from runner.stages.auto_settings.layouts import MODULES, Array, Candidate, Stages
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Adapters, Architecture, adapters_of
 
@@ -19,20 +18,24 @@ class Footprint:
     def __init__(self, job: AutoSettingsJob, model: Architecture, candidates: Sequence[Candidate]) -> None:
         stages = Stages(model, candidates)
         self.job, self.model, self.stages, self.memory = job, model, stages, job.memory
-        settings = job.auto_settings
+        self.candidates = candidates
         self.adapters = Adapters(0, 0, 0, 0)
         if job.is_frozen:
-            self.adapters = adapters_of(model, settings.lora_rank, settings.lora_targets)
+            self.adapters = adapters_of(model, job.auto_settings.lora_rank, job.auto_settings.lora_targets)
         self._count_parameters()
         # Bytes of one micro-batch. What lies between the tensor-parallel blocks is split only by sequence parallelism.
         self.outside_tokens = stages.tokens / np.where(stages.sp, stages.tp, 1)
         self.inside_tokens = stages.tokens / stages.tp
         self.layer_input = BYTES * model.hidden * self.outside_tokens
         self.all_to_all = model.takes_all_to_all(stages.tp, stages.cp)
-        self.qkv = (
-            BYTES * self.inside_tokens * (model.heads * model.qk_dim + model.kv_heads * (model.qk_dim + model.v_dim))
-        )
+        qkv_width = model.heads * model.qk_dim + model.kv_heads * (model.qk_dim + model.v_dim)
+        self.qkv = BYTES * self.inside_tokens * qkv_width
         self.attended = BYTES * self.inside_tokens * model.heads * model.v_dim
+        # Latent attention keeps the keys as they left the projection, before their rotary part was joined on.
+        self.expanded_keys = BYTES * self.inside_tokens * (model.heads * model.head_dim if model.kv_lora_rank else 0)
+        # The input and output of each norm.
+        norms = 4 * self.layer_input + 2 * BYTES * self.outside_tokens * (model.q_lora_rank + model.kv_lora_rank)
+        self._norms_and_attention = norms + self.qkv + self.attended + self.expanded_keys
         # The softmax, the dropout's mask and its output.
         score_bytes = 0 if job.memory.flash_attention else 5
         self.scores = score_bytes * model.heads * self.inside_tokens * stages.seq_len
@@ -81,20 +84,7 @@ class Footprint:
         """What one fused layer keeps for its backward pass in 16 bits, without attention scores."""
         return np.asarray(self._norms_and_attention + self.mlp_bytes(with_experts))
 
-    @functools.cached_property
-    def expanded_keys(self) -> Array:
-        """Latent attention keeps the keys as they left the projection, before their rotary part was joined on."""
-        model = self.model
-        return np.asarray(BYTES * self.inside_tokens * (model.heads * model.head_dim if model.kv_lora_rank else 0))
-
-    @functools.cached_property
-    def _norms_and_attention(self) -> Array:
-        model = self.model
-        # The input and output of each norm.
-        norms = 4 * self.layer_input + 2 * BYTES * self.outside_tokens * (model.q_lora_rank + model.kv_lora_rank)
-        return np.asarray(norms + self.qkv + self.attended + self.expanded_keys)
-
     def recomputes(self, module: str) -> Array:
         """By the layout's own list, or for every layout by one of MindSpeed's savers."""
         saver = {"layernorm": "recompute-norm", "moe_act": "recompute-activation-function"}.get(module)
-        return self.stages.recomputes(module) | (saver in self.memory.savers)
+        return np.asarray((self.stages.modules & MODULES[module] > 0) | (saver in self.memory.savers))

@@ -35,12 +35,8 @@ def fused_memory(held: Footprint, c: Coefficients) -> StageMemory:
         dense_saved=np.maximum(dense, held.layer_input),
         expert_saved=np.maximum(routed, held.layer_input),
         input_saved=held.layer_input,
-        layers=stages.layers,
-        dense_layers=stages.dense_layers,
-        chunks=stages.vpp,
-        chunks_in_flight=stages.chunks_in_flight,
         absent_from_logs=c["first_step_share"] * memory_model.moment_bytes(held.job) * held.updated,
-        **memory_model.slack(held, c),
+        **memory_model.layers_and_slack(held, c),
     )
 
 
@@ -77,7 +73,7 @@ def _kept(held: Footprint, with_experts: bool) -> Array:
     mlp = mlp + np.where(held.recomputes("moe_act"), 0, narrowed * activation_output)
     kept = held.saved(with_experts) - held.mlp_bytes(with_experts) - norm_outputs
     kept = kept + np.where(held.recomputes("layernorm"), 0, narrowed * norm_outputs)
-    kept = kept + np.where(stages.recomputes("moe" if with_experts else "mlp"), 0, mlp)
+    kept = kept + np.where(held.recomputes("moe" if with_experts else "mlp"), 0, mlp)
     if held.model.kv_lora_rank:
-        kept = kept - np.where(stages.recomputes("mla_up_proj"), held.qkv + held.expanded_keys, 0)
+        kept = kept - np.where(held.recomputes("mla_up_proj"), held.qkv + held.expanded_keys, 0)
     return np.asarray(kept + np.where(stages.selective, 0, held.scores))

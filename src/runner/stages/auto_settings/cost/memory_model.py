@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import Footprint
-from runner.stages.auto_settings.layouts import FEWEST, Array
+from runner.stages.auto_settings.layouts import Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
 
 GIB = 2**30
@@ -93,21 +93,18 @@ class StageMemory:
     def reserved(self, count: Array) -> Array:
         transient = self.transient(count)
         # Gradients, and the optimizer's copies of them, have the sizes of the weights. So their blocks fit as well.
-        like_weights = np.minimum(transient, self._like_weights)
+        like_weights = np.minimum(transient, self.late_gradients + self.optimizer_step)
         slack = (self.persistent + like_weights) * self.persistent_slack
         slack = slack + (transient - like_weights) * self.transient_slack + self.fixed_slack
         return np.asarray(self.persistent + transient + slack)
-
-    @functools.cached_property
-    def _like_weights(self) -> Array:
-        return np.asarray(self.late_gradients + self.optimizer_step)
 
     def fewest_that_fit(self, limit: float) -> Array:
         """By bisection, since the peak never grows with the count. All layers where nothing fits."""
         fewest = np.zeros_like(self.layers)
         # Most stages of most layouts fit as they are, and drop out here.
         short = np.flatnonzero(self.reserved(fewest) > limit)
-        of_short = self._only(short)
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        of_short = StageMemory(**{name: value[short] if np.ndim(value) else value for name, value in values.items()})
         low, high = fewest[short], of_short.chunk_layers
         while (low < high).any():
             middle = np.floor((low + high) / 2)
@@ -116,10 +113,6 @@ class StageMemory:
             high = np.where(fits, middle, high)
         fewest[short] = high
         return fewest
-
-    def _only(self, stages: Array) -> "StageMemory":
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return StageMemory(**{name: value[stages] if np.ndim(value) else value for name, value in values.items()})
 
     def parts(self, count: Array) -> dict[str, Array]:
         """What each stage holds at its peak."""
@@ -139,20 +132,6 @@ class StageMemory:
             "logits": np.where(in_loss, loss, 0),
             "buffers": self.buffers + np.where(in_optimizer, 0, self.gathered),
         }
-
-
-def recompute_counts(held: Footprint, memory: StageMemory, limit: float) -> Array:
-    """For each stage's chunks: the count that was given, or the fewest that fit in a form that the framework takes."""
-    stages, offered = held.stages, held.memory.recompute
-    counts = stages.recomputed
-    if (counts == FEWEST).any():
-        fewest = memory.fewest_that_fit(limit)
-        if held.memory.recompute_count == "shared" or "partial" not in offered:
-            fewest = np.ceil(stages.worst(fewest))[stages.layout]
-        if "partial" not in offered:
-            fewest = np.where(fewest > 0, memory.chunk_layers, 0)
-        counts = np.where(counts == FEWEST, fewest, counts)
-    return np.asarray(np.minimum(counts, memory.chunk_layers))
 
 
 # The memory that fused and eager frameworks spend alike: the optimizer's state, the loss, the allocator's slack.
@@ -179,9 +158,10 @@ def loss_bytes(held: Footprint, c: Coefficients) -> Array:
     return np.asarray(c["logit_bytes" if is_own else f"{job.loss}_logit_bytes"] * held.logits)
 
 
-def slack(held: Footprint, c: Coefficients) -> dict[str, Any]:
-    """A tensor that a collective used is freed only when the device has finished it, even with recomputing.
+def layers_and_slack(held: Footprint, c: Coefficients) -> dict[str, Any]:
+    """The fields of `StageMemory` that all frameworks share.
 
+    A tensor that a collective used is freed only when the device has finished it, even with recomputing.
     The host is furthest ahead after the pipeline's warm-up, whose forward passes wait for no other stage.
     """
     stages = held.stages
@@ -189,6 +169,10 @@ def slack(held: Footprint, c: Coefficients) -> dict[str, Any]:
     saved = held.saved(bool(held.model.experts)) + np.where(stages.selective, 0, held.scores)
     awaiting_collectives = (1 - 1 / stages.tp) * queued * saved
     return {
+        "layers": stages.layers,
+        "dense_layers": stages.dense_layers,
+        "chunks": stages.vpp,
+        "chunks_in_flight": stages.chunks_in_flight,
         "transient_slack": c["activation_slack"],
         "persistent_slack": c["state_slack"],
         "fixed_slack": c["fixed_slack_gib"] * GIB + c["collective_slack"] * awaiting_collectives,

@@ -8,7 +8,7 @@ from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.eager_memory import eager_memory, host_bytes
 from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.fused_memory import fused_memory
-from runner.stages.auto_settings.cost.memory_model import GIB, StageMemory, recompute_counts
+from runner.stages.auto_settings.cost.memory_model import GIB, StageMemory
 from runner.stages.auto_settings.cost.time_model import step_time
 from runner.stages.auto_settings.layouts import FEWEST, MODULES, OFFLOADS, Array, Candidate
 from runner.stages.auto_settings.result import Layout
@@ -35,10 +35,17 @@ class Prices:
 
     @functools.cached_property
     def _counts(self) -> Array:
-        stages = self._stages
-        if (stages.recomputed == FEWEST).any():
-            return recompute_counts(self._held, self._memory, self._job.limit_gib * GIB)
-        return np.asarray(np.minimum(stages.recomputed, stages.layers / stages.vpp))
+        """For each stage's chunks: the count that was given, or the fewest that fit in a form that is on offer."""
+        stages, memory = self._stages, self._job.memory
+        counts = stages.recomputed
+        if (counts == FEWEST).any():
+            fewest = self._memory.fewest_that_fit(self._job.limit_gib * GIB)
+            if "partial" not in memory.recompute:
+                fewest = np.where(stages.worst(fewest)[stages.layout] > 0, self._memory.chunk_layers, 0)
+            elif memory.recompute_count == "shared":
+                fewest = np.ceil(stages.worst(fewest))[stages.layout]
+            counts = np.where(counts == FEWEST, fewest, counts)
+        return np.asarray(np.minimum(counts, stages.layers / stages.vpp))
 
     @functools.cached_property
     def stage_reserved_gib(self) -> Array:
@@ -72,42 +79,50 @@ class Prices:
     def step_s(self) -> Array:
         return np.asarray(sum(self.time.values()))
 
-    @functools.cached_property
-    def _host_gib(self) -> Array:
-        """For one node."""
-        on_node = np.minimum(self._stages.dp, self._job.auto_settings.devices_per_node)
-        return self._stages.worst(host_bytes(self._held) * on_node) / GIB
+    def layouts(self) -> list[Layout]:
+        host_gib = self._stages.worst(host_bytes(self._held)) / GIB
+        layouts = []
+        for index, one in enumerate(self._held.candidates):
+            recomputed = [round(count * one.vpp) for count in self._counts[self._stages.of(index)].tolist()]
+            layout = layout_of(self._job, one, recomputed, self.allocated_gib[index], self.reserved_gib[index])
+            layout.host_gib = float(host_gib[index])
+            self.add_speed(index, layout)
+            layouts.append(layout)
+        return layouts
 
-    def layout(self, index: int, candidate: Candidate) -> Layout:
-        recomputed = [round(count * candidate.vpp) for count in self._counts[self._stages.of(index)].tolist()]
-        split, step_s = list(candidate.split), float(self.step_s[index])
-        tokens_per_s = candidate.dp * candidate.mbs * candidate.microbatches * candidate.seq_len / step_s
-        is_selective = candidate.selective or candidate.modules
-        return Layout(
-            **{name: getattr(candidate, name) for name in _COPIED},
-            pp=len(split),
-            recompute="selective" if is_selective else recompute_kind(split, recomputed),
-            stage_layers=split,
-            recompute_layers=recomputed,
-            fits=bool(self.fits[index]),
-            allocated_gib=float(self.allocated_gib[index]),
-            reserved_gib=float(self.reserved_gib[index]),
-            step_s=step_s,
-            tokens_per_s=tokens_per_s,
-            mfu_pct=mfu_pct(self._job, self._held.model, candidate, step_s),
-            device_tokens_per_s=_device_tokens(candidate) / step_s,
-            recomputed_modules=[name for name, bit in MODULES.items() if candidate.modules & bit],
-            offload=OFFLOADS[candidate.offload],
-            host_gib=float(self._host_gib[index]) if candidate.offload else 0.0,
-        )
+    def add_speed(self, index: int, layout: Layout) -> None:
+        candidate = self._held.candidates[index]
+        layout.step_s = float(self.step_s[index])
+        layout.tokens_per_s = layout.dp * layout.mbs * layout.microbatches * layout.seq_len / layout.step_s
+        layout.mfu_pct = mfu_pct(self._job, self._held.model, candidate, layout.step_s)
+        layout.device_tokens_per_s = _device_tokens(candidate) / layout.step_s
+
+    def seconds(self, index: int) -> dict[str, float]:
+        return {name: float(seconds[index]) for name, seconds in self.time.items()}
 
     def stages(self, index: int) -> list[dict[str, float]]:
         of_layout = self._stages.of(index)
         parts = {f"{name}_gib": values[of_layout] / GIB for name, values in self._memory.parts(self._counts).items()}
-        parts.update(
-            allocated_gib=np.sum(list(parts.values()), axis=0), reserved_gib=self.stage_reserved_gib[of_layout]
-        )
+        parts["allocated_gib"] = np.sum(list(parts.values()), axis=0)
+        parts["reserved_gib"] = self.stage_reserved_gib[of_layout]
         return [dict(zip(parts, map(float, values), strict=True)) for values in zip(*parts.values(), strict=True)]
+
+
+def layout_of(job: AutoSettingsJob, one: Candidate, recomputed: list[int], allocated: float, reserved: float) -> Layout:
+    """Without its speed. `recomputed` has each stage's layers, and the memory is in GiB."""
+    recompute = "none" if not any(recomputed) else "full" if recomputed == list(one.split) else "partial"
+    return Layout(
+        **{name: getattr(one, name) for name in _COPIED},
+        pp=len(one.split),
+        recompute="selective" if one.selective or one.modules else recompute,
+        stage_layers=list(one.split),
+        recompute_layers=recomputed,
+        fits=bool(reserved <= job.limit_gib),
+        allocated_gib=float(allocated),
+        reserved_gib=float(reserved),
+        recomputed_modules=[name for name, bit in MODULES.items() if one.modules & bit],
+        offload=OFFLOADS[one.offload],
+    )
 
 
 def mfu_pct(job: AutoSettingsJob, model: Architecture, candidate: Candidate, step_s: float) -> float:
@@ -119,7 +134,3 @@ def _device_tokens(candidate: Candidate) -> float:
     """One device's share of a step's tokens."""
     replica_tokens = candidate.mbs * candidate.microbatches * candidate.seq_len
     return replica_tokens / (candidate.tp * candidate.cp * len(candidate.split))
-
-
-def recompute_kind(stage_layers: list[int], recomputed: list[int]) -> str:
-    return "none" if not any(recomputed) else "full" if recomputed == stage_layers else "partial"

@@ -171,7 +171,7 @@ def _micro_batch(held: Footprint, counts: Array, links: Links, c: Coefficients) 
     again = counts * stages.vpp / np.maximum(layers, 1) * (computing.forward + waiting / 3 + (tp + cp + ep) / 2)
     return {
         "compute_s": computing.layers + computing.head,
-        "recompute_s": again + computing.selective + np.where(stages.recomputes("moe"), ep / 2, 0),
+        "recompute_s": again + computing.selective + np.where(held.recomputes("moe"), ep / 2, 0),
         "host_s": waiting,
         "tp_s": tp,
         "cp_s": cp,
@@ -239,7 +239,9 @@ def _device_time(held: Footprint, c: Coefficients) -> _DeviceTime:
     tokens, layers = held.inside_tokens, stages.layers
     # Forward, the input's gradient, and the weight's unless it is frozen.
     products = 2 if job.is_frozen else 3
-    at_full_speed = 2 * tokens / (_matmul_flops(held, c) * c["matmul_efficiency"])
+    precision = job.auto_settings.precision
+    efficiency = 1 if OPERAND_BYTES[precision] == BYTES else c[f"{precision}_efficiency"]
+    at_full_speed = 2 * tokens / (job.peak_tflops * 1e12 * efficiency * c["matmul_efficiency"])
     # Beside routed experts, attention has most of the weights that tensor parallelism splits.
     split_width = (model.heads * model.v_dim if model.experts else model.ffn) / stages.tp
     weight_s = at_full_speed * _narrow_slowdown(held, c, model.hidden, split_width)
@@ -268,12 +270,6 @@ def _device_time(held: Footprint, c: Coefficients) -> _DeviceTime:
     else:
         selective = np.where(stages.selective, attention / 3, 0) + _modules_s(held, weight_s, experts_s, bandwidth)
     return _DeviceTime(products * matrices + attention + traffic, attention, head, forward, selective)
-
-
-def _matmul_flops(held: Footprint, c: Coefficients) -> Any:
-    precision = held.job.auto_settings.precision
-    efficiency = 1 if OPERAND_BYTES[precision] == BYTES else c[f"{precision}_efficiency"]
-    return held.job.peak_tflops * 1e12 * efficiency
 
 
 def _narrow_slowdown(held: Footprint, c: Coefficients, *widths: Array | float) -> Any:

@@ -98,10 +98,9 @@ def measure(config: dict[str, Any], mbs: int, seq_len: int, autocast: bool) -> P
 def _run(
     config: dict[str, Any], recomputed: int, kept: int, mbs: int, seq_len: int, autocast: bool
 ) -> dict[str, float]:
-    count = recomputed + kept
     short = {name: value for name, value in config.items() if name not in ("n_layer", "layer_types")}
     with _no_packing_check(), FakeTensorMode(allow_non_fake_inputs=True), _Watcher() as watcher:
-        model = training.LanguageModel({**short, "num_hidden_layers": count}).train()
+        model = training.LanguageModel({**short, "num_hidden_layers": recomputed + kept}).train()
         training.recompute_first_layers(model, recomputed)
         optimizer = training.make_optimizer(model, torch.device("cpu"))
         batch = model.batch(mbs, seq_len)

@@ -46,14 +46,13 @@ def candidates(job: AutoSettingsJob, model: Architecture) -> list[Candidate]:
         needs_split = tp > 1 and (model.experts > 0 or job.framework.is_eager)
         can_split = tp > 1 and "sp" in memory.parallelism and seq_len % (tp * cp) == 0
         sequence = _pinned(pin.sp, [sp for sp in (True, False) if (can_split if sp else not needs_split)])
-        sharding = list(
-            itertools.product(_expert_meshes(job, model, tp, dp * cp), sequence, _zero(job, tp, cp, pp, dp * cp))
-        )
+        experts = _expert_meshes(job, model, tp, dp * cp)
+        sharding = list(itertools.product(experts, sequence, _zero(job, tp, cp, pp, dp * cp)))
         for (vpp, split), (mbs, microbatches) in itertools.product(_pipelines(job, model, pp), batch_splits(job, dp)):
             if vpp == 1 or microbatches % pp == 0:
                 found += [
                     Candidate(
-                        seq_len, dp, tp, vpp, cp, ep, sp, mbs, microbatches, zero, selective, count, split, etp, modules
+                        seq_len, split, mbs, microbatches, dp, tp, vpp, cp, ep, sp, zero, selective, count, etp, modules
                     )
                     for selective, count, modules in _recomputing(job, model, vpp)
                     for (ep, etp), sp, zero in sharding
@@ -76,13 +75,6 @@ def with_recomputed_modules(job: AutoSettingsJob, model: Architecture, short: It
     names = ["layernorm", "moe_act"] if model.experts else ["mlp"]
     modules = module_bits([*names, "mla_up_proj"] if model.kv_lora_rank else names)
     return [one._replace(recomputed=0, modules=modules) for one in short]
-
-
-def with_offloading(job: AutoSettingsJob, found: Iterable[Candidate]) -> list[Candidate]:
-    """Only ZeRO-3 can offload the weights too."""
-    if not job.framework.offloads:
-        return []
-    return [one._replace(offload=offload) for one in found for offload in ((1, 2) if one.zero == 3 else (1,))]
 
 
 def _expert_meshes(job: AutoSettingsJob, model: Architecture, tp: int, replicas: int) -> list[tuple[int, int]]:
@@ -138,9 +130,8 @@ def _meshes(job: AutoSettingsJob, model: Architecture) -> Iterator[tuple[int, in
 def _pipelines(job: AutoSettingsJob, model: Architecture, pp: int) -> Iterator[tuple[int, layouts.Split]]:
     rule, pinned = job.memory.stage_split, job.auto_settings.pin.stage_layers
     if pinned and sum(pinned) != model.layers:
-        raise Refused(
-            f"auto_settings.pin.stage_layers adds up to {sum(pinned)}, and the model has {model.layers} layers"
-        )
+        total = sum(pinned)
+        raise Refused(f"auto_settings.pin.stage_layers adds up to {total}, and the model has {model.layers} layers")
     most = min((model.layers + _MAX_MISSING_LAYERS) // pp, model.layers) if pp > 1 else 1
     for vpp in _choices(job, "vpp", range(1, most + 1), usual=_MAX_VPP):
         options: list[layouts.Split | None] = []
@@ -174,7 +165,13 @@ def _recomputing(job: AutoSettingsJob, model: Architecture, vpp: int) -> list[tu
     return [(kind == "selective", counts[kind], 0) for kind in dict.fromkeys(kinds)]
 
 
-def why_no_layout(job: AutoSettingsJob, model: Architecture | None) -> str:
+def no_layout(job: AutoSettingsJob, model: Architecture | None) -> Refused:
+    pins = "".join(f" {name}={value}" for name, value in job.auto_settings.pin.given().items())
+    layout = f"layout with{pins}" if pins else "layout"
+    return Refused(f"there is no {layout}: {_why_no_layout(job, model)}")
+
+
+def _why_no_layout(job: AutoSettingsJob, model: Architecture | None) -> str:
     """The first rule that no layout satisfies. Without a `model` there is only data parallelism."""
     settings = job.auto_settings
     pin, devices, batch = settings.pin, settings.devices, settings.global_batch

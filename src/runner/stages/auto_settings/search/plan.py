@@ -5,7 +5,7 @@ Where nothing fits, or nothing is sure to, it offers remedies: overrides that a 
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from runner.display.numbers import duration
 from runner.formats.files import write_text
 from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for, training_kind
 from runner.stages.auto_settings.result import SAFE_SETTINGS_FOLDER, SETTINGS_FOLDER, AutoSettingsResult
-from runner.stages.auto_settings.search.ranking import Search, add_ranges_and_cost, conclude, no_layout
+from runner.stages.auto_settings.search.candidates import no_layout
+from runner.stages.auto_settings.search.ranking import Search, add_ranges_and_cost, conclude
 from runner.stages.auto_settings.settings import AutoSettingsJob, Pin
-from runner.stages.auto_settings.writers.registry import WRITERS
-from runner.stages.auto_settings.writers.writer import Training
-from runner.workload.model.architecture import Architecture, details_of
+from runner.stages.auto_settings.writers import megatron, nanotron, torchtitan, trainer
+from runner.stages.auto_settings.writers.writer import Training, Written
+from runner.workload.model.architecture import Architecture, Details
 from runner.workload.model.reading import architecture_of, position_notes
 from runner.workload.transformer_config import read_config
 
@@ -25,8 +26,16 @@ from runner.workload.transformer_config import read_config
 _MANY_LOGITS = 0.25
 # A searched layout may well beat the measured ones by this much.
 _PLAUSIBLE_LEAD = 1.1
-Fits = Callable[[AutoSettingsJob], bool]
 _DOUBLINGS = 10
+# Each framework that has settings, by its name in `FRAMEWORKS`.
+_WRITERS = {
+    "megatron": megatron.write_for_megatron,
+    "mindspeed": megatron.write_for_mindspeed,
+    "nanotron": nanotron.write,
+    "fsdp": trainer.write_for_fsdp,
+    "deepspeed": trainer.write_for_deepspeed,
+    "torchtitan": torchtitan.write,
+}
 
 
 def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsResult, run_dir: Path) -> None:
@@ -38,38 +47,54 @@ def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsRes
     search = Search(job, model, calibration.coefficients).run()
     if not search.candidates:
         raise no_layout(job, model)
-    ranking, factors = search.ranking(), calibration.range_factors(model)
-    add_ranges_and_cost(job, ranking.layouts, factors)
-
-    def fits(changed: AutoSettingsJob) -> bool:
-        return Search(changed, model, calibration_for(changed).coefficients).run().fitting > 0
-
-    best = conclude(job, ranking, _remedies(job, fits), result, run_dir)
-    training = Training(job, model, details_of(config), best, run_dir / SETTINGS_FOLDER)
-    result.framework_settings = _write_settings(training)
+    prices = search.prices(search.best())
+    layouts = prices.layouts()
+    factors = calibration.range_factors(model)
+    add_ranges_and_cost(job, layouts, factors)
+    result.layouts_priced = len(search.candidates)
+    result.layouts_fitting = search.fitting
+    result.stages = prices.stages(0)
+    result.time = prices.seconds(0)
+    best = conclude(job, layouts, _remedies(job, model), result, run_dir)
+    training = Training(job, model, Details(config), best, run_dir / SETTINGS_FOLDER)
+    written = _write_settings(training)
+    result.framework_settings = next(iter(written.files.values()))
     if (best.reserved_high_gib or 0) > job.cap_gib:
         # With this margin, a layout fits only if its whole range does. It may recompute more for that.
         careful_job = job.changed("memory", margin=1 - 1 / factors["reserved_gib"])
         careful = Search(careful_job, model, calibration.coefficients)
         careful.add(search.best(search.fitting))
         if careful.fitting:
-            safe = careful.ranking(rows=1)
-            add_ranges_and_cost(job, safe.layouts, factors)
-            result.safe = safe.layouts[0]
-            result.safe_stages = safe.stages
-            result.safe_time = safe.time
+            prices = careful.prices(careful.best(rows=1))
+            result.safe = prices.layouts()[0]
+            add_ranges_and_cost(job, [result.safe], factors)
+            result.safe_stages = prices.stages(0)
+            result.safe_time = prices.seconds(0)
             training = dataclasses.replace(training, layout=result.safe, folder=run_dir / SAFE_SETTINGS_FOLDER)
-            result.safe_settings = _write_settings(training)
+            result.safe_settings = next(iter(_write_settings(training).files.values()))
         else:
             enough = math.ceil(100 * (best.reserved_high_gib or 0)) / 100
-            result.remedies = [*_remedies(careful_job, fits), f"memory.cap_gib={enough:g}"]
-    result.notes += _layout_notes(training, result.safe_stages or result.stages)
-    result.notes += _extrapolation_notes(training, calibration)
+            result.remedies = [*_remedies(careful_job, model), f"memory.cap_gib={enough:g}"]
+    result.notes += _layout_notes(training, written, result.safe_stages or result.stages, calibration)
 
 
-def _extrapolation_notes(training: Training, calibration: Calibration) -> Iterator[str]:
-    """The search favours layouts that the formulas flatter, and the intervals come from layouts that people chose."""
+def _layout_notes(
+    training: Training, written: Written, stages: list[dict[str, float]], calibration: Calibration
+) -> Iterator[str]:
     job, layout = training.job, training.layout
+    logits_gib = max(stage["logits_gib"] for stage in stages)
+    if "chunked" in job.framework.losses and job.loss != "chunked" and logits_gib > _MANY_LOGITS * layout.reserved_gib:
+        yield f"The logits take {logits_gib:.1f} GiB. memory.loss=chunked frees most of that, and needs liger-kernel."
+    if layout.offload != "none":
+        yield (
+            f"Nothing fits without offloading, which needs {layout.host_gib:,.0f} GiB of host memory on each node. "
+            "Its time is uncalibrated."
+        )
+    if parts := written.left_out:
+        yield f"Warning: the settings do not build this very model. They cannot express {', or '.join(parts)}."
+    if written.caveat:
+        yield written.caveat
+    # The search favours layouts that the formulas flatter, and the intervals come from layouts that people chose.
     kind = training_kind(job, training.model)
     top = calibration.top_mfu_pct.get(kind)
     if top and layout.mfu_pct and layout.step_s and layout.mfu_pct > _PLAUSIBLE_LEAD * top:
@@ -80,30 +105,12 @@ def _extrapolation_notes(training: Training, calibration: Calibration) -> Iterat
         )
 
 
-def _layout_notes(training: Training, stages: list[dict[str, float]]) -> Iterator[str]:
-    job, layout = training.job, training.layout
-    logits_gib = max(stage["logits_gib"] for stage in stages)
-    if "chunked" in job.framework.losses and job.loss != "chunked" and logits_gib > _MANY_LOGITS * layout.reserved_gib:
-        yield f"The logits take {logits_gib:.1f} GiB. memory.loss=chunked frees most of that, and needs liger-kernel."
-    if layout.offload != "none":
-        yield (
-            f"Nothing fits without offloading, which needs {layout.host_gib:,.0f} GiB of host memory on each node. "
-            "Its time is uncalibrated."
-        )
-    writer = WRITERS[job.framework.name]
-    if parts := writer.left_out(training):
-        yield f"Warning: the settings do not build this very model. They cannot express {', or '.join(parts)}."
-    if writer.caveat:
-        yield writer.caveat
-
-
-def _write_settings(training: Training) -> str:
-    """Returns the text of the main file."""
-    files = WRITERS[training.job.framework.name].write_settings(training)
+def _write_settings(training: Training) -> Written:
+    written = _WRITERS[training.job.framework.name](training)
     training.folder.mkdir(exist_ok=True)
-    for name, text in files.items():
+    for name, text in written.files.items():
         write_text(training.folder / name, text + "\n")
-    return next(iter(files.values()))
+    return written
 
 
 def _setting_notes(job: AutoSettingsJob, model: Architecture) -> Iterator[str]:
@@ -113,41 +120,38 @@ def _setting_notes(job: AutoSettingsJob, model: Architecture) -> Iterator[str]:
         yield "The experts stay in 16 bits, since bitsandbytes does not quantise the one tensor that holds them all."
 
 
-def _remedies(job: AutoSettingsJob, fits: Fits) -> Iterator[str]:
+def _fits(job: AutoSettingsJob, model: Architecture, overrides: dict[str, Any]) -> bool:
+    for key, value in overrides.items():
+        section, _, name = key.partition(".")
+        job = job.changed(section, **{name: value})
+    return Search(job, model, calibration_for(job).coefficients).run().fitting > 0
+
+
+def _remedies(job: AutoSettingsJob, model: Architecture) -> Iterator[str]:
     settings = job.auto_settings
 
-    def helps(**changes: object) -> bool:
-        return fits(job.changed("auto_settings", **changes))
+    def helps(name: str, value: Any) -> bool:
+        return _fits(job, model, {f"auto_settings.{name}": value})
 
     pins = settings.pin.given()
-    loose = [[name] for name in pins if helps(pin=dataclasses.replace(settings.pin, **{name: None}))]
-    for names in loose or ([list(pins)] if pins and helps(pin=Pin()) else []):
+    loose = [[name] for name in pins if helps("pin", dataclasses.replace(settings.pin, **{name: None}))]
+    for names in loose or ([list(pins)] if pins and helps("pin", Pin()) else []):
         yield " ".join(f"auto_settings.pin.{name}=null" for name in names)
-    yield from _of_fine_tuning(job, fits)
-    more = (
-        settings.devices << doublings for doublings in range(1, _DOUBLINGS) if settings.devices << doublings <= 2**20
-    )
-    if devices := next((count for count in more if helps(devices=count)), None):
+    if job.framework.has_adapters:
+        yield from _of_fine_tuning(job, model)
+    factors = [2**doublings for doublings in range(1, _DOUBLINGS)]
+    more = [settings.devices * factor for factor in factors]
+    if devices := next((count for count in more if count <= 2**20 and helps("devices", count)), None):
         yield f"auto_settings.devices={devices}"
-    shorter = (settings.seq_len >> halvings for halvings in range(1, _DOUBLINGS) if settings.seq_len >> halvings >= 128)
-    if seq_len := next((length for length in shorter if helps(seq_len=length)), None):
+    shorter = [settings.seq_len // factor for factor in factors]
+    if seq_len := next((length for length in shorter if length >= 128 and helps("seq_len", length)), None):
         yield f"auto_settings.seq_len={seq_len}"
 
 
-def _of_fine_tuning(job: AutoSettingsJob, fits: Fits) -> Iterator[str]:
+def _of_fine_tuning(job: AutoSettingsJob, model: Architecture) -> Iterator[str]:
     """Each change alone, or else together with a chunked loss."""
-    if not job.framework.has_adapters:
-        return
-
-    def helps(overrides: dict[str, Any]) -> bool:
-        changed = job
-        for key, value in overrides.items():
-            section, _, name = key.partition(".")
-            changed = changed.changed(section, **{name: value})
-        return fits(changed)
-
     chunked = {"memory.loss": "chunked"}
-    is_chunking_enough = job.loss != "chunked" and helps(chunked)
+    is_chunking_enough = job.loss != "chunked" and _fits(job, model, chunked)
     if is_chunking_enough:
         yield _words(chunked)
     changes: list[dict[str, Any]] = []
@@ -161,9 +165,9 @@ def _of_fine_tuning(job: AutoSettingsJob, fits: Fits) -> Iterator[str]:
     methods = ["full", "lora", "qlora"]
     changes += [{"auto_settings.method": method} for method in methods[methods.index(job.auto_settings.method) + 1 :]]
     for change in changes:
-        if helps(change):
+        if _fits(job, model, change):
             yield _words(change)
-        elif job.loss != "chunked" and not is_chunking_enough and helps(change | chunked):
+        elif job.loss != "chunked" and not is_chunking_enough and _fits(job, model, change | chunked):
             yield _words(change | chunked)
 
 

@@ -3,24 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from runner.errors import Failed, Refused
+from runner.errors import Failed
 from runner.formats.files import csv_text, write_text
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult, Layout, bound_names
-from runner.stages.auto_settings.search.candidates import (
-    candidates,
-    why_no_layout,
-    with_offloading,
-    with_recomputed_modules,
-)
+from runner.stages.auto_settings.search.candidates import candidates, with_recomputed_modules
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 
@@ -29,18 +23,6 @@ MAX_ROWS = 5000
 _STAGES_AT_ONCE = 12_000
 # No measured run offloads, and hosts differ widely.
 _OFFLOAD_TIME_FACTOR = 2.0
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """The layouts that fit, sorted by speed, and then the others, sorted by memory."""
-
-    layouts: list[Layout]
-    priced: int
-    fitting: int
-    # For the first layout.
-    stages: list[dict[str, float]]
-    time: dict[str, float]
 
 
 class Search:
@@ -54,8 +36,10 @@ class Search:
     def run(self) -> "Search":
         short_of_memory = self.add(candidates(self._job, self._model))
         self.add(with_recomputed_modules(self._job, self._model, short_of_memory))
-        if not self.fitting:
-            self.add(with_offloading(self._job, self.candidates))
+        if not self.fitting and self._job.framework.offloads:
+            # Only ZeRO-3 can offload the weights too.
+            found = self.candidates
+            self.add([one._replace(offload=kind) for one in found for kind in ((1, 2) if one.zero == 3 else (1,))])
         return self
 
     def add(self, found: Sequence[Candidate]) -> list[Candidate]:
@@ -65,7 +49,7 @@ class Search:
         cuts = np.searchsorted(ends, np.arange(_STAGES_AT_ONCE, ends.max(initial=0), _STAGES_AT_ONCE)).tolist()
         for start, end in zip([0, *cuts], [*cuts, len(found)], strict=True):
             if part := found[start:end]:
-                prices = self._prices(part)
+                prices = self.prices(part)
                 self._step_s += np.where(prices.fits, prices.step_s, math.inf).tolist()
                 self._reserved_gib += prices.reserved_gib.tolist()
                 self.fitting += int(prices.fits.sum())
@@ -74,37 +58,25 @@ class Search:
         return short_of_memory
 
     def best(self, rows: int = MAX_ROWS) -> list[Candidate]:
+        """The layouts that fit, sorted by speed, and then the others, sorted by memory."""
         order = np.lexsort((self._reserved_gib, self._step_s))[:rows]
         return [self.candidates[index] for index in order.tolist()]
 
-    def ranking(self, rows: int = MAX_ROWS) -> Ranking:
-        best = self.best(rows)
-        prices = self._prices(best)
-        time = {name: float(seconds[0]) for name, seconds in prices.time.items()}
-        layouts = [prices.layout(index, one) for index, one in enumerate(best)]
-        return Ranking(layouts, len(self.candidates), self.fitting, prices.stages(0), time)
-
-    def _prices(self, part: Sequence[Candidate]) -> Prices:
+    def prices(self, part: Sequence[Candidate]) -> Prices:
         return Prices(Footprint(self._job, self._model, part), self._coefficients)
-
-
-def no_layout(job: AutoSettingsJob, model: Architecture | None) -> Refused:
-    pins = "".join(f" {name}={value}" for name, value in job.auto_settings.pin.given().items())
-    layout = f"layout with{pins}" if pins else "layout"
-    return Refused(f"there is no {layout}: {why_no_layout(job, model)}")
 
 
 def add_ranges_and_cost(job: AutoSettingsJob, layouts: Iterable[Layout], factors: dict[str, float]) -> None:
     settings = job.auto_settings
-    names = {figure: bound_names(figure) for figure in factors}
     for layout in layouts:
         for figure, factor in factors.items():
             if (value := getattr(layout, figure)) is None:
                 continue
             if figure == "step_s" and layout.offload != "none":
                 factor = max(factor, _OFFLOAD_TIME_FACTOR)
-            setattr(layout, names[figure][0], value / factor)
-            setattr(layout, names[figure][1], value * factor)
+            low, high = bound_names(figure)
+            setattr(layout, low, value / factor)
+            setattr(layout, high, value * factor)
         if settings.tokens and layout.tokens_per_s:
             hours = settings.tokens / layout.tokens_per_s / 3600
             layout.days = hours / 24
@@ -113,23 +85,21 @@ def add_ranges_and_cost(job: AutoSettingsJob, layouts: Iterable[Layout], factors
 
 
 def conclude(
-    job: AutoSettingsJob, ranking: Ranking, remedies: Iterable[str], result: AutoSettingsResult, run_dir: Path
+    job: AutoSettingsJob, layouts: list[Layout], remedies: Iterable[str], result: AutoSettingsResult, run_dir: Path
 ) -> Layout:
     """Fill in the result and return the best layout. `remedies` is read only if nothing fits."""
     if job.cap_gib > (job.device.memory_gib or math.inf):
         result.notes.append(f"memory.cap_gib is more than the {job.device.memory_gib:g} GiB that the device has.")
     rows = [
         [" ".join(map(str, cell)) if isinstance(cell, list) else cell for cell in vars(layout).values()]
-        for layout in ranking.layouts
+        for layout in layouts
     ]
-    write_text(run_dir / LAYOUTS_FILE, csv_text([list(vars(ranking.layouts[0])), *rows]))
-    result.layouts_priced, result.layouts_fitting = ranking.priced, ranking.fitting
-    result.stages, result.time = ranking.stages, ranking.time
-    first = ranking.layouts[0]
+    write_text(run_dir / LAYOUTS_FILE, csv_text([list(vars(layouts[0])), *rows]))
+    first = layouts[0]
     if first.fits:
         result.best = first
         if first.step_high_s:
-            result.layouts_tied = sum(one.fits and (one.step_s or 0) <= first.step_high_s for one in ranking.layouts)
+            result.layouts_tied = sum(one.fits and (one.step_s or 0) <= first.step_high_s for one in layouts)
         return first
     result.nearest_miss = first
     enough = math.ceil(first.reserved_gib / (1 - job.memory.margin) * 100 + 1e-6) / 100

@@ -5,7 +5,7 @@ import math
 
 from runner.stages.auto_settings.layouts import chunk_sizes
 from runner.stages.auto_settings.result import Layout
-from runner.stages.auto_settings.writers.writer import Files, Training, Writer
+from runner.stages.auto_settings.writers.writer import Training, Written
 from runner.workload.model.architecture import Architecture, Details
 
 _PRECISION_FLAGS = {
@@ -15,15 +15,14 @@ _PRECISION_FLAGS = {
 }
 
 
-def _write_flags(training: Training, own_flags: list[str]) -> Files:
+def _write_flags(training: Training, own_flags: list[str]) -> Written:
     """Adds the flags that Megatron-LM and MindSpeed share."""
     job, layout = training.job, training.layout
     flags = [*_layout_flags(training), *own_flags]
-    modules = layout.recomputed_modules
     if layout.recompute == "selective":
         flags.append("--recompute-granularity selective")
-        if modules:
-            flags.append(f"--recompute-modules {' '.join(modules)}")
+    if layout.recomputed_modules:
+        flags.append(f"--recompute-modules {' '.join(layout.recomputed_modules)}")
 
     counts = [math.ceil(count / layout.vpp) for count in layout.recompute_layers]
     comments = []
@@ -38,7 +37,7 @@ def _write_flags(training: Training, own_flags: list[str]) -> Files:
     # With one connection, the overlapped collectives start in the order of the code. FSDP needs several.
     variable = f"export CUDA_DEVICE_MAX_CONNECTIONS={1 if layout.tp * layout.cp > 1 and layout.zero < 3 else 32}"
     text = "\n".join([" \\\n".join(flags), *comments, f"# before the launch: {variable}"])
-    return {"flags.txt": text, "env.sh": variable}
+    return Written({"flags.txt": text, "env.sh": variable}, _left_out(training))
 
 
 def _layout_flags(training: Training) -> list[str]:
@@ -93,9 +92,8 @@ def _pipeline_layout(sizes: list[int]) -> str:
 
 
 def _model_flags(model: Architecture, seq_len: int) -> list[str]:
-    flags = [
-        f"--num-layers {model.layers} --hidden-size {model.hidden} --ffn-hidden-size {model.ffn or model.expert_ffn}"
-    ]
+    ffn = model.ffn or model.expert_ffn
+    flags = [f"--num-layers {model.layers} --hidden-size {model.hidden} --ffn-hidden-size {ffn}"]
     flags.append(f"--num-attention-heads {model.heads} --max-position-embeddings {seq_len}")
     if model.kv_lora_rank:
         flags.append(f"--multi-latent-attention --kv-lora-rank {model.kv_lora_rank}")
@@ -103,11 +101,10 @@ def _model_flags(model: Architecture, seq_len: int) -> list[str]:
         flags.append(
             f"--qk-head-dim {model.head_dim} --qk-pos-emb-head-dim {model.rope_head_dim} --v-head-dim {model.v_dim}"
         )
+    elif model.kv_heads < model.heads:
+        flags.append(f"--kv-channels {model.head_dim} --group-query-attention --num-query-groups {model.kv_heads}")
     else:
-        grouped = (
-            f" --group-query-attention --num-query-groups {model.kv_heads}" if model.kv_heads < model.heads else ""
-        )
-        flags.append(f"--kv-channels {model.head_dim}{grouped}")
+        flags.append(f"--kv-channels {model.head_dim}")
     flags.append(f"--vocab-size {model.vocab}" + ("" if model.tied else " --untie-embeddings-and-output-weights"))
     flags.append("--attention-dropout 0 --hidden-dropout 0")
     if model.window_layers and model.window < seq_len:
@@ -120,9 +117,8 @@ def _model_flags(model: Architecture, seq_len: int) -> list[str]:
         )
         if model.shared_expert_ffn:
             flags.append(f"--moe-shared-expert-intermediate-size {model.shared_expert_ffn}")
-        dense = model.layers_without_experts
-        routed = model.layers - model.layers_without_experts
-        if dense:
+        if dense := model.layers_without_experts:
+            routed = model.layers - dense
             pattern = round(model.layers / routed) if model.interleaved else f"'([0]*{dense}+[1]*{routed})'"
             flags.append(f"--moe-layer-freq {pattern}")
     return flags
@@ -133,7 +129,7 @@ def _detail_flags(model: Architecture, details: Details) -> list[str]:
     if model.gated:
         flags.append(f"--swiglu --normalization RMSNorm --norm-epsilon {details.norm_epsilon:g}")
         flags.append(f"--position-embedding-type rope --rotary-base {details.rope_theta:.0f}")
-        if not _has_all_biases(details):
+        if not details.has_all_biases:
             flags.append("--disable-bias-linear --add-qkv-bias" if details.qkv_bias else "--disable-bias-linear")
     if details.qk_norm:
         flags.append("--qk-layernorm")
@@ -154,10 +150,6 @@ def _detail_flags(model: Architecture, details: Details) -> list[str]:
     return flags
 
 
-def _has_all_biases(details: Details) -> bool:
-    return details.qkv_bias and details.output_bias and details.mlp_bias
-
-
 def _has_yarn(model: Architecture, details: Details) -> bool:
     """Megatron has it for latent attention, with DeepSeek's frequencies."""
     usual = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
@@ -174,7 +166,7 @@ def _left_out(training: Training) -> list[str]:
     parts = {
         f"the activation {details.activation}": details.activation != "silu",
         f"the rotary scaling {details.rope_type}": details.rope_type != "default" and not has_scaling,
-        "biases on only some linear layers": (details.output_bias or details.mlp_bias) and not _has_all_biases(details),
+        "biases on only some linear layers": (details.output_bias or details.mlp_bias) and not details.has_all_biases,
         "the router's norm_topk_prob": bool(model.experts) and normalises_topk != details.normalises_topk,
         "the order of the dense layers": model.interleaved,
         "the task's head": bool(model.task_outputs),
@@ -182,7 +174,7 @@ def _left_out(training: Training) -> list[str]:
     return [part for part, is_there in parts.items() if is_there]
 
 
-def _write_for_megatron(training: Training) -> Files:
+def write_for_megatron(training: Training) -> Written:
     job, layout, model = training.job, training.layout, training.model
     flags = []
     if layout.cp > 1:
@@ -211,7 +203,7 @@ def _write_for_megatron(training: Training) -> Files:
     return _write_flags(training, flags)
 
 
-def _write_for_mindspeed(training: Training) -> Files:
+def write_for_mindspeed(training: Training) -> Written:
     job, layout, model = training.job, training.layout, training.model
     flags = []
     if layout.cp > 1:
@@ -224,7 +216,3 @@ def _write_for_mindspeed(training: Training) -> Files:
     if job.fused_kernels and model.gated:
         flags.append("--use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb")
     return _write_flags(training, [*flags, *(f"--{saver}" for saver in job.memory.savers)])
-
-
-MEGATRON = Writer(_write_for_megatron, _left_out)
-MINDSPEED = Writer(_write_for_mindspeed, _left_out)

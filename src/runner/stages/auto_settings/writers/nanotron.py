@@ -2,11 +2,11 @@
 
 import yaml
 
-from runner.stages.auto_settings.writers.writer import Files, Training, Writer
+from runner.stages.auto_settings.writers.writer import Training, Written
 
 
-def _write_config(training: Training) -> Files:
-    layout, model = training.layout, training.model
+def write(training: Training) -> Written:
+    layout, model, details = training.layout, training.model, training.details
     mode = "REDUCE_SCATTER" if layout.sp else "ALL_REDUCE"
     parallelism = {"dp": layout.dp, "tp": layout.tp, "pp": layout.pp, "pp_engine": "1f1b", "tp_mode": mode}
     # Only where it is needed, since release 0.4 has no such key.
@@ -21,7 +21,7 @@ def _write_config(training: Training) -> Files:
             "sequence_length": layout.seq_len,
         },
         "model": {
-            "dtype": "float16" if training.job.auto_settings.precision == "fp16" else "bfloat16",
+            "dtype": training.half_type,
             "model_config": {
                 "num_hidden_layers": model.layers,
                 "hidden_size": model.hidden,
@@ -31,23 +31,16 @@ def _write_config(training: Training) -> Files:
                 "vocab_size": model.vocab,
                 "max_position_embeddings": layout.seq_len,
                 "tie_word_embeddings": model.tied,
-                "rope_theta": training.details.rope_theta,
-                "rms_norm_eps": training.details.norm_epsilon,
+                "rope_theta": details.rope_theta,
+                "rms_norm_eps": details.norm_epsilon,
             },
         },
     }
-    return {"nanotron.yaml": yaml.safe_dump(config, sort_keys=False).strip()}
-
-
-def _left_out(training: Training) -> list[str]:
-    model, details = training.model, training.details
     parts = {
         f"the rotary scaling {details.rope_type}": details.rope_type != "default",
         f"the head size of {model.head_dim}": model.head_dim * model.heads != model.hidden,
-        "the sliding window": bool(model.window_layers) and model.window < training.layout.seq_len,
+        "the sliding window": bool(model.window_layers) and model.window < layout.seq_len,
         "the task's head": bool(model.task_outputs),
     }
-    return details.beyond_llama() + [part for part, is_there in parts.items() if is_there]
-
-
-NANOTRON = Writer(_write_config, _left_out)
+    left_out = details.beyond_llama() + [part for part, is_there in parts.items() if is_there]
+    return Written({"nanotron.yaml": yaml.safe_dump(config, sort_keys=False).strip()}, left_out)

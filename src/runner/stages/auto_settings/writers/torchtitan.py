@@ -5,23 +5,17 @@ import json
 from typing import Any
 
 from runner.stages.auto_settings.layouts import chunk_sizes
-from runner.stages.auto_settings.writers.writer import Files, Training, Writer
+from runner.stages.auto_settings.writers.writer import Training, Written
 
 # torchtitan takes a model by name. These are its Llama 3 flavours, by their layers, hidden size, MLP and heads.
 _FLAVOURS = {(32, 4096, 14336, 32): "8B", (80, 8192, 28672, 64): "70B", (126, 16384, 53248, 128): "405B"}
 _CONVERTERS = {"fp8": "quantize.linear.float8", "mxfp8": "quantize.linear.mx"}
-
-
-def _flavour(training: Training) -> str | None:
-    model = training.model
-    is_llama3 = (model.kv_heads, model.head_dim, model.vocab, model.tied) == (8, 128, 128256, False)
-    return _FLAVOURS.get((model.layers, model.hidden, model.ffn, model.heads)) if is_llama3 else None
+_CAVEAT = "This file is for torchtitan 0.2. From 0.3 on it reads no TOML: put these values into a config function."
+_NO_FLAVOUR = "the model itself, since torchtitan takes one by name and has no Llama 3 flavour of these sizes"
 
 
 def _left_out(training: Training) -> list[str]:
     details = training.details
-    if not _flavour(training):
-        return ["the model itself, since torchtitan takes one by name and has no Llama 3 flavour of these sizes"]
     has_its_scaling = details.has_llama3_scaling and details.rope.get("factor") == 8
     parts = {
         f"the rotary base of {details.rope_theta:,.0f}": details.rope_theta != 500_000,
@@ -32,10 +26,10 @@ def _left_out(training: Training) -> list[str]:
     return details.beyond_llama() + [part for part, is_there in parts.items() if is_there]
 
 
-def _write_settings(training: Training) -> Files:
+def write(training: Training) -> Written:
     job, layout, model = training.job, training.layout, training.model
-    flavour = _flavour(training)
-    precision = job.auto_settings.precision
+    is_llama3 = (model.kv_heads, model.head_dim, model.vocab, model.tied) == (8, 128, 128256, False)
+    flavour = _FLAVOURS.get((model.layers, model.hidden, model.ffn, model.heads)) if is_llama3 else None
     config: dict[str, dict[str, Any]] = {
         "model": {"name": "llama3", "flavor": flavour} if flavour else {},
         "training": {
@@ -49,7 +43,7 @@ def _write_settings(training: Training) -> Files:
         "activation_checkpoint": {"mode": layout.recompute, "selective_ac_option": "op"},
         "compile": {"enable": job.fused_kernels},
     }
-    if converter := _CONVERTERS.get(precision):
+    if converter := _CONVERTERS.get(job.auto_settings.precision):
         config["model"]["converters"] = [converter]
         config[converter] = {"filter_fqns": ["output"]}
     lines = [
@@ -61,7 +55,7 @@ def _write_settings(training: Training) -> Files:
     for table, values in config.items():
         # These values are written the same way in JSON and in TOML.
         lines += ["", f"[{table}]", *(f"{name} = {json.dumps(value)}" for name, value in values.items())]
-    return {"torchtitan.toml": "\n".join(lines)}
+    return Written({"torchtitan.toml": "\n".join(lines)}, _left_out(training) if flavour else [_NO_FLAVOUR], _CAVEAT)
 
 
 def _parallelism(training: Training) -> dict[str, Any]:
@@ -76,19 +70,11 @@ def _parallelism(training: Training) -> dict[str, Any]:
     }
     if layout.pp > 1:
         numbers = itertools.count()
-        parts = [
-            [f"layers.{next(numbers)}" for _ in range(size)] for size in chunk_sizes(layout.stage_layers, layout.vpp)
-        ]
+        sizes = chunk_sizes(layout.stage_layers, layout.vpp)
+        parts = [[f"layers.{next(numbers)}" for _ in range(size)] for size in sizes]
         parts[0].insert(0, "tok_embeddings")
         parts[-1] += ["norm", "output"]
         settings["pipeline_parallel_schedule"] = "Interleaved1F1B" if layout.vpp > 1 else "1F1B"
         settings["pipeline_parallel_microbatch_size"] = layout.mbs
         settings["module_fqns_per_model_part"] = parts
     return settings
-
-
-TORCHTITAN = Writer(
-    _write_settings,
-    _left_out,
-    caveat="This file is for torchtitan 0.2. From 0.3 on it reads no TOML: put these values into a config function.",
-)

@@ -8,7 +8,7 @@ import yaml
 
 from runner.backends.registry import BACKENDS
 from runner.stages.auto_settings.frameworks import SUB_GROUP_SIZE
-from runner.stages.auto_settings.writers.writer import Files, Training, Writer
+from runner.stages.auto_settings.writers.writer import Training, Written
 from runner.workload.model.architecture import ALL_LINEAR, target_names
 
 _CONFIG_FILE = "deepspeed.json"
@@ -34,8 +34,8 @@ def _accelerate_config(training: Training, distributed: dict[str, Any]) -> str:
     return "\n".join([*lines, yaml.safe_dump(config, sort_keys=False).strip()])
 
 
-def _trainer_files(training: Training, **more_arguments: Any) -> Files:
-    """Each file holds the keywords of one call."""
+def _trainer_files(training: Training, distributed: dict[str, Any], more_arguments: dict[str, Any]) -> dict[str, str]:
+    """Each JSON file holds the keywords of one call."""
     job = training.job
     files = {"training_arguments.json": {**_arguments(training), **more_arguments}, "model.json": _loading(training)}
     if job.is_frozen:
@@ -52,15 +52,12 @@ def _trainer_files(training: Training, **more_arguments: Any) -> Files:
             "load_in_4bit": True,
             "bnb_4bit_quant_type": "nf4",
             "bnb_4bit_use_double_quant": True,
-            "bnb_4bit_compute_dtype": _half_type(training),
+            "bnb_4bit_compute_dtype": training.half_type,
             # Sharding needs the packed weights in a floating-point type.
-            "bnb_4bit_quant_storage": _half_type(training) if training.layout.zero else "uint8",
+            "bnb_4bit_quant_storage": training.half_type if training.layout.zero else "uint8",
         }
-    return {name: json.dumps(values, indent=2) for name, values in files.items()}
-
-
-def _half_type(training: Training) -> str:
-    return "float16" if training.job.auto_settings.precision == "fp16" else "bfloat16"
+    texts = {name: json.dumps(values, indent=2) for name, values in files.items()}
+    return {"accelerate.yaml": _accelerate_config(training, distributed), **texts}
 
 
 def _loading(training: Training) -> dict[str, Any]:
@@ -70,7 +67,7 @@ def _loading(training: Training) -> dict[str, Any]:
     # For a window, sdpa builds a mask and computes the whole square.
     if job.memory.flash_attention and model.window_layers and model.window < training.layout.seq_len:
         attention = "flash_attention_2"
-    return {"dtype": "float32" if is_float32 else _half_type(training), "attn_implementation": attention}
+    return {"dtype": "float32" if is_float32 else training.half_type, "attn_implementation": attention}
 
 
 def _arguments(training: Training) -> dict[str, Any]:
@@ -85,8 +82,8 @@ def _arguments(training: Training) -> dict[str, Any]:
     if job.memory.optimizer != "adamw":
         arguments["optim"] = job.memory.optimizer
     # The Trainer has no argument for FP8, and takes that from accelerate.
-    if _mixed_precision(training) in ("bf16", "fp16"):
-        arguments[_mixed_precision(training)] = True
+    if (precision := _mixed_precision(training)) in ("bf16", "fp16"):
+        arguments[precision] = True
     if job.loss != "plain" or job.fused_kernels:
         arguments["use_liger_kernel"] = True
         arguments["liger_kernel_config"] = {
@@ -98,7 +95,7 @@ def _arguments(training: Training) -> dict[str, Any]:
     return arguments
 
 
-def _write_for_fsdp(training: Training) -> Files:
+def write_for_fsdp(training: Training) -> Written:
     """Also for DDP, and for one device."""
     layout = training.layout
     distributed: dict[str, Any] = {"distributed_type": "NO", "mixed_precision": _mixed_precision(training)}
@@ -127,13 +124,10 @@ def _write_for_fsdp(training: Training) -> Files:
     else:
         # Otherwise the Trainer takes all of the host's GPUs, and multiplies the batch.
         distributed["gpu_ids"] = str(training.job.device.index)
-    return {
-        "accelerate.yaml": _accelerate_config(training, distributed),
-        **_trainer_files(training, **arguments),
-    }
+    return Written(_trainer_files(training, distributed, arguments))
 
 
-def _write_for_deepspeed(training: Training) -> Files:
+def write_for_deepspeed(training: Training) -> Written:
     job, layout, model = training.job, training.layout, training.model
     # The prediction counts buffers of one layer's size. DeepSpeed's own defaults are up to a billion elements.
     layer = sum(model.weights(bool(model.experts)))
@@ -164,20 +158,8 @@ def _write_for_deepspeed(training: Training) -> Files:
         job.auto_settings.precision: precision,
         "zero_optimization": zero,
     }
-    launch = {
-        "distributed_type": "DEEPSPEED",
-        "deepspeed_config": {
-            "deepspeed_config_file": str(training.folder / _CONFIG_FILE),
-            "zero3_init_flag": layout.zero == 3,
-        },
-    }
-    return {
-        _CONFIG_FILE: json.dumps(config, indent=2),
-        "accelerate.yaml": _accelerate_config(training, launch),
-        # The Trainer demands the precision that DeepSpeed has, with or without master weights.
-        **_trainer_files(training, **{job.auto_settings.precision: True}),
-    }
-
-
-FSDP = Writer(_write_for_fsdp)
-DEEPSPEED = Writer(_write_for_deepspeed)
+    launch = {"deepspeed_config_file": str(training.folder / _CONFIG_FILE), "zero3_init_flag": layout.zero == 3}
+    distributed = {"distributed_type": "DEEPSPEED", "deepspeed_config": launch}
+    # The Trainer demands the precision that DeepSpeed has, with or without master weights.
+    files = _trainer_files(training, distributed, {job.auto_settings.precision: True})
+    return Written({_CONFIG_FILE: json.dumps(config, indent=2), **files})

@@ -1,15 +1,12 @@
 """How a layout becomes the files that set up one framework."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from runner.stages.auto_settings.result import Layout
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture, Details
-
-# Text by file name. The first file is the result's `framework_settings`.
-Files = dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -23,11 +20,16 @@ class Training:
     # Where the files will lie, for one that must name another.
     folder: Path
 
+    @property
+    def half_type(self) -> str:
+        return "float16" if self.job.auto_settings.precision == "fp16" else "bfloat16"
+
 
 @dataclass(frozen=True)
-class Writer:
-    write_settings: Callable[[Training], Files]
+class Written:
+    # Text by file name. The first file is the result's `framework_settings`.
+    files: dict[str, str]
     # The parts of the model that those settings cannot express. The Trainer loads the model itself.
-    left_out: Callable[[Training], list[str]] = lambda training: []
+    left_out: Sequence[str] = ()
     # What the summary must say about those settings.
     caveat: str | None = None
