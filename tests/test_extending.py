@@ -186,7 +186,7 @@ def test_a_kind_of_kv_cache_layer(shell, add):
     shell.write("vendor/latent.py", layer)
     entry = 'LayerKind("latent", "LatentLayer", {"latents": CacheTensor(3, 1), "total": CacheTensor(2, None)})'
     source = shell.folder / "copy/src/runner/packages/kv_cache.py"
-    source.write_text(source.read_text().replace("(DYNAMIC,)", f"(DYNAMIC, {entry})"))
+    source.write_text(source.read_text().replace("_KINDS = (\n", f"_KINDS = ({entry},\n"))
     script = shell.write("decode.py", DECODER)
     forced = ["warm.engines=[onnxruntime]", "warm.min_speedup=0", "warm.cache_dir=cache"]
     shell.run("job=warm_program", f"warm.script={script}", *forced, "--", "3", "5")

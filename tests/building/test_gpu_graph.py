@@ -11,7 +11,8 @@ from torch import nn
 
 from runner.building.graphs.export import Export
 from runner.building.graphs.gpu_graph import move_constants
-from runner.building.target import Target
+from runner.building.graphs.rewrites import packed_attention
+from runner.building.target import CheckedIndices, Target
 from runner.building.trial_calls import Behaviour
 from runner.building.validate import validate
 from runner.packages.call import FallBack
@@ -101,7 +102,45 @@ def test_tensor_rt_is_built_once_for_a_range_and_runs_on_the_modules_weights(ses
     package, rows = Package(module, tmp_path, manifest), torch.randn(20, 4)
     package.validate(module, package.accept(module, [rows], {}), module)
     module[0].weight.mul_(2)
-    torch.testing.assert_close(package.run(module, package.accept(module, [rows], {})), module(rows))
+    torch.testing.assert_close(package.run(module, package.accept(module, [rows], {})).output, module(rows))
     with pytest.raises(FallBack, match="a shape outside"):
         package.accept(module, [torch.randn(21, 4)], {})
     assert "has no TensorrtExecutionProvider" in TENSOR_RT.why_unavailable(torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, at: nn.functional.embedding(at, table),
+        lambda table, at: table[at],
+        lambda table, at: table.t()[torch.tensor([True, False]), at],
+        lambda table, at: table.index_select(0, at),
+        lambda table, at: table.gather(0, at[:, None]),
+        lambda table, at: table.index_add_(0, at, table[:1].clone()),
+        lambda table, at: table.scatter(0, at[:, None], 1),
+    ],
+)
+def test_a_made_up_index_is_refused_before_its_kernel_starts(look_up):
+    with CheckedIndices():
+        look_up(torch.ones(3, 2), torch.tensor([2]))
+        with pytest.raises(IndexError, match=r"index out of range in (embedding|index|gather|scatter)"):
+            look_up(torch.ones(3, 2), torch.tensor([3]))
+
+
+def test_a_trial_call_is_no_larger_than_a_recorded_one():
+    inputs = Inputs([TensorSpec(["batch", "sequence"], "int64")])
+    ranges = {"batch": [1, 64, 1], "sequence": [1, 4096, 1]}
+    target = Target("net", nn.Identity(), inputs, CPU, ranges, (1, 1024), [], [], [], inputs.arguments, [], [], 0)
+    assert target.shape_beside((1, 1024)) == (2, 1023)
+
+
+@pytest.mark.parametrize("mask_shape", [(2, 1, 3, 7), (2, 6, 3, 7), (1, 1, 1, 7), (3, 7)])
+def test_packed_heads_give_attention_with_shared_heads(mask_shape):
+    query, key, value, mask = (
+        torch.randn(2, 6, 3, 4),
+        torch.randn(2, 2, 7, 4),
+        torch.randn(2, 2, 7, 5),
+        torch.randn(mask_shape),
+    )
+    expected = nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+    torch.testing.assert_close(packed_attention(query, key, value, mask, 0.0, False, None, True), expected)

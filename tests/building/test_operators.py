@@ -165,7 +165,7 @@ FLOATS = {
         + torch.full((8,), 2.0)
         + torch.scalar_tensor(1)
     ),
-    "empty": lambda x: x + x.new_empty(8).fill_(2) + torch.empty(8).zero_(),
+    "empty": lambda x: x + x.new_empty(8).fill_(2) + torch.empty(8).zero_() + torch.empty_like(x).fill_(1),
     "writes": lambda x: written(x, lambda y: (y[:, 1:3].copy_(x[:, :2]), y[:, 5].zero_())),
     "scatters": lambda x: (
         x.select_scatter(x[:, 0], 1, 2),
@@ -179,6 +179,7 @@ FLOATS = {
 INTEGERS = {
     **{f"int {name}": lambda n, name=name: getattr(torch, name)(n, n.flip(1)) for name in BINARY.split()},
     **{f"int {name}": lambda n, name=name: getattr(torch, name)(n, 1) for name in ("sum", "cumsum", "amax", "argmax")},
+    "int sort with equal values": lambda n: (*n.flatten().sort(), *n.sort(1, descending=True)),
     "int scalars": lambda n: (n * 1000 + 7, -n.abs(), n.clamp(0, 5), n.float(), n.square(), n & 6, n | 1),
     "remainder": lambda n: (n % 1000, n % -7, n.fmod(1009)),
     "quotient": lambda n: (n // 10, n // -7, n.div(3, rounding_mode="floor"), n.div(3, rounding_mode="trunc")),

@@ -1,11 +1,13 @@
 """What building needs only for a decoder: a module whose calls are prefills and decode steps with a KV cache."""
 
+import itertools
 from typing import Any
 
 import torch
 
-from ..packages.call import Parameters
-from ..packages.kv_cache import MASK, PAST, SEQUENCE, SOURCE, SUMS
+from ..packages.cache_storage import CacheStep
+from ..packages.call import Call, Parameters
+from ..packages.kv_cache import CONTEXT, MASK, PAST, SEQUENCE, SOURCE, is_formula, size_of
 from .target import Arguments, Shape, Target
 
 # For each head of an attention. The scores of a few new tokens are smaller than the cache, whatever its length.
@@ -19,13 +21,23 @@ def tie_sizes(target: Target, inputs: list[torch.Tensor]) -> None:
     if PAST not in target.ranges:
         return
     sizes: dict[str, Any] = {}
-    for spec, tensor in zip(target.inputs.tensors, inputs, strict=True):
+    for spec, tensor in zip(target.inputs.of_code, inputs, strict=True):
         for axis, size in zip(spec.shape, tensor.shape, strict=True):
             if isinstance(axis, str):
                 torch._check(size == sizes.setdefault(axis, size))
-    for length, axes in SUMS.items():
-        if length in sizes:
-            torch._check(sizes[length] == sum(sizes[axis] for axis in axes))
+    if sizes.keys() >= {CONTEXT, PAST, SEQUENCE}:
+        torch._check(sizes[CONTEXT] == sizes[PAST] + sizes[SEQUENCE])
+
+
+def example_for_code(target: Target) -> list[torch.Tensor]:
+    """The inputs that the module is traced with."""
+    shape = target.traced_shape()
+    tensors = target.example(shape)
+    if not target.inputs.appends_in_place:
+        return tensors
+    step = CacheStep(target.inputs, Call((), {}, tensors, sizes=target.named(shape)))
+    # A trace would fix a size of 1.
+    return [tensor.clone() for tensor in step.for_code(tensors, kept=min(step.tokens, 2))]
 
 
 def limit_on_scores(target: Target) -> list[str]:
@@ -39,13 +51,23 @@ def limit_on_scores(target: Target) -> list[str]:
     return [f"{names[SEQUENCE]} <= {_FEW_TOKENS} or {scores} <= {max(_MAX_SCORES, largest)}"]
 
 
+def windows_of(target: Target) -> list[int]:
+    """How many tokens its sliding layers keep."""
+    lengths = {str(size) for spec in target.inputs.tensors for size in spec.shape if is_formula(size)} - {CONTEXT}
+    return sorted(size_of(length, {PAST: target.ranges[PAST][1]}) for length in lengths)
+
+
 def shapes_to_validate(target: Target) -> list[Shape]:
     """That of the variants, and a long context, since a model may treat distant tokens in a way of their own."""
     if PAST not in target.ranges:
         return []
     shapes = [{**target.named(target.traced_shape()), PAST: 0}]
-    if target.device.type == "cpu":
-        shapes.append({**target.named(min(target.shapes, key=target.work)), PAST: _LONG_CONTEXT})
+    shapes.append({**target.named(min(target.shapes, key=target.work)), PAST: _LONG_CONTEXT})
+    # A sliding layer is traced as if it dropped no token, so both sides of the end of each window are compared.
+    for window in windows_of(target):
+        for batch, past, tokens in itertools.product((1, 2), (window - 1, window, window + 5), (1, 3)):
+            sizes = {**shapes[0], "batch": batch, PAST: past, SEQUENCE: tokens}
+            shapes.append({axis: sizes[axis] for axis in target.ranges})
     return [tuple(sizes.values()) for sizes in shapes]
 
 
@@ -56,7 +78,7 @@ def with_padding_tokens(target: Target, arguments: Arguments) -> Arguments:
     padding = getattr(getattr(target.module, "config", None), "pad_token_id", None)
     padded = {path: tensor.clone() for path, tensor in tensors.items() if path.endswith("input_ids")}
     for ids in padded.values():
-        ids[..., 0] = padding if type(padding) is int and padding > 0 else 0
+        ids[..., -1] = padding if type(padding) is int and padding > 0 else 0
     return parameters.replace_tensors(*arguments, padded)
 
 

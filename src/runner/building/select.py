@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from ..errors import CacheMismatch, Failed, one_line
+from ..packages import weights
 from ..packages.accuracy import ALLOWED, KEEP
 from ..packages.call import FallBack
 from ..packages.engines.engine import Engine
@@ -25,6 +26,7 @@ from ..packages.manifest import CAPTURED, Manifest, candidate_name
 from ..process import events
 from ..runtime.dispatch import dispatch
 from ..runtime.package import Package
+from . import speculating
 from .graphs.export import Export
 from .speedup import Speedup
 from .target import Budget, Target, timed, timed_autocast
@@ -57,8 +59,8 @@ class Selection:
         self._folder = folder
         self._budget = budget
         self._candidates: dict[str, _Candidate] = {}
-        # For each engine that has no speed-up to show, the reason.
-        self._reasons: dict[str, str] = {}
+        # For each engine that has no speed-up to show, the reason. And what speculative decoding gives.
+        self._outcomes: dict[str, float | str] = {}
         self._agreement: dict[str, dict[str, float]] = {}
         # Whether the outcome says something about the module, and not only about this run.
         self.lasts = True
@@ -82,15 +84,30 @@ class Selection:
             if built:
                 wait_until_idle()
                 self._benchmark(built)
+        can_speculate = export.can_speculate and target.texts is not None
         del export
         manifest, validation = self._validate_best()
+        if can_speculate and manifest.engine and (manifest.is_captured or engine_named(manifest.engine).copies_weights):
+            manifest = self._with_speculation(manifest)
         for path in self._folder.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
         speedups = {name: round(speedup.median, 3) for name, speedup in self._speedups().items()}
         return dataclasses.replace(
-            manifest, speedups={**speedups, **self._reasons}, agreement=self._agreement
+            manifest, speedups={**speedups, **self._outcomes}, agreement=self._agreement
         ), validation
+
+    def _with_speculation(self, manifest: Manifest) -> Manifest:
+        name = f"{manifest.candidate} + {speculating.NAME}"
+        task = events.Task(f"{self._target.name}: trying {speculating.NAME}", 1)
+        try:
+            manifest = speculating.add_speculation(self._target, self._folder, manifest)
+            plain = self._speedups()[manifest.candidate].median
+            self._outcomes[name] = round(plain * manifest.speculation_speedup, 3)
+        except (Failed, CacheMismatch, FallBack, IndexError) as error:
+            self._outcomes[name] = f"not used: {error}"
+        task.advance()
+        return manifest
 
     def _speedups(self) -> dict[str, Speedup]:
         return {name: candidate.speedup for name, candidate in self._candidates.items() if candidate.speedup}
@@ -105,12 +122,12 @@ class Selection:
         if target.device.type == "cpu" and any(
             speedup.reaches(max(_SPEEDUP_THAT_SPARES_A_COMPILER, target.min_speedup)) for speedup in speedups.values()
         ):
-            self._reasons[engine.name] = f"not built: it takes about {expected_s:.0f} s, and another engine is fast"
+            self._outcomes[engine.name] = f"not built: it takes about {expected_s:.0f} s, and another engine is fast"
         elif speedups and not self._budget.has_room_for(expected_s):
-            self._reasons[engine.name] = f"not built: about {expected_s:.0f} s is more than the budget had left"
+            self._outcomes[engine.name] = f"not built: about {expected_s:.0f} s is more than the budget had left"
         elif not speedups and not self._budget.allows(expected_s):
             raise OverBudget(f"only {engine.name} is left to try, and that takes about {expected_s:.0f} s")
-        return engine.name not in self._reasons
+        return engine.name not in self._outcomes
 
     def _build(self, export: Export, engine: Engine) -> list[str]:
         """Returns the names of the candidates that were built: one for each precision."""
@@ -146,7 +163,7 @@ class Selection:
         traceback.print_exception(error)
         self._candidates.pop(name, None)
         is_ours = isinstance(error, Failed | CacheMismatch)
-        self._reasons[name] = str(error) if is_ours else f"the build failed: {one_line(error.__cause__ or error)}"
+        self._outcomes[name] = str(error) if is_ours else f"the build failed: {one_line(error.__cause__ or error)}"
         if any(sign in "".join(traceback.format_exception(error)) for sign in _SIGNS_OF_SHORTAGE):
             self.lasts = False
 
@@ -206,8 +223,16 @@ class Selection:
                 continue
             for file in candidate.manifest.checksums:
                 (candidate.folder / file).rename(self._folder / file)
+            if PAST in self._target.ranges and candidate.manifest.precision == KEEP and _has_16_bits(self._target):
+                package = ready_to_time(self._target, self._folder, candidate.manifest)
+                self._agreement[name] = measure_agreement(self._target, package)
             return candidate.manifest, validation
         return self._behaviour.manifest(), Validation()
+
+
+def _has_16_bits(target: Target) -> bool:
+    """Then rounding alone can change a token, and the summary says how often it does."""
+    return bool(target.autocast or weights.float_types(target.module) & {torch.float16, torch.bfloat16})
 
 
 def _rounds(engines: list[Engine]) -> list[list[Engine]]:

@@ -245,7 +245,9 @@ def _fits(manifest: Manifest, target: Target) -> bool:
 
 
 def _request(manifest: Manifest) -> list[Any]:
-    calls = [dataclasses.asdict(manifest.inputs), manifest.domain.ranges, manifest.call_digest]
+    # An earlier release's code takes the same calls in another form.
+    inputs = dataclasses.replace(manifest.inputs, appends_in_place=False, takes_kept=False, takes_padding=False)
+    calls = [dataclasses.asdict(inputs), manifest.domain.ranges, manifest.call_digest]
     return [manifest.network, *calls, manifest.autocast, manifest.gradients, manifest.allowed_precision]
 
 
@@ -254,7 +256,7 @@ def _key(target: Target, manifest: Manifest) -> str:
     settings = {name: engine_named(name).settings for name in target.engine_names}
     facts = [manifest.class_name, manifest.signature, manifest.reads, manifest.variants, manifest.shares_weights]
     threads = torch.get_num_threads() if target.origin.has_own_threads else 0
-    request = [_request(manifest), settings, target.min_speedup, threads]
+    request = [_request(manifest), settings, target.min_speedup, threads, target.texts is None]
     if target.allowed_precision != KEEP:
         request.append(weights.digest(target.module.parameters()))
     text = json.dumps([FORMAT, machine_fingerprint(target.device), facts, request], sort_keys=True)

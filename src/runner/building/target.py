@@ -16,6 +16,7 @@ from ..packages import outputs
 from ..packages.accuracy import KEEP
 from ..packages.call import autocast
 from ..packages.engines.engine import Engine
+from ..packages.forwards import OperatorMode
 from ..packages.inputs import Inputs, work_of
 from ..packages.kv_cache import PAST
 
@@ -82,6 +83,8 @@ class Target:
     sampled: list[list[torch.Tensor]] = field(default_factory=list)
     # Other calls that the package should take: with an empty key-value cache, or without a cache or a mask.
     variants: list[Arguments] = field(default_factory=list)
+    # For speculative decoding: the tokens of each call of some recorded requests. None if it is turned off.
+    texts: list[list[list[int]]] | None = None
     origin: Origin = JOB
     autocast: str | None = None
     gradients: bool = False
@@ -135,19 +138,46 @@ class Target:
     def traced_shape(self) -> Shape:
         """A typical one. Tracing would fix a size of 1, so such an axis gets its next size."""
         sizes = zip(self.typical_shape, self.ranges.values(), strict=True)
-        return tuple(size if size > step else min(2 * step, highest) for size, (_, highest, step) in sizes)
+        return tuple(min(max(size, 2 * step), highest) for size, (_, highest, step) in sizes)
 
     def shape_beside(self, shape: Shape) -> Shape:
-        """One step away on each axis that has more than one size."""
+        """One step away on each axis that has more than one size. A larger size may be more than the module takes."""
         sizes = zip(shape, self.ranges.values(), strict=True)
         return tuple(
-            size + step if size < highest else max(size - step, lowest) for size, (lowest, highest, step) in sizes
+            size - step if size > lowest else min(size + step, highest) for size, (lowest, highest, step) in sizes
         )
+
+    def checking_indices(self) -> AbstractContextManager[Any]:
+        """For a call with made-up inputs."""
+        return nullcontext() if self.device.type == "cpu" else CheckedIndices()  # type: ignore[no-untyped-call]
 
     def expected_build_s(self, engine: Engine) -> float:
         # With a cache, each layer has more operators, and their sizes are sums.
         tensors = len(self.module.state_dict()) * (3 if PAST in self.ranges else 1)
         return engine.build_s + engine.build_per_tensor_s * tensors
+
+
+class CheckedIndices(OperatorMode):
+    """Raises for an index out of range, as the CPU does. On a GPU, the kernel would end the program's CUDA context."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operator.overloadpacket.__name__.strip("_")
+        indexed = []
+        if name == "embedding":
+            indexed = [(args[1], 0, len(args[0]))]
+        elif name in ("index", "index_put", "index_put_impl"):
+            dimension = 0
+            for index in args[1]:
+                is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+                if index is not None and not is_mask:
+                    indexed.append((index, -args[0].shape[dimension], args[0].shape[dimension]))
+                dimension += index.dim() if is_mask else 1
+        elif name.startswith(("gather", "index_", "scatter")) and args[0].dim():
+            indexed = [(args[2], 0, args[0].shape[args[1]])]
+        for index, lowest, end in indexed:
+            if index.numel() and not lowest <= int(index.min()) <= int(index.max()) < end:
+                raise IndexError(f"index out of range in {name}")
+        return operator(*args, **(kwargs or {}))
 
 
 def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

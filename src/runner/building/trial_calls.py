@@ -50,6 +50,7 @@ class Behaviour:
         except Exception as error:
             raise CannotPackage(f"it fails on its own inputs ({one_line(error)})") from error
         self.state = typical.state
+        self.reads_values = typical.reads_values
         self.writes_input = bool(typical.written_inputs)
         self._call_digest = self._parameters.flatten(*target.arguments(first)).digest
         if self.writes_input and (not target.origin.may_change_tensors or len(first) > 1):
@@ -57,7 +58,7 @@ class Behaviour:
         for position in self.state:
             read = self.log.reads[position]
             is_modules_own = read.step == "attribute" and isinstance(self.log.values[read.owner], nn.Module)
-            if not target.origin.may_change_tensors or not is_modules_own:
+            if not is_modules_own or (position in typical.carried and not target.origin.may_change_tensors):
                 raise self._refusal(f"it changes its own state: each call updates {name_of(self.log.reads, position)}")
         # The user's code that runs at the traced sizes, and so is in the graph. Other values may take other branches.
         self._paths = []
@@ -92,7 +93,7 @@ class Behaviour:
             result = self._try_arguments(call)
         except Exception:  # noqa: BLE001 - the module need not take a variant, and such calls stay eager
             return False
-        return result.path in self._paths and not result.state
+        return result.path in self._paths and not result.carried
 
     def try_call(self, tensors: Sequence[torch.Tensor]) -> TrialCall:
         return self._try_arguments(self._target.arguments(tensors))
@@ -104,6 +105,7 @@ class Behaviour:
         before = self._parameters.flatten(args, kwargs)
         with (
             target.autocasting(),
+            target.checking_indices(),
             trial(self.log, target.device, list(copies.values())) as call,
             suppress(SideEffect),
             Literals() as literals,
@@ -119,7 +121,7 @@ class Behaviour:
             raise CannotPackage("it writes into its arguments")
         try:
             self.output_count = len(outputs.flatten(output))
-            if not call.result.state and not call.result.written_inputs:
+            if not call.result.carried and not call.result.written_inputs:
                 self._last_views = find_views(outputs.without_cache(output), copies, self._tensors_read())
         except TypeError as error:
             raise CannotPackage(str(error).replace("the output", "its output", 1)) from error

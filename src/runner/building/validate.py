@@ -18,7 +18,8 @@ from ..packages import kv_cache, outputs
 from ..packages.accuracy import FEW_VALUES, without_masked_values
 from ..packages.call import FallBack
 from ..packages.domain import Domain
-from ..packages.kv_cache import CONTEXT, PAST, SEQUENCE, SOURCE, with_sums
+from ..packages.engines.operators import BAD_INDEX
+from ..packages.kv_cache import PAST, SEQUENCE, SOURCE
 from ..packages.manifest import Manifest
 from ..process import events
 from ..runtime.dispatch import dispatch
@@ -72,9 +73,13 @@ def compare_with_eager(target: Target, package: Package, arguments: Arguments) -
         eager_s.append(seconds)
         return output
 
+    def checked_eager(*args: Any, **kwargs: Any) -> Any:
+        with target.checking_indices():
+            return timed_eager(*args, **kwargs)
+
     with target.autocasting():
         call = package.accept(target.module, *arguments)
-        comparison = package.validate(target.module, call, timed_eager)
+        comparison = package.validate(target.module, call, checked_eager)
         if package.manifest.is_captured:
             # The second call with these sizes is the first that a graph serves.
             comparison = package.validate(target.module, call, timed_eager)
@@ -161,7 +166,8 @@ def _compare_with_gradients(target: Target, package: Package) -> None:
 
 
 def _serves_what_eager_refuses(target: Target, package: Package, tensors: list[torch.Tensor]) -> bool:
-    if package.manifest.state:
+    # Without a check of its own, the code would end the CUDA context where eager's index was out of range.
+    if package.manifest.state or (target.device.type != "cpu" and BAD_INDEX not in package.manifest.checks):
         return False
     try:
         with target.autocasting():
@@ -230,8 +236,8 @@ def _other_shapes(target: Target) -> list[Shape]:
         ranges[axis] = [ranges[axis][0], max(longest, 2), 1]
 
     def context(shape: Shape) -> int:
-        sizes = with_sums(target.named(shape))
-        return int(sizes.get(CONTEXT, sizes.get(PAST, 0)))
+        sizes = target.named(shape)
+        return sizes[PAST] + sizes.get(SEQUENCE, 0) if PAST in sizes else 0
 
     def size(lowest: int, highest: int, multiple: int) -> int:
         sizes = range(lowest, highest + 1, multiple)

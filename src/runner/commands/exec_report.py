@@ -74,5 +74,7 @@ def _call_report(counts: Counter[Name]) -> dict[str, Any]:
         module["eager_calls" if reason else "package_calls"] += calls
         if reason:
             module["reasons"][reason] = calls
-    totals = {field: sum(module[field] for module in modules.values()) for field in ("package_calls", "eager_calls")}
+        module["speculated_calls"] = counts["speculated", class_name]
+    fields = ("package_calls", "eager_calls", "speculated_calls")
+    totals = {field: sum(module[field] for module in modules.values()) for field in fields}
     return {"format": 1, **totals, "modules": dict(sorted(modules.items()))}

@@ -89,7 +89,10 @@ class _Handler:
                     warn_about_fault("no package is used", error)
                     self._classes.clear()
             if self._server:
-                return self._server.call(module, forward, args, kwargs).output
+                outcome = self._server.call(module, forward, args, kwargs)
+                if outcome.was_speculated and self._log:
+                    self._log.add(("speculated", type(module).__name__))
+                return outcome.output
         return forward(module, *args, **kwargs)
 
     def _start_server(self) -> "Server":

@@ -44,6 +44,8 @@ class FlatCall:
     cache: Any = None
     cache_variant: str = ""
     cache_layout: tuple[Any, ...] = ()
+    # Whether the program also keeps one of the cache's tensors somewhere else.
+    cache_is_shared: bool = False
 
     @property
     def digest(self) -> str:
@@ -63,6 +65,10 @@ class Call(NamedTuple):
     gradients: tuple[bool, ...] = ()
     # The program's own tensors by their paths. `tensors` may have copies of them.
     given: Mapping[str, torch.Tensor] = {}
+    cache_is_shared: bool = True
+    sizes: Mapping[str, int] = {}
+    # The module's guards, if they are still to be checked. It raises `FallBack`.
+    check_later: Callable[[], None] | None = None
 
     @property
     def validation_key(self) -> tuple[Any, ...]:
@@ -164,6 +170,7 @@ def _add_cache(call: FlatCall, name: str, cache: Any) -> None:
     state = "filled" if any(path.startswith(kv_cache.SELF) for path in contents.tensors) else "empty"
     call.cache = cache
     call.cache_layout = contents.layout
+    call.cache_is_shared = contents.is_shared
     call.cache_variant = f"{name}={type(cache).__name__}, {state}"
 
 

@@ -8,8 +8,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from .kv_cache import MASK, PAST, SOURCE, SUMS, with_sums
+from .kv_cache import MASK, PAST, SEQUENCE, SOURCE, grows, is_formula, size_of, token_dimension
 
+# transformers' argument for the positions whose logits are computed: how many of the last, or their indices.
+KEPT = "logits_to_keep"
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -24,8 +26,13 @@ class TensorSpec:
     name: str | None = None
 
     def shape_for(self, sizes: Mapping[str, Any]) -> list[Any]:
-        sizes = with_sums(sizes)
-        return [sizes[size] if isinstance(size, str) else size for size in self.shape]
+        return [size_of(size, sizes) if isinstance(size, str) else size for size in self.shape]
+
+    def as_stored(self) -> "TensorSpec":
+        """A cache's tensor as the code gets it: with the tokens first, and with room for the new ones."""
+        shape = list(self.shape)
+        length = shape.pop(token_dimension(self.name) or 0)
+        return TensorSpec([f"{length}+{SEQUENCE}", *shape], self.dtype, self.name)
 
 
 def work_of(sizes: Mapping[str, int]) -> int:
@@ -41,13 +48,33 @@ class Inputs:
     ignored: list[str] = field(default_factory=list)
     # Whether an input with other strides is copied. If not, the call falls back to eager.
     any_strides: bool = False
+    # Whether the code writes the new tokens into the storage of the KV cache. If not, it returns a longer copy.
+    appends_in_place: bool = False
+    # Whether the code takes one more input: the positions whose logits it computes. The call asks for the last one.
+    takes_kept: bool = False
+    # Whether it takes a last input, for CUDA graphs: the padding at the mask's start that the storages do not have.
+    takes_padding: bool = False
     # Whether the sizes inside the network are formulas of the axes.
     has_formulas: ClassVar[bool] = True
 
     @property
     def axes(self) -> tuple[str, ...]:
         sizes = (size for spec in self.tensors for size in spec.shape)
-        return tuple(dict.fromkeys(size for size in sizes if isinstance(size, str) and size not in SUMS))
+        return tuple(dict.fromkeys(size for size in sizes if isinstance(size, str) and not is_formula(size)))
+
+    @functools.cached_property
+    def stored(self) -> list[int]:
+        """The positions of the tensors that the code appends to."""
+        return [at for at, spec in enumerate(self.tensors) if self.appends_in_place and grows(spec.name)]
+
+    @functools.cached_property
+    def of_code(self) -> list[TensorSpec]:
+        specs = [spec.as_stored() if at in self.stored else spec for at, spec in enumerate(self.tensors)]
+        if self.takes_kept:
+            specs.append(TensorSpec([KEPT], "int64", KEPT))
+        if self.takes_padding:
+            specs.append(TensorSpec([1], "int64"))
+        return specs
 
     def empty(self, sizes: Mapping[str, Any], device: torch.device) -> list[torch.Tensor]:
         return [
@@ -90,7 +117,7 @@ class Inputs:
     def sizes_of(self, tensors: Sequence[Any], device: torch.device) -> dict[str, int] | str:
         """The axis sizes that these tensors have, or in what they differ from such inputs."""
         sizes: dict[str, int] = {}
-        for spec, tensor in zip(self.tensors, tensors, strict=True):
+        for position, (spec, tensor) in enumerate(zip(self.tensors, tensors, strict=True)):
             if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.device != device:
                 return f"an input that is not a plain tensor on {device}"
             if tensor.dtype != getattr(torch, spec.dtype):
@@ -100,11 +127,11 @@ class Inputs:
             for wanted, size in zip(spec.shape, tensor.shape, strict=True):
                 if size != (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted):
                     return "a shape outside the package"
-            if not tensor.is_contiguous(memory_format=self._memory_format(spec)):
+            if position not in self.stored and not tensor.is_contiguous(memory_format=self._memory_format(spec)):
                 return "an input with other strides"
-        for length, axes in SUMS.items():
-            if length in sizes and sizes.pop(length) != sum(sizes[axis] for axis in axes):
-                return "a mask that is not as long as the context"
+        for length in list(filter(is_formula, sizes)):
+            if sizes.pop(length) != size_of(length, sizes):
+                return "a mask or a window that is not as long as the context"
         return sizes
 
     def complete_shapes(self, shapes: Sequence[Sequence[int] | None]) -> list[tuple[int, ...]] | None:
@@ -114,7 +141,7 @@ class Inputs:
             if shape is not None:
                 sizes.update(zip(map(str, spec.shape), shape, strict=False))
         missing = [spec for spec, shape in zip(self.tensors, shapes, strict=True) if shape is None]
-        if not all(spec.name == MASK or (PAST in spec.shape and not sizes[PAST]) for spec in missing):
+        if not all(spec.name == MASK or (grows(spec.name) and not sizes[PAST]) for spec in missing):
             return None
         try:
             return [

@@ -65,6 +65,10 @@ class Manifest:
     variants: list[str] = field(default_factory=lambda: [""])
     # Each engine's speed-up, or why it has none.
     speedups: dict[str, float | str] = field(default_factory=dict)
+    # For speculative decoding: the times of a pass over 1, 2, 3... tokens, in decode steps. Empty if it is not used.
+    pass_costs: list[float] = field(default_factory=list)
+    # How many times as fast it made the decode steps of the recorded texts.
+    speculation_speedup: float = 1.0
     # Eager is faster where `work_of` the sizes is this or more.
     large_from: int | None = None
     # The code's constants. Most are tensors that the forward pass read.
@@ -83,6 +87,8 @@ class Manifest:
     checks: list[str | None] = field(default_factory=list)
     # The outputs that are inputs, which the code leaves out: the position of each, and that of its input.
     passed_through: list[tuple[int, int]] = field(default_factory=list)
+    # The positions of the cache's storages that the code reads in their own order, whatever padding the mask has.
+    used_directly: list[int] = field(default_factory=list)
     # The outputs that share memory with another tensor.
     views: list[View] = field(default_factory=list)
     # For each of the module's outputs, the order of its dimensions in memory if that is not the usual one.

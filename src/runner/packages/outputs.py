@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -80,9 +81,7 @@ class Template:
         self.with_gradients = [at for at, tensor in enumerate(flatten(example)) if tensor.requires_grad]
         tensors, cache = _tensors_and_cache(example)
         self._tensor_count = len(tensors)
-        self._cache = None
-        if cache is not None:
-            self._cache = kv_cache.copy_with(cache, dict.fromkeys(kv_cache.contents(cache).tensors, torch.zeros(())))
+        self._cache = None if cache is None else kv_cache.without_tensors(cache)
         zeros = (torch.zeros((), dtype=tensor.dtype) for tensor in tensors)
         self._example = _refill(example.output, zeros, self._cache)
         leaves, self._structure = pytree.tree_flatten(self._example, is_leaf=kv_cache.is_cache)
@@ -91,7 +90,7 @@ class Template:
     @property
     def description(self) -> str:
         """Equal for two outputs that differ only in their tensors and numbers."""
-        return repr(self._example)
+        return re.sub(r" at 0x\w+", "", repr(self._example))
 
     def in_order(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """The engine's results, in memory like eager's."""
@@ -105,7 +104,7 @@ class Template:
     def fill(self, tensors: Sequence[torch.Tensor], cache: Any) -> Any:
         """The output. It also updates `cache`, which is the call's own, or None if the module makes one."""
         if self._cache is not None:
-            cache = kv_cache.copy_with(self._cache, {}) if cache is None else cache
+            cache = kv_cache.without_layers(self._cache) if cache is None else cache
             kv_cache.store(cache, self._cache, iter(tensors[self._tensor_count :]))
         if self._has_only_tensors:
             return self._structure.unflatten(tensors[: self._tensor_count])

@@ -121,7 +121,7 @@ class PackagedModule(nn.Module):
             output = self._eager()(*args, **kwargs)
         else:
             with forks:
-                output, reason, _ = dispatch([package], self.module, self._eager(), args, kwargs)
+                output, reason, *_ = dispatch([package], self.module, self._eager(), args, kwargs)
         if not reason:
             state["eager_calls"] -= 1
             state["package_calls"] += 1

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..errors import CacheMismatch
 from ..packages import old_formats, weights
+from ..packages.cache_storage import Allocate, new_storage
 from ..packages.call import FallBack, OtherWeights
 from ..packages.engines import operators
 from ..packages.engines.cuda_graphs import CapturedCode
@@ -46,6 +47,9 @@ class BoundCode:
         self._moved: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._writes: WeightWrites | None = None
         self._threads = 0
+        # A new object whenever other weights are bound.
+        self.binding = object()
+        self.allocate: Allocate = new_storage
         self._code: LoadedCode | None = self._load()
 
     def _load(self) -> LoadedCode:
@@ -60,7 +64,10 @@ class BoundCode:
             raise CacheMismatch(f"it needs {self._engine.name}, which cannot be imported ({error}){install}") from error
         if self._engine.copies_weights:
             forks.add_code_with_threads(self._engine.name, code)
-        return CapturedCode(code, manifest, self._device) if manifest.is_captured else code
+        if manifest.is_captured:
+            code = CapturedCode(code, manifest, self._device)
+            self.allocate = code.gpu.storages.allocate
+        return code
 
     def _refuse_fork(self) -> None:
         if forks.has_lost_threads(self._engine.name):
@@ -87,6 +94,14 @@ class BoundCode:
             self._bind(values)
         self._values = values
 
+    def unwatched_weights(self) -> list[torch.Tensor]:
+        """Those into which the program can write without causing a new binding."""
+        return [] if self._writes else self._tensors
+
+    def has_its_weights(self) -> bool:
+        """Whether their memory is still there. The module may have changed in any other way."""
+        return bool(self._values) and self._bound == self._identities(self._values)
+
     def release(self) -> None:
         """Lets go of the module's weights."""
         # Inductor's code holds the tensors themselves, which keep no old memory.
@@ -105,6 +120,7 @@ class BoundCode:
         started = time.monotonic()
         manifest = self._manifest
         self._bound = []
+        self.binding = object()
         if started < self._next_bind_at and (self._last_problem or self._binds >= _FREE_BINDS):
             raise FallBack(self._last_problem or "weights that keep changing")
         bound = {constant: values[position] for constant, position in manifest.bindings.items()}
@@ -157,7 +173,10 @@ class BoundCode:
         lowest, highest = tensor.aminmax()
         return int(lowest) <= -limit or int(highest) >= limit
 
-    def run(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def run(
+        self, module: nn.Module, tensors: Sequence[torch.Tensor], meanwhile: Callable[[], None] | None = None
+    ) -> list[torch.Tensor]:
+        """`meanwhile` runs while a GPU works, and may raise `FallBack`."""
         manifest = self._manifest
         values = self._values
         code = self._code
@@ -171,6 +190,8 @@ class BoundCode:
         for original, copy in self._moved:
             copy.copy_(original.detach())
         results = code.run([*tensors, *(tensor.detach() for tensor in state)])
+        if meanwhile:
+            meanwhile()
         if not manifest.is_old:
             flags = results.pop()
             for reason, has_passed in zip(manifest.checks, flags.tolist() if manifest.checks else (), strict=True):

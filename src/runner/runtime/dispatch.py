@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..packages.call import FallBack
+from . import speculation
 from .package import OTHER_ARGUMENTS, OTHER_AUTOCAST, CallOutcome, Package
 
 
@@ -16,12 +17,25 @@ def dispatch(
     packages: Sequence[Package], module: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any
 ) -> CallOutcome:
     """`eager` takes the call's arguments. If the input is at fault, it raises the usual error."""
+    if not any(package.speculator for package in packages):
+        return _dispatch(packages, module, eager, args, kwargs)
+    tokens, cache = speculation.tokens_and_cache(args, kwargs)
+    speculation.note_tokens(tokens, cache)
+    outcome = _dispatch(packages, module, eager, args, kwargs)
+    if cache is None:
+        speculation.note_tokens(*speculation.tokens_and_cache(args, kwargs, outcome.output))
+    return outcome
+
+
+def _dispatch(
+    packages: Sequence[Package], module: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any
+) -> CallOutcome:
     reason = OTHER_ARGUMENTS
     for package in packages:
         try:
             call = package.accept(module, args, kwargs)
             if package.is_validated(call):
-                return CallOutcome(package.run(module, call), None, package)
+                return package.run(module, call)
         except FallBack as cause:
             # The package that came nearest gives the reason.
             if reason in (OTHER_ARGUMENTS, OTHER_AUTOCAST) and str(cause) != OTHER_ARGUMENTS:

@@ -14,6 +14,7 @@ from torch import nn
 from ..errors import CacheMismatch, one_line
 from ..packages import accuracy, kv_cache, outputs, weights
 from ..packages.accuracy import KEEP, compare_loosely
+from ..packages.cache_storage import CacheStep
 from ..packages.call import (
     TRACER,
     Call,
@@ -34,6 +35,7 @@ from ..packages.old_formats import OldPackage
 from ..packages.outputs import restore_views
 from . import gradients
 from .code import BoundCode
+from .speculation import Speculator
 
 FIRST_CALL = "the first call, on which the package is compared with eager"
 OTHER_ARGUMENTS = "other arguments than the package takes"
@@ -56,6 +58,8 @@ class CallOutcome(NamedTuple):
     # Why the call ran eagerly, or None if a package served it. It completes "a call with".
     reason: str | None
     package: "Package | None" = None
+    # Whether an earlier pass had computed it already.
+    was_speculated: bool = False
 
 
 class _Run(NamedTuple):
@@ -81,6 +85,9 @@ class Package:
         self._parameters = Parameters(unwrapped(type(module).forward), has_self=True, ignored=manifest.inputs.ignored)
         positions = iter(range(len(manifest.inputs.tensors)))
         self._paths = [spec.name or self._parameters.name_at(next(positions)) for spec in manifest.inputs.tensors]
+        self._not_stored = [at for at in range(len(self._paths)) if at not in manifest.inputs.stored]
+        # The outputs that are an input as it came. Each of the others in `passed_through` is a longer view.
+        self._unchanged = {at for at, source in manifest.passed_through if source in self._not_stored}
         # How long the package took in the last comparison.
         self.compared_call_s = 0.0
         self._code: BoundCode | None = None
@@ -89,6 +96,7 @@ class Package:
         self._lock = threading.RLock()
         self._views = manifest.views
         self._is_comparing = False
+        self.speculator = Speculator(manifest) if manifest.pass_costs else None
         self._old = OldPackage(manifest, self.device) if manifest.stored_format < FORMAT else None
 
     def is_validated(self, call: Call) -> bool:
@@ -99,23 +107,45 @@ class Package:
         flat = self._parameters.flatten(args, kwargs)
         variant = variant_of(flat, self._paths)
         tensors = self._inputs_for(flat, variant)
-        self._check_sizes(tensors)
+        sizes = self._sizes_of(tensors)
+        call = Call(args, kwargs, tensors, flat.cache, variant, flat.cache_layout, (), flat.tensors)
+        call = call._replace(cache_is_shared=flat.cache_is_shared, sizes=sizes)
+        # Such code checks its indices, so it does no harm to start it for a module that turns out to have changed.
+        can_wait = self.manifest.is_captured and self.manifest.inputs.takes_padding and not self.manifest.state
+        if can_wait and not torch.is_grad_enabled() and self.is_validated(call) and self._loaded.has_its_weights():
+            return call._replace(check_later=functools.partial(self._check_late, module, call, self._loaded.binding))
+        return self._check_module(module, call)
+
+    def _check_module(self, module: nn.Module, call: Call) -> Call:
         self._take_lock()
         try:
             if difference := self.difference(module):
                 raise FallBack(f"a module that has changed ({difference})")
-            if any(vars(tensor) or self.guard.reads_tensor(tensor) for tensor in flat.tensors.values()):
+            # transformers marks a layer's states for `torch.compile`.
+            plain = (tensor for path, tensor in call.given.items() if not kv_cache.is_written_in_place(path))
+            if any(map(vars, plain)) or any(map(self.guard.reads_tensor, call.given.values())):
                 raise FallBack("an input that has attributes of its own, or that the module holds too")
-            needed = self._gradients_of(tensors)
-            call = Call(args, kwargs, tensors, flat.cache, variant, flat.cache_layout, needed, flat.tensors)
-            if self._code and self.is_validated(call):
-                self._code.follow(self.guard.values)
+            if needed := self._gradients_of(call.tensors):
+                call = call._replace(gradients=needed)
+            if self.is_validated(call):
+                self._loaded.follow(self.guard.values)
         except OtherWeights as cause:
             self.refusal = str(cause)
             raise
         finally:
             self._lock.release()
         return call
+
+    def _check_late(self, module: nn.Module, call: Call, binding: object) -> None:
+        self._check_module(module, call)
+        if self._loaded.binding is not binding:
+            raise FallBack("weights that were just replaced")
+
+    @property
+    def _loaded(self) -> BoundCode:
+        """Once a call has been compared."""
+        assert self._code
+        return self._code
 
     def _inputs_for(self, flat: FlatCall, variant: str) -> list[torch.Tensor]:
         """The code's inputs, if the call has the package's signature and runs in its mode."""
@@ -132,7 +162,9 @@ class Package:
         if reason := self.refusal or why_context_needs_eager(self.device):
             raise FallBack(reason)
         if manifest.inputs.any_strides and not manifest.writes_input:
-            tensors = [tensor.contiguous() if tensor.layout == torch.strided else tensor for tensor in tensors]
+            for position in self._not_stored:
+                if tensors[position].layout == torch.strided:
+                    tensors[position] = tensors[position].contiguous()
         return tensors
 
     def _take_lock(self) -> None:
@@ -157,7 +189,7 @@ class Package:
             raise FallBack(NEEDS_NO_GRAD)
         return needed
 
-    def _check_sizes(self, tensors: list[torch.Tensor]) -> None:
+    def _sizes_of(self, tensors: list[torch.Tensor]) -> dict[str, int]:
         manifest = self.manifest
         sizes = manifest.inputs.sizes_of(tensors, self.device)
         if isinstance(sizes, str):
@@ -170,6 +202,7 @@ class Package:
                 raise FallBack(EAGER_IS_FASTER)
             if len(self._served_sizes) < _MAX_REMEMBERED_SIZES:
                 self._served_sizes.add(key)
+        return sizes
 
     def difference(self, module: nn.Module) -> str | None:
         """How the module differs now from the one that the package was built from."""
@@ -180,33 +213,49 @@ class Package:
             return f"{library}: {difference}"
         return difference or None
 
-    def run(self, module: nn.Module, call: Call) -> Any:
+    def run(self, module: nn.Module, call: Call) -> CallOutcome:
         """The call's cache is written last, so a call that falls back finds it as it was."""
         template = self._templates[call.validation_key]
         if self._old:
             self._old.check_inputs(call.tensors)
-        results = template.in_order(self._compute(module, call.tensors))
+        answer = None
+        if self.speculator:
+            answer = self.speculator.answer(call, self._loaded, functools.partial(self.run_pass, module))
+        results, was_speculated = answer or (self._results(module, call), False)
+        results = template.in_order(results)
         if self._views:
             with torch.no_grad():
                 restore_views(results, self._views, call.given, self.guard.values)
         if any(call.gradients):
-            passed_through = dict(self.manifest.passed_through)
-            positions = [position for position in template.with_gradients if position not in passed_through]
+            positions = [position for position in template.with_gradients if position not in self._unchanged]
             if positions:
                 sources = [*call.tensors, *self._weights()]
                 results = gradients.refuse_backward(results, positions, sources, self.manifest.class_name)
-        return template.fill(results, call.cache)
+        return CallOutcome(template.fill(results, call.cache), None, self, was_speculated)
 
-    def _compute(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        assert self._code
+    def _results(self, module: nn.Module, call: Call) -> list[torch.Tensor]:
+        if not self.manifest.inputs.appends_in_place:
+            return self._compute(module, call, call.tensors)
+        step, results = self.run_pass(module, call, kept=1)
+        views = step.views_after(step.tokens)
+        for position, source in self.manifest.passed_through:
+            results[position] = views.get(source, results[position])
+        return results
+
+    def run_pass(self, module: nn.Module, call: Call, kept: int) -> tuple[CacheStep, list[torch.Tensor]]:
+        """The results have the logits of the last `kept` tokens, and not yet the cache's new views."""
+        step = CacheStep(self.manifest.inputs, call, self._loaded.allocate)
+        return step, self._compute(module, call, step.for_code(call.tensors, kept))
+
+    def _compute(self, module: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if not self.manifest.autocast and not torch.is_grad_enabled():
-            return self._code.run(module, tensors)
+            return self._loaded.run(module, tensors, call.check_later)
         # Inductor's code calls some of torch's own operators.
         with torch.no_grad(), autocast(self.device, None):
-            return self._code.run(module, tensors)
+            return self._loaded.run(module, tensors, call.check_later)
 
     def _copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """A cache's tensors are not copied: they are large, and a call replaces them instead of writing into them."""
+        """A cache's tensors are not copied here: `kv_cache.copy_with` does that for those that a call writes into."""
         pairs = zip(self._paths, tensors, strict=True)
         return [tensor if kv_cache.is_cache_tensor(path) else tensor.clone() for path, tensor in pairs]
 
@@ -225,6 +274,7 @@ class Package:
         first = _Once(functools.partial(outputs.result_of, eager, call.args, call.kwargs))
         # Only a module that changes something is called a second time.
         changes_something = self.manifest.state or self.manifest.writes_input or self.manifest.is_old
+        changes_something = changes_something or any(map(kv_cache.is_written_in_place, self._paths))
         reason = FIRST_CALL
         try:
             with self._comparing():
@@ -264,6 +314,8 @@ class Package:
         Raises `CacheMismatch` if the package is wrong, and `FallBack` if it does not take these inputs.
         """
         code = self._load()
+        if call.check_later:
+            call = self._check_module(module, call._replace(check_later=None))
         values = values or self.guard.values
         rerun = self._rerun(call, eager)
         if self._old and not self._old.has_passed:
@@ -283,7 +335,9 @@ class Package:
                 self._old.check_inputs(call.tensors)
             code.follow(values)
             started = time.perf_counter()
-            actual = on_copies(functools.partial(self._compute, module)).tensors()
+            actual = on_copies(
+                lambda copies: self._results(module, call._replace(tensors=copies, cache_is_shared=True))
+            ).tensors()
             self.compared_call_s = time.perf_counter() - started
         except FallBack:
             raise
@@ -294,19 +348,27 @@ class Package:
             with torch.no_grad(), autocast(self.device, self.manifest.autocast):
                 return on_copies(rerun).tensors()
 
-        if self.manifest.precision == KEEP:
-            types = weights.float_types(module)
-            if self.manifest.autocast:
-                types.add(getattr(torch, self.manifest.autocast))
-            comparison = accuracy.compare_outputs(wanted, actual, run_eager_again, types)
-        else:
-            comparison = compare_loosely(wanted, actual)
+        comparison = self.compare(module, wanted, actual, run_eager_again)
         if comparison.problem:
             raise CacheMismatch(f"does not match eager: {comparison.problem}")
         template = outputs.Template(expected.output, self.manifest.output_orders, dict(self.manifest.passed_through))
         if template.description != self._templates.setdefault(call.validation_key, template).description:
             raise CacheMismatch("does not match eager: the output has another structure")
         return comparison
+
+    def compare(
+        self,
+        module: nn.Module,
+        wanted: list[torch.Tensor],
+        actual: list[torch.Tensor],
+        run_eager: Callable[[], list[torch.Tensor]],
+    ) -> accuracy.Comparison:
+        if self.manifest.precision != KEEP:
+            return compare_loosely(wanted, actual)
+        types = weights.float_types(module)
+        if self.manifest.autocast:
+            types.add(getattr(torch, self.manifest.autocast))
+        return accuracy.compare_outputs(wanted, actual, run_eager, types)
 
     def _run_on_copies(
         self,

@@ -3,7 +3,8 @@
 import dataclasses
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,14 @@ from ...packages.engines import operators
 from ...packages.engines.engine import BuildOptions, Engine
 from ...packages.engines.registry import ENGINE_NAMES, engine_named
 from ...packages.guards.watch import address_of
-from ...packages.kv_cache import SUMS
 from ...packages.manifest import CAPTURED, PLAIN, Manifest, machine_fingerprint
 from ...runtime.code import literal_digest
 from .. import decoders
 from ..target import CannotPackage, Target
 from ..trial_calls import Behaviour
 from . import gpu_graph, safe_graph
+from .appending import Appending, appends_in, read_in_storage_order, treats_tokens_alike
+from .branches import Branches
 from .rewrites import speed_up_for_cpu
 from .symbolic import Symbols
 
@@ -51,8 +53,8 @@ class _Flat(torch.nn.Module):
 
 def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], tensors: Any) -> list[torch.Tensor]:
     """It fills in `passed_through`. An engine would copy those outputs, such as an encoder's keys in each step."""
-    inputs = list(tensors[: len(target.inputs.tensors)])
-    state = tensors[len(target.inputs.tensors) :]
+    inputs = list(tensors[: len(target.inputs.of_code)])
+    state = tensors[len(inputs) :]
     if behaviour.writes_input:
         inputs = [inputs[0].clone()]
     decoders.tie_sizes(target, inputs)
@@ -63,10 +65,14 @@ def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], 
     try:
         # Sizes and values are symbols here, so this shows an assignment that changes something only for other inputs.
         with behaviour.log.expecting_no_change() as changed:
-            result = target.call(inputs)
+            if target.inputs.appends_in_place:
+                results, grown = Appending(target, inputs).call()
+                passed_through.update(grown)
+            else:
+                results = outputs.flatten(target.call(inputs))
         if changed:
             raise CannotPackage(f"it changes its own state: each call sets {changed[0]} from its inputs")
-        results = [*outputs.flatten(result), *(holder[key] for holder, key in slots)]
+        results += [holder[key] for holder, key in slots]
     finally:
         for (holder, key), tensor in zip(slots, before, strict=True):
             holder[key] = tensor
@@ -85,6 +91,7 @@ def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], 
 class _Graph:
     program: ExportedProgram
     checks: list[str]
+    used_directly: list[int]
     seconds: float
 
 
@@ -99,8 +106,15 @@ class Export:
         self._passed_through: dict[int, int] = {}
         self._moved: dict[str, torch.Tensor] = {}
         started = time.perf_counter()
+        self._branches = Branches()
+        # In any other graph for a GPU, a failed check would end the program's CUDA context.
+        if behaviour.reads_values and (target.device.type == "cpu" or target.inputs.takes_padding):
+            with self._branches:
+                for tensors in target.real_inputs:
+                    target.call(tensors)
         self._unchanged: ExportedProgram | None = self._export()
         self._export_s = time.perf_counter() - started
+        self.can_speculate = treats_tokens_alike(self._unchanged, target)
         self.why_not_capturable = gpu_graph.why_not_capturable(self._unchanged, target)
 
     def build(self, engine: Engine, folder: Path, precision: str = KEEP) -> Manifest:
@@ -117,7 +131,8 @@ class Export:
             ends = gpu_graph.sizes_for_profile(self._target, self._domain(program), has_range=engine.sizes == "range")
             profile = gpu_graph.profile_of(self._target, ends)
             limits = [f"{ends[0][axis]} <= a{at} <= {ends[-1][axis]}" for at, axis in enumerate(self._target.ranges)]
-        options = BuildOptions(precision, self._target.device, profile)
+        written = tuple(appends_in(program, self._target.inputs.stored))
+        options = BuildOptions(precision, self._target.device, profile, written)
         constants = engine.build(program, folder / engine.code_file, options)
         bindings, literals = self._sources(program, constants)
         bound = [self._behaviour.log.values[position] for position in bindings.values()]
@@ -141,6 +156,7 @@ class Export:
             infinite=[name for name in constants if _is_unbounded(_constant(program, name))],
             checks=[None if reason in ignored else reason for reason in graph.checks],
             passed_through=sorted(self._passed_through.items()),
+            used_directly=graph.used_directly,
             output_orders=self._orders,
             checksums={path.name: hash_path(path) for path in sorted(folder.iterdir())},
             build_s=earlier_s + time.perf_counter() - started,
@@ -157,8 +173,8 @@ class Export:
             self._unchanged = None
             started = time.perf_counter()
             try:
-                checks = self._make_safe(program, engine)
-                self._graphs[engine.graph] = _Graph(program, checks, self._export_s + time.perf_counter() - started)
+                changes = self._make_safe(program, engine)
+                self._graphs[engine.graph] = _Graph(program, *changes, self._export_s + time.perf_counter() - started)
             except Failed as error:
                 self._graphs[engine.graph] = error
         graph = self._graphs[engine.graph]
@@ -166,9 +182,37 @@ class Export:
             raise graph
         return graph
 
-    def _make_safe(self, program: ExportedProgram, engine: Engine) -> list[str]:
-        if engine.graph == "unchanged":
-            return []
+    def _make_safe(self, program: ExportedProgram, engine: Engine) -> tuple[list[str], list[int]]:
+        """Returns the checks that it has added, and the manifest's `used_directly`."""
+        inputs = self._target.inputs
+        appends = appends_in(program, inputs.stored)
+        # These rows are ours, and their indices need no check.
+        for node in appends.values():
+            node.meta[safe_graph.TRUSTED] = True
+        if engine.graph == "onnx":
+            return safe_graph.make_safe_for_onnx(program, self._maybe_infinite(program), _INTEGER_LIMIT), []
+        is_on_cpu = self._target.device.type == "cpu"
+        graph = safe_graph.SafeGraph(program)
+        graph.share_heads()
+        used_directly = read_in_storage_order(graph, program, inputs, appends) if inputs.takes_padding else []
+        if not is_on_cpu or inputs.takes_padding:
+            graph.pack_heads()
+        if engine.graph == "compiled":
+            safe_graph.make_safe_for_inductor(graph, program, self._maybe_infinite(program), is_on_cpu=is_on_cpu)
+        # On a GPU a bad index ends eager's context too, and a check makes each call wait. But a decode step waits
+        # anyway, and may be started with guessed tokens, or before its guards are checked.
+        if inputs.takes_padding or (engine.graph == "compiled" and is_on_cpu):
+            for node in list(program.graph.nodes):
+                graph.check_arguments(node)
+        checks = graph.finish()
+        if engine.graph == "compiled" and is_on_cpu:
+            speed_up_for_cpu(program)
+        for node in appends.values():
+            node.target = _aten.index_put_.default
+        program.graph_module.recompile()
+        return checks, used_directly
+
+    def _maybe_infinite(self, program: ExportedProgram) -> set[str]:
         signature = program.graph_signature
         infinite = {
             spec.arg.name
@@ -185,27 +229,28 @@ class Export:
         if not self._target.real_inputs:
             # Nothing shows what the inputs hold, and any but the first may be a mask.
             infinite.update(map(str, signature.user_inputs[1:]))
-        if engine.graph == "onnx":
-            return safe_graph.make_safe_for_onnx(program, infinite, _INTEGER_LIMIT)
-        checks = safe_graph.make_safe_for_inductor(program, infinite, self._target.device)
-        if self._target.device.type == "cpu":
-            speed_up_for_cpu(program)
-        return checks
+        return infinite
 
     def _export(self) -> ExportedProgram:
         target = self._target
         behaviour = self._behaviour
         dims = {axis: _dim(axis, *limits) for axis, limits in target.ranges.items()}
-        dims.update(dict.fromkeys(SUMS, Dim.AUTO))
         dynamic: list[Any] = [
-            [dims.get(str(size), Dim.STATIC) for size in spec.shape] for spec in target.inputs.tensors
+            [dims.get(size, Dim.AUTO) if isinstance(size, str) else Dim.STATIC for size in spec.shape]
+            for spec in target.inputs.of_code
         ]
         state = [holder[key].detach().clone() for holder, key in behaviour.state_slots()]
-        examples = (*target.example(target.traced_shape()), *state)
+        examples = (*decoders.example_for_code(target), *state)
+
+        def run(tensors: Any) -> list[torch.Tensor]:
+            self._branches.checks = 0
+            with self._branches:
+                return _call(target, behaviour, self._passed_through, tensors)
+
         try:
-            flat = _Flat(target.module, lambda tensors: _call(target, behaviour, self._passed_through, tensors))
             shapes = ((*dynamic, *[None] * len(state)),)
-            program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
+            with _keeping_attributes(target.module):
+                program = torch.export.export(_Flat(target.module, run), examples, dynamic_shapes=shapes, strict=False)
             program = safe_graph.with_tested_operators(program)
         except CannotPackage:
             raise
@@ -215,6 +260,8 @@ class Export:
             raise CannotPackage(f"its Python code decides by the values in a tensor{where}") from error
         except Exception as error:
             raise CannotPackage(f"torch cannot export it ({one_line(error)})") from error
+        if not self._branches.are_checked_in(program):
+            raise CannotPackage("its Python code decides by the values in a tensor")
         results: Any = program.graph.output_node().args[0]
         computed = iter(results)
         self._orders = [
@@ -272,6 +319,17 @@ class Export:
             else:
                 raise Failed(f"the graph uses a tensor that an eager call does not ({name.removeprefix('network.')})")
         return bindings, literals
+
+
+@contextmanager
+def _keeping_attributes(module: torch.nn.Module) -> Iterator[None]:
+    """Export replaces each list and dictionary with a copy, and then layers that shared one would no longer do so."""
+    before = [(part, dict(vars(part))) for part in module.modules()]
+    try:
+        yield
+    finally:
+        for part, attributes in before:
+            vars(part).update(attributes)
 
 
 def _constant(program: ExportedProgram, name: str) -> Any:

@@ -7,8 +7,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...packages.domain import Domain
-from ...packages.engines.cuda_graphs import MAX_GRAPHS, can_pad, captured_sizes
+from ...packages.engines.cuda_graphs import MAX_GRAPHS, captured_sizes
 from ...packages.engines.engine import Profile
+from ...packages.inputs import KEPT
 from ...packages.kv_cache import PAST
 from ..target import Target
 from .graph_nodes import name_of, values_of
@@ -82,7 +83,7 @@ def why_not_capturable(program: torch.export.ExportedProgram, target: Target) ->
             sources |= {value.device for source in node.all_input_nodes for value in values_of(source)}
         if name_of(node) and devices and len(devices | sources) > 1:
             return f"it moves values between the host and the GPU, in {name_of(node)}"
-    if PAST in target.ranges and not can_pad(target.inputs):
+    if PAST in target.ranges and not target.inputs.takes_padding:
         return "its cache cannot be padded, because its calls have no position_ids or no attention_mask"
     graphs = {tuple(sizes.values()) for shape in target.shapes if (sizes := captured_sizes(target.named(shape)))}
     if target.origin.can_stay_eager and len(graphs) > MAX_GRAPHS:
@@ -106,4 +107,4 @@ def sizes_for_profile(target: Target, domain: Domain, *, has_range: bool) -> tup
 
 
 def profile_of(target: Target, ends: tuple[dict[str, int], ...]) -> Profile:
-    return Profile(*([spec.shape_for(sizes) for spec in target.inputs.tensors] for sizes in ends))
+    return Profile(*([spec.shape_for({**sizes, KEPT: 1}) for spec in target.inputs.of_code] for sizes in ends))

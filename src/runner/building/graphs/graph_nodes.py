@@ -98,7 +98,11 @@ def _is_elementwise(node: Any) -> bool:
 
 def before_repeating(node: Any) -> fx.Node | None:
     """For [batch, heads, tokens, size] with a third dimension put in, expanded, and then joined with the second."""
-    if name_of(node) not in ("reshape", "view") or name_of(expanded := node.args[0]) != "expand":
+    if name_of(node) not in ("reshape", "view", "_unsafe_view"):
+        return None
+    # In a graph of simpler operators, `reshape` is a copy and a view.
+    expanded = node.args[0].args[0] if name_of(node.args[0]) == "clone" else node.args[0]
+    if name_of(expanded) != "expand":
         return None
     unsqueezed = expanded.args[0]
     # The trace makes a slice of each `:` in an index.

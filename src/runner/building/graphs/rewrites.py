@@ -8,8 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ...packages.engines.onnx_graph import GROUPED_PRODUCT
+from .graph_nodes import is_integer, name_of
+
 # Below this, a short series is closer than float32's `log(1 + x)` or `exp(x) - 1`.
 _SMALL = 0.03
+# With more, eager's float32 may put a whole number into the next bin.
+_MAX_BINS = 2048
 _aten = torch.ops.aten
 _CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default, _aten.conv3d.default)
 # Bias, stride, padding, dilation and groups, which export leaves out where they have these values.
@@ -33,6 +38,15 @@ def why_untested(name: str, arguments: dict[str, Any]) -> str | None:
             return "ceil_mode"
     if arguments.get("divisor_override") or arguments.get("accumulate") or arguments.get("reduce"):
         return "a reduction of its own"
+    if name == "histc":
+        source = arguments["self"]
+        is_whole = name_of(source) in ("to", "_to_copy") and is_integer(source.args[0])
+        has_a_bin_for_each = 1 < arguments["bins"] == arguments["max"] - arguments["min"] + 1 <= _MAX_BINS
+        return None if is_whole and has_a_bin_for_each else "bins that are not whole numbers"
+    if "grouped_mm" in name:
+        rows, weights, offsets, *options = arguments.values()
+        is_by_rows = offsets is not None and (rows.meta["val"].dim(), weights.meta["val"].dim()) == (2, 3)
+        return None if is_by_rows and not any(options) else "anything but groups of rows"
     if name == "pad" and arguments["mode"] == "circular":
         return "circular padding"
     if name in ("upsample_bilinear2d", "upsample_linear1d") and not arguments["align_corners"]:
@@ -101,6 +115,18 @@ def _whole_quotient(dividend: Tensor, divisor: Any, rounding_mode: str = "floor"
     return torch.ops.aten.floor_divide(dividend, divisor)  # type: ignore[no-any-return]
 
 
+def _counts(values: Tensor, bins: int, lowest: int, highest: int) -> Tensor:
+    numbers = torch.arange(lowest, highest + 1, dtype=values.dtype, device=values.device)
+    return (values.reshape(-1, 1) == numbers).to(values.dtype).sum(0)
+
+
+def _grouped_product(rows: Tensor, weights: Tensor, ends: Tensor, *_: None) -> Tensor:
+    """A node that `Editor.split_experts` replaces."""
+    sizes = ends.long() - torch.nn.functional.pad(ends.long()[:-1], (1, 0))
+    shape = (rows.shape[0], weights.shape[2])
+    return torch.onnx.ops.symbolic(f"::{GROUPED_PRODUCT}", (rows, weights, sizes), dtype=rows.dtype, shape=shape)
+
+
 def attention_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """What to add to the scores, and which rows have a key. Eager gives zeros for a row without any."""
     if mask.dtype == torch.bool:
@@ -121,6 +147,20 @@ def attention(
     if bias is None:
         return _by_groups(masked.softmax(-1), value, shares_heads), scores
     return torch.where(bias[1], _by_groups((masked + bias[0]).softmax(-1), value, shares_heads), 0.0), scores
+
+
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, _: bool, scale: Any, __: bool
+) -> Tensor:
+    batch, heads, tokens, width = query.shape
+    groups = key.shape[1]
+    rows = query.reshape(batch, groups, heads // groups * tokens, width)
+    # One mask usually serves all heads, and then all groups.
+    masks = 1 if mask.dim() < 3 or mask.shape[-3] == 1 else groups
+    mask = mask.expand(batch, masks * heads // groups, tokens, key.shape[2])
+    mask = mask.reshape(batch, masks, heads // groups * tokens, key.shape[2])
+    result = torch.nn.functional.scaled_dot_product_attention(rows, key, value, mask, dropout, scale=scale)
+    return result.reshape(batch, heads, tokens, value.shape[-1])
 
 
 def _by_groups(rows: Tensor, matrices: Tensor, shares_heads: bool) -> Tensor:
@@ -151,6 +191,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "upsample_nearest1d": _nearest,
     "upsample_nearest2d": _nearest,
     "div": _whole_quotient,
+    "histc": _counts,
+    "_grouped_mm": _grouped_product,
+    "transformers.grouped_mm_fallback": _grouped_product,
 }
 
 

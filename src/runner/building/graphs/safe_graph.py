@@ -37,8 +37,10 @@ _aten = torch.ops.aten
 _INDUCTOR_ONLY = frozenset({"item", "_local_scalar_dense"})
 # No product of two inputs below this overflows float32.
 HUGE = 1e9
+# Marks a node whose indices are known to be in range.
+TRUSTED = "accel_runner_trusted"
 _CASTS = ("to", "_to_copy", "type_as")
-_ATTENTION = _aten.scaled_dot_product_attention.default
+ATTENTION = _aten.scaled_dot_product_attention.default
 _ATTENTION_OPTIONS = ("attn_mask", "dropout_p", "is_causal")
 
 
@@ -59,9 +61,8 @@ def with_tested_operators(program: torch.export.ExportedProgram) -> torch.export
 
 
 def make_safe_for_inductor(
-    program: torch.export.ExportedProgram, infinite: Collection[str], device: torch.device
-) -> list[str]:
-    """Returns the checks that were added."""
+    graph: "SafeGraph", program: torch.export.ExportedProgram, infinite: Collection[str], *, is_on_cpu: bool
+) -> None:
     from torch._inductor import decomposition, lowering
 
     rewritten = decomposition.select_decomp_table()
@@ -70,18 +71,12 @@ def make_safe_for_inductor(
         is_eagers = node.target in lowering.fallbacks or node.target not in lowering.lowerings
         if not is_eagers or node.target in rewritten or not isinstance(node.target, torch._ops.OpOverload):
             raise Failed(f"it is not tested on the operator {name_of(node)}")
-    graph = _Graph(program)
-    graph.share_heads()
     nodes = list(program.graph.nodes)
-    # On a GPU a bad index ends eager's context too, and a check would make each call wait.
-    if device.type == "cpu":
+    if is_on_cpu:
         graph.check_finite_numbers(nodes, infinite, operators.INDUCTOR_NEEDS_FINITE)
-        for node in nodes:
-            graph.check_arguments(node)
     for node in nodes:
         if name_of(node) in operators.REWRITTEN_FOR_INDUCTOR:
             graph.rewrite(node)
-    return graph.finish()
 
 
 def make_safe_for_onnx(
@@ -91,13 +86,13 @@ def make_safe_for_onnx(
     untested = set(_untested(program))
     for node in program.graph.nodes:
         name = name_of(node)
-        if node in untested or name in _INDUCTOR_ONLY:
+        if name in _INDUCTOR_ONLY or (node in untested and name not in operators.REWRITTEN_FOR_ONNX):
             raise Failed(f"it is not tested on the operator {name}")
         if name and (problem := rewrites.why_untested(name, arguments_of(node))):
             raise Failed(f"it is not tested on {name} with {problem}")
         if any(free_unbacked_symbols(value) for value in values_of(node)):
             raise Failed(f"it is not tested on sizes that depend on values, as after {name}")
-    graph = _Graph(program)
+    graph = SafeGraph(program)
     graph.share_heads()
     graph.avoid_discarded_nans()
     nodes = list(program.graph.nodes)
@@ -106,14 +101,14 @@ def make_safe_for_onnx(
         graph.check_arguments(node)
         graph.check_integers(node, integer_limit)
         graph.check_ties(node)
-        if node.target is _ATTENTION:
+        if node.target is ATTENTION:
             graph.rewrite_attention(node)
         graph.rewrite(node)
     graph.allow_other_strides()
     return graph.finish()
 
 
-class _Graph:
+class SafeGraph:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         self._program = program
         self._graph = program.graph
@@ -159,6 +154,8 @@ class _Graph:
             self._graph.erase_node(node)
         elif name in operators.DIVIDING and is_integer(node) and is_integer(node.args[1]):
             node.update_arg(1, self._safe(node, node.args[1], lambda divisor: divisor.masked_fill(divisor == 0, 1)))
+        elif node.meta.get(TRUSTED):
+            return
         elif name in ("index", "index_put"):
             indices = []
             dimension = 0
@@ -203,7 +200,7 @@ class _Graph:
                 self._check(NOT_FINITE, first_operator, lambda value: value.float().square().sum() < HUGE**2, node)
             if is_sensitive(node):
                 for source in sources:
-                    if node.target is _ATTENTION and source in node.args[1:3]:
+                    if node.target is ATTENTION and source in node.args[1:3]:
                         self._attention_to_check.add(node)
                     else:
                         self._check(NOT_FINITE, node, _finite_check(name, node, source), source)
@@ -242,6 +239,9 @@ class _Graph:
         """Equal values have no defined order, and an engine's is not eager's."""
         if name_of(node) not in ("sort", "topk"):
             return
+        # On the CPU, all of them keep the order of equal whole numbers. A mixture of experts sorts its rows so.
+        if name_of(node) == "sort" and is_integer(node) and values_of(node)[0].is_cpu:
+            return
         used = {user.args[1]: user for user in node.users if user.target is operator.getitem and user.users}
         if 1 not in used:
             return
@@ -265,13 +265,20 @@ class _Graph:
 
     def share_heads(self) -> None:
         """transformers repeats keys and values for each head that shares them, which copies the cache in each step."""
-        for node in self._graph.find_nodes(op="call_function", target=_ATTENTION):
+        for node in self._graph.find_nodes(op="call_function", target=ATTENTION):
             arguments = arguments_of(node)
             sources = [before_repeating(arguments[name]) for name in ("key", "value")]
             if all(sources) and not arguments["enable_gqa"]:
                 key, value = sources
                 node.args = (arguments["query"], key, value, *(arguments[name] for name in _ATTENTION_OPTIONS))
                 node.kwargs = {"scale": arguments["scale"], "enable_gqa": True}
+
+    def pack_heads(self) -> None:
+        """On a GPU, shared heads together with a mask lead to the slowest kernel. So those heads become more rows."""
+        for node in self._graph.find_nodes(op="call_function", target=ATTENTION):
+            arguments = arguments_of(node)
+            if arguments["enable_gqa"] and arguments["attn_mask"] is not None and not arguments["is_causal"]:
+                self._redefine(node, self.inline(node, rewrites.packed_attention, *arguments.values()))
 
     def rewrite_attention(self, node: fx.Node) -> None:
         arguments = arguments_of(node)

@@ -1,5 +1,6 @@
 """torch's symbolic sizes and guards as plain Python expressions over a network's axes."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from ...packages.domain import Domain
 from ...packages.inputs import Inputs
-from ...packages.kv_cache import SUMS
 
 
 class Symbols:
@@ -17,12 +17,14 @@ class Symbols:
 
     def __init__(self, inputs: Inputs, fakes: Sequence[torch.Tensor]) -> None:
         names = {axis: f"a{position}" for position, axis in enumerate(inputs.axes)}
-        for length, axes in SUMS.items():
-            if names.keys() >= set(axes):
-                names[length] = f"({' + '.join(names[axis] for axis in axes)})"
+
+        def with_names(length: str) -> str:
+            """A length may be a formula of the axes."""
+            return names.get(length) or "({})".format(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), length))
+
         sizes: list[tuple[str, Any]] = [
-            (names[axis], size)
-            for spec, fake in zip(inputs.tensors, fakes, strict=True)
+            (with_names(axis), size)
+            for spec, fake in zip(inputs.of_code, fakes, strict=False)
             for axis, size in zip(spec.shape, fake.shape, strict=True)
             if isinstance(axis, str)
         ]

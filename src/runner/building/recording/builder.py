@@ -15,6 +15,7 @@ from torch import nn
 
 from ...errors import CacheMismatch, Failed, one_line
 from ...packages import weights
+from ...packages.engines.cuda_graphs import can_pad
 from ...packages.engines.engine import Engine
 from ...packages.engines.registry import ENGINE_NAMES, engine_named
 from ...packages.guards.guard import Guard
@@ -258,14 +259,17 @@ class Builder:
         same_class = [other for other in self.recording.modules if other.module_class.__name__ == type(module).__name__]
         other_modules = {other.signature_hash for other in same_class} - {weights.signature_hash(module)}
         has_other_calls = any(other._replace(signature_hash=kind.signature_hash) != kind for other in same_class)
+        takes_padding = any(engine.captured == "always" for engine in engines) and can_pad(target.inputs)
         return dataclasses.replace(
             target,
+            inputs=dataclasses.replace(target.inputs, takes_padding=takes_padding),
             engines=engines,
             engine_names=self.request.engine_names,
             min_speedup=self.request.min_speedup,
             seed=self.request.seed,
             allowed_precision=self.request.precision,
             shares_weights=shares_weights,
+            texts=self.recording.texts.get(kind.module_class, []) if self.request.speculate else None,
             manifest_fields={
                 "program": program_digest(),
                 "other_modules": sorted(other_modules),

@@ -1,11 +1,15 @@
 """Which of a recording's modules call which, and how the program's time is divided among them."""
 
 import dataclasses
+import inspect
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+import torch
+
 from ...packages import kv_cache
 from ...packages.inputs import Inputs, TensorSpec
+from ...packages.kv_cache import IDS, MASK
 from . import replay
 from .ranges import infer_axes
 from .recording import Kind, Recording, Shapes, Times, stratum_of
@@ -17,6 +21,7 @@ Level = dict[Kind, dict[Shapes, Times]]
 class CallTree:
     def __init__(self, recording: Recording) -> None:
         _leave_out_set_up(recording)
+        add_masks(recording)
         merge_decoder_calls(recording)
         self._recording = recording
         self._inner_kinds: dict[Kind | None, set[Kind]] = defaultdict(set)
@@ -106,10 +111,51 @@ def _leave_out_set_up(recording: Recording) -> None:
 # A prefill lacks the cache's tensors, and a call may lack its mask. The package gets empty ones, and a mask of ones.
 
 
-def merge_decoder_calls(recording: Recording) -> None:
+def _shapes_by_kind(recording: Recording) -> dict[Kind, set[Shapes]]:
     shapes_of: dict[Kind, set[Shapes]] = {}
     for (_, kind), by_shapes in recording.times.items():
         shapes_of.setdefault(kind, set()).update(by_shapes)
+    return shapes_of
+
+
+def add_masks(recording: Recording) -> None:
+    """`generate` leaves out a mask that hides nothing. A package takes one, for padded batches and CUDA graphs."""
+    shapes_of = _shapes_by_kind(recording)
+    masked: dict[Kind, tuple[Kind, dict[Shapes, Shapes]]] = {}
+    for kind in filter(_lacks_mask, shapes_of):
+        with_mask = kind._replace(tensors=tuple(sorted((*kind.tensors, (MASK, "torch.int64", 2)))))
+        if with_mask in shapes_of:
+            continue
+        at = with_mask.paths.index(MASK)
+        completed = {shapes: (*shapes[:at], _mask_shape(kind, shapes), *shapes[at:]) for shapes in shapes_of[kind]}
+        masked[kind] = with_mask, completed
+        recording.modules[with_mask] = {}
+        for samples in recording.samples.get(kind, {}).values():
+            for sample in samples:
+                mask = torch.ones(_mask_shape(kind, sample.shapes), dtype=torch.int64, device=replay.device_of(sample))
+                sample.kwargs = {**sample.kwargs, MASK: mask}
+    _rename(recording, masked)
+
+
+def _lacks_mask(kind: Kind) -> bool:
+    if not kind.cache_variant or kind.opaque or MASK in kind.paths or (IDS, "torch.int64", 2) not in kind.tensors:
+        return False
+    if any(path.startswith((kv_cache.CROSS, "encoder_")) for path in kind.paths):
+        return False
+    # Only a module that transformers can generate with is known to take a mask of ones for no mask.
+    parameters = inspect.signature(kind.module_class.forward).parameters  # type: ignore[attr-defined]
+    return MASK in parameters and hasattr(kind.module_class, "generate")
+
+
+def _mask_shape(kind: Kind, shapes: Shapes) -> tuple[int, int]:
+    by_path = dict(zip(kind.paths, shapes, strict=True))
+    batch, tokens = by_path[IDS]
+    lengths = [shape[kv_cache.token_dimension(path) or 0] for path, shape in by_path.items() if kv_cache.grows(path)]
+    return batch, max(lengths, default=0) + tokens
+
+
+def merge_decoder_calls(recording: Recording) -> None:
+    shapes_of = _shapes_by_kind(recording)
     with_cache = [kind for kind in shapes_of if kind.cache_variant and not kind.opaque]
     merged: dict[Kind, tuple[Kind, dict[Shapes, Shapes]]] = {}
     whole_kinds = set()
@@ -120,8 +166,7 @@ def merge_decoder_calls(recording: Recording) -> None:
         for kind in shapes_of.keys() - merged.keys() - whole_kinds:
             if _is_part_of(kind, whole) and (completed := _completed(kind, whole, shapes_of)):
                 merged[kind] = whole, completed
-    if merged:
-        _rename(recording, merged)
+    _rename(recording, merged)
 
 
 def _is_part_of(kind: Kind, whole: Kind) -> bool:

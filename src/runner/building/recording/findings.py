@@ -26,6 +26,7 @@ class Request:
     seed: int
     job_pid: int
     precision: str
+    speculate: bool
     # The environment in which packages are built, so that their files stay out of the program's caches. None unsets.
     build_variables: dict[str, str | None]
 

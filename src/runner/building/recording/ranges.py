@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ...packages import kv_cache
-from ...packages.kv_cache import CONTEXT, PAST, SEQUENCE, SOURCE, SUMS
+from ...packages.kv_cache import CONTEXT, IDS, PAST, POSITIONS, SEQUENCE, SOURCE, is_formula
 from ..target import Shape
 
 # A range reaches this many times beyond the sizes seen, and is then rounded to powers of two. The rounding also
@@ -53,7 +53,7 @@ def infer_axes(
     }
     in_cache = {tensor for tensor, name in enumerate(names) if kv_cache.is_cache_tensor(name)}
     axis_at = _decoder_axes(names, sizes_at, guess=guess)
-    by_sizes = {sizes_at[place]: axis for place, axis in axis_at.items() if axis != PAST}
+    by_sizes = {sizes_at[place]: axis for place, axis in axis_at.items() if axis in (SEQUENCE, CONTEXT, SOURCE)}
     for (tensor, dimension), sizes in sizes_at.items():
         if len(set(sizes)) > 1 and (tensor, dimension) not in axis_at:
             name = _new_name(ranks[tensor], dimension, list(by_sizes.values()))
@@ -68,13 +68,19 @@ def infer_axes(
         outside_cache = {place: sizes for place, sizes in sizes_at.items() if place[0] not in in_cache}
         _add_guessed_axis("batch", with_batch, 0, sizes_at, axis_at)
         _add_guessed_axis(SEQUENCE, with_ids, 1, outside_cache, axis_at)
+    if IDS in names and POSITIONS in names and ranks[names.index(POSITIONS)] == 3:
+        _follow_the_ids(names.index(POSITIONS), names.index(IDS), sizes_at, axis_at)
     template: list[list[int | str]] = [
         [axis_at.get((tensor, dimension), size) for dimension, size in enumerate(shape)]
         for tensor, shape in enumerate(seen[0])
     ]
-    ranges = {axis: _range(axis, sizes_at[place]) for place, axis in sorted(axis_at.items()) if axis not in SUMS}
+    ranges = {axis: _range(axis, sizes_at[place]) for place, axis in sorted(axis_at.items()) if not is_formula(axis)}
     if PAST in ranges and SEQUENCE in ranges:
         ranges[SEQUENCE] = [1, _HIGHEST_CONTEXT, 1]
+    # Layers with a state have other code for one token, which is much faster.
+    has_states = any(map(kv_cache.is_written_in_place, names))
+    if has_states and any(1 in sizes_at[place] for place, axis in axis_at.items() if axis == SEQUENCE):
+        ranges[SEQUENCE] = [1, 1, 1]
     return Axes(template, ranges)
 
 
@@ -88,7 +94,8 @@ def _decoder_axes(names: Sequence[str], sizes_at: dict[Place, tuple[int, ...]], 
     encoded += [(tensor, 1) for tensor, name in enumerate(names) if name.startswith("encoder_outputs")]
     lengths = [(tensor, 1) for tensor, name in enumerate(names) if not kv_cache.is_cache_tensor(name)]
     encoded, lengths = ([place for place in places if place in sizes_at] for places in (encoded, lengths))
-    axis_at = dict.fromkeys(decoded, PAST)
+    axis_at = {place: kv_cache.length_of(names[place[0]]) for place in decoded}
+    decoded = [place for place in decoded if axis_at[place] == PAST]
     if encoded and (guess or len(set(sizes_at[encoded[0]])) > 1):
         masks = [place for place in lengths if "mask" in names[place[0]]]
         axis_at.update({place: SOURCE for place in (*encoded, *masks) if sizes_at[place] == sizes_at[encoded[0]]})
@@ -100,6 +107,17 @@ def _decoder_axes(names: Sequence[str], sizes_at: dict[Place, tuple[int, ...]], 
             axis_at.update(dict.fromkeys(masks, CONTEXT))
             break
     return axis_at
+
+
+def _follow_the_ids(
+    positions: int, ids: int, sizes_at: dict[Place, tuple[int, ...]], axis_at: dict[Place, str]
+) -> None:
+    """A vision-language model has several positions for each token: [kinds of position, batch, tokens]."""
+    for dimension in range(3):
+        axis_at.pop((positions, dimension), None)
+        of_ids = (ids, dimension - 1)
+        if of_ids in axis_at and sizes_at[positions, dimension] == sizes_at[of_ids]:
+            axis_at[positions, dimension] = axis_at[of_ids]
 
 
 def _add_guessed_axis(

@@ -9,8 +9,8 @@ from torch import nn
 
 from ...packages import kv_cache
 from ...packages.call import Parameters
-from ...packages.inputs import Inputs, TensorSpec
-from ...packages.kv_cache import PAST
+from ...packages.inputs import KEPT, Inputs, TensorSpec
+from ...packages.kv_cache import PAST, SEQUENCE
 from .. import decoders
 from ..target import PROGRAM, Arguments, CannotPackage, Target, TimedCall
 from . import replay
@@ -34,6 +34,12 @@ def recorded_target(
     if whole is None:
         raise CannotPackage("no call of it with a filled cache was small enough to keep")
     device = replay.device_of(whole)
+    if axes.ranges.keys() >= {PAST, SEQUENCE}:
+        takes_kept = flat_calls[id(whole)].constants.get(KEPT) == "1" and KEPT in whole.kwargs
+        takes_kept = takes_kept and axes.ranges[SEQUENCE][1] > 1 and hasattr(module, "generate")
+        inputs = dataclasses.replace(inputs, appends_in_place=True, takes_kept=takes_kept)
+    elif kv_cache.COUNTER in paths:
+        raise CannotPackage(f"its calls carry {kv_cache.NAME} with a sliding window, and no token ids or mask")
 
     def tensors_of(sample: Sample) -> list[torch.Tensor]:
         tensors = inputs.complete(list(map(flat_calls[id(sample)].tensors.get, paths)), device)

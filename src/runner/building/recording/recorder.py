@@ -10,6 +10,7 @@ import os
 import random
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ from ...packages.call import FlatCall, Parameters, autocast_type, why_context_ne
 from ...packages.forwards import Forward, Wrappers, is_compiled
 from ...packages.guards.weight_writes import move_out_of_files
 from ...process.counts import CountLog
+from ...runtime.speculation import tokens_and_cache
 from .recording import KeptModule, KeptModules, Kind, Recording, Sample, Shapes, Times, output_sizes, stratum_of
 
 _SAMPLES_OF_A_STRATUM = 4
@@ -36,6 +38,7 @@ _MAX_SAMPLE_BYTES = 512 * 2**20
 # A program may pass a counter, and then each call has a new signature.
 _MAX_KINDS = 5000
 _MAX_NESTINGS = 20_000
+_MAX_TEXTS = 64
 # Each of these is compared with the package's guards.
 _MAX_KEPT_ALIKE = 64
 
@@ -73,6 +76,8 @@ class CallRecorder:
         self._is_paused = False
         self._sample_bytes = Counter[bool]()
         self._seen = Counter[tuple[Kind, int]]()
+        # By the request's cache, which an outer module hands on to its parts.
+        self._texts = weakref.WeakKeyDictionary[Any, dict[str, list[list[int]]]]()
         self._random = random.Random(0)
 
     def forget_calls(self) -> None:
@@ -182,6 +187,7 @@ class CallRecorder:
         thread.calls.append((caller, kind, shapes, ended - started - (thread.overhead_s - overhead_before_s)))
         try:
             self._add_result(kind, sample, output, is_outermost=caller is None)
+            self._add_tokens(type(module), *tokens_and_cache(args, kwargs, output))
         except Exception as error:  # noqa: BLE001 - as above
             self._on_fault(error)
         thread.overhead_s += time.perf_counter() - ended
@@ -201,6 +207,15 @@ class CallRecorder:
             sample.output_sizes = output_sizes(output)
             with self._turn:
                 self._keep(kind, sample)
+
+    def _add_tokens(self, module_class: type, tokens: list[int], cache: Any) -> None:
+        if cache is None:
+            return
+        texts = self.recording.texts.setdefault(module_class, [])
+        by_class = self._texts.setdefault(cache, {})
+        if module_class.__qualname__ not in by_class and len(texts) < _MAX_TEXTS:
+            texts.append(by_class.setdefault(module_class.__qualname__, []))
+        by_class.get(module_class.__qualname__, []).append(tokens)
 
     def _on_backward(self, identity: tuple[str, str], _: Any) -> None:
         with self._turn:

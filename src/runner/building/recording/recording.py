@@ -207,6 +207,8 @@ class Recording:
     nestings: Counter[tuple[tuple[Kind, Shapes], ...]] = field(default_factory=Counter)
     # The first outermost call of each kind, which also pays for setting things up.
     first_calls: dict[Kind, list[tuple[Kind | None, Kind, Shapes, float]]] = field(default_factory=dict)
+    # For the first requests to each class of decoder: the tokens of each call.
+    texts: dict[type, list[list[list[int]]]] = field(default_factory=dict)
     has_parallel_calls: bool = False
     uses_accelerator: bool = False
     # The `KeptModule.identity` of each module that a backward pass went through.

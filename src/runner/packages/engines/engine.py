@@ -41,6 +41,8 @@ class BuildOptions(NamedTuple):
     device: torch.device
     # For an engine that does not take any size.
     profile: Profile | None = None
+    # The positions of the inputs that the code writes into.
+    written: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

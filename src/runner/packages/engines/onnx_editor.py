@@ -1,6 +1,6 @@
 """Changes to an ONNX graph that both of its engines need: for bfloat16 modules, and for weights of lower precision."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +8,8 @@ import numpy
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from .onnx_graph import INT8, Weight, write_weights
+from ...errors import Failed
+from .onnx_graph import GROUPED_PRODUCT, INT8, WRITTEN, Weight, write_weights
 
 # The largest that divides a row is used. With more values to a scale, the error grows and the speed does not.
 _BLOCKS = (64, 32, 16)
@@ -81,6 +82,45 @@ class Editor:
         del self.graph.node[:]
         self.graph.node.extend(nodes)
 
+    def return_written(self, positions: Sequence[int]) -> None:
+        """Adds an output for each of these inputs: the result of the node that puts new rows into it."""
+        given = {self.graph.input[position].name: self.graph.input[position] for position in positions}
+        renamed: dict[str, str] = {}
+        for node in self.graph.node:
+            node.input[:] = [renamed.get(name, name) for name in node.input]
+            if node.op_type == "ScatterND" and node.input[0] in given:
+                renamed[node.output[0]] = node.input[0] + WRITTEN
+                node.output[0] = node.input[0] + WRITTEN
+                self.graph.output.add(name=node.output[0], type=given.pop(node.input[0]).type)
+        if given:
+            raise Failed("the exporter has not kept the writes into its key-value cache")
+
+    def split_experts(self) -> None:
+        """Each expert gets its rows and a matrix of its own. An engine skips a product without rows."""
+        producers = {output: node for node in self.graph.node for output in node.output}
+        for node in self._rewriting():
+            if node.op_type != GROUPED_PRODUCT:
+                self._nodes.append(node)
+                continue
+            rows, source, sizes = node.input
+            is_transposed = source in producers and _attributes(producers[source]).get("perm") == [0, 2, 1]
+            source = producers[source].input[0] if is_transposed else source
+            if source not in self._sources:
+                raise Failed("its experts' weights are computed in each call")
+            experts, *shape = (size.dim_value for size in self._sources[source].shape.dim)
+            groups = [f"{node.output[0]}_rows_{expert}" for expert in range(experts)]
+            self._nodes.append(helper.make_node("Split", [rows, sizes], groups))
+            products = []
+            for expert, group in enumerate(groups):
+                matrix = f"{source}[{expert}]"
+                if matrix not in self._weights:
+                    self._weights[matrix] = Weight(matrix)
+                    self._add_input(matrix, self._sources[source].elem_type, shape)
+                    self._sources[matrix] = self.graph.input[-1].type.tensor_type
+                matrix = self.add("Transpose", matrix, perm=[1, 0]) if is_transposed else matrix
+                products.append(self.add("MatMul", group, matrix))
+            self.add("Concat", *products, axis=0, output=node.output[0])
+
     def replace_products(self, replace: Callable[[Product], str | None]) -> None:
         """`replace` adds the nodes of a product and names their output, or returns None to leave it as it is."""
         producers = {output: node for node in self.graph.node for output in node.output}
@@ -143,9 +183,9 @@ class Editor:
         for node in self._rewriting():
             inputs = list(node.input)
             output = node.output[0]
-            if node.op_type == "Concat" and output in narrow_outputs and narrow_inputs & {*inputs}:
+            if output.endswith(WRITTEN) and output in narrow_outputs:
                 # A key-value cache, which is not converted there and back in each step.
-                node.input[:] = map(narrow, inputs)
+                node.input[2] = narrow(inputs[2])
                 self._nodes.append(node)
             elif node.op_type == "Gather" and inputs[0] in narrow_inputs and output not in narrow_outputs:
                 # Only the rows that are used of an embedding.

@@ -14,7 +14,7 @@ import torch
 from ...errors import Failed
 from ...formats.files import read_versioned_json, write_json
 from ..guards.watch import address_of
-from .engine import why_not_installed, why_torch_is_too_old
+from .engine import BuildOptions, why_not_installed, why_torch_is_too_old
 
 if TYPE_CHECKING:
     from .onnx_editor import Editor
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 WEIGHTS_FILE = "weights.json"
 WEIGHTS_FORMAT = 1
 UNCHANGED = "unchanged"
+# Follows an input's name in that of an output. An engine gets the same memory for both, and then copies nothing.
+WRITTEN = ".written"
 INT8 = "int8"
+GROUPED_PRODUCT = "GroupedProduct"
 # An int8 weight is stored without a sign, around this.
 ZERO_POINT = 128
 # Converting this many values at a time keeps the memory for it small.
@@ -32,7 +35,7 @@ _VALUES_AT_A_TIME = 2**20
 class Weight(NamedTuple):
     """One that the graph takes. It is made from the module's own when the graph is bound."""
 
-    # The name of the module's tensor.
+    # The name of the module's tensor. `name[3]` is one expert's matrix in it.
     source: str
     # `UNCHANGED`, `INT8`, or the name of a floating-point type. A changed weight is a matrix of [outputs, inputs].
     form: str = UNCHANGED
@@ -67,7 +70,8 @@ def make_weights(weights: Iterable[Weight], constants: Mapping[str, torch.Tensor
     """NumPy arrays, by their names in the graph."""
     arrays = {}
     for weight in weights:
-        tensor = constants[weight.source]
+        name, _, expert = weight.source.removesuffix("]").rpartition("[")
+        tensor = constants[weight.source] if weight.source in constants else constants[name].detach()[int(expert)]
         if weight.form == UNCHANGED:
             arrays[weight.name] = _view(tensor)
             continue
@@ -146,7 +150,7 @@ def why_cannot_export(extra: str) -> str | None:
     return why_torch_is_too_old() or why_not_installed(extra, "onnx", "onnxscript")
 
 
-def editor_for(program: "torch.export.ExportedProgram") -> tuple["Editor", list[str]]:
+def editor_for(program: "torch.export.ExportedProgram", options: BuildOptions) -> tuple["Editor", list[str]]:
     """For a new copy of the program's graph, and the names of the graph's last inputs, which are the weights."""
     turn_off_telemetry()
     import onnx_ir
@@ -159,6 +163,8 @@ def editor_for(program: "torch.export.ExportedProgram") -> tuple["Editor", list[
         _conversions[program] = _Conversion(model, names, time.perf_counter() - started)
     conversion = _conversions[program]
     editor = Editor(onnx_ir.to_proto(conversion.model), conversion.weight_names)
+    editor.split_experts()
+    editor.return_written(options.written)
     if any(value.dtype == torch.bfloat16 for value in tensors_in(program)):
         editor.compute_bfloat16_in_float32()
     return editor, conversion.weight_names

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from ...errors import Failed
 from ..guards.watch import address_of
 from . import onnx_graph
 from .engine import BuildOptions, Engine, Options, allows_tf32, why_not_installed
-from .onnx_graph import INT8, Weight, as_array, make_weights, read_weights
+from .onnx_graph import INT8, WRITTEN, Weight, as_array, make_weights, read_weights
 
 if TYPE_CHECKING:
     from .onnx_editor import Editor, Product
@@ -61,7 +60,7 @@ def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOp
     is_on_cpu = all(value.is_cpu for value in onnx_graph.tensors_in(program))
     types = (torch.float16, torch.float32, torch.float64, *([torch.bfloat16] if is_on_cpu else []))
     onnx_graph.refuse_types(program, types, "ONNX Runtime is given no {}")
-    editor, names = onnx_graph.editor_for(program)
+    editor, names = onnx_graph.editor_for(program, options)
     if is_on_cpu:
         editor.model.opset_import.add(domain=_OWN_OPERATORS, version=1)
         editor.replace_products(functools.partial(_product, editor, options.precision))
@@ -147,7 +146,9 @@ class _LoadedCode:
         self._input_names = [value.name for value in session.get_inputs()]
         # NumPy's arrays are the quickest way in on the CPU, but they have no bfloat16.
         has_bfloat16 = any("bfloat16" in value.type for value in (*session.get_inputs(), *session.get_outputs()))
-        self._bound = BoundSession(session, self._device) if has_bfloat16 or self._device.type != "cpu" else None
+        writes_inputs = any(value.name.endswith(WRITTEN) for value in session.get_outputs())
+        needs_binding = has_bfloat16 or writes_inputs or self._device.type != "cpu"
+        self._bound = BoundSession(session, self._device) if needs_binding else None
         self._session = session
         self._arrays = arrays
 
@@ -193,46 +194,55 @@ def import_runtime() -> Any:
 
 
 class BoundSession:
-    """Runs a session on torch's own memory, so that a GPU's tensors do not pass through the host."""
+    """Runs a session on torch's own memory, so that it can write there, and a GPU's tensors stay on the GPU."""
 
     def __init__(self, session: Any, device: torch.device, output_names: Sequence[str] = ()) -> None:
         self._session = session
         self._device = device
         self._place = (device.type, device.index or 0)
-        self._binding = session.io_binding()
-        self._lock = threading.Lock()
         self._input_names = {value.name for value in session.get_inputs()}
-        self._output_names = output_names or [value.name for value in session.get_outputs()]
-        # The binding has only addresses, and an empty tensor has none.
+        names = output_names or [value.name for value in session.get_outputs()]
+        self._output_names = [name for name in names if not name.endswith(WRITTEN)]
+        self._written = {name.removesuffix(WRITTEN) for name in names if name.endswith(WRITTEN)}
+        # A binding serves one thread at a time.
+        self._idle_bindings: list[Any] = []
+        # It has only addresses, and an empty tensor has none.
         self._kept: Mapping[str, torch.Tensor] = {}
         self._stand_by = torch.empty(16, device=device)
 
     def keep(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Inputs that are the same in every call."""
-        with self._lock:
-            self._bind(tensors)
-            self._kept = tensors
+        self._kept = tensors
+        self._idle_bindings = []
 
-    def _bind(self, tensors: Mapping[str, torch.Tensor]) -> None:
+    def _bind(self, binding: Any, tensors: Mapping[str, torch.Tensor]) -> None:
         for name in self._input_names & tensors.keys():
             tensor = tensors[name]
-            address = address_of(tensor if tensor.numel() else self._stand_by)
-            self._binding.bind_input(name, *self._place, _TYPES[tensor.dtype], list(tensor.shape), address)
+            memory = (_TYPES[tensor.dtype], tensor.shape, address_of(tensor if tensor.numel() else self._stand_by))
+            binding.bind_input(name, *self._place, *memory)
+            if name in self._written:
+                binding.bind_output(name + WRITTEN, *self._place, *memory)
 
     def run(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
-        with self._lock:
-            self._bind(tensors)
-            for name in self._output_names:
-                self._binding.bind_output(name, *self._place)
-            # It has a stream of its own, and may reuse the memory of earlier outputs that torch's kernels still read.
-            torch.get_device_module(self._device).synchronize(self._device)
-            self._session.run_with_iobinding(self._binding)
-            self._binding.synchronize_outputs()
-            values = self._binding.get_outputs()
-            # These values lie in the binding's own list, so they are taken before it changes.
-            results = list(map(_as_tensor, values))
-            self._binding.clear_binding_outputs()
+        idle = self._idle_bindings
+        try:
+            binding = idle.pop()
+        except IndexError:
+            binding = self._session.io_binding()
+            self._bind(binding, self._kept)
+        for name in self._output_names:
+            binding.bind_output(name, *self._place)
+        self._bind(binding, tensors)
+        # It has a stream of its own, and may reuse the memory of earlier outputs that torch's kernels still read.
+        torch.get_device_module(self._device).synchronize(self._device)
+        self._session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        # These values lie in the binding's own list, so they are taken before it changes.
+        values = binding.get_outputs()
+        results = list(map(_as_tensor, values[: len(self._output_names)]))
+        binding.clear_binding_outputs()
+        idle.append(binding)
         return results
 
 

@@ -12,7 +12,7 @@ import torch
 from ..weights import copy_of
 from . import onnx_graph
 from .engine import BuildOptions, Engine, Options, why_not_installed
-from .onnx_graph import INT8, ZERO_POINT, Weight, as_array, make_weights, read_weights
+from .onnx_graph import INT8, WRITTEN, ZERO_POINT, Weight, as_array, make_weights, read_weights
 
 if TYPE_CHECKING:
     from .onnx_editor import Editor, Product
@@ -61,7 +61,7 @@ def _why_unavailable(device: torch.device) -> str | None:
 def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:
     types = (torch.float32, torch.bfloat16)
     onnx_graph.refuse_types(program, types, "it would compute this module's {} in float32")
-    editor, names = onnx_graph.editor_for(program)
+    editor, names = onnx_graph.editor_for(program, options)
     editor.replace_products(functools.partial(_product, editor, options.precision))
     editor.finish(code)
     code.write_bytes(editor.model.SerializeToString())
@@ -151,6 +151,10 @@ class _LoadedCode:
         }
         self._compiled = _core().compile_model(model, "CPU", settings)
         self._arrays = arrays
+        inputs = {name: at for at, port in enumerate(self._compiled.inputs) for name in port.get_names()}
+        names = [(at, name) for at, port in enumerate(self._compiled.outputs) for name in port.get_names()]
+        # For each output that is written into an input: the position of that input.
+        self._written = {at: inputs[name.removesuffix(WRITTEN)] for at, name in names if name.endswith(WRITTEN)}
         self._idle_requests: list[Any] = []
 
     def _as_value(self, array: Any, is_bfloat16: bool) -> Any:
@@ -165,9 +169,13 @@ class _LoadedCode:
         except IndexError:
             request = self._compiled.create_infer_request()
         values = [self._as_value(as_array(tensor), tensor.dtype == torch.bfloat16) for tensor in tensors]
+        for output, position in self._written.items():
+            if not isinstance(values[position], self._openvino.Tensor):
+                values[position] = self._openvino.Tensor(values[position], shared_memory=True)
+            request.set_output_tensor(output, values[position])
         request.infer(values, share_inputs=True, share_outputs=True)
         results = []
-        for output in request.output_tensors:
+        for output in map(request.get_output_tensor, range(len(self._compiled.outputs) - len(self._written))):
             result = copy_of(torch.from_numpy(output.data))
             results.append(result.view(torch.bfloat16) if output.element_type == self._openvino.Type.bf16 else result)
         idle.append(request)

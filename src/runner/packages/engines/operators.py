@@ -24,7 +24,7 @@ MOVING = _names("""
     lift_fresh_copy masked_fill movedim narrow new_full new_ones new_zeros ones ones_like pad permute pixel_shuffle
     repeat reshape roll scalar_tensor select select_scatter slice slice_scatter split split_with_sizes squeeze stack t
     transpose tril triu unbind unflatten unsqueeze view view_as where zero zeros zeros_like dropout constant_pad_nd
-    _unsafe_view numpy_T repeat_interleave new_empty empty
+    _unsafe_view numpy_T repeat_interleave new_empty empty empty_like
 """)
 # Each index is checked and clamped, so a bad one gets eager's error instead of an abort or another row.
 INDEXING = _names("embedding gather index index_put index_select scatter")
@@ -54,6 +54,8 @@ INDUCTOR_NEEDS_FINITE = _names("""
 REWRITTEN_FOR_INDUCTOR = _names("expm1 upsample_nearest1d upsample_nearest2d")
 # The ONNX exporter's own translations of these differ from eager on ordinary values.
 WRONG_UNLESS_REWRITTEN = _names("expm1 log1p log_sigmoid softplus sort topk")
+# For a mixture of experts: counting each expert's rows, and multiplying them by its weights. Inductor calls eager's.
+REWRITTEN_FOR_ONNX = _names("histc _grouped_mm transformers.grouped_mm_fallback")
 # Whole numbers from these may be far larger than their inputs.
 GROWING = _names("add cumsum mul pow rsub square sub sum")
 

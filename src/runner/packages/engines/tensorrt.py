@@ -62,8 +62,10 @@ def _open(model: Path | bytes, device: torch.device, tf32: str | None, **options
 
 def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:
     onnx_graph.refuse_types(program, (torch.float16, torch.float32), "it is given no {}")
-    editor, names = onnx_graph.editor_for(program)
+    editor, names = onnx_graph.editor_for(program, options)
     inputs = [value.name for value in editor.graph.input if value.name not in names]
+    if len(inputs) > len(program.graph_signature.user_inputs):
+        raise Failed("it is given no mixture of experts")
     weights = {name: {**program.state_dict, **program.constants}[name] for name in names}
     if not all(weight.device == options.device and weight.is_contiguous() for weight in weights.values()):
         raise Failed("it needs contiguous weights that are all on the GPU")

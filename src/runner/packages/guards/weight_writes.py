@@ -49,16 +49,12 @@ class WeightWrites:
         self._values = [Values(tensor) for tensor in compared]
         compared_ids = set(map(id, compared))
         self._flagged = [tensor for tensor in tensors if id(tensor) not in compared_ids]
-        self._counts = self._times_flagged()
+        self._counts = _times_flagged(self._flagged)
         self._flags_set = _flags_set_in_process
         # Some of eager's kernels, such as weight_norm's, take write access only to read. For a weight that has lost
         # its flag before, a checksum decides, so that the engine need not load all weights after each eager call.
         self._lost_flag: set[int] = earlier._lost_flag.intersection(map(id, tensors)) if earlier else set()
         self._checksums = {id(tensor): checksum(tensor) for tensor in self._flagged if id(tensor) in self._lost_flag}
-
-    def _times_flagged(self) -> list[int]:
-        # The storages are not kept, so that `.half()` or `.cpu()` frees them.
-        return list(map(getattr, map(torch.Tensor.untyped_storage, self._flagged), repeat(_COUNTER), repeat(0)))
 
     def any_since_start(self) -> bool:
         has_all_flags = self._flags_set == _flags_set_in_process and all(map(_has_flag, self._flagged))
@@ -68,16 +64,33 @@ class WeightWrites:
 
     def _set_lost_flags_again(self) -> bool:
         """Returns False unless the weights that have lost theirs are known to be unchanged."""
-        counts = zip(self._flagged, self._counts, self._times_flagged(), strict=True)
+        counts = zip(self._flagged, self._counts, _times_flagged(self._flagged), strict=True)
         lost = [tensor for tensor, before, now in counts if before != now or not _has_flag(tensor)]
         self._lost_flag.update(map(id, lost))
         if any(id(tensor) not in self._checksums for tensor in lost) or (lost and _set_flags(lost)):
             return False
         if any(checksum(tensor) != self._checksums[id(tensor)] for tensor in lost):
             return False
-        self._counts = self._times_flagged()
+        self._counts = _times_flagged(self._flagged)
         self._flags_set = _flags_set_in_process
         return True
+
+
+class Seal:
+    """Any write into one of the tensors breaks it. For a tensor that cannot be watched, it is broken from the start."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._tensors = tensors
+        self._is_set = all(map(_set_flag, tensors)) and not any(map(was_taken, tensors))
+        self._counts = _times_flagged(tensors)
+
+    def is_unbroken(self) -> bool:
+        return self._is_set and all(map(_has_flag, self._tensors)) and self._counts == _times_flagged(self._tensors)
+
+
+def _times_flagged(tensors: list[torch.Tensor]) -> list[int]:
+    # The storages are not kept, so that `.half()` or `.cpu()` frees them.
+    return list(map(getattr, map(torch.Tensor.untyped_storage, tensors), repeat(_COUNTER), repeat(0)))
 
 
 def move_out_of_files(tensors: Sequence[torch.Tensor]) -> None:

@@ -51,7 +51,11 @@ def _modules(result: dict[str, Any]) -> Iterator[Block]:
     yield from engine_outcomes(result)
     for name, network in networks.items():
         for candidate, agreement in network["agreement"].items():
-            yield Paragraph(f"{name} with {candidate}, {_agreement(agreement)}.")
+            if candidate == network["engine"]:
+                lead = f"{name} computes in 16 bits, where rounding can change a generated text"
+                yield Paragraph(f"{lead}; {_agreement(agreement)}.")
+            else:
+                yield Paragraph(f"{name} with {candidate}, {_agreement(agreement)}.")
 
 
 def _caches(caches: dict[str, Any], is_check: bool) -> Iterator[Block]:

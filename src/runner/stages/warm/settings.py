@@ -65,21 +65,15 @@ class CompileSettings:
 
     def arguments(self) -> dict[str, Any]:
         """Those that differ from torch's defaults."""
-        defaults: dict[str, Any] = {
-            "backend": "inductor",
-            "mode": None,
-            "dynamic": None,
-            "fullgraph": False,
-            "options": {},
-        }
-        return self._other_than(defaults)
+        return self._changed("backend", "mode", "dynamic", "fullgraph", "options")
 
     def dynamo_config(self) -> dict[str, Any]:
         """What the program sets in `torch._dynamo.config`."""
-        return self._other_than({"recompile_limit": 8, "specialize_float": False})
+        return self._changed("recompile_limit", "specialize_float")
 
-    def _other_than(self, defaults: dict[str, Any]) -> dict[str, Any]:
-        return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
+    def _changed(self, *names: str) -> dict[str, Any]:
+        torch_defaults = CompileSettings(dynamic=None)
+        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(torch_defaults, name)}
 
 
 @dataclass(frozen=True)
@@ -112,6 +106,8 @@ class WarmSettings:
     min_speedup: float | None = None
     # The lowest precision that a program's packages may compute in. Any but `keep` changes the results a little.
     precision: Precision = "keep"
+    # Whether a program's decoders may use speculative decoding, where it is measured to pay.
+    speculate: bool = True
     # More caches of a program: for each one's name, the environment variable that names its folder.
     caches: dict[str, str] = field(default_factory=dict)
 
@@ -176,8 +172,7 @@ class WarmSettings:
                 return [str(file)]
             return ["bash" if file.suffix in (".sh", ".bash") else sys.executable, str(file)]
         beside_python = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
-        command = shutil.which(str(self.script), path=beside_python)
-        if command:
+        if command := shutil.which(str(self.script), path=beside_python):
             return [command]
         package = str(self.script).partition(".")[0]
         if not package.isidentifier() or not (
@@ -232,9 +227,8 @@ class WarmJob(Job):
         backend = BACKENDS.get(self.device.backend)
         if backend and backend.keeps_find_db and self.warm.mode in ("auto", "eager") and not self.warm.check:
             shapes = sum(len(plan) for plan in plans) // self.warm.shards
-            lines.append(
-                f"about {duration(shapes * _ROCM_SEARCH_S)} for {count(shapes, 'new shape')}, at a second each"
-            )
+            needed = duration(shapes * _ROCM_SEARCH_S)
+            lines.append(f"about {needed} for {count(shapes, 'new shape')}, at a second each")
         return lines
 
     def input_files(self) -> dict[str, Path]:
@@ -247,12 +241,9 @@ class WarmJob(Job):
         if self.warm.mode == "program":
             return "the program decides that" if key.startswith(_NOT_FOR_PROGRAMS) else None
         if self.warm.script:
-            return (
-                "recording does not read it"
-                if key.startswith(("shape_grid", "warm.")) and key not in _FOR_RECORDING
-                else None
-            )
-        if key in ("warm.args", "warm.compare") or key.startswith("warm.caches"):
+            is_unread = key.startswith(("shape_grid", "warm.")) and key not in _FOR_RECORDING
+            return "recording does not read it" if is_unread else None
+        if key in ("warm.args", "warm.compare", "warm.speculate") or key.startswith("warm.caches"):
             return "it is for a warm.script"
         if key == "warm.precision":
             return "its error is measured on a program's real calls, so it is for job=warm_program"
@@ -278,10 +269,10 @@ class WarmJob(Job):
         return self.device.env
 
     def may_write(self, path: Path) -> bool:
+        if self.warm.cache_dir:
+            return overlaps(path, absolute(self.warm.cache_dir))
         defaults = [default_cache_dir(), *(folder for folders in own_folders() for folder in folders)]
-        return any(
-            overlaps(path, folder) for folder in ([absolute(self.warm.cache_dir)] if self.warm.cache_dir else defaults)
-        )
+        return any(overlaps(path, folder) for folder in defaults)
 
     def open_packages_folder(self, run_dir: Path, result: WarmResult) -> Path:
         cache_dir = self.chosen_cache_dir(run_dir) or default_cache_dir()

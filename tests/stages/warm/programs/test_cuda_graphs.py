@@ -7,13 +7,12 @@ import textwrap
 import pytest
 from support import PROGRAMS, STAND_INS
 
-from runner.packages.engines.cuda_graphs import padded_length
-
 slow = [pytest.mark.slow, pytest.mark.xdist_group("graphs")]
 PROGRAM = f"""
     import sys
     sys.path[:0] = [{str(PROGRAMS)!r}, {str(STAND_INS / "graphs")!r}]
     from generating import *
+    import stand_in_graphs
     from stand_in_graphs import counts, failing, memory
 
     class Scorer(torch.nn.Linear):
@@ -26,6 +25,7 @@ PROGRAM = f"""
 
     torch.set_grad_enabled(False)
     llama, gpt2, t5, scorer, picks = build("llama"), build("gpt2"), build("t5"), Scorer(4, 3), Picks(4, 3)
+    gemma = build("gemma")
     batches = [torch.randn(size, 4) for size in (2, 2, 5, 2, 5, 5)]
 
     def show(*results):
@@ -35,7 +35,7 @@ PROGRAM = f"""
         exec(sys.argv[1])
         print(dict(counts), file=sys.stderr)
     else:
-        [list(short(model)) for model in (llama, gpt2)], generate(t5, prompts(t5, 4), 3)
+        [list(short(model)) for model in (llama, gpt2, gemma)], generate(t5, prompts(t5, 4), 3)
         [(scorer(rows), picks(rows)) for rows in batches]
 """
 
@@ -60,12 +60,6 @@ def both_ways(module_shell, warmed):
     return run
 
 
-def test_a_bucket_always_has_padding_and_wastes_little():
-    lengths = {past: padded_length(past) for past in range(1, 20_000)}
-    assert all(past < length <= max(past + 64, 1.26 * past) and length % 64 == 63 for past, length in lengths.items())
-    assert len(set(lengths.values())) < 32
-
-
 class TestWithGraphs:
     pytestmark = slow
 
@@ -86,10 +80,57 @@ class TestWithGraphs:
                 print([getattr(result, "tolist", lambda: result)() for result in with_generate(model)])
                 print([str(result) for result in with_a_kept_cache(model)])
             print(generate(gpt2, prompts(gpt2, POSITIONS - 30), 30).tolist())
+            print(generate(gemma, prompts(gemma, 4), 200).tolist())
         """
         counts, modules = both_ways(code)
         assert counts["replays"] > 10 * counts["captures"] > 0
         assert all(module["package_calls"] > 10 * module["eager_calls"] for module in modules.values())
+
+    def test_random_steps_crops_copies_and_reorders_give_eagers_cache(self, both_ways):
+        _, modules = both_ways(
+            "import cache_operations; [cache_operations.run(name, 300) for name in ('llama', 'gemma')]"
+        )
+        assert all(module["package_calls"] > 190 and module["speculated_calls"] > 30 for module in modules.values())
+
+    def test_a_step_copies_no_cache_and_later_requests_use_the_same_graphs(self, both_ways, module_shell):
+        code = """
+            for _ in range(4):
+                counts.clear()
+                print(generate(llama, prompts(llama, 700), 12).tolist())
+            counts["largest"] = max(stand_in_graphs.made_sizes(), default=0)
+        """
+        counts, _ = both_ways(code)
+        # The scores are the largest, and have one value for each token where the cache has 16.
+        assert counts["replays"] and "captures" not in counts and 700 < counts["largest"] < 16 * 700
+
+    def test_a_step_is_discarded_if_the_module_turns_out_to_have_changed(self, both_ways):
+        code = """
+            def change(ids, scores):
+                if ids.shape[1] == 20:
+                    llama.model.layers[0].self_attn.scaling *= -3
+                    counts["before"] = counts["replays"]
+                return scores
+            print(generate(llama, prompts(llama, 4), 30, logits_processor=[change]).tolist())
+        """
+        counts, modules = both_ways(code)
+        assert counts["replays"] > counts.get("before", 0) > 0
+        assert sum(calls for why, calls in modules["LlamaForCausalLM"]["reasons"].items() if "scaling" in why) == 13
+
+    def test_graphs_that_are_no_longer_used_end_and_a_full_gpu_is_asked_again(self, both_ways):
+        code = """
+            memory["taken"] = memory["total"]
+            show(*map(scorer, batches))
+            counts["while full"] = counts["captures"]
+            # Memory that torch has reserved and does not use is room too.
+            memory["reusable"] = memory["total"]
+            show(*(scorer(torch.ones(size // 3, 4)) for size in range(6, 30)))
+            counts["made"] = len(stand_in_graphs.alive)
+            for _ in range(4200):
+                scorer(batches[0])
+            counts["left"] = len(stand_in_graphs.alive)
+        """
+        counts, _ = both_ways(code)
+        assert (counts["while full"], counts["made"], counts["left"]) == (0, 8, 1)
 
     def test_outputs_belong_to_the_caller_in_any_thread_and_mode(self, both_ways):
         code = """

@@ -16,6 +16,17 @@ CLASSES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
     "qwen": "Qwen3ForCausalLM",
+    "sliding": "MistralForCausalLM",
+    "gemma": "Gemma3ForCausalLM",
+    "shared": "Gemma4ForCausalLM",
+    "sinks": "GptOssForCausalLM",
+    "experts": "Qwen3MoeForCausalLM",
+    "convolution": "Lfm2ForCausalLM",
+    "linear": "Qwen3_5ForCausalLM",
+    "state_space": "FalconH1ForCausalLM",
+    "longrope": "Phi3ForCausalLM",
+    "vision": "Qwen2_5_VLForConditionalGeneration",
+    "lora": "LlamaForCausalLM",
     "t5": "T5ForConditionalGeneration",
     "bart": "BartForConditionalGeneration",
     "whisper": "WhisperForConditionalGeneration",
@@ -50,7 +61,7 @@ def manifests(shell, model):
 
 @pytest.fixture(scope="module")
 def decoders(module_shell):
-    return warm(module_shell, "onnxruntime", "gpt2", "llama", "qwen", "sliding")
+    return warm(module_shell, "onnxruntime", "gpt2", "llama", "qwen", "sliding", "convolution")
 
 
 def program_with_models(shell, code):
@@ -64,23 +75,120 @@ def test_each_way_to_generate_gives_the_same_tokens_on_unseen_lengths(module_she
 
 
 @DECODERS
-def test_prompts_and_steps_share_one_package_and_another_cache_is_explained(module_shell, decoders):
+def test_prompts_and_steps_share_one_package(module_shell, decoders):
     (llama,) = manifests(module_shell, "llama")
     assert llama["domain"]["ranges"]["past"][0] == 0 and len(llama["variants"]) == 4
     # The hand-written loop has other arguments than `generate`, and its package has no second copy of the weights.
     assert sorted(manifest["shares_weights"] for manifest in manifests(module_shell, "gpt2")) == [False, True]
-    assert "MistralForCausalLM stays eager: its calls carry a key-value cache with layers of the kind " in decoders.out
-    assert "DynamicSlidingWindowLayer" in decoders.out
+    assert "recurrent layers that are still empty. Only its decode steps" in " ".join(decoders.out.split())
+
+
+def assert_random_operations_match_eager(shell, *models):
+    command = ["--report", "report.json", "--", sys.executable, PROGRAMS / "cache_operations.py", "450", *models]
+    assert shell.run("exec", "--cache-dir", "cache", *command).out.count("is the same") == len(models)
+    modules = json.loads((shell.folder / "report.json").read_text())["modules"]
+    for model in models:
+        calls = modules[CLASSES[model]]
+        assert calls["package_calls"] > 280 and (calls["speculated_calls"] > 50) == (model != "convolution"), model
+
+
+@DECODERS
+def test_random_steps_crops_copies_and_reorders_give_eagers_cache(module_shell, decoders):
+    assert_random_operations_match_eager(module_shell, "llama", "sliding", "convolution")
+
+
+@DECODERS
+def test_a_decode_step_leaves_the_cache_where_it_is(module_shell, decoders):
+    code = """
+        for name in ("llama", "sliding"):
+            model, addresses = build(name), []
+            def note(_, args, kwargs, output):
+                addresses.append(output.past_key_values.layers[1].keys.untyped_storage().data_ptr())
+            generate(model, prompts(model, 3), 3)
+            model.register_forward_hook(note, with_kwargs=True)
+            generate(model, prompts(model, 100), 400)
+            print(sum(before != after for before, after in zip(addresses, addresses[1:])), file=sys.stderr)
+    """
+    plain, served, _ = both_ways(module_shell, program_with_models(module_shell, code))
+    assert plain.err.split() == ["399", "399"] and all(int(moves) < 10 for moves in served.err.split())
+
+
+@DECODERS
+def test_guesses_are_counted_and_give_the_same_bits_in_each_run(module_shell, decoders):
+    code = """
+        model = build("llama")
+        repeated = iter(4 * [5, 6, 7, 8, 9, 10, 11, 12, 13, 14])
+        def favour(ids, scores):
+            return scores.index_fill(1, torch.tensor([next(repeated)]), scores.max() + 6)
+        torch.manual_seed(1)
+        options = {"do_sample": True, "logits_processor": [favour], "output_logits": True}
+        output = generate(model, prompts(model, 9), 40, return_dict_in_generate=True, **options)
+        print(output.sequences.tolist(), torch.rand(1))
+        print(torch.cat(output.logits).sum(1).tolist(), file=sys.stderr)
+    """
+    script = program_with_models(module_shell, code)
+    plain, served, modules = both_ways(module_shell, script)
+    assert served.out == plain.out and 10 < modules["LlamaForCausalLM"]["speculated_calls"] < 30
+    assert json.loads((module_shell.folder / "report.json").read_text())["speculated_calls"] > 10
+    assert module_shell.run("exec", "--cache-dir", "cache", "--", sys.executable, script).err == served.err
+    assert "onnxruntime + speculative decoding" in decoders.result["networks"]["LlamaForCausalLM"]["engines"]
+
+
+@pytest.mark.parametrize(
+    "models", [("gemma", "shared", "sinks", "experts"), ("linear", "state_space", "longrope", "vision", "lora")]
+)
+def test_each_kind_of_layer_is_served_after_a_recording_of_one_short_prompt(shell, models):
+    warm(shell, "onnxruntime", *models)
+    plain, served, modules = both_ways(shell, SCRIPT, "all", *models)
+    assert served.out == plain.out
+    for model in {"gemma", "experts"} & set(models):
+        assert_no_head_is_repeated(shell, model)
+    for model in models:
+        calls = modules[CLASSES[model]]
+        # Of 110. The others are first calls, and prefills with images or recurrent layers.
+        assert calls["package_calls"] >= 98, (model, calls)
+        assert (calls["speculated_calls"] > 0) == (model in ("gemma", "shared", "sinks", "experts", "lora")), model
+
+
+def test_dynamic_rope_runs_eagerly_beyond_its_switch_and_is_served_again_below_it(shell):
+    warm(shell, "onnxruntime", "dynamic_rope", settings=["warm.speculate=false"])
+    plain, served, modules = both_ways(shell, SCRIPT, "all", "dynamic_rope")
+    calls = modules["LlamaForCausalLM"]
+    assert served.out == plain.out and calls["package_calls"] == 45 and calls["eager_calls"] == 65
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("hidden + hidden.mean(1, keepdim=True)", None),
+        ("hidden + hidden.flip(1)", "a pass over several tokens does not give eager's steps"),
+    ],
+)
+def test_a_model_whose_tokens_see_later_ones_does_not_speculate(shell, change, cause):
+    code = f"""
+        model = build("llama")
+        model.model.norm.register_forward_hook(lambda _, args, hidden: {change})
+        print(generate(model, prompts(model, 5), 40).tolist())
+    """
+    script = program_with_models(shell, code)
+    engines = warm(shell, "onnxruntime", script=script).result["networks"]["LlamaForCausalLM"]["engines"]
+    outcome = engines.get("onnxruntime + speculative decoding")
+    assert cause in outcome if cause else outcome is None
+    assert [manifest["pass_costs"] for manifest in manifests(shell, "llama")] == [[]]
+
+
+def assert_no_head_is_repeated(shell, model):
+    import onnx
+
+    (code,) = (shell.folder / "cache/packages").glob(f"{CLASSES[model]}*/model.onnx")
+    graph = onnx.shape_inference.infer_shapes(onnx.load(code, load_external_data=False)).graph
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.value_info}
+    assert max(ranks[node.output[0]] for node in graph.node if node.op_type == "Expand") == 4
 
 
 @DECODERS
 def test_no_key_or_value_is_repeated_for_the_heads_that_share_it(module_shell, decoders):
-    import onnx
-
-    (code,) = (module_shell.folder / "cache/packages").glob("Llama*/model.onnx")
-    graph = onnx.shape_inference.infer_shapes(onnx.load(code, load_external_data=False)).graph
-    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.value_info}
-    assert max(ranks[node.output[0]] for node in graph.node if node.op_type == "Expand") == 4
+    assert_no_head_is_repeated(module_shell, "llama")
 
 
 @DECODERS
@@ -121,7 +229,7 @@ def test_encoder_decoder_models(shell):
         assert max(len(manifest["passed_through"]) for manifest in manifests(shell, model)) == 5
 
 
-@pytest.mark.parametrize(("engine", "models"), [("openvino", ["llama", "bart"]), ("inductor", ["llama"])])
+@pytest.mark.parametrize(("engine", "models"), [("openvino", ["gemma", "bart"]), ("inductor", ["gemma"])])
 def test_the_other_engines(shell, engine, models):
     warm(shell, engine, *models)
     assert_same_tokens_from_packages(shell, *models)
@@ -212,7 +320,8 @@ def test_a_lower_precision_is_used_only_with_consent(shell, engine, dtype):
 
 def test_a_bfloat16_model_keeps_its_types(shell):
     script = program_with_models(shell, SCORES)
-    warm(shell, "openvino", "bfloat16", script=script)
+    done = warm(shell, "openvino", "bfloat16", script=script)
+    assert "where rounding can change a generated text; on 6 recorded calls: " in " ".join(done.out.split())
     plain, served, modules = both_ways(shell, script, "short", "bfloat16")
     assert relative_error(plain, served) < 0.1 and modules["LlamaForCausalLM"]["package_calls"] == 4
 

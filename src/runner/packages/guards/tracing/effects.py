@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from ...forwards import OperatorMode
 from ..reads import is_array, members
@@ -159,6 +160,9 @@ class TensorEffects(OperatorMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._by_storage: dict[int, list[torch.Tensor]] = {}
         self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._used: set[int] = set()
+        # The ids of the tensors that the call has filled before it used them. Their earlier values do not matter.
+        self.overwritten: set[int] = set()
         self.on_value_read: Callable[[], None] = lambda: None
         # Tensors of the module whose values went into Python code.
         self.read_by_python: list[torch.Tensor] = []
@@ -182,6 +186,7 @@ class TensorEffects(OperatorMode):
         if name in ("_local_scalar_dense", "item", "is_nonzero"):
             self.on_value_read()
             self.read_by_python += self.known_behind(args[0])
+        self._note_uses(name, args, kwargs)
         # Batch norm writes its statistics without declaring that.
         updates_statistics = "batch_norm" in name and any(value is True for value in args[5:6])
         for position, argument in enumerate(schema.arguments):
@@ -193,6 +198,14 @@ class TensorEffects(OperatorMode):
                         if id(tensor) not in self._saved:
                             self._saved[id(tensor)] = (tensor, tensor.detach().clone())
         return operator(*args, **kwargs)
+
+    def _note_uses(self, name: str, args: Any, kwargs: Any) -> None:
+        is_copy = name == "copy_"
+        for value in pytree.tree_leaves((args[is_copy:], kwargs)):
+            self._used.update(map(id, self.known_behind(value)))
+        for tensor in self.known_behind(args[0]) if is_copy else ():
+            if tensor is args[0] and id(tensor) not in self._used:
+                self.overwritten.add(id(tensor))
 
     def undo(self) -> list[torch.Tensor]:
         """Returns the tensors that were written."""

@@ -31,7 +31,11 @@ class TrialCall:
     problem: str | None = None
     # The tensors that it changed, by their positions in the log, each with whether it did so in place.
     state: dict[int, bool] = field(default_factory=dict)
+    # Those of them whose earlier values may matter. Without any, the call can be repeated.
+    carried: list[int] = field(default_factory=list)
     written_inputs: list[torch.Tensor] = field(default_factory=list)
+    # Whether any Python code has looked at a tensor's value.
+    reads_values: bool = False
     # The instructions of the user's own code that ran.
     path: set[tuple[types.CodeType, int]] = field(default_factory=set)
     # The names that it assigned to, also without changing them, and the files that it followed, with their origins.
@@ -126,6 +130,7 @@ class Tracer:
             else:
                 result.state[log.position_of(tensor)] = True
         result.state.update(dict.fromkeys(replaced, False))
+        result.carried = [at for at in result.state if id(log.values[at]) not in self.tensors.overwritten]
         changed = sorted(set(changed) - {name_of(log.reads, position) for position in replaced})
         if changed:
             result.problem = result.problem or f"it changes its own state: each call sets {changed[0]}"
@@ -136,6 +141,7 @@ class Tracer:
 
     def _on_value_read(self) -> None:
         """A known library may look at values by itself, to choose between equal ways to compute."""
+        self.result.reads_values = True
         stack = list(self.frames.values())
         if stack and (stack[-1].is_users or any(frame.asks_if_exporting for frame in stack)):
             self._decides_by_values = True

@@ -89,6 +89,7 @@ def _request(job: WarmJob, folder: Path, caches: ProgramCaches) -> Request:
         job.seed,
         os.getpid(),
         settings.precision,
+        settings.speculate,
         caches.build_variables(),
     )
 
