@@ -16,6 +16,7 @@ import direct_engines
 import torch
 import transformers
 from ordinary_program import WORDS
+from prompts import OPENINGS, QUESTIONS, TEXTS
 
 ENGINE, FOLDER = (sys.argv[2], Path(sys.argv[3])) if len(sys.argv) > 2 else (None, None)
 GPT2, SMOLLM2, WHISPER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "openai/whisper-base"
@@ -36,7 +37,10 @@ def texts(number, *lengths):
 
 
 def generate(model, inputs, tokens=NEW_TOKENS, **options):
-    return model.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, **options).tolist()
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, **options}
+    if ENGINE == "prompt_lookup":
+        options["prompt_lookup_num_tokens"] = 7
+    return model.generate(**inputs, **options).tolist()
 
 
 def converted(model_id):
@@ -64,11 +68,79 @@ def completing(model_id, parts, dtype=torch.float32):
 
     def work(number):
         tokens = NEW_TOKENS if number else 20
-        yield "short", lambda: complete(texts(number, 10 + 3 * number), tokens)
+        yield "open-ended", lambda: complete([OPENINGS[number]], tokens)
+        if "repeating" in parts:
+            start = " ".join(TEXTS[number].split()[:6])
+            yield "repeating", lambda: complete([f"{TEXTS[number]}\n\nAgain:\n\n{start}"], 56 if number else 20)
         if "batch" in parts:
             yield "batch", lambda: complete(texts(number, 5, 9, 12 + number, 7), tokens)
         if "long" in parts and number:
-            yield "long", lambda: complete(texts(number, 1000), longest=980 + number)
+            yield "1,000 tokens of context", lambda: complete(texts(number, 1000), longest=980 + number)
+
+    return work
+
+
+def chatting(dtype):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(f"{SMOLLM2}-Instruct")
+    model = load(transformers.AutoModelForCausalLM, f"{SMOLLM2}-Instruct", dtype)
+
+    def ask(question, tokens):
+        chat = [{"role": "user", "content": question}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+        return generate(model, inputs, tokens, min_new_tokens=0)
+
+    def work(number):
+        tokens = 96 if number else 32
+        yield "correcting", lambda: ask(f"Correct the mistakes in this text:\n\n{TEXTS[number]}", tokens)
+        yield "summarising", lambda: ask(f"Summarise this text:\n\n{TEXTS[number]}", tokens)
+        yield "chat", lambda: ask(QUESTIONS[number], tokens)
+
+    return work
+
+
+def sample(model, length, tokens, seed, **options):
+    """From random tokens, and at a high temperature, so that nothing can be guessed."""
+    torch.manual_seed(seed)
+    inputs = {"input_ids": torch.randint(3, 30_000, (1, length))}
+    return generate(model, inputs, tokens, do_sample=True, temperature=5.0, top_k=50, **options)
+
+
+def long_context():
+    model = load(transformers.AutoModelForCausalLM, SMOLLM2)
+
+    class Clock(transformers.generation.BaseStreamer):
+        def put(self, tokens):
+            times.append(time.perf_counter())
+
+        def end(self):
+            PARTS["its decode steps alone"] = times[-1] - times[1]
+            times.clear()
+
+    times = []
+
+    def work(number):
+        length, tokens = (4000 + number, 256) if number else (12, 20)
+        yield (
+            "4,000 tokens of context and 256 new ones",
+            lambda: sample(model, length, tokens, number, streamer=Clock()),
+        )
+
+    return work
+
+
+def random_model(family, **sizes):
+    """About 200 million parameters."""
+    torch.manual_seed(0)
+    common = {"vocab_size": 32_000, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 14}
+    common |= {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64, "tie_word_embeddings": True}
+    config = transformers.AutoConfig.for_model(family, **{**common, **sizes})
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    WEIGHTS_MIB.append(sum(weight.nbytes for weight in model.parameters()) / 2**20)
+
+    def work(number):
+        yield "a short prompt", lambda: sample(model, 12 + number, 64 if number else 20, number)
+        if number:
+            yield "600 tokens of context", lambda: sample(model, 600 + number, 64, number)
 
     return work
 
@@ -130,15 +202,23 @@ def dinov2():
 
 
 PROGRAMS = {
-    "gpt2": lambda: completing(GPT2, ("batch", "long")),
+    "gpt2": lambda: completing(GPT2, ("repeating", "batch", "long")),
     "smollm2": lambda: completing(SMOLLM2, ("batch", "long")),
     "smollm2_int8": lambda: completing(SMOLLM2, ()),
-    "smollm2_bfloat16": lambda: completing(SMOLLM2, ("long",), torch.bfloat16),
+    "chat": lambda: chatting(torch.float32),
+    "chat_bfloat16": lambda: chatting(torch.bfloat16),
+    "long_context": long_context,
+    "llama": lambda: random_model("llama"),
+    "gemma3": lambda: random_model("gemma3_text", sliding_window=512),
+    "lfm2": lambda: random_model("lfm2", full_attn_idxs=[2, 5, 8, 11], intermediate_size=4096),
+    "qwen3_moe": lambda: random_model("qwen3_moe", num_experts=16, num_experts_per_tok=4, moe_intermediate_size=192),
     "flan_t5": flan_t5,
     "whisper": whisper,
     "dinov2": dinov2,
 }
 WEIGHTS_MIB = []
+# Times that a program takes itself.
+PARTS = {}
 
 
 def report(work, number):
@@ -148,7 +228,7 @@ def report(work, number):
         results[name] = run()
         seconds[name] = time.perf_counter() - start
     peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    figures = {"seconds": seconds, "results": results, "peak_mib": peak_mib, "weights_mib": sum(WEIGHTS_MIB)}
+    figures = {"seconds": seconds | PARTS, "results": results, "peak_mib": peak_mib, "weights_mib": sum(WEIGHTS_MIB)}
     print(json.dumps(figures), flush=True)
 
 

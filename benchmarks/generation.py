@@ -2,11 +2,12 @@
 
 python benchmarks/generation.py CACHE [PROGRAM ...]
 
-It needs ctranslate2, and downloads five models. All ways stay loaded and take turns.
+It needs ctranslate2, and downloads six models. All ways stay loaded and take turns.
 """
 
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,7 +21,10 @@ PEERS = {
     "gpt2": (*direct_engines.ENGINES, "ctranslate2"),
     "smollm2": direct_engines.ENGINES,
     "smollm2_int8": (direct_engines.INT8,),
-    "smollm2_bfloat16": (),
+    "chat": ("prompt_lookup",),
+    "chat_bfloat16": (),
+    "long_context": (),
+    **dict.fromkeys(("llama", "gemma3", "lfm2", "qwen3_moe"), ()),
     "flan_t5": direct_engines.ENGINES,
     "whisper": (*direct_engines.ENGINES, "ctranslate2"),
     "dinov2": direct_engines.ENGINES,
@@ -35,13 +39,17 @@ def measure(name, cache, scratch):
     report, by_hand = Path(scratch, "report.json"), cache / f"{name.removesuffix('_int8')}-by-hand"
     by_hand.mkdir(exist_ok=True)
     commands = {"eager": plain, "exec": under_exec(result, report, plain)}
-    rounds = take_turns(commands | {peer: [*plain, peer, by_hand] for peer in PEERS[name]}, ROUNDS, scratch)
+    if name in ("gpt2", "chat"):
+        other = warm(name, cache / f"{name}-no-guesses", scratch, PROGRAM, ["warm.speculate=false"])
+        commands["exec without speculation"] = under_exec(other, Path(scratch, "other.json"), plain)
+    commands.update({peer: [*plain, peer, by_hand] for peer in PEERS[name]})
+    rounds = take_turns(commands, ROUNDS, scratch)
     for part in rounds[0]["eager"]["seconds"]:
         ratios = {
             way: statistics.median(turn["eager"]["seconds"][part] / turn[way]["seconds"][part] for turn in rounds)
-            for way in ("exec", *PEERS[name])
+            for way in list(commands)[1:]
         }
-        same = sum(turn["eager"]["results"][part] == turn["exec"]["results"][part] for turn in rounds)
+        same = sum(turn["eager"]["results"].get(part) == turn["exec"]["results"].get(part) for turn in rounds)
         print(f"{name}, {part}:", "; ".join(f"{way} {ratio:.2f}x" for way, ratio in ratios.items()), end="; ")
         print(f"the same tokens in {same} of {ROUNDS} rounds")
         if same < ROUNDS and not name.endswith(("int8", "bfloat16")):
@@ -49,9 +57,10 @@ def measure(name, cache, scratch):
     calls = json.loads(report.read_text())
     for module, network in result["networks"].items():
         print(f"  {module}: {network['engine']} {network['precision']} {network['engines']} {network['agreement']}")
-    print(
-        f"  {calls['package_calls']} calls served, {calls['eager_calls']} eager; the summary says {result['speedup']}x"
-    )
+    counts = f"{calls['package_calls']} calls served, {calls['speculated_calls']} of them speculated"
+    print(f"  {counts}, {calls['eager_calls']} eager; the summary says {result['speedup']}x")
+    if name == "gpt2":
+        subprocess.run(under_exec(other, report, [sys.executable, PROGRAM.with_name("own_work.py")]), check=True)
     # One at a time: pages of the weights' file that another process has mapped would stay in a process's count.
     eager, served = (take_turns({way: commands[way]}, 2, scratch)[-1][way] for way in ("eager", "exec"))
     extra = (served["peak_mib"] - eager["peak_mib"]) / eager["weights_mib"]
