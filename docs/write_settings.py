@@ -10,7 +10,7 @@ import json
 import re
 from pathlib import Path
 
-from runner.commands.completion import all_settings
+from runner.commands.dispatch import all_settings
 from runner.config.catalog import GROUPS, Catalog, purpose
 from runner.formats import typed
 

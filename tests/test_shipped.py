@@ -13,8 +13,8 @@ from manual import NAMED_YAML, PAGES, commands_in
 from support import ROOT, request
 
 from runner.commands import exec_program, old_scripts, past_runs
+from runner.commands.start import check_work
 from runner.config.catalog import Catalog, purpose
-from runner.runs.work import check_work
 
 SHIPPED = [(kind, name, path) for kind in ("job", "recipe") for name, path in Catalog().options(kind).items()]
 # What the examples take their reader to have.

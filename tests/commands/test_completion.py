@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.commands.completion import completions
+from runner.commands.dispatch import completions
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import pytest
 from support import job, request
 
+from runner.commands.start import check_work
 from runner.config.reading.overrides import parse_override, text_of
 from runner.errors import Refused
-from runner.runs.work import check_work
 
 USER_JOB = """\
 # 去噪网络

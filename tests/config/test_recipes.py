@@ -1,8 +1,8 @@
 import pytest
 from support import request
 
+from runner.commands.start import check_work
 from runner.errors import Refused
-from runner.runs.work import check_work
 
 RECIPE = """\
 steps:

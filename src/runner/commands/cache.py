@@ -29,7 +29,6 @@ from ..formats.scratch import is_scratch
 
 _IN_BUILD_FOLDER = re.compile(r"build\.ninja|main\.cpp|cuda\.cu|\w+\.so|.+\.o|\.ninja_\w+|lock")
 NAME = "cache"
-_STALE_AFTER_DAYS = 30.0
 _DAY_S = 86_400
 
 
@@ -58,7 +57,11 @@ def _read_entries(root: Path) -> list[Entry]:
             is_linked = (root / name).is_symlink() or path.is_symlink()
             groups[None if is_linked else _entry_of(name, pattern, file, path)].append(path)
         for key, files in groups.items():
-            statuses = _statuses(files)
+            statuses = {}
+            for path in files:
+                # A running program makes and removes temporary files.
+                with suppress(FileNotFoundError):
+                    statuses[path] = path.lstat()
             # Our own look at a manifest is no use of its package.
             read = [status.st_atime for path, status in statuses.items() if path.name != PACKAGE_MANIFEST]
             last_use = max([used_at_least, *read, *(status.st_mtime for status in statuses.values())])
@@ -85,15 +88,6 @@ def _files_of_package(folder: Path) -> list[str]:
         return []
 
 
-def _statuses(files: list[Path]) -> dict[Path, os.stat_result]:
-    statuses = {}
-    for path in files:
-        # A running program makes and removes temporary files.
-        with suppress(FileNotFoundError):
-            statuses[path] = path.lstat()
-    return statuses
-
-
 def remove(entry: Entry, root: Path) -> None:
     # The file that makes an entry count goes first, so an interrupted removal leaves nothing that looks whole.
     for path in sorted(entry.files, key=lambda path: path.suffix != ".json"):
@@ -110,7 +104,7 @@ def run_command(words: list[str]) -> int:
         command = commands.add_parser(name, description=action.__doc__, help=action.__doc__)
         command.set_defaults(action=action)
         command.add_argument("--cache-dir", metavar="DIR", help="a warm.cache_dir; by default, warm's default folder")
-    command.add_argument("--older-than", metavar="DAYS", type=_days, default=_STALE_AFTER_DAYS, help="30 if not given")
+    command.add_argument("--older-than", metavar="DAYS", type=_days, default=30.0, help="30 if not given")
     command.add_argument("--max-size", metavar="SIZE", type=_bytes, help="such as 500MB or 10GiB")
     command.add_argument("--dry-run", action="store_true", help="only say what would be removed")
     arguments = parser.parse_args(words)

@@ -28,18 +28,12 @@ def read_tuning(word: str, command: list[str], allow: list[str], warnings: list[
         if not left_out:
             warnings.append(f"{path} has kept no change, so the program runs as it is")
         return tuning
-    if problem := _about_script(tuning, command):
-        warnings.append(f"{problem}. {_AGAIN}")
+    script = Path(tuning.script).name
+    given = next((word for word in command if Path(word).name == script), None)
+    if given is None:
+        warnings.append(f"the tuning is for the script {script}, which this command does not name. {_AGAIN}")
+    elif tuning.script_sha256 and Path(given).is_file() and hash_path(Path(given)) != tuning.script_sha256:
+        warnings.append(f"the script {given} has changed since the tuning. {_AGAIN}")
     if differences := fingerprint.differences(tuning.machine, fingerprint.host_facts()):
         warnings.append(f"the machine has changed since the tuning: {'; '.join(differences)}. {_AGAIN}")
     return tuning
-
-
-def _about_script(tuning: Tuning, command: list[str]) -> str | None:
-    name = Path(tuning.script).name
-    given = next((word for word in command if Path(word).name == name), None)
-    if given is None:
-        return f"the tuning is for the script {name}, which this command does not name"
-    if tuning.script_sha256 and Path(given).is_file() and hash_path(Path(given)) != tuning.script_sha256:
-        return f"the script {given} has changed since the tuning"
-    return None

@@ -30,13 +30,11 @@ from runner.formats.run_record import LOG_FILE, RECORD_FILE, find_run, list_runs
 from runner.process.descendants import end_processes
 from runner.report.comparison import compare_runs
 from runner.report.page import write_page
-from runner.runs import interrupts
-from runner.runs.directory import clean_up
-from runner.runs.execute import reason_to_redo
+from runner.runs.child import deferred_interrupts
+from runner.runs.directory import clean_up, process_identity
+from runner.runs.execute import open_run, reason_to_redo
 from runner.runs.provenance import changed_inputs
-from runner.runs.recording import process_identity
 from runner.runs.sweeps.launchers import cancel_jobs, queued
-from runner.runs.work import open_run
 
 NAMES = ("runs", "show", "logs", "stop", "resume", "compare")
 _FOLLOW_POLL_S = 0.1
@@ -48,7 +46,7 @@ def run_command(words: list[str]) -> int:
     parser = Parser(prog="python -m runner")
     commands = parser.add_subparsers()
 
-    def command(name: str, action: Callable[[argparse.Namespace], int], takes_run: bool = True) -> Parser:
+    def command(name: str, action: Callable[[argparse.Namespace], int | None], takes_run: bool = True) -> Parser:
         subparser = commands.add_parser(name, description=action.__doc__)
         subparser.set_defaults(action=action)
         if takes_run:
@@ -67,7 +65,7 @@ def run_command(words: list[str]) -> int:
     if "run" in arguments and arguments.action is not _stop:
         for directory in (arguments.run, *getattr(arguments, "others", ())):
             clean_up(directory)
-    return int(arguments.action(arguments))
+    return arguments.action(arguments) or EXIT_OK
 
 
 def _runs(arguments: argparse.Namespace) -> int:
@@ -97,7 +95,7 @@ def _runs(arguments: argparse.Namespace) -> int:
     return EXIT_FAILED if damaged else EXIT_OK
 
 
-def _show(arguments: argparse.Namespace) -> int:
+def _show(arguments: argparse.Namespace) -> None:
     """Print a run's true outcome and summary, and draw its report again."""
     directory = arguments.run
     record = read_record(directory)
@@ -108,10 +106,9 @@ def _show(arguments: argparse.Namespace) -> int:
         settle(directory)
         write_page(directory)
     print_outcome(directory)
-    return EXIT_OK
 
 
-def _logs(arguments: argparse.Namespace) -> int:
+def _logs(arguments: argparse.Namespace) -> None:
     """Print a run's log."""
     path = arguments.run / LOG_FILE
     if not path.is_file():
@@ -123,75 +120,13 @@ def _logs(arguments: argparse.Namespace) -> int:
                 sys.stdout.buffer.write(block)
             sys.stdout.buffer.flush()
             if not going_on:
-                return EXIT_OK
+                return
             time.sleep(_FOLLOW_POLL_S)
 
 
-def _stop(arguments: argparse.Namespace) -> int:
+def _stop(arguments: argparse.Namespace) -> None:
     """End a run and all its processes."""
-    was_running = read_record(arguments.run).status == "running"
-    _stop_run(arguments.run)
-    clean_up(arguments.run)
-    status = read_record(arguments.run).status
-    terminal.line(f"{short_path(arguments.run)} {'is stopped' if was_running else 'was not running'}: {status}")
-    return EXIT_OK
-
-
-def _resume(arguments: argparse.Namespace) -> int:
-    """Go on with a job, recipe or sweep, skipping finished work that is still valid."""
     directory = arguments.run
-    switch = parse_override(arguments.switch or "background=false")
-    if switch.key != "background":
-        raise Refused(f"resume keeps a run's settings; to change {switch.key}, replay it with job= or recipe=")
-    background = typed.build(bool, switch.value, switch.key)
-    record = read_record(directory)
-    if record.status == "running":
-        raise Refused(f"{directory} is still running")
-    started_in = Path(record.provenance.get("working_dir", "."))
-    if started_in.is_dir():
-        # The run's relative paths and the user's modules are found from there.
-        os.chdir(started_in)
-    else:
-        terminal.warn(f"{started_in}, where the run was started, is gone: its relative paths now start here")
-    if (directory.parent / RECORD_FILE).exists():
-        terminal.warn(
-            f"this is a part of {short_path(directory.parent)}; resume that too, to bring its summary up to date"
-        )
-    sources = {
-        path: digest
-        for path, digest in record.provenance.get("config_files", {}).items()
-        if Path(path).parent != directory
-    }
-    for change in changed_inputs(sources, {}):
-        terminal.warn(f"{change}, but resume keeps the settings that the run began with")
-    work = load_work(directory)
-    if isinstance(work, Composed):
-        reason = reason_to_redo(work, directory)
-        terminal.line(f"running it again: {reason}" if reason else "finished before, and nothing has changed")
-        if not reason:
-            print_outcome(directory)
-            return EXIT_OK
-    with interrupts.deferred():
-        return carry_out(work, open_run(work, directory), background)
-
-
-def _compare(arguments: argparse.Namespace) -> int:
-    """Show the settings, versions and results in which runs differ."""
-    directories = [arguments.run, *arguments.others]
-    terminal.draw(compare_runs([read_run(directory) for directory in directories], list(map(_handle, directories))))
-    return EXIT_OK
-
-
-def _handle(directory: Path) -> str:
-    """The shortest way to name a run in a command."""
-    if directory.is_relative_to(outputs_root()):
-        parts = directory.relative_to(outputs_root()).parts
-        if len(parts) > 1 and (suffix := re.fullmatch(r"\d\d-\d\d-\d\d_.*_([0-9a-f]{8})", parts[1])):
-            return "/".join([suffix[1], *parts[2:]])
-    return short_path(directory)
-
-
-def _stop_run(directory: Path) -> None:
     record = read_record(directory)
     process, host = record.process, record.provenance.get("host")
     if record.status == "running":
@@ -213,6 +148,58 @@ def _stop_run(directory: Path) -> None:
         end_processes(process["mark"], None, grace_s=3.0)
     if record.status == "running" and not _wait_for_end(directory):
         raise Failed(f"{directory} is still running")
+    clean_up(directory)
+    happened = "is stopped" if record.status == "running" else "was not running"
+    terminal.line(f"{short_path(directory)} {happened}: {read_record(directory).status}")
+
+
+def _resume(arguments: argparse.Namespace) -> int:
+    """Go on with a job, recipe or sweep, skipping finished work that is still valid."""
+    directory = arguments.run
+    switch = parse_override(arguments.switch or "background=false")
+    if switch.key != "background":
+        raise Refused(f"resume keeps a run's settings; to change {switch.key}, replay it with job= or recipe=")
+    background = typed.build(bool, switch.value, switch.key)
+    record = read_record(directory)
+    if record.status == "running":
+        raise Refused(f"{directory} is still running")
+    started_in = Path(record.provenance.get("working_dir", "."))
+    if started_in.is_dir():
+        # The run's relative paths and the user's modules are found from there.
+        os.chdir(started_in)
+    else:
+        terminal.warn(f"{started_in}, where the run was started, is gone: its relative paths now start here")
+    if (directory.parent / RECORD_FILE).exists():
+        whole = short_path(directory.parent)
+        terminal.warn(f"this is a part of {whole}; resume that too, to bring its summary up to date")
+    config_files = record.provenance.get("config_files", {})
+    sources = {path: digest for path, digest in config_files.items() if Path(path).parent != directory}
+    for change in changed_inputs(sources, {}):
+        terminal.warn(f"{change}, but resume keeps the settings that the run began with")
+    work = load_work(directory)
+    if isinstance(work, Composed):
+        reason = reason_to_redo(work, directory)
+        terminal.line(f"running it again: {reason}" if reason else "finished before, and nothing has changed")
+        if not reason:
+            print_outcome(directory)
+            return EXIT_OK
+    with deferred_interrupts():
+        return carry_out(work, open_run(work, directory), background)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    """Show the settings, versions and results in which runs differ."""
+    directories = [arguments.run, *arguments.others]
+    terminal.draw(compare_runs([read_run(directory) for directory in directories], list(map(_handle, directories))))
+
+
+def _handle(directory: Path) -> str:
+    """The shortest way to name a run in a command."""
+    if directory.is_relative_to(outputs_root()):
+        parts = directory.relative_to(outputs_root()).parts
+        if len(parts) > 1 and (suffix := re.fullmatch(r"\d\d-\d\d-\d\d_.*_([0-9a-f]{8})", parts[1])):
+            return "/".join([suffix[1], *parts[2:]])
+    return short_path(directory)
 
 
 def _same_process(recorded: dict[str, Any]) -> psutil.Process | None:

@@ -1,8 +1,10 @@
 """Starting a job, recipe or sweep, and the flags that only show something, such as `--help`, `--cfg` and `--info`."""
 
+import functools
 import logging
 import os
 import sys
+from argparse import Namespace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,28 +17,27 @@ from runner.config import interpolation
 from runner.config.catalog import GROUPS, Catalog, purpose
 from runner.config.composition import compose, is_launch_setting
 from runner.config.jobs import stored_text
-from runner.config.launch import read_launch
+from runner.config.launch import read_launch, read_launch_only
 from runner.config.reading import trees, yaml_files
-from runner.config.reading.overrides import Arguments, Swept
-from runner.config.request import Request, Work, all_overrides, read_catalog, read_request, stored_work
+from runner.config.reading.overrides import Swept
+from runner.config.request import Request, Work, all_overrides, read_catalog, read_request
 from runner.config.sweeps import Sweep
-from runner.config.work import read_launch_only
 from runner.display import terminal
 from runner.display.numbers import figure
 from runner.display.run_files import read_run
 from runner.display.shell_lines import short_path
 from runner.errors import EXIT_OK, Refused, suggest
 from runner.formats import typed
-from runner.formats.files import shipped
+from runner.formats.files import ensure_writable, shipped
 from runner.formats.redaction import redact_stored
-from runner.formats.run_record import REPORT_FILE
+from runner.formats.run_record import REPORT_FILE, take_lock
 from runner.report.page import summarise
-from runner.runs import interrupts
-from runner.runs.directory import point_latest_at
-from runner.runs.hydra_setup import hydra_config
-from runner.runs.recording import Run
+from runner.runs import execute
+from runner.runs.child import deferred_interrupts
+from runner.runs.directory import Run, point_latest_at, refuse_if_taken
+from runner.runs.hydra_setup import finish_run, hydra_config
 from runner.runs.sweeps.launchers import check_launcher
-from runner.runs.work import check_work, finish_run, start_run
+from runner.runs.sweeps.sweep import check_points, planned_paths, run_sweep, store_points
 from runner.stages.job import NOT_READ_YET
 
 _USAGE = """\
@@ -54,7 +55,7 @@ Also: background=true, timeout_s=3600, seed=0, hydra.run.dir=FOLDER.
 """
 
 
-def start(arguments: Arguments) -> int:
+def start(arguments: Namespace) -> int:
     if arguments.help:
         _print_help(read_catalog(arguments))
     elif arguments.version:
@@ -72,11 +73,19 @@ def start(arguments: Arguments) -> int:
     return EXIT_OK
 
 
+def check_work(work: Work) -> list[str]:
+    """Refuse what can be refused before anything starts, and return the whole plan."""
+    return check_points(work) if isinstance(work, Sweep) else execute.check_single(work)
+
+
 def _start(request: Request) -> int:
     work = request.work
+    directory = request.directory
     # First, since it moves the work's secrets to where redaction looks for them.
-    stored_work(work)
-    plan = check_work(work, request.directory)
+    work.stored()
+    plan = check_work(work)
+    planned = list(planned_paths(work) if isinstance(work, Sweep) else execute.planned_paths(work, directory))
+    refuse_if_taken(directory, planned)
     if request.switches.dry_run:
         for warning in request.warnings:
             terminal.warn(warning)
@@ -85,9 +94,18 @@ def _start(request: Request) -> int:
         return EXIT_OK
     if isinstance(work, Sweep) and work.launcher:
         check_launcher(work.launcher)
-    with interrupts.deferred():
-        run = start_run(work, request.directory)
-        for warning in filter(None, [point_latest_at(request.directory), *request.warnings]):
+    with deferred_interrupts():
+        # Nothing is written before the directory is ours.
+        ensure_writable(directory, "the run's directory; hydra.run.dir chooses another")
+        lock = take_lock(directory)
+        # Another run may have come and gone meanwhile.
+        refuse_if_taken(directory, planned)
+        if isinstance(work, Sweep):
+            store_points(work, work.points)
+        else:
+            execute.store_single(work, directory)
+        run = execute.open_run(work, directory, lock=lock)
+        for warning in filter(None, [point_latest_at(directory), *request.warnings]):
             run.warn(warning)
         return carry_out(work, run, request.switches.background)
 
@@ -98,7 +116,10 @@ def carry_out(work: Work, run: Run, background: bool) -> int:
         # The detached process has the run's lock and log now.
         os._exit(EXIT_OK)
     terminal.line(f"{work.name} in {short_path(run.directory)}", "bold")
-    record = finish_run(work, run)
+    if isinstance(work, Sweep):
+        record = finish_run(run, work, functools.partial(run_sweep, work), ("multirun",))
+    else:
+        record = execute.finish_single(work, run, ("run", "job"))
     print_outcome(run.directory)
     return record.exit_code or EXIT_OK
 
@@ -133,7 +154,7 @@ def _print_help(catalog: Catalog) -> None:
     _print_listing(catalog)
 
 
-def show_config(arguments: Arguments) -> None:
+def show_config(arguments: Namespace) -> None:
     """The job's settings are always resolved and checked. Hydra's own are resolved only with `--resolve`."""
     names_work = read_catalog(arguments).primary or not all(map(is_launch_setting, arguments.overrides))
     if arguments.cfg == "hydra" and not names_work:
@@ -141,7 +162,7 @@ def show_config(arguments: Arguments) -> None:
         hydra = read_launch_only(arguments.overrides, read_catalog(arguments)).hydra
     else:
         request = read_request(arguments)
-        settings, hydra = stored_work(request.work), request.work.setup.hydra
+        settings, hydra = request.work.stored(), request.work.setup.hydra
         for warning in request.warnings:
             terminal.warn(warning)
         context = request.work.settings if isinstance(request.work, Sweep) else settings
@@ -150,28 +171,23 @@ def show_config(arguments: Arguments) -> None:
         if arguments.resolve:
             # Hydra knows the number only inside a sweep's point.
             hydra = trees.merged(hydra, {"job": {"num": 0}}) if hydra["job"]["num"] == trees.MISSING else hydra
-            hydra = trees.map_text(
-                interpolation.resolve({"hydra": hydra}, context if settings else {})["hydra"], stored_text
-            )
+            hydra = interpolation.resolve({"hydra": hydra}, context if settings else {})["hydra"]
+            hydra = trees.map_text(hydra, stored_text)
         else:
             hydra = trees.merged(hydra, {"job": {"env_set": trees.map_text(hydra["job"]["env_set"], stored_text)}})
         settings = {**(settings if arguments.cfg == "all" else {}), "hydra": hydra}
-    terminal.output(yaml_files.dump(_select(settings, arguments.package)))
-
-
-def _select(settings: Any, package: str | None) -> Any:
-    for part in package.split(".") if package and package != "_global_" else ():
+    for part in arguments.package.split(".") if arguments.package not in (None, "", "_global_") else ():
         known = settings if isinstance(settings, dict) else {}
         if part not in known:
             raise Refused(f"--package: there is no '{part}'{suggest(part, known)}")
         settings = settings[part]
-    return settings
+    terminal.output(yaml_files.dump(settings))
 
 
 class _Loader:
     """The part of Hydra's config loader that `--info` uses."""
 
-    def __init__(self, arguments: Arguments) -> None:
+    def __init__(self, arguments: Namespace) -> None:
         overrides = [override for override in all_overrides(arguments) if not isinstance(override.value, Swept)]
         if any(override.key == "recipe" for override in overrides):
             raise Refused("--info shows how one job is composed; for a recipe's steps use --cfg job")
@@ -189,7 +205,7 @@ class _Loader:
         return hydra_config(typed.plain(self._hydra), shown)
 
 
-def _show_info(arguments: Arguments) -> None:
+def _show_info(arguments: Namespace) -> None:
     def without_secrets(entry: logging.LogRecord) -> bool:
         entry.msg, entry.args = redact_stored(entry.getMessage()), None
         return True
@@ -199,7 +215,7 @@ def _show_info(arguments: Arguments) -> None:
     Hydra("accel-runner", loader).show_info(str(arguments.info), "config", [])
 
 
-def _ask_hydra(arguments: Arguments) -> None:
+def _ask_hydra(arguments: Namespace) -> None:
     """Hand a question about Hydra itself to its own command line."""
     words = [override.word for override in arguments.overrides if override.key in ("install", "uninstall")]
     sys.argv[:] = ["accel-runner", *words, *arguments.hydra_flags]

@@ -13,11 +13,10 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import interpolation
-from runner.config.catalog import GROUPS, Catalog, extended
+from runner.config.catalog import GROUPS, Catalog, Config, Repository, extended
 from runner.config.reading import trees
-from runner.config.reading.job_files import as_overrides, read_config_file
-from runner.config.reading.overrides import FILE, IMPLIED, Override, last_text, quoted, text_of
-from runner.config.repository import Config, Repository
+from runner.config.reading.overrides import FILE, IMPLIED, Override, as_overrides, last_text, quoted, text_of
+from runner.config.reading.yaml_files import read_config_file
 from runner.errors import Refused, suggest
 from runner.formats import typed
 from runner.formats.files import shipped

@@ -8,7 +8,7 @@ from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.reading import job_files, trees
+from runner.config.reading import trees, yaml_files
 from runner.errors import Refused
 from runner.formats.typed import plain
 
@@ -42,8 +42,7 @@ def resolve(tree: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
             cause = str(error).splitlines()[0].rpartition("resolving interpolation: ")[2].strip('"')
             raise Refused(f"{'.'.join(path)}: {cause}") from error
 
-    resolved: dict[str, Any] = trees.map_text(tree, fill)
-    return resolved
+    return dict(trees.map_text(tree, fill))
 
 
 def register_resolvers() -> None:
@@ -51,15 +50,11 @@ def register_resolvers() -> None:
     setup_globals()
     OmegaConf.register_new_resolver("now", lambda pattern: _STARTED.strftime(pattern), replace=True)
     OmegaConf.register_new_resolver("hydra", _from_hydra, replace=True)
-    OmegaConf.register_new_resolver(job_files.RESOLVER, _replayed_folder, replace=True)
+    OmegaConf.register_new_resolver(yaml_files.RESOLVER, yaml_files.replayed_folder, replace=True)
 
 
 def _from_hydra(key: str, *, _root_: Any) -> Any:
     return OmegaConf.select(_root_, f"hydra.{key}", throw_on_missing=False)
-
-
-def _replayed_folder(facts: str, *, _root_: Any) -> str:
-    return job_files.replayed_folder(facts, _from_hydra("runtime.output_dir", _root_=_root_))
 
 
 def _refuse_if_explosive(references: dict[trees.KeyPath, str]) -> None:

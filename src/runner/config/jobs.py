@@ -10,7 +10,6 @@ from typing import Any
 from runner.config import interpolation
 from runner.config.catalog import Catalog
 from runner.config.composition import LAUNCH_KEYS, Composition, compose
-from runner.config.launch import Setup
 from runner.config.reading import trees
 from runner.config.reading.overrides import IMPLIED, SCRIPT_ARGS, Override, text_of
 from runner.errors import Refused, suggest
@@ -36,6 +35,22 @@ _LATEST = re.compile(r"(\./)?outputs/latest(?=/|$)")
 
 
 @dataclass(frozen=True)
+class Setup:
+    """What Hydra's settings ask for around one job or recipe."""
+
+    env_set: dict[str, str] = field(default_factory=dict)
+    chdir: bool = False
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    # All of Hydra's config, which callbacks get.
+    hydra: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def stored(self) -> dict[str, Any]:
+        job = {key: value for key, value in (("env_set", self.env_set), ("chdir", self.chdir)) if value}
+        block = {key: value for key, value in (("job", job), ("callbacks", self.callbacks)) if value}
+        return trees.map_text({"hydra": block}, stored_text) if block else {}
+
+
+@dataclass(frozen=True)
 class Composed:
     job: Job
     # For each setting that was given and has no effect, the reason.
@@ -47,6 +62,9 @@ class Composed:
     @property
     def name(self) -> str:
         return self.job.name
+
+    def stored(self) -> dict[str, Any]:
+        return {**stored_form(self.job), **self.setup.stored()}
 
 
 @dataclass(frozen=True)
@@ -155,10 +173,6 @@ def _with_run_found(path: trees.KeyPath, text: str) -> str:
     return text
 
 
-def warnings_for(unread: Mapping[str, str]) -> list[str]:
-    return [f"{key} has no effect: {reason}" for key, reason in unread.items()]
-
-
 def _job_type(tree: Mapping[str, Any]) -> type[Job]:
     if "stage" not in tree:
         _refuse_unknown_keys(tree.keys() - referred_names(tree), Job)
@@ -183,8 +197,7 @@ def _defaults(job_type: type[Job]) -> dict[str, Any]:
 
 def stored_form(job: Job) -> dict[str, Any]:
     """The job as config.yaml holds it: resolved, but with a reference to a variable in place of each secret."""
-    stored: dict[str, Any] = trees.map_text(dataclasses.asdict(job), stored_text)
-    return stored
+    return dict(trees.map_text(dataclasses.asdict(job), stored_text))
 
 
 def stored_text(path: trees.KeyPath, text: str) -> str:

@@ -1,18 +1,27 @@
-"""The settings that say how to launch work, not what it is: `dry_run`, `background`, `objective`, and Hydra's own."""
+"""The settings that say how to launch work, not what it is: `dry_run`, `background`, `objective`, and Hydra's own.
+
+They are read first, as the work's outline: that says where it runs, and `${hydra:...}` may then refer to the place.
+"""
 
 import copy
 import dataclasses
+import functools
 import os
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.utils import env_override
 
 from runner.config import interpolation
-from runner.config.composition import Composition
+from runner.config.catalog import Catalog
+from runner.config.composition import Composition, compose, is_launch_setting, with_search_path
+from runner.config.jobs import Composed, Setup, draft_job
 from runner.config.reading import trees
-from runner.config.reading.overrides import SHELL, Override, text_of
+from runner.config.reading.overrides import SHELL, STEP, Override, as_overrides, last_text, text_of
+from runner.config.recipes import Recipe, compose_recipe, read_recipe
 from runner.errors import Refused, suggest
 from runner.formats import typed
 from runner.formats.files import absolute
@@ -36,6 +45,8 @@ _PARAMS = "hydra.sweeper.params"
 # Mappings whose keys are the user's.
 _OPEN = ("hydra.launcher.additional_parameters", _PARAMS, "hydra.job.env_set", "hydra.callbacks")
 
+Single = Composed | Recipe
+
 
 @dataclass(frozen=True)
 class Switches:
@@ -45,22 +56,6 @@ class Switches:
     background: bool = False
     # The result field that a sweeper such as Optuna's optimises, or a list of several.
     objective: str | list[str] | None = None
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What Hydra's settings ask for around one job or recipe."""
-
-    env_set: dict[str, str] = field(default_factory=dict)
-    chdir: bool = False
-    callbacks: dict[str, Any] = field(default_factory=dict)
-    # All of Hydra's config, which callbacks get.
-    hydra: dict[str, Any] = field(default_factory=dict, compare=False)
-
-    def stored(self) -> dict[str, Any]:
-        job = {key: value for key, value in (("env_set", self.env_set), ("chdir", self.chdir)) if value}
-        block = {key: value for key, value in (("job", job), ("callbacks", self.callbacks)) if value}
-        return {"hydra": block} if block else {}
 
 
 @dataclass(frozen=True)
@@ -110,6 +105,65 @@ class Launch:
         chdir = typed.build(bool, self.read("job.chdir") or False, "hydra.job.chdir")
         callbacks = typed.build(dict[str, Any], self.read("callbacks") or {}, "hydra.callbacks")
         return Setup(env_set, chdir, callbacks, typed.plain(self.hydra))
+
+
+@dataclass(frozen=True)
+class Outline:
+    launch: Launch
+    # Takes what `${...}` may refer to besides the work's own settings.
+    build: Callable[[dict[str, Any]], Single]
+
+    @property
+    def name(self) -> str:
+        context = {**self.launch.context, "hydra": self.launch.hydra}
+        return typed.build(str, interpolation.resolve({"name": context["name"]}, context)["name"], "name")
+
+    def having(self, key: str, value: Any) -> "Outline":
+        return Outline(self.launch.having(key, value), self.build)
+
+    def finish(self, directory: Path) -> Single:
+        launch = self.launch.having("runtime.output_dir", str(directory))
+        setup = launch.setup()
+        with env_override(setup.env_set):
+            return dataclasses.replace(self.build({"hydra": launch.hydra}), setup=setup)
+
+
+def outline(overrides: list[Override], catalog: Catalog) -> Outline:
+    recipe = _recipe_file(overrides, catalog)
+    rest = [override for override in overrides if override.key != "recipe"]
+    if recipe is None:
+        if aimed := [override.key for override in rest if override.key.startswith("steps.")]:
+            raise Refused(f"{aimed[0]} is for a recipe's step, and no recipe= is given")
+        draft = draft_job(rest, catalog)
+        return Outline(read_launch(draft.composition, overrides, draft.with_defaults()), draft.finish)
+    if catalog.primary:
+        raise Refused(f"a recipe takes no primary config such as {catalog.primary}; --config-dir adds only its options")
+    if any(override.key == "job" for override in rest):
+        raise Refused("give job= or recipe=, not both; steps.<name>.job= changes one step's job")
+    launch = read_launch_only(overrides, catalog)
+    return Outline(launch, functools.partial(compose_recipe, recipe, rest, with_search_path(catalog, rest, recipe)))
+
+
+def read_launch_only(overrides: list[Override], catalog: Catalog) -> Launch:
+    """It needs no whole job, so a sweep's settings can be read before its points are known."""
+    rest = [override for override in overrides if override.key != "recipe"]
+    recipe = _recipe_file(overrides, catalog)
+    if recipe is None:
+        return read_launch(compose(rest, catalog, skip_missing=True), overrides, {})
+    for_all_steps, _ = read_recipe(recipe)
+    settings = [*as_overrides(for_all_steps, STEP), *rest]
+    composition = compose([override for override in settings if is_launch_setting(override)], catalog)
+    variables = {
+        override.key: override.value
+        for override in settings
+        if override.key.isidentifier() and not is_launch_setting(override)
+    }
+    return read_launch(composition, overrides, {"name": typed.escape_interpolation(recipe.stem), **variables})
+
+
+def _recipe_file(overrides: list[Override], catalog: Catalog) -> Path | None:
+    name = last_text(overrides, "recipe")
+    return None if name is None else catalog.find("recipe", name)
 
 
 def read_launch(composition: Composition, overrides: list[Override], context: dict[str, Any]) -> Launch:

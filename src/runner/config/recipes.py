@@ -11,11 +11,10 @@ from typing import Any
 
 from runner.config.catalog import Catalog
 from runner.config.composition import is_launch_setting
-from runner.config.jobs import ARGS_KEYS, Composed, Draft, draft_job, referred_names, stored_form, stored_text
-from runner.config.launch import Setup
+from runner.config.jobs import ARGS_KEYS, Composed, Draft, Setup, draft_job, referred_names, stored_form, stored_text
 from runner.config.reading import trees
-from runner.config.reading.job_files import as_overrides, read_config_file
-from runner.config.reading.overrides import SCRIPT_ARGS, SHELL, STEP, Override, about, text_of
+from runner.config.reading.overrides import SCRIPT_ARGS, SHELL, STEP, Override, about, as_overrides, text_of
+from runner.config.reading.yaml_files import read_config_file
 from runner.errors import Refused, suggest
 from runner.formats import typed
 from runner.stages.job import Job
@@ -47,6 +46,9 @@ class Recipe:
     context: dict[str, Any]
     setup: Setup = dataclasses.field(default_factory=Setup)
 
+    def stored(self) -> dict[str, Any]:
+        return {"name": self.name, "steps": {step.name: step.stored for step in self.steps}, **self.setup.stored()}
+
     def compose(self, step: Step, results: Mapping[str, Any]) -> Composed:
         known = trees.map_text(dict(results), lambda _, text: typed.escape_interpolation(text))
         with about(f"step '{step.name}'"):
@@ -55,17 +57,28 @@ class Recipe:
         return dataclasses.replace(composed, unread={}, setup=Setup(self.setup.env_set))
 
 
-def top_level(path: Path) -> list[Override]:
-    """The settings that a recipe file gives for all steps."""
-    mapping = read_config_file(path)
-    _step_bodies(mapping.pop("steps", None), mapping, path)
-    return as_overrides(mapping, STEP)
+def read_recipe(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The settings that a recipe file gives for all steps, and those of each step."""
+    rest = read_config_file(path)
+    steps = rest.pop("steps", None)
+    if steps is None and ("stage" in rest or "job" in rest or "defaults" in rest):
+        raise Refused(f"{path} is a job: run it with job=, not recipe=")
+    if not isinstance(steps, dict) or not steps:
+        raise Refused(f"{path} needs `steps:`, with a name and a job for each, as in `warm: {{job: warm_mineru}}`")
+    if len(steps) > MAX_STEPS:
+        raise Refused(f"{path} has {len(steps)} steps, and the limit is {MAX_STEPS}")
+    for name, body in steps.items():
+        # The name becomes a folder, and part of a reference.
+        if not _STEP_NAME.fullmatch(name):
+            raise Refused(f"{path}: a step cannot be named '{name}': use up to 60 letters, digits, _ and -")
+        if not isinstance(body, dict):
+            raise Refused(f"{path}: step '{name}' must be a mapping, as in {{job: warm_mineru}}")
+    return rest, steps
 
 
 def compose_recipe(path: Path, shell: list[Override], catalog: Catalog, context: dict[str, Any]) -> Recipe:
     """From weakest to strongest: the file's top level, the file's step, the shell, and the shell's `steps.<name>.`."""
-    mapping = read_config_file(path)
-    bodies = _step_bodies(mapping.pop("steps", None), mapping, path)
+    mapping, bodies = read_recipe(path)
     context = {**context, "recipe_dir": typed.escape_interpolation(str(path.parent))}
     name, shared = path.stem, []
     for override in (*as_overrides(mapping, STEP), *shell):
@@ -85,11 +98,7 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog, context:
             steps.append(
                 _check_step(step_name, draft_job(given[step_name], catalog, step_name, variables), steps, context)
             )
-    return Recipe(name, path, steps, _unread(steps, {key for override in shared for key in _keys(override)}), context)
-
-
-def _keys(override: Override) -> list[str]:
-    return list(ARGS_KEYS.values()) if override.key == SCRIPT_ARGS else [override.key]
+    return Recipe(name, path, steps, _unread(steps, {override.key for override in shared}), context)
 
 
 def _step_overrides(
@@ -97,32 +106,12 @@ def _step_overrides(
 ) -> list[Override]:
     written = as_overrides({key: value for key, value in body.items() if key != "extends"}, STEP)
     if "extends" not in body:
-        in_file = [
-            *(override for override in shared if override.rank == STEP),
-            *written,
-            *(override for override in for_step if override.rank == STEP),
-        ]
-        return in_file + [override for override in (*shared, *for_step) if override.rank != STEP]
+        # All that the file gives comes before all that the shell gives.
+        return sorted([*shared, *written, *for_step], key=lambda override: override.rank)
     if (base := text_of(body["extends"])) not in earlier:
         raise Refused(f"extends names no earlier step{suggest(base, earlier)}")
     # Its own changes must win, so only a shell override that names this step can replace them.
     return [*earlier[base], *(dataclasses.replace(override, rank=SHELL) for override in written), *for_step]
-
-
-def _step_bodies(steps: Any, rest: Mapping[str, Any], path: Path) -> dict[str, dict[str, Any]]:
-    if steps is None and ("stage" in rest or "job" in rest or "defaults" in rest):
-        raise Refused(f"{path} is a job: run it with job=, not recipe=")
-    if not isinstance(steps, dict) or not steps:
-        raise Refused(f"{path} needs `steps:`, with a name and a job for each, as in `warm: {{job: warm_mineru}}`")
-    if len(steps) > MAX_STEPS:
-        raise Refused(f"{path} has {len(steps)} steps, and the limit is {MAX_STEPS}")
-    for name, body in steps.items():
-        # The name becomes a folder, and part of a reference.
-        if not _STEP_NAME.fullmatch(name):
-            raise Refused(f"{path}: a step cannot be named '{name}': use up to 60 letters, digits, _ and -")
-        if not isinstance(body, dict):
-            raise Refused(f"{path}: step '{name}' must be a mapping, as in {{job: warm_mineru}}")
-    return steps
 
 
 def _aimed_at_steps(overrides: list[Override], bodies: Mapping[str, Any]) -> dict[str, list[Override]]:
@@ -151,12 +140,15 @@ def _check_step(name: str, draft: Draft, earlier: list[Step], context: dict[str,
     job = typed.build(draft.job_type, with_pending)
     if not isinstance(job, typed.Pending):
         return Step(name, draft, job, stored_form(job))
-    stored = trees.map_text(settings, lambda where, text: restore(stored_text(where, text)))
+    stored = trees.map_text(settings, stored_text)
+    stored = trees.map_text(stored, lambda _, text: text.replace(_OPEN, "${").replace(_CLOSE, "}"))
     return Step(name, draft, None, {"seed": draft.job_type.seed, **stored})
 
 
 def _unread(steps: list[Step], shared_keys: set[str]) -> dict[str, str]:
     """A setting for all steps is worth a warning only if none of them reads it."""
+    if SCRIPT_ARGS in shared_keys:
+        shared_keys = {*shared_keys, *ARGS_KEYS.values()}
     each = {step.name: step.draft.unread(step.job) for step in steps}
     found = {key: "no step reads it" for key in sorted(shared_keys) if all(key in unread for unread in each.values())}
     for name, unread in each.items():
@@ -173,12 +165,7 @@ def _hide_references(tree: dict[str, Any], earlier: Mapping[str, type]) -> dict[
                 raise Refused(f"{'.'.join(path)}: {match[0]} {problem}")
         return _REFERENCE.sub(rf"{_OPEN}results\1{_CLOSE}", text)
 
-    hidden: dict[str, Any] = trees.map_text(tree, hide)
-    return hidden
-
-
-def restore(text: str) -> str:
-    return text.replace(_OPEN, "${").replace(_CLOSE, "}")
+    return dict(trees.map_text(tree, hide))
 
 
 def _problem(parts: list[str], earlier: Mapping[str, type]) -> str | None:

@@ -2,18 +2,16 @@
 
 import dataclasses
 import shlex
+from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from runner.config import interpolation
 from runner.config.catalog import SUFFIXES, Catalog
-from runner.config.jobs import warnings_for
-from runner.config.launch import Launch, Switches
-from runner.config.reading.job_files import read_config_file
-from runner.config.reading.overrides import SCRIPT_ARGS, Arguments, Override, Swept, parse_arguments, text_of
+from runner.config.launch import Launch, Single, Switches, outline, read_launch_only
+from runner.config.reading.overrides import SCRIPT_ARGS, Override, Swept, parse_arguments, text_of
+from runner.config.reading.yaml_files import read_config_file
 from runner.config.sweeps import Sweep, compose_sweep, load_point, replay_sweep
-from runner.config.work import Single, outline, read_launch_only, stored_single
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.files import absolute
@@ -30,7 +28,7 @@ class Request:
     warnings: list[str]
 
 
-def read_catalog(arguments: Arguments) -> Catalog:
+def read_catalog(arguments: Namespace) -> Catalog:
     config_dir = _folder(arguments.config_dir, "--config-dir")
     config_path = _folder(arguments.config_path, "--config-path")
     catalog = Catalog(config_dir, config_path)
@@ -45,7 +43,7 @@ def read_catalog(arguments: Arguments) -> Catalog:
     return Catalog(config_dir, config_path, primary, () if config_path or config_dir else (f"file://{folder}",))
 
 
-def read_request(arguments: Arguments) -> Request:
+def read_request(arguments: Namespace) -> Request:
     catalog, overrides = read_catalog(arguments), all_overrides(arguments)
     swept = [override.key for override in overrides if isinstance(override.value, Swept)]
     fixed = [override for override in overrides if not isinstance(override.value, Swept)]
@@ -62,7 +60,7 @@ def read_request(arguments: Arguments) -> Request:
         sweep = (
             replay_sweep(stored, overrides, catalog) if stored else compose_sweep(overrides, catalog, master, command)
         )
-        warnings = warnings_for(sweep.unread) + master.warnings
+        warnings = _no_effect(sweep.unread) + master.warnings
         if "hydra.run.dir" in master.from_shell:
             warnings.append("hydra.run.dir has no effect: a sweep reads hydra.sweep.dir")
         return Request(sweep, master.switches, sweep.directory, warnings)
@@ -73,13 +71,13 @@ def read_request(arguments: Arguments) -> Request:
     single = outline(overrides, catalog).having("mode", "RUN")
     directory = single.launch.folder("run.dir") or new_run_path(single.name)
     work = single.finish(directory)
-    warnings = warnings_for(work.unread) + single.launch.warnings + _only_for_sweeps(single.launch)
+    warnings = _no_effect(work.unread) + single.launch.warnings + _only_for_sweeps(single.launch)
     return Request(work, single.launch.switches, directory, warnings)
 
 
-def all_overrides(arguments: Arguments) -> list[Override]:
+def all_overrides(arguments: Namespace) -> list[Override]:
     if not arguments.script_args:
-        return arguments.overrides
+        return list(arguments.overrides)
     return [*arguments.overrides, Override(SCRIPT_ARGS, typed.escape_interpolation(shlex.join(arguments.script_args)))]
 
 
@@ -99,8 +97,8 @@ def load_work(directory: Path) -> Work:
     return dataclasses.replace(sweep, search=dataclasses.replace(again.search, sweeper=search["sweeper"]))
 
 
-def stored_work(work: Work) -> dict[str, Any]:
-    return work.stored() if isinstance(work, Sweep) else stored_single(work)
+def _no_effect(unread: dict[str, str]) -> list[str]:
+    return [f"{key} has no effect: {reason}" for key, reason in unread.items()]
 
 
 def _folder(given: str | None, flag: str) -> Path | None:

@@ -18,12 +18,11 @@ from hydra.errors import HydraException
 
 from runner.config.catalog import Catalog
 from runner.config.composition import is_launch_setting, with_search_path
-from runner.config.jobs import stored_text
-from runner.config.launch import Launch, Setup
+from runner.config.jobs import Setup, stored_text
+from runner.config.launch import Launch, Outline, Single, outline
 from runner.config.reading import trees
-from runner.config.reading.job_files import read_config_file
 from runner.config.reading.overrides import Override, Swept, about, parse_override, quoted, text_of, unquoted
-from runner.config.work import Outline, Single, outline, stored_single
+from runner.config.reading.yaml_files import read_config_file
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.redaction import HIDDEN, is_secret, redact_stored
@@ -33,6 +32,8 @@ _DEFAULT_SUBDIR = "${hydra.job.num}"
 MAX_POINTS = 10_000
 # Gives a config group's options.
 Options = Callable[[str], list[str]]
+# Each point's swept values, and its outline.
+_Outlines = list[tuple[dict[str, str], Outline]]
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Sweep:
     @property
     def settings(self) -> dict[str, Any]:
         """The first point's, which stand for the whole sweep where Hydra has one config."""
-        return stored_single((self.search.example if self.search else self.points[0]).work)
+        return (self.search.example if self.search else self.points[0]).work.stored()
 
     @property
     def unread(self) -> dict[str, str]:
@@ -89,7 +90,7 @@ class Sweep:
         if search := self.search:
             of_search = {"command": search.command, "sweeper": search.sweeper, "objective": search.objective}
             added["search"] = trees.map_text(of_search, stored_text)
-        return {**stored, **added, **trees.map_text(self.setup.stored(), stored_text)}
+        return {**stored, **added, **self.setup.stored()}
 
     def point_for(self, words: Sequence[str]) -> Point:
         """The point that a sweeper asks for, as it would be the next one. It is not added."""
@@ -141,14 +142,23 @@ def compose_sweep(shell: list[Override], catalog: Catalog, master: Launch, comma
         outlines.append((values, _outline_point(index, values, of_point, catalog)))
     sweep = _finish_sweep(outlines, master)
     launch = outlines[0][1].launch.having("sweep.dir", str(sweep.directory))
-    if sweeper := launch.plugin("sweeper"):
-        fixed = [override for override in overrides if not isinstance(override.value, Swept)]
-        arguments = [_word_for_sweeper(override, options) for override in swept]
-        search = Search(_repeatable(sweeper), _objective(launch), arguments, fixed, catalog, command, sweep.points[0])
-        return dataclasses.replace(sweep, points=[], search=search)
-    if launch.switches.objective:
-        raise Refused("objective is for a sweeper that optimises: add hydra/sweeper=optuna")
-    return sweep
+    sweeper = launch.plugin("sweeper")
+    objective = launch.switches.objective
+    if not sweeper:
+        if objective:
+            raise Refused("objective is for a sweeper that optimises: add hydra/sweeper=optuna")
+        return sweep
+    arguments = [_word_for_sweeper(override, options) for override in swept]
+    if not objective:
+        raise Refused("this sweeper needs a result field to optimise, such as objective=mean_step.step_us")
+    sampler = sweeper.get("sampler")
+    if isinstance(sampler, dict) and "seed" in sampler and sampler["seed"] is None:
+        # With a seed, `resume` is asked for the same points again.
+        sampler["seed"] = random.randrange(2**31)
+    fields = [objective] if isinstance(objective, str) else objective
+    fixed = [override for override in overrides if not isinstance(override.value, Swept)]
+    search = Search(sweeper, fields, arguments, fixed, catalog, command, sweep.points[0])
+    return dataclasses.replace(sweep, points=[], search=search)
 
 
 def replay_sweep(config: Path, overrides: list[Override], catalog: Catalog, directory: Path | None = None) -> Sweep:
@@ -203,14 +213,14 @@ def _with_params(shell: list[Override], master: Launch) -> list[Override]:
     """As in Hydra, a swept setting stands where it was first named, with the value that was given last."""
     written = typed.build(dict[str, Any], master.hydra["sweeper"].get("params") or {}, "hydra.sweeper.params")
     params = [parse_override(f"{key}={text_of(master.hydra['sweeper']['params'][key])}") for key in written]
-    for key in {override.key for override in shell if isinstance(override.value, Swept)}:
+    swept_keys = {override.key for override in shell if isinstance(override.value, Swept)}
+    for key in swept_keys:
         same = [override for override in shell if override.key == key]
         # A later value replaces an earlier one, but mappings are merged, and two sweeps look like a product.
         if len(same) > 1 and all(isinstance(override.value, Swept | dict) for override in same):
             raise Refused(f"{key} is given twice, and only the last would count; sweep each of its keys by itself")
     overrides = [*params, *shell]
-    swept_keys = {override.key for override in params}
-    swept_keys.update(override.key for override in shell if isinstance(override.value, Swept))
+    swept_keys.update(override.key for override in params)
     last = {override.key: override for override in overrides if override.key in swept_keys}
     return [
         last.pop(override.key, override)
@@ -224,12 +234,7 @@ def _outline_point(index: int, values: dict[str, str], overrides: list[Override]
         return outline(overrides, catalog).having("job.num", index)
 
 
-def _finish_sweep(
-    outlines: list[tuple[dict[str, str], Outline]],
-    master: Launch,
-    name: str | None = None,
-    directory: Path | None = None,
-) -> Sweep:
+def _finish_sweep(outlines: _Outlines, master: Launch, name: str | None = None, directory: Path | None = None) -> Sweep:
     first = outlines[0][1].launch
     for index, (values, outlined) in enumerate(outlines):
         for key, expected in (("launcher", first), ("sweeper", master), ("sweep.dir", first)):
@@ -256,21 +261,6 @@ def _finish_point(index: int, values: dict[str, str], outlined: Outline, directo
         if Path(subdir).is_absolute() or not Path(subdir).parts or ".." in Path(subdir).parts:
             raise Refused(f"hydra.sweep.subdir must be a folder inside the sweep's directory, not '{subdir}'")
         return Point(values, outlined.finish(directory / subdir), subdir)
-
-
-def _objective(launch: Launch) -> list[str]:
-    objective = launch.switches.objective
-    if not objective:
-        raise Refused("this sweeper needs a result field to optimise, such as objective=mean_step.step_us")
-    return [objective] if isinstance(objective, str) else objective
-
-
-def _repeatable(sweeper: dict[str, Any]) -> dict[str, Any]:
-    """With a seed, `resume` is asked for the same points again."""
-    sampler = sweeper.get("sampler")
-    if isinstance(sampler, dict) and "seed" in sampler and sampler["seed"] is None:
-        sweeper = {**sweeper, "sampler": {**sampler, "seed": random.randrange(2**31)}}
-    return sweeper
 
 
 def _label(pick: Override) -> str:

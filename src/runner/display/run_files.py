@@ -22,11 +22,8 @@ class RunFiles:
 
     def parts(self) -> dict[str, "RunFiles | None"]:
         """A recipe's steps or a sweep's points by folder name, with None for those that have not started."""
-        names = (
-            self.config.get("steps")
-            or self.config.get("subdirs")
-            or map(str, range(len(self.config.get("points", ()))))
-        )
+        numbers = map(str, range(len(self.config.get("points", ()))))
+        names = self.config.get("steps") or self.config.get("subdirs") or numbers
         return {
             name: read_run(self.directory / name) if (self.directory / name / RECORD_FILE).exists() else None
             for name in names

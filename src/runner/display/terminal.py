@@ -7,13 +7,13 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
-from rich import box
+from rich import box, progress
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, SpinnerColumn, Task, TaskID
+from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -31,26 +31,19 @@ _LONGEST_WORD = 20
 _SECONDS_BETWEEN_LINES = 15.0
 
 
-@dataclass(frozen=True)
-class _Width:
-    least: int
-    # The width of its longest cell.
-    full: int
-
-
-def _fit_columns(columns: list[_Width], room: int) -> list[dict[int, int]]:
+def _fit_columns(least: list[int], full: list[int], room: int) -> list[dict[int, int]]:
     """Each column's width, by its index. A table that is too wide comes in parts, and each repeats the first column."""
-    parts = [{0: columns[0].least}]
-    for index, column in enumerate(columns[1:], start=1):
-        if len(parts[-1]) > 1 and _used(parts[-1]) + _GAP + column.least > room:
-            parts.append({0: columns[0].least})
-        parts[-1][index] = column.least
+    parts = [{0: least[0]}]
+    for index in range(1, len(least)):
+        if len(parts[-1]) > 1 and _used(parts[-1]) + _GAP + least[index] > room:
+            parts.append({0: least[0]})
+        parts[-1][index] = least[index]
     for part in parts:
         # The columns that need little more room get it first, so that few of them break.
-        by_need = sorted(part, key=lambda index: columns[index].full - columns[index].least)
+        by_need = sorted(part, key=lambda index: full[index] - least[index])
         for served, index in enumerate(by_need):
             share = max(0, room - _used(part)) // (len(part) - served)
-            part[index] = min(columns[index].full, part[index] + share)
+            part[index] = min(full[index], part[index] + share)
     return parts
 
 
@@ -145,20 +138,17 @@ def _draw_table(table: Table) -> None:
         # A pipe has no width, and a folded cell could not be searched for.
         Console(width=10_000, file=console.file).print(_rich_table(table, dict.fromkeys(range(len(table.columns)))))
         return
-    columns = [_measure(table, index) for index in range(len(table.columns))]
-    for number, widths in enumerate(_fit_columns(columns, console.width)):
+    least, full = [], []
+    for index, title in enumerate(safe(column).plain for column in table.columns):
+        cells = [safe(row[index]).plain for row in table.rows]
+        # Text may break between words, and a figure not at all.
+        pieces = cells if is_figure_column(table, index) else " ".join(cells).split()
+        least.append(min(max(map(cell_len, [*title.split(), *pieces, " "])), _LONGEST_WORD))
+        full.append(max(map(cell_len, [title, *cells, " "])))
+    for number, widths in enumerate(_fit_columns(least, full, console.width)):
         if number:
             console.print()
         console.print(_rich_table(table, widths))
-
-
-def _measure(table: Table, index: int) -> _Width:
-    """Text may break between words, and a figure not at all."""
-    title = safe(table.columns[index]).plain
-    cells = [safe(row[index]).plain for row in table.rows]
-    pieces = cells if is_figure_column(table, index) else " ".join(cells).split()
-    least = max(map(cell_len, [*title.split(), *pieces, " "]))
-    return _Width(least=min(least, _LONGEST_WORD), full=max(map(cell_len, [title, *cells, " "])))
 
 
 def _rich_table(table: Table, widths: Mapping[int, int | None]) -> RichTable:
@@ -173,13 +163,8 @@ def _rich_table(table: Table, widths: Mapping[int, int | None]) -> RichTable:
     return drawn
 
 
-class _Label(ProgressColumn):
-    def render(self, task: Task) -> Text:
-        return safe(task.description)
-
-
-class _TimeLeft(ProgressColumn):
-    def render(self, task: Task) -> Text:
+class _TimeLeft(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> Text:
         left_s = (task.fields["due"] or 0) - time.monotonic()
         return Text(f"about {duration(left_s)} left" if left_s >= 1 else "", "progress.remaining")
 
@@ -189,36 +174,30 @@ class LiveProgress:
 
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log
-        columns = (SpinnerColumn(), _Label(), BarColumn(20), MofNCompleteColumn(), _TimeLeft())
-        self._bars = Progress(*columns, console=console, transient=True)
-        self._on_terminal = console.is_terminal
-        self._tasks: dict[str, tuple[TaskID, float]] = {}
+        label = progress.TextColumn("{task.description}", markup=False, table_column=Column())
+        columns = (progress.SpinnerColumn(), label, progress.BarColumn(20), progress.MofNCompleteColumn(), _TimeLeft())
+        self._bars = progress.Progress(*columns, console=console, transient=True)
+        self._tasks: dict[str, tuple[progress.TaskID, float]] = {}
         self._last_line = 0.0
 
-    def __enter__(self) -> "LiveProgress":
-        if self._on_terminal:
-            self._bars.start()
-        return self
+    def shown(self) -> AbstractContextManager[object]:
+        return self._bars if console.is_terminal else nullcontext()
 
-    def __exit__(self, *_: object) -> None:
-        if self._on_terminal:
-            self._bars.stop()
-
-    def say(self, text: str) -> None:
+    def _say(self, text: str) -> None:
         self._log(text)
         line(text)
 
     def update(self, label: str, done: int, total: int, left_s: float | None) -> None:
         now = time.monotonic()
         if label not in self._tasks:
-            self._tasks[label] = (self._bars.add_task(label, total=total, due=None), now)
+            self._tasks[label] = (self._bars.add_task(safe(label).plain, total=total, due=None), now)
         task, started = self._tasks[label]
         if done >= total:
             self._bars.remove_task(self._tasks.pop(label)[0])
-            self.say(f"{label}: {f'{total:,} ' if total > 1 else ''}done in {duration(now - started)}")
+            self._say(f"{label}: {f'{total:,} ' if total > 1 else ''}done in {duration(now - started)}")
             return
         self._bars.update(task, completed=done, due=left_s and now + left_s)
         if left_s is not None and (done == 0 or now - max(started, self._last_line) >= _SECONDS_BETWEEN_LINES):
             self._last_line = now
             text = f"{label}: {f'{done:,} of {total:,}, ' if total > 1 else ''}about {duration(left_s)} left"
-            (self._log if self._on_terminal else self.say)(text)
+            (self._log if console.is_terminal else self._say)(text)

@@ -39,23 +39,19 @@ def writable_copy(folder: Path) -> Path:
     state = [str(folder), *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files)]
     copy = _private_folder() / hashlib.sha256(repr(state).encode()).hexdigest()[:16]
     while not _hold(copy, passes_on=True):
-        _make_copy(folder, copy)
+        with scratch_folder(copy.parent) as scratch:
+            unfinished = scratch / "copy"
+            copy_cache(folder, unfinished)
+            if folder.exists():
+                (unfinished / _SOURCE).write_bytes(os.fsencode(folder))
+            try:
+                unfinished.rename(copy)
+            except OSError:
+                # Another process has made the same copy meanwhile.
+                if not copy.is_dir():
+                    raise
     remove_unused_copies(_KEPT_FOR_DAYS, outdated=folder)
     return copy
-
-
-def _make_copy(folder: Path, copy: Path) -> None:
-    with scratch_folder(copy.parent) as scratch:
-        unfinished = scratch / "copy"
-        copy_cache(folder, unfinished)
-        if folder.exists():
-            (unfinished / _SOURCE).write_bytes(os.fsencode(folder))
-        try:
-            unfinished.rename(copy)
-        except OSError:
-            # Another process has made the same copy meanwhile.
-            if not copy.is_dir():
-                raise
 
 
 def keep_copy_of(path: Path) -> None:

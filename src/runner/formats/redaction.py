@@ -136,14 +136,11 @@ def _variable_for(name: str, secret: str) -> str:
 
 
 def _secret_variables() -> dict[str, str]:
-    named = {name: os.environ[name] for name in os.environ if _kind_of_name(name)}
-    # A path, as in `SSH_KEY=/home/...`, only says where a secret is.
-    return {
-        name: value
-        for name, value in named.items()
-        if len(value) >= _SHORTEST_SEARCHED and is_secret(name, value) and not _is_path(value)
-    }
-
-
-def _is_path(value: str) -> bool:
-    return value.startswith("/") and os.path.lexists(value)
+    secrets = {}
+    for name in filter(_kind_of_name, os.environ):
+        value = os.environ[name]
+        # A path, as in `SSH_KEY=/home/...`, only says where a secret is.
+        is_path = value.startswith("/") and os.path.lexists(value)
+        if len(value) >= _SHORTEST_SEARCHED and is_secret(name, value) and not is_path:
+            secrets[name] = value
+    return secrets

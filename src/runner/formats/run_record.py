@@ -79,9 +79,7 @@ def settle(directory: Path) -> None:
 def _read(directory: Path) -> Record:
     data = read_versioned_json(directory / RECORD_FILE, FORMAT)
     try:
-        return Record(
-            **{member.name: data[member.name] for member in dataclasses.fields(Record) if member.name in data}
-        )
+        return Record(**{name: value for name, value in data.items() if name in Record.__annotations__})
     except TypeError as error:
         raise Refused(f"{directory / RECORD_FILE} is damaged: {error}") from error
 

@@ -94,11 +94,8 @@ class Table:
         if self._delimiter == ",":
             return "."
         cells = (cell.strip() for _, row in itertools.islice(self, 10_000) for cell in row)
-        marks = {
-            found[1]
-            for cell in cells
-            if not _GROUPED.fullmatch(cell) and (found := re.fullmatch(r"\d+([.,])\d+", cell))
-        }
+        unambiguous = itertools.filterfalse(_GROUPED.fullmatch, cells)
+        marks = {found[1] for cell in unambiguous if (found := re.fullmatch(r"\d+([.,])\d+", cell))}
         return marks.pop() if len(marks) == 1 else ""
 
     def _cells(self, source: io.StringIO) -> Iterator[list[str]]:
@@ -109,16 +106,14 @@ class Table:
         source = io.StringIO(self._text)
         for _ in range(self._header_line + 1):
             source.readline()
-        reader = csv.reader(source, delimiter=self._delimiter, skipinitialspace=True, strict=False)
+        reader = csv.reader(source, delimiter=self._delimiter, skipinitialspace=True)
         width = len(self.columns)
         try:
             for cells in reader:
                 line = self._header_line + 1 + reader.line_num
-                if (
-                    not "".join(cells).strip()
-                    or (cells[0].startswith("#") and (len(cells) < width or self._delimiter == " "))
-                    or cells == self.titles
-                ):
+                if not "".join(cells).strip() or cells == self.titles:
+                    continue
+                if cells[0].startswith("#") and (len(cells) < width or self._delimiter == " "):
                     continue
                 if len(cells) != width:
                     if "".join(cells[width:]).strip():

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
 from ..errors import Refused
@@ -18,23 +19,13 @@ CHANGE_NAMES = {
 }
 # Version 1 stored no consent. It has one of these changes only if `profile.allow` named it.
 ALLOWED_IN_VERSION_1 = ("bf16", "tf32")
-_KINDS: dict[str, Any] = {
-    "changes": dict,
-    "speedup": int | float,
-    "script": str,
-    "script_sha256": str | None,
-    "machine": dict,
-    "torch": str,
-    "offered": dict,
-    "allowed": list,
-}
 
 
 @dataclass(frozen=True)
 class Tuning:
     # The kept changes: each one's value, by its name.
     changes: dict[str, Any]
-    speedup: float
+    speedup: int | float
     # As it was typed, and its SHA-256 if it is a file.
     script: str
     script_sha256: str | None
@@ -63,9 +54,11 @@ class Tuning:
         data = read_versioned_json(path, FORMAT)
         if data["format"] == 1:
             data.update(offered={}, allowed=list(ALLOWED_IN_VERSION_1))
-        for name, kind in _KINDS.items():
+        for name, hint in cls.__annotations__.items():
+            # Of `list[str]`, only `list` is checked.
+            kind: Any = hint.__origin__ if isinstance(hint, GenericAlias) else hint
             if name not in data or not isinstance(data[name], kind):
                 raise Refused(f"{path} is no tuning of tune_training, or its field '{name}' is damaged")
         if unknown := sorted({*data["changes"], *data["offered"]} - CHANGE_NAMES):
             raise Refused(f"{path} has the change '{unknown[0]}', which needs a newer accel-runner")
-        return cls(**{name: data[name] for name in _KINDS})
+        return cls(**{name: data[name] for name in cls.__annotations__})

@@ -48,6 +48,7 @@ def write_page(directory: Path, record: Record | None = None) -> None:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters.update(redact=redact, redact_stored=redact_stored, kind=lambda block: type(block).__name__)
     script = Path(__file__).with_name("page.js").read_text(encoding="utf-8")
+    can_draw = bool(find_spec("matplotlib"))
     page = templates.get_template("page.html").render(
         record=run.record,
         took=figure("duration_s", run.record.duration_s),
@@ -55,8 +56,8 @@ def write_page(directory: Path, record: Record | None = None) -> None:
         details=details(run),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        plots=_drawn_plots(run),
-        can_draw=bool(find_spec("matplotlib")),
+        plots=[(plot.title, _data_uri(plot)) for plot in plots(run) if can_draw],
+        can_draw=can_draw,
         parts=[name for name in run.parts() if (directory / name / REPORT_FILE).exists()],
         settings=_listing("setting", run.config),
         provenance=_listing("fact", provenance),
@@ -67,13 +68,6 @@ def write_page(directory: Path, record: Record | None = None) -> None:
 
 def _listing(noun: str, data: dict[str, object]) -> Table:
     return Table([noun, "value"], [[key, setting(value)] for key, value in flatten(data).items()])
-
-
-def _drawn_plots(run: RunFiles) -> list[tuple[str, str]]:
-    described = plots(run)
-    if not described or not find_spec("matplotlib"):
-        return []
-    return [(plot.title, _data_uri(plot)) for plot in described]
 
 
 def summarise(run: RunFiles) -> list[Block]:

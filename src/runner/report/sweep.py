@@ -100,7 +100,10 @@ def summarise(sweep: RunFiles) -> Iterator[Block]:
         [str(row.point), *row.values.values(), row.status, *(figure(field, row.main.get(field)) for field in fields)]
         for row in rows
     ]
-    yield Table(["#", *_short_names(list(rows[0].values)), "status", *titles], cells)
+    # The last word of each key is enough, unless two share it.
+    last = [key.rpartition(".")[2] for key in rows[0].values]
+    keys = last if len(set(last)) == len(last) else list(rows[0].values)
+    yield Table(["#", *keys, "status", *titles], cells)
     yield from _best_point(sweep, rows)
     by_stage = defaultdict(list)
     for job in (job for row in rows for job in row.jobs.values()):
@@ -124,12 +127,6 @@ def _best_point(sweep: RunFiles, rows: list[_Row]) -> Iterator[Block]:
         best = choose(measured, key=lambda row: row.main[field])
         settings = " ".join(f"{key}={value}" for key, value in best.values.items())
         yield Paragraph(f"Best: point {best.point} ({settings}), whose {field} is {figure(field, best.main[field])}.")
-
-
-def _short_names(keys: list[str]) -> list[str]:
-    """The last word of each key is enough, unless two share it."""
-    last = [key.rpartition(".")[2] for key in keys]
-    return last if len(set(last)) == len(last) else keys
 
 
 def plots(sweep: RunFiles) -> Iterator[Plot]:

@@ -3,21 +3,20 @@
 A step that is the same at several points of a sweep runs at the first. The others get a link to it.
 """
 
-import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from runner.config.jobs import Composed
-from runner.config.reading.job_files import config_text
+from runner.config.launch import Single
 from runner.config.reading.overrides import about
+from runner.config.reading.yaml_files import config_text
 from runner.config.recipes import Recipe
-from runner.config.work import Single, stored_single
+from runner.config.request import Work
 from runner.display import terminal
-from runner.display.terminal import LiveProgress
 from runner.errors import EXIT_OK, Refused
 from runner.formats.files import hash_blocks, write_json, write_text
 from runner.formats.journal import KEPT_FOLDER
@@ -39,9 +38,7 @@ from runner.process.descendants import MARK_VARIABLE
 from runner.process.interpreter import start_dir
 from runner.runs import hydra_setup, provenance
 from runner.runs.child import JobOutcome, interruption, run_child
-from runner.runs.directory import finish_files
-from runner.runs.provenance import Replay, why_not_reusable
-from runner.runs.recording import Run
+from runner.runs.directory import Run, finish_files
 from runner.stages.job import DETAIL, NOT_READ_YET, Job
 
 _FOLDER = ".steps"
@@ -80,39 +77,42 @@ def planned_paths(work: Single, directory: Path) -> Iterator[Path]:
 
 def store_single(work: Single, directory: Path) -> None:
     directory.mkdir(parents=True, exist_ok=True)
-    write_text(directory / CONFIG_FILE, config_text(stored_single(work)))
+    write_text(directory / CONFIG_FILE, config_text(work.stored()))
 
 
-def open_single(work: Single, directory: Path, parent: Run | None = None, lock: BinaryIO | None = None) -> Run:
+def open_run(work: Work, directory: Path, parent: Run | None = None, lock: BinaryIO | None = None) -> Run:
     with hydra_setup.applied(work.setup, directory):
         if isinstance(work, Composed):
             record = Record("job", work.job.name, stage=work.job.stage, provenance=_job_provenance(work))
-        else:
+        elif isinstance(work, Recipe):
             record = Record("recipe", work.name, provenance=provenance.collect(os.environ, {}, [work.path]))
+        else:
+            record = Record("sweep", work.name, provenance=provenance.collect(os.environ, {}, []))
     return Run(directory, record, parent, lock)
 
 
-def finish_single(work: Single, run: Run, hooks: tuple[str, ...] = (), replay: Replay | None = None) -> Record:
-    """`hooks` are the levels at which Hydra's callbacks are told of it."""
+def finish_single(work: Single, run: Run, hooks: tuple[str, ...] = (), replayed: Path | None = None) -> Record:
+    """`hooks` are the levels at which Hydra's callbacks are told of it. `replayed` is a step's earlier directory."""
 
     def carry_out(run: Run) -> JobOutcome:
         with hydra_setup.applied(work.setup, run.directory):
             if isinstance(work, Recipe):
                 return _run_steps(work, run)
-            replayed = replay or (Replay.of_config(work.files[0], run.directory) if work.files else None)
-            return _work_on_job(work.job, run, replayed)
+            return _work_on_job(work.job, run, replayed or _replayed_run(work.files, run))
 
-    if not work.setup.callbacks:
-        return run.finish(carry_out)
-    return run.finish(functools.partial(hydra_setup.with_callbacks, carry_out, work.setup, stored_single(work), hooks))
+    return hydra_setup.finish_run(run, work, carry_out, hooks)
+
+
+def _replayed_run(files: list[Path], run: Run) -> Path | None:
+    """The directory of another run, if the first of the work's files is that run's config."""
+    if not files or files[0].name != CONFIG_FILE or files[0].parent == run.directory:
+        return None
+    return files[0].parent if files[0].with_name(RECORD_FILE).is_file() else None
 
 
 def reason_to_redo(composed: Composed, directory: Path) -> str | None:
     with hydra_setup.applied(composed.setup, directory):
-        device: Any = getattr(composed.job, "device", None)
-        environment = tuple(sorted(_job_environment(composed.job).items()))
-        probe = device and functools.partial(provenance.probe_device, device.backend, device.index, environment)
-        return why_not_reusable(directory, read_record(directory), _job_provenance(composed), probe)
+        return provenance.why_not_reusable(directory, _job_provenance(composed), composed.job)
 
 
 def is_still_valid(composed: Composed, directory: Path, parent: Run | None) -> bool:
@@ -126,7 +126,7 @@ def is_still_valid(composed: Composed, directory: Path, parent: Run | None) -> b
 
 def _run_steps(recipe: Recipe, run: Run) -> JobOutcome:
     results: dict[str, Any] = {}
-    replayed = Replay.of_config(recipe.path, run.directory)
+    replayed = _replayed_run([recipe.path], run)
     all_skipped, so_far = True, []
     for number, step in enumerate(recipe.steps, start=1):
         if stopped := interruption():
@@ -139,14 +139,13 @@ def _run_steps(recipe: Recipe, run: Run) -> JobOutcome:
         if not all_skipped:
             if directory.is_symlink():
                 directory.unlink()
-            sharing = _linked_if_done(so_far, directory, functools.partial(reason_to_redo, composed))
-            with nullcontext(False) if recipe.setup.chdir else sharing as is_linked:
+            with nullcontext(False) if recipe.setup.chdir else _linked_if_done(so_far, directory) as is_linked:
                 if is_linked:
                     run.say(f"it is the same as {directory.readlink()}, and is not run again")
                 else:
                     store_single(composed, directory)
-                    replay = Replay.of(replayed.directory / step.name) if replayed else None
-                    record = finish_single(composed, open_single(composed, directory, run), replay=replay)
+                    earlier = _replayed_run([replayed / step.name / CONFIG_FILE], run) if replayed else None
+                    record = finish_single(composed, open_run(composed, directory, run), replayed=earlier)
                     if record.exit_code:
                         return JobOutcome(record.exit_code, f"step '{step.name}': {record.error}")
         results[step.name] = read_result(directory)
@@ -155,7 +154,7 @@ def _run_steps(recipe: Recipe, run: Run) -> JobOutcome:
 
 
 @contextmanager
-def _linked_if_done(steps: list[Composed], directory: Path, why_redo: Callable[[Path], str | None]) -> Iterator[bool]:
+def _linked_if_done(steps: list[Composed], directory: Path) -> Iterator[bool]:
     """Yields whether `directory` is now such a link. If not, the block runs the step, and other points wait for it.
 
     `steps` ends with this step. Those before it must be the same too, since it may use what they left on disk.
@@ -167,7 +166,7 @@ def _linked_if_done(steps: list[Composed], directory: Path, why_redo: Callable[[
     note = above / _FOLDER / hash_blocks(_config_hash(step).encode() for step in steps)[:16]
     with only_writer(note.with_suffix(".lock"), lambda text: None):
         done = above / note.read_text(encoding="utf-8") if note.exists() else None
-        if done and (done / RECORD_FILE).is_file() and not why_redo(done):
+        if done and (done / RECORD_FILE).is_file() and not reason_to_redo(steps[-1], done):
             directory.symlink_to(os.path.relpath(done, directory.parent))
             yield True
             return
@@ -188,46 +187,45 @@ def _check_job(job: Job, earlier: Sequence[Job | None] = ()) -> list[str]:
     return job.describe()
 
 
-def _job_environment(job: Job) -> dict[str, str]:
-    wanted = {**os.environ, "PYTHONUNBUFFERED": "1", **job.environment()}
-    return {name: value for name, value in wanted.items() if value is not None}
-
-
 def _config_hash(composed: Composed) -> str:
-    return hashlib.sha256(config_text(stored_single(composed)).encode(errors="backslashreplace")).hexdigest()
+    return hashlib.sha256(config_text(composed.stored()).encode(errors="backslashreplace")).hexdigest()
 
 
 def _job_provenance(composed: Composed) -> dict[str, Any]:
     job = composed.job
     return {
-        **provenance.collect(_job_environment(job), {**composed.setup.env_set, **job.environment()}, composed.files),
+        **provenance.collect(
+            provenance.job_environment(job), {**composed.setup.env_set, **job.environment()}, composed.files
+        ),
         "seed": job.seed,
         "config_sha256": _config_hash(composed),
         "inputs": provenance.hashes(list(job.input_files().values())),
     }
 
 
-def _work_on_job(job: Job, run: Run, replay: Replay | None) -> JobOutcome:
+def _work_on_job(job: Job, run: Run, replayed: Path | None) -> JobOutcome:
+    then = read_record(replayed).provenance if replayed else {}
     record, scratch_parents = run.record, list[Path]()
     # The stage's last word about the user's files.
     about_files: dict[str, Any] = {}
-    with LiveProgress(run.log) as live:
+    live = terminal.LiveProgress(run.log)
+    with live.shown():
         for line in _check_job(job):
             if line.startswith(DETAIL):
                 run.log(line)
             else:
-                live.say(line)
-        if replay:
-            record.provenance["replay_of"] = str(replay.directory)
-            changes = replay.changes_at_start(record.provenance)
+                run.say(line)
+        if replayed:
+            record.provenance["replay_of"] = str(replayed)
+            changes = provenance.changes_at_start(then, record.provenance)
             for change in changes:
                 run.warn(change)
             if not changes:
-                live.say("inputs, versions and environment are those of the run replayed")
+                run.say("inputs, versions and environment are those of the run replayed")
 
         def on_event(event: dict[str, Any]) -> None:
             if event["kind"] == "say":
-                live.say(event["text"])
+                run.say(event["text"])
             elif event["kind"] == "warn":
                 run.warn(event["text"])
             elif event["kind"] == "files":
@@ -241,11 +239,11 @@ def _work_on_job(job: Job, run: Run, replay: Replay | None) -> JobOutcome:
             else:
                 for name, facts in event["fields"].items():
                     record.provenance.setdefault(name, {}).update(facts)
-                    for change in replay.changes_in(name, facts) if replay else ():
+                    for change in provenance.changes_in(name, then, facts):
                         run.warn(change)
                 run.save()
 
-        environment = {**_job_environment(job), MARK_VARIABLE: run.marks}
+        environment = {**provenance.job_environment(job), MARK_VARIABLE: run.marks}
         is_ok = False
         try:
             outcome = run_child(job, run.directory, environment, record.process["mark"], on_event, run.log_output)
@@ -260,7 +258,7 @@ def _work_on_job(job: Job, run: Run, replay: Replay | None) -> JobOutcome:
         for folder in scratch_parents if outcome.exit_code else ():
             remove_leftovers(folder)
         if not is_ok and about_files.get("are_back") and not doubts and (run.directory / KEPT_FOLDER).exists():
-            live.say(f"your files are as they were, and what the script wrote is in {run.directory / KEPT_FOLDER}")
+            run.say(f"your files are as they were, and what the script wrote is in {run.directory / KEPT_FOLDER}")
     # Deeper folders hold caches, and the stage reports those files itself.
     written = [run.directory / name for name in (CONFIG_FILE, LOG_FILE, RESULT_FILE, *job.own_files())]
     files = [file for path in written for file in (path, *(path.iterdir() if path.is_dir() else ())) if file.is_file()]

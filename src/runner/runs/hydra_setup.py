@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +19,28 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import interpolation
-from runner.config.launch import Setup
+from runner.config.jobs import Setup
 from runner.config.reading import trees
+from runner.config.request import Work
+from runner.config.sweeps import Sweep
 from runner.errors import EXIT_FAILED, Failed, Refused, one_line
 from runner.formats import typed
-from runner.formats.run_record import read_result
+from runner.formats.run_record import Record, read_result
 from runner.process.interpreter import START_VARIABLE
 from runner.runs.child import JobOutcome
-from runner.runs.recording import Run
+from runner.runs.directory import Run
 
 
 @contextmanager
 def applied(setup: Setup, directory: Path) -> Iterator[None]:
     """In this process too, so that inputs are checked and recorded as the job will see them."""
     here = Path.cwd()
-    with env_override({**setup.env_set, START_VARIABLE: str(here)} if setup.chdir else setup.env_set):
+    with env_override(setup.env_set), ExitStack() as undo:
         if setup.chdir:
+            undo.enter_context(env_override({START_VARIABLE: str(here)}))
             os.chdir(directory)
-        try:
-            yield
-        finally:
-            if setup.chdir:
-                os.chdir(here)
+            undo.callback(os.chdir, here)
+        yield
 
 
 def hydra_config(hydra: dict[str, Any], settings: dict[str, Any]) -> DictConfig:
@@ -70,20 +70,22 @@ def _load_callbacks(settings: str) -> Callbacks:
         raise Refused(f"hydra.callbacks: {' '.join(str(error).splitlines()[:2])}") from error
 
 
-def with_callbacks(
-    work: Callable[[Run], JobOutcome], setup: Setup, settings: dict[str, Any], levels: tuple[str, ...], run: Run
-) -> JobOutcome:
+def finish_run(run: Run, work: Work, task: Callable[[Run], JobOutcome], levels: tuple[str, ...]) -> Record:
     """`levels` are `run`, `multirun` and `job`, the outermost first. Each has a hook for its start and its end."""
-    config, callbacks = hydra_config(setup.hydra, settings), load_callbacks(setup)
+    return run.finish(functools.partial(_with_callbacks, work, task, levels) if work.setup.callbacks else task)
+
+
+def _with_callbacks(work: Work, task: Callable[[Run], JobOutcome], levels: tuple[str, ...], run: Run) -> JobOutcome:
+    config = hydra_config(work.setup.hydra, work.settings if isinstance(work, Sweep) else work.stored())
+    callbacks = load_callbacks(work.setup)
     name = {"config_name": config.hydra.job.config_name}
     with _logged_to(run):
         for level in levels:
-            getattr(callbacks, f"on_{level}_start")(
-                config=config, **({"task_function": work} if level == "job" else name)
-            )
+            of_level = {"task_function": task} if level == "job" else name
+            getattr(callbacks, f"on_{level}_start")(config=config, **of_level)
     outcome = JobOutcome(EXIT_FAILED, "the runner was cut short")
     try:
-        outcome = work(run)
+        outcome = task(run)
     except (Refused, Failed) as error:
         outcome = JobOutcome(EXIT_FAILED, str(error))
         raise
@@ -97,16 +99,15 @@ def with_callbacks(
 
 
 def _job_return(config: DictConfig, outcome: JobOutcome, run: Run) -> JobReturn:
-    returned = JobReturn(
+    return JobReturn(
         overrides=list(config.hydra.overrides.task),
         cfg=OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]),
         hydra_cfg=OmegaConf.masked_copy(config, "hydra"),
         working_dir=str(Path.cwd()),
         task_name=run.record.name,
         status=JobStatus.FAILED if outcome.exit_code else JobStatus.COMPLETED,
+        _return_value=Failed(str(outcome.error)) if outcome.exit_code else read_result(run.directory),
     )
-    returned.return_value = Failed(str(outcome.error)) if outcome.exit_code else read_result(run.directory)
-    return returned
 
 
 @contextmanager
@@ -115,10 +116,8 @@ def _logged_to(run: Run) -> Iterator[None]:
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            run.say(
-                record.getMessage()
-                + (f": {one_line(record.exc_info[1])}" if record.exc_info and record.exc_info[1] else "")
-            )
+            error = record.exc_info and record.exc_info[1]
+            run.say(record.getMessage() + (f": {one_line(error)}" if error else ""))
 
     root, handler = logging.getLogger(), Handler()
     level = root.level

@@ -2,13 +2,13 @@
 
 import functools
 import json
+import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from typing import Any
 from runner.errors import Refused
 from runner.formats.files import hash_path
 from runner.formats.redaction import is_secret, redact_command
-from runner.formats.run_record import CONFIG_FILE, RECORD_FILE, Record, read_record, read_result
+from runner.formats.run_record import read_record, read_result
 from runner.process.interpreter import python_command, start_dir
+from runner.stages.job import Job
 
 _PACKAGES = ("accel-runner", "torch", "torch-npu", "triton", "transformers", "accelerate", "mineru", "hydra-core")
 # Variables that change which kernels run or how fast.
@@ -27,13 +28,20 @@ _MATTERS = re.compile(
 )
 
 
+def job_environment(job: Job) -> dict[str, str]:
+    wanted = {**os.environ, "PYTHONUNBUFFERED": "1", **job.environment()}
+    return {name: value for name, value in wanted.items() if value is not None}
+
+
 def collect(environment: Mapping[str, str], named: Mapping[str, object], files: list[Path]) -> dict[str, Any]:
     """`named` holds the variables that the job sets itself, which matter whatever they are called."""
+    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
+    versions = {name: found.version for name, found in installed.items() if found}
     return {
         "command": ["python", "-m", "runner", *redact_command(sys.argv[1:])],
         "working_dir": str(start_dir()),
         "host": platform.node(),
-        "versions": versions(),
+        "versions": {"python": platform.python_version(), **versions},
         "git": _git_state(),
         "environment": {
             name: value
@@ -46,11 +54,6 @@ def collect(environment: Mapping[str, str], named: Mapping[str, object], files: 
 
 def hashes(paths: list[Path]) -> dict[str, str | None]:
     return {str(path): hash_path(path) for path in paths}
-
-
-def versions() -> dict[str, str]:
-    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
-    return {"python": platform.python_version(), **{name: found.version for name, found in installed.items() if found}}
 
 
 def _git_state() -> dict[str, Any] | None:
@@ -83,40 +86,26 @@ def changed_inputs(recorded: Mapping[str, str | None], named: Mapping[str, str |
     return changed + [f"{path} is new" for path in named if path not in recorded]
 
 
-@dataclass(frozen=True)
-class Replay:
-    directory: Path
-    then: dict[str, Any]
-
-    @classmethod
-    def of(cls, directory: Path) -> "Replay | None":
-        return cls(directory, read_record(directory).provenance) if (directory / RECORD_FILE).is_file() else None
-
-    @classmethod
-    def of_config(cls, config: Path, running_in: Path | None) -> "Replay | None":
-        is_stored = config.name == CONFIG_FILE and config.parent != running_in
-        return cls.of(config.parent) if is_stored else None
-
-    def changes_at_start(self, now: Mapping[str, Any]) -> list[str]:
-        found = changed_inputs(self.then.get("inputs", {}), now["inputs"])
-        for section, label in (("versions", ""), ("environment", "$"), ("git", "git ")):
-            found += differences(label, self.then.get(section), now.get(section))
-        found += differences(
-            "", *({key: facts.get(key) for key in ("host", "working_dir")} for facts in (self.then, now))
-        )
-        return [f"not as in the run replayed: {change}" for change in found]
-
-    def changes_in(self, section: str, facts: Mapping[str, Any]) -> list[str]:
-        """For what only the child can see. Inputs were compared at the start."""
-        then = {key: value for key, value in self.then.get(section, {}).items() if key in facts}
-        found = differences(f"{section} ", then, facts) if then and section != "inputs" else []
-        return [f"not as in the run replayed: {change}" for change in found]
+def changes_at_start(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """`then` is the provenance of the run that is replayed."""
+    found = changed_inputs(then.get("inputs", {}), now["inputs"])
+    for section, label in (("versions", ""), ("environment", "$"), ("git", "git ")):
+        found += differences(label, then.get(section), now.get(section))
+    for key in ("host", "working_dir"):
+        found += differences("", {key: then.get(key)}, {key: now.get(key)})
+    return [f"not as in the run replayed: {change}" for change in found]
 
 
-def why_not_reusable(
-    directory: Path, record: Record, now: Mapping[str, Any], device_here: Callable[[], Any] | None
-) -> str | None:
+def changes_in(section: str, then: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
+    """For what only the child can see. Inputs were compared at the start."""
+    before = {key: value for key, value in then.get(section, {}).items() if key in facts}
+    found = differences(f"{section} ", before, facts) if before and section != "inputs" else []
+    return [f"not as in the run replayed: {change}" for change in found]
+
+
+def why_not_reusable(directory: Path, now: Mapping[str, Any], job: Job) -> str | None:
     """None if the finished job in `directory` is still valid. `now` is the provenance that it would get today."""
+    record = read_record(directory)
     then = record.provenance
     if record.status != "ok":
         return f"it {'was interrupted' if record.status == 'interrupted' else record.status}"
@@ -124,18 +113,18 @@ def why_not_reusable(
         return "its budget ended before its work did"
     if then.get("config_sha256") != now["config_sha256"]:
         return "its config has changed"
-    found = changed_inputs(then.get("inputs", {}), now["inputs"]) + differences(
-        "", then.get("versions"), now["versions"]
-    )
+    found = changed_inputs(then.get("inputs", {}), now["inputs"])
+    found += differences("", then.get("versions"), now["versions"])
     found += [f"its output {path} is gone" for path in record.outputs if not (directory / path).exists()]
-    if not found and device_here and "device" in then:
-        here = device_here() or {}
+    device = getattr(job, "device", None)
+    if not found and device and "device" in then:
+        here = _probe_device(device.backend, device.index, tuple(sorted(job_environment(job).items()))) or {}
         found = differences("device ", then["device"], {key: here.get(key) for key in then["device"]})
     return found[0] if found else None
 
 
 @functools.cache
-def probe_device(backend: str, index: int, environment: tuple[tuple[str, str], ...]) -> Any:
+def _probe_device(backend: str, index: int, environment: tuple[tuple[str, str], ...]) -> Any:
     """Asks a child, since this process never imports torch."""
     command = python_command("runner.workload.hardware", json.dumps({"backend": backend, "index": index}))
     answer = subprocess.run(command, env=dict(environment), capture_output=True, text=True, errors="replace")

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from support import PROGRAMS, job, request
 
+from runner.commands.start import check_work
 from runner.errors import Refused
-from runner.runs.work import check_work
 
 CONFIG = """\
 policy:

@@ -7,7 +7,7 @@ import argparse
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -29,8 +29,6 @@ _FORM = re.compile(r"(\+{0,2}|~)([\w./@-]+)(?:=(.*))?", re.DOTALL)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)")
 _SIMPLE = re.compile(r"[\w./+-]+")
 _SIMPLE_LIST = re.compile(r"[\w., +/-]*")
-# Flags that only ask Hydra about itself, with their short forms.
-_HYDRA_SWITCHES = (("--hydra-help",), ("--shell-completion", "-sc"))
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
@@ -65,6 +63,12 @@ def about(subject: str) -> Iterator[None]:
         yield
     except Refused as refusal:
         raise Refused(f"{subject}: {refusal}") from refusal
+
+
+def as_overrides(mapping: dict[str, Any], rank: int) -> list[Override]:
+    """Nested blocks come first, so that a dotted key refines them wherever it stands."""
+    entries = sorted(mapping.items(), key=lambda entry: "." in entry[0])
+    return [Override(key.lstrip("+~"), value, rank, removes=key.startswith("~")) for key, value in entries]
 
 
 def last_text(overrides: list[Override], key: str) -> str | None:
@@ -133,44 +137,26 @@ def text_of(value: Any) -> str:
     return value.text if isinstance(value, RawScalar) else str(value)
 
 
-@dataclass
-class Arguments:
-    """argparse fills in the flags."""
-
-    # The whole command line.
-    typed: list[str]
-    script_args: list[str]
-    overrides: list[Override] = field(default_factory=list)
-    multirun: bool = False
-    help: bool = False
-    version: bool = False
-    cfg: str | None = None
-    package: str | None = None
-    resolve: bool = False
-    info: str | None = None
-    config_dir: str | None = None
-    config_path: str | None = None
-    config_name: str | None = None
-    hydra_flags: list[str] = field(default_factory=list)
-
-
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise Refused(message)
 
 
-def parse_arguments(words: list[str]) -> Arguments:
+def parse_arguments(words: list[str]) -> argparse.Namespace:
+    """The flags by their names, the `overrides`, the `script_args` that follow `--`, and all words as `typed`."""
     runner_words = words[: words.index("--")] if "--" in words else words
     parser = Parser(add_help=False, allow_abbrev=False)
     for names in (("--help", "-h"), ("--version",), ("--multirun", "-m"), ("--run", "-r"), ("--resolve",)):
         parser.add_argument(*names, action="store_true")
-    for names in _HYDRA_SWITCHES:
+    # These only ask Hydra about itself.
+    for names in (("--hydra-help",), ("--shell-completion", "-sc")):
         parser.add_argument(*names, action="append_const", dest="hydra_flags", const=names[0])
     for names in (("--package", "-p"), ("--config-dir", "-cd"), ("--config-path", "-cp"), ("--config-name", "-cn")):
         parser.add_argument(*names)
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO_TOPICS)
-    arguments, rest = parser.parse_known_args(runner_words, Arguments(words, words[len(runner_words) + 1 :]))
+    parser.set_defaults(typed=words, script_args=words[len(runner_words) + 1 :])
+    arguments, rest = parser.parse_known_args(runner_words)
     for word in rest:
         if word.startswith("-"):
             known = [name for name in parser._option_string_actions if name.startswith("--")]

@@ -4,6 +4,7 @@ Hydra's launcher gives up at the first point that was killed, and without Slurm'
 ever. So it runs in a thread, and the points' own records and Slurm's queue say when the sweep is over.
 """
 
+import functools
 import logging
 import os
 import shutil
@@ -27,8 +28,8 @@ from runner.formats.files import shipped
 from runner.formats.run_record import RECORD_FILE, read_record
 from runner.formats.typed import escape_interpolation
 from runner.process.descendants import MARK_VARIABLE, any_marked, end_processes, resource_trackers
-from runner.runs import interrupts
-from runner.runs.recording import Run
+from runner.runs.child import interruption
+from runner.runs.directory import Run
 
 _POLL_S = 0.2
 # Slurm's controller serves everyone, so the wait between two questions grows, up to this.
@@ -60,13 +61,8 @@ def run_elsewhere(
     if has_own_processes(launcher):
         launcher = {**launcher, "submitit_folder": str(folder / "%j")}
     os.environ[MARK_VARIABLE] = run.marks
-
     # Its warnings about a missing sacct would repeat for as long as the sweep lasts.
-    def to_log_only(entry: logging.LogRecord) -> bool:
-        run.log(f"submitit: {entry.getMessage()}")
-        return False
-
-    logging.getLogger("submitit").filters[:] = [to_log_only]
+    logging.getLogger("submitit").filters[:] = [functools.partial(run.log_entry, "submitit")]
     errors: list[str] = []
 
     def launch() -> None:
@@ -79,7 +75,7 @@ def run_elsewhere(
     thread.start()
     watcher = _Watcher(run, folders)
     queue = _Queue(run, folder) if uses_slurm(launcher) else None
-    while not interrupts.received():
+    while not interruption():
         if queue and queue.job_ids():
             busy = (thread.is_alive() or bool(errors)) and queue.is_busy()
         elif has_own_processes(launcher):
@@ -90,7 +86,7 @@ def run_elsewhere(
         if not busy:
             break
         time.sleep(_POLL_S)
-    if interrupts.received():
+    if interruption():
         if queue:
             queue.cancel()
         # A worker that has other points goes on living after its point has ended.
@@ -98,7 +94,7 @@ def run_elsewhere(
             mark, None, _GRACE_S, lambda: not has_own_processes(launcher) and watcher.is_idle(), resource_trackers
         )
     watcher.report()
-    unstarted = len(watcher.statuses) < len(folders) and not interrupts.received()
+    unstarted = len(watcher.statuses) < len(folders) and not interruption()
     return f"not every point started: {errors[0] if errors else f'see the logs in {folder}'}" if unstarted else None
 
 

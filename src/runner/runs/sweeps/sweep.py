@@ -18,21 +18,20 @@ from hydra.types import HydraContext
 from omegaconf import OmegaConf
 
 from runner.config.jobs import Composed
+from runner.config.launch import Single
 from runner.config.reading import trees
-from runner.config.reading.job_files import config_text
 from runner.config.reading.overrides import about
+from runner.config.reading.yaml_files import config_text
 from runner.config.sweeps import Point, Sweep, about_point, load_point, refuse_shared_folders
-from runner.config.work import Single
 from runner.display import terminal
 from runner.errors import EXIT_FAILED, EXIT_OK, Failed, Refused, one_line, suggest
 from runner.formats.files import write_text
 from runner.formats.run_record import COMMON_FILES, CONFIG_FILE, RECORD_FILE, SUMMARY_FILE, read_record
 from runner.formats.typed import escape_interpolation
 from runner.report.sweep import numbers_of, write_summary_table
-from runner.runs import execute, interrupts
-from runner.runs.child import JobOutcome, interruption
-from runner.runs.directory import refuse_if_taken
-from runner.runs.recording import Run
+from runner.runs import execute
+from runner.runs.child import JobOutcome, deferred_interrupts, interruption
+from runner.runs.directory import Run, refuse_if_taken
 from runner.runs.sweeps.launchers import has_own_processes, run_elsewhere
 
 # Optuna's sweeper writes this.
@@ -67,7 +66,7 @@ def run_points(sweep: Sweep, indices: Sequence[int], run: Run) -> str | None:
     """Returns what went wrong with the launcher, if anything."""
     if not sweep.launcher:
         for index in indices:
-            if interrupts.received():
+            if interruption():
                 break
             point = sweep.points[index]
             place = "" if sweep.search else f", {index + 1} of {len(sweep.points)}"
@@ -79,24 +78,24 @@ def run_points(sweep: Sweep, indices: Sequence[int], run: Run) -> str | None:
         folders = {index: sweep.directory / sweep.points[index].subdir for index in indices[start : start + size]}
         nodes = {index: sweep.points[index].work.setup.hydra for index in folders if sweep.setup.callbacks}
         task = functools.partial(_launched_point, folders, nodes, not has_own_processes(sweep.launcher))
-        if not interrupts.received() and (trouble := run_elsewhere(sweep.launcher, run, folders, task)):
+        if not interruption() and (trouble := run_elsewhere(sweep.launcher, run, folders, task)):
             return trouble
     return None
 
 
 def _run_point(work: Single, directory: Path, index: int, parent: Run | None, shares_process: bool = False) -> None:
     # A point that a launcher started can outlive its sweep, and may still be at work.
-    while (
-        (directory / RECORD_FILE).exists() and read_record(directory).status == "running" and not interrupts.received()
-    ):
+    while (directory / RECORD_FILE).exists() and read_record(directory).status == "running" and not interruption():
         time.sleep(1)
-    if interrupts.received() or (isinstance(work, Composed) and execute.is_still_valid(work, directory, parent)):
+    if interruption() or (isinstance(work, Composed) and execute.is_still_valid(work, directory, parent)):
         return
-    run = execute.open_single(work, directory, parent)
+    run = execute.open_run(work, directory, parent)
     if shares_process:
-        run.share_process()
+        # This process has other work too, so `stop` must end only this run's child.
+        run.record.process["shared"] = True
+        run.save()
     record = execute.finish_single(work, run, hooks=("job",))
-    if record.error and not interrupts.received():
+    if record.error and not interruption():
         terminal.error(f"point {index}: {record.error}")
 
 
@@ -105,7 +104,7 @@ def _launched_point(
 ) -> None:
     """What a launcher calls, perhaps on another machine. The outcome travels back in the point's record."""
     directory = folders[config.point]
-    with interrupts.deferred():
+    with deferred_interrupts():
         _run_point(load_point(directory, nodes.get(config.point)), directory, config.point, None, shares_process)
 
 
@@ -132,13 +131,8 @@ def _run_sweeper(sweep: Sweep, run: Run) -> str | None:
     hydra = {"sweeper": sweep.search.sweeper, "sweep": {"dir": str(sweep.directory)}}
     config = OmegaConf.create({"hydra": trees.map_text(hydra, lambda _, text: escape_interpolation(text))})
     launcher: Any = _Launcher(sweep, run, config)
-
-    def to_log_only(entry: logging.LogRecord) -> bool:
-        run.log(f"sweeper: {entry.getMessage()}")
-        return False
-
     handler = logging.Handler()
-    handler.addFilter(to_log_only)
+    handler.addFilter(functools.partial(run.log_entry, "sweeper"))
     logging.getLogger("hydra_plugins").addHandler(handler)
     try:
         # Hydra takes a launcher only from the package `hydra_plugins`, which every Hydra application imports.
@@ -176,18 +170,23 @@ class _Launcher:
         first_new = len(self._sweep.points)
         points = [self._index_of(words) for words in job_overrides]
         trouble = run_points(self._sweep, range(first_new, len(self._sweep.points)), self._run)
-        if trouble or interrupts.received():
+        if trouble or interruption():
             raise _Stop(trouble or "")
-        return [self._outcome(point, words) for point, words in zip(points, job_overrides, strict=True)]
+        returned = []
+        for point, words in zip(points, job_overrides, strict=True):
+            value = point if isinstance(point, Failed) else self._objective_of(point)
+            status = JobStatus.FAILED if isinstance(value, Failed) else JobStatus.COMPLETED
+            returned.append(JobReturn(overrides=list(words), status=status, _return_value=value))
+        return returned
 
-    def _index_of(self, words: Sequence[str]) -> int | Refused:
+    def _index_of(self, words: Sequence[str]) -> int | Failed:
         sweep = self._sweep
         try:
             point = sweep.point_for(words)
         except Refused as refusal:
             # The search space may have corners that no job accepts. The sweeper then tries elsewhere.
             self._run.warn(f"not run: {str(refusal).removeprefix(f'point {len(sweep.points)} ')}")
-            return refusal
+            return Failed(str(refusal))
         known = [index for index in self._not_asked_for if sweep.points[index].values == point.values]
         if known:
             self._not_asked_for.remove(known[0])
@@ -196,36 +195,25 @@ class _Launcher:
         for index, other in enumerate(sweep.points):
             if (other.values, other.subdir) == (point.values, point.subdir):
                 return index
-        self._add(point)
-        return len(sweep.points) - 1
-
-    def _add(self, point: Point) -> None:
-        sweep, directory = self._sweep, self._sweep.directory / point.subdir
+        directory = sweep.directory / point.subdir
         refuse_shared_folders([*sweep.points, point])
         refuse_if_taken(directory, execute.planned_paths(point.work, directory))
         sweep.points.append(point)
         store_points(sweep, [point])
+        return len(sweep.points) - 1
 
-    def _outcome(self, index: int | Refused, words: Sequence[str]) -> JobReturn:
-        returned = JobReturn(overrides=list(words), status=JobStatus.FAILED)
-        if isinstance(index, Refused):
-            returned.return_value = Failed(str(index))
-            return returned
+    def _objective_of(self, index: int) -> Any:
+        """The point's number, a list of several, or the error to give the sweeper in their place."""
         assert self._sweep.search
         point, objective = self._sweep.points[index], self._sweep.search.objective
         directory = self._sweep.directory / point.subdir
         if not (directory / RECORD_FILE).exists() or read_record(directory).status != "ok":
-            returned.return_value = Failed(f"{about_point(index, point.values)} did not end well")
-            return returned
+            return Failed(f"{about_point(index, point.values)} did not end well")
         numbers = numbers_of(directory)
-        if absent := [name for name in objective if name not in numbers]:
-            raise Refused(
-                f"objective: the result of point {index} has no number '{absent[0]}'{suggest(absent[0], numbers)}"
-            )
+        for name in objective:
+            if name not in numbers:
+                raise Refused(f"objective: the result of point {index} has no number '{name}'{suggest(name, numbers)}")
         values = [numbers[name] for name in objective]
         if None in values:
-            returned.return_value = Failed(f"{about_point(index, point.values)} has no {objective[values.index(None)]}")
-            return returned
-        returned.status = JobStatus.COMPLETED
-        returned.return_value = values if len(values) > 1 else values[0]
-        return returned
+            return Failed(f"{about_point(index, point.values)} has no {objective[values.index(None)]}")
+        return values if len(values) > 1 else values[0]

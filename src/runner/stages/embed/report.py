@@ -27,9 +27,8 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     result, settings = run.result, run.config["embed"]
     items = result["items"]
     rows = [[item["name"], size(item["size_bytes"]), item["detail"]] for item in items[:_ITEMS_SHOWN]]
-    yield Table(
-        ["name", "size", "holds"], rows, f"The first {len(rows)} of {len(items):,}" if len(rows) < len(items) else ""
-    )
+    title = f"The first {len(rows)} of {len(items):,}" if len(rows) < len(items) else ""
+    yield Table(["name", "size", "holds"], rows, title)
     if facts := {name: value for name, value in result["fingerprint"].items() if name != "processor_features"}:
         yield Paragraph(f"Built on: {', '.join(f'{name} {value}' for name, value in facts.items())}.")
     yield from map(Paragraph, result["notes"])

@@ -123,10 +123,10 @@ class EmbedJob(Job):
         settings = self.embed
         if not settings.patterns or not all(settings.patterns):
             raise Refused("embed.inputs is needed: files, folders or globs")
-        if settings.task in ("header", "bundle") and settings.output and absolute(settings.output).is_dir():
-            raise Refused(f"embed.output: {absolute(settings.output)} is a folder; name the {settings.task}'s file")
-        if settings.task in DEFAULT_OUTPUTS and settings.output:
-            writable_target(absolute(settings.output))
+        if settings.task in DEFAULT_OUTPUTS and (output := self.output_file()):
+            if output.is_dir():
+                raise Refused(f"embed.output: {output} is a folder; name the {settings.task}'s file")
+            writable_target(output)
         if settings.task == "header":
             arrays = count(len(array_names(settings.header_inputs())), "array")
             verb = "check" if settings.check else "write"
@@ -153,7 +153,7 @@ class EmbedJob(Job):
 
     def may_write(self, path: Path) -> bool:
         default = default_cache_dir() if self.embed.task == "restore" else None
-        output = absolute(self.embed.output) if self.embed.output else default
+        output = self.output_file() or default
         return output is not None and overlaps(path, output)
 
     def why_unread(self, key: str) -> str | None:

@@ -4,15 +4,14 @@ Also whether a cache's packages are whole, and whether they can work on this mac
 """
 
 import gzip
-import hashlib
 import io
 import json
 import re
+import shutil
 import tarfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,7 +23,7 @@ from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.archives import BoundedHeader
-from runner.formats.files import hash_path, replacing
+from runner.formats.files import hash_blocks, hash_path, replacing
 from runner.packages.engines.registry import ENGINE_NAMES, engine_named
 from runner.stages.embed.result import Item
 
@@ -64,9 +63,8 @@ def write_bundle(folder: Path, fingerprint: dict[str, str], output: Path) -> Man
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     if len(paths) > MAX_FILES:
         raise Refused(f"the cache has {len(paths):,} files, and the limit for a bundle is {MAX_FILES:,}")
-    manifest = Manifest(
-        FORMAT, fingerprint, {name: Member(path.stat().st_size, hash_path(path) or "") for name, path in paths.items()}
-    )
+    members = {name: Member(path.stat().st_size, hash_path(path) or "") for name, path in paths.items()}
+    manifest = Manifest(FORMAT, fingerprint, members)
     listing = json.dumps(manifest, default=vars, indent=1, sort_keys=True).encode()
     if len(listing) > _MAX_MANIFEST_BYTES:
         raise Refused(f"the list of the cache's files is larger than {_MAX_MANIFEST_BYTES // 2**20} MiB, the limit")
@@ -96,18 +94,24 @@ def _plain_mode(mode: int) -> int:
 
 def read_bundle(path: Path, into: Path | None = None) -> Manifest:
     """Check every member against the manifest, and write them `into` an empty folder if one is given."""
-    with _members(path) as (archive, members):
-        manifest = _manifest(path, archive, next(members, None))
-        left = dict(manifest.files)
-        for member in members:
-            name = member.name.removeprefix(_FILES)
-            expected = left.pop(name, None)
-            if expected is None or not member.isreg() or member.size != expected.size_bytes:
-                raise Refused(f"{path}: '{member.name}' is not the plain file that the manifest lists")
-            if _read_member(archive, member, into and into / name) != expected.sha256:
-                raise Refused(f"{path}: '{name}' does not match its checksum")
-        if left:
-            raise Refused(f"{path} lacks '{next(iter(left))}', which its manifest lists")
+    try:
+        with gzip.open(path) as packed, tarfile.open(fileobj=packed, mode="r|", tarinfo=BoundedHeader) as archive:
+            members = iter(archive)
+            manifest = _manifest(path, archive, next(members, None))
+            left = dict(manifest.files)
+            for member in members:
+                name = member.name.removeprefix(_FILES)
+                expected = left.pop(name, None)
+                if expected is None or not member.isreg() or member.size != expected.size_bytes:
+                    raise Refused(f"{path}: '{member.name}' is not the plain file that the manifest lists")
+                if _read_member(archive, member, into and into / name) != expected.sha256:
+                    raise Refused(f"{path}: '{name}' does not match its checksum")
+            if left:
+                raise Refused(f"{path} lacks '{next(iter(left))}', which its manifest lists")
+            # gzip's own checksum comes after the archive's end.
+            packed.read(2**20)
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, IsADirectoryError) as error:
+        raise Refused(f"{path} is not a whole bundle: {error}") from error
     return manifest
 
 
@@ -120,24 +124,12 @@ def is_bundle(path: Path) -> bool:
         return False
 
 
-@contextmanager
-def _members(path: Path) -> Iterator[tuple[tarfile.TarFile, Iterator[tarfile.TarInfo]]]:
-    try:
-        with gzip.open(path) as packed, tarfile.open(fileobj=packed, mode="r|", tarinfo=BoundedHeader) as archive:
-            yield archive, iter(archive)
-            # gzip's own checksum comes after the archive's end.
-            packed.read(2**20)
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, IsADirectoryError) as error:
-        raise Refused(f"{path} is not a whole bundle: {error}") from error
-
-
 def _manifest(path: Path, archive: tarfile.TarFile, first: tarfile.TarInfo | None) -> Manifest:
-    fits = first and first.name == _MANIFEST and first.isreg()
-    if first and fits and first.size > _MAX_MANIFEST_BYTES:
-        raise Refused(f"{path}: its {_MANIFEST} is larger than {_MAX_MANIFEST_BYTES // 2**20} MiB, which is the limit")
-    content = archive.extractfile(first) if first and fits else None
-    if content is None:
+    if first is None or first.name != _MANIFEST or not first.isreg():
         raise Refused(f"{path} is not a bundle: it does not begin with {_MANIFEST}")
+    if first.size > _MAX_MANIFEST_BYTES:
+        raise Refused(f"{path}: its {_MANIFEST} is larger than {_MAX_MANIFEST_BYTES // 2**20} MiB, which is the limit")
+    content: Any = archive.extractfile(first)
     try:
         data = json.load(content)
         if data["format"] > FORMAT:
@@ -153,19 +145,16 @@ def _manifest(path: Path, archive: tarfile.TarFile, first: tarfile.TarInfo | Non
     return manifest
 
 
-def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path | None) -> str:
-    digest = hashlib.sha256()
-    with ExitStack() as files:
-        content = archive.extractfile(member)
-        if target:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            copy = files.enter_context(target.open("xb"))
-            target.chmod(_plain_mode(member.mode))
-        while content and (block := content.read(2**20)):
-            digest.update(block)
-            if target:
-                copy.write(block)
-    return digest.hexdigest()
+def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path | None) -> str | None:
+    """Returns its checksum."""
+    content: Any = archive.extractfile(member)
+    if target is None:
+        return hash_blocks(iter(lambda: content.read(2**20), b""))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("xb") as copy:
+        shutil.copyfileobj(content, copy)
+    target.chmod(_plain_mode(member.mode))
+    return hash_path(target)
 
 
 def why_damaged(package: Path) -> str | None:

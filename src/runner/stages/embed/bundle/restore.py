@@ -9,7 +9,7 @@ from pathlib import Path
 from runner.backends import cache_folder, fingerprint
 from runner.backends.registry import KERNEL_CACHES, VENDOR_CACHES, caches_in, own_folders
 from runner.errors import Refused
-from runner.formats.files import absolute, ensure_writable, hash_path, replacing
+from runner.formats.files import ensure_writable, hash_path, replacing
 from runner.formats.merging import merge_into
 from runner.process import events
 from runner.stages.embed.bundle.archive import Manifest, read_bundle, refuse_unusable, why_damaged
@@ -30,7 +30,7 @@ _OVERRIDE = "embed.force=true to restore it unchecked, as in an image build"
 def restore(job: EmbedJob) -> EmbedResult:
     settings = job.embed
     manifests = {path: read_bundle(path) for path in settings.paths()}
-    root = absolute(settings.output) if settings.output else cache_folder.default_cache_dir()
+    root = job.output_file() or cache_folder.default_cache_dir()
     result = EmbedResult(str(root), fingerprint=next(iter(manifests.values())).fingerprint)
     here = None if settings.force else fingerprint_here(job, _OVERRIDE)
     if here is None:
@@ -54,15 +54,15 @@ def restore(job: EmbedJob) -> EmbedResult:
         for folder in sorted({*bases, *(path.parent for _, path in places.values() if path.name.endswith("fdb.txt"))}):
             ensure_writable(folder, "the cache; embed.output chooses another")
             held.enter_context(cache_folder.only_writer(folder / cache_folder.LOCK))
+        staging = Path(result.output) / _STAGING
+        held.callback(_remove_folder, staging)
         for path, manifest in manifests.items():
-            _unpack(
-                path,
-                Path(result.output) / _STAGING,
-                {name: places[name][1] for name in manifest.files},
-                settings.on_conflict == "last",
-                tally,
-                here,
-            )
+            targets = {name: places[name][1] for name in manifest.files}
+            # It is left from the bundle before, or from a restore that was killed.
+            _remove_folder(staging)
+            read_bundle(path, staging)
+            refuse_unusable(staging, path, here)
+            tally += _merge(staging, targets, new_wins=settings.on_conflict == "last")
             result.items += manifest.items()
         for part, cache in caches_in(root).items():
             if paths := [path for name, (_, path) in places.items() if name.startswith(f"{part}/")]:
@@ -73,10 +73,8 @@ def restore(job: EmbedJob) -> EmbedResult:
     result.notes.append(
         f"Files added: {tally['files']:,}. Entries merged into files that were there: {tally['entries']:,}."
     )
-    if tally["kept"]:
-        result.notes.append(
-            f"Files that differ and were kept: {tally['kept']:,}. embed.on_conflict=last replaces them."
-        )
+    if kept := tally["kept"]:
+        result.notes.append(f"Files that differ and were kept: {kept:,}. embed.on_conflict=last replaces them.")
     events.produced(*{path for _, path in places.values() if path.exists()})
     return result
 
@@ -87,9 +85,8 @@ def _refuse_mismatch(manifests: dict[Path, Manifest], here: dict[str, str]) -> N
         if not tied:
             continue
         ignored = fingerprint.HOST_FIELDS if all(map(_VENDOR_FILES.fullmatch, tied)) else ()
-        then, now = (
-            {name: facts[name] for name in facts if name not in ignored} for facts in (manifest.fingerprint, here)
-        )
+        then = {name: value for name, value in manifest.fingerprint.items() if name not in ignored}
+        now = {name: value for name, value in here.items() if name not in ignored}
         if differences := fingerprint.differences(then, now):
             raise Refused(f"{path} is for another machine: {'; '.join(differences)}. Use {_OVERRIDE}.")
 
@@ -102,41 +99,28 @@ def _place(name: str, names: list[str], root: Path, to_own_folders: bool) -> tup
     return root, root / name
 
 
-def _unpack(
-    bundle: Path,
-    staging: Path,
-    targets: dict[str, Path],
-    new_wins: bool,
-    tally: Counter[str],
-    here: dict[str, str] | None,
-) -> None:
+def _merge(staging: Path, targets: dict[str, Path], new_wins: bool) -> Counter[str]:
     """Each file is written atomically, and a package's manifest last, so the cache is valid at every moment."""
-    if staging.exists():
-        # Left by a restore that was killed.
-        shutil.rmtree(staging)
-    try:
-        read_bundle(bundle, staging)
-        refuse_unusable(staging, bundle, here)
-        is_package = {name: name.startswith(f"{cache_folder.PACKAGES}/") for name in targets}
-        sound = {
-            folder
-            for folder in {targets[name].parent for name in targets if is_package[name]}
-            if not why_damaged(folder)
-        }
-        for name in sorted(targets, key=lambda name: name.endswith(cache_folder.PACKAGE_MANIFEST)):
-            new, target = staging / name, targets[name]
-            # Two builds of one package differ in their bytes, so their files must not be mixed.
-            if target.parent in sound or hash_path(target) == hash_path(new):
-                continue
-            if target.exists() and (added := merge_into(target, new, new_wins)) is not None:
-                tally["entries"] += added
-            elif target.exists() and not (new_wins or is_package[name]):
-                tally["kept"] += 1
-            else:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(target) as scratch:
-                    shutil.move(new, scratch)
-                tally["files"] += 1
-    finally:
-        if staging.exists():
-            shutil.rmtree(staging)
+    tally: Counter[str] = Counter()
+    of_packages = {name for name in targets if name.startswith(f"{cache_folder.PACKAGES}/")}
+    sound = {folder for folder in {targets[name].parent for name in of_packages} if not why_damaged(folder)}
+    for name in sorted(targets, key=lambda name: name.endswith(cache_folder.PACKAGE_MANIFEST)):
+        new, target = staging / name, targets[name]
+        # Two builds of one package differ in their bytes, so their files must not be mixed.
+        if target.parent in sound or hash_path(target) == hash_path(new):
+            continue
+        if target.exists() and (added := merge_into(target, new, new_wins)) is not None:
+            tally["entries"] += added
+        elif target.exists() and not (new_wins or name in of_packages):
+            tally["kept"] += 1
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target) as scratch:
+                shutil.move(new, scratch)
+            tally["files"] += 1
+    return tally
+
+
+def _remove_folder(folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)

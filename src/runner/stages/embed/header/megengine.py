@@ -1,5 +1,6 @@
 """MegEngine's cache dumps: little-endian counts and lengths, with no magic number and no checksum."""
 
+import io
 import re
 import struct
 from typing import Literal, NamedTuple
@@ -19,39 +20,37 @@ class Category(NamedTuple):
 
 def parse(data: bytes, source: str) -> tuple[list[Category], int]:
     """The categories, and the number of bytes after them, which MegEngine's own writer can leave."""
-    offset = 0
+    stream = io.BytesIO(data)
 
     def refusal(at: int, problem: str) -> Refused:
         return Refused(f"{source}, offset {at}: {problem}, so this is not a whole MegEngine dump")
 
     def number(what: str, bytes_each: int) -> int:
-        nonlocal offset
-        if offset + 4 > len(data):
+        offset = stream.tell()
+        left = len(data) - offset - 4
+        if left < 0:
             raise refusal(offset, f"it ends before {what}")
-        value: int = struct.unpack_from("<I", data, offset)[0]
-        offset += 4
-        if value * bytes_each > len(data) - offset:
-            raise refusal(offset - 4, f"{what} is {value:,}, with {len(data) - offset:,} bytes left")
+        value = int.from_bytes(stream.read(4), "little")
+        if value * bytes_each > left:
+            raise refusal(offset, f"{what} is {value:,}, with {left:,} bytes left")
         return value
 
     def text(what: str) -> bytes:
-        nonlocal offset
-        length = number(f"the length of {what}", 1)
-        offset += length
-        return data[offset - length : offset]
+        return stream.read(number(f"the length of {what}", 1))
 
     categories = []
     for _ in range(number("the number of categories", 8)):
         name = text("a category's name")
         if len(name) > _LONGEST_NAME or b"\0" in name:
-            raise refusal(offset - len(name), f"a category's name holds a NUL or is over {_LONGEST_NAME} bytes long")
+            start = stream.tell() - len(name)
+            raise refusal(start, f"a category's name holds a NUL or is over {_LONGEST_NAME} bytes long")
         entries = []
         for _ in range(number("the number of entries", 8)):
             entries.append((text("a key"), text("a value")))
             if not entries[-1][1]:
-                raise refusal(offset - 4, "a value is empty")
+                raise refusal(stream.tell() - 4, "a value is empty")
         categories.append(Category(name, entries))
-    return categories, len(data) - offset
+    return categories, len(data) - stream.tell()
 
 
 def serialise(categories: list[Category]) -> bytes:

@@ -14,41 +14,33 @@ from runner.formats.files import ensure_writable, hash_blocks, hash_path, replac
 from runner.formats.locks import only_writer
 from runner.process import events
 from runner.stages.embed.header import encoding, megengine
-from runner.stages.embed.header.encoding import (
-    SIZE_SUFFIX,
-    Declaration,
-    Payload,
-    array_names,
-    data_file_of,
-    find_declarations,
-    mapped,
-    release,
-)
+from runner.stages.embed.header.encoding import SIZE_SUFFIX, Declaration, Payload
 from runner.stages.embed.result import EmbedResult, Item
 from runner.stages.embed.settings import EmbedSettings
 
 # g++ copies a vector's braced list to the stack, which is 8 MiB by default.
 _SAFE_VECTOR_BYTES = 4 * 2**20
 _COPY_BYTES = 2**22
+# Looser than reading a header, since `append=false` is also the way out of a damaged one.
+_ANY_ARRAY = re.compile(rb"vector<\s*(std::)?uint8_t\s*>\s+\w+\s*=|const uint8_t \w+\[\]")
 
 
 def write_header(settings: EmbedSettings, output: Path) -> EmbedResult:
     result = EmbedResult(str(output))
-    payloads = [_payload(name, path, settings, result) for name, path in array_names(settings.header_inputs()).items()]
+    files = encoding.array_names(settings.header_inputs())
+    payloads = [_payload(name, path, settings, result) for name, path in files.items()]
     if settings.format == "vector" and any(payload.size > _SAFE_VECTOR_BYTES for payload in payloads):
         result.notes.append("A vector this large can overflow the stack at start-up; embed.format=string cannot.")
-    data = {
-        encoding.data_file(output, array.name, array.digest()): array
-        for array in payloads
-        if settings.format == "incbin"
-    }
+    data = {}
+    if settings.format == "incbin":
+        data = {encoding.data_file(output, array.name, array.digest()): array for array in payloads}
     if not settings.check:
         ensure_writable(output.parent, "the header; embed.output chooses another")
     # Two runs that append to one header would each lose the other's arrays. The folder's lock leaves no file.
     folder = output.resolve().parent
-    with only_writer(folder, events.say) if folder.is_dir() else nullcontext(), mapped(output) as text:
-        found = find_declarations(text, output) if settings.append else []
-        if not settings.append and not settings.check and len(text) and not _is_generated(text):
+    with only_writer(folder, events.say) if folder.is_dir() else nullcontext(), encoding.mapped(output) as text:
+        found = encoding.find_declarations(text, output) if settings.append else []
+        if not settings.append and not settings.check and len(text) and not _ANY_ARRAY.search(text):
             raise Refused(f"embed.append=false would replace {output}, which holds no array; remove that file first")
         pieces = _new_text(text if settings.append else b"", found, payloads, settings.format)
         stale = {path: array for path, array in data.items() if not (hash_path(path) or "").startswith(array.digest())}
@@ -58,20 +50,13 @@ def write_header(settings: EmbedSettings, output: Path) -> EmbedResult:
             return result
         for path, payload in stale.items():
             _write_if_changed(path, payload.blocks())
-        replaced = [
-            array for array in found if array.kind == "incbin" and any(array.name == new.name for new in payloads)
-        ]
-        unused = {data_file_of(text, array, output) for array in replaced} - data.keys()
+        replaced = [array for array in found if array.kind == "incbin" and array.name in files]
+        unused = {encoding.data_file_of(text, array, output) for array in replaced} - data.keys()
         result.changed = _write_if_changed(output, pieces) or bool(stale)
     for path in unused:
         path.unlink(missing_ok=True)
     events.produced(output, *data)
     return result
-
-
-def _is_generated(text: Any) -> bool:
-    """Looser than reading it, since `append=false` is also the way out of a damaged header."""
-    return bool(re.search(rb"(vector<\s*(std::)?uint8_t\s*>\s+\w+\s*=|const uint8_t \w+\[\])", text))
 
 
 def _payload(name: str, path: Path, settings: EmbedSettings, result: EmbedResult) -> Payload:
@@ -163,7 +148,7 @@ def _place_for_more(text: Any, found: list[Declaration]) -> int:
 def _copy(text: Any, start: int, end: int) -> Iterator[bytes]:
     for position in range(start, end, _COPY_BYTES):
         yield text[position : min(position + _COPY_BYTES, end)]
-        release(text)
+        encoding.release(text)
 
 
 class _Unchanged(Exception):
