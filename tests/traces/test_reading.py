@@ -11,6 +11,7 @@ from made_traces import event, steps, text
 from runner.errors import Refused
 from runner.traces.analyses import window
 from runner.traces.analyses.collectives import measure_collectives
+from runner.traces.analyses.steps import find_steps
 from runner.traces.events import Events
 from runner.traces.intervals import Intervals
 from runner.traces.read import chrome_events
@@ -21,7 +22,7 @@ SOUND = text(steps(40, loading=500, comm=300))
 
 def measure(trace):
     events = Events(trace)
-    found = window.steps_of(events)
+    found = find_steps(events)
     (only,) = window.measure(events, found, measure_collectives(events, found))
     only.time_us = window.time_by_name(events, found)[0]
     return only

@@ -42,11 +42,5 @@ def _skip_last_collection() -> None:
 
 def python_command(module: str, *arguments: str) -> list[str]:
     """The command that calls `main()` of `module`."""
-    return [
-        sys.executable,
-        "-c",
-        _START.format(module=module),
-        str(Path(__file__).parents[2]),
-        str(start_dir()),
-        *arguments,
-    ]
+    source_root = Path(__file__).parents[2]
+    return [sys.executable, "-c", _START.format(module=module), str(source_root), str(start_dir()), *arguments]

@@ -5,6 +5,7 @@ Before that, a trace loses its impossible times and is split by rank.
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,22 +13,21 @@ import numpy as np
 
 from runner.traces.intervals import Intervals, Ints
 from runner.traces.roles import ASCEND_PROCESSES, Role, roles_of
-from runner.traces.trace import Trace
+from runner.traces.trace import NotATrace, Trace
 
 DEVICE_WORK = (Role.KERNEL, Role.COLLECTIVE, Role.COPY)
 _DAY_NS = 24 * 3600 * 10**9
 # A kernel may begin shortly before the one in front of it ends, but it cannot be over by then.
 _OVERRUN_NS = 10_000
+_KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel|GraphLaunch")
 
 
 class Events:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.roles = trace, roles_of(trace)
         _clip_overruns(trace, self.where(Role.KERNEL))
-        work = self.where(*DEVICE_WORK)
-        # In the order of their starts.
-        self.work = work[np.argsort(trace.start[work], kind="stable")]
-        self.on_device = bool(len(work) or len(self.where(Role.VENDOR_COMPUTE)))
+        self.work = trace.by_start(self.where(*DEVICE_WORK))
+        self.on_device = bool(len(self.work) or len(self.where(Role.VENDOR_COMPUTE)))
         self._origin = int(trace.start.min())
         self._length = int(trace.end.max()) - self._origin + 1
 
@@ -44,6 +44,19 @@ class Events:
         return np.asarray(self.trace.end[events] - self.trace.start[events])
 
     @functools.cached_property
+    def span(self) -> tuple[int, int]:
+        """When the work begins and ends: the device's, or else the host's."""
+        vendor = self.where(Role.VENDOR_COMPUTE, Role.VENDOR_COMMUNICATION)
+        if self.on_device:
+            work = np.append(vendor, self.where(Role.COPY)) if len(vendor) else self.work
+        else:
+            work = self.where(Role.OPERATOR, Role.HOST_COLLECTIVE, Role.LOADER)
+        if not len(work):
+            path = self.trace.source.path
+            raise NotATrace(f"{path} is not a PyTorch or Ascend trace: it has no kernel and no operator")
+        return int(self.trace.start[work].min()), int(self.trace.end[work].max())
+
+    @functools.cached_property
     def launch(self) -> Ints:
         """For each of `work`, the event that launched it, or -1."""
         trace, launches = self.trace, self.where(Role.LAUNCH)
@@ -53,6 +66,18 @@ class Events:
         launches = launches[np.argsort(trace.link[launches], kind="stable")]
         found = launches[np.searchsorted(trace.link[launches], trace.link[self.work]).clip(max=len(launches) - 1)]
         return np.where(trace.link[found] == trace.link[self.work], found, -1)
+
+    def share_without_kernel(self) -> float:
+        """Of the kernel launches."""
+        trace = self.trace
+        launches = trace.named(_KERNEL_LAUNCH, self.where(Role.LAUNCH))
+        if len(self.work):
+            launches = launches[trace.link[launches] >= 0]
+            # The host runs ahead, so the last launches were still queued when the recording stopped.
+            last_run = trace.start[self.launch[self.launch >= 0]].max(initial=np.iinfo(np.int64).min)
+            started = trace.start[launches]
+            launches = launches[(started <= last_run) | (started > trace.end[self.work].max()) | (last_run < 0)]
+        return float(np.mean(~np.isin(trace.link[launches], trace.link[self.work]))) if len(launches) else 0.0
 
     def place(self, threads: Ints, times: Ints) -> Ints:
         """One number that orders by thread and then by time, so that one search serves all threads."""
@@ -170,9 +195,8 @@ def without_impossible_times(trace: Trace) -> Trace:
     if not impossible.any():
         return trace
     trace.source.lost += int(impossible.sum())
-    trace.source.notes.append(
-        f"'{trace.name_of(int(impossible.argmax()))[:60]}' has an impossible time, and is left out"
-    )
+    name = trace.name_of(int(impossible.argmax()))[:60]
+    trace.source.notes.append(f"'{name}' has an impossible time, and is left out")
     return trace.select(~impossible)
 
 
@@ -182,9 +206,8 @@ def _clip_overruns(trace: Trace, kernels: Ints) -> None:
         return
     kernels = kernels[np.lexsort((trace.start[kernels], trace.thread[kernels]))]
     earlier, following = kernels[:-1], kernels[1:]
-    overruns = (trace.thread[earlier] == trace.thread[following]) & (
-        trace.end[earlier] > trace.end[following] + _OVERRUN_NS
-    )
+    overruns = trace.thread[earlier] == trace.thread[following]
+    overruns &= trace.end[earlier] > trace.end[following] + _OVERRUN_NS
     overruns &= (trace.start[earlier] < trace.start[following]) & (trace.end[following] > trace.start[following])
     if overruns.any():
         trace.end[earlier[overruns]] = trace.start[following[overruns]]

@@ -46,17 +46,15 @@ _COPY_KERNEL = re.compile(r"__amd_rocclr_copyBuffer|MEMORY_COPY_")
 _HOST_COLLECTIVE = re.compile(r"(gloo|nccl|hccl|xccl|mpi):|c10d::|_c10d_functional::|record_param_comms")
 _ASCEND_NOT_WORK = re.compile(r"notify|event_|write value|memcpy|sdma|rdma|profiling_|reducesum\d|hcom_", re.IGNORECASE)
 _HOST_CATEGORIES = ("cpu_op", "operator", "user_annotation")
-_LAUNCH_CATEGORIES = (
-    "cuda_runtime",
-    "cuda_driver",
-    "runtime",
-    "xpu_runtime",
-    "xpu_driver",
-    "privateuse1_runtime",
-    "async_npu",
-)
-
-
+# The categories in which an event's name does not matter.
+_ROLE_OF_CATEGORY = {
+    "collective": Role.COLLECTIVE,
+    "gpu_user_annotation": Role.OTHER,
+    **dict.fromkeys(("gpu_memset", "memset"), Role.KERNEL),
+    **dict.fromkeys(("gpu_memcpy", "memcpy"), Role.COPY),
+    **dict.fromkeys(("cuda_runtime", "xpu_runtime", "privateuse1_runtime", "runtime"), Role.LAUNCH),
+    **dict.fromkeys(("cuda_driver", "xpu_driver", "async_npu"), Role.LAUNCH),
+}
 ASCEND_PROCESSES = {"Ascend Hardware", "Overlap Analysis", "HCCL", "Communication", "CANN"}
 
 
@@ -74,16 +72,8 @@ def _role(category: str, name: str) -> Role:
         # A collective's name says so before its arguments, which may mention anything.
         is_collective = _COLLECTIVE.search(re.split("[<(]", name.replace("(anonymous namespace)", ""))[0])
         return Role.COLLECTIVE if is_collective else Role.COPY if _COPY_KERNEL.match(name) else Role.KERNEL
-    if category == "collective":
-        return Role.COLLECTIVE
-    if category in ("gpu_memset", "memset"):
-        return Role.KERNEL
-    if category in ("gpu_memcpy", "memcpy"):
-        return Role.COPY
-    if category in _LAUNCH_CATEGORIES:
-        return Role.LAUNCH
-    if category == "gpu_user_annotation":
-        return Role.OTHER
+    if category in _ROLE_OF_CATEGORY:
+        return _ROLE_OF_CATEGORY[category]
     if name.startswith(MODULE_PREFIX):
         return Role.MODULE
     if name in ("Python GC", "GC"):

@@ -95,6 +95,15 @@ class Trace:
             allocations=None if self.allocations is None else self.allocations[records],
         )
 
+    def memory_records(self) -> Ints:
+        """Indices into `memory`, by time: the accelerator's rows if there are any, else the host's."""
+        on_accelerator = np.flatnonzero(self.memory[:, 2] != 0)
+        records = on_accelerator if len(on_accelerator) else np.arange(len(self.memory))
+        return records[np.argsort(self.memory[records, 0], kind="stable")]
+
+    def by_start(self, events: Ints) -> Ints:
+        return events[np.argsort(self.start[events], kind="stable")]
+
     def name_of(self, event: int) -> str:
         return self.labels[int(self.label[event])][1]
 

@@ -64,47 +64,39 @@ def compare_with_baseline(baseline: Baseline, analysis: Analysis, result: Profil
     if bool(then["ranks"][0]["steps"]) != bool(result.ranks[0].steps) or not then["mean_step"]["step_us"]:
         raise Refused("profile.baseline: only one of the two marks steps, so their times cannot be compared")
     if then["cut_off"] or result.cut_off:
-        raise Refused(
-            f"{'profile.baseline' if then['cut_off'] else 'a trace'} is cut off, so a comparison would mislead"
-        )
+        which = "profile.baseline" if then["cut_off"] else "a trace"
+        raise Refused(f"{which} is cut off, so a comparison would mislead")
     if then["on_device"] != result.on_device:
         result.notes.append(
             "Only one of this run and the baseline has device events, so their categories differ in kind."
         )
     # Steps without the profiler are compared only with such steps.
-    if then.get("step_us") and result.step_us:
-        before, after = _timed_steps(then), _timed_steps(now)
-    else:
-        before = _recorded_steps(then, baseline.steps_us)
-        after = _recorded_steps(now, analysis.steps_us())
+    are_timed = bool(then.get("step_us") and result.step_us)
+    before = _step_time(then, baseline.steps_us, are_timed)
+    after = _step_time(now, analysis.steps_us(), are_timed)
     result.regression_pct = 100 * (after.mean / before.mean - 1)
     result.regression_low_pct = 100 * (after.low / before.high - 1)
     result.regression_high_pct = 100 * (after.high / before.low - 1)
     _list_changes(baseline, analysis.step_time_by_name(), result, directory)
 
 
-def _timed_steps(result: dict[str, Any]) -> _Range:
-    return _range(result["step_us"], result["step_high_us"] - result["step_us"], result["disturbed_pct"])
-
-
-def _recorded_steps(result: dict[str, Any], steps_us: list[float]) -> _Range:
-    mean = result["mean_step"]["step_us"]
-    error = mean_and_error(steps_us)[1] if len(steps_us) > 1 else _ERROR_OF_ONE_STEP * mean
-    return _range(mean, error, result.get("disturbed_pct"))
-
-
-def _range(mean: float, error: float, disturbed_pct: float | None) -> _Range:
+def _step_time(result: dict[str, Any], recorded_us: list[float], is_timed: bool) -> _Range:
     """Where the step time lies on an idle machine. Other programs can only have made it longer."""
-    low = (mean - error) * (1 - _BETWEEN_RUNS - (disturbed_pct or 0) / 100)
+    if is_timed:
+        mean = result["step_us"]
+        error = result["step_high_us"] - mean
+    else:
+        mean = result["mean_step"]["step_us"]
+        error = mean_and_error(recorded_us)[1] if len(recorded_us) > 1 else _ERROR_OF_ONE_STEP * mean
+    low = (mean - error) * (1 - _BETWEEN_RUNS - (result.get("disturbed_pct") or 0) / 100)
     return _Range(max(min(low, mean - error), mean / 10), mean, (mean + error) * (1 + _BETWEEN_RUNS))
 
 
 def _list_changes(baseline: Baseline, by_name: Names, result: ProfileResult, directory: Path) -> None:
     then = baseline.result["mean_step"]
     categories = [Change("category", name, then[name], now) for name, now in result.mean_step.items() if name in then]
-    names = [
-        Change(*name, baseline.by_name.get(name, 0), by_name.get(name, 0)) for name in {**baseline.by_name, **by_name}
-    ]
+    before = baseline.by_name
+    names = [Change(*name, before.get(name, 0), by_name.get(name, 0)) for name in before | by_name]
     names.sort(key=lambda change: -abs(change.now_us - change.baseline_us))
     kind = "kernel" if result.on_device else "operator"
     result.changes = categories + [change for change in names if change.kind == kind][:_NAMES_SHOWN]

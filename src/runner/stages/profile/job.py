@@ -16,32 +16,18 @@ from runner.stages.profile.settings import ProfileSettings
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.workload.settings import DeviceSettings, GridSettings, ModelSettings, ProfilerSettings
 
-_FOR_ANALYSIS = (
-    "profile.traces",
-    "profile.baseline",
-    "profile.max_regression_pct",
-    "name",
-    "timeout_s",
-    "stage",
-    "device",
-)
+_FOR_ANY_JOB = ("name", "timeout_s", "stage", "device")
+_FOR_ANALYSIS = (*_FOR_ANY_JOB, "profile.traces", "profile.baseline", "profile.max_regression_pct")
 _FOR_THE_LOOP = ("model", "shape_grid", "profile.mbs", "profile.microbatches", "profile.seq_len")
 _FOR_SCRIPTS = ("profile.args", "profile.python", "profile.project_dir", "profile.keep_going", "profile.step_module")
+_FILES_OF_ANALYSIS = (*TABLE_FILES, *TABLE_ANALYSES, REPAIRED_FOLDER)
+_FILES_OF_CAPTURE = (*_FILES_OF_ANALYSIS, TRACES_FOLDER, JOURNAL_FOLDER, KEPT_FOLDER)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileJob(Job):
     result_type = ProfileResult
-    run_files = (
-        *TABLE_FILES,
-        *TABLE_ANALYSES,
-        REPAIRED_FOLDER,
-        TRACES_FOLDER,
-        JOURNAL_FOLDER,
-        KEPT_FOLDER,
-        TUNING_FILE,
-        TRIALS_FILE,
-    )
+    run_files = (*_FILES_OF_CAPTURE, TUNING_FILE, TRIALS_FILE)
 
     device: DeviceSettings = field(default_factory=DeviceSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -85,23 +71,20 @@ class ProfileJob(Job):
 
     def input_files(self) -> dict[str, Path]:
         settings = self.profile
-        named = {
-            "traces": settings.traces,
-            "baseline": settings.baseline,
-            "accelerate_config": settings.accelerate_config,
-        }
-        found: dict[str, Path | None] = {name: absolute(path) for name, path in named.items() if path}
-        found.update(
-            script=script_file(settings), config=config_file(settings) if settings.trainer == "lerobot" else None
-        )
+        found: dict[str, Path | None] = {}
+        for name in ("traces", "baseline", "accelerate_config"):
+            if path := getattr(settings, name):
+                found[name] = absolute(path)
+        found["script"] = script_file(settings)
+        if settings.trainer == "lerobot":
+            found["config"] = config_file(settings)
         by_setting = {f"profile.{name}": path for name, path in found.items() if path}
         return by_setting if settings.traces or settings.script else {**by_setting, **self.model.input_files()}
 
     def own_files(self) -> tuple[str, ...]:
-        tables = (*TABLE_FILES, *TABLE_ANALYSES, REPAIRED_FOLDER)
         if self.profile.traces:
-            return tables
-        return tuple(name for name in self.run_files if self.profile.tune or name not in (TUNING_FILE, TRIALS_FILE))
+            return _FILES_OF_ANALYSIS
+        return self.run_files if self.profile.tune else _FILES_OF_CAPTURE
 
     def why_unread(self, key: str) -> str | None:
         settings = self.profile

@@ -22,6 +22,7 @@ _RANKS_SHOWN = 16
 _NAMES_SHOWN = 5
 _NAME_WIDTH = 48
 _BUSY_PCT = 20
+_PARTS_OF_SPAN = ("compute_us", "exposed_comm_us", "exposed_copy_us", "idle_us")
 
 
 def summarise(run: RunFiles) -> Iterator[Block]:
@@ -48,17 +49,15 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         yield Paragraph(f"No finding: compute is {compute} of the time, and nothing else takes a large share.")
     yield _ranks(result)
     whole = result["mean_step"]["step_us"]
-    rows = [
-        [title, _us(time), _share(time, whole)]
-        for name, title in CATEGORIES.items()
-        if (time := result["mean_step"][name])
-    ]
-    if optimizer := result["mean_step"]["optimizer_us"]:
-        rows.append(["(of all this, the optimizer)", _us(optimizer), _share(optimizer, whole)])
+    titles = {**CATEGORIES, "optimizer_us": "(of all this, the optimizer)"}
+    times = {title: result["mean_step"][name] for name, title in titles.items()}
+    rows = [[title, _us(time), _share(time, whole)] for title, time in times.items() if time]
     what = "The mean recorded step" if result["ranks"][0]["steps"] else "The trace, which marks no steps"
     yield Table(["", "time", "share"], rows, what + ("" if result["on_device"] else ", from host events"))
-    yield from _changes(result) if result["changes"] else _largest(run)
-    if not result["changes"]:
+    if result["changes"]:
+        yield _changes(result)
+    else:
+        yield from _largest(run)
         tables = [report_details.operators(run, _NAMES_SHOWN, narrow=True), report_details.modules(run, _NAMES_SHOWN)]
         tables += [report_details.collectives(run, 3), report_details.live_at_peak(run, 3)]
         yield from (table for table in tables if table.rows)
@@ -76,9 +75,8 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     yield from map(Paragraph, result["notes"])
     if (overhead := result.get("overhead_pct")) is not None:
         is_noise = whole <= (result.get("step_high_us") or 0) or overhead < 0
-        yield Paragraph(
-            f"The profiler's overhead is {'less than the steps vary' if is_noise else f'{overhead:+.0f}%'}."
-        )
+        amount = "less than the steps vary" if is_noise else f"{overhead:+.0f}%"
+        yield Paragraph(f"The profiler's overhead is {amount}.")
     yield from _about_files(run)
     if not run.config["profile"]["traces"]:
         yield Paragraph(f"Perfetto opens the traces in {short_path(Path(result['traces']))}")
@@ -142,34 +140,21 @@ def headline(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
-    sizes = {
-        tuple(point.config["profile"][name] for name in ("mbs", "microbatches", "seq_len", "nproc")) for point in points
-    }
+    names = ("mbs", "microbatches", "seq_len", "nproc")
+    sizes = {tuple(point.config["profile"][name] for name in names) for point in points}
     if len(sizes) > 1:
         yield "The points do different amounts of work in a step, so the shortest step need not train fastest."
 
 
 def _ranks(result: dict[str, Any]) -> Table:
-    shown = [
-        rank
-        for index, rank in enumerate(result["ranks"])
-        if index < _RANKS_SHOWN or rank["rank"] == result["straggler"]
-    ]
-    rows = [
-        [
-            str(rank["rank"]) + (f", device {rank['device']}" if rank.get("device") else ""),
-            str(rank["steps"]),
-            _us(rank["step_us"]),
-            _us(rank["span_us"]),
-            *(
-                _share(rank[name], rank["span_us"])
-                for name in ("compute_us", "exposed_comm_us", "exposed_copy_us", "idle_us")
-            ),
-            figure("overlap_pct", rank["overlap_pct"]),
-        ]
-        for rank in shown
-    ]
-    some = f" ({len(shown)} of {result['world_size']})" if len(shown) < result["world_size"] else ""
+    rows = []
+    for index, rank in enumerate(result["ranks"]):
+        if index < _RANKS_SHOWN or rank["rank"] == result["straggler"]:
+            name = str(rank["rank"]) + (f", device {rank['device']}" if rank.get("device") else "")
+            times = [_us(rank["step_us"]), _us(rank["span_us"])]
+            shares = [_share(rank[part], rank["span_us"]) for part in _PARTS_OF_SPAN]
+            rows.append([name, str(rank["steps"]), *times, *shares, figure("overlap_pct", rank["overlap_pct"])])
+    some = f" ({len(rows)} of {result['world_size']})" if len(rows) < result["world_size"] else ""
     title = f"Ranks{some}: comm and copy are what compute does not hide"
     return Table(["rank", "steps", "step", "span", "compute", "comm", "copy", "idle", "overlap"], rows, title)
 
@@ -177,28 +162,22 @@ def _ranks(result: dict[str, Any]) -> Table:
 def _largest(run: RunFiles) -> Iterator[Table]:
     overall = [row for row in run.table(KERNELS_FILE) if row["rank"] == "all"]
     for kind, time in (("kernel", "time"), ("operator", "self time")):
-        rows = [
-            [_short(row["name"]), _us(float(row["step_us"])), _calls(float(row["step_calls"]))]
-            for row in overall
-            if row["kind"] == kind
-        ]
+        largest = [row for row in overall if row["kind"] == kind][:_NAMES_SHOWN]
+        rows = [[_short(row["name"]), _us(float(row["step_us"])), _calls(float(row["step_calls"]))] for row in largest]
         if rows:
-            yield Table([kind, time, "calls"], rows[:_NAMES_SHOWN])
+            yield Table([kind, time, "calls"], rows)
 
 
-def _changes(result: dict[str, Any]) -> Iterator[Block]:
+def _changes(result: dict[str, Any]) -> Table:
     titles = {"step_us": "step", **CATEGORIES, "optimizer_us": "optimizer"}
-    rows = [
-        [
-            titles[change["name"]] if change["kind"] == "category" else _short(change["name"])[:40],
-            _us(change["baseline_us"]),
-            _us(change["now_us"]),
-            ("+" if (difference := change["now_us"] - change["baseline_us"]) >= 0 else "-") + _us(abs(difference)),
-        ]
-        for change in result["changes"]
-        if (change["baseline_us"] or change["now_us"]) and (change["kind"] != "category" or change["name"] in titles)
-    ]
-    yield Table(["", "baseline", "now", "change"], rows, "The recorded steps against the baseline's")
+    rows = []
+    for change in result["changes"]:
+        title = titles.get(change["name"]) if change["kind"] == "category" else _short(change["name"])[:40]
+        before = change["baseline_us"]
+        now = change["now_us"]
+        if title is not None and (before or now):
+            rows.append([title, _us(before), _us(now), ("+" if now >= before else "-") + _us(abs(now - before))])
+    return Table(["", "baseline", "now", "change"], rows, "The recorded steps against the baseline's")
 
 
 def _short(name: str) -> str:

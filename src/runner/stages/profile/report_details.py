@@ -1,20 +1,19 @@
 """The plots and the longer tables of a profile run. The terminal shows only the tables' first rows."""
 
 import csv
-import functools
 import itertools
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from runner.display.blocks import Block, Plot, Table, Timeline
 from runner.display.numbers import figure, size
 from runner.display.run_files import RunFiles
 from runner.stages.profile import result as files
-from runner.stages.profile.result import MEMORY_FILE, OPERATORS_FILE, STEPS_FILE
-from runner.stages.profile.snapshots import plot_snapshots
+from runner.stages.profile.snapshots import draw_snapshot
 
 _ROWS_IN_PAGE = 200
 _CELL_WIDTH = 120
@@ -30,6 +29,12 @@ CATEGORIES = {
     "other_idle_us": "idle: cause not recorded",
 }
 _COLOURS = ("#3f8f5b", "#3b6fb6", "#8f63b8", "#d9622b", "#e6b23c", "#9aa3ad", "#d5dae2")
+# The label, the pattern in the operator's name, and the colour.
+_KINDS_OF_DOT = (
+    ("attention", "attention|attn", "#d9622b"),
+    ("convolution", "convolution", "#3b6fb6"),
+    ("matrix product", "mm$", "#3f8f5b"),
+)
 _MAX_BARS = 32
 _MAX_LINES = 8
 _MAX_DOTS = 300
@@ -58,9 +63,8 @@ def operators(run: RunFiles, limit: int, *, narrow: bool = False) -> Table:
     """An operator that only calls others is left out, unless it is the one whose FLOPs are known."""
     rows = _first_ranks_rows(run, files.OPERATORS_FILE)
     rows = [row for row in rows if row["flops"] or (not narrow and 2 * float(row["self_us"]) > float(row["device_us"]))]
-    columns = ["operator", "shapes", "time", "TFLOP/s", "GB/s", "calls", "type", "bound", "of roof"]
-    if narrow:
-        columns = ["operator", "shapes", "time", "TFLOP/s", "of roof"]
+    wide = [] if narrow else ["GB/s", "calls", "type", "bound"]
+    columns = ["operator", "shapes", "time", "TFLOP/s", *wide, "of roof"]
     cells = []
     for row in rows[:limit]:
         name = row["operator"].removeprefix("aten::").lstrip("_").replace("scaled_dot_product_", "")
@@ -86,11 +90,8 @@ def modules(run: RunFiles, limit: int) -> Table:
         [name[:_CELL_WIDTH], _us(forward), _us(backward or ""), f"{calls:,.0f}"]
         for name, (forward, backward, calls) in ordered[:limit]
     ]
-    return Table(
-        ["class", "forward", "backward", "calls"],
-        cells,
-        _title("Modules with those inside them, over the whole trace", run, rows),
-    )
+    title = _title("Modules with those inside them, over the whole trace", run, rows)
+    return Table(["class", "forward", "backward", "calls"], cells, title)
 
 
 def collectives(run: RunFiles, limit: int) -> Table:
@@ -102,33 +103,22 @@ def collectives(run: RunFiles, limit: int) -> Table:
     def total(members: list[Row], name: str) -> float:
         return sum(float(row[name] or 0) for row in members)
 
-    cells = [
-        [
-            name[:_CELL_WIDTH],
-            size(int(message)) if message else "-",
-            f"{len(members):,}",
-            _us(total(members, "device_us")),
-            _us(total(members, "wait_us") if any(row["wait_us"] for row in members) else ""),
-            _number(total(members, "bus_gb_s") / len(members) or ""),
-        ]
-        for (name, message), members in sorted(groups.items(), key=lambda entry: -total(entry[1], "device_us"))[:limit]
-    ]
+    cells = []
+    for (name, message), members in sorted(groups.items(), key=lambda entry: -total(entry[1], "device_us"))[:limit]:
+        line = [name[:_CELL_WIDTH], size(int(message)) if message else "-", f"{len(members):,}"]
+        waiting = _us(total(members, "wait_us")) if any(row["wait_us"] for row in members) else "-"
+        bandwidth = _number(total(members, "bus_gb_s") / len(members) or "")
+        cells.append([*line, _us(total(members, "device_us")), waiting, bandwidth])
     columns = ["collective", "message", "calls", "time", "of it waiting", "bus GB/s"]
     return Table(columns, cells, _title("Collectives", run, rows))
 
 
 def gaps(run: RunFiles, limit: int) -> Table:
     rows = sorted(run.table(files.GAPS_FILE), key=lambda row: -float(row["length_us"]))[:limit]
-    cells = [
-        [
-            row["rank"],
-            row["step"] or "-",
-            _us(row["length_us"]),
-            row["cause"],
-            " › ".join(filter(None, [row["function"], row["inner_function"]]))[: 3 * _CELL_WIDTH],
-        ]
-        for row in rows
-    ]
+    cells = []
+    for row in rows:
+        functions = " › ".join(filter(None, [row["function"], row["inner_function"]]))[: 3 * _CELL_WIDTH]
+        cells.append([row["rank"], row["step"] or "-", _us(row["length_us"]), row["cause"], functions])
     return Table(["rank", "step", "length", "cause", "function"], cells, "The longest gaps")
 
 
@@ -161,33 +151,27 @@ def _number(value: str | float) -> str:
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:
-    if run.result.get("snapshots"):
-        yield from plot_snapshots(run.result["snapshots"])
+    result = run.result
+    if snapshots := result.get("snapshots"):
+        if snapshots[0]["actions"]:
+            yield Plot("Memory over time", partial(draw_snapshot, snapshots[0]), 2.8)
         return
-    steps, memory = run.table(STEPS_FILE), run.table(MEMORY_FILE)
+    steps = run.table(files.STEPS_FILE)
     bars = [(f"rank {row['rank']}" + (f", step {row['step']}" if row["step"] else ""), [row]) for row in steps]
     bars = [(name + (f", device {rows[0]['device']}" if rows[0].get("device") else ""), rows) for name, rows in bars]
     if len(bars) > _MAX_BARS:
         bars = [(f"rank {rank}, mean", list(rows)) for rank, rows in itertools.groupby(steps, lambda row: row["rank"])]
     if bars:
-        yield Plot(
-            "Where each step's time goes", functools.partial(_draw_steps, bars), 1.5 + 0.25 * min(len(bars), _MAX_BARS)
-        )
-    operators = [row for row in _first_ranks_rows(run, OPERATORS_FILE) if row["flops"] and row["bytes"]][:_MAX_DOTS]
-    if operators:
-        yield Plot("Roofline: a dot's area is its time", functools.partial(_draw_roofline, operators, run.result), 3.6)
-    if memory:
-        title = "Tensor memory over time" + (
-            "" if run.result["on_device"] else ", of what was allocated while recording"
-        )
-        yield Plot(title, functools.partial(_draw_memory, memory), 2.8)
-    if run.result["changes"]:
-        yield Plot("A step against the baseline's", functools.partial(_draw_steps, _against_baseline(run.result)), 2.0)
-
-
-def _against_baseline(result: dict[str, Any]) -> list[tuple[str, list[dict[str, Any]]]]:
-    changes = [change for change in result["changes"] if change["kind"] == "category"]
-    return [(side, [{change["name"]: change[f"{side}_us"] for change in changes}]) for side in ("baseline", "now")]
+        yield Plot("Where each step's time goes", partial(_draw_steps, bars), 1.5 + 0.25 * min(len(bars), _MAX_BARS))
+    if operators := [row for row in _first_ranks_rows(run, files.OPERATORS_FILE) if row["flops"] and row["bytes"]]:
+        yield Plot("Roofline: a dot's area is its time", partial(_draw_roofline, operators[:_MAX_DOTS], result), 3.6)
+    if memory := run.table(files.MEMORY_FILE):
+        title = "Tensor memory over time" + ("" if result["on_device"] else ", of what was allocated while recording")
+        yield Plot(title, partial(_draw_memory, memory), 2.8)
+    if result["changes"]:
+        changes = [change for change in result["changes"] if change["kind"] == "category"]
+        bars = [(side, [{change["name"]: change[f"{side}_us"] for change in changes}]) for side in ("baseline", "now")]
+        yield Plot("A step against the baseline's", partial(_draw_steps, bars), 2.0)
 
 
 def _draw_steps(bars: list[tuple[str, list[dict[str, Any]]]], canvas: Any) -> None:
@@ -209,31 +193,17 @@ def _draw_steps(bars: list[tuple[str, list[dict[str, Any]]]], canvas: Any) -> No
 def _draw_roofline(rows: list[dict[str, str]], result: dict[str, Any], canvas: Any) -> None:
     axes = canvas.add_subplot(xscale="log", yscale="log")
     longest = max(float(row["device_us"]) for row in rows)
-    intensities = [int(row["flops"]) / int(row["bytes"]) for row in rows]
-    for kind, colour in (("attention|attn", "#d9622b"), ("convolution", "#3b6fb6"), ("mm$", "#3f8f5b")):
-        points = [
-            (row, intensity)
-            for row, intensity in zip(rows, intensities, strict=True)
-            if re.search(kind, row["operator"])
-        ]
-        areas = [12 + 400 * float(row["device_us"]) / longest for row, _ in points]
-        if points:
-            rates = [float(row["tflops_per_s"]) for row, _ in points]
-            label = kind.partition("|")[0].replace("mm$", "matrix product")
-            axes.scatter(
-                [intensity for _, intensity in points], rates, areas, colour, alpha=0.55, linewidths=0, label=label
-            )
+    for label, pattern, colour in _KINDS_OF_DOT:
+        if chosen := [row for row in rows if re.search(pattern, row["operator"])]:
+            rates = [float(row["tflops_per_s"]) for row in chosen]
+            areas = [12 + 400 * float(row["device_us"]) / longest for row in chosen]
+            axes.scatter(_intensities(chosen), rates, areas, colour, alpha=0.55, linewidths=0, label=label)
     peak, bandwidth = result["peak_tflops"], result["memory_gb_s"]
     if peak and bandwidth:
         ridge = 1000 * peak / bandwidth
-        ends = [min(*intensities, ridge) / 2, ridge, 2 * max(*intensities, ridge)]
-        axes.plot(
-            ends,
-            [ends[0] * bandwidth / 1000, peak, peak],
-            color="#1c2330",
-            linewidth=1,
-            label="the device's 16-bit limit",
-        )
+        ends = [min(*_intensities(rows), ridge) / 2, ridge, 2 * max(*_intensities(rows), ridge)]
+        limits = [ends[0] * bandwidth / 1000, peak, peak]
+        axes.plot(ends, limits, color="#1c2330", linewidth=1, label="the device's 16-bit limit")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter("")
@@ -244,11 +214,14 @@ def _draw_roofline(rows: list[dict[str, str]], result: dict[str, Any], canvas: A
             handle.set_sizes([40])
 
 
+def _intensities(rows: list[Row]) -> list[float]:
+    return [int(row["flops"]) / int(row["bytes"]) for row in rows]
+
+
 def _draw_memory(rows: list[dict[str, str]], canvas: Any) -> None:
     axes = canvas.add_subplot()
-    for (rank, _), group in itertools.islice(
-        itertools.groupby(rows, lambda row: (row["rank"], row["window"])), _MAX_LINES
-    ):
+    windows = itertools.groupby(rows, lambda row: (row["rank"], row["window"]))
+    for (rank, _), group in itertools.islice(windows, _MAX_LINES):
         points = [(int(row["time_us"]) / 1000, int(row["allocated_bytes"]) / 2**20) for row in group]
         axes.plot(*zip(*points, strict=True), label=f"rank {rank}", linewidth=1)
     axes.set(xlabel="ms", ylabel="MiB")

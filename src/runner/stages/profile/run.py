@@ -10,7 +10,7 @@ from runner.inject.profiling import step_times
 from runner.stages.profile.analysis import Analysis
 from runner.stages.profile.baseline import compare_with_baseline, read_baseline
 from runner.stages.profile.capture import protect_files
-from runner.stages.profile.capture.run_training import Capture, capture
+from runner.stages.profile.capture.run_training import Capture
 from runner.stages.profile.findings.stalls import with_stalls_of_all_steps
 from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import ProfileResult
@@ -30,7 +30,7 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
         return analyse_snapshots(absolute(settings.traces), snapshots)
     # First, so that a bad baseline costs no training time.
     baseline = read_baseline(absolute(settings.baseline)) if settings.baseline else None
-    captured = None if settings.traces else capture(job, run_dir)
+    captured = None if settings.traces else Capture(job, run_dir)
     with scratch_folder() as scratch:
         try:
             analysis = Analysis(captured.folder if captured else absolute(settings.traces or ""), scratch)
@@ -90,7 +90,7 @@ def _add_step_time(captured: Capture, result: ProfileResult) -> None:
 
 def _incomplete(captured: Capture, analysis: Analysis) -> str | None:
     """Profilers hide their own errors, so check the trace files themselves."""
-    for rank, steps in captured.steps_expected.items():
+    for rank, steps in captured.steps.items():
         if rank not in analysis.ranks:
             return f"rank {rank} left no trace in {captured.folder}"
         seen = sum(number is not None for number, _ in analysis.ranks[rank].first.steps)

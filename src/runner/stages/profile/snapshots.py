@@ -1,12 +1,11 @@
 """A profile job on memory snapshots: its result, its summary and its plot."""
 
-import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.display.blocks import Block, Paragraph, Plot, Table
+from runner.display.blocks import Block, Paragraph, Table
 from runner.display.numbers import count, size
 from runner.errors import Refused
 from runner.formats.files import walk
@@ -63,15 +62,10 @@ def analyse_snapshots(source: Path, files: list[Path]) -> ProfileResult:
 def summarise_snapshots(devices: list[dict[str, Any]]) -> Iterator[Block]:
     memory, peak = devices[0], devices[0]["peak"]
     if len(devices) > 1:
-        rows = [
-            [
-                device["file"],
-                str(device["device"]),
-                size(device["peak"]["allocated_bytes"]),
-                size(device["peak_reserved_bytes"]),
-            ]
-            for device in devices
-        ]
+        rows = []
+        for device in devices:
+            peaks = [size(device["peak"]["allocated_bytes"]), size(device["peak_reserved_bytes"])]
+            rows.append([device["file"], str(device["device"]), *peaks])
         yield Table(["snapshot", "device", "peak allocated", "peak reserved"], rows, "The rest is about the first")
     if memory["mismatches"]:
         yield Paragraph(
@@ -99,22 +93,6 @@ def summarise_snapshots(devices: list[dict[str, Any]]) -> Iterator[Block]:
     if rows:
         unused = size(peak["reserved_bytes"] - peak["allocated_bytes"])
         yield Table(["cause", "size"], rows, f"Reserved but unused {when}: {unused}")
-    yield from _about_growth(memory)
-
-
-def _lines(moment: dict[str, Any], title: str) -> Table:
-    rows = [
-        [_short(line["line"]), size(line["size_bytes"]), f"{line['tensors']:,}"]
-        for line in moment["lines"][:_LINES_SHOWN]
-    ]
-    return Table(["allocated by", "size", "tensors"], rows, title)
-
-
-def _short(line: str) -> str:
-    return line if len(line) <= _LINE_WIDTH else "…/" + "/".join(line.split("/")[-2:])
-
-
-def _about_growth(memory: dict[str, Any]) -> Iterator[Block]:
     if memory["growth"]:
         rows = [[_short(line["line"]), size(line["step_bytes"])] for line in memory["growth"][:_LINES_SHOWN]]
         yield Table(["allocated by", "in each step"], rows, f"Growing over {memory['steps']} steps")
@@ -122,6 +100,16 @@ def _about_growth(memory: dict[str, Any]) -> Iterator[Block]:
         yield Paragraph(f"Nothing grows over {memory['steps']} steps.")
     elif memory["actions"]:
         yield Paragraph("The history does not repeat three times, so it cannot show what grows from step to step.")
+
+
+def _lines(moment: dict[str, Any], title: str) -> Table:
+    largest = moment["lines"][:_LINES_SHOWN]
+    rows = [[_short(line["line"]), size(line["size_bytes"]), f"{line['tensors']:,}"] for line in largest]
+    return Table(["allocated by", "size", "tensors"], rows, title)
+
+
+def _short(line: str) -> str:
+    return line if len(line) <= _LINE_WIDTH else "…/" + "/".join(line.split("/")[-2:])
 
 
 def _about_failure(failure: dict[str, Any], memory: dict[str, Any]) -> str:
@@ -147,12 +135,7 @@ def _about_failure(failure: dict[str, Any], memory: dict[str, Any]) -> str:
     return text
 
 
-def plot_snapshots(devices: list[dict[str, Any]]) -> Iterator[Plot]:
-    if devices[0]["actions"]:
-        yield Plot("Memory over time", functools.partial(_draw, devices[0]), 2.8)
-
-
-def _draw(memory: dict[str, Any], canvas: Any) -> None:
+def draw_snapshot(memory: dict[str, Any], canvas: Any) -> None:
     axes = canvas.add_subplot()
     positions = [point[0] for point in memory["curve"]]
     for column, label, colour in ((2, "reserved", "#d5dae2"), (1, "allocated", "#3b6fb6")):

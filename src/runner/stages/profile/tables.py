@@ -4,14 +4,14 @@ import dataclasses
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.formats.files import csv_text, replacing, write_text
 from runner.stages.profile import result as files
 from runner.stages.profile.analysis import Analysis
-from runner.stages.profile.result import ProfileResult
+from runner.stages.profile.result import ProfileResult, RankResult
 from runner.traces.analyses.operators import Operator
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.traces.analyses.timeline import coarsened
@@ -23,9 +23,9 @@ _TIMELINE_RANKS, _TIMELINE_SPANS, _TIMELINE_NAMES = 128, 60_000, 5000
 
 
 def write_tables(analysis: Analysis, result: ProfileResult, directory: Path) -> None:
-    ranks = [dataclasses.asdict(rank) for rank in result.ranks]
-    tables: dict[str, Iterable[Sequence[object]]] = {
-        files.RANKS_FILE: [list(ranks[0]), *(list(row.values()) for row in ranks)],
+    header = [field.name for field in dataclasses.fields(RankResult)]
+    tables: dict[str, Rows] = {
+        files.RANKS_FILE: itertools.chain([header], map(dataclasses.astuple, result.ranks)),
         files.STEPS_FILE: _steps(analysis, result),
         files.KERNELS_FILE: _kernels(analysis),
         files.OPERATORS_FILE: _operators(analysis, result),
@@ -36,12 +36,9 @@ def write_tables(analysis: Analysis, result: ProfileResult, directory: Path) -> 
         **{file: _added_table(analysis, file) for file in TABLE_ANALYSES},
     }
     for name, rows in tables.items():
-        with (
-            replacing(directory / name) as scratch,
-            scratch.open("w", encoding="utf-8", errors="backslashreplace") as table,
-        ):
-            pending = iter(rows)
-            while some := list(itertools.islice(pending, 1000)):
+        path = directory / name
+        with replacing(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as table:
+            while some := list(itertools.islice(rows, 1000)):
                 table.write(csv_text(some))
     write_text(directory / files.TIMELINE_FILE, json.dumps(_timeline(analysis, result), separators=(",", ":")))
     _write_repaired_copies(analysis, directory / files.REPAIRED_FOLDER, result)
@@ -95,23 +92,13 @@ def _on_roofline(tflops: float | None, gb_s: float | None, result: ProfileResult
 
 
 def _collectives(analysis: Analysis) -> Rows:
-    yield [
-        "rank",
-        "collective",
-        "group_size",
-        "message_bytes",
-        "device_us",
-        "bus_gb_s",
-        "step",
-        "transfer_us",
-        "wait_us",
-    ]
+    measured = ("collective", "group_size", "message_bytes", "device_us")
+    yield ["rank", *measured, "bus_gb_s", "step", "transfer_us", "wait_us"]
     for number, rank in analysis.ranks.items():
         for collective in (collective for details in rank.details() for collective in details.collectives):
             transfer_us = analysis.network.transfer_us(collective)
             wait_us = None if transfer_us is None else round(collective.device_us - transfer_us, 3)
-            bus_gb_s = collective.bus_gb_s(collective.device_us)
-            yield [number, *collective[:4], bus_gb_s, collective.step, transfer_us, wait_us]
+            yield [number, *collective[: len(measured)], collective.bus_gb_s, collective.step, transfer_us, wait_us]
 
 
 def _modules(analysis: Analysis) -> Rows:
@@ -136,9 +123,8 @@ def _gaps(analysis: Analysis) -> Rows:
 def _live_at_peak(analysis: Analysis) -> Rows:
     yield ["rank", "module_class", "operator", "live_bytes", "tensors"]
     for number, rank in analysis.ranks.items():
-        highest = max(
-            (details.live_at_peak for details in rank.details()), key=lambda rows: sum(row[2] for row in rows)
-        )
+        windows = [details.live_at_peak for details in rank.details()]
+        highest = max(windows, key=lambda rows: sum(row[2] for row in rows))
         yield from ([number, *row] for row in highest)
 
 
@@ -151,9 +137,8 @@ def _added_table(analysis: Analysis, file: str) -> Rows:
 
 def _timeline(analysis: Analysis, result: ProfileResult) -> dict[str, Any]:
     """A span is its start and length in microseconds, its kind, the index of its name, and its number of events."""
-    shown = [
-        number for place, number in enumerate(analysis.ranks) if place < _TIMELINE_RANKS or number == result.straggler
-    ]
+    first = list(analysis.ranks)[:_TIMELINE_RANKS]
+    shown = [number for number in analysis.ranks if number in first or number == result.straggler]
     names: dict[str, int] = {"…": 0}
 
     def index_of(name: str) -> int:

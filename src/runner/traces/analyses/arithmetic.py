@@ -34,11 +34,10 @@ def type_bytes(name: str) -> int | None:
 
 
 def cost_of(operator: str, inputs: Inputs) -> Cost:
-    formula = _FORMULAS.get(operator)
-    if formula is None:
+    if operator not in _FORMULAS:
         return Cost(None, None)
     try:
-        flops, elements = formula(inputs)
+        flops, elements = _FORMULAS[operator](inputs)
     except (ValueError, TypeError, IndexError, ZeroDivisionError):
         # Older traces lack some arguments, and nested tensors have no shape.
         return Cost(None, None)

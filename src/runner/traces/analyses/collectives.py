@@ -31,16 +31,16 @@ class Collective(NamedTuple):
     # What the same collective has on the other ranks: its group, kind, step and place in that step. None if unknown.
     match: tuple[Any, ...] | None
 
-    def bus_gb_s(self, time_us: float) -> float | None:
+    @property
+    def bus_gb_s(self) -> float | None:
         """As nccl-tests define it, so that it can be compared with a link's speed."""
         kind, ranks = _kind(self.collective), self.group_size
-        if not self.message_bytes or not time_us or not kind:
+        if not self.message_bytes or not self.device_us or not kind:
             return None
+        factor: float = 1
         if kind in ("allreduce", "allgather", "reducescatter", "alltoall"):
             factor = (2 if kind == "allreduce" else 1) * (ranks - 1) / ranks if ranks else 0
-        else:
-            factor = 1
-        return self.message_bytes * factor / time_us / 1000 or None
+        return self.message_bytes * factor / self.device_us / 1000 or None
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,13 @@ def measure_collectives(events: Events, steps: Steps) -> Collectives:
         owners = steps.owner[positions]
         hosts = np.where(launch >= 0, Nesting(events, ranges).innermost(events.start_place(launch)), -1)
     else:
-        chosen = hosts = ranges[np.argsort(trace.start[ranges], kind="stable")]
+        chosen = hosts = trace.by_start(ranges)
         owners = np.searchsorted(steps.edges[:-1], trace.start[chosen], "right") - 1
     # NCCL runs an all-to-all as sends and receives.
     on_host = {_kind(trace.labels[label][1]) for label in np.unique(trace.label[ranges])}
     plain_send_recv = "alltoall" if "alltoall" in on_host and on_host.isdisjoint(_POINT_TO_POINT) else "sendrecv"
     rows, seen = [], Counter[Any]()
-    for event, host, owner, length in zip(
-        chosen.tolist(), hosts.tolist(), owners.tolist(), events.lengths(chosen).tolist(), strict=True
-    ):
+    for event, host, owner, length in np.column_stack([chosen, hosts, owners, events.lengths(chosen)]).tolist():
         name, group_size, size, group = _describe(events, event, host)
         name = plain_send_recv if name == "sendrecv" else name
         step = steps.numbers[owner] if owner >= 0 else None
@@ -94,12 +92,8 @@ def _describe(events: Events, event: int, host: int) -> tuple[str, int | None, i
     if isinstance(described, Message):
         size = type_bytes(described.dtype)
         name = _kind(described.collective) if described.collective.startswith("hcom_") else described.collective
-        return (
-            name,
-            described.group_size,
-            described.elements * size if described.elements is not None and size else None,
-            described.group,
-        )
+        message_bytes = described.elements * size if described.elements is not None and size else None
+        return name, described.group_size, message_bytes, described.group
     name = _kind(trace.name_of(host)) if host >= 0 else ""
     name = name or _kind(re.split("[<(]", trace.name_of(event).replace("(anonymous namespace)", ""))[0])
     if not isinstance(around, Inputs):

@@ -40,7 +40,7 @@ class Gap:
 
 
 class Idle:
-    """One device's idle time. `own` says which of the trace's work is that device's."""
+    """One device's idle time. `on_device` says which of the trace's work is that device's."""
 
     def __init__(self, events: Events, on_device: Ints, idle: Intervals) -> None:
         self._events, self.all = events, idle
@@ -51,9 +51,8 @@ class Idle:
         late = known = np.ones(len(idle.start), bool)
         if events.on_device:
             # A last entry stands for "no work follows".
-            launch = np.append(events.launch[on_device], -1)[
-                np.searchsorted(trace.start[events.work[on_device]], idle.end)
-            ]
+            launches = np.append(events.launch[on_device], -1)
+            launch = launches[np.searchsorted(trace.start[events.work[on_device]], idle.end)]
             known, late = launch >= 0, trace.start[launch] > idle.start
         self.host = idle.pick(known & late) - elsewhere
         self.queued = idle.pick(known & ~late) - elsewhere
@@ -64,30 +63,11 @@ class Idle:
 
         # The host waited in a synchronising call until the device ran dry, so it had nothing queued.
         syncs = trace.named(_SYNC, events.where(Role.LAUNCH))
-        self._syncs = syncs[np.argsort(trace.end[syncs], kind="stable")]
-        following = np.searchsorted(trace.end[self._syncs], idle.start)
-        sync = np.append(self._syncs, -1)[following]
+        syncs = syncs[np.argsort(trace.end[syncs], kind="stable")]
+        sync = np.append(syncs, -1)[np.searchsorted(trace.end[syncs], idle.start)]
         waited = (sync >= 0) & (trace.start[sync] <= idle.start) & (trace.end[sync] <= idle.end)
         self._sync_of = np.where(known & late & waited, sync, -1)
         self.sync = (idle.pick(self._sync_of >= 0) & self.host) - (self.compiling | self.garbage)
-
-    def by_category(self) -> dict[str, Intervals]:
-        """These add up to all idle time."""
-        return {
-            "data_loading_us": self.loading,
-            "host_wait_us": self.host,
-            "kernel_wait_us": self.queued,
-            "other_idle_us": self.unknown | self.other_device,
-        }
-
-    def by_cause(self) -> dict[str, Intervals]:
-        """These are parts of the categories."""
-        return {
-            "gc_us": self.garbage,
-            "compile_us": self.compiling,
-            "sync_us": self.sync,
-            "other_device_us": self.other_device,
-        }
 
     def main_sync(self) -> str | None:
         """The operator that the program called, or else the runtime's function."""

@@ -10,11 +10,9 @@ _MAX_POINTS = 400
 
 def _timeline(trace: Trace) -> list[tuple[int, int]]:
     """The highest point of each stretch, so that no peak is lost. Times count from the first record."""
-    on_accelerator = trace.memory[trace.memory[:, 2] != 0]
-    records = on_accelerator if len(on_accelerator) else trace.memory
+    records = trace.memory[trace.memory_records()]
     if not len(records):
         return []
-    records = records[np.argsort(records[:, 0], kind="stable")]
     stretches = np.array_split(records, min(len(records), _MAX_POINTS))
     peaks = (stretch[stretch[:, 1].argmax()] for stretch in stretches)
     return [(int(time_ns - records[0, 0]) // 1000, int(allocated)) for time_ns, allocated, _ in peaks]

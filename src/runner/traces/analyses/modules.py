@@ -54,17 +54,15 @@ def _backward_times(events: Events, calls: Ints) -> Ints:
     both = both[np.lexsort((trace.start[both], trace.sequence[both]))]
     is_function = np.isin(both, functions)
     latest_forward = both[np.maximum.accumulate(np.where(is_function, 0, np.arange(len(both))))]
-    paired = (
-        is_function & (trace.sequence[latest_forward] == trace.sequence[both]) & ~np.isin(latest_forward, functions)
-    )
+    is_same_number = trace.sequence[latest_forward] == trace.sequence[both]
+    paired = is_function & is_same_number & ~np.isin(latest_forward, functions)
     places = events.start_place(latest_forward[paired])
     times = events.device_time_inside(both[paired])
     order = np.argsort(places, kind="stable")
     sums, places = np.append(0, np.cumsum(times[order])), places[order]
-    return np.asarray(
-        sums[np.searchsorted(places, events.end_place(calls))]
-        - sums[np.searchsorted(places, events.start_place(calls))]
-    )
+    first = np.searchsorted(places, events.start_place(calls))
+    stop = np.searchsorted(places, events.end_place(calls))
+    return np.asarray(sums[stop] - sums[first])
 
 
 def live_at_peak(events: Events) -> list[LiveRow]:
@@ -72,9 +70,7 @@ def live_at_peak(events: Events) -> list[LiveRow]:
     trace = events.trace
     if trace.allocations is None or not len(trace.memory):
         return []
-    on_accelerator = np.flatnonzero(trace.memory[:, 2] != 0)
-    records = on_accelerator if len(on_accelerator) else np.arange(len(trace.memory))
-    records = records[np.argsort(trace.memory[records, 0], kind="stable")]
+    records = trace.memory_records()
     records = records[: int(trace.memory[records, 1].argmax()) + 1]
     peak_bytes = int(trace.memory[records[-1], 1])
     # An address is alive if its last record before the peak took memory.
@@ -85,9 +81,7 @@ def live_at_peak(events: Events) -> list[LiveRow]:
     operators = events.operators.outermost(places)
     modules = Nesting(events, events.where(Role.MODULE)).innermost(places)
     sizes, tensors = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for module, operator, size in zip(
-        modules.tolist(), operators.tolist(), trace.allocations[live, 1].tolist(), strict=True
-    ):
+    for module, operator, size in np.column_stack([modules, operators, trace.allocations[live, 1]]).tolist():
         name = trace.name_of(operator).removeprefix("autograd::engine::evaluate_function: ") if operator >= 0 else ""
         key = (_name_and_class(trace.name_of(module))[1] if module >= 0 else "", name)
         sizes[key] += size

@@ -59,24 +59,21 @@ def measure_operators(events: Events, steps: Steps) -> Operators:
 
     in_steps = np.ones(len(members), bool)
     if len(steps.marks):
-        in_steps = (trace.start[members] >= trace.start[steps.marks[0]]) & (
-            trace.start[members] < trace.end[steps.marks[-1]]
-        )
-    totals_in_steps: Any = found.in_steps
+        starts = trace.start[members]
+        in_steps = (starts >= trace.start[steps.marks[0]]) & (starts < trace.end[steps.marks[-1]])
+    sums: Any = found.in_steps
     calls, device_ns = (np.bincount(row[in_steps], weights, len(described)) for weights in (None, times[in_steps]))
     for operator, number, time_ns in zip(described, calls.tolist(), device_ns.tolist(), strict=True):
-        totals_in_steps["flops"] += number * (operator.flops or 0)
-        totals_in_steps["softmax"] += time_ns / 1000 if _SOFTMAX.match(operator.operator) else 0
-        totals_in_steps["bmm"] += time_ns / 1000 if _BATCHED_PRODUCT.match(operator.operator) else 0
+        sums["flops"] += number * (operator.flops or 0)
+        sums["softmax"] += time_ns / 1000 if _SOFTMAX.match(operator.operator) else 0
+        sums["bmm"] += time_ns / 1000 if _BATCHED_PRODUCT.match(operator.operator) else 0
         if operator.operator in MATRIX_PRODUCTS and operator.dtype == "float" and events.on_device:
-            totals_in_steps["float32"] += time_ns / 1000
+            sums["float32"] += time_ns / 1000
     owned = events.work[steps.owner >= 0]
-    totals_in_steps["tf32"] = min(
-        int(events.lengths(trace.named(_TF32_KERNEL, owned)).sum()) / 1000, totals_in_steps["float32"]
-    )
+    sums["tf32"] = min(int(events.lengths(trace.named(_TF32_KERNEL, owned)).sum()) / 1000, sums["float32"])
     if not any(operator.dtype for operator in described):
         # Without shapes, only the kernels' names tell the type.
-        totals_in_steps["float32"] = int(events.lengths(trace.named(_FLOAT32_KERNEL, owned)).sum()) / 1000
+        sums["float32"] = int(events.lengths(trace.named(_FLOAT32_KERNEL, owned)).sum()) / 1000
     return found
 
 

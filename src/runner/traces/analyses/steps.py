@@ -34,8 +34,8 @@ class Steps:
     first_counted: int
 
 
-def find_steps(events: Events, first: int, last: int) -> Steps:
-    """`first` and `last` are the ends of the trace's span."""
+def find_steps(events: Events) -> Steps:
+    first, last = events.span
     trace, marks = events.trace, _marks(events)
     numbers: list[int | None] = [int(STEP_NAME.findall(trace.name_of(mark))[0]) for mark in marks]
     if len(set(numbers)) < len(numbers):
@@ -74,15 +74,15 @@ def find_steps(events: Events, first: int, last: int) -> Steps:
 
 
 def _marks(events: Events) -> Ints:
-    trace, marks = events.trace, events.where(Role.STEP)
-    marks = marks[np.argsort(trace.start[marks], kind="stable")]
+    trace = events.trace
+    marks = trace.by_start(events.where(Role.STEP))
     inside = events.where(Role.OPERATOR)
     # A profiler that is stopped just after a step marks one more, with nothing in it.
     if len(marks) > 1 and len(inside) and trace.start[inside].max() < trace.start[marks[-1]]:
         launches = events.launch[events.launch >= 0]
         if trace.start[launches].max(initial=0) < trace.start[marks[-1]]:
             return marks[:-1]
-    return np.asarray(marks)
+    return marks
 
 
 def _owners(events: Events, marks: Ints) -> Ints:

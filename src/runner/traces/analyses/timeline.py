@@ -17,13 +17,7 @@ _HOST_RANGES = {
     Role.GARBAGE_COLLECTION: "stall",
     Role.COMPILING: "stall",
 }
-_KINDS = {
-    Role.KERNEL: "compute",
-    Role.COLLECTIVE: "comm",
-    Role.COPY: "copy",
-    Role.HOST_COLLECTIVE: "comm",
-    **_HOST_RANGES,
-}
+_WORK = {Role.KERNEL: "compute", Role.COLLECTIVE: "comm", Role.COPY: "copy", Role.HOST_COLLECTIVE: "comm"}
 
 # Microseconds from the step's start to its start and end, a kind, a name, and how many events it stands for.
 Span = tuple[float, float, str, str, int]
@@ -55,9 +49,8 @@ def typical_step(events: Events, steps: Steps) -> StepTimeline:
     }
     operators = during(events.operators.members)
     for number, thread in enumerate(_busiest_threads(events, operators, 3)):
-        groups[f"host {number + 1}" if number else "host"] = _outermost(
-            events, operators[trace.thread[operators] == thread]
-        )
+        name = f"host {number + 1}" if number else "host"
+        groups[name] = _outermost(events, operators[trace.thread[operators] == thread])
     suffix = f", {lead / 1e6:.3g} ms earlier" if lead else ""
     tracks = {name + suffix: _spans(events, chosen, begin - lead, end - lead) for name, chosen in groups.items()}
     work = during(events.work, 0)
@@ -92,18 +85,15 @@ def _below_the_model(events: Events, calls: Ints) -> Ints:
 
 def _spans(events: Events, chosen: Ints, begin: int, end: int) -> list[Span]:
     trace = events.trace
-    chosen = chosen[np.argsort(trace.start[chosen], kind="stable")]
-    starts, ends = ((times[chosen].clip(begin, end) - begin) / 1000 for times in (trace.start, trace.end))
-    names = {
-        label: trace.labels[label][1].removeprefix(MODULE_PREFIX).removeprefix("void ")[:_NAME_LENGTH]
-        for label in np.unique(trace.label[chosen]).tolist()
-    }
-    on_host = "host" if events.on_device else "compute"
-    kinds = [_KINDS.get(role, "host" if role == Role.MODULE else on_host) for role in events.roles[chosen].tolist()]
+    chosen = trace.by_start(chosen)
+    starts, ends = (((times[chosen].clip(begin, end) - begin) / 1000).tolist() for times in (trace.start, trace.end))
     labels = trace.label[chosen].tolist()
+    names = {label: trace.labels[label][1].removeprefix(MODULE_PREFIX).removeprefix("void ") for label in set(labels)}
+    kinds = {**_WORK, **_HOST_RANGES, Role.MODULE: "host"}
+    on_host = "host" if events.on_device else "compute"
     return [
-        (start, stop, kind, names[label], 1)
-        for start, stop, kind, label in zip(starts.tolist(), ends.tolist(), kinds, labels, strict=True)
+        (start, stop, kinds.get(role, on_host), names[label][:_NAME_LENGTH], 1)
+        for start, stop, role, label in zip(starts, ends, events.roles[chosen].tolist(), labels, strict=True)
     ]
 
 

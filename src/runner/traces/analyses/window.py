@@ -9,11 +9,10 @@ import numpy as np
 
 from runner.traces.analyses.collectives import Collectives
 from runner.traces.analyses.gaps import Gap, Idle, find_gaps
-from runner.traces.analyses.steps import Steps, find_steps
+from runner.traces.analyses.steps import Steps
 from runner.traces.events import DEVICE_WORK, Events
 from runner.traces.intervals import Intervals, Ints
 from runner.traces.roles import ASCEND_PROCESSES, Role
-from runner.traces.trace import NotATrace
 
 BACKWARD = re.compile(r"^autograd::engine::evaluate_function")
 # After the last node, DDP still waits for its all-reduce and copies the result.
@@ -37,25 +36,8 @@ class Window:
     main_sync: str | None
 
 
-def steps_of(events: Events) -> Steps:
-    return find_steps(events, *_span(events))
-
-
-def _span(events: Events) -> tuple[int, int]:
-    vendor = events.where(Role.VENDOR_COMPUTE, Role.VENDOR_COMMUNICATION)
-    if events.on_device:
-        work = np.append(vendor, events.where(Role.COPY)) if len(vendor) else events.work
-    else:
-        work = events.where(Role.OPERATOR, Role.HOST_COLLECTIVE, Role.LOADER)
-    if not len(work):
-        raise NotATrace(
-            f"{events.trace.source.path} is not a PyTorch or Ascend trace: it has no kernel and no operator"
-        )
-    return int(events.trace.start[work].min()), int(events.trace.end[work].max())
-
-
 def measure(events: Events, steps: Steps, collectives: Collectives) -> list[Window]:
-    first, last = _span(events)
+    first, last = events.span
     if not events.on_device:
         # The host is at work for the whole of a step, also before its first operator.
         first, last = min(first, int(steps.edges[0])), max(last, int(steps.edges[-1]))
@@ -65,30 +47,36 @@ def measure(events: Events, steps: Steps, collectives: Collectives) -> list[Wind
         compute, comm, copies = _busy_times(events, on_device)
         idle = Idle(events, on_device, whole - (compute | comm | copies))
         exposed = comm - compute
-        parts = {"compute_us": compute, "exposed_comm_us": exposed, "exposed_copy_us": copies - (compute | comm)}
-        parts.update(idle_us=idle.all, comm_us=comm, **idle.by_category())
-        parts.update(optimizer_us=_optimizer(events, on_device, idle.all), **idle.by_cause())
-        parts["bubble_us"] = exposed & events.union(collectives.point_to_point)
-        parts["small_collectives_us"] = exposed & events.union(collectives.small)
-        span = np.array([first, last])
-        totals = {"span_us": last - first, **{name: int(part.totals_between(span)[0]) for name, part in parts.items()}}
-        by_step = {
-            "step_us": np.diff(steps.edges),
-            **{name: part.totals_between(steps.edges) for name, part in parts.items()},
+        parts = {
+            "compute_us": compute,
+            "exposed_comm_us": exposed,
+            "exposed_copy_us": copies - (compute | comm),
+            "idle_us": idle.all,
+            "comm_us": comm,
+            # The next four add up to all idle time.
+            "data_loading_us": idle.loading,
+            "host_wait_us": idle.host,
+            "kernel_wait_us": idle.queued,
+            "other_idle_us": idle.unknown | idle.other_device,
+            # The rest are parts of the categories above.
+            "optimizer_us": _optimizer(events, on_device, idle.all),
+            "gc_us": idle.garbage,
+            "compile_us": idle.compiling,
+            "sync_us": idle.sync,
+            "other_device_us": idle.other_device,
+            "bubble_us": exposed & events.union(collectives.point_to_point),
+            "small_collectives_us": exposed & events.union(collectives.small),
         }
-        windows.append(
-            Window(
-                device=device,
-                totals={name: total / 1000 for name, total in totals.items()},
-                steps={
-                    number: {name: int(times[index]) / 1000 for name, times in by_step.items()}
-                    for index, number in enumerate(steps.numbers)
-                },
-                gaps=find_gaps(events, steps, idle),
-                main_sync=idle.main_sync(),
-            )
-        )
+        (totals,) = _times_between(np.array([first, last]), parts, "span_us")
+        by_step = dict(zip(steps.numbers, _times_between(steps.edges, parts, "step_us"), strict=True))
+        windows.append(Window(device, totals, by_step, find_gaps(events, steps, idle), idle.main_sync()))
     return windows
+
+
+def _times_between(edges: Ints, parts: dict[str, Intervals], whole: str) -> list[Times]:
+    """From each edge to the next: the time of each part, and the length itself under the name `whole`."""
+    columns = {whole: np.diff(edges), **{name: part.totals_between(edges) for name, part in parts.items()}}
+    return [{name: int(times[index]) / 1000 for name, times in columns.items()} for index in range(len(edges) - 1)]
 
 
 def _devices(events: Events) -> dict[str | None, Ints]:
@@ -114,9 +102,8 @@ def _busy_times(events: Events, on_device: Ints) -> tuple[Intervals, Intervals, 
         return compute, events.time_of(Role.HOST_COLLECTIVE), events.time_of()
     if len(events.where(Role.VENDOR_COMPUTE, Role.VENDOR_COMMUNICATION)):
         return events.time_of(Role.VENDOR_COMPUTE), events.time_of(Role.VENDOR_COMMUNICATION), events.time_of(Role.COPY)
-    compute, comm, copies = (
-        events.union(events.work[on_device & (events.roles[events.work] == role)]) for role in DEVICE_WORK
-    )
+    work = events.work[on_device]
+    compute, comm, copies = (events.union(work[events.roles[work] == role]) for role in DEVICE_WORK)
     return compute, comm, copies
 
 

@@ -2,13 +2,15 @@
 
 import functools
 import re
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from runner.traces.read.chrome_events import as_inputs
-from runner.traces.read.rows import Database, TraceBuilder, holding, opened
-from runner.traces.trace import Inputs, Message, Trace, TraceReader
+from runner.traces.read.rows import Database, Row, holding, opened, trace_of
+from runner.traces.trace import Inputs, Message, Source, Trace, TraceReader
 
 # A file holds one process, whose id some tables give as inside its container and others as outside.
 _PROCESS = 0
@@ -19,60 +21,48 @@ _RUNS_A_COLLECTIVE = re.compile(r"^hcom_|AicpuKernel$")
 
 
 def _read(path: Path) -> Trace:
-    builder = TraceBuilder(path)
     with opened(path) as database:
         strings = {number: str(text) for number, text in database.select("id, value", "STRING_IDS")}
-        _add_kernels(builder, database, strings)
-        _add_collectives(builder, database, strings)
-        _add_launches(builder, database, strings)
-        _add_host_events(builder, database, strings)
+        rows = chain.from_iterable(part(database, strings) for part in (_device_work, _launches, _host_events))
+        trace = trace_of(rows, Source(path), "ProfilerActivity.NPU")
         # The device's name is not taken: "Ascend910B" stands for several chips with different peaks.
         ranks = [rank for (rank,) in database.select("DISTINCT rankId", "RANK_DEVICE_MAP", "WHERE rankId >= 0")]
         if len(ranks) == 1 and type(ranks[0]) is int:
-            builder.source.distributed = {"rank": ranks[0]}
+            trace.source.distributed = {"rank": ranks[0]}
         # These columns have had two spellings, in the same order.
         memory = [
             (int(time), int(allocated), 1)
             for component, time, allocated, *_ in database.select("*", "MEMORY_RECORD")
             if strings.get(component) == "PTA" and time is not None and allocated is not None
         ]
-    trace = builder.finish("ProfilerActivity.NPU")
     trace.memory = np.array(memory, np.int64).reshape(-1, 3)
     return trace
 
 
-def _add_kernels(builder: TraceBuilder, database: Database, strings: dict[int, str]) -> None:
-    """The other tasks are waits, copies and parts of collectives."""
+def _device_work(database: Database, strings: dict[int, str]) -> Iterator[Row]:
+    """Kernels and collectives. The other tasks are waits, copies and parts of collectives."""
     columns = f"{_TIMES}, info.name, deviceId, streamId, contextId, connectionId"
     tasks = database.select(columns, "COMPUTE_TASK_INFO", "AS info JOIN TASK USING (globalTaskId)")
     # The parts of a task run side by side on its stream, each in a context of its own.
-    builder.add(
-        (start, end, "kernel", strings.get(name, ""), _PROCESS, device, f"{stream} {context}", link, None)
-        for start, end, name, device, stream, context, link in tasks
-        if not _RUNS_A_COLLECTIVE.search(strings.get(name, ""))
-    )
-
-
-def _add_collectives(builder: TraceBuilder, database: Database, strings: dict[int, str]) -> None:
-    types = dict(database.select("id, name", "ENUM_HCCL_DATA_TYPE"))
-    its_tasks = "WHERE connectionId IN (SELECT connectionId FROM COMMUNICATION_OP)"
+    for start, end, name, device, stream, context, link in tasks:
+        if not _RUNS_A_COLLECTIVE.search(strings.get(name, "")):
+            yield start, end, "kernel", strings.get(name, ""), _PROCESS, device, f"{stream} {context}", link, None
     if "COMMUNICATION_OP" not in database.tables:
         return
+    types = dict(database.select("id, name", "ENUM_HCCL_DATA_TYPE"))
+    its_tasks = "WHERE connectionId IN (SELECT connectionId FROM COMMUNICATION_OP)"
     devices = dict(database.select("connectionId, deviceId", "TASK", its_tasks))
     (default,) = next(database.select("deviceId", "TASK", "LIMIT 1"), (0,))
-    rows = []
-    for start, end, name_id, link, group_id, elements, dtype in database.select(
-        f"{_TIMES}, opName, connectionId, groupName, count, dataType", "COMMUNICATION_OP"
-    ):
+    columns = f"{_TIMES}, opName, connectionId, groupName, count, dataType"
+    for start, end, name_id, link, group_id, elements, dtype in database.select(columns, "COMMUNICATION_OP"):
         # The rest of the name is a counter.
         name = strings.get(name_id, "").partition("__")[0]
         group = strings.get(group_id, "")
         message = Message(name, elements if type(elements) is int else None, str(types.get(dtype, "")), None, group)
-        rows.append((start, end, "collective", name, _PROCESS, devices.get(link, default), group, link, message))
-    builder.add(rows)
+        yield start, end, "collective", name, _PROCESS, devices.get(link, default), group, link, message
 
 
-def _add_launches(builder: TraceBuilder, database: Database, strings: dict[int, str]) -> None:
+def _launches(database: Database, strings: dict[int, str]) -> Iterator[Row]:
     """Ascend launches from a thread of its own. Where the operator is known, its start counts as the launch."""
     launches = {}
     for start, end, name, thread, link in database.select(f"{_TIMES}, name, globalTid, connectionId", "CANN_API"):
@@ -84,31 +74,23 @@ def _add_launches(builder: TraceBuilder, database: Database, strings: dict[int, 
         for start, _, thread, link in database.select(f"{_TIMES}, globalTid, ids.connectionId", "PYTORCH_API", joined):
             if link not in launches or launches[link][3] == "launch":
                 launches[link] = (start, start, "runtime", "launch", _PROCESS, None, thread, link, None)
-    builder.add(launches.values())
+    yield from launches.values()
 
 
-def _add_host_events(builder: TraceBuilder, database: Database, strings: dict[int, str]) -> None:
+def _host_events(database: Database, strings: dict[int, str]) -> Iterator[Row]:
     @functools.cache
     def inputs(shapes: int | None, types: int | None) -> Inputs | None:
         return None if shapes is None else as_inputs(strings.get(shapes), strings.get(types or -1), None)
 
     columns = f"{_TIMES}, name, globalTid, inputShapes, inputDtypes"
     for kind, category in ((_OPERATOR, "cpu_op"), (_PYTHON_FRAME, "python_function")):
-        builder.add(
-            (start, end, category, strings.get(name, ""), _PROCESS, None, thread, None, inputs(shapes, types))
-            for start, end, name, thread, shapes, types in database.select(
-                columns, "PYTORCH_API", f"WHERE type = {kind}"
-            )
-        )
-    builder.add(
-        (start, end, "gc", "Python GC", _PROCESS, None, thread, None, None)
-        for start, end, thread in database.select(f"{_TIMES}, globalTid", "GC_RECORD")
-    )
+        for start, end, name, thread, shapes, types in database.select(columns, "PYTORCH_API", f"WHERE type = {kind}"):
+            yield start, end, category, strings.get(name, ""), _PROCESS, None, thread, None, inputs(shapes, types)
+    for start, end, thread in database.select(f"{_TIMES}, globalTid", "GC_RECORD"):
+        yield start, end, "gc", "Python GC", _PROCESS, None, thread, None, None
     if not any(text.startswith("ProfilerStep#") for text in strings.values()):
-        builder.add(
-            (start, end, "user_annotation", f"ProfilerStep#{number}", _PROCESS, None, 0, None, None)
-            for start, end, number in database.select(f"{_TIMES}, id", "STEP_TIME")
-        )
+        for start, end, number in database.select(f"{_TIMES}, id", "STEP_TIME"):
+            yield start, end, "user_annotation", f"ProfilerStep#{number}", _PROCESS, None, 0, None, None
 
 
 ASCEND_DATABASE = TraceReader((".db",), _read, recognises=holding("STRING_IDS"))

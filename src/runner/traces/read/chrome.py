@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from runner.traces.intervals import Ints
-from runner.traces.read.chrome_events import Arguments, Details, Event, EventStream, write_repaired
+from runner.traces.read.chrome_events import Arguments, Event, EventStream, number_details, parse_inputs, write_repaired
 from runner.traces.roles import ASCEND_PROCESSES, MODULE_PREFIX, STEP_NAME
-from runner.traces.trace import NotATrace, Trace, TraceReader
+from runner.traces.trace import Message, NotATrace, Trace, TraceReader
 
 # About 2096 in epoch nanoseconds. Sums of two such times still fit 64 bits.
 _LATEST_NS = 4e18
@@ -30,8 +30,10 @@ def _read_file(path: Path) -> Trace:
 def _read(stream: EventStream) -> Trace:
     labels: dict[Any, int] = defaultdict(count().__next__)
     threads: dict[Any, int] = defaultdict(count().__next__)
-    details, processes, thread_ranks = Details(), {}, {}
-    columns: list[list[Ints]] = [[] for _ in range(9)]
+    details: dict[Any, int] = defaultdict(count().__next__)
+    processes, thread_ranks = {}, {}
+    # The parts of each of the trace's arrays.
+    columns: dict[str, list[Ints]] = defaultdict(list)
     for events, text in stream:
         timed = [event for event in events if event.ph == "X" and (event.cat != "python_function" or _matters(event))]
         others = [event for event in events if event.ph in ("i", "M")]
@@ -50,36 +52,29 @@ def _read(stream: EventStream) -> Trace:
         changes = [
             (event.args.address, event.args.size, threads[event.pid, event.tid]) for event in memory if event.args
         ]
-        parts = (
-            start,
-            start + np.nan_to_num(lengths).clip(0, _LATEST_NS).round().astype(np.int64),
-            np.array([labels[event.cat, event.name] for event in timed], np.int32),
-            np.array([threads[event.pid, event.tid] for event in timed], np.int32),
+        parts = {
+            "start": start,
+            "end": start + np.nan_to_num(lengths).clip(0, _LATEST_NS).round().astype(np.int64),
+            "label": np.array([labels[event.cat, event.name] for event in timed], np.int32),
+            "thread": np.array([threads[event.pid, event.tid] for event in timed], np.int32),
             # An event has at most one of the two ids, and the other is -1: all ones.
-            _whole([args.correlation & args.connection_id for args in arguments]),
-            details.of(timed, arguments),
-            _whole([-1 if args.sequence is None else args.sequence for args in arguments]).astype(np.int32),
-            np.column_stack([_times(memory), _whole(totals).reshape(-1, 2)]),
-            _whole(changes).reshape(-1, 3),
-        )
-        for column, part in zip(columns, parts, strict=True):
-            column.append(part)
+            "link": _whole([args.correlation & args.connection_id for args in arguments]),
+            "detail": number_details(timed, arguments, details),
+            "sequence": _whole([-1 if args.sequence is None else args.sequence for args in arguments]).astype(np.int32),
+            "memory": np.column_stack([_times(memory), _whole(totals).reshape(-1, 2)]),
+            "allocations": _whole(changes).reshape(-1, 3),
+        }
+        for name, part in parts.items():
+            columns[name].append(part)
     if not labels:
         raise NotATrace(f"{stream.source.path} is not a profiler trace: no event in it takes time")
-    _add_host_spans(stream.host_spans, columns, labels)
+    _add_host_spans(stream, columns, labels)
     # One at a time, so that only one column is ever held twice.
-    start, end, label, thread, link, detail, sequence, totals_by_time, allocations = (
-        np.concatenate(columns.pop(0)) for _ in range(9)
-    )
-    named = [
-        ((category or "").lower(), "exit" if name == stream.unfinished_step else name) for category, name in labels
-    ]
-    known_threads = list(threads)
-    trace = Trace(stream.source, start, end, label, thread, link, named, known_threads, processes, totals_by_time)
-    trace.allocations = allocations
-    trace.sequence = sequence
+    arrays: dict[str, Any] = {name: np.concatenate(columns.pop(name)) for name in list(columns)}
+    named = [((cat or "").lower(), "exit" if name == stream.unfinished_step else name) for cat, name in labels]
+    trace = Trace(stream.source, labels=named, threads=list(threads), processes=processes, **arrays)
     trace.thread_ranks = thread_ranks
-    trace.detail, trace.details = detail, details.parsed()
+    trace.details = [key if isinstance(key, Message) else parse_inputs(key) for key in details]
     if ("async_npu", "torch_to_npu") in named:
         _link_ascends_kernels(trace, named.index(("async_npu", "torch_to_npu")))
     return trace
@@ -113,22 +108,20 @@ def _link_ascends_kernels(trace: Trace, arrow_label: int) -> None:
     trace.link[pointed_at] = trace.start[pointed_at]
 
 
-def _add_host_spans(spans: list[tuple[str, float, float]], columns: list[list[Ints]], labels: dict[Any, int]) -> None:
-    marks = [
-        number for (category, name), number in labels.items() if category == "user_annotation" and STEP_NAME.match(name)
-    ]
+def _add_host_spans(stream: EventStream, columns: dict[str, list[Ints]], labels: dict[Any, int]) -> None:
+    spans = stream.host_spans
+    marks = [number for (cat, name), number in labels.items() if cat == "user_annotation" and STEP_NAME.match(name)]
     if not spans or not marks:
         return
-    is_mark = [np.isin(part, marks) for part in columns[2]]
-    starts, threads = (
-        np.concatenate([part[marks] for part, marks in zip(columns[index], is_mark, strict=True)]) for index in (0, 3)
-    )
-    times = starts.min() + (np.array([span[1:] for span in spans], np.float64).clip(0, 1e12) * 1000).astype(np.int64)
-    names = np.array([labels["python_function", span[0]] for span in spans], np.int32)
-    nothing = np.full(len(spans), -1, np.int32)
-    parts = (times[:, 0], times[:, 1], names, np.full(len(spans), threads[0], np.int32), nothing, nothing, nothing)
-    for column, part in zip(columns, parts, strict=False):
-        column.append(part)
+    is_mark = np.isin(np.concatenate(columns["label"]), marks)
+    first_step = np.concatenate(columns["start"])[is_mark].min()
+    times = first_step + (np.array([span[1:] for span in spans], np.float64).clip(0, 1e12) * 1000).astype(np.int64)
+    columns["start"].append(times[:, 0])
+    columns["end"].append(times[:, 1])
+    columns["label"].append(np.array([labels["python_function", span[0]] for span in spans], np.int32))
+    columns["thread"].append(np.full(len(spans), np.concatenate(columns["thread"])[is_mark][0], np.int32))
+    for name in ("link", "detail", "sequence"):
+        columns[name].append(np.full(len(spans), -1, np.int32))
 
 
 def _whole(numbers: list[Any]) -> Ints:

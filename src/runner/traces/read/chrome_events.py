@@ -1,15 +1,14 @@
 """A Chrome trace's events, a piece at a time. What is damaged is repaired or counted, and never stops the reading."""
 
 import codecs
+import functools
 import gzip
 import json
 import re
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +34,6 @@ _SEPARATOR = re.compile(r"[\s,]*")
 _NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*,\s*"(?:ph|cat|pid|tid|ts|dur|args)"\s*:)', re.DOTALL)
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d*)?([eE][-+]?\d{1,2})?")
 NOTHING = msgspec.Raw(b"null")
-# Only for these do the values of arguments change the arithmetic. Other operators have thousands of distinct values.
-_VALUES_MATTER = re.compile("conv|attention|attn")
 
 
 class Arguments(msgspec.Struct, gc=False):
@@ -246,33 +243,22 @@ def write_repaired(source: Path, target: Path) -> None:
         copy.write(b'], "distributedInfo": %b}' % _ENCODER.encode(stream.source.distributed))
 
 
-class Details:
-    """Operators' arguments and collectives' messages. Each distinct one is parsed once."""
+def number_details(events: list[Event], arguments: list[Arguments], numbers: dict[Any, int]) -> Ints:
+    """For each event, the number that `numbers` gives to its message or to the text of its inputs, or -1."""
+    found = [-1] * len(events)
+    for index, args in enumerate(arguments):
+        if args.shapes is not NOTHING:
+            values = bytes(args.values) if _values_matter(events[index].name) else b"null"
+            found[index] = numbers[bytes(args.shapes), bytes(args.types), values]
+        if args.collective or args.data_type:
+            found[index] = numbers[_message(events[index].name, args)]
+    return np.array(found, np.int32)
 
-    def __init__(self) -> None:
-        self._numbers: dict[Any, int] = defaultdict(count().__next__)
-        self._keeps_values: dict[str, bool] = {}
 
-    def of(self, events: list[Event], arguments: list[Arguments]) -> Ints:
-        numbers, found = self._numbers, np.full(len(events), -1, np.int32)
-        with_inputs = [index for index, args in enumerate(arguments) if args.shapes is not NOTHING]
-        for name in {events[index].name for index in with_inputs} - self._keeps_values.keys():
-            self._keeps_values[name] = bool(_VALUES_MATTER.search(name))
-        keeps_values = self._keeps_values
-        found[with_inputs] = [
-            numbers[
-                bytes((args := arguments[index]).shapes),
-                bytes(args.types),
-                bytes(args.values) if keeps_values[events[index].name] else b"null",
-            ]
-            for index in with_inputs
-        ]
-        for index in [index for index, args in enumerate(arguments) if args.collective or args.data_type]:
-            found[index] = numbers[_message(events[index].name, arguments[index])]
-        return found
-
-    def parsed(self) -> list[Inputs | Message]:
-        return [key if isinstance(key, Message) else _inputs(*key) for key in self._numbers]
+@functools.lru_cache(maxsize=4096)
+def _values_matter(operator: str) -> bool:
+    """Only for these do the values of arguments change the arithmetic. Others have thousands of distinct values."""
+    return bool(re.search("conv|attention|attn", operator))
 
 
 def _message(name: str, args: Arguments) -> Message:
@@ -294,7 +280,7 @@ def _shape(sizes: Any) -> list[Any]:
         return []
 
 
-def _inputs(*texts: bytes) -> Inputs:
+def parse_inputs(texts: tuple[bytes, ...]) -> Inputs:
     return as_inputs(*(json.loads(text.decode(errors="replace")) for text in texts))
 
 

@@ -4,11 +4,12 @@ import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from runner.formats.scratch import scratch_folder
-from runner.traces.read.rows import Database, TraceBuilder, holding, named_range, opened
-from runner.traces.trace import NotATrace, Trace, TraceReader
+from runner.traces.read.rows import Database, Row, holding, named_range, opened, trace_of
+from runner.traces.trace import NotATrace, Source, Trace, TraceReader
 
 # A global id holds the process above the thread, in 24 bits each.
 _PROCESS, _THREAD = "IFNULL({} >> 24 & 0xFFFFFF, 0)", "globalTid & 0xFFFFFF"
@@ -16,54 +17,42 @@ _ON_HOST = f"start, end, {_PROCESS.format('globalTid')}, {_THREAD}"
 _ON_DEVICE = f"start, end, {_PROCESS.format('globalPid')}, deviceId, streamId, correlationId"
 _COPIES = {1: "Memcpy HtoD", 2: "Memcpy DtoH", 8: "Memcpy DtoD", 10: "Memcpy PtoP"}
 _GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
+_ABOUT_GRAPHS = (
+    "each CUDA graph counts as one kernel, with any communication in it; nsys --cuda-graph-trace=node splits it"
+)
 _RANGE_TYPES = "59, 60"
 _API_VERSION = re.compile(r"_v\d+$")
 
 
 def _read_export(path: Path, named_as: Path | None = None) -> Trace:
-    builder = TraceBuilder(named_as or path)
+    source = Source(named_as or path)
     with opened(path) as database:
-        strings = {number: str(text) for number, text in database.select("id, value", "StringIds")}
-        _add_device_work(builder, database, strings)
-        _add_host_events(builder, database, strings)
         for name, capability in database.select("name, computeMajor", "TARGET_INFO_GPU", "LIMIT 1"):
-            builder.source.device_name, builder.source.capability = name, capability
-    return builder.finish("nsys profile --trace=cuda,nvtx")
+            source.device_name = name
+            source.capability = capability
+        if any(database.select("1", _GRAPHS, "LIMIT 1")):
+            source.notes.append(_ABOUT_GRAPHS)
+        return trace_of(_rows(database), source, "nsys profile --trace=cuda,nvtx")
 
 
-def _add_device_work(builder: TraceBuilder, database: Database, strings: dict[int, str]) -> None:
+def _rows(database: Database) -> Iterator[Row]:
+    strings = {number: str(text) for number, text in database.select("id, value", "StringIds")}
     for table, name_column, category, names, default in (
         ("CUPTI_ACTIVITY_KIND_KERNEL", "demangledName", "kernel", strings, "(unnamed kernel)"),
         ("CUPTI_ACTIVITY_KIND_MEMCPY", "copyKind", "gpu_memcpy", _COPIES, "Memcpy"),
         ("CUPTI_ACTIVITY_KIND_MEMSET", "NULL", "gpu_memset", {}, "Memset"),
         (_GRAPHS, "NULL", "kernel", {}, "CUDA graph"),
     ):
-        rows = database.select(f"{_ON_DEVICE}, {name_column}", table)
-        builder.add(
-            (start, end, category, names.get(name, default), process, device, stream, link, None)
-            for start, end, process, device, stream, link, name in rows
-        )
-    if any(database.select("1", _GRAPHS, "LIMIT 1")):
-        builder.source.notes.append(
-            "each CUDA graph counts as one kernel, with any communication in it; nsys --cuda-graph-trace=node splits it"
-        )
-
-
-def _add_host_events(builder: TraceBuilder, database: Database, strings: dict[int, str]) -> None:
+        for start, end, process, device, stream, link, name in database.select(f"{_ON_DEVICE}, {name_column}", table):
+            yield start, end, category, names.get(name, default), process, device, stream, link, None
     table = "CUPTI_ACTIVITY_KIND_RUNTIME"
     calls = {name: _API_VERSION.sub("", strings.get(name, "")) for (name,) in database.select("DISTINCT nameId", table)}
-    builder.add(
-        (start, end, "runtime", calls[name], process, None, thread, link, None)
-        for start, end, process, thread, link, name in database.select(f"{_ON_HOST}, correlationId, nameId", table)
-    )
+    for start, end, process, thread, link, name in database.select(f"{_ON_HOST}, correlationId, nameId", table):
+        yield start, end, "runtime", calls[name], process, None, thread, link, None
     # A range that was open when the recording stopped has no end.
     closed = f"WHERE eventType IN ({_RANGE_TYPES}) AND end IS NOT NULL"
-    builder.add(
-        named_range(start, end, str(text or strings.get(name, "")), process, thread)
-        for start, end, process, thread, text, name in database.select(
-            f"{_ON_HOST}, text, textId", "NVTX_EVENTS", closed
-        )
-    )
+    for start, end, process, thread, text, name in database.select(f"{_ON_HOST}, text, textId", "NVTX_EVENTS", closed):
+        yield named_range(start, end, str(text or strings.get(name, "")), process, thread)
 
 
 def _read_report(path: Path) -> Trace:

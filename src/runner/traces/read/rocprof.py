@@ -2,13 +2,14 @@
 
 import gzip
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
-from runner.traces.read.rows import Row, TraceBuilder, holding, named_range, opened
-from runner.traces.trace import NotATrace, Trace, TraceReader
+from runner.traces.read.rows import Database, Row, holding, named_range, opened, trace_of
+from runner.traces.trace import NotATrace, Source, Trace, TraceReader
 
 _HOW_TO_RECORD = "rocprofv3 --runtime-trace"
 _JSON_KEY = "rocprofiler-sdk-tool"
@@ -107,19 +108,18 @@ def _read_json(path: Path) -> Trace:
         processes = msgspec.json.decode(text, type=dict[str, list[_Process]]).get(_JSON_KEY, [])
     except (msgspec.DecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise NotATrace(f"{path} is from rocprofv3, but is damaged or cut off: {error}") from error
-    builder = TraceBuilder(path)
-    for process in processes:
-        _add_process(builder, process)
-    return builder.finish(_HOW_TO_RECORD)
+    source = Source(path)
+    return trace_of((row for process in processes for row in _json_rows(process, source)), source, _HOW_TO_RECORD)
 
 
-def _add_process(builder: TraceBuilder, process: _Process) -> None:
-    pid, records = process.metadata.pid, process.buffer_records
+def _json_rows(process: _Process, source: Source) -> Iterator[Row]:
+    """Also gives `source` the device's name."""
+    pid = process.metadata.pid
+    records = process.buffer_records
+    symbols = process.kernel_symbols
     gpus = [agent for agent in process.agents if agent.type == _GPU]
     devices = {agent.id: number for number, agent in enumerate(gpus)}
-    kernels = {
-        symbol.kernel_id: symbol.formatted_kernel_name or symbol.kernel_name for symbol in process.kernel_symbols
-    }
+    kernels = {kernel.kernel_id: kernel.formatted_kernel_name or kernel.kernel_name for kernel in symbols}
     texts = {text.key: text.value for text in process.strings.marker_api}
     operations = {
         (kind, operation): name
@@ -132,54 +132,44 @@ def _add_process(builder: TraceBuilder, process: _Process) -> None:
         link = record.correlation_id.internal
         return record.start_timestamp, record.end_timestamp, category, name, pid, device, thread, link, None
 
-    builder.add(
-        row(record, "kernel", kernels.get(info.kernel_id), devices.get(info.agent_id, 0), _stream(record, info))
-        for record in records.kernel_dispatch
-        if (info := record.dispatch_info)
-    )
-    builder.add(
-        row(record, "gpu_memcpy", None, device, record.stream_id.handle)
-        for record in records.memory_copy
-        if (device := devices.get(record.dst_agent_id, devices.get(record.src_agent_id))) is not None
-    )
-    builder.add(row(record, "runtime", None, None, record.thread_id) for record in records.hip_api)
-    builder.add(
-        named_range(
-            record.start_timestamp, record.end_timestamp, texts[record.correlation_id.internal], pid, record.thread_id
-        )
-        for record in records.marker_api
-        if record.correlation_id.internal in texts
-    )
+    for record in records.kernel_dispatch:
+        if info := record.dispatch_info:
+            # The stream is 0 where rocprofv3 does not know it, so the queue keeps kernels apart that run side by side.
+            stream = f"{record.stream_id.handle} {info.queue_id.handle}"
+            yield row(record, "kernel", kernels.get(info.kernel_id), devices.get(info.agent_id, 0), stream)
+    for record in records.memory_copy:
+        if (device := devices.get(record.dst_agent_id, devices.get(record.src_agent_id))) is not None:
+            yield row(record, "gpu_memcpy", None, device, record.stream_id.handle)
+    for record in records.hip_api:
+        yield row(record, "runtime", None, None, record.thread_id)
+    for record in records.marker_api:
+        if (text := texts.get(record.correlation_id.internal)) is not None:
+            yield named_range(record.start_timestamp, record.end_timestamp, text, pid, record.thread_id)
     if records.kernel_dispatch and (first := records.kernel_dispatch[0].dispatch_info) and first.agent_id in devices:
-        builder.source.device_name = gpus[devices[first.agent_id]].product_name
-
-
-def _stream(record: _Record, dispatch: _Dispatch) -> str:
-    """The stream is 0 where rocprofv3 does not know it, so the queue keeps kernels apart that run side by side."""
-    return f"{record.stream_id.handle} {dispatch.queue_id.handle}"
+        source.device_name = gpus[devices[first.agent_id]].product_name
 
 
 def _read_database(path: Path) -> Trace:
-    """Through the views that rocprofv3 stores, since the names of its tables differ from run to run."""
-    builder = TraceBuilder(path)
+    source = Source(path)
     with opened(path) as database:
-        kernels = "start, end, name, pid, agent_type_index, stream_id, queue_id, stack_id"
-        builder.add(
-            (start, end, "kernel", str(name), pid, device, f"{stream} {queue}", link, None)
-            for start, end, name, pid, device, stream, queue, link in database.select(kernels, "kernels")
-        )
-        device_column = "IIF(dst_agent_type = 'GPU', dst_agent_type_index, src_agent_type_index)"
-        copies = f"start, end, 'gpu_memcpy', name, pid, {device_column}, stream_id, stack_id, NULL"
-        builder.add(database.select(copies, "memory_copies", "WHERE 'GPU' IN (dst_agent_type, src_agent_type)"))
-        calls = "start, end, 'runtime', name, pid, NULL, tid, stack_id, NULL"
-        builder.add(database.select(calls, "regions", "WHERE category LIKE 'HIP_RUNTIME%'"))
-        ranges = "start, end, '' || IFNULL(JSON_EXTRACT(extdata, '$.message'), name), pid, tid"
-        builder.add(
-            named_range(*region) for region in database.select(ranges, "regions", "WHERE category LIKE 'MARKER%'")
-        )
         for (name,) in database.select("product_name", "rocpd_info_agent", "WHERE type = 'GPU' LIMIT 1"):
-            builder.source.device_name = name
-    return builder.finish(_HOW_TO_RECORD)
+            source.device_name = name
+        return trace_of(_database_rows(database), source, _HOW_TO_RECORD)
+
+
+def _database_rows(database: Database) -> Iterator[Row]:
+    """Through the views that rocprofv3 stores, since the names of its tables differ from run to run."""
+    kernels = "start, end, name, pid, agent_type_index, stream_id, queue_id, stack_id"
+    for start, end, name, pid, device, stream, queue, link in database.select(kernels, "kernels"):
+        yield start, end, "kernel", str(name), pid, device, f"{stream} {queue}", link, None
+    device_column = "IIF(dst_agent_type = 'GPU', dst_agent_type_index, src_agent_type_index)"
+    copies = f"start, end, 'gpu_memcpy', name, pid, {device_column}, stream_id, stack_id, NULL"
+    yield from database.select(copies, "memory_copies", "WHERE 'GPU' IN (dst_agent_type, src_agent_type)")
+    calls = "start, end, 'runtime', name, pid, NULL, tid, stack_id, NULL"
+    yield from database.select(calls, "regions", "WHERE category LIKE 'HIP_RUNTIME%'")
+    ranges = "start, end, '' || IFNULL(JSON_EXTRACT(extdata, '$.message'), name), pid, tid"
+    for region in database.select(ranges, "regions", "WHERE category LIKE 'MARKER%'"):
+        yield named_range(*region)
 
 
 ROCPROF_JSON = TraceReader((".json", ".json.gz"), _read_json, recognises=_is_json)

@@ -5,7 +5,7 @@ import json
 import re
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import count, islice
 from pathlib import Path
@@ -49,77 +49,65 @@ def _shapes(text: str) -> Inputs | None:
         return None
 
 
-class TraceBuilder:
-    def __init__(self, path: Path) -> None:
-        self.source = Source(path)
-        self._labels: dict[tuple[str, str], int] = defaultdict(count().__next__)
-        self._threads: dict[tuple[int, int | None, Any], int] = defaultdict(count().__next__)
-        self._detail_numbers: dict[str, int] = {}
-        self._details: list[Inputs | Message] = []
-        self._parts = [np.zeros((0, 6), np.int64)]
+def trace_of(rows: Iterator[Row], source: Source, how_to_record: str) -> Trace:
+    """`how_to_record` is the profiler's option for recording kernels."""
+    labels: dict[tuple[str, str], int] = defaultdict(count().__next__)
+    threads: dict[tuple[int, int | None, Any], int] = defaultdict(count().__next__)
+    # Details hold lists, so they are told apart by their text.
+    details: dict[str, tuple[int, Inputs | Message]] = {}
+    parts = []
+    while batch := list(islice(rows, _ROWS_AT_ONCE)):
+        numbers = [
+            (
+                start,
+                end,
+                labels[category, name],
+                threads[process, device, thread],
+                link % 2**32 + (process % 2**30 << 32) if type(link) is int else -1,
+                -1 if detail is None else details.setdefault(repr(detail), (len(details), detail))[0],
+            )
+            for start, end, category, name, process, device, thread, link, detail in batch
+            if type(start) is int and type(end) is int and -(2**62) < start <= end < 2**62
+        ]
+        source.lost += len(batch) - len(numbers)
+        parts.append(np.array(numbers, np.int64).reshape(-1, 6))
+    with_work = {process for process, device, _ in threads if device is not None}
+    if not with_work:
+        raise NotATrace(f"{source.path} has no kernel; record it with {how_to_record}")
+    table = np.concatenate(parts)
+    parts.clear()
+    # Ranks are numbered in the order of the threads. A launcher or a loader's worker is no rank.
+    kept = sorted((key for key in threads if key[0] in with_work), key=lambda key: key[0])
+    renumbered = np.full(len(threads), -1, np.int32)
+    renumbered[[threads[key] for key in kept]] = np.arange(len(kept))
+    thread = renumbered[table[:, 3]]
+    start, end, label, link, detail = (table[thread >= 0, column] for column in (0, 1, 2, 4, 5))
+    trace = Trace(
+        *(source, start, end, label.astype(np.int32), thread[thread >= 0], link),
+        labels=list(labels),
+        threads=_named(kept, source.path),
+        processes={},
+        memory=np.zeros((0, 3), np.int64),
+        detail=detail.astype(np.int32),
+        details=[detail for _, detail in details.values()],
+    )
+    _mark_steps(trace)
+    _note_what_is_missing(trace)
+    return trace
 
-    def add(self, rows: Iterable[Row]) -> None:
-        labels, threads, remaining = self._labels, self._threads, iter(rows)
-        while batch := list(islice(remaining, _ROWS_AT_ONCE)):
-            numbers = [
-                (
-                    start,
-                    end,
-                    labels[category, name],
-                    threads[process, device, thread],
-                    link % 2**32 + (process % 2**30 << 32) if type(link) is int else -1,
-                    -1 if detail is None else self._number_of(detail),
-                )
-                for start, end, category, name, process, device, thread, link, detail in batch
-                if type(start) is int and type(end) is int and -(2**62) < start <= end < 2**62
-            ]
-            self.source.lost += len(batch) - len(numbers)
-            self._parts.append(np.array(numbers, np.int64).reshape(-1, 6))
 
-    def _number_of(self, detail: Inputs | Message) -> int:
-        number = self._detail_numbers.setdefault(repr(detail), len(self._details))
-        if number == len(self._details):
-            self._details.append(detail)
-        return number
-
-    def finish(self, how_to_record: str) -> Trace:
-        """`how_to_record` is the profiler's option for recording kernels."""
-        with_work = {process for process, device, _ in self._threads if device is not None}
-        if not with_work:
-            raise NotATrace(f"{self.source.path} has no kernel; record it with {how_to_record}")
-        rows = np.concatenate(self._parts)
-        self._parts.clear()
-        # Ranks are numbered in the order of the threads. A launcher or a loader's worker is no rank.
-        kept = sorted((key for key in self._threads if key[0] in with_work), key=lambda key: key[0])
-        renumbered = np.full(len(self._threads), -1, np.int32)
-        renumbered[[self._threads[key] for key in kept]] = np.arange(len(kept))
-        thread = renumbered[rows[:, 3]]
-        start, end, label, link, detail = (rows[thread >= 0, column] for column in (0, 1, 2, 4, 5))
-        trace = Trace(
-            *(self.source, start, end, label.astype(np.int32), thread[thread >= 0], link),
-            labels=list(self._labels),
-            threads=self._named(kept),
-            processes={},
-            memory=np.zeros((0, 3), np.int64),
-            detail=detail.astype(np.int32),
-            details=self._details,
-        )
-        _mark_steps(trace)
-        _note_what_is_missing(trace)
-        return trace
-
-    def _named(self, threads: list[tuple[int, int | None, Any]]) -> list[tuple[Any, Any]]:
-        """As in torch's traces, a device is a process. Files from two containers may have the same process ids."""
-        users = defaultdict(set)
-        for process, device, _ in threads:
-            users[device].add(process)
-        named: list[tuple[Any, Any]] = []
-        for process, device, thread in threads:
-            if device is None:
-                named.append((f"{process} in {self.source.path}", thread))
-            else:
-                named.append((device if len(users[device]) == 1 else f"{device} of process {process}", thread))
-        return named
+def _named(threads: list[tuple[int, int | None, Any]], path: Path) -> list[tuple[Any, Any]]:
+    """As in torch's traces, a device is a process. Files from two containers may have the same process ids."""
+    users = defaultdict(set)
+    for process, device, _ in threads:
+        users[device].add(process)
+    named: list[tuple[Any, Any]] = []
+    for process, device, thread in threads:
+        if device is None:
+            named.append((f"{process} in {path}", thread))
+        else:
+            named.append((device if len(users[device]) == 1 else f"{device} of process {process}", thread))
+    return named
 
 
 def _mark_steps(trace: Trace) -> None:
@@ -145,8 +133,7 @@ def _mark_steps(trace: Trace) -> None:
 
 def _steps_by_process(trace: Trace, labels: list[int]) -> list[Ints]:
     """Steps follow each other and fill most of their time. A range "step" around the optimizer alone does not."""
-    ranges = np.flatnonzero(np.isin(trace.label, labels))
-    ranges = ranges[np.argsort(trace.start[ranges], kind="stable")]
+    ranges = trace.by_start(np.flatnonzero(np.isin(trace.label, labels)))
     found: dict[Any, Ints] = {}
     for thread in np.unique(trace.thread[ranges]):
         on_thread = ranges[trace.thread[ranges] == thread]

@@ -10,7 +10,6 @@ from pathlib import Path
 from runner.errors import Refused
 from runner.formats.files import absolute
 from runner.stages.profile.capture import lerobot
-from runner.stages.profile.capture.lerobot import find_python
 from runner.stages.profile.settings import ProfileSettings
 from runner.workload.settings import DeviceSettings, ProfilerSettings
 
@@ -33,8 +32,10 @@ def script_file(settings: ProfileSettings) -> Path | None:
     if not settings.script:
         return None
     path = absolute(settings.project_dir or ".") / Path(settings.script).expanduser()
-    if settings.trainer == "lerobot":
-        path = lerobot.script_or_plain(path)
+    # Upstream LeRobot has no profiling script, and needs none.
+    if settings.trainer == "lerobot" and path.name == "lerobot_train_profiling.py" and not path.exists():
+        plain = path.with_name("lerobot_train.py")
+        path = plain if plain.exists() else path
     is_name = re.fullmatch(r"[\w-]+(\.\w+)*", settings.script) and path.suffix not in (".py", ".sh", ".bash")
     return None if is_name and not path.is_file() else path
 
@@ -46,30 +47,25 @@ def plan_launch(
     if not folder.is_dir():
         raise Refused(f"profile.project_dir: {folder} is not a folder")
     variables, notes = dict(settings.env), list[str]()
+    python = sys.executable
+    program = []
     if settings.script:
-        python = find_python(settings.python) if settings.python else sys.executable
-        arguments = []
-        if settings.trainer == "lerobot":
-            python = python if settings.python else lerobot.find_environment()
-            arguments = lerobot.arguments(settings, profiler.updates_needed, notes)
+        if settings.python:
+            python = lerobot.find_python(settings.python)
+        elif settings.trainer == "lerobot":
+            python = lerobot.find_environment()
+        arguments = lerobot.arguments(settings, profiler.updates_needed, notes) if settings.trainer == "lerobot" else []
         file = script_file(settings)
         if file and file.name != Path(settings.script).name:
             notes.append(f"{Path(settings.script).name} is not there, so LeRobot's own {file.name} is profiled")
-        program = [
-            str(_RANK_START),
-            str(file or settings.script),
-            *arguments,
-            *shlex.split(settings.args),
-        ]
+        program = [str(file or settings.script), *arguments, *shlex.split(settings.args)]
         for name in ("wait", "warmup", "active", "repeat"):
             variables[f"{settings.variable_prefix}_{name.upper()}"] = str(getattr(profiler, name))
         variables[f"{settings.variable_prefix}_DIR"] = str(run_dir / TRACES_FOLDER)
         if settings.project_dir and (folder / "src").is_dir():
             inherited = variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder / "src"), inherited]))
-    else:
-        python, program = sys.executable, [str(_RANK_START)]
-    command = [python, "-m", "accelerate.commands.launch", *_flags(settings, device, port), *program]
+    command = [python, "-m", "accelerate.commands.launch", *_flags(settings, device, port), str(_RANK_START), *program]
     return Launch(command, variables, folder, notes)
 
 

@@ -30,7 +30,7 @@ def train(recorder: Any) -> None:
     try:
         # The CPU keeps no peak, so its allocator is watched from the start until the optimizer has its state.
         with torch.profiler.profile(profile_memory=True) if on_cpu else nullcontext() as watcher:
-            step = _prepare(job, accelerator, recorder.status["device"]["backend"])
+            step = _prepare(job, accelerator)
             for _ in range(2 if on_cpu else 0):
                 step()
     except Refused as refusal:
@@ -48,20 +48,16 @@ def _peak_bytes(watcher: Any) -> int:
     return int(max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda item: item.start_ns()))))
 
 
-def _prepare(job: ProfileJob, accelerator: Accelerator, backend: str) -> Callable[[], None]:
+def _prepare(job: ProfileJob, accelerator: Accelerator) -> Callable[[], None]:
     settings, device = job.profile, accelerator.device
     torch.manual_seed(job.seed)
     if not job.model.networks and not training.is_causal(read_config(job.model)):
         described, grid = hub_networks.described(job.model, job.shape_grid)
-        job = dataclasses.replace(
-            job, model=described, shape_grid=dataclasses.replace(grid, axes={**grid.axes, "sequence": settings.seq_len})
-        )
+        grid = dataclasses.replace(grid, axes={**grid.axes, "sequence": settings.seq_len})
+        job = dataclasses.replace(job, model=described, shape_grid=grid)
     if job.model.networks:
-        networks = [
-            # Weights stay in float32, as in any mixed-precision training.
-            build_network(name, network, "cpu", device, job.seed)
-            for name, network in job.model.networks.items()
-        ]
+        # Weights stay in float32, as in any mixed-precision training.
+        networks = [build_network(name, part, "cpu", device, job.seed) for name, part in job.model.networks.items()]
         model: torch.nn.Module = _Networks(networks)
         shapes = [_middle_shape(job, network) for network in job.model.networks.values()]
         batch: Any = [item.inputs.random(shape, device, job.seed) for item, shape in zip(networks, shapes, strict=True)]

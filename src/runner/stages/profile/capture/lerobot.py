@@ -17,12 +17,6 @@ from runner.stages.profile.settings import ProfileSettings
 _CHECKPOINT_CONFIG = "train_config.json"
 
 
-def script_or_plain(script: Path) -> Path:
-    """Upstream LeRobot has no profiling script, and needs none."""
-    plain = script.with_name("lerobot_train.py")
-    return plain if script.name == "lerobot_train_profiling.py" and not script.exists() and plain.exists() else script
-
-
 def find_environment() -> str:
     """The Python beside the first `accelerate`, in the order that the PI05 launcher looks."""
     named = _conda_environments(os.environ.get("LEROBOT_ENV_NAME") or "lerobot")
@@ -75,17 +69,13 @@ def _checkpoint_config(settings: ProfileSettings, config: Path) -> Path:
     else:
         output = project / str(_read(config).get("output_dir"))
         # Earlier runs added their time to the name.
-        places = [
-            *sorted((p for p in output.parent.glob("*") if p.name.startswith(f"{output.name}_")), reverse=True),
-            output,
-        ]
+        stamped = [folder for folder in output.parent.glob("*") if folder.name.startswith(f"{output.name}_")]
+        places = [*sorted(stamped, reverse=True), output]
+    folders = (".", "pretrained_model", "checkpoints/last/pretrained_model")
     for place in places:
-        inside = (
-            place / folder / _CHECKPOINT_CONFIG
-            for folder in (".", "pretrained_model", "checkpoints/last/pretrained_model")
-        )
-        if found := next((path for path in (place, *inside) if path.is_file()), None):
-            return found
+        for path in (place, *(place / folder / _CHECKPOINT_CONFIG for folder in folders)):
+            if path.is_file():
+                return path
     raise Refused(f"profile.resume: there is no checkpoint with a {_CHECKPOINT_CONFIG} in {places[-1]}")
 
 

@@ -113,19 +113,15 @@ class Statuses:
         killed = [(rank, number) for rank, number in ended.items() if number != signal.SIGTERM]
         causes = [f"rank {rank} was killed by {signal.Signals(number).name}" for rank, number in killed[:1]]
         errors = sorted((status for status in self.all if status.get("error")), key=lambda status: status["failed_at"])
-        causes += [
-            f"rank {status['rank']} failed: {status['error']} (run.log has its traceback)" for status in errors[:1]
-        ]
+        if errors:
+            causes.append(f"rank {errors[0]['rank']} failed: {errors[0]['error']} (run.log has its traceback)")
         if causes and job.profile.world_size == 1 and re.search(r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'", causes[0]):
             causes.append("a single process is not given that variable: set it in profile.env, or use profile.nproc=2")
         if code and causes:
             raise Failed("; ".join(causes))
         if code:
-            lines = [
-                line.strip()
-                for line in output.partition("Traceback (most recent")[0].splitlines() or output.splitlines()
-            ]
-            cause = next((line for line in reversed(lines) if re.search(r"\w", line)), "")
+            lines = output.partition("Traceback (most recent")[0].splitlines() or output.splitlines()
+            cause = next((line.strip() for line in reversed(lines) if re.search(r"\w", line)), "")
             raise Failed(f"accelerate launch ended with exit code {code}: {cause[:400]}")
 
     def raise_if_unrecorded(self, job: ProfileJob) -> None:
@@ -146,9 +142,8 @@ class Statuses:
         if len(self.first_processes) != settings.nproc:
             raise Failed(f"{len(self.first_processes)} of {settings.nproc} processes started")
         steps = f"calls of {settings.step_module}" if settings.step_module else "optimizer steps"
-        silent = [
-            status["rank"] for status in self.first_processes if status["rank"] not in ranks and settings.world_size > 1
-        ]
+        started = [status["rank"] for status in self.first_processes]
+        silent = [rank for rank in started if rank not in ranks and settings.world_size > 1]
         if silent or not ranks:
             who = f"rank {silent[0]}" if silent else "the program"
             raise Failed(f"{who} made 0 {steps}, and the schedule needs {needed}: {self.what_was_seen(job)}")
@@ -166,24 +161,6 @@ class Statuses:
 
 
 @dataclass(frozen=True)
-class Capture:
-    folder: Path
-    world_size: int
-    # For each chosen rank; None where the script's own profiler decided.
-    steps_expected: dict[int, int | None]
-    peak_memory_gib: float | None
-    notes: list[str]
-    # The first recorded rank's.
-    host_steps: list[HostStep]
-    facts: Facts
-    # None if the script ended by itself.
-    stopped_at_step: int | None
-    restored: Restored
-    # The share of the machine's cores that other programs used just before or after.
-    others_load: float
-
-
-@dataclass(frozen=True)
 class Trial:
     """A run of `tune_training`, which has no profiler."""
 
@@ -197,44 +174,41 @@ class OutOfTime(Exception):
     pass
 
 
-def capture(job: ProfileJob, run_dir: Path) -> Capture:
-    folder = run_dir / TRACES_FOLDER
-    if folder.exists():
-        # Left by the attempt that this one resumes.
-        shutil.rmtree(folder)
-    folder.mkdir()
-    load_pct = psutil.cpu_percent(_LOAD_SAMPLE_S)
-    statuses, code, restored = run_script(job, run_dir)
-    load_pct = max(load_pct, psutil.cpu_percent(_LOAD_SAMPLE_S))
-    ranks = statuses.ranks
-    first = statuses.first_processes[0]
-    lowest = ranks[min(ranks)]
-    events.record(device=lowest["device"], training_versions=first["versions"], **first.get("provenance", {}))
-    chosen = [rank for rank in sorted(ranks) if job.profiler.ranks is None or rank in job.profiler.ranks]
-    if not chosen:
-        raise Failed(f"profiler.ranks names none of the ranks that ran, which are {min(ranks)} to {max(ranks)}")
-    with_own_profiler = [rank for rank in chosen if ranks[rank]["own_profiler"]]
-    notes = ["The script ran its own profiler, and was given the schedule in variables."] if with_own_profiler else []
-    notes += lowest["notes"]
-    if guessed := lowest.get("guessed_module"):
-        notes.append(
-            f"There is no optimizer, so each call of {guessed} is a step; profile.step_module chooses another class."
-        )
-    steps = {rank: None if rank in with_own_profiler else ranks[rank]["recorded_steps"] for rank in chosen}
-    peak = max(status["peak_bytes"] for status in ranks.values())
-    was_stopped = job.profile.script and (code is None or lowest.get("was_stopped"))
-    return Capture(
-        folder=folder,
-        world_size=lowest["world_size"],
-        steps_expected=steps,
-        peak_memory_gib=peak / 2**30 or None,
-        notes=notes,
-        host_steps=[HostStep(*step) for step in ranks[chosen[0]]["host_steps"]],
-        facts=Facts.from_status(ranks[chosen[0]]["facts"]),
-        stopped_at_step=lowest["step"] if was_stopped else None,
-        restored=restored,
-        others_load=load_pct / 100,
-    )
+class Capture:
+    """Runs the training under the profiler, and holds what its processes said of it."""
+
+    def __init__(self, job: ProfileJob, run_dir: Path) -> None:
+        self.folder = run_dir / TRACES_FOLDER
+        if self.folder.exists():
+            # Left by the attempt that this one resumes.
+            shutil.rmtree(self.folder)
+        self.folder.mkdir()
+        load_pct = psutil.cpu_percent(_LOAD_SAMPLE_S)
+        statuses, code, self.restored = run_script(job, run_dir)
+        # The share of the machine's cores that other programs used just before or after.
+        self.others_load = max(load_pct, psutil.cpu_percent(_LOAD_SAMPLE_S)) / 100
+        ranks = statuses.ranks
+        first = statuses.first_processes[0]
+        lowest = ranks[min(ranks)]
+        events.record(device=lowest["device"], training_versions=first["versions"], **first.get("provenance", {}))
+        chosen = [rank for rank in sorted(ranks) if job.profiler.ranks is None or rank in job.profiler.ranks]
+        if not chosen:
+            raise Failed(f"profiler.ranks names none of the ranks that ran, which are {min(ranks)} to {max(ranks)}")
+        with_own_profiler = [rank for rank in chosen if ranks[rank]["own_profiler"]]
+        self.notes: list[str] = lowest["notes"]
+        if with_own_profiler:
+            self.notes.insert(0, "The script ran its own profiler, and was given the schedule in variables.")
+        if guessed := lowest.get("guessed_module"):
+            advice = "profile.step_module chooses another class"
+            self.notes.append(f"There is no optimizer, so each call of {guessed} is a step; {advice}.")
+        self.world_size = lowest["world_size"]
+        # None where the script's own profiler decided.
+        self.steps = {rank: None if rank in with_own_profiler else ranks[rank]["recorded_steps"] for rank in chosen}
+        self.peak_memory_gib = max(status["peak_bytes"] for status in ranks.values()) / 2**30
+        self.host_steps = [HostStep(*step) for step in ranks[chosen[0]]["host_steps"]]
+        self.facts = Facts.from_status(ranks[chosen[0]]["facts"])
+        was_stopped = job.profile.script and (code is None or lowest.get("was_stopped"))
+        self.stopped_at_step = lowest["step"] if was_stopped else None
 
 
 def run_script(job: ProfileJob, run_dir: Path, trial: Trial | None = None) -> tuple[Statuses, int | None, Restored]:

@@ -45,7 +45,7 @@ def for_loading(facts: Facts, habits: set[str], waiting_share: float) -> str:
         return "raise num_workers, or prepare the data ahead of time"
     workers = facts.loader.workers if facts.loader else 0
     # The workers must make a batch in the time that the rest of the step takes.
-    needed = (workers or waiting_share) / max(1 - waiting_share, 0.01)
+    needed = max((workers or waiting_share) / max(1 - waiting_share, 0.01), 1)
     wanted = min(max(2 ** math.ceil(math.log2(needed)), 2 * workers, 2), 4 * max(workers, 2))
     return f"the DataLoader has num_workers={workers}; try num_workers={wanted}, or prepare the data ahead of time"
 

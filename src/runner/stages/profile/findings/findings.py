@@ -1,10 +1,10 @@
 """What limits the step, in plain words. A finding is reported only above a minimum share of the step."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.display.numbers import duration
 from runner.stages.profile.findings import advice as advise
@@ -18,28 +18,22 @@ from runner.workload.settings import DeviceSettings
 
 STRAGGLER_SHARE_PCT = 15
 _MIN_LAG_US = 1000
-_MIN_SHARE_PCT = {
-    "data_loading": 10,
-    "garbage_collection": 10,
-    "recompiling": 10,
-    "slow_function": 10,
-    "synchronising": 10,
+_MIN_SHARE_PCT = 10
+_HIGHER_MIN_SHARE_PCT = {
     "devices_take_turns": 20,
     "communication": 15,
-    "small_collectives": 10,
-    "pipeline_bubble": 10,
-    "copies": 10,
     "host": 20,
     # On a CPU some time always passes between operators, and the profiler adds to it.
     "python": 40,
     "small_kernels": 20,
     "optimizer": 25,
     "float32": 15,
-    "unfused_attention": 10,
 }
 # The part of a finding's time that its change can save. Waiting can be saved whole.
 _SAVED = {"optimizer": 0.5, "float32": 0.5, "unfused_attention": 0.7, "small_kernels": 0.5}
 _ABOUT_COMPUTE = ("optimizer", "float32", "unfused_attention", "rare_stall", "padding")
+# Time spent waiting for a late rank is not the network's, so these are judged on the rank that has least.
+_ABOUT_NETWORK = ("communication", "small_collectives", "pipeline_bubble")
 _MIN_SMALL_COLLECTIVES = 10
 _MIN_SOFTMAX_SHARE = 0.03
 _LOSSES = {
@@ -74,17 +68,21 @@ class Network:
         rows = [row for row, _ in self._shortest.values()]
         return sum(0 < (row.message_bytes or 0) < SMALL_BYTES for row in rows) / max(len({row.step for row in rows}), 1)
 
-    def main_bandwidth(self) -> tuple[str, float, float] | None:
-        """The kind of large collective that takes the most time, with its lowest and highest bus bandwidth in GB/s."""
+    def about_bandwidth(self, hardware: DeviceSettings | None) -> str:
+        """A clause on the kind of large collective that takes the most time, with its range of bus bandwidth."""
         by_kind: dict[str, list[Collective]] = {}
         for row, _ in self._shortest.values():
-            if (row.message_bytes or 0) >= SMALL_BYTES and row.bus_gb_s(row.device_us):
+            if (row.message_bytes or 0) >= SMALL_BYTES and row.bus_gb_s:
                 by_kind.setdefault(row.collective, []).append(row)
         if not by_kind:
-            return None
+            return ""
         kind = max(by_kind, key=lambda kind: sum(row.device_us for row in by_kind[kind]))
-        rates = [row.bus_gb_s(row.device_us) or 0 for row in by_kind[kind]]
-        return kind, min(rates), max(rates)
+        rates = [row.bus_gb_s or 0 for row in by_kind[kind]]
+        lowest, highest = min(rates), max(rates)
+        reached = f"{lowest:.2g}" if highest < 1.05 * lowest else f"{lowest:.2g} to {highest:.2g}"
+        reached = reached if highest < 100 else f"{lowest:.0f} to {highest:.0f}"
+        link = hardware and hardware.node_link_gb_s
+        return f"; {kind} reaches {reached} GB/s" + (f", where a node's links give {link:g}" if link else "")
 
 
 def find_straggler(ranks: Mapping[int, Device]) -> int | None:
@@ -109,8 +107,8 @@ class Evidence:
     ranks: Mapping[int, Rank]
     straggler: int | None
     on_device: bool
-    # A step's time for each kernel and operator.
-    by_name: Mapping[tuple[str, str], float]
+    # The name of the kind of copy that takes the most time.
+    largest_copy: str
     network: Network
     hardware: DeviceSettings | None
     has_tensor_cores: bool
@@ -138,14 +136,13 @@ class _Lane:
         return found
 
 
-@dataclass(frozen=True)
-class _Cause:
+class _Cause(NamedTuple):
+    """How much of a step one lane loses in one way."""
+
     kind: str
-    time_us: Callable[[_Lane], float]
-    happens: Callable[[_Lane], str] | str
-    advice: Callable[[_Lane], str] | str
-    # Time spent waiting for a late rank is not the network's, so such a cause is judged on the rank that has least.
-    pick: Callable[..., _Lane] = max
+    time_us: float
+    happens: str
+    advice: str
 
 
 def find(evidence: Evidence) -> list[Finding]:
@@ -158,17 +155,23 @@ def find(evidence: Evidence) -> list[Finding]:
         return []
     whole = "the step" if lanes[0].device.steps[0][0] is not None else "the trace"
     found = [_straggling(lanes, evidence.straggler, whole)] if evidence.straggler is not None else []
-    for cause in (*_waiting(evidence), *_communicating(evidence), *_computing(evidence)):
-        shares = {id(lane): 100 * cause.time_us(lane) / lane.mean["step_us"] for lane in lanes}
-        lane = cause.pick(lanes, key=lambda lane, shares=shares: shares[id(lane)])
-        if (share := shares[id(lane)]) >= _MIN_SHARE_PCT[cause.kind]:
-            happens, advice = (text if isinstance(text, str) else text(lane) for text in (cause.happens, cause.advice))
+    small_calls = evidence.network.small_in_a_step()
+    bandwidth = evidence.network.about_bandwidth(evidence.hardware)
+    by_kind = defaultdict(list)
+    for lane in lanes:
+        causes = (*_waiting(lane, evidence), *_communicating(lane, small_calls, bandwidth), *_computing(lane, evidence))
+        for cause in causes:
+            by_kind[cause.kind].append((100 * cause.time_us / lane.mean["step_us"], lane, cause))
+    for kind, candidates in by_kind.items():
+        pick = min if kind in _ABOUT_NETWORK else max
+        share, lane, cause = pick(candidates, key=lambda candidate: candidate[0])
+        if share >= _HIGHER_MIN_SHARE_PCT.get(kind, _MIN_SHARE_PCT):
             place = f" on rank {lane.number}" if len(evidence.ranks) > 1 else ""
             place += f" on device {lane.device.name}" if lane.device.name else ""
-            times = f"{_us(cause.time_us(lane))} of {_us(lane.mean['step_us'])}{place}"
-            main, _, more = happens.partition("; ")
+            times = f"{_us(cause.time_us)} of {_us(lane.mean['step_us'])}{place}"
+            main, _, more = cause.happens.partition("; ")
             text = f"{share:.0f}% of {whole} {main} ({times})" + (f"; {more}" if more else "")
-            found.append(Finding(cause.kind, share, text, advice, share * _SAVED.get(cause.kind, 1)))
+            found.append(Finding(kind, share, text, cause.advice, share * _SAVED.get(kind, 1)))
     found += filter(None, [rare_stall([lane.device for lane in lanes])])
     compute_share = median(lane.mean["compute_us"] / lane.mean["step_us"] for lane in lanes)
     found += filter(None, [advise.padding_finding(evidence.facts, compute_share)])
@@ -190,128 +193,85 @@ def _straggling(lanes: list[_Lane], straggler: int, whole: str) -> Finding:
     return Finding("straggler", share, evidence, advice, share)
 
 
-def _slow_function(lane: _Lane) -> tuple[str, float]:
-    function, time_us = next(iter(lane.in_functions(HOST, SYNC).most_common(1)), ("", 0.0))
-    is_enough = 100 * time_us >= _MIN_SHARE_PCT["slow_function"] * lane.mean["step_us"]
-    return (function, time_us) if is_enough else ("", 0.0)
-
-
-def _waiting(evidence: Evidence) -> Iterator[_Cause]:
-    def after_syncs(lane: _Lane) -> float:
-        return lane.mean["sync_us"] - lane.in_functions(SYNC)[_slow_function(lane)[0]]
-
-    def for_the_host(lane: _Lane) -> float:
-        named = lane.mean["gc_us"] + lane.mean["compile_us"] + _slow_function(lane)[1]
-        is_reported = 100 * after_syncs(lane) >= _MIN_SHARE_PCT["synchronising"] * lane.mean["step_us"]
-        return lane.mean["host_wait_us"] - named - (after_syncs(lane) if is_reported else 0)
-
-    def in_function(lane: _Lane) -> str:
-        function = _slow_function(lane)[0]
-        longest = next((gap for gap in lane.device.gaps if gap.function == function), None)
-        waits = "leaves the device waiting for" if evidence.on_device else "passes outside any operator, in"
-        return f"{waits} {function}" + (f"; the longest gap is {describe_gap(longest, function)}" if longest else "")
-
-    def for_data(lane: _Lane) -> str:
-        loader, function = evidence.facts.loader, evidence.facts.loader_function
-        if loader and (loader.workers or not function):
-            return f"waits for data from {loader.dataset}"
-        function = function or next((gap.function for gap in lane.device.gaps if gap.cause == LOADER), None)
-        return "waits for data" + (f"; most of that passes in {function}" if function else "")
-
-    def more_workers(lane: _Lane) -> str:
-        return advise.for_loading(evidence.facts, evidence.habits, lane.mean["data_loading_us"] / lane.mean["step_us"])
-
-    yield _Cause("data_loading", _part("data_loading_us"), for_data, more_workers)
+def _waiting(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
+    mean = lane.mean
+    advice = advise.for_loading(evidence.facts, evidence.habits, mean["data_loading_us"] / mean["step_us"])
+    yield _Cause("data_loading", mean["data_loading_us"], _about_loading(lane, evidence.facts), advice)
     advice = "call gc.freeze() after set-up, and collect only every few hundred steps, on all ranks at once"
-    yield _Cause("garbage_collection", _part("gc_us"), "is Python's garbage collection", advice)
+    yield _Cause("garbage_collection", mean["gc_us"], "is Python's garbage collection", advice)
     advice = "run with TORCH_LOGS=recompiles to see what changes, and make it a tensor or mark it dynamic"
-    yield _Cause("recompiling", _part("compile_us"), "is torch.compile recompiling", advice)
+    yield _Cause("recompiling", mean["compile_us"], "is torch.compile recompiling", advice)
+
+    function, function_us = next(iter(lane.in_functions(HOST, SYNC).most_common(1)), ("", 0.0))
+    if 100 * function_us < _MIN_SHARE_PCT * mean["step_us"]:
+        function, function_us = "", 0.0
+    waits = "leaves the device waiting for" if evidence.on_device else "passes outside any operator, in"
+    longest = next((gap for gap in lane.device.gaps if gap.function == function), None)
+    happens = f"{waits} {function}" + (f"; the longest gap is {describe_gap(longest, function)}" if longest else "")
     advice = "do that work ahead of time, in a DataLoader's workers or another thread, or less often"
-    yield _Cause("slow_function", lambda lane: _slow_function(lane)[1], in_function, advice)
+    yield _Cause("slow_function", function_us, happens, advice)
+
+    # What another finding names does not count for the host.
+    host_us = mean["host_wait_us"] - (mean["gc_us"] + mean["compile_us"] + function_us)
+    sync_us = mean["sync_us"] - lane.in_functions(SYNC)[function]
+    if 100 * sync_us >= _MIN_SHARE_PCT * mean["step_us"]:
+        host_us -= sync_us
     if not evidence.on_device:
         advice = "look for sleeps, logging and Python loops in the step; profiler=detailed records the stacks"
-        yield _Cause("python", for_the_host, "passes outside any operator", advice)
+        yield _Cause("python", host_us, "passes outside any operator", advice)
         return
-    yield _Cause(
-        "synchronising",
-        after_syncs,
-        lambda lane: (
-            f"leaves the device idle after the host has synchronised with it, mostly in {lane.device.main_sync}"
-        ),
-        "call .item(), .cpu() and print less often, keep running sums on the device, and copy with non_blocking=True",
+    happens = f"leaves the device idle after the host has synchronised with it, mostly in {lane.device.main_sync}"
+    advice = (
+        "call .item(), .cpu() and print less often, keep running sums on the device, and copy with non_blocking=True"
     )
+    yield _Cause("synchronising", sync_us, happens, advice)
     advice = advise.for_launches(evidence.habits)
-    yield _Cause("host", for_the_host, "leaves the device waiting for the host to launch work", advice)
-    yield _Cause("small_kernels", _part("kernel_wait_us"), "is gaps between queued kernels", advice)
+    yield _Cause("host", host_us, "leaves the device waiting for the host to launch work", advice)
+    yield _Cause("small_kernels", mean["kernel_wait_us"], "is gaps between queued kernels", advice)
     advice = "run a process for each device, or split the batch into micro-batches"
-    yield _Cause("devices_take_turns", _part("other_device_us"), "leaves a device idle while another works", advice)
-    copies = {
-        name: time for (kind, name), time in evidence.by_name.items() if kind == "kernel" and "memcpy" in name.lower()
-    }
-    advice = advise.for_copies(evidence.facts, max(copies, key=lambda name: copies[name], default=""))
-    yield _Cause("copies", _part("exposed_copy_us"), "is copying that nothing hides", advice)
+    yield _Cause("devices_take_turns", mean["other_device_us"], "leaves a device idle while another works", advice)
+    advice = advise.for_copies(evidence.facts, evidence.largest_copy)
+    yield _Cause("copies", mean["exposed_copy_us"], "is copying that nothing hides", advice)
 
 
-def _communicating(evidence: Evidence) -> Iterator[_Cause]:
-    number = evidence.network.small_in_a_step()
+def _about_loading(lane: _Lane, facts: Facts) -> str:
+    if facts.loader and (facts.loader.workers or not facts.loader_function):
+        return f"waits for data from {facts.loader.dataset}"
+    function = facts.loader_function or next((gap.function for gap in lane.device.gaps if gap.cause == LOADER), None)
+    return "waits for data" + (f"; most of that passes in {function}" if function else "")
 
-    def small(lane: _Lane) -> float:
-        return lane.mean["small_collectives_us"] if number >= _MIN_SMALL_COLLECTIVES else 0.0
 
-    happens = "is communication that no compute hides"
+def _communicating(lane: _Lane, small_calls: float, bandwidth: str) -> Iterator[_Cause]:
+    small_us = lane.mean["small_collectives_us"] if small_calls >= _MIN_SMALL_COLLECTIVES else 0.0
+    large_us = lane.mean["exposed_comm_us"] - lane.mean["bubble_us"] - small_us
     advice = "use larger batches or gradient accumulation with no_sync, and check the links between the devices"
-    if bandwidth := evidence.network.main_bandwidth():
-        kind, lowest, highest = bandwidth
-        link = evidence.hardware and evidence.hardware.node_link_gb_s
-        rates = f"{lowest:.2g}" if highest < 1.05 * lowest else f"{lowest:.2g} to {highest:.2g}"
-        rates = rates if highest < 100 else f"{lowest:.0f} to {highest:.0f}"
-        happens += f"; {kind} reaches {rates} GB/s" + (f", where a node's links give {link:g}" if link else "")
-    yield _Cause(
-        "communication",
-        lambda lane: lane.mean["exposed_comm_us"] - lane.mean["bubble_us"] - small(lane),
-        happens,
-        advice,
-        min,
-    )
+    yield _Cause("communication", large_us, f"is communication that no compute hides{bandwidth}", advice)
+    happens = f"is small collectives, {small_calls:.0f} of under 1 MiB in a step"
     advice = (
         "send fewer and larger messages: raise bucket_cap_mb, wrap larger FSDP units, or reduce metrics in one tensor"
     )
-    yield _Cause(
-        "small_collectives", small, f"is small collectives, {number:.0f} of under 1 MiB in a step", advice, min
-    )
+    yield _Cause("small_collectives", small_us, happens, advice)
     advice = "use more micro-batches in a step, or an interleaved schedule"
-    yield _Cause(
-        "pipeline_bubble", _part("bubble_us"), "is a pipeline bubble, spent in sends and receives", advice, min
-    )
+    yield _Cause("pipeline_bubble", lane.mean["bubble_us"], "is a pipeline bubble, spent in sends and receives", advice)
 
 
-def _computing(evidence: Evidence) -> Iterator[_Cause]:
-    def attention(lane: _Lane) -> float:
-        # With dropout, torch has no fused attention for a CPU.
-        if "uses_sdpa" in evidence.habits and not evidence.on_device:
-            return 0.0
-        softmax, products = lane.operators("softmax"), lane.operators("bmm")
-        return softmax + products if products and softmax >= _MIN_SOFTMAX_SHARE * lane.mean["compute_us"] else 0.0
-
-    def to_16_bits(lane: _Lane) -> str:
-        if lane.operators("tf32") > lane.operators("float32") / 2:
-            return "they use TF32 already, so go on to torch.autocast in bfloat16"
-        return 'use torch.autocast in 16 bits, or at least torch.set_float32_matmul_precision("high")'
-
+def _computing(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
     advice = advise.for_optimizer(evidence.facts, evidence.habits)
-    yield _Cause("optimizer", _part("optimizer_us"), "is the optimizer", advice)
-    yield _Cause(
-        "unfused_attention",
-        attention,
-        lambda lane: (
-            f"is unfused attention; softmax alone is {_us(lane.operators('softmax'))} "
-            f"of the {_us(lane.mean['compute_us'])} of compute"
-        ),
-        advise.for_attention(evidence.habits),
-    )
+    yield _Cause("optimizer", lane.mean["optimizer_us"], "is the optimizer", advice)
+    compute_us = lane.mean["compute_us"]
+    softmax_us = lane.operators("softmax")
+    is_unfused = lane.operators("bmm") and softmax_us >= _MIN_SOFTMAX_SHARE * compute_us
+    # With dropout, torch has no fused attention for a CPU.
+    can_fuse = evidence.on_device or "uses_sdpa" not in evidence.habits
+    attention_us = softmax_us + lane.operators("bmm") if is_unfused and can_fuse else 0.0
+    happens = f"is unfused attention; softmax alone is {_us(softmax_us)} of the {_us(compute_us)} of compute"
+    yield _Cause("unfused_attention", attention_us, happens, advise.for_attention(evidence.habits))
     if evidence.has_tensor_cores and evidence.on_device:
-        happens = "is float32 matrix products, on a device with tensor cores"
-        yield _Cause("float32", lambda lane: lane.operators("float32"), happens, to_16_bits)
+        float32_us = lane.operators("float32")
+        advice = 'use torch.autocast in 16 bits, or at least torch.set_float32_matmul_precision("high")'
+        if lane.operators("tf32") > float32_us / 2:
+            advice = "they use TF32 already, so go on to torch.autocast in bfloat16"
+        yield _Cause("float32", float32_us, "is float32 matrix products, on a device with tensor cores", advice)
 
 
 def _unexplained(lanes: list[_Lane], found: list[Finding], on_device: bool, whole: str) -> Iterator[Finding]:
@@ -319,21 +279,14 @@ def _unexplained(lanes: list[_Lane], found: list[Finding], on_device: bool, whol
     shares = {name: median(100 * lane.mean[name] / lane.mean["step_us"] for lane in lanes) for name in _LOSSES}
     lost = sum(shares.values())
     explained = min(sum(finding.share_pct for finding in found if finding.kind not in _ABOUT_COMPUTE), lost)
-    if lost - explained < (25 if on_device else _MIN_SHARE_PCT["python"]) or explained > lost / 2:
+    if lost - explained < (25 if on_device else _HIGHER_MIN_SHARE_PCT["python"]) or explained > lost / 2:
         return
-    parts = ", ".join(
-        f"{shares[name]:.0f}% {_LOSSES[name]}"
-        for name in sorted(shares, key=lambda name: -shares[name])
-        if shares[name] >= 1
-    )
+    largest_first = sorted(shares, key=lambda name: -shares[name])
+    parts = ", ".join(f"{shares[name]:.0f}% {_LOSSES[name]}" for name in largest_first if shares[name] >= 1)
     known = f"the findings explain only {explained:.0f}% of {whole}" if explained else "no one cause stands out"
     evidence = f"Only {100 - lost:.0f}% of {whole} is compute, and {known}; the rest is {parts}"
     advice = "larger batches shrink all of these at once; the report's timeline shows where each lies"
     yield Finding("many_small_losses", lost - explained, evidence, advice, lost - explained)
-
-
-def _part(category: str) -> Callable[[_Lane], float]:
-    return lambda lane: lane.mean[category]
 
 
 def _us(microseconds: float) -> str:

@@ -33,10 +33,9 @@ def rare_stall(devices: list[Device]) -> Finding | None:
     numbers = {devices[0].steps[index][0] for index in stalled}
     gaps = [gap for device in devices for gap in device.gaps if gap.step in numbers]
     longest = max(gaps, key=lambda gap: gap.length_us, default=None)
-    is_the_cause = longest and longest.length_us > (max(lengths) - median(lengths)) / 2
-    return _finding(
-        lengths, stalled, f"; the longest gap is {describe_gap(longest)}" if longest and is_the_cause else ""
-    )
+    if longest and longest.length_us > (max(lengths) - median(lengths)) / 2:
+        return _finding(lengths, stalled, f"; the longest gap is {describe_gap(longest)}")
+    return _finding(lengths, stalled, "")
 
 
 def with_stalls_of_all_steps(findings: list[Finding], steps: list[HostStep], recorded_step_us: float) -> list[Finding]:
@@ -62,9 +61,8 @@ def _stalled(lengths: list[float]) -> list[int]:
     if len(lengths) < 3:
         return []
     usual = median(lengths)
-    stalled = [
-        index for index, length in enumerate(lengths) if length > max(_TIMES_THE_MEDIAN * usual, usual + _MIN_EXCESS_US)
-    ]
+    limit = max(_TIMES_THE_MEDIAN * usual, usual + _MIN_EXCESS_US)
+    stalled = [index for index, length in enumerate(lengths) if length > limit]
     return stalled if 100 * sum(lengths[index] - usual for index in stalled) >= _MIN_SHARE_PCT * sum(lengths) else []
 
 
@@ -73,9 +71,8 @@ def _finding(lengths: list[float], stalled: list[int], cause: str) -> Finding:
     excess = [lengths[index] - usual for index in stalled]
     share = 100 * sum(excess) / sum(lengths)
     periods = {later - earlier for earlier, later in itertools.pairwise(stalled)}
-    which = f"{len(stalled)} of {len(lengths)} steps" + (
-        f", one in every {periods.pop()}," if len(periods) == 1 else ""
-    )
+    period = f", one in every {periods.pop()}," if len(periods) == 1 else ""
+    which = f"{len(stalled)} of {len(lengths)} steps{period}"
     evidence = (
         f"{share:.0f}% of the time is rare stalls: {which} took {duration(fmean(excess) / 1e6)} longer than the usual "
         f"{duration(usual / 1e6)}{cause}"
