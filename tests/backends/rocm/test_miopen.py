@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.backends.rocm import folders, switches
-from runner.backends.rocm.find_db import read_keys
+from runner.backends.rocm.find_db import MiopenTarget, adds_version_folder, parse_gpu_name, read_keys
 from runner.backends.rocm.keys import ConvProblem
-from runner.backends.rocm.names import MiopenTarget, adds_version_folder, parse_gpu_name
 
 
 def test_every_shipped_key_is_written_back_unchanged(reference_data):

@@ -7,11 +7,10 @@ from typing import Any
 
 from runner.backends.backend import Backend, TorchDevice
 from runner.backends.kernel_cache import KernelCache, OwnFolders, ProgramSetup, Store
-from runner.backends.rocm import folders
+from runner.backends.rocm import find_db, folders
 from runner.backends.rocm.exec_files import MISSES_FILE, ROUTE_SUFFIX
-from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, read_keys, remove_time_stamps
+from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, adds_version_folder, version_of
 from runner.backends.rocm.folders import CACHE_PART, RESULTS_PART
-from runner.backends.rocm.names import adds_version_folder, miopen_version_text, release_of, version_of
 from runner.backends.rocm.switches import defeating_flags, defeating_variables
 
 _RESULT_SUFFIXES = (".ufdb.txt", ".udb.txt", ".udb", ".warmed.txt", ROUTE_SUFFIX)
@@ -44,11 +43,14 @@ def restore_path(name: str, names: Sequence[str], root: Path | None) -> tuple[Pa
     folder, _, file = name.removeprefix(f"{CACHE_PART}/").rpartition("/")
     version, _, nested_release = folder.partition("/")
     # A release is the version and a build tag, as in the find-db's name.
-    releases = (release for other in names if (release := release_of(other)) and version_of(release) == version)
+    releases = (release for release in map(find_db.release_of, names) if release and version_of(release) == version)
     release = nested_release or next(releases, version)
     if root is None:
-        place = folders.kernels_folder() / release if nested_release else folders.kernels_folder_for(release)
-        return folders.kernels_folder(), place / file
+        kernels = folders.kernels_folder()
+        # An older release uses a folder that it is given as it is.
+        if os.environ.get(KERNELS_VARIABLE) and not adds_version_folder(release) and not nested_release:
+            return kernels, kernels / file
+        return kernels, kernels / release / file
     if adds_version_folder(release) and not nested_release:
         # Bundles of our first release have no such folder.
         return root, root / CACHE_PART / version / release / file
@@ -59,7 +61,7 @@ def finish_restore(root: Path, paths: Sequence[Path]) -> dict[str, str]:
     """MIOpen's own folders need no variable."""
     variables = {}
     for path in paths:
-        remove_time_stamps(path.parent)
+        find_db.remove_time_stamps(path.parent)
         if not path.is_relative_to(root):
             continue
         if path.name.endswith("fdb.txt"):
@@ -84,8 +86,8 @@ def _store(chosen: Path | None, torch: Any) -> Store:
         variables = {name: str(folder) for name, folder in by_variable.items() if os.environ.get(name)}
         return Store(folders.user_db_folder(), by_variable, variables)
     # Older releases add no version to a folder that they are given, and must not load another release's kernels.
-    kernels = chosen / folders.CACHE_PART / miopen_version_text(torch)
-    inside = {USER_DB_VARIABLE: chosen / folders.RESULTS_PART, KERNELS_VARIABLE: kernels}
+    kernels = chosen / CACHE_PART / find_db.miopen_version_text(torch)
+    inside = {USER_DB_VARIABLE: chosen / RESULTS_PART, KERNELS_VARIABLE: kernels}
     return Store(chosen, inside, {name: str(folder) for name, folder in inside.items()})
 
 
@@ -99,20 +101,20 @@ def _defeated_by(torch: Any) -> list[str]:
 def _prepare_program(chosen: Path | None, setup: ProgramSetup) -> None:
     results = _use_cache_dir(chosen, setup) if chosen else _use_own_folders(setup)
     if os.access(results, os.W_OK):
-        remove_time_stamps(results)
-    setup.find_db_folder = setup.folders[folders.CACHE_PART] = results
+        find_db.remove_time_stamps(results)
+    setup.find_db_folder = setup.folders[CACHE_PART] = results
     setup.holds_kernels = setup.holds_kernels or any(path.stat().st_size for path in results.glob("*.ufdb.txt"))
     setup.warnings += [f"{cause}, which defeats the cache" for cause in defeating_variables(os.environ)]
 
 
 def _use_cache_dir(chosen: Path, setup: ProgramSetup) -> Path:
     """Returns the folder of results."""
-    if any(chosen.glob("*.ufdb.txt")) and not (chosen / folders.CACHE_PART).exists():
+    if any(chosen.glob("*.ufdb.txt")) and not (chosen / CACHE_PART).exists():
         # `warm.mode=coverage` also takes MIOpen's own results folder as its `warm.cache_dir`.
         results = setup.writable(chosen)
     else:
-        setup.kernels_root = setup.writable(chosen / folders.CACHE_PART)
-        results = setup.kernels_root / Path(folders.RESULTS_PART).name
+        setup.kernels_root = setup.writable(chosen / CACHE_PART)
+        results = setup.kernels_root / Path(RESULTS_PART).name
         versions = [version_of(release) for release in folders.releases_in(results)]
         # The code inside the program corrects the version, once torch has told it.
         setup.variables[KERNELS_VARIABLE] = str(setup.kernels_root / (versions[0] if versions else "kernels"))
@@ -136,11 +138,11 @@ def _use_own_folders(setup: ProgramSetup) -> Path:
 
 
 def _searched_problems(results: Path) -> set[str]:
-    return {key for path in results.glob("*.ufdb.txt") for key in read_keys(path)}
+    return {key for path in results.glob("*.ufdb.txt") for key in find_db.read_keys(path)}
 
 
 _MIOPEN = KernelCache(
-    part=folders.CACHE_PART,
+    part=CACHE_PART,
     store=_store,
     prepare_program=_prepare_program,
     finish_restore=finish_restore,

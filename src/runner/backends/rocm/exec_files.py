@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from ...formats.locks import only_writer
-from .find_db import read_keys
-from .names import MiopenTarget
+from .find_db import MiopenTarget, read_keys
 
 _ROUTE_FORMAT = 1
 ROUTE_SUFFIX = ".exec.json"
@@ -22,11 +21,10 @@ SHIPPED_KEYS_SUFFIX = ".shipped.warmed.txt"
 
 Route = Literal["adapted", "library_off", "fast_find", "as_is"]
 MISSES_FILE = "exec-misses.txt"
-_MISSES_FORMAT = 1
 MAX_BYTES = 2**20
 # What is left of a full log: the most frequent problems.
 KEPT_PROBLEMS = 4000
-_HEADER = f"# accel-runner miss log, format {_MISSES_FORMAT}\n"
+_HEADER = "# accel-runner miss log, format 1\n"
 _LINE = re.compile(r"^(\d[\w-]+) calls=(\d{1,18})\n", re.MULTILINE)
 
 
@@ -92,14 +90,10 @@ def append_misses(path: Path, calls: Mapping[str, int]) -> None:
             log.write((_lines(calls) if log.tell() else misses_text(calls)).encode())
             size = log.tell()
         if size > MAX_BYTES:
-            _compact(path)
-
-
-def _compact(path: Path) -> None:
-    scratch = path.with_name(f".{path.name}.tmp")
-    scratch.write_text(misses_text(dict(read_misses(path).most_common(KEPT_PROBLEMS))), encoding="utf-8")
-    scratch.chmod(path.stat().st_mode)
-    scratch.replace(path)
+            scratch = path.with_name(f".{path.name}.tmp")
+            scratch.write_text(misses_text(dict(read_misses(path).most_common(KEPT_PROBLEMS))), encoding="utf-8")
+            scratch.chmod(path.stat().st_mode)
+            scratch.replace(path)
 
 
 def _lines(calls: Mapping[str, int]) -> str:

@@ -1,13 +1,20 @@
-"""MIOpen's find-db: a text file with one `key=result` line for each convolution problem that it has searched."""
+"""MIOpen's find-db for a GPU and a release: its name, and its `key=result` line for each problem that was searched."""
 
 import json
+import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 USER_DB_VARIABLE = "MIOPEN_USER_DB_PATH"
 KERNELS_VARIABLE = "MIOPEN_CUSTOM_CACHE_DIR"
 FIND_MODE_VARIABLE = "MIOPEN_FIND_MODE"
 # MIOpen reads the whole file again whenever it stores a result. At this size that takes about a fifth of a second.
 SLOW_FROM_LINES = 100_000
+# For these, newer releases put twice torch's compute units into the find-db's name, in hex.
+_DOUBLED_ARCHS = ("gfx1100", "gfx1102", "gfx1151", "gfx1200", "gfx1201")
+_FIRST_WITH_VERSION_FOLDER = (3, 5, 2)
+_GPU_NAME = re.compile(r"(gfx(?:1\d\d[0-9a-f]|\d[0-9a-f]{2}))(?:_(\d+)|([0-9a-f]+))")
 
 
 def read_keys(path: Path, max_bytes: int = -1) -> set[str]:
@@ -30,3 +37,81 @@ def remove_time_stamps(folder: Path) -> None:
     """
     for stamp in folder.glob("*.txt.time"):
         stamp.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class MiopenTarget:
+    """MIOpen uses only results that were found for the same GPU by the same release."""
+
+    arch: str
+    compute_units: int
+    version: tuple[int, ...]
+    xnack: bool = False
+
+    @classmethod
+    def of(cls, torch: Any, device: Any) -> "MiopenTarget":
+        gpu = torch.cuda.get_device_properties(device)
+        arch, *features = gpu.gcnArchName.split(":")
+        return cls(arch, gpu.multi_processor_count, miopen_version(torch), xnack="xnack+" in features)
+
+    @property
+    def gpu(self) -> str:
+        """The name that every release before July 2026 uses."""
+        if self.compute_units <= 64:
+            return self._with_xnack(f"{self.arch}_{self.compute_units}")
+        return self._with_xnack(f"{self.arch}{self.compute_units:x}")
+
+    @property
+    def gpu_names(self) -> list[str]:
+        if self.arch in _DOUBLED_ARCHS:
+            return [self.gpu, self._with_xnack(f"{self.arch}{2 * self.compute_units:x}")]
+        return [self.gpu]
+
+    def file_stem(self, gpu: str | None = None) -> str:
+        """A find-db's name up to the build tag. Our own files for this target start with it too."""
+        return f"{gpu or self.gpu}.HIP.{'_'.join(map(str, self.version))}"
+
+    def newest_find_db(self, folder: Path) -> Path | None:
+        """Two builds of one release keep two files, and the one in use was most likely written last."""
+        stems = [self.file_stem(gpu) for gpu in self.gpu_names]
+        paths = [path for stem in stems for tag in ("", "[_.-]*") for path in folder.glob(f"{stem}{tag}.ufdb.txt")]
+        return max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+    def _with_xnack(self, name: str) -> str:
+        return f"{name}_xnack" if self.xnack else name
+
+
+def miopen_version(torch: Any) -> tuple[int, ...]:
+    # On ROCm, torch reports MIOpen's version as cuDNN's, with three digits for each part.
+    number = torch.backends.cudnn.version() or 0
+    return (number // 10**6, number // 1000 % 1000, number % 1000)
+
+
+def miopen_version_text(torch: Any) -> str:
+    return ".".join(map(str, miopen_version(torch)))
+
+
+def parse_gpu_name(file_name: str) -> tuple[str, int] | None:
+    """The architecture and the compute units in a name such as `gfx1030_36.HIP.fdb.txt` or `gfx90a68.ukdb`."""
+    found = _GPU_NAME.match(file_name)
+    if not found:
+        return None
+    return found[1], int(found[2]) if found[2] else int(found[3], 16)
+
+
+def release_of(find_db_name: str) -> str:
+    """`3.5.0.abc` for `gfx1100_48.HIP.3_5_0_abc.ufdb.txt`; empty for another kind of name."""
+    found = re.search(r"\.HIP\.(\d+_\d+_\d+[^/]*)\.ufdb\.txt$", find_db_name)
+    return found[1].replace("_", ".", 3) if found else ""
+
+
+def version_of(release: str) -> str:
+    """`3.5.0` for `3.5.0.abc`; empty for a name that is no release."""
+    found = re.match(r"\d+\.\d+\.\d+", release)
+    return found[0] if found else ""
+
+
+def adds_version_folder(release: str) -> bool:
+    """Whether this release puts its kernels into a subfolder of `MIOPEN_CUSTOM_CACHE_DIR`."""
+    version = version_of(release)
+    return bool(version) and tuple(map(int, version.split("."))) >= _FIRST_WITH_VERSION_FOLDER

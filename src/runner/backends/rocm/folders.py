@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from runner.backends.rocm import find_db
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE
-from runner.backends.rocm.names import adds_version_folder, parse_gpu_name, release_of
 from runner.formats.files import absolute
 
 SYSTEM_DB_VARIABLE = "MIOPEN_SYSTEM_DB_PATH"
@@ -24,17 +24,10 @@ def kernels_folder() -> Path:
     return absolute(os.environ.get(KERNELS_VARIABLE) or "~/.cache/miopen")
 
 
-def kernels_folder_for(release: str) -> Path:
-    """The folder in which this release looks for its kernel database."""
-    if os.environ.get(KERNELS_VARIABLE) and not adds_version_folder(release):
-        return kernels_folder()
-    return kernels_folder() / release
-
-
 def variable_for_copied_kernels(copy: Path) -> Path:
     """What `MIOPEN_CUSTOM_CACHE_DIR` must be, so that MIOpen finds its kernels in a copy of `kernels_folder()`."""
     releases = releases_in(user_db_folder())
-    if releases and not os.environ.get(KERNELS_VARIABLE) and not adds_version_folder(releases[0]):
+    if releases and not os.environ.get(KERNELS_VARIABLE) and not find_db.adds_version_folder(releases[0]):
         return copy / releases[0]
     return copy
 
@@ -42,7 +35,7 @@ def variable_for_copied_kernels(copy: Path) -> Path:
 def releases_in(folder: Path) -> list[str]:
     """The one used last comes first."""
     newest_first = sorted(folder.rglob("*.ufdb.txt"), key=lambda path: -path.stat().st_mtime)
-    return [release for path in newest_first if (release := release_of(path.name))]
+    return [release for path in newest_first if (release := find_db.release_of(path.name))]
 
 
 def shipped_folders(torch_folder: Path, memory_map: str) -> list[Path]:
@@ -58,7 +51,7 @@ def shipped_folders(torch_folder: Path, memory_map: str) -> list[Path]:
 
 def shipped_find_db(gpu: str, folders: list[Path]) -> Path | None:
     """Like MIOpen: this GPU's own file, or else the file of its architecture with the nearest compute units."""
-    wanted = parse_gpu_name(gpu)
+    wanted = find_db.parse_gpu_name(gpu)
     if wanted is None:
         return None
     for folder in folders:
@@ -66,7 +59,7 @@ def shipped_find_db(gpu: str, folders: list[Path]) -> Path | None:
             return exact
         distances = {}
         for path in sorted(folder.glob("*.HIP.fdb.txt")):
-            found = parse_gpu_name(path.name)
+            found = find_db.parse_gpu_name(path.name)
             if found and found[0] == wanted[0]:
                 distances[path] = abs(found[1] - wanted[1])
         if distances:

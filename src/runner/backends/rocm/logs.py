@@ -7,7 +7,6 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,30 +70,19 @@ def _read(path: Path, _modified_ns: int) -> Problems | None:
             compressed = file.peek(2).startswith(_GZIP_MAGIC)
             content = gzip.GzipFile(fileobj=file) if compressed else file
             encoding = json.detect_encoding(content.peek(4))
-            problems, is_log = _parse(_lines(io.TextIOWrapper(content, encoding, errors="replace"), path))
+            return _parse(io.TextIOWrapper(content, encoding, errors="replace"), path)
     except (OSError, EOFError, zlib.error) as error:
         raise Refused(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-    if problems.calls or problems.unreadable_lines:
-        return problems
-    if is_log:
-        raise Refused(f"{path} names no convolution; MIOPEN_ENABLE_LOGGING_CMD=1 makes a program log them")
-    return None
 
 
-def _lines(text: io.TextIOWrapper, path: Path) -> Iterator[str]:
-    while line := text.readline(MAX_LINE + 1):
-        if len(line) > MAX_LINE:
-            raise Refused(f"{path} has a line of more than {MAX_LINE:,} characters, which is the limit")
-        yield line
-
-
-def _parse(lines: Iterable[str]) -> tuple[Problems, bool]:
-    """Also says whether any line comes from MIOpen."""
+def _parse(text: io.TextIOWrapper, path: Path) -> Problems | None:
     commands: Counter[tuple[str, str]] = Counter()
     calls: Counter[ConvProblem] = Counter()
     unreadable = 0
     is_log = False
-    for line in lines:
+    while line := text.readline(MAX_LINE + 1):
+        if len(line) > MAX_LINE:
+            raise Refused(f"{path} has a line of more than {MAX_LINE:,} characters, which is the limit")
         is_log = is_log or "MIOpenDriver" in line or "MIOpen(" in line
         if found := _KEY.match(line):
             try:
@@ -109,7 +97,11 @@ def _parse(lines: Iterable[str]) -> tuple[Problems, bool]:
         except (ValueError, KeyError, ZeroDivisionError):
             # Ranks that share a log also cut each other's lines short.
             unreadable += times
-    return Problems(calls, unreadable), is_log
+    if calls or unreadable:
+        return Problems(calls, unreadable)
+    if is_log:
+        raise Refused(f"{path} names no convolution; MIOPEN_ENABLE_LOGGING_CMD=1 makes a program log them")
+    return None
 
 
 def from_command(type_suffix: str, arguments: str) -> list[ConvProblem]:
@@ -117,9 +109,8 @@ def from_command(type_suffix: str, arguments: str) -> list[ConvProblem]:
     options = {_LONG_OPTIONS.get(name, name): value for name, value in _OPTION.findall(arguments)}
     axes = "dhw" if options.get("spatial_dim") == "3" else "hw"
 
-    def sizes(prefix: str, default: int | None = None) -> tuple[int, ...]:
-        if default is None:
-            return tuple(int(options[f"{prefix}_{axis}"]) for axis in axes)
+    def sizes(prefix: str, default: int | str = "") -> tuple[int, ...]:
+        """Raises if an option that has no default is missing."""
         return tuple(int(options.get(f"{prefix}_{axis}", default)) for axis in axes)
 
     transposed = options.get("mode") == "trans"

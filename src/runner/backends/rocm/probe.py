@@ -12,8 +12,7 @@ from pathlib import Path
 
 import torch
 
-from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE
-from runner.backends.rocm.names import MiopenTarget
+from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, MiopenTarget
 from runner.errors import Failed
 from runner.process.interpreter import python_command
 
@@ -43,21 +42,17 @@ class MiopenFiles:
 
 def probe_files(device: torch.device, index: int) -> MiopenFiles:
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {USER_DB_VARIABLE: Path(scratch, "results"), KERNELS_VARIABLE: Path(scratch, "kernels")}
-        for folder in folders.values():
-            folder.mkdir()
-        environment = {**os.environ, **{name: str(folder) for name, folder in folders.items()}}
+        empty = {name: tempfile.mkdtemp(dir=scratch) for name in (USER_DB_VARIABLE, KERNELS_VARIABLE)}
+        environment = {**os.environ, **empty}
         command = python_command(__name__, str(index))
         process = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, errors="replace")
         sys.stderr.write(process.stderr)
         if process.returncode:
             cause = (process.stderr.strip().splitlines() or [f"exit code {process.returncode}"])[-1]
             raise Failed(f"MIOpen could not run one small convolution: {cause}")
-        find_db = next(Path(scratch).rglob("*.ufdb.txt"), None)
-        kernel_db = next(Path(scratch).rglob("*.ukdb"), None)
-    return MiopenFiles(
-        MiopenTarget.of(torch, device), find_db.name if find_db else None, kernel_db.name if kernel_db else None
-    )
+        find_db = next((path.name for path in Path(scratch).rglob("*.ufdb.txt")), None)
+        kernel_db = next((path.name for path in Path(scratch).rglob("*.ukdb")), None)
+    return MiopenFiles(MiopenTarget.of(torch, device), find_db, kernel_db)
 
 
 def main() -> None:

@@ -46,9 +46,13 @@ def problem_of(call: ConvCall) -> ConvProblem | None:
     if call.groups > 1 and any(step != 1 for step in call.dilation):
         return None
     call = call.as_2d()
-    source, weight = call.source, call.weight
+    source = call.source
+    weight = call.weight
     dimensions = source.dim() - 2
-    layouts = CHANNELS_LAST_LAYOUTS if _is_channels_last(call) else DEFAULT_LAYOUTS
+    layouts = DEFAULT_LAYOUTS
+    # torch decides this for each convolution, from the strides of its input and of its weights.
+    if keeps_channels_last(torch) and (has_channels_last_strides(source) or has_channels_last_strides(weight)):
+        layouts = CHANNELS_LAST_LAYOUTS
     problem = ConvProblem(
         in_channels=source.shape[1],
         in_size=tuple(source.shape[2:]),
@@ -90,10 +94,3 @@ def has_channels_last_strides(tensor: torch.Tensor) -> bool:
         extent = strides[axis] * tensor.shape[axis]
     # If a sample is one element, both layouts are the same, and torch calls that contiguous.
     return bool(strides[0] >= extent and extent != strides[1])
-
-
-def _is_channels_last(call: ConvCall) -> bool:
-    """torch decides this for each convolution, from the strides of its input and of its weights."""
-    if not keeps_channels_last(torch):
-        return False
-    return has_channels_last_strides(call.source) or has_channels_last_strides(call.weight)

@@ -10,7 +10,6 @@ import torch
 
 from ..environment import ExecSettings
 from ..intercept import after_import
-from ..messages import warn_about_fault
 
 _EVERY_DEVICE = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
 # A library's kernels are removed when it is garbage collected.
@@ -26,14 +25,7 @@ def install(settings: ExecSettings) -> None:
     # The router's fallback needs these. If this torch lacks them, it is better to fail now and change nothing.
     program_flags()
     router = ConvolutionRouter(settings)
-
-    def hide_from_dynamo() -> None:
-        try:
-            router.hide_from_dynamo()
-        except Exception as error:  # noqa: BLE001 - a fault of ours must not break the import
-            warn_about_fault("torch.compile may trace it", error)
-
-    after_import("torch._dynamo", hide_from_dynamo)
+    after_import("torch._dynamo", router.hide_from_dynamo)
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     # ROCm's torch calls its devices CUDA.

@@ -13,19 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...backends.rocm import exec_files
 from ...backends.rocm.adapting import Piece, WarmedProblems
-from ...backends.rocm.exec_files import (
-    KEPT_PROBLEMS,
-    MISSES_FILE,
-    Route,
-    append_misses,
-    read_misses,
-    read_route,
-    warmed_keys,
-)
-from ...backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, read_keys
+from ...backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, MiopenTarget, miopen_version_text, read_keys
 from ...backends.rocm.keys import ConvProblem, spatial
-from ...backends.rocm.names import MiopenTarget, miopen_version_text
 from ...backends.rocm.problems import CHANNELS_LAST, ConvCall, has_channels_last_strides, problem_of
 from ...backends.rocm.switches import defeating_flags, keeps_channels_last
 from ..compiler_hooks import records
@@ -51,13 +42,14 @@ _HAS_PRECISION_SETTINGS = hasattr(_C, "_get_fp32_precision_getter")
 
 class _DeviceCache(NamedTuple):
     warmed: WarmedProblems
-    route: Route
+    route: exec_files.Route
 
 
 class ConvolutionRouter:
     def __init__(self, settings: ExecSettings) -> None:
         self._settings = settings
-        self._misses = MissCounter(Path(str(settings.results_folder), MISSES_FILE) if settings.logs_misses else None)
+        log = Path(str(settings.results_folder), exec_files.MISSES_FILE)
+        self._misses = MissCounter(log if settings.logs_misses else None)
         self._reported: set[str] = set()
         self._devices: dict[torch.device, _DeviceCache | None] = {}
         self._decisions: dict[tuple[Any, ...], _Decision] = {}
@@ -74,16 +66,20 @@ class ConvolutionRouter:
 
     def hide_from_dynamo(self) -> None:
         """After a graph break, Dynamo would compile the router as if it were part of the program."""
-        for function in (ConvolutionRouter.run, program_flags):
-            torch._dynamo.eval_frame.skip_code(function.__code__)
-        self._route = torch._dynamo.disable(self._route_call)
+        try:
+            for function in (ConvolutionRouter.run, program_flags):
+                torch._dynamo.eval_frame.skip_code(function.__code__)
+            self._route = torch._dynamo.disable(self._route_call)
+        except Exception as error:  # noqa: BLE001 - a fault of ours must not break the import
+            warn_about_fault("torch.compile may trace it", error)
 
     def _route_call(self, arguments: tuple[Any, ...]) -> torch.Tensor:
         source, weight, _, stride, padding, dilation, transposed, output_padding, groups = arguments
         tensors = (source.shape, source.stride(), source.dtype, source.get_device(), weight.shape, weight.stride())
         signature = (tensors, tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(output_padding), groups)
         decision = self._decisions.get(signature)
-        if decision is _convolve or _must_run_as_it_is():
+        # `torch.jit.trace` would keep our padding, with its fixed sizes, in the traced graph.
+        if decision is _convolve or not _C._get_cudnn_enabled() or _C._get_tracing_state() is not None:
             return _convolve(arguments)
         try:
             if decision is None:
@@ -170,8 +166,8 @@ class ConvolutionRouter:
             return _DeviceCache(WarmedProblems(read_keys(Path(settings.find_db))), settings.route or "adapted")
         folder = Path(str(settings.results_folder))
         target = MiopenTarget.of(torch, device)
-        stored = read_route(folder, target)
-        warmed = WarmedProblems(warmed_keys(folder, target, stored.find_db))
+        stored = exec_files.read_route(folder, target)
+        warmed = WarmedProblems(exec_files.warmed_keys(folder, target, stored.find_db))
         if not warmed and any(folder.glob("*.ufdb.txt")):
             version = miopen_version_text(torch)
             warn_once("target", f"{folder} has no results for {target.gpu} with MIOpen {version}; warm it here")
@@ -182,19 +178,14 @@ class ConvolutionRouter:
         return _DeviceCache(warmed, route)
 
 
-def _must_run_as_it_is() -> bool:
-    # `torch.jit.trace` would keep our padding, with its fixed sizes, in the traced graph.
-    return not torch._C._get_cudnn_enabled() or torch._C._get_tracing_state() is not None
-
-
 def _output_padding_is_valid(call: ConvCall) -> bool:
     """An invalid call must raise as it always did, and adapting would make it valid."""
     if not call.transposed:
         return True
     dimensions = call.source.dim() - 2
-    extra, stride, dilation = (
-        spatial(sizes, dimensions, 0) for sizes in (call.output_padding, call.stride, call.dilation)
-    )
+    extra = spatial(call.output_padding, dimensions, 0)
+    stride = spatial(call.stride, dimensions, 0)
+    dilation = spatial(call.dilation, dimensions, 0)
     return all(more < max(step, gap, 1) for more, step, gap in zip(extra, stride, dilation, strict=True))
 
 
@@ -233,7 +224,7 @@ def convolve_without_library(call: ConvCall, memory_format: torch.memory_format)
     wanted = torch.empty_like(output, memory_format=memory_format)
     if output.stride() != wanted.stride():
         output = wanted.copy_(output)
-    return _as_called(output, call)
+    return output.squeeze(2) if call.source.dim() == 3 else output
 
 
 def _has_separate_patches(call: ConvCall) -> bool:
@@ -271,7 +262,7 @@ def _convolve_adapted(
         output[start : start + samples].copy_(larger[(slice(0, samples), slice(None), *own_area)])
         start += samples
     assert output is not None
-    return _as_called(output, call)
+    return output.squeeze(2) if call.source.dim() == 3 else output
 
 
 def _padded(source: torch.Tensor, start: int, samples: int, piece: Piece) -> torch.Tensor:
@@ -295,10 +286,6 @@ def _output_padding(problem: ConvProblem, piece: Piece) -> tuple[int, ...]:
     return tuple(wanted - length for wanted, length in zip(piece.out_size, unpadded, strict=True))
 
 
-def _as_called(output: torch.Tensor, call: ConvCall) -> torch.Tensor:
-    return output.squeeze(2) if call.source.dim() == 3 else output
-
-
 class MissCounter:
     """Counts the calls of the problems that could not be adapted, and adds them to the cache's miss log."""
 
@@ -318,7 +305,7 @@ class MissCounter:
         calls = self._all_calls()
         if len(calls) >= _MAX_PROBLEMS:
             self._write_all()
-            calls = self._calls = Counter(dict(calls.copy().most_common(KEPT_PROBLEMS)))
+            calls = self._calls = Counter(dict(calls.copy().most_common(exec_files.KEPT_PROBLEMS)))
         calls[key] += 1
         unwritten = self._unwritten.pop(key, 0) + 1
         if unwritten >= _UNWRITTEN_SHARE * calls[key]:
@@ -329,7 +316,7 @@ class MissCounter:
     def _all_calls(self) -> Counter[str]:
         if self._calls is None:
             try:
-                self._calls = read_misses(self._log) if self._log else Counter()
+                self._calls = exec_files.read_misses(self._log) if self._log else Counter()
             except OSError as error:
                 self._calls = Counter()
                 self._stop_logging(error)
@@ -343,7 +330,7 @@ class MissCounter:
     def _write(self, calls: dict[str, int]) -> None:
         if log := self._log:
             try:
-                append_misses(log, calls)
+                exec_files.append_misses(log, calls)
             except OSError as error:
                 self._stop_logging(error)
 

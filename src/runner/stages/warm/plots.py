@@ -1,7 +1,7 @@
 """The plots of a warm run."""
 
-import functools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from runner.display.blocks import Plot
@@ -15,38 +15,30 @@ _MAX_TICKS = 10
 
 def plots(run: RunFiles) -> Iterator[Plot]:
     rows = run.table(SHAPES_FILE)
-    for name in run.result["networks"]:
+    networks = run.result["networks"]
+    subject = "shapes in the find-db" if run.result["mode"] == "coverage" else "first call by shape"
+    for name in networks:
         its_rows = [row for row in rows if row["network"] == name]
-        columns = list(its_rows[0])[1 : list(its_rows[0]).index("outcome")] if its_rows else []
-        # The last two axes that vary, which for an image are its height and width.
-        axes = sorted(
-            (axis for axis in columns if its_rows[0][axis]), key=lambda axis: len({row[axis] for row in its_rows}) > 1
-        )
-        axes = ["height", "width"] if {"height", "width"} <= set(axes) else axes[-2:]
-        if axes:
-            title = f"{name}: " + (
-                "shapes in the find-db" if run.result["mode"] == "coverage" else "first call by shape"
-            )
-            yield Plot(title, functools.partial(_draw_map, its_rows, axes), 4.4 if axes[0] == "height" else 2.8)
-    for name, network in run.result["networks"].items():
+        if its_rows and (axes := _axes_to_draw(its_rows)):
+            yield Plot(f"{name}: {subject}", partial(_draw_map, its_rows, axes), 4.4 if axes[0] == "height" else 2.8)
+    for name, network in networks.items():
         for axis, buckets in network["buckets"].items():
-            yield Plot(
-                f"{name}: padding along {axis} against the number of buckets",
-                functools.partial(_draw_waste, buckets),
-                2.6,
-            )
-    timed = {
-        name: counts
-        for name, counts in run.result["networks"].items()
-        if counts["first_call_s"] and counts["cold_call_s"]
-    }
+            title = f"{name}: padding along {axis} against the number of buckets"
+            yield Plot(title, partial(_draw_waste, buckets), 2.6)
+    timed = {name: counts for name, counts in networks.items() if counts["first_call_s"] and counts["cold_call_s"]}
     if timed and run.result["cache_folders"]:
-        draw = functools.partial(_draw_cold_and_warm, timed, run.result["mode"])
+        draw = partial(_draw_cold_and_warm, timed, run.result["mode"])
         yield Plot("A first call, cold against warm", draw, 1.1 + 0.7 * len(timed))
     elif ran := [row for row in rows if row.get("repeat_call_s")]:
-        yield Plot(
-            "Each shape's first call against its second, in the same process", functools.partial(_draw_repeats, ran)
-        )
+        yield Plot("Each shape's first call against its second, in the same process", partial(_draw_repeats, ran))
+
+
+def _axes_to_draw(rows: list[dict[str, str]]) -> list[str]:
+    """The last two axes that vary, which for an image are its height and width."""
+    columns = list(rows[0])
+    axes = [axis for axis in columns[1 : columns.index("outcome")] if rows[0][axis]]
+    axes.sort(key=lambda axis: len({row[axis] for row in rows}) > 1)
+    return ["height", "width"] if {"height", "width"} <= set(axes) else axes[-2:]
 
 
 def _draw_map(rows: list[dict[str, str]], names: list[str], canvas: Any) -> None:
@@ -55,9 +47,8 @@ def _draw_map(rows: list[dict[str, str]], names: list[str], canvas: Any) -> None
     from matplotlib.patches import Patch
 
     down, across = names if len(names) == 2 else ("", names[0])
-    ys, xs = (
-        {size: at for at, size in enumerate(sorted({int(row.get(axis, 0)) for row in rows}))} for axis in (down, across)
-    )
+    ys = {size: at for at, size in enumerate(sorted({int(row.get(down, 0)) for row in rows}))}
+    xs = {size: at for at, size in enumerate(sorted({int(row[across]) for row in rows}))}
     times, served = np.full((2, len(ys), len(xs)), np.nan)
     failed = set()
     for row in rows:

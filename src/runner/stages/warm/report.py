@@ -9,9 +9,9 @@ from typing import Any
 from runner.display.blocks import Block, Code, Paragraph, Table
 from runner.display.numbers import count, duration, percent
 from runner.display.run_files import RunFiles
-from runner.display.shell_lines import export_lines, replay_command
+from runner.display.shell_lines import export_lines
 from runner.stages.warm.plots import plots
-from runner.stages.warm.report_exec import exec_forecast, exec_line, misses, recorded, route, usage
+from runner.stages.warm.report_exec import exec_forecast, exec_line, misses, recorded, replay_to_warm, usage
 from runner.stages.warm.report_program import engine_outcomes, program_summary
 from runner.stages.warm.result import with_all_fields
 from runner.stages.warm.settings import CompileSettings
@@ -20,6 +20,15 @@ __all__ = ["headline", "plots", "summarise", "sweep_notes"]
 
 # Below this, the difference between two timings of a few calls is noise.
 _CLEARLY_FASTER = 1.1
+# The networks' table shows those that any network has a value for.
+_TITLES = {
+    "shapes_cached": "cached",
+    "shapes_failed": "failed",
+    "cold_call_s": "cold call",
+    "first_call_s": "warm call",
+    "engine": "engine",
+    "speedup": "vs eager",
+}
 
 
 def summarise(run: RunFiles) -> Iterator[Block]:
@@ -41,9 +50,9 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         yield Paragraph(f"The plan has {count(result['conv_problems'], 'convolution problem')}{held}.")
     yield from map(Paragraph, result["notes"])
     if result["first_call_s"] is not None:
-        yield from {"aot": _package_speedup, "compile": _compile_speedup, "eager": _eager_speedup}[result["mode"]](run)
+        speedup = {"aot": _package_speedup, "compile": _compile_speedup, "eager": _eager_speedup}[result["mode"]]
+        yield from speedup(run, duration(result["first_call_s"]), duration(result["cold_call_s"]))
     yield from usage(run)
-    yield from route(run)
     yield from _coverage(run)
     yield from misses(run)
 
@@ -77,32 +86,15 @@ def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
 
 
 def _networks_table(result: dict[str, Any]) -> Table:
-    listed_only = result["mode"] == "coverage"
-    columns = ["network", "cached" if listed_only else "warmed", "coverage"]
-    optional = {
-        "shapes_failed": "failed",
-        "cold_call_s": "cold call",
-        "first_call_s": "warm call",
-        "engine": "engine",
-        "speedup": "vs eager",
-    }
-    if not listed_only:
-        optional = {"shapes_cached": "cached", **optional}
-    shown = {
-        field: title
-        for field, title in optional.items()
-        if any(counts[field] for counts in result["networks"].values())
-    }
-    rows = [
-        [
-            name,
-            f"{network['shapes_cached' if listed_only else 'shapes_warmed']:,} of {network['shapes_planned']:,}",
-            percent(result["coverage_pct"][name]),
-            *(_figure(field, network[field]) for field in shown),
-        ]
-        for name, network in result["networks"].items()
-    ]
-    return Table([*columns, *shown.values()], rows)
+    networks = result["networks"]
+    done = "cached" if result["mode"] == "coverage" else "warmed"
+    shown = [key for key in _TITLES if _TITLES[key] != done and any(counts[key] for counts in networks.values())]
+    rows = []
+    for name, counts in networks.items():
+        shapes = f"{counts['shapes_' + done]:,} of {counts['shapes_planned']:,}"
+        figures = [_figure(key, counts[key]) for key in shown]
+        rows.append([name, shapes, percent(result["coverage_pct"][name]), *figures])
+    return Table(["network", done, "coverage", *(_TITLES[key] for key in shown)], rows)
 
 
 def _figure(field: str, value: Any) -> str:
@@ -115,10 +107,8 @@ def _figure(field: str, value: Any) -> str:
     return value if isinstance(value, str) else f"{value:,}"
 
 
-def _package_speedup(run: RunFiles) -> Iterator[Block]:
+def _package_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
     result = run.result
-    first = duration(result["first_call_s"])
-    cold = duration(result["cold_call_s"])
     if not result["persistent"]:
         yield Paragraph(f"No speed-up: a fresh process took {first} to load and call, and building took {cold}.")
         return
@@ -141,10 +131,8 @@ def _package_speedup(run: RunFiles) -> Iterator[Block]:
     yield Paragraph(text)
 
 
-def _eager_speedup(run: RunFiles) -> Iterator[Block]:
+def _eager_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
     result = run.result
-    first = duration(result["first_call_s"])
-    cold = duration(result["cold_call_s"])
     if not result["cache_folders"]:
         yield Paragraph(
             f"No speed-up: on {result['backend']} nothing from an eager pass outlives the process, and a fresh "
@@ -163,17 +151,18 @@ def _eager_speedup(run: RunFiles) -> Iterator[Block]:
             yield Paragraph(f"{faster} Start your program with:")
             yield exec_line(run)
             yield Paragraph("In a container, mount:")
-        yield Code(" ".join(f"-v {shlex.quote(_mount(folder, result))}" for folder in result["cache_folders"]))
+        mounts = []
+        for folder in result["cache_folders"]:
+            # MIOpen's own folders are under the home folder, which in a container is root's.
+            inside = folder if folder in result["cache_variables"].values() else Path("/root", *Path(folder).parts[-2:])
+            mounts += ["-v", f"{folder}:{inside}"]
+        yield Code(shlex.join(mounts))
 
 
-def _compile_speedup(run: RunFiles) -> Iterator[Block]:
+def _compile_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
     result = run.result
     settings = CompileSettings(**run.config["warm"]["compile"])
-    first = duration(result["first_call_s"])
-    cold = duration(result["cold_call_s"])
-    graphs = ", ".join(
-        f"{name} {network['graphs']}" for name, network in result["networks"].items() if network["graphs"]
-    )
+    graphs = ", ".join(f"{name} {counts['graphs']}" for name, counts in result["networks"].items() if counts["graphs"])
     yield Paragraph(f"Graphs in one process, against Dynamo's limit of {settings.recompile_limit}: {graphs}.")
     if not result["persistent"]:
         yield Paragraph(f"No speed-up was seen: a first result took {first} in a fresh process, and {cold} before.")
@@ -188,24 +177,14 @@ def _compile_speedup(run: RunFiles) -> Iterator[Block]:
     yield Code("\n".join([*lines, f"torch.compile({', '.join(['module', *arguments])})"]))
 
 
-def _mount(folder: str, result: dict[str, Any]) -> str:
-    """MIOpen's own folders are under the home folder, which in a container is root's."""
-    if folder in result["cache_variables"].values():
-        return f"{folder}:{folder}"
-    return f"{folder}:{Path('/root', *Path(folder).parts[-2:])}"
-
-
 def _coverage(run: RunFiles) -> Iterator[Block]:
     result = run.result
     model = run.config["model"]
-    described = {
-        name: counts for name, counts in result["networks"].items() if model["networks"].get(name, {}).get("receives")
-    }
+    receiving = {name for name, network in model["networks"].items() if network.get("receives")}
+    described = {name: counts for name, counts in result["networks"].items() if name in receiving}
     if not described:
         return
-    shares = (
-        f"{name} {counts['shapes_covered']:,} of {counts['shapes_possible']:,}" for name, counts in described.items()
-    )
+    shares = [f"{name} {its['shapes_covered']:,} of {its['shapes_possible']:,}" for name, its in described.items()]
     application = model["application"] or "the application"
     if result["exec_covered_pct"] is not None:
         # More shapes would close the gap too, but a large find-db makes MIOpen slow.
@@ -214,9 +193,8 @@ def _coverage(run: RunFiles) -> Iterator[Block]:
     text = f"Coverage of the shapes that {application} can send: {', '.join(shares)}."
     whole_grid = not run.config["shape_grid"]["file"] and run.config["warm"]["shards"] == 1
     has_gap = any(network["shapes_covered"] < network["shapes_possible"] for network in described.values())
-    if not (has_gap and whole_grid and model["full_grid"] and result["persistent"]):
+    if has_gap and whole_grid and model["full_grid"] and result["persistent"]:
+        yield Paragraph(f"{text} To close the gap:")
+        yield replay_to_warm(run, f"shape_grid={model['full_grid']}")
+    else:
         yield Paragraph(text)
-        return
-    yield Paragraph(f"{text} To close the gap:")
-    changes = [f"warm.{switch}=false" for switch in ("fresh", "check") if run.config["warm"][switch]]
-    yield Code(replay_command(run.directory, [f"shape_grid={model['full_grid']}", *changes]))

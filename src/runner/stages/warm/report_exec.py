@@ -26,7 +26,8 @@ _CLEARLY_FASTER = 1.3
 
 
 def exec_forecast(run: RunFiles) -> Iterator[Block]:
-    covered_pct = run.result["exec_covered_pct"]
+    result = run.result
+    covered_pct = result["exec_covered_pct"]
     if covered_pct is None:
         return
     model = run.config["model"]
@@ -38,13 +39,19 @@ def exec_forecast(run: RunFiles) -> Iterator[Block]:
         calls = "the planned shapes"
     text = f"Under exec, {percent(covered_pct)} of {calls} run on warmed kernels"
     if covered_pct:
-        yield Paragraph(f"{text}, with {percent(run.result['exec_padding_pct'])} more convolution arithmetic:")
+        yield Paragraph(f"{text}, with {percent(result['exec_padding_pct'])} more convolution arithmetic:")
         yield exec_line(run)
     else:
         yield Paragraph(f"{text}.")
-    result = run.result
-    if result["mode"] == "coverage" and result["shapes_cached"] < result["shapes_planned"] and covered_pct < 100:
-        yield from _warm_this_plan(run)
+    has_gap = result["mode"] == "coverage" and result["shapes_cached"] < result["shapes_planned"] and covered_pct < 100
+    if has_gap and BACKENDS[result["backend"]].keeps_find_db and not Path(result["cache_dir"]).is_file():
+        yield Paragraph("To warm this plan on the GPU:")
+        yield replay_to_warm(run, "warm.mode=auto", f"device.backend={result['backend']}")
+
+
+def replay_to_warm(run: RunFiles, *changes: str) -> Code:
+    switched_off = [f"warm.{switch}=false" for switch in ("fresh", "check") if run.config["warm"][switch]]
+    return Code(replay_command(run.directory, [*changes, *switched_off]))
 
 
 def exec_line(run: RunFiles) -> Code:
@@ -62,11 +69,6 @@ def exec_line(run: RunFiles) -> Code:
     return Code(" ".join([*assignments, exec_command(consent).text]))
 
 
-def route(run: RunFiles) -> Iterator[Block]:
-    if chosen := run.result["exec_route"]:
-        yield Paragraph(f"For convolutions near a warmed size, exec {_ROUTES[chosen]}.")
-
-
 def misses(run: RunFiles) -> Iterator[Block]:
     missed = run.result["exec_misses"]
     if not missed:
@@ -79,16 +81,6 @@ def misses(run: RunFiles) -> Iterator[Block]:
     if chosen := run.config["warm"]["cache_dir"]:
         words.append(override("warm.cache_dir", short_path(Path(run.result["cache_dir"] or chosen))))
     yield Code(shlex.join(["python", "-m", "runner", *words]))
-
-
-def _warm_this_plan(run: RunFiles) -> Iterator[Block]:
-    backend = BACKENDS[run.result["backend"]]
-    if not backend.keeps_find_db or Path(run.result["cache_dir"]).is_file():
-        return
-    changes = ["warm.mode=auto", f"device.backend={backend.name}"]
-    changes += [f"warm.{switch}=false" for switch in ("fresh", "check") if run.config["warm"][switch]]
-    yield Paragraph("To warm this plan on the GPU:")
-    yield Code(replay_command(run.directory, changes))
 
 
 def recorded(run: RunFiles) -> Iterator[Block]:
@@ -117,19 +109,19 @@ def usage(run: RunFiles) -> Iterator[Block]:
             yield from _buckets(name, axis, buckets)
     if result["alternatives"]:
         yield from _alternatives(result["alternatives"], advise=not result["exec_route"])
+    if result["exec_route"]:
+        yield Paragraph(f"For convolutions near a warmed size, exec {_ROUTES[result['exec_route']]}.")
 
 
 def budget(run: RunFiles) -> Iterator[Block]:
-    if run.result["budget_used_up"]:
-        yield Paragraph(f"The budget of {duration(run.config['warm']['budget_s'])} is used up. {_next_run(run)}")
-
-
-def _next_run(run: RunFiles) -> str:
     result = run.result
-    if result["shapes_warmed"] == result["shapes_cached"] and not result["shapes_failed"]:
-        return "Nothing new was warmed in it, so raise warm.budget_s."
+    if not result["budget_used_up"]:
+        return
     lasts = result["cache_folders"] and not run.config["warm"]["fresh"]
-    return "The same job goes on from here." if lasts else "A later run would start over."
+    advice = "The same job goes on from here." if lasts else "A later run would start over."
+    if result["shapes_warmed"] == result["shapes_cached"] and not result["shapes_failed"]:
+        advice = "Nothing new was warmed in it, so raise warm.budget_s."
+    yield Paragraph(f"The budget of {duration(run.config['warm']['budget_s'])} is used up. {advice}")
 
 
 def _buckets(network: str, axis: str, buckets: dict[str, Any]) -> Iterator[Block]:

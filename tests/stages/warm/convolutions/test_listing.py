@@ -53,4 +53,4 @@ def test_minerus_grids():
     assert [len(plan) for plan in job("job=warm_mineru", "shape_grid=mineru_ladder").plans()] == [225, 44]
     assert [len(plan) for plan in job("job=warm_mineru").plans()] == [900, 426]
     full = job("job=warm_mineru", "shape_grid=mineru_full").plans()
-    assert [len(plan) for plan in full] == [plan.possible_count() for plan in full] == [14400, 13446]
+    assert [len(plan) for plan in full] == [len(plan.possible_shapes()) for plan in full] == [14400, 13446]

@@ -95,7 +95,7 @@ def test_shards_are_even_and_make_up_the_plan():
     assert sorted(itertools.chain(*shapes)) == sorted((plan.network, shape) for plan in whole for shape in plan)
     assert max(map(len, shapes)) - min(map(len, shapes)) <= 3
     pixels = [sum(math.prod(shape) for name, shape in own if name == "detector") for own in shapes]
-    assert max(pixels) < 1.2 * min(pixels) and shards[0][0].possible_count() == 14400
+    assert max(pixels) < 1.2 * min(pixels) and len(shards[0][0].possible_shapes()) == 14400
     assert [len(take_shard(whole, shard, 3, whole_networks=True)) for shard in range(3)] == [1, 1, 0]
 
 

@@ -4,7 +4,6 @@ import os
 import random
 import shutil
 import statistics
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.backends.kernel_cache import Store
@@ -24,21 +23,13 @@ _SHAPES_PER_NETWORK = 6
 _REPEATS = 3
 # Few shapes are timed, so another route replaces adapting only if it is this many times as fast.
 _CLEARLY_FASTER = 1.3
-
-
-@dataclass(frozen=True)
-class _TimedRoute:
-    route: Route
-    # The name in the results.
-    setting: str
-    way: Way = "eager"
-    variables: dict[str, str] = field(default_factory=dict)
-
-
-_AS_IS = _TimedRoute("as_is", "as it is")
-_ADAPTED = _TimedRoute("adapted", "adapted by exec")
-_LIBRARY_OFF = _TimedRoute("library_off", "torch.backends.cudnn.enabled = False", way="without_library")
-_FAST_FIND = _TimedRoute("fast_find", f"{FIND_MODE_VARIABLE}=FAST", variables={FIND_MODE_VARIABLE: "FAST"})
+# Each route's name in the results.
+_SETTINGS: dict[Route, str] = {
+    "as_is": "as it is",
+    "adapted": "adapted by exec",
+    "library_off": "torch.backends.cudnn.enabled = False",
+    "fast_find": f"{FIND_MODE_VARIABLE}=FAST",
+}
 
 
 def time_alternatives(context: Context, store: Store | None) -> Route | None:
@@ -54,38 +45,41 @@ def time_alternatives(context: Context, store: Store | None) -> Route | None:
         return None
     can_adapt = context.device.backend.keeps_find_db and store is not None
     costs: dict[Route, float] = {}
-    for trial in (_AS_IS, _ADAPTED, _LIBRARY_OFF, _FAST_FIND) if can_adapt else (_AS_IS, _LIBRARY_OFF):
+    for route in _SETTINGS:
+        if route in ("adapted", "fast_find") and not can_adapt:
+            continue
         try:
-            timing = _run_trial(context, store, trial, shapes)
+            timing = _run_trial(context, store, route, shapes)
         except Failed as failure:
             context.result.notes.append(f"Not compared: {failure}.")
             continue
         context.result.alternatives.append(timing)
-        costs[trial.route] = timing.first_call_s + _REPEATS * timing.repeat_call_s
+        costs[route] = timing.first_call_s + _REPEATS * timing.repeat_call_s
     if "adapted" not in costs:
         return None
     best = min(costs, key=costs.__getitem__)
     return best if costs[best] * _CLEARLY_FASTER < costs["adapted"] else "adapted"
 
 
-def _run_trial(
-    context: Context, store: Store | None, trial: _TimedRoute, shapes: dict[str, list[Shape]]
-) -> Alternative:
+def _run_trial(context: Context, store: Store | None, route: Route, shapes: dict[str, list[Shape]]) -> Alternative:
     with scratch_folder() as scratch:
         # On a copy of the cache, so that no trial finds what an earlier one searched.
         folders = store.folders if store else {}
         copies = {name: str(shutil.copytree(folder, Path(scratch, name))) for name, folder in folders.items()}
         if KERNELS_VARIABLE in copies:
             copies[KERNELS_VARIABLE] = str(variable_for_copied_kernels(Path(copies[KERNELS_VARIABLE])))
-        environment = {**os.environ, **copies, **trial.variables}
-        if trial is _ADAPTED:
+        environment = {**os.environ, **copies}
+        if route == "fast_find":
+            environment[FIND_MODE_VARIABLE] = "FAST"
+        if route == "adapted":
             settings = ExecSettings(results_folder=copies[USER_DB_VARIABLE], logs_misses=False, route="adapted")
             environment = with_injection(environment, settings.variables())
-        label = f"trial of unwarmed shapes, {trial.setting}"
-        calls = call_in_fresh_process(context, shapes, trial.way, environment, label).values()
+        label = f"trial of unwarmed shapes, {_SETTINGS[route]}"
+        way: Way = "without_library" if route == "library_off" else "eager"
+        calls = call_in_fresh_process(context, shapes, way, environment, label).values()
     first = [seconds for network in calls for seconds in network.seconds[1::2]]
     repeat = [seconds for network in calls for seconds in network.seconds[2::2]]
-    return Alternative(trial.setting, statistics.fmean(first), statistics.fmean(repeat))
+    return Alternative(_SETTINGS[route], statistics.fmean(first), statistics.fmean(repeat))
 
 
 def _unwarmed_shapes(plan: Plan, served: set[Shape], seed: int) -> list[Shape]:

@@ -5,12 +5,11 @@ import functools
 import json
 import os
 import shutil
-import subprocess
 import sys
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 from runner.backends.kernel_cache import Store
 from runner.backends.rocm import exec_files
@@ -22,22 +21,13 @@ from runner.formats.files import replacing, write_text
 from runner.formats.merging import copy_consistently, merge_into
 from runner.process import events
 from runner.process.interpreter import python_command
-from runner.stages.warm.miopen.exec_forecast import FindDb, forecast_exec, keys_in, report_misses, shipped_for
+from runner.stages.warm.miopen.coverage import FindDb, forecast_exec, keys_in, report_misses, shipped_for
 from runner.stages.warm.miopen.listing import Listing, list_all
+from runner.stages.warm.networks import shape_runs
 from runner.stages.warm.networks.context import Context, network_for
-from runner.stages.warm.networks.plan import Shape
-from runner.stages.warm.networks.shape_runs import (
-    PassOutcome,
-    PendingShape,
-    ShapeCaller,
-    WarmedShapes,
-    in_running_order,
-    run_shapes,
-    skip_cached,
-)
+from runner.stages.warm.networks.shape_runs import PassOutcome, PendingShape, WarmedShapes
 from runner.stages.warm.settings import WarmJob
 from runner.workload.hardware import open_device
-from runner.workload.networks import Network
 
 # Starting a worker takes seconds, which only this many searches repay.
 _FEWEST_PROBLEMS_FOR_PIECES = 200
@@ -49,14 +39,13 @@ _FIND_DBS = "*.ufdb.txt"
 _TUNED_PARAMETERS = ("*.udb", "*.udb.txt")
 
 
-def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str, set[Shape]]:
-    """Returns the planned shapes that the cache now serves, by network."""
+def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> None:
     result = context.result
     check = context.job.warm.check
     folder = store.folders[USER_DB_VARIABLE]
     kernels_folder = store.folders[KERNELS_VARIABLE]
     if not check:
-        merge_piece(folder)
+        _merge_piece(folder)
         remove_time_stamps(folder)
     listings, planned = list_all(context, beyond_plan=True)
     before = FindDb(keys_in(files.find_db(folder)), shipped_for(files.gpu))
@@ -75,18 +64,19 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str,
     for _, plan in context.work:
         name = plan.network
         ran_before = warmed_shapes[name].read() if kernels_are_there else set()
-        pending[name] = skip_cached(context, plan, functools.partial(usable.holds, listings[name], ran=ran_before))
+        is_cached = functools.partial(usable.holds, listings[name], ran=ran_before)
+        pending[name] = shape_runs.skip_cached(context, plan, is_cached)
         if check:
             context.table.add(plan, pending[name], "missing", "not in MIOpen's caches")
             pending[name] = []
 
-    queue = in_running_order(context, pending)
+    queue = shape_runs.in_running_order(context, pending)
     new_problems = len(planned) - before.count(planned)
     if new_problems >= _FEWEST_PROBLEMS_FOR_PIECES and len(before.own) + new_problems > PIECE_PROBLEMS:
-        with closing(PieceCaller(context.job, queue, listings, folder)) as caller:
-            ran = run_shapes(context, queue, caller, warmed_shapes)
+        with closing(_call_in_pieces(context.job, queue, listings, folder)) as outcomes:
+            ran = shape_runs.run_shapes(context, queue, warmed_shapes, outcomes)
     else:
-        ran = run_shapes(context, queue, ShapeCaller(context.device, context.job.seed), warmed_shapes)
+        ran = shape_runs.run_shapes(context, queue, warmed_shapes)
 
     find_db = files.find_db(folder)
     after = FindDb(keys_in(find_db), before.shipped)
@@ -94,22 +84,26 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> dict[str,
     events.produced(*filter(None, [find_db]), *files.kernel_dbs(kernels_folder))
     for _, plan in context.work:
         name = plan.network
-        listing = listings[plan.network]
+        listing = listings[name]
         context.table.set_coverage(plan, functools.partial(after.holds, listing, ran=warmed_shapes[name].read()))
         if listing.problems and not any(listing.problems.values()):
             result.notes.append(f"{name} has no convolution, so MIOpen has nothing to keep for it.")
-        needed = _problems_of(listing, ran[name])
+        needed = listing.distinct(ran[name])
         if unrecorded := len(needed) - after.count(needed):
             finding = f"{name}: {unrecorded:,} of the {len(needed):,} problems that ran are not in {folder}"
             (context.failures if after.own.isdisjoint(needed) else result.notes).append(f"{finding} for {files.gpu}")
 
     if not check:
-        _list_shipped_problems(context, listings, after, exec_files.shipped_keys_path(folder, files.target))
+        # `exec` cannot afford to read the shipped find-db, and may adapt only to problems whose kernels are compiled.
+        served = {key for name, shapes in context.table.served.items() for key in listings[name].distinct(shapes)}
+        if shipped := (served & after.shipped) - after.own:
+            path = exec_files.shipped_keys_path(folder, files.target)
+            earlier = keys_in(path if path.exists() else None)
+            write_text(path, "".join(f"{key}\n" for key in sorted(shipped | earlier)))
         store_route(folder, files, None)
     warmed = exec_files.warmed_keys(folder, files.target, files.find_db_name)
     forecast_exec(context, listings, warmed)
     report_misses(context, folder, warmed)
-    return context.table.served
 
 
 def store_route(folder: Path, files: MiopenFiles, route: exec_files.Route | None) -> None:
@@ -121,25 +115,58 @@ def store_route(folder: Path, files: MiopenFiles, route: exec_files.Route | None
     write_text(exec_files.route_path(folder, files.target), exec_files.RouteFile(files.find_db_name, route).text())
 
 
-def _problems_of(listing: Listing, shapes: set[Shape]) -> set[str]:
-    return {key for shape in shapes for key in listing.problems.get(shape, ())}
+def _call_in_pieces(
+    job: WarmJob, queue: list[PendingShape], listings: Mapping[str, Listing], results_folder: Path
+) -> Generator[PassOutcome, None, None]:
+    """Warms a large plan in pieces, each in its own process with a small find-db, and merges them. Must be closed.
+
+    MIOpen reads its whole find-db whenever it stores a result, so filling one large file takes quadratic time. It also
+    reads its paths only once in a process.
+    """
+    start = 0
+    while start < len(queue):
+        problems: set[str] = set()
+        end = start
+        while end < len(queue) and len(problems) < PIECE_PROBLEMS:
+            problems |= listings[queue[end].plan.network].distinct([queue[end].shape])
+            end += 1
+        environment = {**os.environ, USER_DB_VARIABLE: str(_start_piece(results_folder, problems))}
+        worker = Popen(python_command(__name__), env=environment, stdin=PIPE, stdout=PIPE, text=True)
+        assert worker.stdin and worker.stdout
+        try:
+            print(json.dumps(dataclasses.asdict(job)), file=worker.stdin)
+            for _, plan, shape in queue[start:end]:
+                start += 1
+                # If the worker has died, the missing answer below reports it.
+                with suppress(BrokenPipeError):
+                    print(json.dumps([plan.network, plan.named(shape)]), file=worker.stdin, flush=True)
+                answer = worker.stdout.readline()
+                if not answer:
+                    yield PassOutcome("failed", f"the warming process ended with exit code {worker.wait()}")
+                    break
+                yield PassOutcome(**json.loads(answer))
+        finally:
+            # This closes the worker's input, which ends it.
+            worker.communicate()
+            _merge_piece(results_folder)
 
 
-def _list_shipped_problems(context: Context, listings: Mapping[str, Listing], find_db: FindDb, path: Path) -> None:
-    """`exec` cannot afford to read the shipped find-db, and may adapt only to problems whose kernels are compiled."""
-    served = {key for name, shapes in context.table.served.items() for key in _problems_of(listings[name], shapes)}
-    if shipped := (served & find_db.shipped) - find_db.own:
-        earlier = keys_in(path if path.exists() else None)
-        write_text(path, "".join(f"{key}\n" for key in sorted(shipped | earlier)))
+def _start_piece(results_folder: Path, problems: set[str]) -> Path:
+    """Its folder gets the results that are known: shapes share problems, and none should be searched twice."""
+    piece = results_folder / _PIECE_FOLDER
+    piece.mkdir()
+    wanted = {key.encode() for key in problems}
+    for find_db in results_folder.glob(_FIND_DBS):
+        lines = [line for line in find_db.read_bytes().splitlines() if line.partition(b"=")[0] in wanted]
+        with replacing(piece / find_db.name) as scratch:
+            scratch.write_bytes(b"".join(line + b"\n" for line in lines))
+    for source in (path for pattern in _TUNED_PARAMETERS for path in results_folder.glob(pattern)):
+        with replacing(piece / source.name) as scratch:
+            copy_consistently(source, scratch)
+    return piece
 
 
-# Warms a large plan in pieces, each in its own process with a small find-db, and merges them.
-#
-# MIOpen reads its whole find-db whenever it stores a result, so filling one large file takes quadratic time. It also
-# reads its paths only once in a process.
-
-
-def merge_piece(results_folder: Path) -> None:
+def _merge_piece(results_folder: Path) -> None:
     """Moves the results of the last piece, if there is one, into the results folder."""
     piece = results_folder / _PIECE_FOLDER
     for source in (path for pattern in (_FIND_DBS, *_TUNED_PARAMETERS) for path in piece.glob(pattern)):
@@ -151,75 +178,6 @@ def merge_piece(results_folder: Path) -> None:
         shutil.rmtree(piece)
 
 
-class PieceCaller:
-    """Calls networks in a worker process. It must be given the queue's shapes in order, and then be closed."""
-
-    def __init__(
-        self, job: WarmJob, queue: list[PendingShape], listings: Mapping[str, Listing], results_folder: Path
-    ) -> None:
-        self._job = job
-        self._listings = listings
-        self._results_folder = results_folder
-        self._waiting = deque(queue)
-        self._left_in_piece = 0
-        self._worker: subprocess.Popen[str] | None = None
-
-    def __call__(self, pending: PendingShape) -> PassOutcome:
-        if self._worker is None or self._left_in_piece == 0:
-            self.close()
-            self._worker = self._start_piece()
-        self._waiting.popleft()
-        self._left_in_piece -= 1
-        worker = self._worker
-        assert worker.stdin and worker.stdout
-        # If the worker has died, the missing answer below reports it.
-        with suppress(BrokenPipeError):
-            print(json.dumps([pending.plan.network, pending.plan.named(pending.shape)]), file=worker.stdin, flush=True)
-        if answer := worker.stdout.readline():
-            return PassOutcome(**json.loads(answer))
-        self.close()
-        return PassOutcome("failed", f"the warming process ended with exit code {worker.returncode}")
-
-    def close(self) -> None:
-        if self._worker is not None:
-            # This closes the worker's input, which ends it.
-            self._worker.communicate()
-            self._worker = None
-        merge_piece(self._results_folder)
-
-    def _start_piece(self) -> subprocess.Popen[str]:
-        problems: set[str] = set()
-        self._left_in_piece = 0
-        for entry in self._waiting:
-            problems.update(self._listings[entry.plan.network].problems.get(entry.shape, ()))
-            self._left_in_piece += 1
-            if len(problems) >= PIECE_PROBLEMS:
-                break
-        piece = self._results_folder / _PIECE_FOLDER
-        piece.mkdir()
-        self._copy_known_results(problems, piece)
-        worker = subprocess.Popen(
-            python_command(__name__),
-            env={**os.environ, USER_DB_VARIABLE: str(piece)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        print(json.dumps(dataclasses.asdict(self._job)), file=worker.stdin)
-        return worker
-
-    def _copy_known_results(self, problems: set[str], piece: Path) -> None:
-        """Shapes share problems, and none should be searched twice."""
-        wanted = {key.encode() for key in problems}
-        for find_db in self._results_folder.glob(_FIND_DBS):
-            lines = [line for line in find_db.read_bytes().splitlines() if line.partition(b"=")[0] in wanted]
-            with replacing(piece / find_db.name) as scratch:
-                scratch.write_bytes(b"".join(line + b"\n" for line in lines))
-        for source in (path for pattern in _TUNED_PARAMETERS for path in self._results_folder.glob(pattern)):
-            with replacing(piece / source.name) as scratch:
-                copy_consistently(source, scratch)
-
-
 def main() -> None:
     """The worker reads the job, and then answers each line that names a shape with that shape's outcome."""
     # The networks may print, so the answers get the real standard output to themselves.
@@ -227,10 +185,7 @@ def main() -> None:
     os.dup2(2, 1)
     job = typed.build(WarmJob, json.loads(sys.stdin.readline()))
     device = open_device(job.device)
-    caller = ShapeCaller(device, job.seed)
-    networks: dict[str, Network] = {}
-    for line in sys.stdin:
-        name, sizes = json.loads(line)
-        if name not in networks:
-            networks[name] = network_for(job, name, device)
-        print(json.dumps(dataclasses.asdict(caller.call(networks[name], sizes))), file=answers, flush=True)
+    network = functools.cache(lambda name: network_for(job, name, device))
+    calls = ((network(name), sizes) for name, sizes in map(json.loads, sys.stdin))
+    for outcome in shape_runs.call_each(calls, device, job.seed):
+        print(json.dumps(dataclasses.asdict(outcome)), file=answers, flush=True)

@@ -4,7 +4,7 @@ import functools
 import logging
 import multiprocessing
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,12 +43,29 @@ class Listing:
     # Shapes that could not be traced, with the error.
     errors: dict[Shape, str] = field(default_factory=dict)
 
+    def trace(self, network: Network, plan: Plan, shape: Shape) -> tuple[str, ...] | None:
+        try:
+            self.problems[shape] = trace_problems(network, plan.named(shape))
+        except Exception as error:  # noqa: BLE001 - the user's module may raise anything; the caller reports it
+            self.errors[shape] = one_line(error)
+        return self.problems.get(shape)
+
+    def distinct(self, shapes: Iterable[Shape]) -> set[str]:
+        return {key for shape in shapes for key in self.problems.get(shape, ())}
+
 
 def list_problems(network: Network, plan: Plan, shapes: Sequence[Shape]) -> Listing:
     """The formulas of one trace are used wherever its guards hold, and elsewhere only after a check by tracing."""
     listing = Listing()
     unlisted = list(shapes)
-    formulas = _formulas(network, plan) if len(shapes) > _FEW_SHAPES and network.inputs.has_formulas else None
+    formulas = None
+    if len(shapes) > _FEW_SHAPES and network.inputs.has_formulas:
+        try:
+            formulas = _Formulas(network, plan)
+        except Exception as error:  # noqa: BLE001 - said to the user, and the slow way gives the same lists
+            _log.warning("no symbolic trace of %s", network.name, exc_info=True)
+            cause = one_line(error)
+            events.say(f"{network.name} cannot be traced with symbolic sizes ({cause}), so each shape is traced")
     if formulas:
         unlisted = []
         alike: dict[tuple[int, ...], list[Shape]] = defaultdict(list)
@@ -57,17 +74,13 @@ def list_problems(network: Network, plan: Plan, shapes: Sequence[Shape]) -> List
             (unlisted if broken is None else alike[tuple(broken)]).append(shape)
         for broken_guards, members in alike.items():
             witnesses = {members[0], members[-1]} if broken_guards else set()
-            if all(_try_trace(network, plan, shape) == formulas.keys(shape) for shape in witnesses):
+            if all(Listing().trace(network, plan, shape) == formulas.keys(shape) for shape in witnesses):
                 listing.problems.update((shape, formulas.keys(shape)) for shape in members)
             else:
                 unlisted += members
     task = events.Task(f"{network.name}: tracing", len(unlisted)) if len(unlisted) > _FEW_SHAPES else None
     for shape in unlisted:
-        traced = _try_trace(network, plan, shape)
-        if isinstance(traced, str):
-            listing.errors[shape] = traced
-        else:
-            listing.problems[shape] = traced
+        listing.trace(network, plan, shape)
         if task:
             task.advance()
     return listing
@@ -102,23 +115,6 @@ class _Formulas:
     def keys(self, shape: Shape) -> tuple[str, ...]:
         keys = self._template.format(*self._sizes(*shape)).splitlines()
         return tuple(map(self._interned.setdefault, keys, keys))
-
-
-def _formulas(network: Network, plan: Plan) -> _Formulas | None:
-    try:
-        return _Formulas(network, plan)
-    except Exception as error:  # noqa: BLE001 - said to the user, and the slow way gives the same lists
-        _log.warning("no symbolic trace of %s", network.name, exc_info=True)
-        events.say(f"{network.name} cannot be traced with symbolic sizes ({one_line(error)}), so each shape is traced")
-        return None
-
-
-def _try_trace(network: Network, plan: Plan, shape: Shape) -> tuple[str, ...] | str:
-    """The shape's keys, or the error that the network raised."""
-    try:
-        return trace_problems(network, plan.named(shape))
-    except Exception as error:  # noqa: BLE001 - the user's module may raise anything; the caller reports it
-        return one_line(error)
 
 
 def trace_problems(network: Network, sizes: Mapping[str, int]) -> tuple[str, ...]:
@@ -165,18 +161,13 @@ class ConvRecorder(TorchDispatchMode):
                 self.problems.append(problem)
                 output = _with_miopens_strides(output, problem)
         elif func is torch.ops.aten.convolution_backward.default:
-            self._record_backward(args)
+            _, source, weight, _, *geometry, (wants_input, wants_weight, _) = args
+            forward = problem_of(ConvCall(source, weight, None, *geometry))
+            if forward and wants_input:
+                self.problems.append(forward.in_direction("B" if forward.direction == "F" else "F"))
+            if forward and wants_weight:
+                self.problems.append(forward.in_direction("W"))
         return output
-
-    def _record_backward(self, args: Any) -> None:
-        _, source, weight, _, *geometry, (wants_input, wants_weight, _) = args
-        forward = problem_of(ConvCall(source, weight, None, *geometry))
-        if forward is None:
-            return
-        if wants_input:
-            self.problems.append(forward.in_direction("B" if forward.direction == "F" else "F"))
-        if wants_weight:
-            self.problems.append(forward.in_direction("W"))
 
 
 def _with_miopens_strides(output: torch.Tensor, problem: ConvProblem) -> torch.Tensor:
@@ -199,7 +190,7 @@ def list_all(context: Context, *, beyond_plan: bool) -> tuple[dict[str, Listing]
         others = [*plan.calls, *plan.possible_shapes()] if beyond_plan else []
         shapes = list(dict.fromkeys([*plan, *others]))
         listing = listings[network.name] = list_problems(network, plan, shapes)
-        planned.update(*(listing.problems.get(shape, ()) for shape in plan))
+        planned |= listing.distinct(plan)
         untraced = [shape for shape in plan if shape in listing.errors]
         if untraced:
             context.result.notes.append(

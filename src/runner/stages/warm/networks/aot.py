@@ -19,7 +19,7 @@ from runner.process import events
 from runner.runtime.api import runs_more_than_forward
 from runner.stages.warm.miopen.listing import start_listing
 from runner.stages.warm.networks.context import Context
-from runner.stages.warm.networks.fresh_process import all_faster, call_in_fresh_process
+from runner.stages.warm.networks.fresh_process import call_in_fresh_process, record_first_calls
 from runner.stages.warm.networks.plan import Plan, Shape
 from runner.workload.networks import Network
 
@@ -47,7 +47,8 @@ def build_packages(context: Context) -> None:
     for target, (_, plan) in zip(targets, context.work, strict=True):
         try:
             with for_inference():
-                _call_once(target)
+                # This call is no trial, and is not undone: it may fill in tables that all later calls only read.
+                target.call(target.example(target.typical_shape))
                 provided = cache.provide(target, Behaviour(target))
         except OverBudget as cause:
             result.notes.append(f"{target.name} was not built: {cause}.")
@@ -61,14 +62,7 @@ def build_packages(context: Context) -> None:
                 probes[target.name] = probe
     wait_for_listing()
     if probes:
-        for name, calls in call_in_fresh_process(context, probes, "package").items():
-            result.networks[name].first_call_s = calls.seconds[0]
-        result.persistent = all_faster([result.networks[name] for name in probes])
-
-
-def _call_once(target: Target) -> None:
-    """This call is no trial, and is not undone: it may fill in tables that all later calls only read."""
-    target.call(target.example(target.typical_shape))
+        record_first_calls(result, call_in_fresh_process(context, probes, "package"))
 
 
 def _target(context: Context, network: Network, plan: Plan, engines: list[Engine]) -> Target:

@@ -1,5 +1,6 @@
 """`warm.mode=compile`: filling the cache folder of a program that calls `torch.compile` itself."""
 
+import importlib
 import logging
 import os
 import shutil
@@ -16,7 +17,7 @@ from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.stages.warm.networks import fresh_process
 from runner.stages.warm.networks.context import Context
-from runner.stages.warm.networks.fresh_process import Calls, all_faster, call_in_fresh_process
+from runner.stages.warm.networks.fresh_process import Calls, call_in_fresh_process, record_first_calls
 from runner.stages.warm.networks.plan import Plan, Shape
 from runner.stages.warm.networks.shape_runs import network_key
 from runner.workload.networks import Network
@@ -50,18 +51,19 @@ def fill_compile_cache(context: Context) -> None:
                 _walk(context, network, plan, folder)
             calls = _until_nothing_is_new(context, folder)
         events.produced(folder)
-        if fresh_process.traced_twice_over_floats():
+        # Dynamo first takes floats for variables, and starts again once it finds that they are constants.
+        compiled = importlib.import_module("torch._dynamo.utils").get_compilation_metrics()
+        if any(getattr(metrics, "tensorify_float_failure", None) is not None for metrics in compiled):
             result.notes.append(
                 "Dynamo traced twice to find that floats are constants, and every start will: no cache saves tracing. "
                 "warm.compile.specialize_float=true spares that, with one more line in the program."
             )
     for network, _ in context.work:
-        counts = result.networks[network.name]
-        if network.name in calls:
-            counts.first_call_s = calls[network.name].seconds[0]
-            counts.graphs = calls[network.name].graphs
-            counts.cold_call_s = _cold_call_s(context, network, folder) or counts.first_call_s
-    result.persistent = all_faster([result.networks[name] for name in calls])
+        if its_calls := calls.get(network.name):
+            counts = result.networks[network.name]
+            counts.graphs = its_calls.graphs
+            counts.cold_call_s = _cold_call_s(_timing_file(context, network, folder)) or its_calls.seconds[0]
+    record_first_calls(result, calls)
 
 
 def _starts(network: Network, plan: Plan, dynamic: bool | None) -> list[list[Shape]]:
@@ -109,7 +111,9 @@ def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
                     seen = _entries(folder)
                     is_new = is_new or seen != before or not seen
                 if is_new and not context.table.served[network.name]:
-                    _keep_cold_call(context, network, folder, last_s)
+                    timing_file = _timing_file(context, network, folder)
+                    if not _cold_call_s(timing_file):
+                        write_json(timing_file, {"format": _TIMING_FORMAT, "cold_call_s": last_s})
                 context.table.add(plan, [shape], "ok" if is_new else "cached", first_call_s=last_s)
                 if not is_new:
                     context.budget.refund()
@@ -131,19 +135,18 @@ def _entries(folder: Path) -> set[Path]:
 
 def _until_nothing_is_new(context: Context, folder: Path) -> dict[str, Calls]:
     """One process walks all shapes in the plan's order, as the program would. What it compiles is kept too."""
-    shapes = {
-        plan.network: [shape for shape in plan if shape in context.table.served[plan.network]]
-        for _, plan in context.work
-    }
-    shapes = {name: its_shapes for name, its_shapes in shapes.items() if its_shapes}
-    for _ in range(_MAX_ROUNDS if shapes else 0):
+    shapes = {}
+    for _, plan in context.work:
+        if served := context.table.served[plan.network]:
+            shapes[plan.network] = [shape for shape in plan if shape in served]
+    if not shapes:
+        return {}
+    for _ in range(_MAX_ROUNDS):
         before = _entries(folder)
         calls = call_in_fresh_process(context, shapes, "compile", label="walk in a fresh process")
         if _entries(folder) == before:
             return calls
-    if shapes:
-        raise Failed(f"{_MAX_ROUNDS} fresh processes in a row compiled again, so this model's graphs are not cached")
-    return {}
+    raise Failed(f"{_MAX_ROUNDS} fresh processes in a row compiled again, so this model's graphs are not cached")
 
 
 def _check(context: Context, folder: Path) -> dict[str, Calls]:
@@ -167,12 +170,6 @@ def _timing_file(context: Context, network: Network, folder: Path) -> Path:
     return folder / f"cold-{network.name}-{network_key(context, network, vars(context.job.warm.compile))}.json"
 
 
-def _cold_call_s(context: Context, network: Network, folder: Path) -> float:
+def _cold_call_s(path: Path) -> float:
     """Kept in the cache, since a later run could learn it only by compiling everything again."""
-    path = _timing_file(context, network, folder)
     return float(read_versioned_json(path, _TIMING_FORMAT).get("cold_call_s", 0)) if path.exists() else 0.0
-
-
-def _keep_cold_call(context: Context, network: Network, folder: Path, seconds: float) -> None:
-    if not _cold_call_s(context, network, folder):
-        write_json(_timing_file(context, network, folder), {"format": _TIMING_FORMAT, "cold_call_s": seconds})

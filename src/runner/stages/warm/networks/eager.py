@@ -1,6 +1,7 @@
 """`warm.mode=eager`: run every shape, so that the vendor's library searches and compiles now."""
 
 import os
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from runner.stages.warm.miopen.listing import list_all
 from runner.stages.warm.networks.context import Context
 from runner.stages.warm.networks.fresh_process import call_in_fresh_process, is_faster
 from runner.stages.warm.networks.plan import Shape
-from runner.stages.warm.networks.shape_runs import ShapeCaller, WarmedShapes, in_running_order, run_shapes, skip_cached
+from runner.stages.warm.networks.shape_runs import WarmedShapes, in_running_order, run_shapes, skip_cached
 from runner.workload.hardware import is_installed
 
 
@@ -37,14 +38,16 @@ def warm_eagerly(context: Context, store: Store | None) -> None:
             result.cache_dir = str(store.root)
             result.cache_variables = store.variables
             result.cache_folders = [str(folder) for folder in store.folders.values()]
-            refuse_if_warming_is_defeated(backend)
+            # Only now that the networks are built: importing a model can change torch's flags.
+            if causes := [cause for cache in backend.caches for cause in cache.defeated_by(torch)]:
+                raise Refused(f"warming would not help: {'; '.join(causes)}")
             if not check:
-                ensure_store_writable(store)
+                _ensure_store_writable(store)
                 held.enter_context(only_writer(next(iter(store.folders.values())) / LOCK))
         if store and backend.keeps_find_db:
             _warm_miopen(context, store)
         else:
-            _check_in_fresh_process(context, store, _fill_unseen_store(context, store))
+            _warm_unseen_store(context, store)
 
 
 def _warm_miopen(context: Context, store: Store) -> None:
@@ -53,7 +56,8 @@ def _warm_miopen(context: Context, store: Store) -> None:
     files = probe_files(context.device.handle, context.job.device.index)
     task.advance()
     try:
-        _check_in_fresh_process(context, store, fill_miopen(context, store, files))
+        fill_miopen(context, store, files)
+        _check_in_fresh_process(context, store, context.table.served)
         if not context.job.warm.check and (route := time_alternatives(context, store)):
             store_route(folder, files, route)
             context.result.exec_route = route
@@ -62,48 +66,37 @@ def _warm_miopen(context: Context, store: Store) -> None:
             remove_time_stamps(folder)
 
 
-def _fill_unseen_store(context: Context, store: Store | None) -> dict[str, set[Shape]]:
-    """For a cache whose contents we cannot read, or for none. Returns the shapes that were ever run into it."""
+def _warm_unseen_store(context: Context, store: Store | None) -> None:
+    """For a cache whose contents we cannot read, or for none."""
     list_all(context, beyond_plan=False)
     warmed_shapes = {
         network.name: WarmedShapes(context, network, *store.folders.values()) for network, _ in context.work if store
     }
     earlier = {plan.network: warmed_shapes[plan.network].read() if store else set() for _, plan in context.work}
     pending = {plan.network: skip_cached(context, plan, earlier[plan.network].__contains__) for _, plan in context.work}
-    caller = ShapeCaller(context.device, context.job.seed)
-    ran = run_shapes(context, in_running_order(context, pending), caller, warmed_shapes)
+    ran = run_shapes(context, in_running_order(context, pending), warmed_shapes)
     warmed = {name: ran[name] | earlier[name] for name in ran}
     for _, plan in context.work:
         context.table.set_coverage(plan, warmed[plan.network].__contains__)
-    return warmed
+    _check_in_fresh_process(context, store, warmed)
 
 
 def _check_in_fresh_process(context: Context, store: Store | None, warmed: dict[str, set[Shape]]) -> None:
     shapes = {name: [sorted(done)[len(done) // 2]] for name, done in warmed.items() if done}
     if not shapes:
         return
-    first = cold = _first_calls(context, shapes)
+    first = cold = call_in_fresh_process(context, shapes)
     if store:
         with scratch_folder() as empty:
-            elsewhere = {name: str(Path(empty, str(index))) for index, name in enumerate(store.folders)}
-            for folder in elsewhere.values():
-                Path(folder).mkdir()
-            cold = _first_calls(context, shapes, {**os.environ, **elsewhere})
+            elsewhere = {name: tempfile.mkdtemp(dir=empty) for name in store.folders}
+            label = "first call in a fresh process, with no cache"
+            cold = call_in_fresh_process(context, shapes, "eager", {**os.environ, **elsewhere}, label)
         events.produced(*store.folders.values())
-        context.result.persistent = is_faster(sum(cold.values()), sum(first.values()))
+        cold_s = sum(calls.seconds[0] for calls in cold.values())
+        context.result.persistent = is_faster(cold_s, sum(calls.seconds[0] for calls in first.values()))
     for name in shapes:
-        context.result.networks[name].first_call_s = first[name]
-        context.result.networks[name].cold_call_s = cold[name]
-
-
-def _first_calls(
-    context: Context, shapes: dict[str, list[Shape]], environment: dict[str, str] | None = None
-) -> dict[str, float]:
-    label = "first call in a fresh process" + (", with no cache" if environment else "")
-    return {
-        name: calls.seconds[0]
-        for name, calls in call_in_fresh_process(context, shapes, "eager", environment, label).items()
-    }
+        context.result.networks[name].first_call_s = first[name].seconds[0]
+        context.result.networks[name].cold_call_s = cold[name].seconds[0]
 
 
 def activate_store(backend: Backend, chosen: Path | None) -> Store | None:
@@ -125,18 +118,12 @@ def activate_driver_stores(wanted_backend: str, chosen: Path | None) -> dict[str
         reads_early = any(cache.is_read_at_device_start for cache in backend.caches)
         may_run = wanted_backend in (backend.name, "auto") and is_installed(backend)
         if reads_early and may_run and (store := activate_store(backend, chosen)):
-            ensure_store_writable(store)
+            _ensure_store_writable(store)
             stores[backend.name] = store
     return stores
 
 
-def refuse_if_warming_is_defeated(backend: Backend) -> None:
-    """Call this once the networks are built: importing a model can change torch's flags."""
-    if causes := [cause for cache in backend.caches for cause in cache.defeated_by(torch)]:
-        raise Refused(f"warming would not help: {'; '.join(causes)}")
-
-
-def ensure_store_writable(store: Store) -> None:
+def _ensure_store_writable(store: Store) -> None:
     for folder in store.folders.values():
         ensure_writable(folder, "the kernel cache; warm.cache_dir chooses another")
         for database in (*folder.rglob("*.ukdb"), *folder.glob("*.ufdb.txt")):

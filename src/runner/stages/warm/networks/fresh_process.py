@@ -1,20 +1,17 @@
 """The closing checks' other half: calling the networks in a process that has done nothing yet."""
 
-import dataclasses
 import functools
-import importlib
 import importlib.util
 import json
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from subprocess import PIPE, run
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from runner.building.recording.findings import NetworkResult
 from runner.building.target import timed
 from runner.errors import Failed, Refused, one_line
 from runner.formats import typed
@@ -24,6 +21,7 @@ from runner.process.interpreter import python_command
 from runner.runtime.api import load
 from runner.stages.warm.networks.context import Context, network_for
 from runner.stages.warm.networks.plan import Shape
+from runner.stages.warm.result import WarmResult
 from runner.stages.warm.settings import CompileSettings, WarmJob
 from runner.workload.hardware import Device, open_device
 from runner.workload.networks import Network
@@ -34,8 +32,7 @@ _MIN_RATIO = 1.5
 _MIN_SAVED_S = 0.05
 
 
-@dataclass(frozen=True)
-class Calls:
+class Calls(NamedTuple):
     # For each shape, in order. The first of all includes loading or compiling.
     seconds: list[float]
     graphs: int
@@ -45,10 +42,14 @@ def is_faster(cold_s: float, first_s: float) -> bool:
     return cold_s >= _MIN_RATIO * first_s and cold_s - first_s >= _MIN_SAVED_S
 
 
-def all_faster(networks: Sequence[NetworkResult]) -> bool:
-    return bool(networks) and all(
-        is_faster(network.cold_call_s or 0, network.first_call_s or 0) for network in networks
-    )
+def record_first_calls(result: WarmResult, calls: Mapping[str, Calls]) -> None:
+    """The networks' `cold_call_s` must be known. The cache is persistent if it made each of them faster."""
+    result.persistent = bool(calls)
+    for name, its_calls in calls.items():
+        network = result.networks[name]
+        network.first_call_s = its_calls.seconds[0]
+        if not is_faster(network.cold_call_s or 0, network.first_call_s):
+            result.persistent = False
 
 
 def call_in_fresh_process(
@@ -61,20 +62,14 @@ def call_in_fresh_process(
     task = events.Task(label, 1)
     with scratch_folder() as scratch:
         answer = scratch / "times.json"
-        request = {"job": dataclasses.asdict(context.job), "shapes": shapes, "way": way, "answer": str(answer)}
-        process = subprocess.run(
-            python_command(__name__),
-            input=json.dumps({**request, "cache_dir": context.result.cache_dir}),
-            env=environment,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        )
+        request = {"job": asdict(context.job), "shapes": shapes, "way": way, "answer": str(answer)}
+        text = json.dumps({**request, "cache_dir": context.result.cache_dir})
+        process = run(python_command(__name__), input=text, env=environment, stderr=PIPE, text=True, errors="replace")
         sys.stderr.write(process.stderr)
         if process.returncode or not answer.exists():
             cause = (process.stderr.strip().splitlines() or [f"exit code {process.returncode}"])[-1]
             raise Failed(f"the {label} failed: {cause}")
-        calls = {name: Calls(**network) for name, network in json.loads(answer.read_text()).items()}
+        calls = {name: Calls(*network) for name, network in json.loads(answer.read_text()).items()}
     task.advance()
     return calls
 
@@ -88,13 +83,11 @@ def main() -> None:
     if request["way"] == "without_library":
         torch.backends.cudnn.enabled = False
     networks = {name: network_for(job, name, device) for name in request["shapes"]}
-    calls = {
-        name: vars(_call(job, networks[name], shapes, device, request)) for name, shapes in request["shapes"].items()
-    }
+    calls = {name: _call(job, network, device, request) for name, network in networks.items()}
     Path(request["answer"]).write_text(json.dumps(calls))
 
 
-def _call(job: WarmJob, network: Network, shapes: list[Shape], device: Device, request: dict[str, Any]) -> Calls:
+def _call(job: WarmJob, network: Network, device: Device, request: dict[str, Any]) -> Calls:
     way = request["way"]
 
     def prepare() -> Any:
@@ -102,9 +95,10 @@ def _call(job: WarmJob, network: Network, shapes: list[Shape], device: Device, r
             return load(request["cache_dir"], network.module, network.name)
         return compile_anew(network.module, job.warm.compile) if way == "compile" else network.module
 
-    (callable_, preparing_s), seconds = timed(device.handle, prepare), []
+    callable_, preparing_s = timed(device.handle, prepare)
+    seconds = []
     with grad_mode(job.warm.compile) if way == "compile" else torch.inference_mode():
-        for shape in shapes:
+        for shape in request["shapes"][network.name]:
             tensors = network.inputs.random(dict(zip(network.inputs.axes, shape, strict=True)), device.handle, seed=0)
             seconds.append(timed(device.handle, functools.partial(network.inputs.call, callable_, tensors))[1])
     if way == "package" and callable_.eager_calls:
@@ -119,11 +113,11 @@ def compile_anew(module: torch.nn.Module, settings: CompileSettings) -> Any:
         # Importing it registers the back end.
         importlib.import_module("torch_tensorrt")
     torch.compiler.reset()
-    config = importlib.import_module("torch._dynamo.config")
+    config: Any = importlib.import_module("torch._dynamo.config")
+    config.cache_size_limit = settings.recompile_limit
     # Past its limit Dynamo would run eagerly without a word.
-    changes = {"cache_size_limit": settings.recompile_limit, "fail_on_cache_limit_hit": True}
-    for name, value in {**changes, "specialize_float": settings.specialize_float}.items():
-        setattr(config, name, value)
+    config.fail_on_cache_limit_hit = True
+    config.specialize_float = settings.specialize_float
     try:
         return torch.compile(module, **settings.arguments())
     except RuntimeError as error:
@@ -138,9 +132,3 @@ def graphs_so_far() -> int:
     """Of the function that has most, since the limit is for each function."""
     counts = importlib.import_module("torch._dynamo.convert_frame").FRAME_COMPILE_COUNTER
     return int(max(counts.values(), default=0))
-
-
-def traced_twice_over_floats() -> bool:
-    """Dynamo first takes floats for variables, and starts again once it finds that they are constants."""
-    compiled = importlib.import_module("torch._dynamo.utils").get_compilation_metrics()
-    return any(getattr(metrics, "tensorify_float_failure", None) is not None for metrics in compiled)

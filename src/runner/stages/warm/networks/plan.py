@@ -7,6 +7,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 
 from runner.building.recording.findings import Buckets, NetworkResult
@@ -56,9 +57,7 @@ class Plan:
         multiples: Sequence[int] = (1,),
     ) -> "Plan":
         axes: dict[str, Sequence[int]] = {name: sorted({shape[at] for shape in calls}) for at, name in enumerate(names)}
-        ranges = {
-            name: [along[0], along[-1], step] for (name, along), step in zip(axes.items(), multiples, strict=True)
-        }
+        ranges = {name: [axes[name][0], axes[name][-1], step] for name, step in zip(axes, multiples, strict=True)}
         return cls(network, axes, ranges, left_out, listed=list(calls), calls=calls)
 
     @property
@@ -71,13 +70,9 @@ class Plan:
     def __iter__(self) -> Iterator[Shape]:
         return iter(self.part or self.listed or itertools.product(*self.axes.values()))
 
-    def possible_shapes(self) -> Iterator[Shape]:
-        return itertools.product(*self.possible.values()) if self.possible else iter(self._whole())
-
-    def possible_count(self) -> int:
-        return _product_size(self.possible) if self.possible else len(self._whole())
-
-    def _whole(self) -> "Plan":
+    def possible_shapes(self) -> "Plan":
+        if self.possible:
+            return dataclasses.replace(self, axes=self.possible, listed=None, part=None)
         return dataclasses.replace(self, part=None)
 
     def named(self, shape: Shape) -> dict[str, int]:
@@ -89,9 +84,7 @@ class Plan:
     def corners(self) -> list[Shape]:
         """Of a list, the shapes that reach furthest along each axis."""
         if self.listed:
-            return sorted(
-                {end(self, key=lambda shape: shape[at]) for at in range(len(self.axes)) for end in (min, max)}
-            )
+            return sorted({end(self, key=itemgetter(at)) for at in range(len(self.axes)) for end in (min, max)})
         return sorted(set(itertools.product(*((values[0], values[-1]) for values in self.axes.values()))))
 
     def typical(self) -> Shape:
@@ -113,12 +106,18 @@ class Plan:
 
 def grid_axes(name: str, network: NetworkSettings, grid: GridSettings, skip: Collection[str] = ()) -> dict[str, Axis]:
     defined = grid.all_axes()
-    wanted = [axis for axis in network.axes if axis not in skip]
-    for axis in wanted:
-        if axis not in defined and axis not in network.receives:
+    chosen = {}
+    for axis in network.axes:
+        if axis in skip:
+            continue
+        spec = defined.get(axis, network.receives.get(axis))
+        if spec is None:
             raise Refused(f"network '{name}' has an axis '{axis}' that shape_grid.axes lacks{suggest(axis, defined)}")
-    # An axis that the grid does not define, such as MinerU's line width in `square`, uses the grid's step.
-    return {axis: defined[axis] if axis in defined else _by_step(network, axis, grid) for axis in wanted}
+        # An axis that the grid does not define, such as MinerU's line width in `square`, uses the grid's step.
+        if axis not in defined and isinstance(spec, Span) and len(sizes(spec)) > grid.step:
+            spec = Span(*bounds(spec), grid.step)
+        chosen[axis] = spec
+    return chosen
 
 
 def grid_plan(name: str, network: NetworkSettings, grid: GridSettings) -> Plan:
@@ -144,12 +143,6 @@ def grid_plan(name: str, network: NetworkSettings, grid: GridSettings) -> Plan:
     possible = {axis: sizes(network.receives[axis]) if axis in network.receives else axes[axis] for axis in axes}
     refuse_if_huge(f"model.networks.{name}.receives", _product_size(possible))
     return Plan(name, axes, ranges, left_out, possible, favoured)
-
-
-def _by_step(network: NetworkSettings, axis: str, grid: GridSettings) -> Axis:
-    received = network.receives[axis]
-    many = isinstance(received, Span) and len(sizes(received)) > grid.step
-    return Span(*bounds(received), grid.step) if many else received
 
 
 def refuse_if_huge(what: str, shapes: int) -> None:
@@ -182,10 +175,8 @@ class ShapeTable:
     def add(self, plan: Plan, shapes: Sequence[Shape], outcome: str, error: str = "", **measures: float) -> None:
         """Shapes with an error count as failed."""
         figures = [float(f"{measures[name]:.5g}") if name in measures else None for name in _MEASURES]
-        rows = (
-            [plan.network, *map(plan.named(shape).get, self._axes), outcome, *figures, redact(error)]
-            for shape in shapes
-        )
+        ending = [outcome, *figures, redact(error)]
+        rows = ([plan.network, *map(plan.named(shape).get, self._axes), *ending] for shape in shapes)
         # One write for whole rows, so a run that is killed leaves a table that still reads.
         with self._path.open("ab", buffering=0) as table:
             table.write(csv_text(rows).encode(errors="backslashreplace"))

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -70,35 +70,29 @@ class PassOutcome:
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
-class ShapeCaller:
-    """Calls networks in this process."""
-
-    def __init__(self, device: Device, seed: int) -> None:
-        self._device = device
-        self._seed = seed
-        self._failures = 0
-
-    def __call__(self, pending: PendingShape) -> PassOutcome:
-        return self.call(pending.network, pending.plan.named(pending.shape))
-
-    def call(self, network: Network, sizes: Mapping[str, int]) -> PassOutcome:
+def call_each(calls: Iterable[tuple[Network, Mapping[str, int]]], device: Device, seed: int) -> Iterator[PassOutcome]:
+    """Calls networks in this process, each when its outcome is asked for."""
+    failures = 0
+    for network, sizes in calls:
         try:
-            return self._call_twice(network, sizes)
+            outcome = _call_twice(network, sizes, device.handle, seed)
         except Exception as error:  # noqa: BLE001 - recorded as the failure of this shape, and the rest go on
-            _log.warning("%s failed at %s", network.name, sizes, exc_info=self._failures < _TRACEBACKS_LOGGED)
+            _log.warning("%s failed at %s", network.name, sizes, exc_info=failures < _TRACEBACKS_LOGGED)
             exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
             outcome = PassOutcome("out_of_memory" if exhausted else "failed", one_line(error))
-        # Only now that the exception is gone are the failed call's tensors free.
-        self._failures += 1
-        self._device.release_memory()
-        return outcome
+        if outcome.status != "ok":
+            failures += 1
+            # Only now that the exception is gone are the failed call's tensors free.
+            device.release_memory()
+        yield outcome
 
-    @torch.inference_mode()
-    def _call_twice(self, network: Network, sizes: Mapping[str, int]) -> PassOutcome:
-        tensors = network.inputs.random(sizes, self._device.handle, self._seed)
-        _, first_s = timed(self._device.handle, lambda: network.inputs.call(network.module, tensors))
-        _, repeat_s = timed(self._device.handle, lambda: network.inputs.call(network.module, tensors))
-        return PassOutcome("ok", seconds={"first_call_s": first_s, "repeat_call_s": repeat_s})
+
+@torch.inference_mode()
+def _call_twice(network: Network, sizes: Mapping[str, int], device: torch.device, seed: int) -> PassOutcome:
+    tensors = network.inputs.random(sizes, device, seed)
+    _, first_s = timed(device, lambda: network.inputs.call(network.module, tensors))
+    _, repeat_s = timed(device, lambda: network.inputs.call(network.module, tensors))
+    return PassOutcome("ok", seconds={"first_call_s": first_s, "repeat_call_s": repeat_s})
 
 
 def skip_cached(context: Context, plan: Plan, is_cached: Callable[[Shape], bool]) -> list[Shape]:
@@ -125,57 +119,56 @@ def in_running_order(context: Context, pending: Mapping[str, list[Shape]]) -> li
 def run_shapes(
     context: Context,
     queue: list[PendingShape],
-    call: Callable[[PendingShape], PassOutcome],
     warmed_shapes: Mapping[str, WarmedShapes],
+    outcomes: Iterator[PassOutcome] | None = None,
 ) -> dict[str, set[Shape]]:
-    """Returns the shapes that ran well, by network."""
+    """Returns the shapes that ran well, by network. `outcomes` runs the queue somewhere else than in this process."""
+    calls = ((network, plan.named(shape)) for network, plan, shape in queue)
+    outcomes = outcomes or call_each(calls, context.device, context.job.seed)
     names = [plan.network for _, plan in context.work]
-    pace = Pace({name: [entry.shape for entry in queue if entry.plan.network == name] for name in names})
+    paces = {name: Pace([entry.shape for entry in queue if entry.plan.network == name]) for name in names}
     done: dict[str, set[Shape]] = {name: set() for name in names}
-    task = events.Task("warming", len(queue)) if queue else None
-    for position, entry in enumerate(queue, start=1):
-        name = entry.plan.network
-        if not context.budget.allows(pace.expected_s(name, entry.shape)):
+    if not queue:
+        return done
+    task = events.Task("warming", len(queue))
+    for position, (_, plan, shape) in enumerate(queue, start=1):
+        name = plan.network
+        if not context.budget.allows(paces[name].time_s(1, math.prod(shape))):
             break
-        outcome = call(entry)
-        context.table.add(entry.plan, [entry.shape], outcome.status, outcome.error, **outcome.seconds)
+        outcome = next(outcomes)
+        context.table.add(plan, [shape], outcome.status, outcome.error, **outcome.seconds)
         if outcome.status == "ok":
-            done[name].add(entry.shape)
+            done[name].add(shape)
             if warmed_shapes:
-                warmed_shapes[name].add(entry.shape)
-        pace.add(name, entry.shape, sum(outcome.seconds.values()) if outcome.seconds else None)
+                warmed_shapes[name].add(shape)
+        paces[name].add(shape, outcome)
+        left_s = sum(pace.time_s(pace.shapes_left, pace.size_left) for pace in paces.values())
         if position == (_ESTIMATE_FROM + 1) * len(names) < len(queue):
-            events.say(f"{count(len(queue) - position, 'more shape')} will take about {duration(pace.left_s())}")
-        if task:
-            task.advance(pace.left_s())
+            events.say(f"{count(len(queue) - position, 'more shape')} will take about {duration(left_s)}")
+        task.advance(left_s)
     return done
 
 
 class Pace:
-    """Time left, by linear regression of time on size: the search time is constant, and computing grows."""
+    """One network's times, by linear regression of time on size: the search time is constant, and computing grows."""
 
-    def __init__(self, pending: dict[str, list[Shape]]) -> None:
-        self._shapes_left = {name: len(shapes) for name, shapes in pending.items()}
-        self._size_left = {name: sum(map(math.prod, shapes)) for name, shapes in pending.items()}
-        self._seen: dict[str, list[tuple[int, float]]] = {name: [] for name in pending}
+    def __init__(self, pending: list[Shape]) -> None:
+        self.shapes_left = len(pending)
+        self.size_left = sum(map(math.prod, pending))
+        self._seen: list[tuple[int, float]] = []
 
-    def add(self, network: str, shape: Shape, seconds: float | None) -> None:
-        self._shapes_left[network] -= 1
-        self._size_left[network] -= math.prod(shape)
-        if seconds is not None:
-            self._seen[network].append((math.prod(shape), seconds))
+    def add(self, shape: Shape, outcome: PassOutcome) -> None:
+        self.shapes_left -= 1
+        self.size_left -= math.prod(shape)
+        if outcome.seconds:
+            self._seen.append((math.prod(shape), sum(outcome.seconds.values())))
 
-    def left_s(self) -> float:
-        return sum(self._time(name, self._shapes_left[name], self._size_left[name]) for name in self._seen)
-
-    def expected_s(self, network: str, shape: Shape) -> float:
-        return self._time(network, 1, math.prod(shape))
-
-    def _time(self, network: str, shapes: int, size: int) -> float:
-        seen = self._seen[network]
-        if not seen:
+    def time_s(self, shapes: int, size: int) -> float:
+        """For so many shapes, whose sizes add up to `size`."""
+        if not self._seen:
             return 0.0
-        sizes, times = zip(*seen[max(len(seen) - 200, min(len(seen) - 1, 1)) :], strict=True)
+        # The first shape also paid for starting the libraries.
+        sizes, times = zip(*(self._seen[1:][-200:] or self._seen), strict=True)
         slope = statistics.linear_regression(sizes, times).slope if len(set(sizes)) > 1 else 0.0
         slope = min(max(slope, 0.0), sum(times) / sum(sizes))
         return float((sum(times) - slope * sum(sizes)) / len(times) * shapes + slope * size)

@@ -8,8 +8,8 @@ import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from runner.backends.rocm.keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
 from runner.backends.rocm.logs import Problems, read_problems
@@ -40,13 +40,11 @@ def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, i
         first, *others = (_listed_plan(name, model.networks[name], calls[name], buckets) for name in calls)
         return [dataclasses.replace(first, left_out=notes + first.left_out, unplaced_calls=unused), *others]
     plans = [grid_plan(name, network, grid) for name, network in model.networks.items()]
-    # Without a record, each shape of the grid counts as one call.
-    return [
-        _listed_plan(plan.network, model.networks[plan.network], Counter(plan), buckets)
-        if buckets.keys() & plan.axes
-        else plan
-        for plan in plans
-    ]
+    for at, plan in enumerate(plans):
+        if buckets.keys() & plan.axes:
+            # Without a record, each shape of the grid counts as one call.
+            plans[at] = _listed_plan(plan.network, model.networks[plan.network], Counter(plan), buckets)
+    return plans
 
 
 def _calls_by_network(
@@ -59,17 +57,14 @@ def _calls_by_network(
     used: set[int] = set()
     for name, network in model.networks.items():
         given = [axis for axis in network.axes if axis in filled]
-        its_rows = _rows_of(
-            name, network, [row for row in rows if given and row.sizes.keys() >= set(given)], model, path
-        )
+        complete = [row for row in rows if given and row.sizes.keys() >= set(given)]
+        its_rows = _rows_of(name, network, complete, model, path)
+        if not its_rows:
+            continue
         # An axis that the file is silent about takes the grid's sizes.
-        others = (
-            {axis: sizes(spec) for axis, spec in grid_axes(name, network, grid, skip=given).items()} if its_rows else {}
-        )
-        refuse_if_huge(
-            f"{path} with the grid's {' and '.join(others) or 'sizes'}",
-            len(its_rows) * math.prod(map(len, others.values())),
-        )
+        others = {axis: sizes(spec) for axis, spec in grid_axes(name, network, grid, skip=given).items()}
+        number = len(its_rows) * math.prod(map(len, others.values()))
+        refuse_if_huge(f"{path} with the grid's {' and '.join(others) or 'sizes'}", number)
         if others:
             notes.append(f"the file has no {' or '.join(others)}, so {name} takes that from the grid")
         for row in its_rows:
@@ -92,26 +87,24 @@ def _calls_by_network(
 def _rows_of(name: str, network: NetworkSettings, rows: list[Row], model: ModelSettings, path: Path) -> list[Row]:
     """A record made without the model calls each network by its class."""
     # A class that two networks share does not tell their rows apart.
-    its_classes = network.class_names.difference(
-        *(other.class_names for other in model.networks.values() if other is not network)
-    )
+    shared = [other.class_names for other in model.networks.values() if other is not network]
+    its_classes = network.class_names.difference(*shared)
     named = [row for row in rows if row.network.lower() in ("", name.lower()) or row.network in its_classes]
     strangers = sorted({row.network for row in rows if row.network not in model.networks})
     if named or len(model.networks) > 1:
         return named
     if len(strangers) > 1:
-        raise Refused(
-            f"{path} has shapes of {', '.join(strangers)}: keep one, or name it in model.networks.{name}.classes"
-        )
+        advice = f"keep one, or name it in model.networks.{name}.classes"
+        raise Refused(f"{path} has shapes of {', '.join(strangers)}: {advice}")
     return rows
 
 
 def _listed_plan(name: str, network: NetworkSettings, calls: Counter[Shape], buckets: Mapping[str, int]) -> Plan:
+    multiples = [network.multiple_of.get(axis, 1) for axis in network.axes]
     chosen = {}
     for place, axis in enumerate(network.axes):
         if axis in buckets:
-            calls, chosen[axis] = _pad(calls, place, network.multiple_of.get(axis, 1), buckets[axis])
-    multiples = [network.multiple_of.get(axis, 1) for axis in network.axes]
+            calls, chosen[axis] = _pad(calls, place, multiples[place], buckets[axis])
     usable = {shape: times for shape, times in calls.most_common() if not any(map(int.__mod__, shape, multiples))}
     rule = f"takes only multiples of {', '.join(f'{step} along {axis}' for axis, step in network.multiple_of.items())}"
     if not usable:
@@ -164,8 +157,7 @@ def take_shard(plans: list[Plan], shard: int, shards: int, whole_networks: bool)
     ]
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     sizes: list[int]
     # Padding, summed over the calls.
     waste: int
@@ -195,28 +187,26 @@ def best_buckets(calls: Mapping[int, int]) -> Iterator[Choice]:
 
 
 def _one_more(sizes: list[int], below: list[int], padded: list[int], used: int) -> tuple[list[int], list[int]]:
+    def total(start: int, end: int) -> int:
+        """The padded total of the first `end` sizes, if the last bucket takes those from `start` on."""
+        return padded[start] + sizes[end - 1] * (below[end] - below[start])
+
+    def stays(first: int, middle: int, last: int) -> bool:
+        """Whether the slope grows at the middle point. If not, its line is never the lowest."""
+        later = (padded[last] - padded[middle]) * (below[middle] - below[first])
+        return later > (padded[middle] - padded[first]) * (below[last] - below[middle])
+
     better = list(padded)
     previous = [0] * len(padded)
     envelope: deque[int] = deque()
     for end in range(used + 1, len(padded)):
-        new = end - 1
-        size = sizes[end - 1]
-        while len(envelope) > 1:
-            first = envelope[-2]
-            second = envelope[-1]
-            if (padded[new] - padded[second]) * (below[second] - below[first]) > (padded[second] - padded[first]) * (
-                below[new] - below[second]
-            ):
-                break
+        while len(envelope) > 1 and not stays(envelope[-2], envelope[-1], end - 1):
             envelope.pop()
-        envelope.append(new)
-        while (
-            len(envelope) > 1
-            and padded[envelope[1]] - size * below[envelope[1]] <= padded[envelope[0]] - size * below[envelope[0]]
-        ):
+        envelope.append(end - 1)
+        while len(envelope) > 1 and total(envelope[1], end) <= total(envelope[0], end):
             envelope.popleft()
         previous[end] = envelope[0]
-        better[end] = padded[envelope[0]] + size * (below[end] - below[envelope[0]])
+        better[end] = total(envelope[0], end)
     return better, previous
 
 
@@ -236,18 +226,9 @@ def why_not_replayable(problem: ConvProblem) -> str | None:
         return "PyTorch never asks for a fused bias or a cast"
     if problem.groups > 1 and set(problem.dilation) != {1}:
         return "PyTorch runs dilated grouped convolutions itself"
-    sizes = (
-        channels,
-        out_channels,
-        problem.batch,
-        problem.groups,
-        *size,
-        *out_size,
-        *problem.kernel,
-        *problem.stride,
-        *problem.dilation,
-    )
-    if min(sizes) < 1 or channels % problem.groups or out_channels % problem.groups:
+    counts = (channels, out_channels, problem.batch, problem.groups)
+    lengths = (*size, *out_size, *problem.kernel, *problem.stride, *problem.dilation)
+    if min(counts + lengths) < 1 or channels % problem.groups or out_channels % problem.groups:
         return "its sizes make no convolution"
     expected = problem.in_direction("F").with_out_size(output_padding=()).out_size
     return None if expected == out_size else "its output's size does not follow from its input's"
@@ -263,9 +244,7 @@ def replay_plan(found: Problems) -> Plan:
     notes = [f"{count(number, 'problem')} left out: {reason}" for reason, number in reasons.items()]
     if found.unreadable_lines:
         notes.append(f"{count(found.unreadable_lines, 'line')} left out: not a whole command or key")
-    calls: dict[Shape, int] = {
-        (number,): found.calls[problem] for number, problem in enumerate(replayable(found), start=1)
-    }
+    calls: dict[Shape, int] = {(at,): found.calls[problem] for at, problem in enumerate(replayable(found), start=1)}
     if not calls:
         raise Refused(f"shape_grid.file has no convolution to replay: {'; '.join(notes)}")
     return Plan.listing(NETWORK, (PROBLEM_AXIS,), calls, notes)

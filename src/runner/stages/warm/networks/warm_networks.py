@@ -14,12 +14,11 @@ from runner.building.target import Budget
 from runner.errors import Failed, Refused
 from runner.packages.engines.registry import DEFAULT_ENGINE
 from runner.process import events
-from runner.stages.warm.miopen.exec_forecast import report_misses_in_cache
+from runner.stages.warm.miopen.coverage import report_coverage, report_misses_in_cache
 from runner.stages.warm.miopen.exec_routes import time_alternatives
 from runner.stages.warm.networks.aot import build_packages
 from runner.stages.warm.networks.compile_cache import fill_compile_cache
 from runner.stages.warm.networks.context import Context, network_for
-from runner.stages.warm.networks.coverage import report_coverage
 from runner.stages.warm.networks.eager import activate_driver_stores, activate_store, warm_eagerly
 from runner.stages.warm.networks.plan import Plan, ShapeTable
 from runner.stages.warm.networks.shapes import take_shard
@@ -38,11 +37,11 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         for plan in job.plans():
             events.say(plan.describe())
     whole = job.plans()
-    if job.warm.fresh and (earlier := job.chosen_cache_dir(run_dir)) and earlier.exists():
-        # Left by the attempt that this one resumes.
-        shutil.rmtree(earlier)
-    notes = [f"{note}." for plan in whole for note in plan.left_out]
     chosen = job.chosen_cache_dir(run_dir)
+    if job.warm.fresh and chosen and chosen.exists():
+        # Left by the attempt that this one resumes.
+        shutil.rmtree(chosen)
+    notes = [f"{note}." for plan in whole for note in plan.left_out]
     stores = activate_driver_stores(job.device.backend, chosen) if job.warm.mode in ("auto", "eager") else {}
     device = _device(job)
     mode = _mode(job, device, whole, notes)
@@ -58,16 +57,15 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         events.record(device=device.facts())
     events.say(f"{mode} on {device.backend.name} ({device.name})")
 
+    result = WarmResult(mode, device.backend.name, {}, notes=notes)
     task = events.Task("building the networks", len(plans))
     work = []
     for plan in plans:
-        work.append((network_for(job, plan.network, device), plan))
+        network = network_for(job, plan.network, device)
+        work.append((network, plan))
+        counts = NetworkResult(network.class_name, len(plan), len(plan.possible_shapes()), buckets=plan.buckets)
+        result.networks[plan.network] = counts
         task.advance()
-    counts = {
-        plan.network: NetworkResult(network.class_name, len(plan), plan.possible_count(), buckets=plan.buckets)
-        for network, plan in work
-    }
-    result = WarmResult(mode, device.backend.name, counts, notes=notes)
     table = ShapeTable(run_dir / SHAPES_FILE, plans)
     context = Context(job, run_dir, device, work, table, result, Budget(job.warm.budget_s), failures=[])
     try:
@@ -84,7 +82,7 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
     except Failed as error:
         context.failures.append(str(error))
     for plan in plans:
-        table.fill_counters(plan, counts[plan.network], only_listed=mode == "coverage")
+        table.fill_counters(plan, result.networks[plan.network], only_listed=mode == "coverage")
     result.add_up()
     result.budget_used_up = context.budget.used_up
     if job.shape_grid.file and (recorded := sum(sum(plan.calls.values()) + plan.unplaced_calls for plan in whole)):
@@ -95,7 +93,7 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         write_stamp(Path(result.cache_dir), device.fingerprint())
     if result.shapes_failed:
         share = f"{result.shapes_failed:,} of {result.shapes_planned:,} shapes failed"
-        context.failures.insert(0, f"{share}, first {context.table.first_failure}")
+        context.failures.insert(0, f"{share}, first {table.first_failure}")
     if context.failures:
         raise Failed("; ".join(context.failures), result)
     return result
@@ -115,10 +113,11 @@ def _mode(job: WarmJob, device: Device, plans: list[Plan], notes: list[str]) -> 
     if job.warm.mode == "auto" and (device.backend.caches or plans[0].is_replay):
         return "eager"
     engines, causes = choose_engines(job.warm.engines or [DEFAULT_ENGINE], device.handle)
-    lacking = None if job.warm.check or engines else "; ".join(dict.fromkeys(causes.values()))
-    if lacking and job.warm.mode == "aot":
+    if engines or job.warm.check:
+        return "aot"
+    lacking = "; ".join(dict.fromkeys(causes.values()))
+    if job.warm.mode == "aot":
         raise Refused(f"warm.mode=aot cannot build: {lacking}")
-    if lacking:
-        notes.append(f"Ran eagerly instead of building a package, because {lacking}.")
-        events.say(notes[-1])
-    return "eager" if lacking else "aot"
+    notes.append(f"Ran eagerly instead of building a package, because {lacking}.")
+    events.say(notes[-1])
+    return "eager"
