@@ -204,7 +204,9 @@ def run_check(machine, name, figures, left_s):
     started = time.monotonic()
     figures.clear()
     figures["outcome"] = CUT_OFF
-    machine.start(name, min(check.limit_s, left_s))
+    # Nothing is timed on a CPU, so it may be busy with other work.
+    limit_s = check.limit_s if machine.is_gpu else 3 * check.limit_s
+    machine.start(name, min(limit_s, left_s))
     try:
         check.run(machine, figures)
         figures["outcome"] = "passed"
@@ -213,7 +215,7 @@ def run_check(machine, name, figures, left_s):
     except Failure as failure:
         figures.update(outcome="failed", problem=str(failure))
     except subprocess.TimeoutExpired:
-        figures["outcome"] = "out of time" if check.limit_s <= left_s else CUT_OFF
+        figures["outcome"] = "out of time" if limit_s <= left_s else CUT_OFF
     except Exception:  # noqa: BLE001 - the other checks must still run
         figures.update(outcome="failed", problem=traceback.format_exc())
     figures["took_s"] = round(time.monotonic() - started)
