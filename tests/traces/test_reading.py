@@ -136,3 +136,9 @@ def test_only_sound_numbers_are_taken_from_the_header(read, tmp_path):
     trace = read(text(steps(), rank=3).replace(b'"world_size": 4', b'"world_size": "\\ud800"'))
     chrome_events.write_repaired(trace.source.path, tmp_path / "mended.gz")
     assert read_trace(tmp_path / "mended.gz").source.distributed == {"rank": 3}
+
+
+def test_the_step_in_which_the_script_ended_is_no_step(tmp_path):
+    path = tmp_path / "trace.json"
+    path.write_text(json.dumps({"accelRunnerUnfinishedStep": 2, "traceEvents": steps(3)}))
+    assert sum(name.startswith("ProfilerStep") for _, name in read_trace(path).labels) == 2

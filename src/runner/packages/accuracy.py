@@ -6,6 +6,7 @@ A larger one passes only if eager itself is that far from a float64 reference.
 """
 
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -230,11 +231,19 @@ class _NoMixedTypes(TorchFunctionMode):
         self._widen = widen
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is getattr(torch, "_grouped_mm", None) and args[1].dim() == 3 and args[0].dim() == 2:
+            # A mixture of experts. It has no float64 kernel, and only the experts that have rows are converted.
+            ends = [0, *(args[2] if len(args) > 2 else kwargs["offs"]).tolist()]
+            groups = zip(itertools.pairwise(ends), args[1], strict=True)
+            return torch.cat([args[0][start:end] @ matrix for (start, end), matrix in groups if start < end])
         if not args or not isinstance(args[0], torch.Tensor) or args[0].dtype != torch.float64:
             return function(*args, **(kwargs or {}))
         if function is torch.nn.functional.linear and not kwargs and args[1].numel() > _LARGE_WEIGHT:
             rows = max(_LARGE_WEIGHT // args[1].shape[-1], 1)
-            product = torch.cat([function(args[0], self._widen(part)) for part in args[1].split(rows)], -1)
+            # Results that stayed between the freed parts would keep malloc from using their memory again.
+            product = args[0].new_empty(*args[0].shape[:-1], len(args[1]))
+            for part, target in zip(args[1].split(rows), product.split(rows, -1), strict=True):
+                target.copy_(function(args[0], self._widen(part)))
             return product if len(args) < 3 or args[2] is None else product + self._widen(args[2])
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._widen, (args, kwargs))
         if function is torch.nn.functional.scaled_dot_product_attention:

@@ -1,6 +1,7 @@
 """Runs a graph from `torch.export` on an engine. The graph holds no tensor of the program: all are bound here."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -161,7 +162,8 @@ class BoundCode:
     def _refuse_rare_weights(self, bound: dict[str, torch.Tensor]) -> None:
         for constant, tensor in bound.items():
             if tensor.is_floating_point():
-                if constant not in self._manifest.infinite and not tensor.detach().sum(dtype=torch.float32).isfinite():
+                ends = tensor.detach().aminmax() if tensor.numel() and constant not in self._manifest.infinite else ()
+                if not all(map(math.isfinite, ends)):
                     raise CacheMismatch("one holds a NaN or an infinity")
             elif self._has_large_integer(tensor):
                 raise CacheMismatch("one holds a large integer")

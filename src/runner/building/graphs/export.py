@@ -197,6 +197,7 @@ class Export:
         used_directly = read_in_storage_order(graph, program, inputs, appends) if inputs.takes_padding else []
         if not is_on_cpu or inputs.takes_padding:
             graph.pack_heads()
+            graph.allow_other_strides()
         if engine.graph == "compiled":
             safe_graph.make_safe_for_inductor(graph, program, self._maybe_infinite(program), is_on_cpu=is_on_cpu)
         # On a GPU a bad index ends eager's context too, and a check makes each call wait. But a decode step waits

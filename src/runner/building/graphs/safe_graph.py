@@ -293,7 +293,7 @@ class SafeGraph:
         self._redefine(node, result)
 
     def allow_other_strides(self) -> None:
-        """The ONNX exporter gives attention's result other strides than eager does, and a `view` of it then fails."""
+        """A rewritten attention's result has other strides than eager's, and a `view` of it would fail."""
         written = {
             value.untyped_storage()._cdata for node in self._graph.nodes if writes(node) for value in values_of(node)
         }

@@ -73,7 +73,7 @@ def make_weights(weights: Iterable[Weight], constants: Mapping[str, torch.Tensor
         name, _, expert = weight.source.removesuffix("]").rpartition("[")
         tensor = constants[weight.source] if weight.source in constants else constants[name].detach()[int(expert)]
         if weight.form == UNCHANGED:
-            arrays[weight.name] = _view(tensor)
+            arrays[weight.name] = array_view(tensor)
             continue
         matrix = tensor.detach().cpu().t() if weight.is_transposed else tensor.detach().cpu()
         if weight.form == INT8:
@@ -92,8 +92,8 @@ def as_array(tensor: torch.Tensor) -> Any:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def _view(weight: torch.Tensor) -> Any:
-    """It does not keep the memory alive: the guard sees before each call that it is still the weight's."""
+def array_view(weight: torch.Tensor) -> Any:
+    """It does not keep the memory alive. For a weight, the guard sees before each call that it is still there."""
     if not weight.is_cpu or not weight.is_contiguous() or not weight.numel():
         return as_array(weight.detach().to("cpu", copy=True))
     return _array_on(weight, owner=None)

@@ -12,7 +12,7 @@ import torch
 from ..weights import copy_of
 from . import onnx_graph
 from .engine import BuildOptions, Engine, Options, why_not_installed
-from .onnx_graph import INT8, WRITTEN, ZERO_POINT, Weight, as_array, make_weights, read_weights
+from .onnx_graph import INT8, WRITTEN, ZERO_POINT, Weight, array_view, as_array, make_weights, read_weights
 
 if TYPE_CHECKING:
     from .onnx_editor import Editor, Product
@@ -108,6 +108,32 @@ def _int8_product(editor: "Editor", product: "Product", weight: Weight) -> str:
     return editor.add("MatMul", product.activation, editor.add("Transpose", matrix, perm=[1, 0]))
 
 
+def _has_bfloat16_units() -> bool:
+    is_allowed = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(is_allowed and "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"))
+
+
+def _widen_weights_while_reading(model: Any) -> Any:
+    """Otherwise it would keep two float32 copies of each 16-bit weight, and read twice the memory in each call."""
+    openvino = _import()
+    ops = importlib.import_module("openvino.opset13")
+    half = (openvino.Type.bf16, openvino.Type.f16)
+    for node in model.get_ops():
+        if node.get_type_name() == "MatMul" and node.get_output_element_type(0) in half:
+            # The activation, before its cast.
+            node.input(0).replace_source_output(node.input_value(0).get_node().input_value(0))
+        elif node.get_type_name() == "Constant" and node.get_output_element_type(0) in half:
+            for use in node.output(0).get_target_inputs():
+                if use.get_node().get_type_name() in ("Gather", "MatMul", "Transpose"):
+                    widened = ops.convert(node, openvino.Type.f32)
+                    widened.get_rt_info()["decompression_0"] = ""
+                    use.replace_source_output(widened.output(0))
+    # It uses those kernels only for what it takes for a language model: one with attention and a variable.
+    state = ops.read_value(ops.constant([[[[0.0]]]], openvino.Type.f32), "unused")
+    attention = ops.assign(ops.scaled_dot_product_attention(state, state, state), "unused")
+    return openvino.Model(results=model.get_results(), sinks=[attention], parameters=model.get_parameters())
+
+
 class _LoadedCode:
     def __init__(self, code: Path, device: torch.device, options: Options) -> None:
         self._openvino = _import()
@@ -136,9 +162,11 @@ class _LoadedCode:
                     weight = openvino.op.Constant(values, shared_memory=arrays[key].ndim > 0)
                     use.replace_source_output(weight.output(0))
                 model.remove_parameter(parameter)
+        is_float32 = self._precision == INT8 or not any(array.itemsize == 2 for array in weights.values())
+        if not is_float32 and not _has_bfloat16_units():
+            model = _widen_weights_while_reading(model)
+            is_float32 = True
         model.validate_nodes_and_infer_types()
-        has_half_weights = any(array.itemsize == 2 for array in weights.values())
-        is_float32 = self._precision == INT8 or not has_half_weights
         settings = {
             # The second keeps each operator's own type, and would not quantise the inputs of int8 products.
             **({"INFERENCE_PRECISION_HINT": "f32"} if is_float32 else {"EXECUTION_MODE_HINT": "ACCURACY"}),
@@ -168,7 +196,11 @@ class _LoadedCode:
             request = idle.pop()
         except IndexError:
             request = self._compiled.create_infer_request()
-        values = [self._as_value(as_array(tensor), tensor.dtype == torch.bfloat16) for tensor in tensors]
+        # The request keeps its arrays, and one that kept a cache's storage would look like a view of the program's.
+        arrays = [(array_view if at in self._written.values() else as_array)(one) for at, one in enumerate(tensors)]
+        values = [
+            self._as_value(array, one.dtype == torch.bfloat16) for array, one in zip(arrays, tensors, strict=True)
+        ]
         for output, position in self._written.items():
             if not isinstance(values[position], self._openvino.Tensor):
                 values[position] = self._openvino.Tensor(values[position], shared_memory=True)

@@ -219,7 +219,7 @@ class EventStream:
 
 def _header_field(text: str, name: str) -> Any:
     """None if it is absent or damaged. No figure depends on these fields alone."""
-    if found := re.search(rf'"{name}"\s*:\s*(?=[\[{{])', text):
+    if found := re.search(rf'"{name}"\s*:\s*(?=[\[{{\d])', text):
         with suppress(ValueError, RecursionError):
             return _LENIENT.raw_decode(text, found.end())[0]
     return None

@@ -233,6 +233,8 @@ def test_encoder_decoder_models(shell):
 def test_the_other_engines(shell, engine, models):
     warm(shell, engine, *models)
     assert_same_tokens_from_packages(shell, *models)
+    if engine == "openvino":
+        assert_random_operations_match_eager(shell, "gemma")
 
 
 def test_a_hand_written_loop_with_gradients_on_is_served_with_consent(shell):
@@ -281,7 +283,7 @@ def test_a_module_that_makes_its_own_mask_gets_no_mask_of_ones(shell):
 
 
 SCORES = """
-    model = build("llama").to(getattr(torch, sys.argv[2]))
+    model = build(sys.argv[3] if sys.argv[3:] else "llama").to(getattr(torch, sys.argv[2]))
     with torch.no_grad():
         for length in (30, 40, 50):
             output = model(prompts(model, length)["input_ids"])
@@ -320,10 +322,13 @@ def test_a_lower_precision_is_used_only_with_consent(shell, engine, dtype):
 
 def test_a_bfloat16_model_keeps_its_types(shell):
     script = program_with_models(shell, SCORES)
-    done = warm(shell, "openvino", "bfloat16", script=script)
+    done = warm(shell, "openvino", "bfloat16", "experts", script=script)
     assert "where rounding can change a generated text; on 6 recorded calls: " in " ".join(done.out.split())
-    plain, served, modules = both_ways(shell, script, "short", "bfloat16")
-    assert relative_error(plain, served) < 0.1 and modules["LlamaForCausalLM"]["package_calls"] == 4
+    # Without bfloat16 units, the weights are widened as they are read.
+    for instructions in ("ALL", "AVX2"):
+        shell.env["ONEDNN_MAX_CPU_ISA"] = instructions
+        plain, served, modules = both_ways(shell, script, "short", "bfloat16", "experts")
+        assert relative_error(plain, served) < 0.1 and modules["Qwen3MoeForCausalLM"]["package_calls"] == 4
 
 
 def test_a_precisions_agreement_belongs_to_its_weights(shell):
