@@ -108,6 +108,7 @@ FLOATS = {
         x.clamp(-3, 3), attn_mask=(x[:, :1] + x[:, 1]).masked_fill(x[:, :1] < 0, -INF)
     ),
     "attention and a view of its result": lambda x: attend(x.clamp(-3, 3)).transpose(1, 2).view(1, -1, 8),
+    "masked max": lambda x: x.masked_fill(torch.arange(8) > 5, -3e38).max(1),
     "masked softmax": lambda x: x.masked_fill(x <= 0, -INF).softmax(1),
     # Ordinary inputs make a NaN in these, which `where` leaves out. T5 and MPNet number their distances so.
     "discarded root": lambda x: torch.where(x > 0, x.sqrt() * 2, x).relu(),
@@ -179,7 +180,6 @@ FLOATS = {
 INTEGERS = {
     **{f"int {name}": lambda n, name=name: getattr(torch, name)(n, n.flip(1)) for name in BINARY.split()},
     **{f"int {name}": lambda n, name=name: getattr(torch, name)(n, 1) for name in ("sum", "cumsum", "amax", "argmax")},
-    "int sort with equal values": lambda n: (*n.flatten().sort(), *n.sort(1, descending=True)),
     "int scalars": lambda n: (n * 1000 + 7, -n.abs(), n.clamp(0, 5), n.float(), n.square(), n & 6, n | 1),
     "remainder": lambda n: (n % 1000, n % -7, n.fmod(1009)),
     "quotient": lambda n: (n // 10, n // -7, n.div(3, rounding_mode="floor"), n.div(3, rounding_mode="trunc")),

@@ -32,10 +32,10 @@ def _by_address(tensor):
     return torch.frombuffer(raw, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def made_sizes():
+def made_shapes():
     """Of the floating-point tensors that the graphs' operators make."""
     made = [step[-1] for graph in alive for step in graph.steps]
-    return [tensor.numel() for tensor in _tensors(made) if tensor.is_floating_point()]
+    return [tensor.shape for tensor in _tensors(made) if tensor.is_floating_point()]
 
 
 class CUDAGraph(TorchDispatchMode):

@@ -119,6 +119,14 @@ def before_repeating(node: Any) -> fx.Node | None:
     return source if statically_known_true(sym_eq((*before, *after), expected)) else None
 
 
+def groups_rows_for_experts(sort: fx.Node) -> bool:
+    """Its values are counted for a grouped product, and its indices also put the rows back. So their order is free."""
+    users = {part.args[1]: list(part.users) for part in sort.users if name_of(part) is None}
+    counted = [user for cast in users.get(0, ()) for user in cast.users if name_of(user) == "histc"]
+    uses = {name_of(user) for user in users.get(1, ())} - BOOKKEEPING
+    return bool(counted) and is_integer(sort) and "index_put" in uses and uses <= {"index_put", "div", "floor_divide"}
+
+
 def is_harmless(node: Any) -> bool:
     """A division by a number, a square or a cube, or the root in an RMS norm."""
     if name_of(node) == "rsqrt":

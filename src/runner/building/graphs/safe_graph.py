@@ -22,6 +22,7 @@ from .graph_nodes import (
     BOOKKEEPING,
     arguments_of,
     before_repeating,
+    groups_rows_for_experts,
     is_harmless,
     is_integer,
     memory_ids,
@@ -237,10 +238,7 @@ class SafeGraph:
 
     def check_ties(self, node: fx.Node) -> None:
         """Equal values have no defined order, and an engine's is not eager's."""
-        if name_of(node) not in ("sort", "topk"):
-            return
-        # On the CPU, all of them keep the order of equal whole numbers. A mixture of experts sorts its rows so.
-        if name_of(node) == "sort" and is_integer(node) and values_of(node)[0].is_cpu:
+        if name_of(node) not in ("sort", "topk") or groups_rows_for_experts(node):
             return
         used = {user.args[1]: user for user in node.users if user.target is operator.getitem and user.users}
         if 1 not in used:
@@ -356,4 +354,8 @@ def _finite_check(name: str | None, node: fx.Node, source: fx.Node) -> Callable[
     if name in ("softmax", "log_softmax"):
         dimension = arguments_of(node)["dim"]
         return lambda value: (value < math.inf).all() & (value > -math.inf).any(dimension).all()
+    if node.target is _aten.max.dim:
+        # Some attention subtracts each row's largest score itself.
+        dimension = arguments_of(node)["dim"]
+        return lambda value: (value < HUGE).all() & (value > -HUGE).any(dimension).all()
     return lambda value: (value.abs() < HUGE).all()

@@ -13,6 +13,7 @@ from .onnx_graph import GROUPED_PRODUCT, INT8, WRITTEN, Weight, write_weights
 
 # The largest that divides a row is used. With more values to a scale, the error grows and the speed does not.
 _BLOCKS = (64, 32, 16)
+_BEFORE_RANKING = ("Add", "Cast", "Identity", "Reshape", "Sigmoid", "Softmax")
 _COMPUTED_IN_FLOAT32 = (TensorProto.FLOAT, TensorProto.BFLOAT16)
 
 
@@ -124,8 +125,13 @@ class Editor:
     def replace_products(self, replace: Callable[[Product], str | None]) -> None:
         """`replace` adds the nodes of a product and names their output, or returns None to leave it as it is."""
         producers = {output: node for node in self.graph.node for output in node.output}
+        # Such as a router's scores. In fewer bits, equal ones would be common, and their order is not defined.
+        ranked = set()
+        for node in reversed(self.graph.node):
+            if node.op_type == "TopK" or (node.op_type in _BEFORE_RANKING and node.output[0] in ranked):
+                ranked.update(node.input)
         for node in self._rewriting():
-            product = self._product_in(node, producers)
+            product = None if node.output[0] in ranked else self._product_in(node, producers)
             result = product and replace(product)
             if not result:
                 self._nodes.append(node)

@@ -97,11 +97,12 @@ class TestWithGraphs:
             for _ in range(4):
                 counts.clear()
                 print(generate(llama, prompts(llama, 700), 12).tolist())
-            counts["largest"] = max(stand_in_graphs.made_sizes(), default=0)
+            long = [shape for shape in stand_in_graphs.made_shapes() if max(shape, default=0) > 700]
+            counts.update(long=len(long), of_cache=sum(shape[-1] == llama.config.head_dim for shape in long))
         """
         counts, _ = both_ways(code)
-        # The scores are the largest, and have one value for each token where the cache has 16.
-        assert counts["replays"] and "captures" not in counts and 700 < counts["largest"] < 16 * 700
+        # The mask is as long as the cache, and has no dimension for a head's values.
+        assert counts["replays"] and "captures" not in counts and counts["long"] and not counts["of_cache"]
 
     def test_a_step_is_discarded_if_the_module_turns_out_to_have_changed(self, both_ways):
         code = """

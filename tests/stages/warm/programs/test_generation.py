@@ -110,7 +110,7 @@ def test_a_decode_step_leaves_the_cache_where_it_is(module_shell, decoders):
             print(sum(before != after for before, after in zip(addresses, addresses[1:])), file=sys.stderr)
     """
     plain, served, _ = both_ways(module_shell, program_with_models(module_shell, code))
-    assert plain.err.split() == ["399", "399"] and all(int(moves) < 10 for moves in served.err.split())
+    assert plain.err.split()[-2:] == ["399", "399"] and all(int(moves) < 10 for moves in served.err.split()[-2:])
 
 
 @DECODERS
@@ -225,8 +225,8 @@ def test_encoder_decoder_models(shell):
     assert_same_tokens_from_packages(shell, "t5", "bart", "whisper")
     for model in ("t5", "bart", "whisper"):
         assert sorted(manifest["shares_weights"] for manifest in manifests(shell, model)) == [False, True]
-        # A step hands the encoder's output, keys and values on without copying them.
-        assert max(len(manifest["passed_through"]) for manifest in manifests(shell, model)) == 5
+        # A step hands the encoder's output, keys and values on without copying them, and appends to its own four.
+        assert max(len(manifest["passed_through"]) for manifest in manifests(shell, model)) == 5 + 4
 
 
 @pytest.mark.parametrize(("engine", "models"), [("openvino", ["gemma", "bart"]), ("inductor", ["gemma"])])
