@@ -186,7 +186,9 @@ def test_the_miss_log_stays_bounded_and_loses_no_frequent_problem_under_many_wri
             rare = {{f"3-{{sys.argv[1]}}-{{turn}}-{{n}}x1-{"0" * 50}": 1 for n in range(100)}}
             append_misses(pathlib.Path({str(log)!r}), {{"1-frequent": 2, **rare}})
     """
-    writers = [subprocess.Popen([*python(shell, writer), str(number)]) for number in range(4)]
+    # Written once: a process that starts while its script is written again may find it empty.
+    command = python(shell, writer)
+    writers = [subprocess.Popen([*command, str(number)]) for number in range(4)]
     assert [process.wait() for process in writers] == [0] * 4
     assert log.stat().st_size <= exec_files.MAX_BYTES and exec_files.read_misses(log)["1-frequent"] == 800
 
