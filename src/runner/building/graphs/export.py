@@ -1,8 +1,8 @@
 """Exporting a module for its whole range, and building that with an engine into a package that holds no tensors."""
 
 import dataclasses
-import re
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +21,7 @@ from ...packages.domain import Domain
 from ...packages.engines import operators
 from ...packages.engines.engine import BuildOptions, Engine
 from ...packages.engines.registry import ENGINE_NAMES, engine_named
+from ...packages.guards.tracing.frames import origin_of
 from ...packages.guards.watch import address_of
 from ...packages.manifest import CAPTURED, PLAIN, Manifest, machine_fingerprint
 from ...runtime.code import literal_digest
@@ -256,8 +257,10 @@ class Export:
         except CannotPackage:
             raise
         except GuardOnDataDependentSymNode as error:
-            place = re.search(r'following call raised this error:\s+File "(.+?)", line (\d+), in (\w+)', str(error))
-            where = f" (in {place[3]}, {Path(place[1]).name} line {place[2]})" if place else ""
+            where = ""
+            for frame, line in traceback.walk_tb(error.__traceback__):
+                if origin_of(frame.f_code, frame.f_globals) not in ("torch", "standard", "not followed"):
+                    where = f" (in {frame.f_code.co_name}, {Path(frame.f_code.co_filename).name} line {line})"
             raise CannotPackage(f"its Python code decides by the values in a tensor{where}") from error
         except Exception as error:
             raise CannotPackage(f"torch cannot export it ({one_line(error)})") from error
