@@ -371,7 +371,8 @@ def store(cache: Any, example: Any, tensors: Iterator[torch.Tensor]) -> None:
                 if slot.tensor.numel():
                     tensor = next(tensors)
                     slot.holder[slot.key] = before[slot.name].copy_(tensor) if slot.name in before else tensor
-                    sliding += [layer] if _LAST in slot.name else []
+                    if _LAST in slot.name:
+                        sliding.append(layer)
         count = len(next(tensors)) if sliding else 0
         for layer in sliding:
             layer.cumulative_length = count

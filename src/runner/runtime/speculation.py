@@ -92,9 +92,10 @@ class Speculator:
         was_computed = last_pass is not None and last_pass.binding is code.binding and self._continues(last_pass, call)
         if was_computed and call.check_later:
             call.check_later()
-        # It may hold the cache's storage from before a copy.
-        last_pass = last_pass if was_computed else None
-        last_pass = last_pass or self._new_pass(request, call, code, run_pass)
+        if not was_computed:
+            # The old pass goes first, since it may keep the cache's earlier storage alive.
+            del last_pass
+            last_pass = self._new_pass(request, call, code, run_pass)
         if last_pass is None:
             return None
         results = self._next_results(last_pass)

@@ -201,7 +201,8 @@ class TensorEffects(OperatorMode):
 
     def _note_uses(self, name: str, args: Any, kwargs: Any) -> None:
         is_copy = name == "copy_"
-        for value in pytree.tree_leaves((args[is_copy:], kwargs)):
+        sources = args[1:] if is_copy else args
+        for value in pytree.tree_leaves((sources, kwargs)):
             self._used.update(map(id, self.known_behind(value)))
         for tensor in self.known_behind(args[0]) if is_copy else ():
             if tensor is args[0] and id(tensor) not in self._used:
