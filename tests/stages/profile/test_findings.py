@@ -156,3 +156,17 @@ def test_mfu_is_given_only_where_the_flops_are_known(tmp_path, operator, shapes,
     (tmp_path / "trace.json").write_bytes(text(repeated(step, step, step), device="NVIDIA H100 80GB HBM3"))
     expected = flops and pytest.approx(100 * (flops + 2 * 64**3) / 0.1 / 989e12)
     assert analyse(tmp_path / "trace.json").mfu_pct == expected
+
+
+@pytest.mark.parametrize(
+    ("last_stage_us", "kinds"), [(60_000, ["pipeline_bubble"]), (85_000, ["straggler", "pipeline_bubble"])]
+)
+def test_a_send_that_compute_hides_makes_no_straggler(tmp_path, last_stage_us, kinds):
+    first = [*busy(60_000), *launched("ncclDevKernel_SendRecv", 20, 20_000, 80_000, 1)]
+    last = [*busy(last_stage_us), *launched("ncclDevKernel_SendRecv", 20, last_stage_us, STEP - last_stage_us, 1)]
+    events = [
+        {**one, "args": {**one["args"], "rank": rank}}
+        for rank, stage in enumerate((first, last))
+        for one in repeated(stage, stage, stage)
+    ]
+    assert [finding.kind for finding in findings_of(tmp_path, events)] == kinds

@@ -90,16 +90,23 @@ def find_straggler(ranks: Mapping[int, Device]) -> int | None:
     talking = {rank: device for rank, device in ranks.items() if device.mean["comm_us"]}
     if len(talking) < 2:
         return None
-    suspect = min(talking, key=lambda rank: talking[rank].mean["comm_us"])
+    waiting = _field_of_waiting([device.mean for device in talking.values()])
+    suspect = min(talking, key=lambda rank: talking[rank].mean[waiting])
     others = [dict(device.steps) for rank, device in talking.items() if rank != suspect]
     lags = [
-        (median(waits) - times["comm_us"], times["step_us"])
+        (median(waits) - times[waiting], times["step_us"])
         for number, times in talking[suspect].steps
-        if (waits := [other[number]["comm_us"] for other in others if number in other])
+        if (waits := [other[number][waiting] for other in others if number in other])
     ]
     # One slow step does not make a rank a straggler.
     late = [lag >= max(_MIN_LAG_US, step_us * STRAGGLER_SHARE_PCT / 100) for lag, step_us in lags]
     return suspect if sum(late) > len(late) / 2 else None
+
+
+def _field_of_waiting(means: list[dict[str, float]]) -> str:
+    """A pipeline's send stays open while its stage computes. That stage does not wait."""
+    is_pipeline = any(mean["bubble_us"] > mean["exposed_comm_us"] / 2 for mean in means)
+    return "exposed_comm_us" if is_pipeline else "comm_us"
 
 
 @dataclass(frozen=True)
@@ -181,14 +188,15 @@ def find(evidence: Evidence) -> list[Finding]:
 
 def _straggling(lanes: list[_Lane], straggler: int, whole: str) -> Finding:
     its_step = next(lane.mean for lane in lanes if lane.number == straggler)
-    others = median(lane.mean["comm_us"] for lane in lanes if lane.number != straggler)
-    share = 100 * (others - its_step["comm_us"]) / its_step["step_us"]
+    waiting = _field_of_waiting([lane.mean for lane in lanes])
+    others = median(lane.mean[waiting] for lane in lanes if lane.number != straggler)
+    share = 100 * (others - its_step[waiting]) / its_step["step_us"]
     evidence = (
         f"{share:.0f}% of {whole} waits for rank {straggler}, the straggler "
-        f"(it spends {_us(its_step['comm_us'])} in collectives, the others {_us(others)})"
+        f"(it spends {_us(its_step[waiting])} in collectives, the others {_us(others)})"
     )
     advice = "look at that rank's data, its device's clocks and what else runs there"
-    if its_step["bubble_us"] > its_step["comm_us"] / 2:
+    if waiting == "exposed_comm_us":
         advice = "it is the slowest stage of the pipeline, so give it fewer layers"
     return Finding("straggler", share, evidence, advice, share)
 
