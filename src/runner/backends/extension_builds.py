@@ -3,6 +3,7 @@
 ninja goes by paths and time stamps. So it builds again after a move, and not after an edit that has an old time stamp.
 """
 
+import filecmp
 import itertools
 import json
 import os
@@ -23,7 +24,7 @@ FORMAT = 1
 _BUNDLED_FORMAT = 2
 BUILDS = "stored-builds"
 NINJA_FILE = "build.ninja"
-NINJA_DEPENDENCIES = ".ninja_deps"
+_NINJA_DEPENDENCIES = ".ninja_deps"
 BUILD_LOCK = ".build.lock"
 _HEADERS_FILE = "headers.json"
 _INCLUDE_FLAGS = ("-isystem", "-iquote", "-idirafter", "-I")
@@ -132,6 +133,23 @@ class Build:
             folder /= step
         return folder
 
+    def put_in_place(self, library: Path) -> None:
+        target = self.folder / self.target
+        if not target.exists() or not filecmp.cmp(library, target, shallow=False):
+            # ninja must not take this file for its own work.
+            for log in (_NINJA_DEPENDENCIES, ".ninja_log"):
+                (self.folder / log).unlink(missing_ok=True)
+            _copy_library(library, target)
+
+    def text_with_outputs_in(self, folder: str) -> str:
+        outputs = re.findall(r"(?m)^build (.*?): ", self.text)
+        output = re.compile(rf"(?<=[^$] )({'|'.join(map(re.escape, outputs))})(?=[: ]|$)")
+        lines = [f"builddir = {folder}"]
+        for line in listing_all_headers(self.text).splitlines():
+            names_outputs = line.startswith(("build ", "default "))
+            lines.append(output.sub(rf"{folder}/\1", line) if names_outputs else line)
+        return "\n".join([*lines, ""])
+
     def store(self, cache: Path, built_in: Path, built_at_ns: int) -> bool:
         """Stores what ninja has built in that folder, unless an input has changed since that time."""
         listing = self._listing_if_unchanged(built_in, built_at_ns)
@@ -139,7 +157,7 @@ class Build:
             return False
         stored = cache / BUILDS / self._key / digest(listing)[:16]
         stored.mkdir(parents=True, exist_ok=True)
-        copy_library(built_in / self.target, stored / self.target)
+        _copy_library(built_in / self.target, stored / self.target)
         write_json(stored / _HEADERS_FILE, {"format": FORMAT, "headers": listing})
         return True
 
@@ -169,7 +187,7 @@ class Build:
     def looks_up_to_date(self) -> bool:
         """Whether torch has built it in the folder without us, and the time stamps show no change since."""
         library = self.folder / self.target
-        if not library.is_file() or not (self.folder / NINJA_DEPENDENCIES).is_file():
+        if not library.is_file() or not (self.folder / _NINJA_DEPENDENCIES).is_file():
             return False
         self._inputs.append(self.folder / NINJA_FILE)
         return self._listing_if_unchanged(self.folder, library.stat().st_mtime_ns) is not None
@@ -188,7 +206,7 @@ class Build:
         return self.store(cache, self.folder, built_at_ns)
 
     def _headers(self, built_in: Path) -> list[Path]:
-        paths = {Path(os.path.normpath(self.folder / name)) for name in _dependencies(built_in / NINJA_DEPENDENCIES)}
+        paths = {Path(os.path.normpath(self.folder / name)) for name in _dependencies(built_in / _NINJA_DEPENDENCIES)}
         if len(re.findall(r"(?m)^rule \w*compile", self.text)) > self.text.count("depfile ="):
             # hipcc and SYCL's compiler are not asked which headers they read.
             paths.update(path for root in self._roots for path in root.rglob("*") if path.suffix in _HEADER_SUFFIXES)
@@ -254,7 +272,7 @@ def _folders_in(variable: str) -> list[str]:
     return [folder for folder in os.environ.get(variable, "").split(os.pathsep) if folder]
 
 
-def copy_library(source: Path, target: Path) -> None:
+def _copy_library(source: Path, target: Path) -> None:
     with replacing(target) as scratch:
         shutil.copy(source, scratch)
 

@@ -1,22 +1,13 @@
 """`torch.utils.cpp_extension`: a lock that dies with its holder, and builds that are found by their content."""
 
-import filecmp
 import inspect
-import re
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...backends.extension_builds import (
-    BUILD_LOCK,
-    NINJA_DEPENDENCIES,
-    NINJA_FILE,
-    Build,
-    copy_library,
-    listing_all_headers,
-)
+from ...backends.extension_builds import BUILD_LOCK, NINJA_FILE, Build
 from ...formats.locks import only_writer
 from ...formats.scratch import scratch_folder
 from ..intercept import patch
@@ -98,13 +89,13 @@ def _provide(build: Build, cache: Path, run_ninja: Callable[[], None]) -> None:
             stored, changed_header = build.find(cache)
     if stored:
         records.hit(_NAME)
-        _put_in_place(stored, build)
+        build.put_in_place(stored)
         return
     records.miss(_NAME, lambda: (build.target, build.facts), changed_header and f"{changed_header} has changed")
     ninja_file = build.folder / NINJA_FILE
     # The compilers of a killed build may still be writing, so each build has a folder of its own.
     with scratch_folder(build.folder) as outputs:
-        ninja_file.write_text(_with_outputs_in(outputs.name, build.text))
+        ninja_file.write_text(build.text_with_outputs_in(outputs.name))
         started_ns = ninja_file.stat().st_mtime_ns
         try:
             run_ninja()
@@ -112,25 +103,4 @@ def _provide(build: Build, cache: Path, run_ninja: Callable[[], None]) -> None:
             ninja_file.write_text(build.text)
         with records.not_fatal(f"{build.target} is not kept"):
             build.store(cache, outputs, started_ns)
-        _put_in_place(outputs / build.target, build)
-
-
-def _put_in_place(library: Path, build: Build) -> None:
-    target = build.folder / build.target
-    if not target.exists() or not filecmp.cmp(library, target, shallow=False):
-        # ninja must not take this file for its own work.
-        for log in (NINJA_DEPENDENCIES, ".ninja_log"):
-            (build.folder / log).unlink(missing_ok=True)
-        copy_library(library, target)
-
-
-def _with_outputs_in(folder: str, text: str) -> str:
-    outputs = re.findall(r"(?m)^build (.*?): ", text)
-    output = re.compile(rf"(?<=[^$] )({'|'.join(map(re.escape, outputs))})(?=[: ]|$)")
-    lines = [f"builddir = {folder}"]
-    for line in listing_all_headers(text).splitlines():
-        if line.startswith(("build ", "default ")):
-            lines.append(output.sub(rf"{folder}/\1", line))
-        else:
-            lines.append(line)
-    return "\n".join([*lines, ""])
+        build.put_in_place(outputs / build.target)
