@@ -4,6 +4,9 @@ Numba's own cache goes by the path of the source, so a move defeats it. It also 
 constant in another file, which it has compiled in.
 """
 
+import argparse
+import collections
+import enum
 import glob
 import hashlib
 import io
@@ -13,25 +16,25 @@ import pickle
 import sys
 import types
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from ...backends.extension_builds import digest
-from ...formats.files import replacing
+from ...formats.files import hash_path, replacing
 from ..intercept import patch
 from . import records
-from .numba_dependencies import (
-    Dependencies,
-    code_of,
-    is_from_library,
-    note_compiled,
-    options_of,
-    source_of,
-    without_code,
-)
 
 _NAME = "numba"
 _cached_functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Numba has its own code for what these and the standard library define.
+_LIBRARIES = ("numba", "numpy", "llvmlite")
+_STANDARD_FOLDER = os.path.dirname(os.__file__)  # noqa: PTH120
+# For each function that this process has compiled or loaded: what it depended on then, which may have changed since.
+_compiled_with: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_PLAIN_VALUES = (int, float, complex, str, bytes, type(None), enum.Enum, numpy.dtype, slice)
 
 
 def install() -> None:
@@ -54,7 +57,7 @@ def install() -> None:
     def enable_with_options(self: Any, *, original: Any) -> None:
         original(self)
         if isinstance(entries := self._cache._cache_file, _Entries):
-            entries.options = options_of(self)
+            entries.options = _options_of(self)
             entries.context = self.targetctx
             self._cache.load_overload = self._cache._load_overload
 
@@ -76,9 +79,9 @@ def _watch_compiling(compiler: Any) -> None:
     @patch(compiler, "compile_extra")
     def compile_watched(typingctx: Any, targetctx: Any, func: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
         nonlocal depth
-        if isinstance(func, types.FunctionType) and not is_from_library(func):
+        if isinstance(func, types.FunctionType) and not _is_from_library(func):
             with records.not_fatal(f"a later change to what {func.__name__} reads may be missed"):
-                note_compiled(func)
+                _note_compiled(func)
             # A function that another one calls is stored as a part of that one.
             if not depth and func not in _cached_functions:
                 records.log(_NAME, _name_of(func), "it is not declared with cache=True")
@@ -97,7 +100,7 @@ class _Entries:
         self._function = function
         self._numbas_own = numbas_own
         self._base_name = base_name
-        self._source = source_of(function)
+        self._source = _source_of(function)
         self.options = ""
         # If it is set, Numba has not prepared it for a load.
         self.context: Any = None
@@ -106,11 +109,11 @@ class _Entries:
         """Numba's key pickles the closure. A function or a class in it brings a path, or a number that is random."""
         signature, processor, (code, closure) = key
         if cells := self._function.__closure__:
-            values = without_code(tuple(cell.cell_contents for cell in cells))
+            values = _without_code(tuple(cell.cell_contents for cell in cells))
             closure = hashlib.sha256(self._numbas_own._dump(values)).hexdigest()
         return signature, processor, (code, closure)
 
-    def _facts(self, key: Any, used: Dependencies) -> dict[str, str]:
+    def _facts(self, key: Any, used: "Dependencies") -> dict[str, str]:
         signature, processor, code = self._lasting(key)
         return {
             "the source file": f"#{self._source}",
@@ -119,7 +122,7 @@ class _Entries:
             "the module's name": str(self._function.__module__),
             "Numba": sys.modules["numba"].__version__,
             "the processor": f"#{digest(processor)}",
-            "the code or its closure": f"#{digest([code, code_of(self._function.__code__)])}",
+            "the code or its closure": f"#{digest([code, _code_of(self._function.__code__)])}",
             # The entries of earlier releases may share a name, and then one runs in the place of another.
             **({"a unique name for a closure's machine code": "yes"} if self._function.__closure__ else {}),
             **{name: f"#{digest(text)}" for name, text in used.texts.items()},
@@ -145,7 +148,7 @@ class _Entries:
 
     def _find(self, key: Any) -> tuple[Any, list[str] | None]:
         used = Dependencies(self._function)
-        note_compiled(self._function)
+        _note_compiled(self._function)
         path = self._path(self._facts(key, used))
         if path.is_file():
             stored_key, data, symbols = _Unpickler(io.BytesIO(path.read_bytes())).load()
@@ -217,3 +220,180 @@ def _prepare_to_load(context: Any, symbols: list[str] | None) -> None:
     sys.modules["numba.core.runtime.nrt"].rtsys.initialize(context)
     if symbols is None or not all(map(sys.modules["llvmlite.binding"].address_of_symbol, symbols)):
         context.refresh()
+
+
+class Dependencies:
+    """What Numba compiles into a function besides its own code: the functions and values that it names, as text."""
+
+    def __init__(self, function: Any, *, only_names: bool = False) -> None:
+        self.texts: dict[str, str] = {}
+        self.are_in_own_file = True
+        self._file = function.__code__.co_filename
+        self._seen = {id(function)}
+        self._only_names = only_names
+        self._follow(function)
+        # No name in the caller leads to the code that `@overload` has registered.
+        for implementation in () if only_names else _users_overloads():
+            self._add(f"the overload {implementation.__qualname__}", implementation, ())
+
+    def _follow(self, function: Any) -> None:
+        names = sorted(set(_names_in(function.__code__)))
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        values = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        values.update({name: cell.cell_contents for name, cell in cells if cell != types.CellType()})
+        if function.__defaults__:
+            values["a default"] = function.__defaults__
+        for name, value in values.items():
+            self._add(f"{name} in {function.__qualname__}", value, names)
+
+    def _add(self, label: str, value: Any, names: Any) -> None:
+        if isinstance(value, types.ModuleType):
+            if not _is_library(value.__name__):
+                self._add_parts(label, value, _named_attributes(value, names), names)
+        elif isinstance(value, dict):
+            self._note(label, str(list(map(_text_of, value))))
+            self._add_parts(label, value, {f"item {place}": item for place, item in enumerate(value.values())}, names)
+        elif isinstance(value, tuple | list):
+            self._note(label, f"{type(value).__name__} {getattr(value, '_fields', len(value))}")
+            for position, item in enumerate(value):
+                self._add(f"{label}[{position}]", item, names)
+        elif function := _python_function(value):
+            self._add_function(label, function, _options_of(value))
+        else:
+            self._note(label, _text_of(value), is_known=_is_from_library(value) and _has_own_name(label, value))
+            if isinstance(value, types.SimpleNamespace | argparse.Namespace) or _is_users_object(value):
+                # The Python code of an `@overload` may read any object.
+                self._add_parts(label, value, _named_attributes(value, names), names)
+
+    def _add_parts(self, label: str, owner: Any, parts: dict[str, Any], names: Any) -> None:
+        # Modules may import each other, and objects may hold each other.
+        if id(owner) not in self._seen:
+            self._seen.add(id(owner))
+            for name, part in parts.items():
+                self._add(f"{name} of {label}", part, names)
+            self._seen.remove(id(owner))
+
+    def _add_function(self, label: str, function: Any, options: str) -> None:
+        if _is_from_library(function):
+            self._note(label, function.__qualname__, is_known=_has_own_name(label, function))
+            return
+        text = f"{_source_of(function)} {_code_of(function.__code__)} {options}"
+        earlier = None if self._only_names else _compiled_with.get(function)
+        if earlier and earlier != _named_by(function):
+            self._note(label, earlier)
+        self._note(label, text, is_known=function.__code__.co_filename == self._file and _has_own_name(label, function))
+        if id(function) not in self._seen:
+            self._seen.add(id(function))
+            self._follow(function)
+
+    def _note(self, label: str, text: str, *, is_known: bool = False) -> None:
+        """`is_known` if the text follows from the function's own file."""
+        self.texts[label] = self.texts.get(label, "") + text
+        self.are_in_own_file = self.are_in_own_file and is_known
+
+
+def _named_attributes(owner: Any, names: Any) -> dict[str, Any]:
+    """Without running any code of the owner."""
+    attributes = getattr(owner, "__dict__", {})
+    if not isinstance(owner, types.ModuleType):
+        classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
+        attributes = collections.ChainMap(attributes, *(dict(vars(kind)) for kind in classes))
+    return {name: attributes[name] for name in names if name in attributes}
+
+
+def _is_users_object(value: Any) -> bool:
+    """The text of an enumeration has its members already."""
+    return not _is_from_library(value) and not isinstance(value, enum.Enum | enum.EnumMeta)
+
+
+def _has_own_name(label: str, value: Any) -> bool:
+    """Under another name, a setting may have chosen the function."""
+    return callable(value) and label.partition(" ")[0] == getattr(value, "__name__", None)
+
+
+def _without_code(value: Any) -> Any:
+    """With None for each function and class in it, which `Dependencies` describes."""
+    if isinstance(value, tuple):
+        return tuple(map(_without_code, value))
+    is_users_class = isinstance(value, type | enum.Enum) and not _is_from_library(value)
+    return None if is_users_class or _python_function(value) else value
+
+
+def _note_compiled(function: Any) -> None:
+    if function not in _compiled_with:
+        _compiled_with[function] = _named_by(function)
+
+
+def _named_by(function: Any) -> str:
+    return str(Dependencies(function, only_names=True).texts)
+
+
+def _python_function(value: Any) -> Any:
+    """Also from inside `@njit`, `@vectorize`, `@cfunc`, `@intrinsic` and `@stencil`."""
+    if type(value).__module__.startswith("numba.") and not isinstance(value, type):
+        holder = getattr(value, "_dispatcher", value)
+        stencil = getattr(getattr(holder, "kernel_ir", None), "func_id", None)
+        found = [getattr(holder, name, None) for name in ("py_func", "_pyfunc", "_defn")]
+        value = next(filter(None, found), getattr(stencil, "func", None))
+    return value if isinstance(value, types.FunctionType) else None
+
+
+def _options_of(compiled: Any) -> str:
+    options = {**getattr(compiled, "targetoptions", {}), **getattr(compiled, "locals", {})}
+    return str(sorted((name, _text_of(value)) for name, value in options.items()))
+
+
+def _text_of(value: Any) -> str:
+    if isinstance(value, numpy.ndarray | numpy.generic):
+        return f"{value.dtype} {value.shape} {value.strides} {hashlib.sha256(value.tobytes()).hexdigest()}"
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(_text_of, value)))
+    if isinstance(value, _PLAIN_VALUES) or type(value).__module__.startswith("numba.core.types"):
+        return repr(value)
+    if isinstance(value, type) and not _is_from_library(value):
+        file = getattr(sys.modules.get(value.__module__), "__file__", None)
+        members = list(value) if issubclass(value, enum.Enum) else getattr(value, "_fields", "")
+        return f"{value.__qualname__} {members} {file and hash_path(Path(file))}"
+    return f"{type(value).__name__} {getattr(value, '__name__', '')}"
+
+
+def _users_overloads() -> list[Any]:
+    registry = sys.modules["numba.core.typing.templates"].builtin_registry
+    templates = (*registry.functions, *registry.attributes)
+    functions = (getattr(template, "_overload_func", None) for template in templates)
+    return [function for function in functions if function and not _is_from_library(function)]
+
+
+def _is_from_library(value: Any) -> bool:
+    module = getattr(value, "__module__", None) or type(value).__module__
+    return _is_library(str(module))
+
+
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    # A program's own module may have such a name.
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return not file or file.startswith(_STANDARD_FOLDER)
+
+
+def _source_of(function: Any) -> str | None:
+    return hash_path(Path(function.__code__.co_filename))
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _code_of(code: types.CodeType) -> str:
+    """The file may have been edited since this process has read it."""
+    constants = [_code_of(one) if isinstance(one, types.CodeType) else _constant(one) for one in code.co_consts]
+    return f"{code.co_code.hex()} {code.co_names} {constants}"
+
+
+def _constant(value: Any) -> str:
+    return _text_of(value) if isinstance(value, frozenset) else repr(value)
