@@ -20,17 +20,13 @@ class TorchDevice:
     profiler: str = "torch.profiler"
 
 
-def _no_versions(torch: Any) -> dict[str, str]:
-    return {}
-
-
 @dataclass(frozen=True)
 class Backend:
     name: str
     device: TorchDevice
     is_accelerator: bool = True
     # The versions of the libraries that cached kernels depend on. A run's provenance keeps the one named `runtime`.
-    library_versions: Callable[[Any], dict[str, str]] = _no_versions
+    library_versions: Callable[[Any], dict[str, str]] = lambda torch: {}
     # The caches that an eager pass fills. Without one, nothing outlives the process.
     caches: tuple[KernelCache, ...] = ()
     # Whether `torch.backends.cudnn.enabled` switches a convolution library of this vendor.

@@ -2,8 +2,8 @@
 
 import fcntl
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from ..errors import Refused
@@ -61,7 +61,5 @@ def why_files_are_damaged(package: Path, checksums: Mapping[str, str | None]) ->
     return None
 
 
-@contextmanager
-def only_writer(lock_file: Path) -> Iterator[None]:
-    with locks.only_writer(lock_file, events.say):
-        yield
+def only_writer(lock_file: Path) -> AbstractContextManager[None]:
+    return locks.only_writer(lock_file, events.say)

@@ -29,11 +29,6 @@ CUDA = Backend(
     has_convolution_library=True,
 )
 
-
-def _ascend_versions(_torch: Any) -> dict[str, str]:
-    return {"torch_npu": str(sys.modules["torch_npu"].__version__)}
-
-
 _OPERATORS = folder_cache(
     "npu", "ACL_OP_COMPILER_CACHE_DIR", is_drivers=True, switches={"ACL_OP_COMPILER_CACHE_MODE": "enable"}
 )
@@ -41,11 +36,10 @@ _OPERATORS = folder_cache(
 ASCEND = Backend(
     "npu",
     TorchDevice("npu", plugin="torch_npu", profiler="torch_npu.profiler"),
-    library_versions=_ascend_versions,
+    library_versions=lambda torch: {"torch_npu": str(sys.modules["torch_npu"].__version__)},
     caches=(_OPERATORS,),
     has_fused_optimizer=False,
 )
-
 
 # `device=auto` takes the first accelerator that is present.
 BACKENDS = {backend.name: backend for backend in (CPU, CUDA, ROCM, ASCEND, XPU)}

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from rich import box, progress
 from rich.cells import cell_len
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -154,10 +154,8 @@ def _draw_table(table: Table) -> None:
 def _rich_table(table: Table, widths: Mapping[int, int | None]) -> RichTable:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, width in widths.items():
-        figures = is_figure_column(table, index)
-        drawn.add_column(
-            safe(table.columns[index]), justify="right" if figures else "left", overflow="fold", width=width
-        )
+        justify: JustifyMethod = "right" if is_figure_column(table, index) else "left"
+        drawn.add_column(safe(table.columns[index]), justify=justify, overflow="fold", width=width)
     for row in table.rows:
         drawn.add_row(*(safe(row[index], STATUS_STYLES.get(row[index], "")) for index in widths))
     return drawn

@@ -41,6 +41,7 @@ def migrated(old: dict[str, Any]) -> dict[str, Any]:
     """A manifest's data in today's format. A second engine for large calls is no longer used."""
     reads = _Reads()
     engine = old.get("engine", DEFAULT_ENGINE)
+    facts = old["fingerprint"]
     is_program = old.get("from_program", False)
     bindings = {constant: reads.add(name, text) for constant, (name, text) in old["bindings"].items()}
     for first, *others in old["tied"]:
@@ -53,9 +54,7 @@ def migrated(old: dict[str, Any]) -> dict[str, Any]:
     return {
         **old,
         "engine": engine,
-        "fingerprint": old["fingerprint"]
-        if engine_named(engine).is_native
-        else fingerprint.portable(old["fingerprint"]),
+        "fingerprint": facts if engine_named(engine).is_native else fingerprint.portable(facts),
         "inputs": {**old["inputs"], "any_strides": is_program},
         "call_digest": digest_of_constants(old.get("constants", {})),
         "origin": "program" if is_program else "job",
@@ -120,8 +119,8 @@ class OldPackage:
         return self._guard.difference(module) if self._guard else None
 
     def check_inputs(self, tensors: Sequence[torch.Tensor]) -> None:
-        if self._input_checks and (reason := self._input_checks.why_not(tensors)):
-            raise FallBack(reason)
+        if self._input_checks:
+            self._input_checks.check(tensors)
 
 
 def _why_never_checked(call: TrialCall, stored_format: int) -> str | None:
@@ -246,16 +245,15 @@ class InputChecks(OperatorMode):
         is_integer_product = name == "mul" and not any(tensor.is_floating_point() for tensor in given)
         return name.removesuffix("_forward") not in operators.WRONG_UNLESS_REWRITTEN and not is_integer_product
 
-    def why_not(self, tensors: Sequence[torch.Tensor]) -> str | None:
+    def check(self, tensors: Sequence[torch.Tensor]) -> None:
         for position, rows in self._index_limits:
             lowest, highest = tensors[position].aminmax()
             if int(lowest) < 0 or int(highest) >= rows:
-                return operators.BAD_INDEX
+                raise FallBack(operators.BAD_INDEX)
         if self._is_onnx and not all(tensor.sum().isfinite() for tensor in tensors if tensor.is_floating_point()):
-            return operators.NOT_FINITE
+            raise FallBack(operators.NOT_FINITE)
         if self._has_attention and self._mask is not None and not (tensors[self._mask][..., 0] == 1).all():
-            return "a row that starts with padding"
-        return None
+            raise FallBack("a row that starts with padding")
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -16,7 +16,6 @@ from ..backends.cache_folder import mark_in_use
 from ..errors import CacheMismatch, Refused, one_line, suggest
 from ..formats.files import absolute
 from ..formats.tables import read_shape_file
-from ..packages import weights
 from ..packages.call import Call, FallBack
 from ..packages.guards.reads import matches
 from ..packages.guards.tracing.effects import SideEffect
@@ -32,7 +31,6 @@ from .threads import INTERRUPTED, forks
 
 _log = logging.getLogger("runner")
 _DIFFERENCES_SHOWN = 3
-_OWN_ATTRIBUTES = ("package_calls", "eager_calls", "forward")
 # These change only what a model of transformers returns, which the comparison at loading shows.
 _SETTLED_BY_COMPARING = ("use_cache", "return_dict")
 _USUAL_AXES = ("batch", "channels", "depth", "height", "width", "sequence", "axis1", "axis2")
@@ -64,9 +62,8 @@ def load(cache_dir: str | os.PathLike[str], module: nn.Module, network: str | No
                 rank = 3
                 differences = [str(error)]
         more = f"; and {len(differences) - _DIFFERENCES_SHOWN} more" if len(differences) > _DIFFERENCES_SHOWN else ""
-        refusals.append(
-            (rank, f"the package {folder} does not fit: {'; '.join(differences[:_DIFFERENCES_SHOWN])}{more}")
-        )
+        shown = "; ".join(differences[:_DIFFERENCES_SHOWN])
+        refusals.append((rank, f"the package {folder} does not fit: {shown}{more}"))
     if refusals:
         raise CacheMismatch(max(refusals, key=lambda refusal: refusal[0])[1])
     names = {manifest.network for _, manifest in found if manifest.origin == "job"}
@@ -154,7 +151,7 @@ class PackagedModule(nn.Module):
         return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _OWN_ATTRIBUTES or name in vars(self) or "module" not in vars(self):
+        if name == "forward" or name in vars(self) or "module" not in vars(self):
             vars(self)[name] = value
         else:
             setattr(self.module, name, value)
@@ -191,7 +188,7 @@ def _validate_on_probe(package: Package, module: nn.Module) -> None:
     entry = module if manifest.entry == "__call__" else type(module).forward.__get__(module)
     probing = Call(*manifest.inputs.arguments(probe), probe)
     # Random values may be ones that the package leaves to eager. Its first real call is compared instead.
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), weights.evaluating(module), suppress(FallBack):
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), evaluating(module), suppress(FallBack):
         if not package.difference(module):
             package.validate(module, probing, entry)
             return
@@ -235,10 +232,8 @@ def warm_up(
 
 
 def _first_layer(module: nn.Module) -> Any:
-    return next(
-        (part for part in module.modules() if isinstance(part, nn.Embedding | nn.Linear | nn.modules.conv._ConvNd)),
-        None,
-    )
+    kinds = (nn.Embedding, nn.Linear, nn.modules.conv._ConvNd)
+    return next((part for part in module.modules() if isinstance(part, kinds)), None)
 
 
 def _inputs(module: nn.Module, shape: list[Any]) -> Inputs:

@@ -11,17 +11,9 @@ from ...packages.engines import operators
 
 _aten = torch.ops.aten
 _INTEGERS = (torch.int32, torch.int64)
+_ASSERTIONS = frozenset({"_assert_tensor_metadata", "_assert_scalar", "_assert_async"})
 # They only describe the graph, or are checked by the package's domain.
-BOOKKEEPING = frozenset(
-    {
-        "_assert_tensor_metadata",
-        "_assert_scalar",
-        "_assert_async",
-        "sym_size",
-        "sym_numel",
-        "sym_constrain_range_for_size",
-    }
-)
+BOOKKEEPING = _ASSERTIONS | {"sym_size", "sym_numel", "sym_constrain_range_for_size"}
 _TAKING_ONLY_A_SHAPE = frozenset({"full_like", "ones_like", "zeros_like"})
 
 
@@ -73,11 +65,9 @@ def where_that_selects(start: fx.Node) -> tuple[Any, bool] | None:
     node = start
     while _is_elementwise(node):
         users = [user for user in node.users if name_of(user) not in BOOKKEEPING | _TAKING_ONLY_A_SHAPE]
-        if len(users) != 1 or not values_of(users[0]):
+        if len(users) != 1 or not values_of(users[0]) or not _have_one_shape(users[0], start):
             return None
         (user,) = users
-        if not _have_one_shape(user, start):
-            return None
         if name_of(user) == "where" and len(user.args) == 3:
             condition: Any = user.args[0]
             is_written_between = any(writes(other) for other in start.graph.nodes if start < other < user)

@@ -1,12 +1,12 @@
 """Operators that are written with others: where ONNX differs from eager, or to be faster under Inductor on a CPU."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
 from ...packages.engines.onnx_graph import GROUPED_PRODUCT
 from .graph_nodes import is_integer, name_of
@@ -27,13 +27,12 @@ def why_untested(name: str, arguments: dict[str, Any]) -> str | None:
     if name.startswith("adaptive_avg_pool"):
         wanted = arguments["output_size"]
         sizes = arguments["self"].meta["val"].shape[-len(wanted) :]
-        divides = (
-            type(size) is type(part) is int and size % part == 0 for size, part in zip(sizes, wanted, strict=True)
-        )
+        pairs = zip(sizes, wanted, strict=True)
+        divides = (type(size) is type(part) is int and size % part == 0 for size, part in pairs)
         return None if all(part == 1 for part in wanted) or all(divides) else "windows of several sizes"
     if "_pool" in name and arguments["ceil_mode"]:
         strides = arguments["stride"] or arguments["kernel_size"]
-        has_no_gaps = max(strides) <= min(arguments["kernel_size"]) and not _as_list(arguments["padding"])[0]
+        has_no_gaps = max(strides) <= min(arguments["kernel_size"]) and not pytree.tree_leaves(arguments["padding"])[0]
         if max(strides) > 1 and not (name.startswith("max") and has_no_gaps):
             return "ceil_mode"
     if arguments.get("divisor_override") or arguments.get("accumulate") or arguments.get("reduce"):
@@ -57,18 +56,14 @@ def why_untested(name: str, arguments: dict[str, Any]) -> str | None:
     return None
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list | tuple) else [value]  # type: ignore[return-value]
-
-
 def is_needed(name: str, arguments: dict[str, Any], node: fx.Node) -> bool:
     if name.startswith("upsample_nearest"):
         return not all(factor in (1, 2, 4, 8) for factor in arguments.get("scale_factors") or [None])
     if name == "sigmoid":
         # In a gate, an error of 1e-7 in a tiny value does no harm, and the engine fuses it with its neighbours.
         return not all(user.target is torch.ops.aten.mul.Tensor for user in node.users)
-    if name in ("div", "floor_divide", "remainder", "fmod"):
-        return not node.meta["val"].is_floating_point() and name in ("div", "floor_divide")
+    if name == "div":
+        return not node.meta["val"].is_floating_point()
     return True
 
 
@@ -223,16 +218,14 @@ def _fold_batch_norm(norm: Any) -> None:
     foldable = conv.target in _CONVOLUTIONS and len(conv.users) == 1 and not conv.kwargs and not training
     if not foldable or conv.meta["val"].dtype != torch.float32:
         return
-    if not all(
-        isinstance(part, fx.Node) and part.op == "placeholder" for part in (weight_scale, shift, mean, variance)
-    ):
+    tensors = (weight_scale, shift, mean, variance)
+    if not all(isinstance(part, fx.Node) and part.op == "placeholder" for part in tensors):
         return
     source, weight, bias, *rest = (*conv.args, None) if len(conv.args) == 2 else conv.args
     call = norm.graph.call_function
     with norm.graph.inserting_before(conv):
-        scale = call(
-            _aten.mul.Tensor, (weight_scale, call(_aten.rsqrt.default, (call(_aten.add.Tensor, (variance, epsilon)),)))
-        )
+        inverse_root = call(_aten.rsqrt.default, (call(_aten.add.Tensor, (variance, epsilon)),))
+        scale = call(_aten.mul.Tensor, (weight_scale, inverse_root))
         column = call(_aten.view.default, (scale, [-1] + [1] * (conv.meta["val"].dim() - 1)))
         centred = call(_aten.neg.default, (mean,)) if bias is None else call(_aten.sub.Tensor, (bias, mean))
         new_bias = call(_aten.add.Tensor, (call(_aten.mul.Tensor, (centred, scale)), shift))
@@ -276,15 +269,13 @@ def _fuse_activation(activation: Any) -> None:
 
 def _pool_late(pool: Any) -> None:
     """By then a convolution has had the padded input written out. Any earlier, each pooled value pads for itself."""
-    between = list(itertools.takewhile(lambda node: node not in pool.users, _nodes_after(pool)))
-    if between and not any(node.is_impure() for node in between):
-        between[-1].append(pool)
-
-
-def _nodes_after(node: fx.Node) -> Iterator[fx.Node]:
-    while node.op != "output":
-        node = node.next
-        yield node
+    last = pool
+    while last.next not in pool.users:
+        last = last.next
+        if last.is_impure():
+            return
+    if last is not pool:
+        last.append(pool)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -17,22 +17,18 @@ from . import onnx_graph
 from .engine import BuildOptions, Engine, Options, allows_tf32, why_not_installed
 from .onnxruntime import BoundSession, import_runtime
 
-_TENSOR_RT = "TensorrtExecutionProvider"
-_MIGRAPHX = "MIGraphXExecutionProvider"
+_IS_AMD = bool(torch.version.hip)
+_PROVIDER = "MIGraphXExecutionProvider" if _IS_AMD else "TensorrtExecutionProvider"
 _DESCRIPTION = "engine.json"
 _FORMAT = 1
 _TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 
 
-def _provider() -> str:
-    return _MIGRAPHX if torch.version.hip else _TENSOR_RT
-
-
 def _why_unavailable(device: torch.device) -> str | None:
     if cause := why_not_installed("onnx", "onnxruntime") or onnx_graph.why_cannot_export("onnx"):
         return cause
-    if _provider() not in import_runtime().get_available_providers():
-        return f"the installed build of ONNX Runtime has no {_provider()}"
+    if _PROVIDER not in import_runtime().get_available_providers():
+        return f"the installed build of ONNX Runtime has no {_PROVIDER}"
     return None if device.type == "cuda" else f"it does not run on {device.type}"
 
 
@@ -52,11 +48,11 @@ def _open(model: Path | bytes, device: torch.device, tf32: str | None, **options
     runtime = import_runtime()
     settings = runtime.SessionOptions()
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    providers = [(_provider(), {"device_id": device.index or 0, **options})]
+    providers = [(_PROVIDER, {"device_id": device.index or 0, **options})]
     with _tf32_setting(tf32):
         session = runtime.InferenceSession(model, settings, providers=providers, enable_fallback=False)
-    if session.get_providers()[0] != _provider():
-        raise Failed(f"ONNX Runtime could not start its {_provider()}")
+    if session.get_providers()[0] != _PROVIDER:
+        raise Failed(f"ONNX Runtime could not start its {_PROVIDER}")
     return session
 
 
@@ -71,7 +67,7 @@ def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOp
         raise Failed("it needs contiguous weights that are all on the GPU")
     outputs = [value.name for value in editor.graph.output]
     tf32 = None if allows_tf32() else "0"
-    if _provider() == _MIGRAPHX:
+    if _IS_AMD:
         code.write_bytes(editor.model.SerializeToString())
         _compile_for_migraphx(program, code, options, inputs, weights)
     else:
@@ -98,11 +94,9 @@ def _compile_for_tensor_rt(
     settings.update(trt_ep_context_file_path=str(code), trt_ep_context_embed_mode=1)
     for end, shapes in zip(("min", "opt", "max"), options.profile, strict=True):
         # The module's state comes after its inputs, and has fixed sizes.
-        named = [(name, shape) for name, shape in zip(inputs, shapes, strict=False) if name in dynamic]
-        if named:
-            settings[f"trt_profile_{end}_shapes"] = ",".join(
-                f"{name}:{'x'.join(map(str, shape))}" for name, shape in named
-            )
+        sizes = {name: "x".join(map(str, shape)) for name, shape in zip(inputs, shapes, strict=False)}
+        if named := [f"{name}:{text}" for name, text in sizes.items() if name in dynamic]:
+            settings[f"trt_profile_{end}_shapes"] = ",".join(named)
     _open(model.SerializeToString(), options.device, tf32, **settings)
     built = onnx.load(code).graph if code.exists() else None
     if not built or {value.name for value in built.output} != {value.name for value in model.graph.output}:
@@ -135,7 +129,7 @@ class _LoadedCode:
         # MIGraphX would compile again without a word.
         if (built_with := description["onnxruntime"]) != import_runtime().__version__:
             raise CacheMismatch(f"it was built with ONNX Runtime {built_with}")
-        settings = {"migraphx_model_cache_dir": str(code.parent)} if _provider() == _MIGRAPHX else {}
+        settings = {"migraphx_model_cache_dir": str(code.parent)} if _IS_AMD else {}
         session = _open(code.read_bytes(), device, description["tf32"], **settings)
         self._session = BoundSession(session, device, description["outputs"])
         self._inputs = description["inputs"]
@@ -160,7 +154,7 @@ ENGINE = Engine(
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,
-    sizes="one" if torch.version.hip else "range",
+    sizes="one" if _IS_AMD else "range",
     needs_gpu=True,
     reused_s=onnx_graph.conversion_s,
 )
