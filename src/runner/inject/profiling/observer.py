@@ -1,7 +1,5 @@
 """For a trial of `tune_training`: seeds the script, and notes what shows whether two runs train the same."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import random
@@ -111,7 +109,7 @@ class Observer:
 
         @patch(module.DataLoader, "__iter__")
         def iterate_noted(loader: Any, *, original: Any) -> Any:
-            described = loaders.describe(loader)
+            described = loaders.describe(self._torch, loader)
             self._loaders.setdefault(described["identity"], {**described, "epochs": 0})["epochs"] += 1
             iterator = original(loader)
             iterator.accel_runner_identity = described["identity"]

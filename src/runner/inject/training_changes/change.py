@@ -1,4 +1,4 @@
-"""What a change provides. These modules import torch only in `install`, since the job reads them too."""
+"""What a change provides. The job reads these modules too, so `install` is given torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -46,8 +46,8 @@ class Change:
     name: str
     # None if the script gives no reason to try it.
     propose: Callable[[Seen], Proposal | None]
-    # Runs right after the program has imported torch.
-    install: Callable[[Any], None]
+    # Gets torch and the proposal's value, right after the program has imported torch.
+    install: Callable[[Any, Any], None]
     # Whether it changes the numbers beyond rounding, so that its trial gets wider limits.
     lowers_precision: bool = False
     # What a trial may take besides its steps.

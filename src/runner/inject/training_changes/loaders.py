@@ -33,12 +33,10 @@ def identity_of(loader: Any) -> str:
     return f"{' of '.join(names)} with {type(sampler).__name__}"
 
 
-def describe(loader: Any) -> dict[str, Any]:
-    from torch.utils.data import IterableDataset
-
+def describe(torch: Any, loader: Any) -> dict[str, Any]:
     settings = {name: getattr(loader, name) for name in ("num_workers", "prefetch_factor", "pin_memory")}
     settings.update(persistent_workers=loader.persistent_workers, identity=identity_of(loader))
-    return {**settings, "is_stream": isinstance(loader.dataset, IterableDataset)}
+    return {**settings, "is_stream": isinstance(loader.dataset, torch.utils.data.IterableDataset)}
 
 
 def _proposal(seen: Seen, saving: float, **settings: Any) -> Proposal:
@@ -75,19 +73,17 @@ def _propose_pinning(seen: Seen) -> Proposal | None:
     return _proposal(seen, 0.5 * seen.shares["exposed_copy"], pin_memory=True)
 
 
-def _install(value: dict[str, Any]) -> None:
-    from torch.utils.data import DataLoader
-
+def _install(torch: Any, value: dict[str, Any]) -> None:
     identity = value["identity"]
     settings = value["settings"]
 
-    @patch(DataLoader, "__iter__")
+    @patch(torch.utils.data.DataLoader, "__iter__")
     def iterate_with_settings(loader: Any, *, original: Any) -> Any:
         # A daemon, such as a process of a pool, may not start workers.
         if identity_of(loader) != identity or multiprocessing.current_process().daemon:
             return original(loader)
         if settings.get("persistent_workers") and not loader.persistent_workers:
-            _prepare_next_epoch(loader)
+            _prepare_next_epoch(torch, loader)
         wanted = {"prefetch_factor": loader.prefetch_factor or 2, **settings}
         own = {name: getattr(loader, name) for name in wanted}
         # The iterator copies the settings, so the script gets its own back. The loader refuses `setattr` for some.
@@ -100,13 +96,11 @@ def _install(value: dict[str, Any]) -> None:
             _iterators.add(iterator)
         return iterator
 
-    os.register_at_fork(after_in_child=_leave_workers_to_the_parent)
+    os.register_at_fork(after_in_child=lambda: _leave_workers_to_the_parent(torch))
 
 
-def _leave_workers_to_the_parent() -> None:
+def _leave_workers_to_the_parent(torch: Any) -> None:
     """Otherwise a fork would stop them when it ends."""
-    import torch
-
     for iterator in _iterators:
         iterator._shutdown = True
         if iterator._worker_pids_set:
@@ -116,10 +110,8 @@ def _leave_workers_to_the_parent() -> None:
         multiprocessing.process._children.difference_update(iterator._workers)  # type: ignore[attr-defined]
 
 
-def _install_persistence(value: dict[str, Any]) -> None:
-    from torch.utils.data.dataloader import DataLoader, _MultiProcessingDataLoaderIter
-
-    @patch(_MultiProcessingDataLoaderIter, "_next_data")
+def _install_persistence(torch: Any, value: dict[str, Any]) -> None:
+    @patch(torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "_next_data")
     def note_the_end(iterator: Any, *, original: Any) -> Any:
         try:
             return original(iterator)
@@ -128,13 +120,11 @@ def _install_persistence(value: dict[str, Any]) -> None:
             raise
 
     # Running workers cannot be copied or pickled.
-    DataLoader.__getstate__ = lambda self: {**vars(self), "_iterator": None}  # type: ignore[method-assign]
-    _install(value)
+    torch.utils.data.DataLoader.__getstate__ = lambda self: {**vars(self), "_iterator": None}
+    _install(torch, value)
 
 
-def _prepare_next_epoch(loader: Any) -> None:
-    import torch
-
+def _prepare_next_epoch(torch: Any, loader: Any) -> None:
     if loader._iterator is None:
         return
     has_ended = vars(loader._iterator).pop("accel_runner_has_ended", False)

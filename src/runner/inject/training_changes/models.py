@@ -15,15 +15,13 @@ _MIN_COMMUNICATION_SHARE = 0.05
 _Handler = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def _around_training_calls(handler: _Handler) -> None:
+def _around_training_calls(torch: Any, handler: _Handler) -> None:
     """Only the calls of the script's outermost modules go to the handler."""
-    import torch
-
     call = torch.nn.Module.__call__
     thread = threading.local()
 
     def call_through_handler(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or getattr(thread, "is_inside", False) or not _is_training_call(self):
+        if torch.compiler.is_compiling() or getattr(thread, "is_inside", False) or not _is_training_call(torch, self):
             return call(self, *args, **kwargs)
         thread.is_inside = True
         try:
@@ -31,12 +29,10 @@ def _around_training_calls(handler: _Handler) -> None:
         finally:
             thread.is_inside = False
 
-    torch.nn.Module.__call__ = call_through_handler  # type: ignore[method-assign]
+    torch.nn.Module.__call__ = call_through_handler
 
 
-def _is_training_call(module: Any) -> bool:
-    import torch
-
+def _is_training_call(torch: Any, module: Any) -> bool:
     if not torch.is_grad_enabled() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return False
     # Checkpointing calls parts of the model again during the backward pass.
@@ -49,9 +45,8 @@ def _propose_channels_last(seen: Seen) -> Proposal | None:
     return Proposal(0.15 * seen.shares["compute"], True, "images = images.to(memory_format=torch.channels_last)")
 
 
-def _install_channels_last(_: Any) -> None:
+def _install_channels_last(torch: Any, _: Any) -> None:
     """Only the inputs are converted. Converted weights would change the checkpoints, and safetensors refuses them."""
-    import torch
 
     # Not `forward`, whose source TorchScript compiles.
     def call_channels_last(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +55,7 @@ def _install_channels_last(_: Any) -> None:
             args = (args[0].contiguous(memory_format=torch.channels_last), *args[1:])
         return super(torch.nn.Conv2d, self).__call__(*args, **kwargs)
 
-    torch.nn.Conv2d.__call__ = call_channels_last  # type: ignore[method-assign]
+    torch.nn.Conv2d.__call__ = call_channels_last
 
 
 def _propose_compiling(seen: Seen) -> Proposal | None:
@@ -70,6 +65,10 @@ def _propose_compiling(seen: Seen) -> Proposal | None:
     saving = 0.3 * seen.shares["host_wait"] + seen.shares["kernel_wait"]
     saving += (0.03 if seen.device == "cpu" else 0.2) * seen.shares["compute"]
     return Proposal(saving, True, "torch._inductor.config.fallback_random = True\nmodel.compile()")
+
+
+def _install_compiling(torch: Any, _: Any) -> None:
+    _around_training_calls(torch, _call_compiled)
 
 
 def _call_compiled(call: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -104,20 +103,18 @@ def _propose_bf16(seen: Seen) -> Proposal | None:
     return Proposal(0.4 * max(seen.shares["compute"] - seen.shares["optimizer"], 0), seen.device, source)
 
 
-def _install_bf16(device: str) -> None:
+def _install_bf16(torch: Any, device: str) -> None:
     """The model's weights and its outputs stay in float32."""
-    import torch
-    from torch.utils import _pytree as pytree
 
-    def widened(tensor: torch.Tensor) -> torch.Tensor:
+    def widened(tensor: Any) -> Any:
         return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
     def under_autocast(call: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch.autocast(device, torch.bfloat16):
             output = call(module, *args, **kwargs)
-        return pytree.tree_map_only(torch.Tensor, widened, output)
+        return torch.utils._pytree.tree_map_only(torch.Tensor, widened, output)
 
-    _around_training_calls(under_autocast)
+    _around_training_calls(torch, under_autocast)
 
 
 def _propose_buckets(seen: Seen) -> Proposal | None:
@@ -127,9 +124,7 @@ def _propose_buckets(seen: Seen) -> Proposal | None:
     return Proposal(0.25 * seen.shares["exposed_comm"], {"gradient_as_bucket_view": True, "bucket_cap_mb": 100}, source)
 
 
-def _install_buckets(options: dict[str, Any]) -> None:
-    import torch
-
+def _install_buckets(torch: Any, options: dict[str, Any]) -> None:
     @patch(torch.nn.parallel.DistributedDataParallel, "__init__")
     def start_with_options(*args: Any, original: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(*args, **kwargs)
@@ -138,6 +133,6 @@ def _install_buckets(options: dict[str, Any]) -> None:
 
 
 CHANNELS_LAST = Change("channels_last", _propose_channels_last, _install_channels_last)
-COMPILE = Change("compile", _propose_compiling, lambda _: _around_training_calls(_call_compiled), start_up_s=45.0)
+COMPILE = Change("compile", _propose_compiling, _install_compiling, start_up_s=45.0)
 BF16 = Change("bf16", _propose_bf16, _install_bf16, lowers_precision=True)
 DDP_BUCKETS = Change("ddp_buckets", _propose_buckets, _install_buckets)

@@ -62,23 +62,21 @@ def _propose_foreach(seen: Seen) -> Proposal | None:
     return Proposal(0.3 * seen.shares["optimizer"], "foreach", "optimizer = ...(..., foreach=True)")
 
 
-def _install(option: str) -> None:
+def _install(torch: Any, option: str) -> None:
     # It must get torch's own functions, since torch.distributed gives them to TorchScript.
     importlib.import_module("torch.optim._functional")
     for update in _UPDATES[option]:
         module = importlib.import_module(f"torch.optim.{update.name}")
-        setattr(module, update.name, _checked(getattr(module, update.name), update, option))
+        setattr(module, update.name, _checked(torch, getattr(module, update.name), update, option))
 
 
-def _checked(original: Callable[..., None], update: _Update, option: str) -> Callable[..., None]:
-    import torch
-
+def _checked(torch: Any, original: Callable[..., None], update: _Update, option: str) -> Callable[..., None]:
     @functools.wraps(original)
     def update_weights(*lists: Any, **settings: Any) -> None:
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or not _is_usual_call(lists, settings, option):
             original(*lists, **settings)
             return
-        proved = _proved_positions(lists, update)
+        proved = _proved_positions(torch, lists, update)
         others = sorted(set(range(len(lists[0]))).difference(proved))
         if others:
             parts = _select(lists, others)
@@ -88,7 +86,7 @@ def _checked(original: Callable[..., None], update: _Update, option: str) -> Cal
                 for position, tensor in zip(others, part, strict=False):
                     whole[position] = tensor
         if proved and option == "fused":
-            _run_fused(original, _select(lists, proved), settings, update)
+            _run_fused(torch, original, _select(lists, proved), settings, update)
         elif proved:
             original(*_select(lists, proved), **{**settings, "foreach": True})
 
@@ -105,10 +103,8 @@ def _is_usual_call(lists: Sequence[Any], settings: dict[str, Any], option: str) 
     return all(value is None or (isinstance(value, int | float) and value >= 0) for value in settings.values())
 
 
-def _proved_positions(lists: Sequence[list[Any]], update: _Update) -> list[int]:
+def _proved_positions(torch: Any, lists: Sequence[list[Any]], update: _Update) -> list[int]:
     """The weights for which the faster form computes the same."""
-    import torch
-
     first_scalar = len(lists) - update.scalar_lists
     # A list is empty if the settings need no such state.
     shaped = [tensors for tensors in lists[:first_scalar] if tensors]
@@ -124,22 +120,20 @@ def _proved_positions(lists: Sequence[list[Any]], update: _Update) -> list[int]:
         # In 16 bits, the two forms round at other places, and small updates are lost in only one of them.
         if weight.dtype not in (torch.float32, torch.float64) or weight.device.type not in update.devices:
             continue
-        scalars = row[len(shaped) :]
-        if all(scalar.is_cpu and scalar.dim() == 0 for scalar in scalars) and _are_alike(weight, row[1 : len(shaped)]):
+        has_plain_scalars = all(scalar.is_cpu and scalar.dim() == 0 for scalar in row[len(shaped) :])
+        if has_plain_scalars and _are_alike(torch, weight, row[1 : len(shaped)]):
             positions.append(position)
     # If a tensor is there twice, as a tied weight may be, the order of the updates matters.
     return positions if len(set(addresses)) == len(addresses) else []
 
 
-def _are_alike(weight: Any, others: Sequence[Any]) -> bool:
+def _are_alike(torch: Any, weight: Any, others: Sequence[Any]) -> bool:
     """A fused kernel reads each tensor's memory from start to end. It looks at no strides, and checks no sizes."""
     kind = (weight.shape, weight.dtype, weight.device)
     if any((tensor.shape, tensor.dtype, tensor.device) != kind for tensor in others):
         return False
     if weight.is_contiguous():
         return all(tensor.is_contiguous() for tensor in others)
-    import torch
-
     # A new tensor gets the same strides only if they leave no gaps and do not overlap.
     dense = torch.empty_like(weight, device="meta")
     return all(tensor.stride() == dense.stride() for tensor in (weight, *others))
@@ -150,10 +144,8 @@ def _select(lists: Sequence[list[Any]], positions: list[int]) -> list[list[Any]]
 
 
 def _run_fused(
-    original: Callable[..., None], lists: list[list[Any]], settings: dict[str, Any], update: _Update
+    torch: Any, original: Callable[..., None], lists: list[list[Any]], settings: dict[str, Any], update: _Update
 ) -> None:
-    import torch
-
     weights = lists[0]
     # These flags are about the whole group, and the proved weights are real and dense.
     settings = {name: value for name, value in settings.items() if name not in ("has_complex", "has_sparse_grad")}
@@ -171,5 +163,5 @@ def _run_fused(
     torch.autograd.graph.increment_version(weights)
 
 
-FUSED_OPTIMIZER = Change("fused_optimizer", _propose_fused, lambda _: _install("fused"))
-FOREACH_OPTIMIZER = Change("foreach_optimizer", _propose_foreach, lambda _: _install("foreach"))
+FUSED_OPTIMIZER = Change("fused_optimizer", _propose_fused, lambda torch, _: _install(torch, "fused"))
+FOREACH_OPTIMIZER = Change("foreach_optimizer", _propose_foreach, lambda torch, _: _install(torch, "foreach"))

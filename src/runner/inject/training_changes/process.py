@@ -43,9 +43,11 @@ def _propose_threads(seen: Seen) -> Proposal | None:
     return Proposal(saving, threads, f"torch.set_num_threads({threads})")
 
 
-def _set_threads(threads: int) -> None:
-    import torch
+def _install_threads(torch: Any, threads: int) -> None:
+    _after_first_step(lambda: _set_threads(torch, threads))
 
+
+def _set_threads(torch: Any, threads: int) -> None:
     own_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
 
@@ -77,9 +79,7 @@ def _propose_benchmark(seen: Seen) -> Proposal | None:
     return Proposal(0.1 * seen.shares["compute"], True, "torch.backends.cudnn.benchmark = True")
 
 
-def _install_benchmark(_: Any) -> None:
-    import torch
-
+def _install_benchmark(torch: Any, _: Any) -> None:
     torch.backends.cudnn.benchmark = True
 
 
@@ -89,13 +89,11 @@ def _propose_tf32(seen: Seen) -> Proposal | None:
     return Proposal(0.3 * seen.shares["compute"], "high", 'torch.set_float32_matmul_precision("high")')
 
 
-def _install_tf32(precision: str) -> None:
-    import torch
-
+def _install_tf32(torch: Any, precision: str) -> None:
     torch.set_float32_matmul_precision(precision)
 
 
-THREADS = Change("threads", _propose_threads, lambda threads: _after_first_step(lambda: _set_threads(threads)))
-FREEZE_GC = Change("freeze_gc", _propose_freezing, lambda _: _after_first_step(_freeze))
+THREADS = Change("threads", _propose_threads, _install_threads)
+FREEZE_GC = Change("freeze_gc", _propose_freezing, lambda *_: _after_first_step(_freeze))
 CUDNN_BENCHMARK = Change("cudnn_benchmark", _propose_benchmark, _install_benchmark)
 TF32 = Change("tf32", _propose_tf32, _install_tf32, lowers_precision=True)

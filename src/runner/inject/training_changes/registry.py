@@ -1,5 +1,6 @@
 """Every change."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,4 +18,4 @@ def install(values: Mapping[str, Any]) -> None:
     # In this order, since bf16 must go around the compiled call.
     for name, change in CHANGES.items():
         if name in values:
-            change.install(values[name])
+            change.install(sys.modules["torch"], values[name])
