@@ -1,12 +1,10 @@
 """Putting the hooks into a process of the user's program, and giving way to a profiler that it starts itself."""
 
-from __future__ import annotations
-
 import atexit
 import json
-import multiprocessing.util
 import shutil
 import sys
+from multiprocessing.util import Finalize, register_after_fork
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +31,7 @@ def install(recorder: StepRecorder) -> None:
     recorder.facts.watch_loaders()
     recorder.theirs = _ScriptProfiler(recorder)
     # A forked process ends without `atexit`, and keeps only the finalizers that are made after the fork.
-    multiprocessing.util.register_after_fork(recorder, _finish_with_process)
+    register_after_fork(recorder, lambda _: Finalize(None, recorder.finish_and_save, exitpriority=0))
 
 
 def install_in_descendant(settings: str) -> None:
@@ -54,10 +52,6 @@ def install_in_descendant(settings: str) -> None:
 
     sys.excepthook = note_and_print
     atexit.register(recorder.finish_and_save)
-
-
-def _finish_with_process(recorder: StepRecorder) -> None:
-    multiprocessing.util.Finalize(None, recorder.finish_and_save, exitpriority=0)
 
 
 class _ScriptProfiler:
@@ -130,12 +124,8 @@ class _ScriptProfiler:
     def _cycle_ended(self, args: Any, _: Any) -> None:
         """A handler that only prints a table saves nothing, and the next cycle would overwrite this one."""
         profiler = args[0]
-        if (
-            profiler is self._profiler
-            and self._saw_training()
-            and profiler.on_trace_ready
-            and profiler.profiler is not self._last_exported
-        ):
+        is_wanted = profiler is self._profiler and self._saw_training()
+        if is_wanted and profiler.on_trace_ready and profiler.profiler is not self._last_exported:
             self._recorder.folder.mkdir(exist_ok=True)
             profiler.export_chrome_trace(str(self._recorder.folder / f"cycle{len(self._exported)}.trace.json"))
 

@@ -3,8 +3,6 @@
 A thread looks at the training thread's stack a hundred times a second. That costs far less than tracing each call.
 """
 
-from __future__ import annotations
-
 import gc
 import itertools
 import os
@@ -52,10 +50,9 @@ class HostWatch:
 
     def end_step(self) -> None:
         seconds = time.perf_counter() - self._step_started
-        places = Counter(
-            place for at, place in self._samples[-int(seconds / _PERIOD_S) - 1 :] if at >= self._step_started
-        )
-        place = places.most_common(1)[0][0] if places else None
+        latest = self._samples[-int(seconds / _PERIOD_S) - 1 :]
+        places = Counter(place for at, place in latest if at >= self._step_started)
+        place = max(places, key=places.__getitem__, default=None)
         if sum(end - start for start, end in self._collections if start >= self._step_started) > seconds / 2:
             place = "garbage collection"
         spent = (now - then for now, then in zip(self._clocks(), self._clocks_at_start, strict=True))

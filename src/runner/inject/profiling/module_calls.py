@@ -3,36 +3,21 @@
 `Module._call_impl` is replaced only while it is needed, because a global hook would change what torch.compile makes.
 """
 
-from __future__ import annotations
-
+import functools
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ..intercept import after_import
 from .script_facts import ScriptFacts
 
+if TYPE_CHECKING:
+    from .recorder import StepRecorder
+
 # Without `step_module`, the first outermost module that is called this often is taken for the step.
 _CALLS_TO_BE_THE_STEP = 3
-
-
-class Steps(Protocol):
-    """What counts the steps."""
-
-    torch: Any
-    job: dict[str, Any]
-    status: dict[str, Any]
-    facts: ScriptFacts
-
-    def tick(self, *, may_stop: bool) -> None: ...
-
-    def discard(self) -> None: ...
-
-    def save_now_and_then(self) -> None: ...
-
-    def is_guess_accepted(self) -> bool: ...
 
 
 class _Depth(threading.local):
@@ -41,7 +26,7 @@ class _Depth(threading.local):
 
 
 class ModuleCalls:
-    def __init__(self, recorder: Steps) -> None:
+    def __init__(self, recorder: "StepRecorder") -> None:
         self._recorder = recorder
         self._torch = recorder.torch
         self._original = recorder.torch.nn.Module._call_impl
@@ -52,7 +37,6 @@ class ModuleCalls:
         self._follows = self._marks = False
         self._depth = _Depth()
         self._labels: dict[int, str] = {}
-        self._replacement: Any = None
 
     def follow(self) -> None:
         self._follows = True
@@ -62,12 +46,9 @@ class ModuleCalls:
             from ...packages.forwards import Wrappers
 
             def around_forward(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-                is_step = type(module).__name__ == self._chosen
-                return (
-                    self._as_step(lambda: forward(module, *args, **kwargs))
-                    if is_step
-                    else forward(module, *args, **kwargs)
-                )
+                if type(module).__name__ != self._chosen:
+                    return forward(module, *args, **kwargs)
+                return self._as_step(lambda: forward(module, *args, **kwargs))
 
             Wrappers(around_forward).wrap_new_modules(lambda kind: kind.__name__ == self._chosen)
 
@@ -87,14 +68,12 @@ class ModuleCalls:
         self._update()
 
     def _update(self) -> None:
-        is_needed = self._follows or self._marks
-        if is_needed and self._replacement is None:
-            self._replacement = self._make_replacement()
-        wanted = self._replacement if is_needed else self._original
+        wanted = self._replacement if self._follows or self._marks else self._original
         if self._torch.nn.Module._call_impl is not wanted:
             self._torch.nn.Module._call_impl = wanted
 
-    def _make_replacement(self) -> Callable[..., Any]:
+    @functools.cached_property
+    def _replacement(self) -> Callable[..., Any]:
         original = self._original
         is_compiling = self._torch.compiler.is_compiling
         watched = self._watched
@@ -124,11 +103,8 @@ class ModuleCalls:
 
     def _note_outermost(self, module: Any, name: str) -> None:
         self.seen[name] += 1
-        if (
-            self._step_class is None
-            and self.seen[name] >= _CALLS_TO_BE_THE_STEP
-            and any(True for _ in module.parameters())
-        ):
+        is_candidate = self._step_class is None and self.seen[name] >= _CALLS_TO_BE_THE_STEP
+        if is_candidate and any(True for _ in module.parameters()):
             self._step_class = self._recorder.status["guessed_module"] = name
         self._recorder.save_now_and_then()
 
@@ -140,7 +116,7 @@ class ModuleCalls:
             self._depth.steps -= 1
         if not self._depth.steps and self._follows:
             # A guess must not end the program, which may yet train. The runner ends it if nothing else comes.
-            self._recorder.tick(may_stop=bool(self._chosen) or self._recorder.is_guess_accepted())
+            self._recorder.tick(may_stop=bool(self._chosen) or self._recorder.are_all_done())
         return output
 
     def _marked(self, module: Any, args: Any, kwargs: Any) -> Any:

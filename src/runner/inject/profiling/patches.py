@@ -1,7 +1,5 @@
 """What is changed in torch, so that the script need not be."""
 
-from __future__ import annotations
-
 import functools
 import os
 import socket
@@ -32,7 +30,7 @@ def watch(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
 def follow_optimizer(recorder: StepRecorder) -> None:
     """The public post hook fires inside torch's own range of the step, and twice under ZeRO."""
     torch = recorder.torch
-    optimizers = recorder.torch.optim.Optimizer
+    optimizers = torch.optim.Optimizer
     state: dict[str, Any] = {"depth": 0, "first": lambda: None, "passed_over": 0, "in_backward": None}
     steps_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 

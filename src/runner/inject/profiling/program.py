@@ -1,7 +1,5 @@
 """The first process of a rank: it checks the device, and runs the user's script or command, or the built-in loop."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import json
@@ -38,11 +36,11 @@ def main() -> int:
     status = recorder.status
     status["versions"] = {"python": platform.python_version(), "torch": str(recorder.torch.__version__)}
     command = _as_command(script) if script and not refusal else None
-    status["refused"] = refusal or (
-        f"profile.script: there is no module or command '{script}'" if command == [] else None
-    )
+    if command == []:
+        refusal = f"profile.script: there is no module or command '{script}'"
+    status["refused"] = refusal
     recorder.save()
-    if status["refused"]:
+    if refusal:
         recorder.leave(1)
     # From here on, each Python process that this one starts gets the hooks when it imports torch.
     os.environ[PROFILE_VARIABLE] = json.dumps([plan_file, backend])
@@ -129,10 +127,8 @@ def _choose_backend(plan: dict[str, Any]) -> tuple[str, str | None]:
         # Without this, accelerate's processes each take themselves for rank 0 of 1.
         os.environ["ACCELERATE_USE_CPU"] = "true"
     elif backend not in found:
-        return (
-            "cpu",
-            f"device={backend} is not here: torch {torch.__version__} finds {', '.join(found) or 'only the CPU'}",
-        )
+        present = ", ".join(found) or "only the CPU"
+        return "cpu", f"device={backend} is not here: torch {torch.__version__} finds {present}"
     elif (number := getattr(torch, kind).device_count()) < job["profile"]["nproc"]:
         return backend, f"profile.nproc={job['profile']['nproc']}, but torch finds {number} {backend} device(s)"
     return backend, None

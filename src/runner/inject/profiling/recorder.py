@@ -3,8 +3,6 @@
 Any process of the program may turn out to be a rank. It claims its rank at its first step.
 """
 
-from __future__ import annotations
-
 import atexit
 import enum
 import importlib
@@ -57,11 +55,11 @@ class StepRecorder:
         self.job = plan["job"]
         self.torch = importlib.import_module("torch")
         self._backend = backend
-        self._device = plan["devices"][backend]
-        self.kind = self._device["type"]
-        if self._device["plugin"]:
-            importlib.import_module(self._device["plugin"])
-        self.api = importlib.import_module(self._device["profiler"])
+        device = plan["devices"][backend]
+        self.kind = device["type"]
+        if device["plugin"]:
+            importlib.import_module(device["plugin"])
+        self.api = importlib.import_module(device["profiler"])
         self.facts = ScriptFacts(self.torch)
         self.modules = ModuleCalls(self)
         # What watches a profiler of the script's own.
@@ -139,8 +137,8 @@ class StepRecorder:
         if time.monotonic() - self._saved_at > 1 and not self._is_recording():
             self.save()
 
-    def is_guess_accepted(self) -> bool:
-        """The runner says so once it has waited long enough for an optimizer."""
+    def are_all_done(self) -> bool:
+        """The runner says so. If the steps are guessed, it first waits long enough for an optimizer."""
         return bool(self.status["done"]) and Path(self.plan["status_dir"], "all done").exists()
 
     def note_error(self, error: BaseException) -> None:
@@ -178,7 +176,7 @@ class StepRecorder:
             self._phase = _Phase.IDLE
 
     def _is_recording(self) -> bool:
-        return self._profiler is not None and "RECORD" in str(getattr(self._profiler, "current_action", ""))
+        return "RECORD" in str(getattr(self._profiler, "current_action", ""))
 
     def _note_world(self) -> None:
         distributed = self.torch.distributed
@@ -327,7 +325,7 @@ class StepRecorder:
         # The program started its ranks itself, so what follows an exit is unknown. The runner ends it instead.
         if is_done and not status["done"]:
             self.finish_and_save()
-        if may_stop and status["done"] and Path(self.plan["status_dir"], "all done").exists():
+        if may_stop and self.are_all_done():
             # Between two steps, so that no checkpoint is half written.
             append_users_modules(os.environ[USERS_MODULES_VARIABLE])
             sys.stdout.flush()

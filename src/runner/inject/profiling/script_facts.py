@@ -1,7 +1,5 @@
 """What a trace does not show: the script's data loader, its optimizer, and the padding in its batches."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import Counter

@@ -4,8 +4,6 @@ Steps often have a rhythm: a data loader's workers deliver in bursts, or every t
 periods count.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

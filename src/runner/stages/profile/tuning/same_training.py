@@ -60,9 +60,8 @@ def why_different(expected: Observed, actual: Observed, plain: tuple[Observed, O
         return OTHER_BATCHES
     if len(expected["steps"]) != len(actual["steps"]):
         return "its optimizers step at other times"
-    for number, steps in enumerate(
-        zip(expected["steps"], actual["steps"], *(run["steps"] for run in plain), strict=False)
-    ):
+    runs = (expected, actual, *plain)
+    for number, steps in enumerate(zip(*(run["steps"] for run in runs), strict=False)):
         if problem := _about_step(*steps, limits=limits, growth=_GROWTH_IN_A_STEP**number):
             return f"in step {number + 1}, {problem}"
     return _about_losses(expected["losses"], actual["losses"], [run["losses"] for run in plain], limits)
