@@ -47,7 +47,9 @@ def test_constants_that_are_only_copied_go_to_the_device():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.int64])
-def test_a_bound_session_returns_tensors_of_their_own(dtype):
+def test_a_bound_session_returns_tensors_of_their_own(dtype, monkeypatch):
+    # As before ONNX Runtime 1.26.
+    monkeypatch.delattr(onnxruntime.OrtValue, "__dlpack__")
     name = {torch.bfloat16: "bfloat16", torch.bool: "bool", torch.int64: "int64"}[dtype]
     text = f'<ir_version: 9, opset_import: ["": 20]> g ({name}[N] x) => ({name}[M] y) {{ y = Concat<axis=0>(x, x) }}'
     session = BoundSession(onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString()), CPU)

@@ -247,5 +247,6 @@ class BoundSession:
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
-    tensor: torch.Tensor = torch.from_dlpack(value.__dlpack__())
+    # Before ONNX Runtime 1.26, only the object inside has this method.
+    tensor: torch.Tensor = torch.from_dlpack(value._get_c_value().__dlpack__())
     return tensor.view(torch.bool) if value.data_type() == "tensor(bool)" else tensor
