@@ -29,6 +29,7 @@ from ...packages.guards.weight_writes import move_out_of_files
 from ...process.counts import CountLog
 from ...runtime.speculation import tokens_and_cache
 from .recording import KeptModule, KeptModules, Kind, Recording, Sample, Shapes, Times, output_sizes, stratum_of
+from .settings import Settings
 
 _SAMPLES_OF_A_STRATUM = 4
 # A decoder's step gives one answer, and the error of a lower precision is measured on these.
@@ -248,7 +249,7 @@ class CallRecorder:
         gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sources)
         signature = (call.digest, specs, call.opaque, context, call.cache_variant, autocast_type(device), gradients)
         kept = self._modules.of(module)
-        kind = Kind(type(module), kept.signature_hash(module), *signature)
+        kind = Kind(type(module), kept.signature_hash(module), *signature, Settings.digest(module))
         if kept.lacks_weights:
             kind = kind._replace(context="weights that are lazy or on the meta device")
         if kind not in modules and len(modules) >= _MAX_KINDS:
@@ -273,7 +274,7 @@ class CallRecorder:
         return (
             kind,
             shapes,
-            Sample(kept, *arguments, shapes, size_bytes, is_outermost, module.training, kind.autocast),
+            Sample(kept, *arguments, shapes, size_bytes, is_outermost, Settings(module), kind.autocast),
         )
 
     def _add_module(self, kind: Kind, kept: KeptModule, module: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ...packages import kv_cache, weights
+from .settings import Settings
 
 DELETED = "the program deleted it, and its weights were not kept"
 # For the weights of deleted models, while the program makes new ones.
@@ -153,6 +154,8 @@ class Kind(NamedTuple):
     cache_variant: str = ""
     autocast: str | None = None
     gradients: bool = False
+    # The `Settings.digest` of the module.
+    settings: str = ""
 
     @property
     def paths(self) -> list[str]:
@@ -177,7 +180,7 @@ class Sample:
     shapes: Shapes
     size_bytes: int
     is_outermost: bool
-    is_training: bool
+    settings: Settings
     autocast: str | None
     threads: int = field(default_factory=torch.get_num_threads)
     is_inference_mode: bool = field(default_factory=torch.is_inference_mode_enabled)

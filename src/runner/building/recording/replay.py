@@ -6,6 +6,7 @@ import gc
 import math
 import os
 import statistics
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -86,12 +87,14 @@ def _as_recorded(sample: Sample) -> Iterator[Callable[[], Any]]:
     """Gives the call, with new copies of its arguments."""
     with torch.inference_mode(sample.is_inference_mode), torch.set_grad_enabled(sample.is_grad_enabled):
         args, kwargs = copy.deepcopy((sample.args, sample.kwargs))
-        with timed_autocast(device_of(sample), sample.autocast):
+        with timed_autocast(device_of(sample), sample.autocast), sample.settings.applied(sample.module):
             yield functools.partial(type(sample.module).forward, sample.module, *args, **kwargs)
 
 
 def why_not_repeatable(sample: Sample) -> str | None:
     """A trial call shows whether the call has side effects, and whether the module still does what it did."""
+    if (path := sample.settings.lost_hook(sample.module)) is not None:
+        return f"the program called it with a hook on {path or 'it'}, and has removed that hook since"
     log = ReadLog(sample.module)
     output = None
     log.read_entry("forward")
@@ -99,6 +102,7 @@ def why_not_repeatable(sample: Sample) -> str | None:
         with _as_recorded(sample) as run, trial(log, device_of(sample)) as call, suppress(SideEffect):
             output = call(run)
     except Exception:  # noqa: BLE001 - the program's own call did not fail
+        traceback.print_exc()
         return CHANGED
     if call.result.problem or call.result.carried:
         return call.result.problem or "it changes its own state"
