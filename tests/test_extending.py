@@ -198,8 +198,9 @@ def test_a_kind_of_kv_cache_layer(shell, add):
 def test_a_jobs_module_and_a_programs_differ_only_by_their_origin():
     import torch
 
-    from runner.building.target import JOB, PROGRAM, CannotPackage, Target
+    from runner.building.target import JOB, PROGRAM, Target
     from runner.building.trial_calls import Behaviour
+    from runner.errors import CannotPackage
     from runner.packages.inputs import Inputs, TensorSpec
 
     inputs, shapes = Inputs([TensorSpec(["batch", 4], "float32")]), [(3,)]

@@ -21,6 +21,10 @@ class Failed(Exception):
         self.result = result
 
 
+class CannotPackage(Failed):
+    """The module does something that no package can do. The message says what, and starts with "it" or "its"."""
+
+
 class CacheMismatch(Exception):
     """The cache holds no package for this module on this machine. The message names the difference."""
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..packages.cache_storage import CacheStep
-from ..packages.call import Call, Parameters
+from ..packages.call import Arguments, Call, Parameters
 from ..packages.kv_cache import CONTEXT, MASK, PAST, SEQUENCE, SOURCE, is_formula, size_of
-from .target import Arguments, Shape, Target
+from .target import Shape, Target
 
 # For each head of an attention. The scores of a few new tokens are smaller than the cache, whatever its length.
 _MAX_SCORES = 2048**2

@@ -27,7 +27,8 @@ from ..process import events
 from ..runtime.dispatch import dispatch
 from ..runtime.package import Package
 from . import speculating
-from .graphs.export import Export
+from .graphs.export import CannotExport, Export
+from .own_call import OwnCall
 from .speedup import Speedup
 from .target import Budget, Target, timed, timed_autocast
 from .timing import Timing, overall, time_ways
@@ -73,8 +74,7 @@ class Selection:
         if not self._budget.allows(quickest_s):
             raise OverBudget(f"that takes about {quickest_s:.0f} s, and cannot be done in parts")
         task = events.Task(f"{target.name}: exporting", 1)
-        with _rare_garbage_collections():
-            export = Export(target, self._behaviour)
+        export = self._export()
         task.advance()
         for engines in _rounds(target.engines):
             built = []
@@ -96,6 +96,17 @@ class Selection:
         return dataclasses.replace(
             manifest, speedups={**speedups, **self._outcomes}, agreement=self._agreement
         ), validation
+
+    def _export(self) -> Export | OwnCall:
+        target = self._target
+        try:
+            with _rare_garbage_collections():
+                return Export(target, self._behaviour)
+        except CannotExport as cause:
+            can_capture = any(engine.captured == "always" for engine in target.engines)
+            if not can_capture or not target.origin.can_stay_eager or self._behaviour.state:
+                raise
+            return OwnCall(target, self._behaviour, str(cause))
 
     def _with_speculation(self, manifest: Manifest) -> Manifest:
         name = f"{manifest.candidate} + {speculating.NAME}"
@@ -129,7 +140,7 @@ class Selection:
             raise OverBudget(f"only {engine.name} is left to try, and that takes about {expected_s:.0f} s")
         return engine.name not in self._outcomes
 
-    def _build(self, export: Export, engine: Engine) -> list[str]:
+    def _build(self, export: Export | OwnCall, engine: Engine) -> list[str]:
         """Returns the names of the candidates that were built: one for each precision."""
         target = self._target
         built = []

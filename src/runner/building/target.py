@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..errors import Failed
 from ..packages import outputs
 from ..packages.accuracy import KEEP
-from ..packages.call import autocast
+from ..packages.call import Arguments, autocast
 from ..packages.engines.engine import Engine
 from ..packages.forwards import OperatorMode
 from ..packages.inputs import Inputs, work_of
@@ -23,11 +22,6 @@ from ..packages.kv_cache import PAST
 T = TypeVar("T")
 # One size for each of the inputs' axes.
 Shape = tuple[int, ...]
-Arguments = tuple[Sequence[Any], dict[str, Any]]
-
-
-class CannotPackage(Failed):
-    """The module does something that no package can do. The message says what, and starts with "it" or "its"."""
 
 
 @dataclass(frozen=True)

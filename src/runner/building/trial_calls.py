@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ..backends.fingerprint import portable
-from ..errors import one_line
+from ..errors import CannotPackage, one_line
 from ..packages import kv_cache, outputs, weights
-from ..packages.call import Parameters, variant_of
+from ..packages.call import Arguments, Parameters, variant_of
 from ..packages.domain import Domain
 from ..packages.forwards import unwrapped
 from ..packages.guards.reads import name_of
@@ -22,7 +22,7 @@ from ..packages.guards.tracing.tracer import TrialCall, trial
 from ..packages.manifest import Manifest, class_name, library_version, machine_fingerprint
 from ..packages.outputs import View, find_views
 from ..runtime.code import Literals
-from .target import Arguments, CannotPackage, Target
+from .target import Target
 
 
 class Behaviour:
@@ -39,6 +39,8 @@ class Behaviour:
         # The digests of the tensors that a call makes from Python values.
         self.literals: set[str] = set()
         self.output_count = 0
+        # Why only a capture of the module's own call can stand for it, if that is so.
+        self.foreign: str | None = None
         # Those of the last trial call, and those that the package makes.
         self._last_views: list[View] = []
         self._views: list[View] = []
@@ -113,6 +115,7 @@ class Behaviour:
             output = outputs.Result(call(target.eager, *args, **kwargs), before.cache)
         if call.result.problem:
             raise self._refusal(call.result.problem)
+        self.foreign = self.foreign or call.result.foreign
         after = self._parameters.flatten(args, kwargs)
         if after.opaque and not before.opaque:
             raise CannotPackage(f"it leaves {after.opaque} in its arguments")

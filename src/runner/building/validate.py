@@ -16,16 +16,16 @@ from torch.utils import _pytree as pytree
 from ..errors import CacheMismatch, Failed, one_line
 from ..packages import kv_cache, outputs
 from ..packages.accuracy import FEW_VALUES, without_masked_values
-from ..packages.call import FallBack
+from ..packages.call import Arguments, FallBack
 from ..packages.domain import Domain
 from ..packages.engines.operators import BAD_INDEX
 from ..packages.kv_cache import PAST, SEQUENCE, SOURCE
 from ..packages.manifest import Manifest
 from ..process import events
 from ..runtime.dispatch import dispatch
-from ..runtime.package import Package
+from ..runtime.package import EAGER_IS_FASTER, Package
 from . import decoders
-from .target import Arguments, Shape, Target, timed
+from .target import Shape, Target, timed
 from .trial_calls import Behaviour, mask_variants
 
 # On the CPU a call this long takes no less the second time, so it is not timed again.
@@ -151,7 +151,8 @@ def _matches(target: Target, package: Package, variant: Arguments) -> bool:
         compare_with_eager(target, package, decoders.with_padding_tokens(target, variant))
     except Exception as error:  # noqa: BLE001 - also eager's, since the module need not take a variant
         print(f"a variant of {target.name}'s calls stays eager: {one_line(error)}")
-        return False
+        # It is a prefill that is never captured. That is no news to warn of.
+        return str(error) == EAGER_IS_FASTER
     return True
 
 

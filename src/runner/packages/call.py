@@ -22,6 +22,8 @@ _CONSTANT_TYPES = (type(None), bool, int, float, torch.dtype)
 _MAX_ITEMS = 256
 _MAX_DEPTH = 8
 
+Arguments = tuple[Sequence[Any], dict[str, Any]]
+
 
 class FallBack(Exception):
     """This call must run eagerly, and nothing was changed. The message completes "a call with"."""
@@ -69,6 +71,8 @@ class Call(NamedTuple):
     sizes: Mapping[str, int] = {}
     # The module's guards, if they are still to be checked. It raises `FallBack`.
     check_later: Callable[[], None] | None = None
+    # The description of the output that eager has given for such a call. None while the call is compared with eager.
+    structure: str | None = None
 
     @property
     def validation_key(self) -> tuple[Any, ...]:

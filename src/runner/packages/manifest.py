@@ -15,8 +15,10 @@ from ..errors import CacheMismatch, Refused
 from ..formats.files import read_versioned_json, write_json
 from . import old_formats, weights
 from .accuracy import KEEP
+from .call import Parameters
 from .domain import Domain
 from .engines.registry import ENGINE_NAMES, engine_named
+from .forwards import unwrapped
 from .guards.reads import Read, digest
 from .inputs import Inputs, TensorSpec
 from .outputs import View
@@ -47,6 +49,8 @@ class Manifest:
     # The method that the package stands for. It is `__call__` for a job's module that has hooks of its own.
     entry: str = "forward"
     strategy: str = PLAIN
+    # Whether CUDA graphs capture the module's own call. Such a package has no code.
+    captures_module: bool = False
     # None if no engine was clearly faster than eager. The folder then holds only this verdict.
     engine: str | None = None
     # The precision that the engine computes in, and the `warm.precision` of the run that built it.
@@ -130,6 +134,14 @@ class Manifest:
     def candidate(self) -> str:
         """Its key in `speedups`."""
         return candidate_name(str(self.engine_and_strategy), self.precision)
+
+    def parameters_of(self, module: torch.nn.Module) -> Parameters:
+        return Parameters(unwrapped(type(module).forward), has_self=True, ignored=self.inputs.ignored)
+
+    def paths(self, parameters: Parameters) -> list[str]:
+        """Where a call has each of the inputs."""
+        positions = itertools.count()
+        return [spec.name or parameters.name_at(next(positions)) for spec in self.inputs.tensors]
 
     def write(self, folder: Path) -> None:
         fields = dataclasses.asdict(self)

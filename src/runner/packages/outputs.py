@@ -69,6 +69,12 @@ def _leaves(output: Any) -> Iterator[Any]:
             yield leaf
 
 
+def structure_of(output: Any) -> str:
+    """Equal for two outputs that differ only in their tensors and numbers."""
+    zeros = (torch.zeros((), dtype=tensor.dtype) for tensor in without_cache(output))
+    return re.sub(r" at 0x\w+", "", repr(_refill(output, zeros, kv_cache.NAME)))
+
+
 class Template:
     """A result's structure and plain values, without its tensors. `orders` are the manifest's `output_orders`."""
 
@@ -84,13 +90,9 @@ class Template:
         self._cache = None if cache is None else kv_cache.without_tensors(cache)
         zeros = (torch.zeros((), dtype=tensor.dtype) for tensor in tensors)
         self._example = _refill(example.output, zeros, self._cache)
+        self.description = structure_of(example.output)
         leaves, self._structure = pytree.tree_flatten(self._example, is_leaf=kv_cache.is_cache)
         self._has_only_tensors = all(isinstance(leaf, torch.Tensor) for leaf in leaves)
-
-    @property
-    def description(self) -> str:
-        """Equal for two outputs that differ only in their tensors and numbers."""
-        return re.sub(r" at 0x\w+", "", repr(self._example))
 
     def in_order(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """The engine's results, in memory like eager's."""

@@ -13,7 +13,7 @@ from torch import nn
 from ..errors import CacheMismatch
 from ..packages import old_formats, weights
 from ..packages.cache_storage import Allocate, new_storage
-from ..packages.call import FallBack, OtherWeights
+from ..packages.call import Call, FallBack, OtherWeights
 from ..packages.engines import operators
 from ..packages.engines.cuda_graphs import CapturedCode
 from ..packages.engines.engine import LoadedCode, Options
@@ -23,11 +23,13 @@ from ..packages.guards.watch import address_of, memory_of
 from ..packages.guards.weight_writes import WeightWrites
 from ..packages.kv_cache import PAST
 from ..packages.manifest import Manifest
+from .captured_module import CapturedModule
 from .threads import end_idle_threads, forks
 
 # An engine that copies the weights is slow to bind. After this many times, binding gets only a share of the time.
 _FREE_BINDS = 8
 _MAX_BINDING_SHARE = 0.05
+_SMALL = 4096
 
 
 class BoundCode:
@@ -43,9 +45,12 @@ class BoundCode:
         self._next_bind_at = 0.0
         self._last_problem = ""
         self._values: list[Any] = []
-        self._bound: list[tuple[Any, ...]] = []
+        self._bound: dict[str, Any] | None = None
         self._tensors: list[torch.Tensor] = []
-        self._moved: list[tuple[torch.Tensor, torch.Tensor]] = []
+        # The code reads these in place of the module's own, so each call fills them. With the read's position.
+        self._copies: list[tuple[int, torch.Tensor]] = []
+        # The small constants that the program has replaced. A new address would end all CUDA graphs each time.
+        self._replaced: set[str] = set()
         self._writes: WeightWrites | None = None
         self._threads = 0
         # A new object whenever other weights are bound.
@@ -56,6 +61,8 @@ class BoundCode:
     def _load(self) -> LoadedCode:
         manifest = self._manifest
         self._refuse_fork()
+        if manifest.captures_module:
+            return CapturedModule(manifest, self._device)
         try:
             has_cache = PAST in manifest.domain.ranges
             options = Options(manifest.precision, manifest.shares_weights, has_cache, manifest.is_captured)
@@ -88,7 +95,7 @@ class BoundCode:
     def follow(self, values: list[Any]) -> None:
         """Gets the values of the manifest's reads before each call, and binds again if a weight has changed."""
         self._refuse_fork()
-        is_current = self._bound and (values is self._values or self._bound == self._identities(values))
+        is_current = self._bound is not None and (values is self._values or self._bound == self._identities(values))
         if is_current and self._writes:
             is_current = self._threads == torch.get_num_threads() and not self._writes.any_since_start()
         if not is_current:
@@ -99,8 +106,13 @@ class BoundCode:
         """Those into which the program can write without causing a new binding."""
         return [] if self._writes else self._tensors
 
-    def has_its_weights(self) -> bool:
-        """Whether their memory is still there. The module may have changed in any other way."""
+    def can_start_unchecked(self) -> bool:
+        """Code that checks its indices does no harm if the module turns out to have changed."""
+        manifest = self._manifest
+        if not manifest.is_captured or not manifest.inputs.takes_padding:
+            return False
+        if manifest.state or manifest.captures_module or self._replaced:
+            return False
         return bool(self._values) and self._bound == self._identities(self._values)
 
     def release(self) -> None:
@@ -109,18 +121,26 @@ class BoundCode:
         if self._engine.copies_weights and not forks.has_lost_threads(self._engine.name):
             self._code = None
             self._writes = None
-            self._bound = []
+            self._bound = None
             self._tensors = []
         self._values = []
 
-    def _identities(self, values: list[Any]) -> list[tuple[Any, ...]]:
-        tensors = [values[position] for position in self._manifest.bindings.values()]
-        return [(), *((id(tensor), address_of(tensor)) for tensor in tensors)]
+    def _identities(self, values: list[Any]) -> dict[str, Any]:
+        tensors = {name: values[at] for name, at in self._manifest.bindings.items() if name not in self._replaced}
+        return {name: (id(tensor), address_of(tensor)) for name, tensor in tensors.items()}
+
+    def _note_replaced(self, values: list[Any]) -> None:
+        if self._manifest.is_captured and not self._manifest.captures_module and self._bound:
+            for name, identity in self._identities(values).items():
+                tensor = values[self._manifest.bindings[name]]
+                if identity != self._bound[name] and type(tensor) is torch.Tensor and tensor.numel() <= _SMALL:
+                    self._replaced.add(name)
 
     def _bind(self, values: list[Any]) -> None:
         started = time.monotonic()
         manifest = self._manifest
-        self._bound = []
+        self._note_replaced(values)
+        self._bound = None
         self.binding = object()
         if started < self._next_bind_at and (self._last_problem or self._binds >= _FREE_BINDS):
             raise FallBack(self._last_problem or "weights that keep changing")
@@ -145,17 +165,19 @@ class BoundCode:
             code = self._code or self._load()
             constants = {**self._literals, **bound}
             with torch.inference_mode(False):
-                on_device = {name: constants[name].detach().to(self._device) for name in manifest.moved}
-            code.bind({**constants, **on_device})
+                names = (*manifest.moved, *self._replaced)
+                copies = {name: constants[name].detach().to(self._device, copy=True) for name in names}
+            code.bind({**constants, **copies})
             # A write into the original makes an engine that copies its weights bind again.
-            stale = [] if self._engine.copies_weights else [name for name in on_device if name in bound]
-            self._moved = [(bound[name], on_device[name]) for name in stale]
+            stale = [] if self._engine.copies_weights else [name for name in copies if name in bound]
+            self._copies = [(manifest.bindings[name], copies[name]) for name in stale]
         except CacheMismatch as error:
             self._last_problem = f"weights that {self._engine.name} cannot take ({error})"
             raise FallBack(self._last_problem) from error
         finally:
             self._next_bind_at = started + (time.monotonic() - started) / _MAX_BINDING_SHARE
-        self._code, self._bound = code, self._identities(values)
+        self._code = code
+        self._bound = self._identities(values)
         # While these live, no other tensor has one of their ids.
         self._tensors = list(bound.values())
 
@@ -175,10 +197,7 @@ class BoundCode:
         lowest, highest = tensor.aminmax()
         return int(lowest) <= -limit or int(highest) >= limit
 
-    def run(
-        self, module: nn.Module, tensors: Sequence[torch.Tensor], meanwhile: Callable[[], None] | None = None
-    ) -> list[torch.Tensor]:
-        """`meanwhile` runs while a GPU works, and may raise `FallBack`."""
+    def run(self, module: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         manifest = self._manifest
         values = self._values
         code = self._code
@@ -189,11 +208,14 @@ class BoundCode:
         state = [values[position] for position, _ in manifest.state]
         if self._engine.copies_weights and self._device.type == "cpu":
             end_idle_threads()
-        for original, copy in self._moved:
-            copy.copy_(original.detach())
-        results = code.run([*tensors, *(tensor.detach() for tensor in state)])
-        if meanwhile:
-            meanwhile()
+        for position, copy in self._copies:
+            copy.copy_(values[position].detach())
+        if isinstance(code, CapturedModule):
+            results = code.run_call(module, call, tensors)
+        else:
+            results = code.run([*tensors, *(tensor.detach() for tensor in state)])
+        if call.check_later:
+            call.check_later()
         if not manifest.is_old:
             flags = results.pop()
             for reason, has_passed in zip(manifest.checks, flags.tolist() if manifest.checks else (), strict=True):

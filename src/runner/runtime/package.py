@@ -21,19 +21,19 @@ from ..packages.call import (
     FallBack,
     FlatCall,
     OtherWeights,
-    Parameters,
     autocast,
     autocast_type,
     variant_of,
     why_context_needs_eager,
 )
-from ..packages.forwards import unwrapped
+from ..packages.engines.cuda_graphs import captured_sizes
 from ..packages.guards.guard import Guard
 from ..packages.inputs import work_of
 from ..packages.manifest import FORMAT, Manifest
 from ..packages.old_formats import OldPackage
 from ..packages.outputs import restore_views
 from . import gradients
+from .captured_module import NOT_CAPTURED
 from .code import BoundCode
 from .speculation import Speculator
 
@@ -45,7 +45,7 @@ NEEDS_NO_GRAD = "gradients on, without --allow no_grad"
 EAGER_IS_FASTER = "a size at which eager is faster"
 NO_ENGINE = "no engine that is faster than eager"
 # Falling back for these is no news to the user.
-EXPECTED = (FIRST_CALL, EAGER_IS_FASTER, TRACER)
+EXPECTED = (FIRST_CALL, EAGER_IS_FASTER, NOT_CAPTURED, TRACER)
 _MAX_REMEMBERED_SIZES = 10_000
 _LOCK_POLL_S = 0.02
 
@@ -82,9 +82,8 @@ class Package:
         self.device = manifest.device_of(module)
         # Once this is set, the package is never used again.
         self.refusal = None if manifest.engine else NO_ENGINE
-        self._parameters = Parameters(unwrapped(type(module).forward), has_self=True, ignored=manifest.inputs.ignored)
-        positions = iter(range(len(manifest.inputs.tensors)))
-        self._paths = [spec.name or self._parameters.name_at(next(positions)) for spec in manifest.inputs.tensors]
+        self._parameters = manifest.parameters_of(module)
+        self._paths = manifest.paths(self._parameters)
         self._not_stored = [at for at in range(len(self._paths)) if at not in manifest.inputs.stored]
         # The outputs that are an input as it came. Each of the others in `passed_through` is a longer view.
         self._unchanged = {at for at, source in manifest.passed_through if source in self._not_stored}
@@ -110,9 +109,7 @@ class Package:
         sizes = self._sizes_of(tensors)
         call = Call(args, kwargs, tensors, flat.cache, variant, flat.cache_layout, (), flat.tensors)
         call = call._replace(cache_is_shared=flat.cache_is_shared, sizes=sizes)
-        # Such code checks its indices, so it does no harm to start it for a module that turns out to have changed.
-        can_wait = self.manifest.is_captured and self.manifest.inputs.takes_padding and not self.manifest.state
-        if can_wait and not torch.is_grad_enabled() and self.is_validated(call) and self._loaded.has_its_weights():
+        if self.is_validated(call) and not torch.is_grad_enabled() and self._loaded.can_start_unchecked():
             return call._replace(check_later=functools.partial(self._check_late, module, call, self._loaded.binding))
         return self._check_module(module, call)
 
@@ -198,7 +195,8 @@ class Package:
         if key not in self._served_sizes:
             if not manifest.domain.serves(sizes):
                 raise FallBack("a shape outside the package")
-            if manifest.large_from and work_of(sizes) >= manifest.large_from:
+            is_prefill = manifest.captures_module and captured_sizes(sizes) is None
+            if is_prefill or (manifest.large_from and work_of(sizes) >= manifest.large_from):
                 raise FallBack(EAGER_IS_FASTER)
             if len(self._served_sizes) < _MAX_REMEMBERED_SIZES:
                 self._served_sizes.add(key)
@@ -218,6 +216,8 @@ class Package:
         template = self._templates[call.validation_key]
         if self._old:
             self._old.check_inputs(call.tensors)
+        if self.manifest.captures_module:
+            call = call._replace(structure=template.description)
         answer = None
         if self.speculator:
             answer = self.speculator.answer(call, self._loaded, functools.partial(self.run_pass, module))
@@ -249,10 +249,10 @@ class Package:
 
     def _compute(self, module: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if not self.manifest.autocast and not torch.is_grad_enabled():
-            return self._loaded.run(module, tensors, call.check_later)
+            return self._loaded.run(module, call, tensors)
         # Inductor's code calls some of torch's own operators.
         with torch.no_grad(), autocast(self.device, None):
-            return self._loaded.run(module, tensors, call.check_later)
+            return self._loaded.run(module, call, tensors)
 
     def _copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """A cache's tensors are not copied here: `kv_cache.copy_with` does that for those that a call writes into."""

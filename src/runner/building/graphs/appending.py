@@ -1,4 +1,4 @@
-"""Tracing a decoder so that it writes its new keys and values into the cache's storage, in place of a `cat`."""
+"""A decoder's exported graph, which writes its new keys and values into the cache's storage."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,82 +7,16 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.overrides import TorchFunctionMode
 
-from ...packages import kv_cache, outputs
 from ...packages.inputs import KEPT, Inputs
-from ...packages.kv_cache import CONTEXT, COUNTER, IDS, MASK, PLACES, POSITIONS, SEQUENCE
-from ..target import CannotPackage, Target
+from ...packages.kv_cache import CONTEXT, IDS, MASK, PLACES, POSITIONS, SEQUENCE
+from ..target import Target
 from .graph_nodes import arguments_of, name_of, values_of, writes
 from .safe_graph import ATTENTION, SafeGraph
 
 _PUT = torch.ops.aten.index_put.default
 # These take only a tensor's type, or count the rows of each expert.
 _NOT_MIXING = frozenset({"new_empty", "new_full", "new_ones", "new_zeros", "histc"})
-
-
-class Appending(TorchFunctionMode):
-    """Takes the code's inputs. The module gets each storage without its last rows, which are for the new tokens."""
-
-    def __init__(self, target: Target, inputs: Sequence[torch.Tensor]) -> None:
-        super().__init__()
-        self._target = target
-        self._inputs = inputs
-        specs = target.inputs.tensors
-        given = next(at for at, spec in enumerate(specs) if SEQUENCE in spec.shape)
-        self._tokens = inputs[given].shape[specs[given].shape.index(SEQUENCE)]
-        self._tensors = list(inputs[: len(specs)])
-        for position in target.inputs.stored:
-            past = inputs[position].narrow(0, 0, inputs[position].shape[0] - self._tokens)
-            self._tensors[position] = past.movedim(0, kv_cache.token_dimension(specs[position].name) or 0)
-        self._position_by_id = {id(self._tensors[position]): position for position in target.inputs.stored}
-        # By the formula of a storage's length.
-        self._new_rows: dict[Any, torch.Tensor] = {}
-        self._grown: dict[int, torch.Tensor] = {}
-
-    def call(self) -> tuple[list[torch.Tensor], dict[int, int]]:
-        """The flat outputs. And for those that are the cache's tensors, the position of each one's input."""
-        target = self._target
-        args, kwargs = target.arguments(self._tensors)
-        if target.inputs.takes_kept:
-            kwargs[KEPT] = self._inputs[len(self._tensors)]
-        cache = kv_cache.among(args, kwargs)
-        try:
-            kv_cache.keep_whole_windows(cache)
-        except kv_cache.Unsupported as cause:
-            raise CannotPackage(f"its calls carry {cause}") from None
-        with target.autocasting(), self:
-            result = outputs.result_of(target.eager, args, kwargs)
-        results = outputs.without_cache(result)
-        positions = {spec.name: position for position, spec in enumerate(target.inputs.tensors)}
-        grown = {}
-        for name, tensor in kv_cache.contents(cache).tensors.items():
-            if kv_cache.grows(name):
-                if name != COUNTER and tensor is not self._grown.get(positions[name]):
-                    raise CannotPackage(f"it does more to {kv_cache.NAME} than append its tokens")
-                grown[len(results)] = positions[name]
-            results.append(tensor)
-        return results, grown
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        position = self._position_by_id.get(id(args[0][0])) if function is torch.cat and args else None
-        if position is None or position in self._grown or len(args[0]) != 2:
-            return function(*args, **kwargs)
-        storage = self._inputs[position]
-        new = args[0][1]
-        spec = self._target.inputs.of_code[position]
-        dimension = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % storage.dim()
-        if dimension != kv_cache.token_dimension(spec.name):
-            return function(*args, **kwargs)
-        if new.shape[dimension] != self._tokens or torch.promote_types(new.dtype, storage.dtype) != storage.dtype:
-            raise CannotPackage(f"it adds other tokens to {kv_cache.NAME} than it is given, or changes its type")
-        if spec.shape[0] not in self._new_rows:
-            rows = storage.shape[0]
-            self._new_rows[spec.shape[0]] = torch.arange(rows - self._tokens, rows, device=storage.device)
-        written = storage.index_put((self._new_rows[spec.shape[0]],), new.to(storage.dtype).movedim(dimension, 0))
-        self._grown[position] = written.movedim(0, dimension)
-        return self._grown[position]
 
 
 def appends_in(program: torch.export.ExportedProgram, stored: Sequence[int]) -> dict[int, fx.Node]:

@@ -13,10 +13,11 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ...errors import Failed, one_line
+from ...errors import CannotPackage, Failed, one_line
 from ...formats.files import hash_path
 from ...packages import kv_cache, outputs, weights
 from ...packages.accuracy import KEEP
+from ...packages.appending import Appending
 from ...packages.domain import Domain
 from ...packages.engines import operators
 from ...packages.engines.engine import BuildOptions, Engine
@@ -26,10 +27,10 @@ from ...packages.guards.watch import address_of
 from ...packages.manifest import CAPTURED, PLAIN, Manifest, machine_fingerprint
 from ...runtime.code import literal_digest
 from .. import decoders
-from ..target import CannotPackage, Target
+from ..target import Target
 from ..trial_calls import Behaviour
 from . import gpu_graph, safe_graph
-from .appending import Appending, appends_in, read_in_storage_order, treats_tokens_alike
+from .appending import appends_in, read_in_storage_order, treats_tokens_alike
 from .branches import Branches
 from .rewrites import speed_up_for_cpu
 from .symbolic import Symbols
@@ -37,6 +38,10 @@ from .symbolic import Symbols
 _aten = torch.ops.aten
 # The engines share a graph, so it checks for the lowest limit.
 _INTEGER_LIMIT = min(filter(None, (engine_named(name).integer_limit for name in ENGINE_NAMES)))
+
+
+class CannotExport(CannotPackage):
+    """Its own call may still be captured."""
 
 
 class _Flat(torch.nn.Module):
@@ -67,7 +72,8 @@ def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], 
         # Sizes and values are symbols here, so this shows an assignment that changes something only for other inputs.
         with behaviour.log.expecting_no_change() as changed:
             if target.inputs.appends_in_place:
-                results, grown = Appending(target, inputs).call()
+                with target.autocasting():
+                    _, results, grown = Appending(target.inputs, inputs).call(target.eager, target.arguments)
                 passed_through.update(grown)
             else:
                 results = outputs.flatten(target.call(inputs))
@@ -100,6 +106,8 @@ class Export:
     """Raises `CannotPackage` if no engine could build the module."""
 
     def __init__(self, target: Target, behaviour: Behaviour) -> None:
+        if behaviour.foreign:
+            raise CannotExport(behaviour.foreign)
         self._target = target
         self._behaviour = behaviour
         # The ONNX engines share a graph, and the others have their own. Each is changed in place.
@@ -263,7 +271,7 @@ class Export:
                     where = f" (in {frame.f_code.co_name}, {Path(frame.f_code.co_filename).name} line {line})"
             raise CannotPackage(f"its Python code decides by the values in a tensor{where}") from error
         except Exception as error:
-            raise CannotPackage(f"torch cannot export it ({one_line(error)})") from error
+            raise CannotExport(f"torch cannot export it ({one_line(error)})") from error
         if not self._branches.are_checked_in(program):
             raise CannotPackage("its Python code decides by the values in a tensor")
         results: Any = program.graph.output_node().args[0]

@@ -83,6 +83,10 @@ def why_not_capturable(program: torch.export.ExportedProgram, target: Target) ->
             sources |= {value.device for source in node.all_input_nodes for value in values_of(source)}
         if name_of(node) and devices and len(devices | sources) > 1:
             return f"it moves values between the host and the GPU, in {name_of(node)}"
+    return why_sizes_cannot_be_captured(target)
+
+
+def why_sizes_cannot_be_captured(target: Target) -> str | None:
     if PAST in target.ranges and not target.inputs.takes_padding:
         return "its cache cannot be padded, because its calls have no position_ids or no attention_mask"
     graphs = {tuple(sizes.values()) for shape in target.shapes if (sizes := captured_sizes(target.named(shape)))}

@@ -7,13 +7,14 @@ speed-up.
 import dataclasses
 import traceback
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from ...errors import CacheMismatch, Failed, one_line
+from ...errors import CacheMismatch, CannotPackage, Failed, one_line
 from ...packages import weights
 from ...packages.engines.cuda_graphs import can_pad
 from ...packages.engines.engine import Engine
@@ -24,7 +25,7 @@ from ...packages.manifest import program_digest
 from ...process import events
 from ..select import OverBudget
 from ..store import PackageStore, Provided, choose_engines, for_inference
-from ..target import Budget, CannotPackage, Target
+from ..target import Budget, Target
 from ..timing import NOTE
 from ..trial_calls import Behaviour
 from . import replay
@@ -165,7 +166,11 @@ class Builder:
             group.why_eager = "it takes too little of the time"
         else:
             try:
-                return self._package(group)
+                with ExitStack() as as_called:
+                    by_stratum = self._unchanged_samples(group)
+                    for module in group.modules:
+                        as_called.enter_context(by_stratum[min(by_stratum)][-1].settings.applied(module))
+                    return self._package(group, by_stratum)
             except OverBudget as cause:
                 group.why_eager = f"the budget was used up before its build: {cause}"
                 group.descends = False
@@ -178,8 +183,7 @@ class Builder:
                 group.why_eager = f"it fails on inputs of other sizes ({one_line(error)})"
         return [group]
 
-    def _package(self, group: _Group) -> list[_Group]:
-        by_stratum = self._unchanged_samples(group)
+    def _package(self, group: _Group, by_stratum: dict[int, list[Sample]]) -> list[_Group]:
         kind = group.kind
         called_with = [shapes for shapes in group.times if not kind.has_empty_input(shapes)]
         called_with += [sample.shapes for samples in by_stratum.values() for sample in samples]
@@ -225,8 +229,8 @@ class Builder:
         smallest = by_stratum[min(by_stratum)] if by_stratum else []
         for sample in reversed(smallest):
             torch.set_num_threads(sample.threads)
-            if sample.module.training != sample.is_training:
-                sample.module.train(sample.is_training)
+            if sample.settings.lost_hook(sample.module) is not None:
+                raise CannotPackage(str(replay.why_not_repeatable(sample)))
             problem = replay.why_not_repeatable(sample)  # type: ignore[assignment]
             if problem != replay.CHANGED:
                 # The trial calls of the build say more about any other problem.

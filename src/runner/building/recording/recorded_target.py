@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from ...errors import CannotPackage
 from ...packages import kv_cache
-from ...packages.call import Parameters
+from ...packages.call import Arguments, Parameters
 from ...packages.inputs import KEPT, Inputs, TensorSpec
 from ...packages.kv_cache import PAST, SEQUENCE
 from .. import decoders
-from ..target import PROGRAM, Arguments, CannotPackage, Target, TimedCall
+from ..target import PROGRAM, Target, TimedCall
 from . import replay
 from .ranges import Axes
 from .recording import Kind, Sample, Shapes, Times

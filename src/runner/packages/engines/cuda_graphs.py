@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...errors import one_line
+from ...errors import CannotPackage, one_line
 from ..cache_storage import capacity_for
 from ..call import FallBack
 from ..guards.watch import address_of
@@ -46,7 +46,7 @@ def captured_sizes(sizes: Mapping[str, int], capacity: int | None = None) -> dic
     return {**sizes, PAST: (capacity or capacity_for(sizes[PAST] + tokens)) - tokens}
 
 
-class _Buffers:
+class Buffers:
     """A graph's inputs. It does not keep the storages that the code uses itself: their addresses are in its key."""
 
     def __init__(self, manifest: Manifest, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> None:
@@ -88,6 +88,11 @@ class _Buffers:
         if PLACES in self._names:
             own[self._names[PLACES]].add_(padding)
 
+    def still_hold(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether the inputs that `fill` has copied as they were are unchanged."""
+        changed_by_fill = (self._names.get(PLACES), len(self._inputs.of_code) - 1) if MASK in self._names else ()
+        return all(torch.equal(self._own[at], tensors[at]) for at in self._unpadded if at not in changed_by_fill)
+
     def clear(self) -> None:
         for tensor in self._own.values():
             tensor.zero_()
@@ -103,9 +108,9 @@ def _copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
-class _Graph(NamedTuple):
+class Graph(NamedTuple):
     graph: Any
-    buffers: _Buffers
+    buffers: Buffers
     results: list[torch.Tensor]
 
     def replay(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -123,9 +128,9 @@ class CapturedCode:
         self._manifest = manifest
         self.gpu = gpu_of(device)
         self._owner = object()
-        self._failures = 0
         self._seen: set[tuple[Any, ...]] = set()
-        self._failed: set[tuple[Any, ...]] = set()
+        # Why each of these has no graph.
+        self._failed: dict[tuple[Any, ...], str] = {}
         weakref.finalize(self, _end_graphs_of, self._owner, self.gpu).atexit = False
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
@@ -139,7 +144,7 @@ class CapturedCode:
         wanted = self._sizes_of_graph(tensors)
         with gpu.turn():
             if wanted is None:
-                return self._code.run(tensors)
+                return self._run_without_graph(tensors, None)
             addresses = [address_of(tensors[position]) for position in self._manifest.used_directly]
             # A graph keeps the kernels that these settings have chosen.
             key = (
@@ -149,20 +154,32 @@ class CapturedCode:
                 allows_tf32(),
                 torch.are_deterministic_algorithms_enabled(),
             )
-            if key not in gpu.graphs and key in self._seen and key not in self._failed and self._has_room():
+            if key not in gpu.graphs and self._is_due(key) and key not in self._failed and self._has_room():
                 with alone() as is_alone:
                     if is_alone:
                         self._capture(key, tensors, wanted)
             if key in gpu.graphs:
                 gpu.used.add(key)
-                return list(gpu.graphs[key].replay(tensors))
+                return self._replay(gpu.graphs[key], tensors)
             if len(self._seen) > _MAX_REMEMBERED:
                 self._seen.clear()
             self._seen.add(key)
-            if PAST not in wanted:
-                return self._code.run(tensors)
-            # With the padding, since this may be the call that is compared with eager.
-            return self._run_on(_Buffers(self._manifest, tensors, wanted), tensors)
+            return self._run_without_graph(tensors, wanted)
+
+    def _is_due(self, key: tuple[Any, ...]) -> bool:
+        return key in self._seen
+
+    def _replay(self, graph: Graph, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return graph.replay(tensors)
+
+    def _record(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+        return self.gpu.capture(lambda: self._code.run(inputs))
+
+    def _run_without_graph(self, tensors: Sequence[torch.Tensor], sizes: dict[str, int] | None) -> list[torch.Tensor]:
+        if sizes is None or PAST not in sizes:
+            return self._code.run(tensors)
+        # With the padding, since this may be the call that is compared with eager.
+        return self._run_on(Buffers(self._manifest, tensors, sizes), tensors)
 
     def _sizes_of_graph(self, tensors: Sequence[torch.Tensor]) -> dict[str, int] | None:
         manifest = self._manifest
@@ -185,9 +202,9 @@ class CapturedCode:
 
     def _has_room(self) -> bool:
         graphs = sum(key[0] is self._owner for key in self.gpu.graphs)
-        return self._failures < _MAX_FAILURES and graphs < MAX_GRAPHS and self.gpu.has_room()
+        return len(self._failed) < _MAX_FAILURES and graphs < MAX_GRAPHS and self.gpu.has_room()
 
-    def _run_on(self, buffers: _Buffers, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _run_on(self, buffers: Buffers, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         buffers.fill(tensors)
         results = self._code.run(buffers.inputs(tensors))
         buffers.write_back(tensors)
@@ -198,22 +215,21 @@ class CapturedCode:
         try:
             # A later call may be outside inference mode, and must be able to write into the buffers.
             with torch.inference_mode(False), torch.no_grad(), gpu.counting_memory():
-                buffers = _Buffers(self._manifest, tensors, sizes)
+                buffers = Buffers(self._manifest, tensors, sizes)
                 # Libraries set themselves up in their first call on a stream, which a capture does not allow.
                 with gpu.on_side_stream():
                     expected = [tensor.clone() for tensor in self._run_on(buffers, tensors)]
                 # Whatever runs now, and is not captured, gives a result that the comparison below refuses.
                 buffers.clear()
-                inputs = buffers.inputs(tensors)
-                captured, results = gpu.capture(lambda: self._code.run(inputs))
-                graph = _Graph(captured, buffers, results)
+                captured, results = self._record(buffers.inputs(tensors))
+                graph = Graph(captured, buffers, results)
                 if not all(map(_is_same, expected, graph.replay(tensors))):
                     raise RuntimeError("its replay gives another result")
         except Exception as error:
-            self._failures += 1
-            self._failed.add(key)
             gpu.has_dead_graphs = True
-            raise FallBack(f"a CUDA graph that could not be captured ({one_line(error)})") from error
+            cause = error if isinstance(error, CannotPackage) else one_line(error)
+            self._failed[key] = f"a CUDA graph that could not be captured ({cause})"
+            raise FallBack(self._failed[key]) from error
         gpu.graphs[key] = graph
 
 

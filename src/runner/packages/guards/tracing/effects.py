@@ -176,6 +176,9 @@ class TensorEffects(OperatorMode):
         return self._by_storage.get(view.untyped_storage()._cdata, [])
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            # A quantised weight's class runs the operator on its inner tensors, and those calls come here again.
+            return NotImplemented
         kwargs = kwargs or {}
         schema = operator._schema
         name = operator.overloadpacket.__name__

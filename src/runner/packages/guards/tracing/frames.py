@@ -305,6 +305,8 @@ class Frame:
     def _assign(self, owner: Any, name: Any) -> None:
         if isinstance(owner, torch.Tensor) and self._tracer.tensors.known_behind(owner):
             self._tracer.stop(f"it changes its own state: each call sets {name} of a tensor")
+            # Only a kernel library gets here. bitsandbytes points a weight at the same memory in each call.
+            return
         is_unknown = owner is _UNKNOWN or type(owner) is _Method
         if self.is_users and (is_unknown or self._log.knows(owner)):
             self._tracer.assigned.add(name if type(name) is str else "an attribute")

@@ -41,6 +41,7 @@ _MAX_FRESH_ITEMS = 256
 _MAX_FRESH_DEPTH = 4
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
+IS_SUBCLASS = "is not a plain one, but of a class of its own"
 
 
 class ReadLog:
@@ -359,8 +360,9 @@ def _why_opaque(value: Any, name: Callable[[], str]) -> str | None:
     """Python classes are followed. An object in C, such as a file, a counter or a generator, hides its state."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
-        is_special = kind not in (torch.Tensor, nn.Parameter) or value.layout != torch.strided or value.is_quantized
-        return f"its tensor {name()} is not a plain one" if is_special else None
+        if value.layout != torch.strided or value.is_quantized:
+            return f"its tensor {name()} is not a plain one"
+        return None if kind in (torch.Tensor, nn.Parameter) else f"its tensor {name()} {IS_SUBCLASS}"
     if issubclass(kind, type):
         return None if _is_python_class(value) or issubclass(value, BaseException) else why_impure(value)
     in_c = next(base for base in kind.__mro__ if not _is_python_class(base))

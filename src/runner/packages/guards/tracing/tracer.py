@@ -16,11 +16,15 @@ from ..reads import name_of
 from ..watch import ABSENT
 from .effects import SideEffect, TensorEffects, Undo, why_impure
 from .frames import OURS, TRUSTED, Frame, origin_of
-from .read_log import ReadLog
+from .read_log import IS_SUBCLASS, ReadLog
 
 # The parts of nn.Module whose reads are known without following them. That halves the checks before a call.
 _MODULE_PLUMBING = ("_wrapped_call_impl", "_call_impl", "inner", "__getattr__", "__setattr__")
 _ASKS_IF_EXPORTING = ("is_compiling", "is_exporting", "is_dynamo_compiling", "is_in_onnx_export")
+# What their Python code calls in C only launches kernels. A CUDA graph can repeat that, and an export cannot.
+_KERNEL_LIBRARIES = frozenset(
+    {"bitsandbytes", "causal_conv1d", "flash_attn", "flash_attn_interface", "sageattention", "torchao", "xformers"}
+)
 
 
 @dataclass
@@ -29,6 +33,8 @@ class TrialCall:
 
     # Why no package can stand for the call, in a sentence that starts with "it".
     problem: str | None = None
+    # The same for what only a capture of the module's own call can stand for. Without CUDA graphs it is a problem.
+    foreign: str | None = None
     # The tensors that it changed, by their positions in the log, each with whether it did so in place.
     state: dict[int, bool] = field(default_factory=dict)
     # Those of them whose earlier values may matter. Without any, the call can be repeated.
@@ -82,6 +88,7 @@ class Tracer:
         self.tensors.on_value_read = self._on_value_read
         self.outer_context = contextvars.copy_context()
         self._inputs = inputs
+        self._can_capture = hasattr(torch.get_device_module(device), "CUDAGraph")
         self._trusted_frame: types.FrameType | None = None
         for tensor in inputs:
             self.tensors.add(tensor)
@@ -111,7 +118,13 @@ class Tracer:
             raise SideEffect(self.result.problem)
         return output
 
-    def stop(self, problem: str) -> None:
+    def stop(self, problem: str, *, is_foreign: bool = False) -> None:
+        """Ends the call, unless a CUDA graph can repeat what it does."""
+        packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame in self.frames]
+        is_foreign = is_foreign or problem.endswith(IS_SUBCLASS) or not _KERNEL_LIBRARIES.isdisjoint(packages[-1:])
+        if is_foreign and self._can_capture:
+            self.result.foreign = self.result.foreign or problem
+            return
         self.result.problem = self.result.problem or problem
         raise SideEffect(problem)
 
@@ -155,6 +168,10 @@ class Tracer:
         origin = origin_of(code, frame.f_globals)
         module_name = str(frame.f_globals.get("__name__"))
         if origin != "user" and module_name.partition(".")[0] in TRUSTED:
+            self._trusted_frame = frame
+            return None
+        if module_name.startswith("triton.runtime"):
+            self.stop("it launches a Triton kernel", is_foreign=True)
             self._trusted_frame = frame
             return None
         if origin == "torch":

@@ -8,10 +8,10 @@ import torch
 from runner.building.recording.builder import describe_package
 from runner.building.select import OverBudget
 from runner.building.store import PackageStore, Provided, choose_engines, for_inference
-from runner.building.target import CannotPackage, Target, TimedCall
+from runner.building.target import Target, TimedCall
 from runner.building.trial_calls import Behaviour
 from runner.display.numbers import duration
-from runner.errors import CacheMismatch, Failed, one_line
+from runner.errors import CacheMismatch, CannotPackage, Failed, one_line
 from runner.packages import weights
 from runner.packages.engines.engine import Engine
 from runner.packages.engines.registry import DEFAULT_ENGINE
