@@ -16,6 +16,7 @@ STAMP = "accel-runner.json"
 LOCK = ".accel-runner.lock"
 # Each process that uses the cache holds a shared lock on this file.
 IN_USE = ".in-use.lock"
+BYTECODE = "bytecode"
 PACKAGES = "packages"
 PACKAGE_MANIFEST = "manifest.json"
 _in_use: set[Path] = set()

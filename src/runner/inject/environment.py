@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..backends.cache_folder import BYTECODE
 from ..backends.kernel_cache import ProgramSetup
 from ..backends.rocm.exec_files import Route
-from .variables import EXEC_VARIABLE
+from .variables import BYTECODE_VARIABLE, EXEC_VARIABLE
 
 _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 
@@ -54,7 +55,10 @@ class ExecSettings:
         )
 
     def variables(self) -> dict[str, str]:
-        return {EXEC_VARIABLE: json.dumps(asdict(self))}
+        variables = {EXEC_VARIABLE: json.dumps(asdict(self))}
+        if self.cache_root:
+            variables[BYTECODE_VARIABLE] = str(Path(self.cache_root, BYTECODE))
+        return variables
 
 
 def with_injection(environment: Mapping[str, str], features: Mapping[str, str]) -> dict[str, str]:

@@ -3,19 +3,24 @@
 import os
 import sys
 
+from . import variables
 from .intercept import after_import
 from .messages import warn_about_fault, warn_once
-from .variables import BUILD_VARIABLE, EXEC_VARIABLE, PROFILE_VARIABLE, RECORD_VARIABLE, USERS_MODULES_VARIABLE
 
 
 def wait_for_torch() -> None:
     # Read now, because a program may clear its environment before it imports torch.
-    record_folder = os.environ.get(RECORD_VARIABLE)
-    exec_settings = os.environ.get(EXEC_VARIABLE)
-    tune_settings = os.environ.get(BUILD_VARIABLE)
-    profile_settings = os.environ.get(PROFILE_VARIABLE)
+    record_folder = os.environ.get(variables.RECORD_VARIABLE)
+    exec_settings = os.environ.get(variables.EXEC_VARIABLE)
+    tune_settings = os.environ.get(variables.BUILD_VARIABLE)
+    profile_settings = os.environ.get(variables.PROFILE_VARIABLE)
 
-    if list_file := os.environ.get(USERS_MODULES_VARIABLE):
+    if bytecode_folder := os.environ.get(variables.BYTECODE_VARIABLE):
+        from . import imports
+
+        imports.speed_up(bytecode_folder, may_create=bool(tune_settings))
+
+    if list_file := os.environ.get(variables.USERS_MODULES_VARIABLE):
         import atexit
 
         from .users_modules import append_users_modules

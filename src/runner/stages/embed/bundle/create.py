@@ -30,7 +30,7 @@ _LEFT_OUT = re.compile(
     r"|^(triton|aiter|flashinfer|sglang|vllm)/(.*/)?(tmp\.pid_[^/]*/.*|lock(_\w+)?)$"
     # Copies of weights or headers, and a verdict on the links between this host's GPUs.
     r"|^sglang/(paged_experts|ple|model_streamer|diffusion/host_spill)/|^vllm/assets/|^sglang/jit/(.*/)?\.staging-"
-    r"|^aiter/[^/]+/templates/build/[^/]+/include/|(^|/)gpu_p2p_access_cache_for_[^/]*$"
+    r"|^aiter/[^/]+/templates/build/[^/]+/include/|(^|/)gpu_p2p_access_cache_for_[^/]*$|^bytecode/"
 )
 # What lies under these is in its place already.
 _PARTS = tuple(f"{part}/" for part in (cache_folder.PACKAGES, *KERNEL_CACHES))
