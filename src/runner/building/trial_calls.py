@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from ..packages.guards.tracing.read_log import ReadLog
 from ..packages.guards.tracing.tracer import TrialCall, trial
 from ..packages.manifest import Manifest, class_name, library_version, machine_fingerprint
 from ..packages.outputs import View, find_views
+from ..packages.remembered import Remembered
 from ..runtime.code import Literals
 from .target import Target
 
@@ -45,6 +46,7 @@ class Behaviour:
         self._last_views: list[View] = []
         self._views: list[View] = []
         first = target.real_inputs[0] if target.real_inputs else target.example(target.typical_shape)
+        self.remembered: list[Remembered] = []
         try:
             typical = self.try_call(first)
         except CannotPackage:
@@ -62,6 +64,14 @@ class Behaviour:
             is_modules_own = read.step == "attribute" and isinstance(self.log.values[read.owner], nn.Module)
             if not is_modules_own or (position in typical.carried and not target.origin.may_change_tensors):
                 raise self._refusal(f"it changes its own state: each call updates {name_of(self.log.reads, position)}")
+        self.remembered = typical.remembered
+        # A call that stores a size changes nothing if the call before it had the same size.
+        for shape in (target.shape_beside(target.shape_of(first)), *target.shapes[1:2]):
+            with suppress(_EagerFails):
+                found = self._try_other_call(target.example(shape), finds_remembered=True).remembered
+                self.remembered += [one for one in found if one not in self.remembered]
+        if self.remembered:
+            self._refuse_other_code_for_remembered_size(first)
         # The user's code that runs at the traced sizes, and so is in the graph. Other values may take other branches.
         self._paths = []
         for tensors in mask_variants(target.example(target.traced_shape())):
@@ -69,13 +79,28 @@ class Behaviour:
                 self._paths.append(self._try_other_call(tensors).path)
                 # At the traced sizes no dimension is 1 by chance, so each has a stride of its own.
                 self._views = self._last_views
-        # A call that stores a size changes nothing if the call before it had the same size.
-        with suppress(_EagerFails):
-            self._try_other_call(target.example(target.shape_beside(target.shape_of(first))))
         if target.gradients:
             self._refuse_other_code_with_gradients()
         # By their names, with an example of each.
         self.variants = {self._variant_of(call): call for call in target.variants if self._runs_same_code(call)}
+
+    def _refuse_other_code_for_remembered_size(self, tensors: Sequence[torch.Tensor]) -> None:
+        """The graph is traced for a new size. With the remembered one, the module may only skip a part of that."""
+        target = self._target
+        with self.forgetting(), trial(self.log, target.device) as call, suppress(SideEffect):
+            call(target.call, tensors)
+            for_new_size = set(call.result.path)
+            call.result.path.clear()
+            call(target.call, tensors)
+        if call.result.problem or not call.result.path <= for_new_size or not target.origin.can_stay_eager:
+            raise CannotPackage(f"it changes its own state: each new size sets {self.remembered[0].key}")
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for remembered in self.remembered:
+                stack.enter_context(remembered.forgotten(self.log.values[remembered.owner]))
+            yield
 
     def _refuse_other_code_with_gradients(self) -> None:
         """The graph is traced without them."""
@@ -108,6 +133,7 @@ class Behaviour:
         with (
             target.autocasting(),
             target.checking_indices(),
+            self.forgetting(),
             trial(self.log, target.device, list(copies.values())) as call,
             suppress(SideEffect),
             Literals() as literals,
@@ -137,14 +163,19 @@ class Behaviour:
         values = enumerate(self.log.values)
         return {position: value for position, value in values if issubclass(type(value), torch.Tensor)}
 
-    def _try_other_call(self, tensors: Sequence[torch.Tensor]) -> TrialCall:
+    def _try_other_call(self, tensors: Sequence[torch.Tensor], *, finds_remembered: bool = False) -> TrialCall:
         try:
             result = self.try_call(tensors)
         except CannotPackage:
             raise
         except Exception as error:
             raise _EagerFails from error
-        if result.state.keys() - self.state.keys() or (result.written_inputs and not self.writes_input):
+        remembers_more = not finds_remembered and result.remembered != self.remembered
+        if (
+            remembers_more
+            or result.state.keys() - self.state.keys()
+            or (result.written_inputs and not self.writes_input)
+        ):
             raise CannotPackage("it changes its own state, or its arguments, at some sizes")
         return result
 
@@ -184,6 +215,7 @@ class Behaviour:
             reads=self.log.reads,
             state=list(self.state.items()),
             writes_input=self.writes_input,
+            remembered=self.remembered,
             views=self._views,
             variants=list(self.variants) if target.variants else [""],
             autocast=target.autocast,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,6 +43,15 @@ class Domain:
 
     def serves(self, sizes: Mapping[str, int]) -> bool:
         return self.broken(sizes) in self.proven
+
+    def in_words(self) -> str:
+        """Each axis with its range, or with the size at which the trace has fixed it."""
+        fixed = dict(re.findall(r"^a(\d+) == (\d+)$", "\n".join(self.required), re.MULTILINE))
+        parts = [
+            f"{axis} {fixed.get(str(at)) or f'{lowest:,} to {highest:,}'}"
+            for at, (axis, (lowest, highest, _)) in enumerate(self.ranges.items())
+        ]
+        return ", ".join(parts) or "only the recorded shapes"
 
     def __getstate__(self) -> dict[str, Any]:
         """The compiled guards cannot be pickled, and are made again."""

@@ -12,6 +12,7 @@ from .kv_cache import MASK, PAST, SEQUENCE, SOURCE, grows, is_formula, size_of, 
 
 # transformers' argument for the positions whose logits are computed: how many of the last, or their indices.
 KEPT = "logits_to_keep"
+OTHER_SHAPE = "a shape outside the package"
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -123,10 +124,10 @@ class Inputs:
             if tensor.dtype != getattr(torch, spec.dtype):
                 return f"an input that is not {spec.dtype}"
             if tensor.dim() != len(spec.shape):
-                return "a shape outside the package"
+                return OTHER_SHAPE
             for wanted, size in zip(spec.shape, tensor.shape, strict=True):
                 if size != (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted):
-                    return "a shape outside the package"
+                    return OTHER_SHAPE
             if position not in self.stored and not tensor.is_contiguous(memory_format=self._memory_format(spec)):
                 return "an input with other strides"
         for length in list(filter(is_formula, sizes)):

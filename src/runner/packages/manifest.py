@@ -22,6 +22,7 @@ from .forwards import unwrapped
 from .guards.reads import Read, digest
 from .inputs import Inputs, TensorSpec
 from .outputs import View
+from .remembered import Remembered
 
 FORMAT = 4
 FOLDER = cache_folder.PACKAGES
@@ -86,6 +87,8 @@ class Manifest:
     # The tensors that a call changes, each with whether it does so in place. They are the code's last inputs.
     state: list[tuple[int, bool]] = field(default_factory=list)
     writes_input: bool = False
+    # Their sizes and tensors are among the code's outputs, before the new state.
+    remembered: list[Remembered] = field(default_factory=list)
     # The code's outputs are the module's, the new state, the written input, and one with a flag for each check.
     # A check is the reason for which the call falls back to eager, or None if this engine does not need it.
     checks: list[str | None] = field(default_factory=list)
@@ -104,6 +107,8 @@ class Manifest:
     libraries: dict[str, str] = field(default_factory=dict)
     # What building with this engine alone takes, including the work that it shared with another engine.
     build_s: float = 0.0
+    # Under `exec`, its class makes this many calls eagerly first, so that a short command does not pay for loading.
+    calls_before_loading: int = 0
     # Of several packages that fit a module, the one warmed last is tried first.
     warmed_at: float = 0.0
     # The `signature_hash` of the program's other modules of this class, and whether it called this one in other ways.
@@ -161,6 +166,7 @@ class Manifest:
             fields["inputs"] = Inputs(**{**data["inputs"], "tensors": tensors})
             fields["reads"] = [Read(*read) for read in data["reads"]]
             fields["views"] = [View(*view) for view in data.get("views", ())]
+            fields["remembered"] = [Remembered(*entry) for entry in data.get("remembered", ())]
             return cls(**{**fields, "domain": Domain(**data["domain"])})
         except Refused as error:
             raise CacheMismatch(str(error)) from error

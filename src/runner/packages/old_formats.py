@@ -125,6 +125,8 @@ class OldPackage:
 
 def _why_never_checked(call: TrialCall, stored_format: int) -> str | None:
     """What the trial call did that the package's own release did not look at."""
+    if call.remembered:
+        return f"it sets {call.remembered[0].key} from its inputs"
     if call.assigned:
         return f"it sets {min(call.assigned)}, perhaps from its inputs"
     if stored_format < 3:

@@ -134,5 +134,6 @@ class CapturedModule(CapturedCode):
                 yield log
             finally:
                 self._own.tracer = None
-        if tracer.result.problem or tracer.result.state or tracer.result.written_inputs:
-            raise CannotPackage(tracer.result.problem or "it changes its own state, or its arguments")
+        result = tracer.result
+        if result.problem or result.state or result.remembered or result.written_inputs:
+            raise CannotPackage(result.problem or "it changes its own state, or its arguments")

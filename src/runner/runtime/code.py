@@ -111,7 +111,7 @@ class BoundCode:
         manifest = self._manifest
         if not manifest.is_captured or not manifest.inputs.takes_padding:
             return False
-        if manifest.state or manifest.captures_module or self._replaced:
+        if manifest.state or manifest.remembered or manifest.captures_module or self._replaced:
             return False
         return bool(self._values) and self._bound == self._identities(self._values)
 
@@ -221,6 +221,12 @@ class BoundCode:
             for reason, has_passed in zip(manifest.checks, flags.tolist() if manifest.checks else (), strict=True):
                 if reason and not has_passed:
                     raise FallBack(reason)
+        end = len(results) - len(state) - manifest.writes_input
+        for remembered in reversed(manifest.remembered):
+            start = end - 1 - len(remembered.names)
+            remembered.store(values[remembered.owner] if remembered.owner else module, results[start:end])
+            del results[start:end]
+            end = start
         if manifest.writes_input:
             tensors[0].copy_(results.pop())
         for (position, in_place), tensor in zip(reversed(manifest.state), reversed(state), strict=True):

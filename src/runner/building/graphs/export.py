@@ -25,6 +25,7 @@ from ...packages.engines.registry import ENGINE_NAMES, engine_named
 from ...packages.guards.tracing.frames import origin_of
 from ...packages.guards.watch import address_of
 from ...packages.manifest import CAPTURED, PLAIN, Manifest, machine_fingerprint
+from ...packages.remembered import AnyOtherSize
 from ...runtime.code import literal_digest
 from .. import decoders
 from ..target import Target
@@ -70,13 +71,20 @@ def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], 
         holder[key] = tensor.clone()
     try:
         # Sizes and values are symbols here, so this shows an assignment that changes something only for other inputs.
-        with behaviour.log.expecting_no_change() as changed:
+        with behaviour.log.expecting_no_change() as changed, behaviour.forgetting():
+            owners = [behaviour.log.values[remembered.owner] for remembered in behaviour.remembered]
+            sizes = [AnyOtherSize() for _ in owners]
+            for remembered, owner, size in zip(behaviour.remembered, owners, sizes, strict=True):
+                setattr(owner, remembered.key, size)
             if target.inputs.appends_in_place:
                 with target.autocasting():
                     _, results, grown = Appending(target.inputs, inputs).call(target.eager, target.arguments)
                 passed_through.update(grown)
             else:
                 results = outputs.flatten(target.call(inputs))
+            for remembered, owner, size in zip(behaviour.remembered, owners, sizes, strict=True):
+                size.check(getattr(owner, remembered.key), remembered.key)
+                results += remembered.values(owner)
         if changed:
             raise CannotPackage(f"it changes its own state: each call sets {changed[0]} from its inputs")
         results += [holder[key] for holder, key in slots]

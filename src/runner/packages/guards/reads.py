@@ -275,6 +275,8 @@ _STEPS: dict[str, Callable[[Any, str, Watch], Any]] = {
     # Of a context variable, or of a cached function without parameters.
     "current": lambda source, _, watch: watch.probe(source, _current_value),
     "torch": _torch_setting,
+    # An attribute that `packages/remembered.py` checks.
+    "remembered": lambda *_: ABSENT,
 }
 
 
@@ -301,7 +303,7 @@ def name_of(reads: Sequence[Read], position: int) -> str:
     if step == "torch":
         return "torch's default type or function mode"
     start = name_of(reads, owner)
-    if step == "attribute":
+    if step in ("attribute", "remembered"):
         return f"{start}.{key}".lstrip(".")
     if step == "item" and start.endswith("environ._data"):
         return "an environment variable" if key.startswith("#") else f"the environment variable {key[2:-1]}"

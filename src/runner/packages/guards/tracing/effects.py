@@ -170,6 +170,9 @@ class TensorEffects(OperatorMode):
     def add(self, tensor: torch.Tensor) -> None:
         self._by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
 
+    def has_used(self, tensor: Any) -> bool:
+        return id(tensor) in self._used
+
     def known_behind(self, view: Any) -> list[torch.Tensor]:
         if not isinstance(view, torch.Tensor) or view.layout != torch.strided or view.is_nested:
             return []

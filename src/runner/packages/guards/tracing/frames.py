@@ -49,9 +49,11 @@ class Trace(Protocol):
     tensors: TensorEffects
     outer_context: contextvars.Context
     users_path: set[tuple[types.CodeType, int]]
-    assigned: set[str]
+    assigned: dict[str, str]
 
     def stop(self, problem: str) -> None: ...
+
+    def users_line(self) -> str: ...
 
 
 @dataclass
@@ -229,15 +231,15 @@ class Frame:
         if name in ("STORE_ATTR", "DELETE_ATTR"):
             self._assign(self._pop()[0], argument)
         elif name == "STORE_SUBSCR" and self.is_users and self._log.knows([_UNKNOWN, _UNKNOWN, *self._stack][-2]):
-            self._tracer.assigned.add("an item")
+            self._tracer.assigned["an item"] = self._tracer.users_line()
         elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             self._variable(argument, is_global=True)
-            self._tracer.assigned.add(argument)
+            self._tracer.assigned[argument] = self._tracer.users_line()
             self._tracer.undo.save_entry(self._frame.f_globals, argument, argument)
         elif name in ("STORE_DEREF", "DELETE_DEREF") and argument in self._frame.f_code.co_freevars:
             self._variable(argument, is_global=False)
             for function in self._functions:
-                self._tracer.assigned.add(argument)
+                self._tracer.assigned[argument] = self._tracer.users_line()
                 cell = function.__closure__[function.__code__.co_freevars.index(argument)]
                 self._tracer.undo.save_attribute(cell, "cell_contents", argument)
         elif name == "IMPORT_NAME":
@@ -309,7 +311,7 @@ class Frame:
             return
         is_unknown = owner is _UNKNOWN or type(owner) is _Method
         if self.is_users and (is_unknown or self._log.knows(owner)):
-            self._tracer.assigned.add(name if type(name) is str else "an attribute")
+            self._tracer.assigned[name if type(name) is str else "an attribute"] = self._tracer.users_line()
         if type(name) is str:
             self._log.save_attribute(None if is_unknown else owner, name)
         elif is_unknown or self._log.knows(owner):

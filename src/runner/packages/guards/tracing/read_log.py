@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ...forwards import unwrapped
+from ...remembered import Remembered, is_size
 from ..reads import CONTAINERS, Read, describe, follow, is_array, is_plain, members, name_of, same_as
 from ..watch import ABSENT, Watch
 from .effects import TensorEffects, Undo, why_impure
@@ -60,6 +61,8 @@ class ReadLog:
         self._watch = Watch(module)
         self._searched: dict[str, int] = {}
         self._whole: set[int] = set()
+        # What the current call has assigned to in a module: the earlier value, by the module's position and the name.
+        self._assigned: dict[tuple[int, str], Any] = {}
         self._undo = Undo(torch.device("cpu"))
         self._tensors = TensorEffects()
         self.read(module, "torch")
@@ -71,6 +74,7 @@ class ReadLog:
         self._undo = undo
         self._tensors = tensors
         self._whole = set()
+        self._assigned = {}
         for value in self.values:
             if issubclass(type(value), torch.Tensor):
                 tensors.add(value)
@@ -105,6 +109,8 @@ class ReadLog:
         is_new = is_object and (earlier is None or type(value) is tuple)
         self.reads.append(read._replace(digest=describe(value) if is_new or earlier is None else same_as(earlier)))
         self.values.append(value)
+        if read.owner and self.reads[read.owner].digest is None:
+            self.reads[-1] = read
         if not is_new:
             return
         self._positions[id(value)] = len(self.reads) - 1
@@ -248,7 +254,9 @@ class ReadLog:
         for candidate in [owner] if owner is not None else filter(_has_attributes, list(self.values)):
             if self.knows(candidate):
                 if owner is not None:
-                    self.read(candidate, "attribute", name)
+                    before = self.read(candidate, "attribute", name)
+                    if isinstance(owner, nn.Module):
+                        self._assigned.setdefault((self.position_of(owner), name), before)
                 path = name_of(self.reads, self.position_of(candidate))
                 self._undo.save_attribute(candidate, name, f"{path}.{name}".lstrip("."))
 
@@ -277,6 +285,29 @@ class ReadLog:
                 changed.append(name_of(self.reads, position))
         if changed:
             undo.run()
+
+    def remembered(self) -> list[Remembered]:
+        """The modules in which the call has stored one new size, and tensors in place of others that it did not use."""
+        found = []
+        for position in dict.fromkeys(owner for owner, _ in self._assigned):
+            before = {name: value for (owner, name), value in self._assigned.items() if owner == position}
+            now = {name: getattr(self.values[position], name, ABSENT) for name in before}
+            keys = [name for name in now if is_size(now[name]) and now[name] != before[name]]
+            names = [
+                name for name in now if type(now[name]) is torch.Tensor and not self._tensors.has_used(before[name])
+            ]
+            if len(keys) == 1 and names:
+                found.append(Remembered(position, keys[0], names))
+        return found
+
+    def leave_unguarded(self, remembered: Remembered) -> None:
+        for name in (remembered.key, *remembered.names):
+            self.reads[self._steps[remembered.owner, "attribute", name]] = Read(
+                remembered.owner, "remembered", name, None
+            )
+        for position, read in enumerate(self.reads):
+            if read.owner and self.reads[read.owner].digest is None:
+                self.reads[position] = read._replace(digest=None)
 
     def replaced_tensors(self) -> list[int]:
         """The positions of the tensors of modules for which the call has put in others of the same shape."""

@@ -8,10 +8,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...remembered import Remembered
 from ..reads import name_of
 from ..watch import ABSENT
 from .effects import SideEffect, TensorEffects, Undo, why_impure
@@ -39,13 +41,15 @@ class TrialCall:
     state: dict[int, bool] = field(default_factory=dict)
     # Those of them whose earlier values may matter. Without any, the call can be repeated.
     carried: list[int] = field(default_factory=list)
+    remembered: list[Remembered] = field(default_factory=list)
     written_inputs: list[torch.Tensor] = field(default_factory=list)
     # Whether any Python code has looked at a tensor's value.
     reads_values: bool = False
     # The instructions of the user's own code that ran.
     path: set[tuple[types.CodeType, int]] = field(default_factory=set)
-    # The names that it assigned to, also without changing them, and the files that it followed, with their origins.
-    assigned: set[str] = field(default_factory=set)
+    # The names that it assigned to, also without changing them, each with its `users_line`.
+    assigned: dict[str, str] = field(default_factory=dict)
+    # The files that it followed, with their origins.
     files: dict[str, str] = field(default_factory=dict)
 
 
@@ -125,8 +129,13 @@ class Tracer:
         if is_foreign and self._can_capture:
             self.result.foreign = self.result.foreign or problem
             return
-        self.result.problem = self.result.problem or problem
+        self.result.problem = self.result.problem or problem + self.users_line()
         raise SideEffect(problem)
+
+    def users_line(self) -> str:
+        """For a message: the line that the user's own code is at."""
+        frames = [frame for frame, state in self.frames.items() if state.is_users]
+        return f" ({Path(frames[-1].f_code.co_filename).name} line {frames[-1].f_lineno})" if frames else ""
 
     def finish(self) -> None:
         log = self.log
@@ -135,6 +144,9 @@ class Tracer:
         self.tensors.on_value_read = lambda: None
         for tensor in self.tensors.read_by_python:
             log.read(tensor, "values")
+        result.remembered = log.remembered()
+        for remembered in result.remembered:
+            log.leave_unguarded(remembered)
         replaced = log.replaced_tensors()
         changed, drew_random_numbers = self.undo.run()
         for tensor in self.tensors.undo():
@@ -144,9 +156,11 @@ class Tracer:
                 result.state[log.position_of(tensor)] = True
         result.state.update(dict.fromkeys(replaced, False))
         result.carried = [at for at in result.state if id(log.values[at]) not in self.tensors.overwritten]
-        changed = sorted(set(changed) - {name_of(log.reads, position) for position in replaced})
+        allowed = [*replaced, *(at for at, read in enumerate(log.reads) if read.step == "remembered")]
+        changed = sorted(set(changed) - {name_of(log.reads, position) for position in allowed})
         if changed:
-            result.problem = result.problem or f"it changes its own state: each call sets {changed[0]}"
+            line = result.assigned.get(changed[0].rpartition(".")[2], "")
+            result.problem = result.problem or f"it changes its own state: each call sets {changed[0]}{line}"
         if drew_random_numbers:
             result.problem = result.problem or "it draws random numbers"
         if self._asks_if_exporting and self._decides_by_values:
