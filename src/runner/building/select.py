@@ -29,6 +29,7 @@ from ..runtime.package import Package
 from . import speculating
 from .graphs.export import CannotExport, Export
 from .own_call import OwnCall
+from .recording.findings import MIN_SHARE
 from .speedup import Speedup
 from .target import Budget, Target, timed, timed_autocast
 from .timing import Timing, overall, time_ways
@@ -37,8 +38,12 @@ from .validate import Validation, compare_with_eager, measure_agreement, on_tria
 
 # Where a quick engine reaches this, a compiler has not been seen to do better, and its build is ten times as long.
 _SPEEDUP_THAT_SPARES_A_COMPILER = 1.25
-# A candidate must be this much faster to be worth a lower precision's error, or a copy of a decoder's weights.
+# A candidate must be this much faster to be worth a lower precision's error, or a copy of all weights.
 _SPEEDUP_FOR_A_COST = 1.05
+# Engines are compared by what a process takes that would spend this long in eager calls, loading included.
+_TYPICAL_PROCESS_S = 60.0
+# In calls this long, eager's kernels are near the processor's peak unless a quick engine shows otherwise.
+_LONG_CALL_S = 0.05
 _EAGER = "eager"
 
 
@@ -51,6 +56,10 @@ class _Candidate:
     folder: Path
     manifest: Manifest
     speedup: Speedup | None = None
+    # The same for only the calls that it serves, if those are worth a package.
+    served_speedup: Speedup = dataclasses.field(default_factory=Speedup)
+    # Loading it, and the first comparison with eager.
+    load_s: float = 0.0
 
 
 class Selection:
@@ -66,6 +75,7 @@ class Selection:
         # Whether the outcome says something about the module, and not only about this run.
         self.lasts = True
         self.was_busy = False
+        self._has_long_calls = False
 
     def run(self, wait_until_idle: Callable[[], None]) -> tuple[Manifest, Validation]:
         """Leaves the best engine's code in the folder. If there is none, the manifest names no engine."""
@@ -104,7 +114,12 @@ class Selection:
                 return Export(target, self._behaviour)
         except CannotExport as cause:
             can_capture = any(engine.captured == "always" for engine in target.engines)
-            if not can_capture or not target.origin.can_stay_eager or self._behaviour.state:
+            if (
+                not can_capture
+                or not target.origin.can_stay_eager
+                or self._behaviour.state
+                or self._behaviour.remembered
+            ):
                 raise
             return OwnCall(target, self._behaviour, str(cause))
 
@@ -134,6 +149,8 @@ class Selection:
             speedup.reaches(max(_SPEEDUP_THAT_SPARES_A_COMPILER, target.min_speedup)) for speedup in speedups.values()
         ):
             self._outcomes[engine.name] = f"not built: it takes about {expected_s:.0f} s, and another engine is fast"
+        elif target.device.type == "cpu" and speedups and self._has_long_calls and target.min_speedup >= 1:
+            self._outcomes[engine.name] = f"not built: it takes about {expected_s:.0f} s, and the calls are large"
         elif speedups and not self._budget.has_room_for(expected_s):
             self._outcomes[engine.name] = f"not built: about {expected_s:.0f} s is more than the budget had left"
         elif not speedups and not self._budget.allows(expected_s):
@@ -197,15 +214,18 @@ class Selection:
             if target.origin.can_stay_eager:
                 self.lasts = False
         for name in packages:
+            self._has_long_calls = target.origin.can_stay_eager and min(timing.rounds[-1][_EAGER]) > _LONG_CALL_S
             candidate = self._candidates[name]
             can_fall_back = target.origin.can_stay_eager and target.min_speedup >= 1
             candidate.manifest.large_from = _switch_size(target, timing, name) if can_fall_back else None
             candidate.speedup = speedup_of(target, timing, name, candidate.manifest.large_from)
+            candidate.served_speedup = speedup_of(target, timing, name, candidate.manifest.large_from, only_served=True)
         task.advance()
 
     def _ready(self, name: str) -> Package:
         candidate = self._candidates[name]
-        package = ready_to_time(self._target, candidate.folder, candidate.manifest)
+        load = functools.partial(ready_to_time, self._target, candidate.folder, candidate.manifest)
+        package, candidate.load_s = timed(self._target.device, load)
         if candidate.manifest.precision != KEEP:
             self._agreement[name] = measure_agreement(self._target, package)
             if problem := why_too_far(self._agreement[name]):
@@ -216,16 +236,15 @@ class Selection:
         """With `warm.min_speedup=0` a user forces the precision, too."""
         manifest = self._candidates[entry[0]].manifest
         is_forced = not self._target.min_speedup and manifest.precision == self._target.allowed_precision
-        # A decoder's weights are large, and its contexts grow beyond the timed ones, so noise must not choose a copy.
-        copies_decoder = PAST in self._target.ranges and not engine_named(str(manifest.engine)).can_share_weights
-        costs = [manifest.precision != KEEP, copies_decoder].count(True)
-        return is_forced, entry[1].median / _SPEEDUP_FOR_A_COST**costs
+        costs = [manifest.precision != KEEP, not engine_named(str(manifest.engine)).can_share_weights].count(True)
+        process_s = self._candidates[entry[0]].load_s + _TYPICAL_PROCESS_S / entry[1].median
+        return is_forced, -process_s * _SPEEDUP_FOR_A_COST**costs
 
     def _validate_best(self) -> tuple[Manifest, Validation]:
-        for name, speedup in sorted(self._speedups().items(), key=self._rank, reverse=True):
-            if not speedup.reaches(self._target.min_speedup):
-                continue
+        for name, _ in sorted(self._speedups().items(), key=self._rank, reverse=True):
             candidate = self._candidates[name]
+            if not candidate.served_speedup.reaches(self._target.min_speedup):
+                continue
             self._target.before_validating()
             try:
                 validation = validate(self._target, self._behaviour, candidate.folder, candidate.manifest)
@@ -300,11 +319,15 @@ def time_packages(target: Target, packages: dict[str, Package], *, is_decisive: 
         return time_ways({_EAGER: functools.partial(time_calls, []), **ways}, target.device, is_decisive=is_decisive)
 
 
-def speedup_of(target: Target, timing: Timing, name: str, large_from: int | None = None) -> Speedup:
+def speedup_of(
+    target: Target, timing: Timing, name: str, large_from: int | None = None, *, only_served: bool = False
+) -> Speedup:
     sizes = [target.work(target.shape_of(call.tensors)) for call in target.timed_calls]
     weights = [
         call.weight * (size < (large_from or math.inf)) for call, size in zip(target.timed_calls, sizes, strict=True)
     ]
+    if only_served and large_from and sum(weights) >= MIN_SHARE:
+        weights = [weight / sum(weights) for weight in weights]
     return timing.package_speedup(lambda times: overall(weights, times[_EAGER], times[name]))
 
 

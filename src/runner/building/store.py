@@ -148,6 +148,11 @@ class PackageStore:
             for name in manifest.checksums:
                 (folder / name).unlink(missing_ok=True)
 
+    def delay(self, provided: Provided, calls: int) -> None:
+        with only_writer(self._lock_of(provided.key)):
+            if stored := self._read(provided.folder):
+                dataclasses.replace(stored, calls_before_loading=calls).write(provided.folder)
+
     def _lock_of(self, key: str) -> Path:
         return self.root / f".{key}.lock"
 

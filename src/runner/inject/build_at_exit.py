@@ -25,6 +25,7 @@ from ..errors import CacheMismatch, Failed, about_os_error, one_line
 from ..formats.files import write_json
 from ..formats.locks import only_writer
 from ..process import events
+from . import imports
 from .compiler_hooks import records
 from .messages import warn_about_fault
 
@@ -106,6 +107,7 @@ class BuildAtExit:
             try:
                 with self._recorder.paused(_RUNNING_CALL_S):
                     recording = self._recorder.recording
+                    recording.saved_in_imports_s = imports.saved_s
                     name = self._recorder.log.path.with_suffix("")
                     if recording.uses_accelerator or not self._build_in_fork(recording, name):
                         self._build_in_place(recording, name)

@@ -17,30 +17,33 @@ from .messages import warn_about_fault, warn_once
 if TYPE_CHECKING:
     from ..runtime.binding import Server
 
+TOO_EARLY = "too few calls so far to pay for loading the package"
+
 
 def use_packages(settings: ExecSettings) -> None:
-    classes = {*_packaged_classes(settings.packages_folder), *settings.timed_classes}
+    classes = {**dict.fromkeys(settings.timed_classes, 0), **_packaged_classes(settings.packages_folder)}
     if classes:
         handler = _Handler(settings, classes)
         Wrappers(handler.handle).wrap_new_modules(lambda kind: kind.__name__ in classes, handler.stop)
 
 
-def _packaged_classes(folder: str | None) -> set[str]:
-    """Every process of the program does this, so the packages are not opened until one of these classes is called."""
-    classes = set()
+def _packaged_classes(folder: str | None) -> dict[str, int]:
+    """With the calls that each makes eagerly first. Every process does this, so no package is opened until then."""
+    classes: dict[str, int] = {}
     for path in Path(folder).glob("[!.]*/manifest.json") if folder else ():
         try:
             manifest = json.loads(path.read_bytes())
             # Format 1 names no engine. Its packages are only for `runner.load`.
             if manifest.get("engine"):
-                classes.add(manifest["class_name"])
-        except (OSError, ValueError, KeyError, AttributeError) as error:
+                calls = int(manifest.get("calls_before_loading", 0))
+                classes[manifest["class_name"]] = min(calls, classes.get(manifest["class_name"], calls))
+        except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
             warn_about_fault(f"{path.parent} is not used", error)
     return classes
 
 
 class _Handler:
-    def __init__(self, settings: ExecSettings, classes: set[str]) -> None:
+    def __init__(self, settings: ExecSettings, classes: dict[str, int]) -> None:
         self._settings = settings
         self._classes = classes
         self._server: Server | None = None
@@ -77,6 +80,10 @@ class _Handler:
             self._server.forget_modules()
 
     def _call(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._classes.get(type(module).__name__, 0) > 0:
+            self._classes[type(module).__name__] -= 1
+            self._count(module, TOO_EARLY)
+            return forward(module, *args, **kwargs)
         if forks.was_interrupted:
             self._count(module, INTERRUPTED)
             warn_once("fork", "another thread was in a package when this process was forked, so it runs eagerly")

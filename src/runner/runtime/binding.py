@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import one_line
 from ..formats.consent import ASSUMPTIONS
 from ..packages import accuracy, weights
 from ..packages.forwards import Forward, unwrapped
 from ..packages.guards.reads import describe
+from ..packages.inputs import OTHER_SHAPE
 from ..packages.manifest import Manifest, class_name, program_digest
 from .dispatch import dispatch
 from .package import EXPECTED, GRADIENTS, NEEDS_NO_GRAD, OTHER_ARGUMENTS, OTHER_AUTOCAST, CallOutcome, Package
@@ -82,7 +83,7 @@ class Server:
             self._count(module, "inputs on which eager raises")
             raise
         if outcome.reason:
-            self._explain(module, binding, outcome.reason)
+            self._explain(module, binding, outcome.reason, [*args, *kwargs.values()])
         else:
             self._count(module, None)
         return outcome
@@ -91,7 +92,7 @@ class Server:
         for binding in list(self._bindings.values()):
             binding.packages = []
 
-    def _explain(self, module: nn.Module, binding: _Binding, reason: str) -> None:
+    def _explain(self, module: nn.Module, binding: _Binding, reason: str, arguments: list[Any]) -> None:
         name = class_name(module)
         known = self._reasons[name]
         if reason not in known and len(known) >= MAX_REASONS:
@@ -101,10 +102,14 @@ class Server:
             return
         known.add(reason)
         # The warm run has explained the other calls that it saw, such as those of training.
-        is_other = reason in (OTHER_ARGUMENTS, OTHER_AUTOCAST, GRADIENTS)
+        is_other = reason in (OTHER_ARGUMENTS, OTHER_AUTOCAST, GRADIENTS) or module.training
         was_explained = is_other and any(package.manifest.has_other_calls for package in binding.packages)
         if reason == NEEDS_NO_GRAD:
             self._say_left_out("no_grad", f"{name} is called with gradients on, so it runs eagerly")
+        elif reason == OTHER_SHAPE:
+            shapes = ", ".join(str(list(value.shape)) for value in arguments if isinstance(value, Tensor))
+            ranges = binding.packages[0].manifest.domain.in_words()
+            self._warn(f"{name} got a call with {reason}, so it runs eagerly there: {shapes}, where it takes {ranges}")
         elif reason not in EXPECTED and not was_explained:
             self._warn(f"{name} got a call with {reason}, so it runs eagerly there")
 

@@ -28,7 +28,7 @@ from ..packages.call import (
 )
 from ..packages.engines.cuda_graphs import captured_sizes
 from ..packages.guards.guard import Guard
-from ..packages.inputs import work_of
+from ..packages.inputs import OTHER_SHAPE, work_of
 from ..packages.manifest import FORMAT, Manifest
 from ..packages.old_formats import OldPackage
 from ..packages.outputs import restore_views
@@ -48,6 +48,7 @@ NO_ENGINE = "no engine that is faster than eager"
 EXPECTED = (FIRST_CALL, EAGER_IS_FASTER, NOT_CAPTURED, TRACER)
 _MAX_REMEMBERED_SIZES = 10_000
 _LOCK_POLL_S = 0.02
+_LARGE_BATCH = 8
 
 # Runs the module eagerly on these tensors, in the places of the call's own.
 Rerun = Callable[[Sequence[torch.Tensor]], outputs.Result]
@@ -194,7 +195,7 @@ class Package:
         key = tuple(sizes.values())
         if key not in self._served_sizes:
             if not manifest.domain.serves(sizes):
-                raise FallBack("a shape outside the package")
+                raise FallBack(OTHER_SHAPE)
             is_prefill = manifest.captures_module and captured_sizes(sizes) is None
             if is_prefill or (manifest.large_from and work_of(sizes) >= manifest.large_from):
                 raise FallBack(EAGER_IS_FASTER)
@@ -278,7 +279,10 @@ class Package:
         reason = FIRST_CALL
         try:
             with self._comparing():
-                self.validate(module, call, eager, None if changes_something else first)
+                if small_call := self._with_few_rows(module, call):
+                    self.validate(module, small_call, eager)
+                else:
+                    self.validate(module, call, eager, None if changes_something else first)
         except OtherWeights as cause:
             reason = self.refusal = str(cause)
         except FallBack as cause:
@@ -290,6 +294,18 @@ class Package:
         if self.is_validated(call):
             weights.give_back_free_memory()
         return CallOutcome(first().output, reason)
+
+    def _with_few_rows(self, module: nn.Module, call: Call) -> Call | None:
+        """A comparison can take as long as three calls. Of a large batch, the first rows do as well."""
+        if call.sizes.get("batch", 0) < _LARGE_BATCH or call.cache is not None or self.manifest.captures_module:
+            return None
+        specs = zip(self._paths, self.manifest.inputs.tensors, call.tensors, strict=True)
+        rows = {path: tensor[:2].clone() for path, spec, tensor in specs if spec.shape[:1] == ["batch"]}
+        # Otherwise rows may depend on each other, as a graph's nodes do through its edges.
+        if len(rows) == len(self._paths) and not self.manifest.state and not self.manifest.is_old:
+            with suppress(FallBack):
+                return self.accept(module, *self._parameters.replace_tensors(call.args, call.kwargs, rows))
+        return None
 
     @contextmanager
     def _comparing(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ speed-up.
 """
 
 import dataclasses
+import math
 import traceback
 from collections import defaultdict
 from contextlib import ExitStack
@@ -35,6 +36,13 @@ from .ranges import Axes, infer_axes
 from .recorded_target import recorded_target
 from .recording import DELETED, Kind, Recording, Sample, Shapes, Times
 
+# Another run of the same program may make this many times the recorded calls, or as many times fewer.
+_OTHER_RUNS = 1.25
+# Parts below `MIN_SHARE` count together. If they have this much, those above the second share are built.
+_MIN_SHARE_TOGETHER = 0.2
+_MIN_SHARE_OF_EACH = 0.015
+_TOO_LITTLE = "each kind of call that it gets takes too little of the time"
+
 
 def build_packages(recording: Recording, request: Request) -> Findings:
     builder = Builder(recording, request)
@@ -51,6 +59,13 @@ def describe_package(result: NetworkResult, provided: Provided) -> None:
     result.agreement = manifest.agreement
     if manifest.engine:
         result.precision = manifest.precision
+
+
+def when_to_load(cost_s: float, saved_s: float) -> float:
+    """In lengths of the recorded run, in which the packages save `saved_s`: once they would have saved the cost."""
+    paid_after = max(cost_s, 0) / saved_s
+    # A run like the recorded one must not end before it has won the cost back.
+    return paid_after if 2 * paid_after * _OTHER_RUNS <= 1 else max(paid_after, _OTHER_RUNS)
 
 
 @dataclass
@@ -91,6 +106,8 @@ class _Group:
         module.was_cached = self.provided.was_cached
         module.is_new = self.provided.is_new
         module.axes = list(self.axes.ranges)
+        if result.engine:
+            result.sizes = self.provided.manifest.domain.in_words()
         if result.engine and (large_from := self.provided.manifest.large_from):
             size = " × ".join(axis for axis in module.axes if axis not in (PAST, SOURCE))
             module.eager_where = f"{size} is {large_from:,} or more"
@@ -107,24 +124,34 @@ class Builder:
     request: Request
     groups: list[_Group] = field(default_factory=list)
     measurement: replay.Measurement | None = None
+    break_even_calls: int | None = None
 
     def __post_init__(self) -> None:
         self.cache = PackageStore(
             Path(self.request.packages_folder), Budget(self.request.budget_s), self.request.only_check
         )
         self.tree = CallTree(self.recording)
+        # A module of the current level is worth a build from this time on.
+        self._min_s = 0.0
 
     def run(self) -> None:
         with for_inference():
             level = self.tree.outermost
             tried = set[Kind]()
             while level:
+                # A module that the program has called once by itself may take most of the time inside another.
+                self.groups = [group for group in self.groups if group.kind not in level]
                 first = len(self.groups)
+                shares = [seconds_of(times) / self.tree.total_s for times in level.values()]
+                are_many = (
+                    sum(share for share in shares if _MIN_SHARE_OF_EACH <= share < MIN_SHARE) >= _MIN_SHARE_TOGETHER
+                )
+                self._min_s = (_MIN_SHARE_OF_EACH if are_many else MIN_SHARE) * self.tree.total_s
                 # The largest first, since the budget may not reach the others.
                 for kind, times in sorted(level.items(), key=lambda entry: -seconds_of(entry[1])):
                     modules = [kept.module() for kept in self.recording.modules[kind]]
                     self.groups += self._judge(_Group(kind, times, modules))
-                tried.update(level)
+                tried.update(group.kind for group in self.groups[first:] if group.why_eager != _TOO_LITTLE)
                 descending: dict[Kind | None, float] = defaultdict(float)
                 for group in self.groups[first:]:
                     descending[group.kind] += group.descends * self.tree.share_of(group.kind, group.times)
@@ -141,8 +168,12 @@ class Builder:
             found.speedup = list(dataclasses.astuple(measured.speedup))
             found.extra_memory_mib = measured.extra_memory_mib
             found.first_call_extra_s = measured.first_call_extra_s
+            found.break_even_calls = self.break_even_calls
+        outermost = [module for group in self.groups if group.kind in self.tree.outermost for module in group.modules]
+        paths = {id(part): path for module in outermost for path, part in module.named_modules() if path}
         for group in self.groups:
             found.modules.append(group.recorded_module(is_outermost=group.kind in self.tree.outermost))
+            found.modules[-1].result.path = paths.get(id(group.modules[0])) if group.modules else None
             if group.provided:
                 found.device = str(group.provided.manifest.device_of(group.modules[0]))
         return found
@@ -162,8 +193,9 @@ class Builder:
             group.why_eager = f"its calls carry {kind.opaque}"
         elif not kind.tensors:
             group.why_eager = "its calls carry no tensor"
-        elif group.seconds < MIN_SHARE * self.tree.total_s and not is_forced:
-            group.why_eager = "it takes too little of the time"
+        elif group.seconds < self._min_s and not is_forced:
+            group.why_eager = _TOO_LITTLE
+            group.descends = False
         else:
             try:
                 with ExitStack() as as_called:
@@ -189,15 +221,18 @@ class Builder:
         called_with += [sample.shapes for samples in by_stratum.values() for sample in samples]
         names = kind.paths if kind.cache_variant else ()
         wide, narrow = (infer_axes(kind.types, set(called_with), guess=guess, names=names) for guess in (True, False))
+        takes_images = any(isinstance(part, nn.Conv2d) for part in group.modules[0].modules())
+        widest = infer_axes(kind.types, set(called_with), guess=True, names=names, images=takes_images)
         others: list[_Group] = []
         # A module that takes only the sizes that it was seen with still gets a package for those.
-        for axes in [wide] if wide == narrow else [wide, narrow]:
+        ladder = [widest, *([wide] if wide != widest else []), *([narrow] if narrow != wide else [])]
+        for axes in ladder:
             target = self._target(group, axes, by_stratum)
             behaviour = Behaviour(target)
-            if len(group.modules) > 1 and axes is wide:
+            if len(group.modules) > 1 and axes is widest:
                 others = self._split_off_others(group, behaviour)
-                if group.seconds < MIN_SHARE * self.tree.total_s and self.request.min_speedup:
-                    group.why_eager = "it takes too little of the time"
+                if group.seconds < self._min_s and self.request.min_speedup:
+                    group.why_eager = _TOO_LITTLE
                     break
             try:
                 provided = self.cache.provide(target, behaviour)
@@ -207,7 +242,7 @@ class Builder:
                 continue
             except Failed:
                 # The build may have found no package for the wider range.
-                if self.request.only_check and axes is wide and wide != narrow:
+                if self.request.only_check and axes is not ladder[-1]:
                     continue
                 raise
             group.why_eager = provided.why_eager()
@@ -329,6 +364,21 @@ class Builder:
             group.provided = dataclasses.replace(
                 group.provided, manifest=dataclasses.replace(group.provided.manifest, engine=None)
             )
+        if measured and measured.speedup.median > 1:
+            self._delay_loading(measured)
+
+    def _delay_loading(self, measured: replay.Measurement) -> None:
+        """By a count of calls and not by the clock, so that a command gives the same bits in each run."""
+        saved_s = self.tree.total_s * (1 - 1 / measured.speedup.median)
+        cost_s = measured.first_call_extra_s
+        unpaid_s = cost_s - self.recording.saved_in_imports_s
+        loads_after = when_to_load(unpaid_s, saved_s) if self.request.min_speedup else 0
+        outermost_calls = sum(times.calls for kind in self.tree.outermost.values() for times in kind.values())
+        self.break_even_calls = math.ceil((loads_after + cost_s / saved_s) * outermost_calls)
+        for group in self.groups:
+            if group.provided and group.has_package and not self.request.only_check:
+                calls = self.tree.calls_of(group.kind.module_class)
+                self.cache.delay(group.provided, math.ceil(loads_after * calls))
 
 
 def _scaled(times: dict[Shapes, Times], share: float) -> dict[Shapes, Times]:

@@ -47,6 +47,11 @@ class CallTree:
         all_calls = [by_shapes for (_, called), by_shapes in self._recording.times.items() if called == kind]
         return seconds_of(times) / (sum(map(seconds_of, all_calls)) or 1e-9)
 
+    def calls_of(self, module_class: type) -> int:
+        recorded = self._recording.times.items()
+        of_class = [by_shapes for (_, kind), by_shapes in recorded if kind.module_class is module_class]
+        return sum(times.calls for by_shapes in of_class for times in by_shapes.values())
+
     def replays_around(self, packaged: set[Kind]) -> list[replay.Replay]:
         """The outermost calls around the packages that can be repeated without a side effect."""
         replays = list[replay.Replay]()

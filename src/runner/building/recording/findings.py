@@ -69,6 +69,9 @@ class NetworkResult:
     # and `top_1`, the share of `answers` that were the same.
     agreement: dict[str, dict[str, float]] = field(default_factory=dict)
     why_eager: str | None = None
+    # Where a recorded module lies inside the outermost one, and the sizes that its package serves.
+    path: str | None = None
+    sizes: str | None = None
     # Its share of the time that a recorded program spent in modules.
     time_pct: float | None = None
     # The graphs that Dynamo needs for the whole plan in one process.
@@ -115,6 +118,7 @@ class Findings:
     threads: int = 1
     extra_memory_mib: float = 0.0
     first_call_extra_s: float = 0.0
+    break_even_calls: int | None = None
     budget_used_up: bool = False
     notes: list[str] = field(default_factory=list)
     # Of a module that an engine was tried on.

@@ -37,11 +37,17 @@ class Axes:
 
 
 def infer_axes(
-    types: Sequence[str], called_with: Collection[Shapes], *, guess: bool, names: Sequence[str] = ()
+    types: Sequence[str],
+    called_with: Collection[Shapes],
+    *,
+    guess: bool,
+    names: Sequence[str] = (),
+    images: bool = False,
 ) -> Axes:
     """Dimensions that had the same size in every call are one axis.
 
     With `guess`, the batch and the length of token ids are axes too if they never varied, because they usually do.
+    With `images`, so are the height and the width of the first image.
     The tensors' `names` are given for a call with a key-value cache.
     """
     seen = sorted(called_with)
@@ -68,6 +74,10 @@ def infer_axes(
         outside_cache = {place: sizes for place, sizes in sizes_at.items() if place[0] not in in_cache}
         _add_guessed_axis("batch", with_batch, 0, sizes_at, axis_at)
         _add_guessed_axis(SEQUENCE, with_ids, 1, outside_cache, axis_at)
+    if images and not in_cache:
+        with_pixels = [tensor for tensor, rank in enumerate(ranks) if rank == 4 and "float" in types[tensor]]
+        _add_guessed_axis("height", with_pixels, 2, sizes_at, axis_at)
+        _add_guessed_axis("width", with_pixels, 3, sizes_at, axis_at)
     if IDS in names and POSITIONS in names and ranks[names.index(POSITIONS)] == 3:
         _follow_the_ids(names.index(POSITIONS), names.index(IDS), sizes_at, axis_at)
     template: list[list[int | str]] = [

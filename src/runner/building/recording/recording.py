@@ -214,6 +214,8 @@ class Recording:
     texts: dict[type, list[list[list[int]]]] = field(default_factory=dict)
     has_parallel_calls: bool = False
     uses_accelerator: bool = False
+    # What `exec` saves the process before its first call.
+    saved_in_imports_s: float = 0.0
     # The `KeptModule.identity` of each module that a backward pass went through.
     trained: set[tuple[str, str]] = field(default_factory=set)
 

@@ -5,7 +5,6 @@ import functools
 import gc
 import math
 import os
-import statistics
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from ...formats.consent import ASSUMPTIONS
+from ...packages.engines.registry import engine_named
 from ...packages.forwards import Wrappers
 from ...packages.guards.tracing.effects import SideEffect
 from ...packages.guards.tracing.read_log import ReadLog
@@ -27,11 +27,13 @@ from ...runtime.speculation import tokens_and_cache
 from ..speedup import Speedup
 from ..target import timed, timed_autocast
 from ..timing import overall, time_ways
+from .findings import MIN_SHARE
 from .recording import Sample, Shapes, Times, output_sizes, stratum_of
 
 # What one round of a benchmark may take eagerly, if the calls are short enough to choose.
 _ROUND_S = 0.6
 _MAX_CALLS = 12
+_LONG_CALL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,13 @@ def choose_replays(samples: Mapping[int, list[Sample]], times: Mapping[Shapes, T
             key = (stratum, step % len(samples[stratum]))
             chosen[key] = chosen.get(key, 0) + 1
             step = step + 1
-    return [Replay(samples[stratum][at], total_s * steps / count) for (stratum, at), steps in chosen.items()]
+    # The smallest calls gain most, such as single queries among batches. So they are timed, and with their own share.
+    smallest = min(seconds_in)
+    smallest_s = seconds_in[smallest]
+    if smallest_s < MIN_SHARE * total_s or any(stratum == smallest for stratum, _ in chosen):
+        smallest_s = 0.0
+    replays = [Replay(samples[key][at], (total_s - smallest_s) * steps / count) for (key, at), steps in chosen.items()]
+    return [Replay(samples[smallest][0], smallest_s), *replays] if smallest_s else replays
 
 
 @contextmanager
@@ -122,6 +130,7 @@ def gives_recorded_output(sample: Sample, output: Any) -> bool:
 def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple[Path, Manifest]]) -> Measurement:
     """As under `exec`: the packages are bound anew, and the calls reach them through their classes' `forward`."""
     served: list[Any] = []
+    reached: set[int] = set()
     # The job measures what needs consent too, and its summary says so.
     server = Server(available, ASSUMPTIONS, warn=print, count=lambda module, reason: None)
 
@@ -148,6 +157,8 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
             is_step = len(tokens_and_cache(replay.sample.args, replay.sample.kwargs)[0]) == 1
             used = [package.manifest.speculation_speedup for package in served[served_before:] if package and is_step]
             times.append(seconds / max(used, default=1.0))
+            if any(served[served_before:]):
+                reached.add(id(replay))
         return times
 
     ways = {name: functools.partial(time_calls, with_packages=name == "exec") for name in ("plain", "exec")}
@@ -155,17 +166,23 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
     with timed_autocast(device, None):
         ways["plain"]()
         memory_before = _memory_mib()
+        # The comparison with eager may fall on any call, and costs most on the largest.
+        replays = replays[::-1]
         first_s = sum(ways["exec"]())
-        ways["exec"]()
+        steady = ways["exec"]()
         extra_memory_mib = _memory_mib() - memory_before
+        # A long call that runs eagerly both ways would add only its noise.
+        pairs = zip(replays, steady, strict=True)
+        replays = [replay for replay, seconds in pairs if id(replay) in reached or seconds < _LONG_CALL_S]
         timing = time_ways(ways, device)
     wrappers.switch(on=False)
     server.forget_modules()
+    engines = {str(manifest.engine) for _, manifest in available}
     shares = [replay.seconds / total_s for replay in replays]
     return Measurement(
         timing.speedup(lambda times: overall(shares, times["plain"], times["exec"])),
         max(extra_memory_mib, 0.0),
-        max(first_s - statistics.median(sum(times["exec"]) for times in timing.rounds), 0.0),
+        max(first_s - sum(steady), 0.0) + sum(engine_named(name).import_s for name in engines),
         {package.folder.name for package in served if package},
         timing.was_busy,
     )

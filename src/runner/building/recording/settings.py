@@ -25,9 +25,9 @@ class Settings:
 
     @staticmethod
     def digest(module: nn.Module) -> str:
-        """Calls for which it differs get packages of their own. It is quick, and looks only at the module's config."""
+        """Calls for which it differs get packages of their own. It is quick, and looks into no part."""
         configs = _with_inner_configs("", vars(module).get("config"))
-        return digest(repr([_switches_in(config) for config in configs.values()])) if configs else ""
+        return digest(repr([module.training, *map(_switches_in, configs.values())]))
 
     def lost_hook(self, module: nn.Module) -> str | None:
         """The path of a part whose hook the program has removed since."""

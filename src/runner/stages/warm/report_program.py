@@ -73,6 +73,10 @@ def _caches(caches: dict[str, Any], is_check: bool) -> Iterator[Block]:
 def engine_outcomes(result: dict[str, Any]) -> Iterator[Block]:
     """What each engine reached where several were tried, and why a module stays eager."""
     for name, network in result["networks"].items():
+        if network.get("path"):
+            name = f"{name} ({network['path']})"
+        if network.get("sizes"):
+            yield Paragraph(f"{name} is served for {network['sizes']}.")
         if network["why_eager"]:
             yield Paragraph(f"{name} stays eager: {network['why_eager']}.")
         elif len(network["engines"]) > 1:
@@ -111,10 +115,15 @@ def _measured(result: dict[str, Any]) -> str:
     )
     if result["speedup_low"] <= 1:
         text = f"No measurable speed-up, and the packages were kept only because of warm.min_speedup. {text}"
-    return (
-        f"{text} Each process needs {result['extra_memory_mib']:,.0f} MiB more memory, and its first calls take "
-        f"{duration(result['first_call_extra_s'])} longer, to load the packages and compare them with eager."
+    text += (
+        f" Loading the packages and comparing them with eager costs a process {result['extra_memory_mib']:,.0f} MiB "
+        f"and {duration(result['first_call_extra_s'])}."
     )
+    if calls := result.get("break_even_calls"):
+        text += f" It has won that time back after {count(calls, 'call')}."
+        if calls > result["calls_recorded"]:
+            text += " In a run as short as this one, the modules get no faster."
+    return text
 
 
 def _consent(name: str) -> str:

@@ -98,6 +98,8 @@ class WarmResult:
     threads: int | None = None
     extra_memory_mib: float | None = None
     first_call_extra_s: float | None = None
+    # After this many outermost calls, a process has won that time back.
+    break_even_calls: int | None = None
     # The program, as it is typed after `exec --`.
     command: list[str] | None = None
     program: ProgramRuns | None = None

@@ -337,8 +337,8 @@ def test_a_program_with_one_call_is_told_that_it_gets_no_faster(shell):
         torch.nn.Sequential(*layers).requires_grad_(False)(torch.ones(2, 4))
     """
     done = shell.run(*FORCED, f"warm.script={shell.write('once.py', program)}")
-    is_claimed = done.result["speedup_low"] > 1
-    assert done.result["packages"] and ("A run as short as this one gets no faster" in done.out) == is_claimed
+    is_claimed = done.result["speedup"] > 1
+    assert done.result["packages"] and ("as short as this one, the modules get no faster" in done.out) == is_claimed
 
 
 def test_a_full_temp_folder_is_not_blamed_on_the_program(shell):

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from runner.backends.cache_folder import write_stamp
 from runner.building.recording.findings import MIN_SHARE, Findings, RecordedModule, Request
-from runner.display.numbers import duration
 from runner.errors import Failed
 from runner.formats.redaction import redact_command
 from runner.formats.scratch import scratch_folder
@@ -169,14 +168,7 @@ def _add_speedup(result: WarmResult, processes: list[Findings]) -> None:
     result.threads = max(process.threads for process in processes)
     result.extra_memory_mib = round(max((process.extra_memory_mib for process in faster), default=0.0), 1)
     result.first_call_extra_s = round(max((process.first_call_extra_s for process in faster), default=0.0), 3)
-    if result.speedup_low > 1:
-        pays_off_s = result.first_call_extra_s / (1 - 1 / result.speedup)
-        longest_s = max(process.seconds for process in faster)
-        if longest_s < pays_off_s:
-            result.notes.append(
-                f"A run as short as this one gets no faster. It spent {duration(longest_s)} in modules, "
-                f"and the packages pay off after about {duration(pays_off_s)}."
-            )
+    result.break_even_calls = max((process.break_even_calls or 0 for process in faster), default=0) or None
 
 
 def _consent_needed(processes: list[Findings]) -> list[str]:
