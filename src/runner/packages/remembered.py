@@ -41,7 +41,9 @@ class Remembered(NamedTuple):
             return
         for name, tensor in zip(self.names, tensors, strict=True):
             stored = getattr(owner, name)
-            if stored.shape != tensor.shape or not torch.allclose(stored, tensor, rtol=1e-6, atol=1e-6):
+            # Small values must agree as closely as large ones, since the module may divide by them.
+            scale = min(1.0, float(tensor.float().abs().max())) if tensor.numel() else 0.0
+            if stored.shape != tensor.shape or not torch.allclose(stored, tensor, rtol=1e-6, atol=1e-6 * scale):
                 raise FallBack(f"a module that has changed ({name} is different)")
 
     @contextmanager

@@ -100,11 +100,14 @@ class BoundCode:
             is_current = self._threads == torch.get_num_threads() and not self._writes.any_since_start()
         if not is_current:
             self._bind(values)
+        elif self._replaced and values is not self._values:
+            # A step that was speculated with the earlier constants must not be used.
+            self.binding = object()
         self._values = values
 
     def unwatched_weights(self) -> list[torch.Tensor]:
         """Those into which the program can write without causing a new binding."""
-        return [] if self._writes else self._tensors
+        return [] if self._writes else [*self._tensors, *(self._values[position] for position, _ in self._copies)]
 
     def can_start_unchecked(self) -> bool:
         """Code that checks its indices does no harm if the module turns out to have changed."""
