@@ -3,7 +3,7 @@
 import random
 
 from runner.building.speculating import speedup_on
-from runner.runtime.guessing import Guesser
+from runner.runtime.speculation import Guesser
 
 COSTS = [1 + 0.06 * guesses for guesses in range(8)]
 

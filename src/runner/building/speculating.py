@@ -15,8 +15,8 @@ from ..packages.kv_cache import IDS, MASK, MAX_TOKENS, PAST, SEQUENCE
 from ..packages.manifest import Manifest
 from ..runtime import speculation
 from ..runtime.dispatch import dispatch
-from ..runtime.guessing import Guesser
 from ..runtime.package import Package
+from ..runtime.speculation import Guesser
 from . import decoders
 from .target import Shape, Target, timed
 from .timing import take_turns

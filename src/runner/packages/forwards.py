@@ -59,11 +59,9 @@ class Wrappers:
         # The second makes copies and unpickled modules.
         for name in ("__init__", "__setstate__"):
             setattr(nn.Module, name, wrapping(getattr(nn.Module, name)))
-        atexit.register(self._let_go, at_exit)
-
-    def _let_go(self, at_exit: Callable[[], None]) -> None:
-        self.switch(on=False)
-        at_exit()
+        # The later one runs first.
+        atexit.register(at_exit)
+        atexit.register(self.switch, on=False)
 
     def wrap(self, kind: type) -> None:
         if any(base.__module__.partition(".")[0] == "vllm" for base in kind.__mro__):

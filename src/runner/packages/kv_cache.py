@@ -313,17 +313,14 @@ def _add_tensors(tensors: dict[str, torch.Tensor], part_name: str, layers: list[
             found += not in_place
             tensors[f"{part_name}.{index}.{name}"] = tensor
     is_uneven = any(length != lengths[0] for length in lengths[1:])
-    if found not in (0, wanted) or is_uneven or (not found and any(map(_count_of, layers))):
+    has_only_counts = not found and any(vars(layer).get("cumulative_length") for layer in layers)
+    if found not in (0, wanted) or is_uneven or has_only_counts:
         raise Unsupported(f"{NAME} that is filled only in part")
     if counted is not None:
         if part_name != SELF:
             raise Unsupported(f"{NAME} that keeps only a window of the encoder's tokens")
         tensors[COUNTER] = counted.new_zeros(lengths[0], dtype=torch.uint8)
     return len(layers) if found else 0
-
-
-def _count_of(layer: Any) -> Any:
-    return vars(layer).get("cumulative_length", 0)
 
 
 def _other_attributes(cache: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -100,12 +100,10 @@ def calibrating_norms(module: nn.Module) -> Iterator[None]:
             norm.running_var.copy_(channels.var(1, correction=0) + channels.square().mean() / 10)
 
     norms = [part for part in module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
-    hooks = [norm.register_forward_pre_hook(calibrate) for norm in norms]
-    try:
+    with ExitStack() as hooks:
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(calibrate))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 @contextmanager

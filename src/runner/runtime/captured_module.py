@@ -15,7 +15,7 @@ from torch import nn
 
 from ..errors import CannotPackage
 from ..packages import outputs
-from ..packages.appending import Appending
+from ..packages.cache_storage import Appending
 from ..packages.call import Arguments, Call, FallBack, autocast
 from ..packages.engines.cuda_graphs import Buffers, CapturedCode, Graph
 from ..packages.forwards import unwrapped

@@ -255,11 +255,6 @@ class Package:
         with torch.no_grad(), autocast(self.device, None):
             return self._loaded.run(module, call, tensors)
 
-    def _copies(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """A cache's tensors are not copied here: `kv_cache.copy_with` does that for those that a call writes into."""
-        pairs = zip(self._paths, tensors, strict=True)
-        return [tensor if kv_cache.is_cache_tensor(path) else tensor.clone() for path, tensor in pairs]
-
     def _rerun(self, call: Call, eager: Callable[..., Any]) -> Rerun:
         """It keeps the call's containers and its cache as they are now."""
         args, kwargs = self._parameters.replace_tensors(call.args, call.kwargs, {})
@@ -394,7 +389,9 @@ class Package:
         function: Callable[[list[torch.Tensor]], Any],
     ) -> _Run:
         """The function gets copies of the inputs, and the module has copies of the tensors that a call changes."""
-        copies = self._copies(tensors)
+        # A cache's tensors are not copied here: `kv_cache.copy_with` does that for those that a call writes into.
+        pairs = zip(self._paths, tensors, strict=True)
+        copies = [tensor if kv_cache.is_cache_tensor(path) else tensor.clone() for path, tensor in pairs]
         originals = []
         for position, _ in self.manifest.state:
             read = self.manifest.reads[position]

@@ -94,9 +94,9 @@ def why_torch_is_too_old() -> str | None:
 
 
 def why_not_installed(extra: str, *modules: str) -> str | None:
-    missing = [name for name in modules if importlib.util.find_spec(name) is None]
-    if missing:
-        return f"{missing[0]} is not installed (it is in the extra accel-runner[{extra}])"
+    for name in modules:
+        if importlib.util.find_spec(name) is None:
+            return f"{name} is not installed (it is in the extra accel-runner[{extra}])"
     return None
 
 

@@ -198,9 +198,7 @@ class _LoadedCode:
             request = self._compiled.create_infer_request()
         # The request keeps its arrays, and one that kept a cache's storage would look like a view of the program's.
         arrays = [(array_view if at in self._written.values() else as_array)(one) for at, one in enumerate(tensors)]
-        values = [
-            self._as_value(array, one.dtype == torch.bfloat16) for array, one in zip(arrays, tensors, strict=True)
-        ]
+        values = list(map(self._as_value, arrays, [one.dtype == torch.bfloat16 for one in tensors]))
         for output, position in self._written.items():
             if not isinstance(values[position], self._openvino.Tensor):
                 values[position] = self._openvino.Tensor(values[position], shared_memory=True)

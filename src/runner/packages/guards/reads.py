@@ -166,11 +166,7 @@ def _attribute(owner: Any, name: str, watch: Watch) -> Any:
 
 
 def _class_attribute(kind: type, name: str, watch: Watch) -> Any:
-    for base in kind.__mro__:
-        if name in vars(base):
-            break
-    else:
-        base = object
+    base = next((base for base in kind.__mro__ if name in vars(base)), object)
     if issubclass(kind, nn.Module) and base is object:
         # Thousands of names of weights and layers are on no class. Only a data descriptor could hide one.
         return vars(object).get(name, ABSENT) if name.startswith("__") else watch.class_entry(kind, name)
@@ -222,16 +218,12 @@ def _getitem(container: Any, key: Any) -> Any:
 
 def members(container: Any) -> list[Any]:
     """A dictionary's keys and then its values, or the items of any other container, in an order that lasts."""
-    if isinstance(container, dict):
-        return [*dict.keys(container), *dict.values(container)] if type(container) is dict else _pairs(container)
-    if isinstance(container, types.MappingProxyType):
-        return _pairs(container)
+    if type(container) is dict:
+        return [*container, *container.values()]
+    if isinstance(container, dict | types.MappingProxyType):
+        keys = list(container)
+        return [*keys, *(dict.get(container, key) if isinstance(container, dict) else container[key] for key in keys)]
     return sorted(container, key=describe) if isinstance(container, set | frozenset) else list(container)
-
-
-def _pairs(mapping: Any) -> list[Any]:
-    keys = list(mapping)
-    return [*keys, *(dict.get(mapping, key) if isinstance(mapping, dict) else mapping[key] for key in keys)]
 
 
 def _contents(container: Any, key: str, watch: Watch) -> tuple[Any, ...]:
@@ -245,10 +237,6 @@ def _values(array: Any, key: str, watch: Watch) -> str:
     watch.add_values(array)
     checksum = zlib.crc32(array.tobytes()) if is_array(array) else weights.checksum(array)
     return f"{checksum:08x}"
-
-
-def _torch_setting(owner: Any, key: str, watch: Watch) -> Any:
-    return watch.probe(torch, _torch_settings)
 
 
 def _torch_settings(_: Any) -> tuple[Any, ...]:
@@ -274,7 +262,7 @@ _STEPS: dict[str, Callable[[Any, str, Watch], Any]] = {
     "unwrapped": lambda function, _, __: inspect.unwrap(getattr(function, "fget", function)),
     # Of a context variable, or of a cached function without parameters.
     "current": lambda source, _, watch: watch.probe(source, _current_value),
-    "torch": _torch_setting,
+    "torch": lambda _, __, watch: watch.probe(torch, _torch_settings),
     # An attribute that `packages/remembered.py` checks.
     "remembered": lambda *_: ABSENT,
 }

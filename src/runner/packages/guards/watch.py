@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 ABSENT: Any = type("Absent", (), {})()
-_IMMUTABLE_TYPE = 1 << 8
+IMMUTABLE_TYPE = 1 << 8
 _NUMBERS_AND_TEXT = (bool, int, float, str, bytes, tuple)
 _dtype_of = attrgetter("dtype")
 
@@ -35,11 +35,8 @@ class Values:
 
     def __init__(self, array: Any) -> None:
         self._array = array
-        self._copy = self._now()
-        if isinstance(self._copy, torch.Tensor):
-            self._copy = self._copy.clone()
-        else:
-            self._copy = bytearray(self._copy)
+        now = self._now()
+        self._copy = now.clone() if isinstance(now, torch.Tensor) else bytearray(now)
 
     def _now(self) -> Any:
         array = self._array
@@ -127,7 +124,7 @@ class Watch:
 
     def class_entry(self, kind: type, name: str) -> Any:
         value = vars(kind).get(name, ABSENT)
-        if not kind.__flags__ & _IMMUTABLE_TYPE:
+        if not kind.__flags__ & IMMUTABLE_TYPE:
             # The dictionary behind the class's read-only view, which is three times as quick to look into.
             (entries,) = gc.get_referents(vars(kind))
             self._entries.add(id(entries), entries, name, value)
@@ -153,7 +150,7 @@ class Watch:
         return self._module if value is self._module() else value
 
     def add_class_of(self, instance: Any) -> None:
-        can_change = not type(instance).__flags__ & _IMMUTABLE_TYPE
+        can_change = not type(instance).__flags__ & IMMUTABLE_TYPE
         if can_change and instance is not self._module() and id(instance) not in self._instances:
             self._instances[id(instance)] = instance
             self._classes.append(type(instance))

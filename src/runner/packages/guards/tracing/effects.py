@@ -5,7 +5,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable
-from operator import is_
+from operator import delitem, is_, setitem
 from typing import Any
 
 import torch
@@ -96,18 +96,7 @@ class Undo:
         self._restorers[id(array)] = restore
 
     def save_entry(self, dictionary: dict[str, Any], key: str, name: str) -> None:
-        before = dictionary.get(key, ABSENT)
-
-        def restore() -> str | None:
-            if dictionary.get(key, ABSENT) is before:
-                return None
-            if before is ABSENT:
-                del dictionary[key]
-            else:
-                dictionary[key] = before
-            return name
-
-        self._restorers.setdefault((id(dictionary), key), restore)
+        self._save(dictionary, key, name, lambda: dictionary.get(key, ABSENT), setitem, delitem)
 
     def save_attribute(self, owner: Any, key: str, name: str) -> None:
         if isinstance(owner, nn.Module):
@@ -117,20 +106,22 @@ class Undo:
             return
 
         def current() -> Any:
-            has_slot = isinstance(
-                getattr(type(owner), key, None), types.MemberDescriptorType | types.GetSetDescriptorType
-            )
-            return getattr(owner, key, ABSENT) if has_slot else getattr(owner, "__dict__", {}).get(key, ABSENT)
+            if isinstance(getattr(type(owner), key, None), types.MemberDescriptorType | types.GetSetDescriptorType):
+                return getattr(owner, key, ABSENT)
+            return getattr(owner, "__dict__", {}).get(key, ABSENT)
 
+        self._save(owner, key, name, current, setattr, delattr)
+
+    def _save(self, owner: Any, key: str, name: str, current: Callable[[], Any], put: Any, delete: Any) -> None:
         before = current()
 
         def restore() -> str | None:
             if current() is before:
                 return None
             if before is ABSENT:
-                delattr(owner, key)
+                delete(owner, key)
             else:
-                setattr(owner, key, before)
+                put(owner, key, before)
             return name
 
         self._restorers.setdefault((id(owner), key), restore)

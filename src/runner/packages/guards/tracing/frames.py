@@ -15,14 +15,15 @@ import sysconfig
 import types
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..reads import CONTAINERS, describe, is_plain
 from ..watch import ABSENT
-from .effects import TensorEffects, Undo
-from .read_log import ReadLog
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
 
 _UNKNOWN: Any = type("Unknown", (), {})()
 _STANDARD = (f"{sysconfig.get_path('stdlib')}/", "<frozen")
@@ -39,21 +40,6 @@ TRUSTED = ("importlib", "_frozen_importlib", "inspect", "typing", "abc", "enum",
 _NO_EFFECT = ("NOP", "RESUME", "PRECALL", "KW_NAMES", "PUSH_NULL", "NOT_TAKEN", "JUMP_FORWARD", "JUMP_BACKWARD")
 _CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD"})
 _CachedFunction = type(functools.cache(len))
-
-
-class Trace(Protocol):
-    """What all frames of a trial call share."""
-
-    log: ReadLog
-    undo: Undo
-    tensors: TensorEffects
-    outer_context: contextvars.Context
-    users_path: set[tuple[types.CodeType, int]]
-    assigned: dict[str, str]
-
-    def stop(self, problem: str) -> None: ...
-
-    def users_line(self) -> str: ...
 
 
 @dataclass
@@ -112,7 +98,7 @@ def _instructions(code: types.CodeType) -> dict[int, dis.Instruction]:
 class Frame:
     """The top of one frame's operand stack. Below the items that it holds, all is unknown."""
 
-    def __init__(self, tracer: Trace, frame: types.FrameType, *, is_users: bool) -> None:
+    def __init__(self, tracer: "Tracer", frame: types.FrameType, *, is_users: bool) -> None:
         self._tracer = tracer
         self._log = tracer.log
         self._frame = frame
@@ -165,7 +151,7 @@ class Frame:
         if instruction is None or instruction.opname in _NO_EFFECT:
             return
         if self.is_users:
-            self._tracer.users_path.add((self._frame.f_code, instruction.offset))
+            self._tracer.result.path.add((self._frame.f_code, instruction.offset))
         name = instruction.opname
         argument = instruction.argval
         stack = self._stack
@@ -231,15 +217,15 @@ class Frame:
         if name in ("STORE_ATTR", "DELETE_ATTR"):
             self._assign(self._pop()[0], argument)
         elif name == "STORE_SUBSCR" and self.is_users and self._log.knows([_UNKNOWN, _UNKNOWN, *self._stack][-2]):
-            self._tracer.assigned["an item"] = self._tracer.users_line()
+            self._tracer.result.assigned["an item"] = self._tracer.users_line()
         elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             self._variable(argument, is_global=True)
-            self._tracer.assigned[argument] = self._tracer.users_line()
+            self._tracer.result.assigned[argument] = self._tracer.users_line()
             self._tracer.undo.save_entry(self._frame.f_globals, argument, argument)
         elif name in ("STORE_DEREF", "DELETE_DEREF") and argument in self._frame.f_code.co_freevars:
             self._variable(argument, is_global=False)
             for function in self._functions:
-                self._tracer.assigned[argument] = self._tracer.users_line()
+                self._tracer.result.assigned[argument] = self._tracer.users_line()
                 cell = function.__closure__[function.__code__.co_freevars.index(argument)]
                 self._tracer.undo.save_attribute(cell, "cell_contents", argument)
         elif name == "IMPORT_NAME":
@@ -311,7 +297,7 @@ class Frame:
             return
         is_unknown = owner is _UNKNOWN or type(owner) is _Method
         if self.is_users and (is_unknown or self._log.knows(owner)):
-            self._tracer.assigned[name if type(name) is str else "an attribute"] = self._tracer.users_line()
+            self._tracer.result.assigned[name if type(name) is str else "an attribute"] = self._tracer.users_line()
         if type(name) is str:
             self._log.save_attribute(None if is_unknown else owner, name)
         elif is_unknown or self._log.knows(owner):

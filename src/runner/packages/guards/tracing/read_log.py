@@ -18,7 +18,7 @@ from torch import nn
 from ...forwards import unwrapped
 from ...remembered import Remembered, is_size
 from ..reads import CONTAINERS, Read, describe, follow, is_array, is_plain, members, name_of, same_as
-from ..watch import ABSENT, Watch
+from ..watch import ABSENT, IMMUTABLE_TYPE, Watch
 from .effects import TensorEffects, Undo, why_impure
 
 _TENSOR_OPERATORS = ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "matmul", "pow", "neg", "getitem")
@@ -40,7 +40,6 @@ _HARMLESS = (
 _STEPS_TO_STORED_VALUES = ("attribute", "variable", "item", "contents")
 _MAX_FRESH_ITEMS = 256
 _MAX_FRESH_DEPTH = 4
-_IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 IS_SUBCLASS = "is not a plain one, but of a class of its own"
 
@@ -107,10 +106,10 @@ class ReadLog:
         earlier = self._positions.get(id(value)) if is_object else None
         # Equal tuples are often one object by chance.
         is_new = is_object and (earlier is None or type(value) is tuple)
-        self.reads.append(read._replace(digest=describe(value) if is_new or earlier is None else same_as(earlier)))
+        if not read.owner or self.reads[read.owner].digest is not None:
+            read = read._replace(digest=describe(value) if is_new or earlier is None else same_as(earlier))
+        self.reads.append(read)
         self.values.append(value)
-        if read.owner and self.reads[read.owner].digest is None:
-            self.reads[-1] = read
         if not is_new:
             return
         self._positions[id(value)] = len(self.reads) - 1
@@ -170,12 +169,10 @@ class ReadLog:
     def read_global(self, functions: list[Any], namespace: dict[str, Any], name: str) -> None:
         function = functions[0] if functions else self._by_globals.get(id(namespace))
         if function is not None and name not in function.__code__.co_freevars:
-            self.read(self._by_globals[id(namespace)] if not functions else function, "variable", name)
+            self.read(function, "variable", name)
         else:
-            self.read(self._python_module(namespace), "attribute", name)
-
-    def _python_module(self, namespace: dict[str, Any]) -> Any:
-        return self.read(self.values[0], "import", str(namespace.get("__name__")))
+            python_module = self.read(self.values[0], "import", str(namespace.get("__name__")))
+            self.read(python_module, "attribute", name)
 
     def read_import(self, name: str, namespace: dict[str, Any], level: Any) -> None:
         if type(level) is int and level:
@@ -293,18 +290,16 @@ class ReadLog:
             before = {name: value for (owner, name), value in self._assigned.items() if owner == position}
             now = {name: getattr(self.values[position], name, ABSENT) for name in before}
             keys = [name for name in now if is_size(now[name]) and now[name] != before[name]]
-            names = [
-                name for name in now if type(now[name]) is torch.Tensor and not self._tensors.has_used(before[name])
-            ]
+            tensors = [name for name in now if type(now[name]) is torch.Tensor]
+            names = [name for name in tensors if not self._tensors.has_used(before[name])]
             if len(keys) == 1 and names:
                 found.append(Remembered(position, keys[0], names))
         return found
 
     def leave_unguarded(self, remembered: Remembered) -> None:
         for name in (remembered.key, *remembered.names):
-            self.reads[self._steps[remembered.owner, "attribute", name]] = Read(
-                remembered.owner, "remembered", name, None
-            )
+            position = self._steps[remembered.owner, "attribute", name]
+            self.reads[position] = Read(remembered.owner, "remembered", name, None)
         for position, read in enumerate(self.reads):
             if read.owner and self.reads[read.owner].digest is None:
                 self.reads[position] = read._replace(digest=None)
@@ -328,7 +323,11 @@ class ReadLog:
             self._find_function(frame, first_argument)
         functions = [known for known in self._functions.get(code, ()) if _has_closure_of(known, frame)]
         for function in functions:
-            self._watch_function(function)
+            # Only for the watch: an assignment to it changes the function's digest.
+            self.read(function, "attribute", "__code__")
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(function, name):
+                    self.read_whole(self.read(function, "attribute", name))
         return functions
 
     def _find_function(self, frame: types.FrameType, first_argument: Any) -> None:
@@ -346,13 +345,6 @@ class ReadLog:
                     return
         if _leads_to(frame.f_globals.get(name), frame.f_code):
             self.read_global([], frame.f_globals, name)
-
-    def _watch_function(self, function: Any) -> None:
-        # Only for the watch: an assignment to it changes the function's digest.
-        self.read(function, "attribute", "__code__")
-        for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name):
-                self.read_whole(self.read(function, "attribute", name))
 
 
 def _leads_to(function: Any, code: types.CodeType) -> bool:
@@ -377,7 +369,7 @@ def _has_closure_of(function: Any, frame: types.FrameType) -> bool:
 
 
 def _is_python_class(kind: type) -> bool:
-    return bool(kind.__flags__ & _HEAP_TYPE) and not kind.__flags__ & _IMMUTABLE_TYPE
+    return bool(kind.__flags__ & _HEAP_TYPE) and not kind.__flags__ & IMMUTABLE_TYPE
 
 
 def _has_attributes(value: Any) -> bool:

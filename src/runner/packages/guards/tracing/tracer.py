@@ -85,8 +85,6 @@ class Tracer:
         self.undo = Undo(device)
         self.tensors = TensorEffects()
         self.frames: dict[types.FrameType, Frame] = {}
-        self.users_path = self.result.path
-        self.assigned = self.result.assigned
         self._asks_if_exporting = False
         self._decides_by_values = False
         self.tensors.on_value_read = self._on_value_read
