@@ -32,7 +32,7 @@ class Remembered(NamedTuple):
     def store(self, owner: Any, values: Sequence[torch.Tensor]) -> None:
         size, *tensors = values
         before: Any = getattr(owner, self.key, None)
-        if not is_size(before):
+        if not is_size(before) or not before:
             raise FallBack(f"no size in {self.key}")
         if list(before) != size.tolist():
             for name, tensor in zip(self.names, tensors, strict=True):

@@ -292,12 +292,13 @@ class Package:
 
     def _with_few_rows(self, module: nn.Module, call: Call) -> Call | None:
         """A comparison can take as long as three calls. Of a large batch, the first rows do as well."""
-        if call.sizes.get("batch", 0) < _LARGE_BATCH or call.cache is not None or self.manifest.captures_module:
+        manifest = self.manifest
+        if call.sizes.get("batch", 0) < _LARGE_BATCH or call.cache is not None or manifest.captures_module:
             return None
-        specs = zip(self._paths, self.manifest.inputs.tensors, call.tensors, strict=True)
+        specs = zip(self._paths, manifest.inputs.tensors, call.tensors, strict=True)
         rows = {path: tensor[:2].clone() for path, spec, tensor in specs if spec.shape[:1] == ["batch"]}
         # Otherwise rows may depend on each other, as a graph's nodes do through its edges.
-        if len(rows) == len(self._paths) and not self.manifest.state and not self.manifest.is_old:
+        if len(rows) == len(self._paths) and not (manifest.state or manifest.remembered or manifest.is_old):
             with suppress(FallBack):
                 return self.accept(module, *self._parameters.replace_tensors(call.args, call.kwargs, rows))
         return None

@@ -246,7 +246,8 @@ class Buffers:
     def still_hold(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether the inputs that `fill` has copied as they were are unchanged."""
         changed_by_fill = (self._names.get(PLACES), len(self._inputs.of_code) - 1) if MASK in self._names else ()
-        return all(torch.equal(self._own[at], tensors[at]) for at in self._unpadded if at not in changed_by_fill)
+        pairs = [(self._own[at], tensors[at]) for at in self._unpadded if at not in changed_by_fill]
+        return all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in pairs)
 
     def clear(self) -> None:
         for tensor in self._own.values():
