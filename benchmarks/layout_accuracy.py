@@ -13,8 +13,7 @@ from jobs import compose
 
 from runner.formats.files import hash_path, shipped, write_json
 from runner.stages.auto_settings.calibration.fit import fit, predict_left_out
-from runner.stages.auto_settings.calibration.runs_table import read_runs
-from runner.stages.auto_settings.calibration.scoring import errors_of, predict
+from runner.stages.auto_settings.calibration.scoring import errors_of, predict, read_runs
 from runner.stages.auto_settings.calibration.stored import Calibration, as_stored
 from runner.stages.auto_settings.cost.coefficients import assumed
 

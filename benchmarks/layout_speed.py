@@ -13,8 +13,7 @@ from jobs import compose
 from measuring import RUNNER, best_seconds
 
 from runner.stages.auto_settings.calibration.stored import calibration_for
-from runner.stages.auto_settings.search.candidates import candidates
-from runner.stages.auto_settings.search.ranking import Search
+from runner.stages.auto_settings.search.ranking import Search, candidates
 from runner.workload.model.reading import architecture_of
 
 WORDS = ["job=auto_settings", "model=llama3_70b", "auto_settings.devices=1024", "auto_settings.global_batch=2048"]

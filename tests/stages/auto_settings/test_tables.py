@@ -2,7 +2,7 @@ import pytest
 from support import job, plan, read_table
 
 from runner.errors import Refused
-from runner.stages.auto_settings.calibration.runs_table import read_runs
+from runner.stages.auto_settings.calibration.scoring import read_runs
 
 CLEAN = """\
 model,layers,hidden,ffn,heads,vocab,tied,seq,dp,tp,pp,mbs,microbatches,status,step_s

@@ -22,7 +22,7 @@ from runner.building.target import timed
 from runner.errors import Failed, one_line
 from runner.process import events
 from runner.stages.auto_settings.calibration.fit import calibrate_on
-from runner.stages.auto_settings.calibration.runs_table import MeasuredRun, Runs
+from runner.stages.auto_settings.calibration.scoring import MeasuredRun, Runs
 from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.result import AutoSettingsResult
 from runner.stages.auto_settings.settings import FIGURES, AutoSettingsJob

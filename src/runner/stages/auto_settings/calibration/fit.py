@@ -16,8 +16,14 @@ from runner.errors import Failed, Refused
 from runner.formats.files import absolute, hash_path, write_json
 from runner.process import events
 from runner.stages.auto_settings.calibration import scoring, stored
-from runner.stages.auto_settings.calibration.runs_table import MeasuredRun, Runs, read_runs
-from runner.stages.auto_settings.calibration.scoring import Predictions, Predictor, measured
+from runner.stages.auto_settings.calibration.scoring import (
+    MeasuredRun,
+    Predictions,
+    Predictor,
+    Runs,
+    measured,
+    read_runs,
+)
 from runner.stages.auto_settings.calibration.stored import DeviceFit, Fit, training_kind
 from runner.stages.auto_settings.cost.coefficients import Coefficients, Prior, assumed, priors
 from runner.stages.auto_settings.cost.pricing import mfu_pct

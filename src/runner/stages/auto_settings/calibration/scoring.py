@@ -1,21 +1,69 @@
-"""`job=score_layouts`: predictions for a table's rows, and their errors where it has measurements."""
+"""`job=score_layouts`: a table of layouts, predictions for its rows, and their errors where it has measurements.
 
+A row's cells may override the job's settings.
+"""
+
+import dataclasses
+import difflib
+import functools
+import math
+import re
+import typing
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from runner.display.numbers import count
+from runner.errors import Refused, suggest
 from runner.formats.files import absolute, csv_text, write_text
-from runner.stages.auto_settings.calibration.runs_table import MEASURED, MeasuredRun, Runs, read_runs
-from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for, check_own_calibration
+from runner.formats.tables import Table, is_empty
+from runner.stages.auto_settings.calibration.stored import (
+    Calibration,
+    calibration_for,
+    check_own_calibration,
+    with_local_device,
+)
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.pricing import Prices
-from runner.stages.auto_settings.layouts import Array
+from runner.stages.auto_settings.frameworks import Loss
+from runner.stages.auto_settings.layouts import MODULES, Array, Candidate, default_split, module_bits
+from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute, Saver
 from runner.stages.auto_settings.result import PREDICTIONS_FILE, AutoSettingsResult, Errors, bound_names
-from runner.stages.auto_settings.settings import AutoSettingsJob
+from runner.stages.auto_settings.settings import AutoSettingsJob, Method, Precision
+from runner.workload.known_devices import recognise, shipped_devices
+from runner.workload.model.architecture import Architecture, adapters_of
+from runner.workload.settings import DeviceSettings
 
+_OF_AUTO_SETTINGS = ("precision", "method", "lora_rank", "lora_targets")
+_OF_MEMORY = ("master_weights", "loss", "fused_kernels", "gradient_bytes", "flash_attention")
+_OVERRIDES = ("device", *_OF_AUTO_SETTINGS, *_OF_MEMORY, "compile", "other_flags")
+_OVERLAP_FLAGS = {
+    "overlap-grad-reduce": "gradients",
+    "overlap-param-gather": "weights",
+    **dict.fromkeys(("tp-comm-overlap", "use-mc2", "use-ascend-mc2", "use-ascend-coc"), "tp"),
+}
+_SHORT_MODULE_NAMES = {"norm": "layernorm", "act": "moe_act", "up_proj": "mla_up_proj"}
+MEASURED = ("allocated_gib", "reserved_gib", "stage0_reserved_gib", "step_s")
+_NEEDED = ("layers", "hidden", "ffn", "heads", "vocab", "seq", "dp", "tp", "pp", "mbs", "microbatches")
+_FROM_ZERO = (
+    *("experts", "topk", "expert_ffn", "shared_expert_ffn", "dense_layers"),
+    *("q_lora_rank", "kv_lora_rank", "rope_head_dim", "v_head_dim"),
+)
+_ROUTER_GROUPS = ("expert_groups", "topk_groups")
+_FROM_ONE = ("kv_heads", "head_dim", "cp", "ep", "vpp", "expert_tp", "gradient_bytes", *_ROUTER_GROUPS)
+_WORDS = {"mlp": ("gated", "plain"), "recompute": typing.get_args(Recompute), "status": ("ok", "oom")}
+# A word that is not among these costs its row the prediction, and not the whole table.
+_SETTING_WORDS = {"precision": Precision, "method": Method, "loss": Loss}
+_TRUTHS = ("tied", "sp", "master_weights", "fused_kernels", "compile", "flash_attention")
+_TEXTS = ("device", "lora_targets", "recomputed_modules", "other_flags", *_SETTING_WORDS)
+_COUNTS = ("zero", "recompute_num_layers", "lora_rank")
+_KNOWN = (*_NEEDED, *_FROM_ZERO, *_FROM_ONE, *_WORDS, *_TRUTHS, *_TEXTS, *_COUNTS, *MEASURED, "model")
+_MAX_LAYERS = 10_000
 Predictions = dict[str, Array]
 PREDICTED = ("fits", *MEASURED)
 # The figure whose range each measured column takes.
@@ -29,6 +77,196 @@ _UPCAST_NOTE = (
     "Sharded runs without master weights are priced between 16 bits and float32, since accelerate upcasts FSDP's "
     "weights under mixed precision, and a table does not say whether it did."
 )
+
+
+class _RowJobs:
+    """One job for each distinct set of overrides."""
+
+    def __init__(self, job: AutoSettingsJob) -> None:
+        self._job = job
+        self._jobs: dict[tuple[Any, ...], AutoSettingsJob] = {}
+        # Found once, and only if a row needs it.
+        self._local = functools.cache(lambda: with_local_device(job)[0].device)
+
+    def of(self, row: dict[str, Any]) -> AutoSettingsJob:
+        key = tuple(row.get(name) for name in _OVERRIDES)
+        if key not in self._jobs:
+            job = dataclasses.replace(self._job, device=self._device(row.get("device")))
+            job = job.changed("auto_settings", **{name: row[name] for name in _OF_AUTO_SETTINGS if row.get(name)})
+            job = job.changed("memory", **self._memory(row))
+            job.check_method()
+            job.check_device()
+            self._jobs[key] = job
+        return self._jobs[key]
+
+    def _device(self, cell: str | None) -> DeviceSettings:
+        if cell is None or cell.lower() == self._job.hardware.lower():
+            return self._local()
+        if device := shipped_devices().get(cell.lower()) or recognise(cell):
+            return device
+        raise ValueError(f"device '{cell[:40]}' is no option of the device group{suggest(cell, shipped_devices())}")
+
+    def _memory(self, row: dict[str, Any]) -> dict[str, Any]:
+        settings = {name: row[name] for name in _OF_MEMORY if name in row}
+        if "compile" in row:
+            settings.setdefault("fused_kernels", row["compile"])
+        if "other_flags" in row:
+            flags = [word.lstrip("-").replace("_", "-") for word in _words(row["other_flags"])]
+            settings["overlap"] = sorted({_OVERLAP_FLAGS[flag] for flag in flags if flag in _OVERLAP_FLAGS})
+            if self._job.framework.has_savers:
+                settings["savers"] = [flag for flag in flags if flag in typing.get_args(Saver)]
+        return settings
+
+
+def _recomputed_modules(row: dict[str, Any]) -> tuple[int, bool]:
+    """The modules' bits, and whether the attention scores are recomputed too."""
+    names = [_SHORT_MODULE_NAMES.get(word, word) for word in _words(row.get("recomputed_modules", ""))]
+    if unknown := set(names) - {*MODULES, "core_attn"}:
+        raise ValueError(f"recomputed_modules names '{min(unknown)[:40]}', not one of core_attn, {', '.join(MODULES)}")
+    return module_bits(name for name in names if name in MODULES), "core_attn" in names
+
+
+def _words(cell: str) -> list[str]:
+    return re.findall(r"[\w-]+", cell.lower())
+
+
+@dataclass(frozen=True)
+class MeasuredRun:
+    # The table's job with this row's settings. Rows with the same settings share one object.
+    job: AutoSettingsJob
+    model: Architecture
+    candidate: Candidate
+    # None where the table does not say.
+    fitted: bool | None
+    measured: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Runs:
+    titles: list[str]
+    # Each row's cells, and why it cannot be predicted if it cannot.
+    lines: list[tuple[list[str], str | None]]
+    # Those that can be predicted.
+    rows: list[MeasuredRun]
+    notes: list[str]
+
+
+def read_runs(path: Path, job: AutoSettingsJob) -> Runs:
+    table = Table(path, lambda names: len(names & {*_NEEDED}) >= 4, f"the columns {', '.join(_NEEDED)}")
+    if absent := [name for name in _NEEDED if name not in table.columns]:
+        raise Refused(f"{path} lacks the column {', '.join(absent)}")
+    # Columns with an earlier run's predictions are replaced.
+    kept = [index for index, name in enumerate(table.columns) if name and not name.startswith("pred_")]
+    jobs, rows, problems = _RowJobs(job), [], []
+    lines: list[tuple[list[str], str | None]] = []
+    for line, cells in table:
+        named = zip(table.columns, cells, strict=True)
+        values = {name: _value(table, line, name, cell) for name, cell in named if name in _KNOWN}
+        problem = None
+        try:
+            rows.append(_run({name: value for name, value in values.items() if value is not None}, jobs))
+        except (ValueError, Refused) as error:
+            problem = str(error).partition("; choose")[0]
+            problems.append(f"line {line}: {error}")
+        lines.append(([cells[index].strip() for index in kept], problem))
+    if not rows:
+        raise Refused(f"{path}, {problems[0]}" if problems else f"{path} has no rows")
+    notes = [
+        f"The column '{name}' is not read; did you mean '{near[0]}'?"
+        for name in (table.columns[index] for index in kept)
+        if name not in _KNOWN and (near := difflib.get_close_matches(name, {*_KNOWN} - {*table.columns}, 1, 0.75))
+    ]
+    if problems:
+        first = problems[0].partition("; choose")[0]
+        notes.append(f"{count(len(problems), 'row')} could not be predicted, and pred_note says why. First, {first}.")
+    if odd := sum(_is_unusual(row.candidate, job.memory) for row in rows):
+        notes.append(f"{count(odd, 'row')} priced as given, though {job.memory.framework} takes no such zero or vpp.")
+    return Runs([table.titles[index] for index in kept], lines, rows, notes)
+
+
+def _is_unusual(one: Candidate, memory: MemorySettings) -> bool:
+    stages = len(one.split)
+    return one.zero not in memory.zero or (one.vpp > 1 and (stages == 1 or one.microbatches % stages > 0))
+
+
+def _value(table: Table, line: int, name: str, cell: str) -> Any:
+    if name in _WORDS:
+        return table.word(line, name, cell, _WORDS[name])
+    if name in _TEXTS:
+        text = "" if is_empty(cell) else cell.strip()
+        # Many logs have a column `loss` with the training loss.
+        if name == "loss" and not text[:1].isalpha():
+            return None
+        # Under `other_flags`, an empty cell says that no flag was on.
+        return text if text or name == "other_flags" else None
+    if name in _TRUTHS:
+        return table.truth(line, name, cell)
+    if name in MEASURED:
+        if (number := table.number(line, name, cell)) is not None and number <= 0:
+            raise table.refusal(line, name, cell, "not above 0; leave it empty if it was not measured")
+        return number
+    return None if name == "model" else table.whole(line, name, cell, lowest=int(name in (*_NEEDED, *_FROM_ONE)))
+
+
+def _run(row: dict[str, Any], jobs: _RowJobs) -> MeasuredRun:
+    if empty := [name for name in _NEEDED if name not in row]:
+        raise ValueError(f"{empty[0]} is empty")
+    if max(row["layers"], row["pp"]) > _MAX_LAYERS:
+        raise ValueError(f"layers and pp may be at most {_MAX_LAYERS:,}")
+    for name, kind in _SETTING_WORDS.items():
+        if name in row:
+            row[name] = row[name].lower()
+            if row[name] not in typing.get_args(kind):
+                raise ValueError(f"{name} is '{row[name][:40]}', not one of {', '.join(typing.get_args(kind))}")
+    job = jobs.of(row)
+    copied = ("layers", "hidden", "ffn", "heads", "vocab", "tied", *_FROM_ZERO, *_ROUTER_GROUPS)
+    model = Architecture(
+        **{name: row[name] for name in copied if name in row},
+        kv_heads=row.get("kv_heads", row["heads"]),
+        head_dim=row.get("head_dim", row["hidden"] // row["heads"]),
+        gated=row.get("mlp") != "plain",
+    )
+    if job.is_frozen:
+        # It refuses targets that the model lacks.
+        adapters_of(model, job.auto_settings.lora_rank, job.auto_settings.lora_targets)
+    fitted = {"ok": True, "oom": False}.get(row.get("status", ""))
+    # The memory reported by an out-of-memory run is not its real peak.
+    measured = {name: row[name] for name in MEASURED if name in row and fitted is not False}
+    return MeasuredRun(job, model, _candidate(row, model, job.memory), fitted, measured)
+
+
+def _candidate(row: dict[str, Any], model: Architecture, memory: MemorySettings) -> Candidate:
+    dp, tp, vpp, cp, ep = (row.get(name, 1) for name in ("dp", "tp", "vpp", "cp", "ep"))
+    zero = row.get("zero", memory.zero[0])
+    if dp * cp == 1 and zero in (2, 3) and 0 in memory.zero:
+        # FSDP on one device shards nothing.
+        zero = 0
+    split = default_split(model, row["pp"], vpp, memory.stage_split)
+    if split is None:
+        raise ValueError(f"{model.layers} layers do not fill {row['pp']} stages of {vpp} chunks")
+    if model.heads % tp:
+        raise ValueError(f"tp={tp} does not divide the {model.heads} heads")
+    if zero > 3:
+        raise ValueError(f"zero must be from 0 to 3, not {zero}")
+    # Megatron's default is tp. Where that leaves too few devices for ep, the run must have had less.
+    expert_tp = row.get("expert_tp", math.gcd(tp, dp * cp * tp // ep)) if model.experts else 1
+    if model.experts % ep or dp * cp * tp % (ep * expert_tp):
+        raise ValueError(f"ep={ep} must divide the experts, and ep × expert_tp must divide dp × cp × tp")
+    recompute = row.get("recompute")
+    if recompute == "partial" and "recompute_num_layers" not in row:
+        raise ValueError("recompute=partial needs recompute_num_layers")
+    modules, scores = _recomputed_modules(row) if recompute in (None, "selective") else (0, False)
+    return Candidate(
+        **{name: row[name] for name in ("dp", "tp", "vpp", "cp", "ep", "mbs", "microbatches") if name in row},
+        seq_len=row["seq"],
+        sp=row.get("sp", "sp" in memory.parallelism) and tp > 1,
+        zero=zero,
+        selective=scores or (recompute == "selective" and not modules),
+        recomputed={"full": model.layers, "partial": row.get("recompute_num_layers", 0)}.get(recompute or "", 0),
+        split=split,
+        expert_tp=expert_tp,
+        modules=modules,
+    )
 
 
 def score(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:

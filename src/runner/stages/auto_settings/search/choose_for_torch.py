@@ -14,8 +14,7 @@ from runner.stages.auto_settings.cost.memory_model import GIB
 from runner.stages.auto_settings.cost.pricing import Prices, layout_of
 from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.result import MEMORY_PARTS, AutoSettingsResult, Layout
-from runner.stages.auto_settings.search.candidates import batch_splits, no_layout
-from runner.stages.auto_settings.search.ranking import add_ranges_and_cost, conclude
+from runner.stages.auto_settings.search.ranking import add_ranges_and_cost, batch_splits, conclude, no_layout
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 from runner.workload.model.reading import architecture_of

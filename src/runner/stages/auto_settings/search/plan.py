@@ -13,8 +13,7 @@ from runner.display.numbers import duration
 from runner.formats.files import write_text
 from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for, training_kind
 from runner.stages.auto_settings.result import SAFE_SETTINGS_FOLDER, SETTINGS_FOLDER, AutoSettingsResult
-from runner.stages.auto_settings.search.candidates import no_layout
-from runner.stages.auto_settings.search.ranking import Search, add_ranges_and_cost, conclude
+from runner.stages.auto_settings.search.ranking import Search, add_ranges_and_cost, conclude, no_layout
 from runner.stages.auto_settings.settings import AutoSettingsJob, Pin
 from runner.stages.auto_settings.writers import megatron, nanotron, torchtitan, trainer
 from runner.stages.auto_settings.writers.writer import Training, Written
