@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.backends.rocm import folders, switches
+from runner.backends.rocm import backend, switches
 from runner.backends.rocm.find_db import MiopenTarget, adds_version_folder, parse_gpu_name, read_keys
 from runner.backends.rocm.keys import ConvProblem
 
@@ -55,15 +55,15 @@ def test_the_version_folder_starts_with_3_5_2():
 
 
 def test_the_shipped_find_db_lies_beside_the_loaded_library_and_the_nearest_gpu_serves(shell, monkeypatch):
-    monkeypatch.delenv(folders.SYSTEM_DB_VARIABLE, raising=False)
+    monkeypatch.delenv(backend.SYSTEM_DB_VARIABLE, raising=False)
     prefix = shell.folder / "rocm sdk"
     memory_map = f"7f00-7f01 rw-p 00000000 00:00 0\n7f02-7f03 r-xp 00000000 08:01 42   {prefix}/lib/libMIOpen.so.1\n"
     for gpu in ("gfx90a68", "gfx90a6e", "gfx942130"):
         shell.write(f"rocm sdk/share/miopen/db/{gpu}.HIP.fdb.txt", "")
-    places = folders.shipped_folders(Path("/torch"), memory_map)
-    assert folders.shipped_find_db("gfx90a6c", places).name == "gfx90a6e.HIP.fdb.txt"
-    assert folders.shipped_find_db("gfx90a68_xnack", places).name == "gfx90a68.HIP.fdb.txt"
-    assert folders.shipped_find_db("gfx110060", places) is None
+    places = backend.shipped_folders(Path("/torch"), memory_map)
+    assert backend.shipped_find_db("gfx90a6c", places).name == "gfx90a6e.HIP.fdb.txt"
+    assert backend.shipped_find_db("gfx90a68_xnack", places).name == "gfx90a68.HIP.fdb.txt"
+    assert backend.shipped_find_db("gfx110060", places) is None
 
 
 def test_variables_and_folders_that_defeat_warming():
@@ -78,9 +78,9 @@ def test_variables_and_folders_that_defeat_warming():
     harmless = {"MIOPEN_FIND_MODE": "HYBRID", "MIOPEN_DISABLE_CACHE": "0", "MIOPEN_FIND_ENFORCE": "none"}
     assert not switches.defeating_variables(harmless)
     mounts = "/dev/sda / ext4 rw 0 0\nserver:/x /far\\040away nfs4 rw 0 0\nfs1 /scale gpfs rw 0 0\n"
-    assert folders.network_file_system(Path("/far away/me"), mounts) == "nfs4"
-    assert folders.network_file_system(Path("/near"), mounts) is None
-    assert folders.network_file_system(Path("/scale/me"), mounts) is None
+    assert backend.network_file_system(Path("/far away/me"), mounts) == "nfs4"
+    assert backend.network_file_system(Path("/near"), mounts) is None
+    assert backend.network_file_system(Path("/scale/me"), mounts) is None
 
 
 def other_torch(version, hip="6.4", benchmark=False, deterministic=False, immediate=False):

@@ -1,4 +1,6 @@
-"""The ROCm back end and MIOpen's cache: as warm and `exec` use them, and where a bundle and a restore put its files."""
+"""The ROCm back end and MIOpen's cache: where its search results and compiled kernels lie, and AMD's shipped results;
+how warm and `exec` use them; and where a bundle and a restore put its files.
+"""
 
 import os
 from collections.abc import Sequence
@@ -7,13 +9,89 @@ from typing import Any
 
 from runner.backends.backend import Backend, TorchDevice
 from runner.backends.kernel_cache import KernelCache, OwnFolders, ProgramSetup, Store
-from runner.backends.rocm import find_db, folders
+from runner.backends.rocm import find_db
 from runner.backends.rocm.exec_files import MISSES_FILE, ROUTE_SUFFIX
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, adds_version_folder, version_of
-from runner.backends.rocm.folders import CACHE_PART, RESULTS_PART
 from runner.backends.rocm.switches import defeating_flags, defeating_variables
+from runner.formats.files import absolute
 
+SYSTEM_DB_VARIABLE = "MIOPEN_SYSTEM_DB_PATH"
+# In a `warm.cache_dir`: the search results, and beside them one folder of kernels for each version of MIOpen.
+CACHE_PART = "miopen"
+RESULTS_PART = "miopen/db"
+_SHIPPED_FOLDER = "share/miopen/db"
+# The types that MIOpen itself takes for a network file system. GPFS is not one of them.
+_NETWORK_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "ceph", "lustre", "afs", "ocfs2", "gfs2"}
 _RESULT_SUFFIXES = (".ufdb.txt", ".udb.txt", ".udb", ".warmed.txt", ROUTE_SUFFIX)
+
+
+def user_db_folder() -> Path:
+    return absolute(os.environ.get(USER_DB_VARIABLE) or "~/.config/miopen")
+
+
+def kernels_folder() -> Path:
+    return absolute(os.environ.get(KERNELS_VARIABLE) or "~/.cache/miopen")
+
+
+def variable_for_copied_kernels(copy: Path) -> Path:
+    """What `MIOPEN_CUSTOM_CACHE_DIR` must be, so that MIOpen finds its kernels in a copy of `kernels_folder()`."""
+    releases = releases_in(user_db_folder())
+    if releases and not os.environ.get(KERNELS_VARIABLE) and not adds_version_folder(releases[0]):
+        return copy / releases[0]
+    return copy
+
+
+def releases_in(folder: Path) -> list[str]:
+    """The one used last comes first."""
+    newest_first = sorted(folder.rglob("*.ufdb.txt"), key=lambda path: -path.stat().st_mtime)
+    return [release for path in newest_first if (release := find_db.release_of(path.name))]
+
+
+def shipped_folders(torch_folder: Path, memory_map: str) -> list[Path]:
+    """`memory_map` is the text of /proc/self/maps. Some wheels keep libMIOpen outside torch's folder."""
+    if os.environ.get(SYSTEM_DB_VARIABLE):
+        return [absolute(os.environ[SYSTEM_DB_VARIABLE])]
+    for line in memory_map.splitlines():
+        library = Path(line.split(maxsplit=5)[-1])
+        if library.name.startswith("libMIOpen.so"):
+            return [library.parents[1] / _SHIPPED_FOLDER]
+    return [torch_folder / _SHIPPED_FOLDER, Path(os.environ.get("ROCM_PATH", "/opt/rocm"), _SHIPPED_FOLDER)]
+
+
+def shipped_find_db(gpu: str, folders: list[Path]) -> Path | None:
+    """Like MIOpen: this GPU's own file, or else the file of its architecture with the nearest compute units."""
+    wanted = find_db.parse_gpu_name(gpu)
+    if wanted is None:
+        return None
+    for folder in folders:
+        if (exact := folder / f"{gpu}.HIP.fdb.txt").is_file():
+            return exact
+        distances = {}
+        for path in sorted(folder.glob("*.HIP.fdb.txt")):
+            found = find_db.parse_gpu_name(path.name)
+            if found and found[0] == wanted[0]:
+                distances[path] = abs(found[1] - wanted[1])
+        if distances:
+            return min(distances, key=distances.__getitem__)
+    return None
+
+
+def network_file_system(folder: Path, mounts: str) -> str | None:
+    """The type of the folder's file system if it is a networked one. `mounts` is the text of /proc/mounts."""
+    types = {Path(line.split()[1].replace("\\040", " ")): line.split()[2] for line in mounts.splitlines()}
+    real = folder.resolve()
+    kind = next((types[place] for place in (real, *real.parents) if place in types), None)
+    return kind if kind in _NETWORK_FILE_SYSTEMS else None
+
+
+def unusable_default_folders() -> list[str]:
+    """A sentence for each default folder that MIOpen will not use."""
+    mounts = Path("/proc/mounts").read_text(errors="replace")
+    found = []
+    for variable, folder in ((USER_DB_VARIABLE, user_db_folder()), (KERNELS_VARIABLE, kernels_folder())):
+        if not os.environ.get(variable) and (kind := network_file_system(folder, mounts)):
+            found.append(f"{folder} is on {kind}, so MIOpen would use the temp folder instead (set warm.cache_dir)")
+    return found
 
 
 def is_local(name: str) -> bool:
@@ -27,7 +105,7 @@ def name_in_cache(path: Path, sources: Sequence[Path]) -> str | None:
     if path.suffix != ".ukdb":
         return None
     # A folder that an older MIOpen was given has no release in its name, but its find-db has.
-    releases = [path.parent.name, *(release for source in sources for release in folders.releases_in(source))]
+    releases = [path.parent.name, *(release for source in sources for release in releases_in(source))]
     release = next((name for name in releases if version_of(name)), "")
     if adds_version_folder(release):
         return f"{CACHE_PART}/{version_of(release)}/{release}/{path.name}"
@@ -38,7 +116,7 @@ def restore_path(name: str, names: Sequence[str], root: Path | None) -> tuple[Pa
     if name.startswith(f"{RESULTS_PART}/"):
         if root:
             return root, root / name
-        return folders.user_db_folder(), folders.user_db_folder() / name.removeprefix(f"{RESULTS_PART}/")
+        return user_db_folder(), user_db_folder() / name.removeprefix(f"{RESULTS_PART}/")
     # Kernels lie in `<version>/`, or in `<version>/<release>/` where MIOpen adds that folder itself.
     folder, _, file = name.removeprefix(f"{CACHE_PART}/").rpartition("/")
     version, _, nested_release = folder.partition("/")
@@ -46,7 +124,7 @@ def restore_path(name: str, names: Sequence[str], root: Path | None) -> tuple[Pa
     releases = (release for release in map(find_db.release_of, names) if release and version_of(release) == version)
     release = nested_release or next(releases, version)
     if root is None:
-        kernels = folders.kernels_folder()
+        kernels = kernels_folder()
         # An older release uses a folder that it is given as it is.
         if os.environ.get(KERNELS_VARIABLE) and not adds_version_folder(release) and not nested_release:
             return kernels, kernels / file
@@ -77,14 +155,14 @@ def _library_versions(torch: Any) -> dict[str, str]:
 
 
 def _default_folders() -> list[Path]:
-    return [folders.user_db_folder(), folders.kernels_folder()]
+    return [user_db_folder(), kernels_folder()]
 
 
 def _store(chosen: Path | None, torch: Any) -> Store:
     if chosen is None:
-        by_variable = {USER_DB_VARIABLE: folders.user_db_folder(), KERNELS_VARIABLE: folders.kernels_folder()}
+        by_variable = {USER_DB_VARIABLE: user_db_folder(), KERNELS_VARIABLE: kernels_folder()}
         variables = {name: str(folder) for name, folder in by_variable.items() if os.environ.get(name)}
-        return Store(folders.user_db_folder(), by_variable, variables)
+        return Store(user_db_folder(), by_variable, variables)
     # Older releases add no version to a folder that they are given, and must not load another release's kernels.
     kernels = chosen / CACHE_PART / find_db.miopen_version_text(torch)
     inside = {USER_DB_VARIABLE: chosen / RESULTS_PART, KERNELS_VARIABLE: kernels}
@@ -95,7 +173,7 @@ def _defeated_by(torch: Any) -> list[str]:
     causes = defeating_variables(os.environ)
     if causes:
         causes[-1] += " (unset it for this run, and for your program)"
-    return causes + defeating_flags(torch) + folders.unusable_default_folders()
+    return causes + defeating_flags(torch) + unusable_default_folders()
 
 
 def _prepare_program(chosen: Path | None, setup: ProgramSetup) -> None:
@@ -115,7 +193,7 @@ def _use_cache_dir(chosen: Path, setup: ProgramSetup) -> Path:
     else:
         setup.kernels_root = setup.writable(chosen / CACHE_PART)
         results = setup.kernels_root / Path(RESULTS_PART).name
-        versions = [version_of(release) for release in folders.releases_in(results)]
+        versions = [version_of(release) for release in releases_in(results)]
         # The code inside the program corrects the version, once torch has told it.
         setup.variables[KERNELS_VARIABLE] = str(setup.kernels_root / (versions[0] if versions else "kernels"))
     setup.variables[USER_DB_VARIABLE] = str(results)
@@ -131,9 +209,9 @@ def _use_own_folders(setup: ProgramSetup) -> Path:
     if results != own_results:
         setup.variables[USER_DB_VARIABLE] = str(results)
     if kernels != own_kernels:
-        setup.variables[KERNELS_VARIABLE] = str(folders.variable_for_copied_kernels(kernels))
-    if folders.releases_in(results):
-        setup.warnings += folders.unusable_default_folders()
+        setup.variables[KERNELS_VARIABLE] = str(variable_for_copied_kernels(kernels))
+    if releases_in(results):
+        setup.warnings += unusable_default_folders()
     return results
 
 

@@ -4,7 +4,7 @@ import torch
 from runner.backends.rocm.logs import read_problems
 from runner.backends.rocm.switches import NHWC_VARIABLE
 from runner.stages.warm.miopen.listing import trace_problems
-from runner.stages.warm.miopen.replay import replay_network
+from runner.stages.warm.networks.context import replay_network
 from runner.stages.warm.networks.shapes import replay_plan, replayable, why_not_replayable
 
 COMMAND = "MIOpen(HIP): Command [Log] ./bin/MIOpenDriver conv{} -n 2 -c 4 -H 9 -W 8 -k 6 -y 3 -x 2 -p 1 -q 0 {}\n"

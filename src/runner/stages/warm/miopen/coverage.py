@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from runner.backends.rocm import folders
 from runner.backends.rocm.adapting import WarmedProblems, arithmetic
+from runner.backends.rocm.backend import RESULTS_PART, shipped_find_db, shipped_folders, user_db_folder
 from runner.backends.rocm.exec_files import MISSES_FILE, SHIPPED_KEYS_SUFFIX, misses_text, read_misses
 from runner.backends.rocm.find_db import SLOW_FROM_LINES, parse_gpu_name, read_keys
 from runner.errors import Refused
@@ -59,13 +59,13 @@ def keys_in(path: Path | None) -> set[str]:
 
 def shipped_for(gpu: str) -> set[str]:
     memory_map = Path("/proc/self/maps").read_text(errors="replace")
-    return keys_in(folders.shipped_find_db(gpu, folders.shipped_folders(Path(torch.__file__).parent, memory_map)))
+    return keys_in(shipped_find_db(gpu, shipped_folders(Path(torch.__file__).parent, memory_map)))
 
 
 def report_coverage(context: Context) -> None:
     """`warm.mode=coverage`, which needs no accelerator."""
     result = context.result
-    folder = context.job.chosen_cache_dir(context.run_dir) or folders.user_db_folder()
+    folder = context.job.chosen_cache_dir(context.run_dir) or user_db_folder()
     if context.job.warm.cache_dir and not context.job.warm.fresh and not folder.exists():
         raise Refused(f"warm.cache_dir: {folder} does not exist")
     candidates = _read_find_dbs(folder, context.job.device.arch)
@@ -86,7 +86,7 @@ def report_coverage(context: Context) -> None:
         result.notes.append(warning)
     warmed = find_db.own | _warmed_shipped_keys(path)
     forecast_exec(context, listings, warmed)
-    results_folder = folder / folders.RESULTS_PART if (folder / folders.RESULTS_PART).is_dir() else folder
+    results_folder = folder / RESULTS_PART if (folder / RESULTS_PART).is_dir() else folder
     report_misses(context, results_folder, warmed)
     for network, plan in context.work:
         listing = listings[network.name]
@@ -168,7 +168,7 @@ def _direction(key: str) -> str:
 def report_misses_in_cache(context: Context) -> None:
     """For a run that does not know which find-db is in use. A problem in any of them counts as warmed."""
     chosen = context.job.chosen_cache_dir(context.run_dir)
-    folder = chosen / folders.RESULTS_PART if chosen else folders.user_db_folder()
+    folder = chosen / RESULTS_PART if chosen else user_db_folder()
     if (folder / MISSES_FILE).exists():
         report_misses(context, folder, {key for path in folder.glob("*.ufdb.txt") for key in keys_in(path)})
 

@@ -7,9 +7,9 @@ import statistics
 from pathlib import Path
 
 from runner.backends.kernel_cache import Store
+from runner.backends.rocm.backend import variable_for_copied_kernels
 from runner.backends.rocm.exec_files import Route
 from runner.backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, USER_DB_VARIABLE
-from runner.backends.rocm.folders import variable_for_copied_kernels
 from runner.errors import Failed
 from runner.formats.scratch import scratch_folder
 from runner.inject.environment import ExecSettings, with_injection
