@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..intercept import after_import
-from .script_facts import ScriptFacts
+from .host_watch import ScriptFacts
 
 if TYPE_CHECKING:
     from .recorder import StepRecorder

@@ -1,17 +1,22 @@
-"""What is changed in torch, so that the script need not be."""
+"""What is changed in torch, so that the script need not be, and giving way to a profiler that it starts itself."""
 
 import functools
 import os
+import shutil
 import socket
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from ...formats.files import replacing
 from ..intercept import patch
 from .recorder import StepRecorder
 
 # Another optimizer is followed once it has made this many steps while the first made none.
 _STEPS_TO_TAKE_OVER = 20
+# How often our schedule restarts after the script has profiled briefly. After that, the script's profiler is used.
+_MAX_RESTARTS = 3
 
 
 def watch(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
@@ -106,3 +111,91 @@ def stand_in_for_torchrun(recorder: StepRecorder) -> None:
 
     if "RANK" not in os.environ and recorder.torch.distributed.is_available():
         watch(recorder.torch.distributed, "init_process_group", before=alone)
+
+
+class ScriptProfiler:
+    """Stops our profiler for the script's, and collects its traces. Two profilers at once crash Python."""
+
+    def __init__(self, recorder: StepRecorder) -> None:
+        self._recorder = recorder
+        self._status = recorder.status
+        self._profiler: Any = None
+        self._last_exported: Any = None
+        self._exported: list[Path] = []
+        self._ended = False
+        self._restarts = self._updates_before = 0
+        torch = recorder.torch
+        for kind in {recorder.api.profile, torch.profiler.profile}:
+            watch(kind, "start", before=self._starting)
+            watch(kind, "stop", after=self._stopped)
+            self._export_through_our_folder(kind)
+        watch(torch.profiler.profile, "_trace_ready", after=self._cycle_ended)
+        watch(torch.autograd.profiler.profile, "__enter__", before=self._starting)
+        watch(torch.autograd.profiler.profile, "__exit__", after=self._stopped)
+
+    def _starting(self, args: Any, _: Any) -> None:
+        matters = self._status["own_profiler"] or self._status["updates"] < self._recorder.window_end
+        if matters and not self._recorder.in_our_call and getattr(args[0], "enabled", True):
+            self._recorder.discard()
+            self._status["own_profiler"] = True
+            self._profiler = args[0]
+            self._ended = False
+            self._updates_before = self._status["updates"]
+
+    def _saw_training(self) -> bool:
+        return bool(self._status["updates"] > self._updates_before)
+
+    def _stopped(self, args: Any, _: Any) -> None:
+        if args[0] is not self._profiler:
+            return
+        self._ended = True
+        # For example, the script only counted its model's FLOPs at the start.
+        if not self._saw_training() and self._restarts < _MAX_RESTARTS:
+            self._restarts += 1
+            self._status.update(own_profiler=False, updates=0)
+            for path in self._exported:
+                path.unlink(missing_ok=True)
+            self._profiler = None
+            self._exported = []
+
+    def _export_through_our_folder(self, kind: Any) -> None:
+        """Ranks often export to one path, where each would overwrite the others' trace before we could copy it."""
+
+        @patch(kind, "export_chrome_trace")
+        def exporting(profiler: Any, path: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
+            if profiler is not self._profiler:
+                return original(profiler, path, *args, **kwargs)
+            self._last_exported = getattr(profiler, "profiler", None)
+            folder = self._recorder.folder
+            wanted = Path(path).absolute()
+            if folder.parent in wanted.parents:
+                self._exported.append(wanted)
+                return original(profiler, path, *args, **kwargs)
+            folder.mkdir(exist_ok=True)
+            ours = folder / f"{len(self._exported)}.trace.json{'.gz' if wanted.suffix == '.gz' else ''}"
+            self._exported.append(ours)
+            value = original(profiler, str(ours), *args, **kwargs)
+            if ours.is_file():
+                with replacing(wanted) as scratch:
+                    shutil.copyfile(ours, scratch)
+            return value
+
+    def _cycle_ended(self, args: Any, _: Any) -> None:
+        """A handler that only prints a table saves nothing, and the next cycle would overwrite this one."""
+        profiler = args[0]
+        is_wanted = profiler is self._profiler and self._saw_training()
+        if is_wanted and profiler.on_trace_ready and profiler.profiler is not self._last_exported:
+            self._recorder.folder.mkdir(exist_ok=True)
+            profiler.export_chrome_trace(str(self._recorder.folder / f"cycle{len(self._exported)}.trace.json"))
+
+    def is_done(self) -> bool:
+        in_folder = [path for path in self._recorder.folder.rglob("*.json*") if "trace" in path.name]
+        return self._ended or max(len(self._exported), len(in_folder)) >= int(self._recorder.job["profiler"]["repeat"])
+
+    def collect(self) -> None:
+        self._recorder.folder.mkdir(exist_ok=True)
+        results = getattr(getattr(self._profiler, "profiler", self._profiler), "kineto_results", None)
+        if not self._exported and results is not None:
+            # The script only printed a table.
+            self._profiler.export_chrome_trace(str(self._recorder.folder / "trace.json"))
+        self._status["recorded"] = bool(self._exported) or any(self._recorder.folder.iterdir())

@@ -1,5 +1,9 @@
-"""The first process of a rank: it checks the device, and runs the user's script or command, or the built-in loop."""
+"""The processes of a rank, and putting the hooks into each.
 
+The first checks the device, and runs the user's script or command, or the built-in loop.
+"""
+
+import atexit
 import importlib
 import importlib.util
 import json
@@ -10,12 +14,13 @@ import shlex
 import shutil
 import sys
 import traceback
+from multiprocessing.util import Finalize, register_after_fork
 from pathlib import Path
 from typing import Any
 
 from ..variables import PROFILE_PLAN_VARIABLE, PROFILE_VARIABLE
 from . import patches
-from .hooks import install
+from .observer import Observer, seed_everything
 from .recorder import StepRecorder
 
 
@@ -70,7 +75,7 @@ def _run(recorder: StepRecorder, script: str | None) -> None:
         patches.force_ddp_options(recorder)
         importlib.import_module("runner.stages.profile.capture.builtin_loop").train(recorder)
         return
-    install(recorder)
+    _install(recorder)
     patches.stand_in_for_torchrun(recorder)
     if Path(script).is_absolute():
         runpy.run_path(script, run_name="__main__")
@@ -145,3 +150,38 @@ def _is_present(torch: Any, device: dict[str, Any]) -> bool:
     if any(bool(getattr(torch.version, name)) != is_set for name, is_set in device["version_fields"].items()):
         return False
     return hasattr(torch, device["type"]) and bool(getattr(torch, device["type"]).is_available())
+
+
+def _install(recorder: StepRecorder) -> None:
+    patches.force_ddp_options(recorder)
+    if not recorder.job["profile"]["step_module"]:
+        patches.follow_optimizer(recorder)
+    if recorder.plan["is_trial"]:
+        seed_everything(recorder.torch, recorder.job["seed"])
+        recorder.observer = Observer(recorder.torch, recorder.status)
+    else:
+        recorder.modules.follow()
+    recorder.facts.watch_loaders()
+    recorder.theirs = patches.ScriptProfiler(recorder)
+    # A forked process ends without `atexit`, and keeps only the finalizers that are made after the fork.
+    register_after_fork(recorder, lambda _: Finalize(None, recorder.finish_and_save, exitpriority=0))
+
+
+def install_in_descendant(settings: str) -> None:
+    plan_file, backend = json.loads(settings)
+    try:
+        plan = json.loads(Path(plan_file).read_bytes())
+    except FileNotFoundError:
+        # The run has ended, and this process outlived it.
+        return
+    recorder = StepRecorder(plan, backend, is_first=False)
+    _install(recorder)
+    recorder.save()
+    print_error = sys.excepthook
+
+    def note_and_print(kind: Any, error: BaseException, stack: Any) -> None:
+        recorder.note_error(error)
+        print_error(kind, error, stack)
+
+    sys.excepthook = note_and_print
+    atexit.register(recorder.finish_and_save)

@@ -21,9 +21,8 @@ from ..messages import describe
 from ..users_modules import append_users_modules
 from ..variables import USERS_MODULES_VARIABLE
 from . import step_times
-from .host_watch import HostWatch
+from .host_watch import HostWatch, ScriptFacts
 from .module_calls import ModuleCalls
-from .script_facts import ScriptFacts
 
 # Ranks vote on stopping only this often, because a vote makes the host wait for its device.
 _STEPS_BETWEEN_VOTES = 4
