@@ -14,7 +14,7 @@ from runner.traces.analyses.collectives import measure_collectives
 from runner.traces.analyses.steps import find_steps
 from runner.traces.events import Events
 from runner.traces.intervals import Intervals
-from runner.traces.read import chrome_events
+from runner.traces.read import chrome
 from runner.traces.read.registry import read_trace
 
 SOUND = text(steps(40, loading=500, comm=300))
@@ -30,7 +30,7 @@ def measure(trace):
 
 @pytest.fixture(params=[700, 2**20], ids=["small pieces", "one piece"])
 def read(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(chrome_events, "_PIECE_BYTES", request.param)
+    monkeypatch.setattr(chrome, "_PIECE_BYTES", request.param)
 
     def read(content):
         (tmp_path / "trace.json").write_bytes(content)
@@ -70,7 +70,7 @@ def test_a_damaged_name_is_mended(read, name, tmp_path):
     trace = read(SOUND.replace(b"gemm", name))
     assert (trace.source.repaired, trace.source.lost) == (40, 0)
     assert measure(trace).totals["compute_us"] == 40 * 9000
-    chrome_events.write_repaired(trace.source.path, tmp_path / "mended.gz")
+    chrome.write_repaired(trace.source.path, tmp_path / "mended.gz")
     assert len(json.loads(gzip.decompress((tmp_path / "mended.gz").read_bytes()))["traceEvents"]) == 280
 
 
@@ -134,7 +134,7 @@ def test_intervals_behave_as_sets(one, other):
 
 def test_only_sound_numbers_are_taken_from_the_header(read, tmp_path):
     trace = read(text(steps(), rank=3).replace(b'"world_size": 4', b'"world_size": "\\ud800"'))
-    chrome_events.write_repaired(trace.source.path, tmp_path / "mended.gz")
+    chrome.write_repaired(trace.source.path, tmp_path / "mended.gz")
     assert read_trace(tmp_path / "mended.gz").source.distributed == {"rank": 3}
 
 

@@ -14,8 +14,7 @@ from runner.inject.training_changes.models import DDP_BUCKETS
 from runner.inject.variables import USERS_MODULES_VARIABLE
 from runner.stages.profile.result import TrialResult, TuningResult
 from runner.stages.profile.tuning import same_training
-from runner.stages.profile.tuning.search import conclude
-from runner.stages.profile.tuning.trials import Run, Trials, speedup_of
+from runner.stages.profile.tuning.search import Run, Trials, conclude, speedup_of
 
 SCRIPT = PROGRAMS / "trains.py"
 FUSED = {"fused_optimizer": "fused"}

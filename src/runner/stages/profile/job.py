@@ -9,8 +9,13 @@ from runner.formats.files import absolute
 from runner.formats.journal import JOURNAL_FOLDER, KEPT_FOLDER
 from runner.formats.tuning_file import TUNING_FILE
 from runner.stages.job import DETAIL, Job
-from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER, Launch, plan_launch, script_file
-from runner.stages.profile.capture.lerobot import config_file
+from runner.stages.profile.capture.accelerate_command import (
+    TRACES_FOLDER,
+    Launch,
+    lerobot_config,
+    plan_launch,
+    script_file,
+)
 from runner.stages.profile.result import MAX_STARTS, REPAIRED_FOLDER, TABLE_FILES, TRIALS_FILE, ProfileResult
 from runner.stages.profile.settings import ProfileSettings
 from runner.traces.analyses.registry import TABLE_ANALYSES
@@ -77,7 +82,7 @@ class ProfileJob(Job):
                 found[name] = absolute(path)
         found["script"] = script_file(settings)
         if settings.trainer == "lerobot":
-            found["config"] = config_file(settings)
+            found["config"] = lerobot_config(settings)
         by_setting = {f"profile.{name}": path for name, path in found.items() if path}
         return by_setting if settings.traces or settings.script else {**by_setting, **self.model.input_files()}
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from runner.traces.snapshots.explain import DeviceMemory
+from runner.traces.snapshots import DeviceMemory
 
 STEPS_FILE = "steps.csv"
 RANKS_FILE = "ranks.csv"

@@ -1,25 +1,38 @@
-"""The profile stage: capture unless traces are given, analyse, and compare with a baseline."""
+"""The profile stage: capture unless traces are given, analyse, and compare with a baseline.
 
+A baseline is an earlier run or trace. It shows whether the step has changed, and where.
+"""
+
+import dataclasses
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from runner.errors import Failed, Refused
-from runner.formats.files import absolute
+from runner.formats.files import absolute, csv_text, read_csv, write_text
+from runner.formats.run_record import RECORD_FILE, read_result
 from runner.formats.scratch import scratch_folder
 from runner.inject.profiling import step_times
-from runner.stages.profile.analysis import Analysis
-from runner.stages.profile.baseline import compare_with_baseline, read_baseline
+from runner.inject.profiling.step_times import mean_and_error
+from runner.stages.profile.analysis import Analysis, Names
 from runner.stages.profile.capture import protect_files
+from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
 from runner.stages.profile.capture.run_training import Capture
-from runner.stages.profile.findings.stalls import with_stalls_of_all_steps
+from runner.stages.profile.findings.findings import with_stalls_of_all_steps
 from runner.stages.profile.job import ProfileJob
-from runner.stages.profile.result import ProfileResult
+from runner.stages.profile.result import DIFF_FILE, KERNELS_FILE, STEPS_FILE, Change, ProfileResult
 from runner.stages.profile.snapshots import analyse_snapshots, snapshots_in
 from runner.stages.profile.tables import write_tables
 from runner.stages.profile.tuning.search import tune
 
 # A core runs this much slower while the other thread of the same physical core is busy.
 _SHARED_CORE_LOSS = 0.6
+_NAMES_SHOWN = 8
+# Two runs of one script differ by this much, however even the steps of each are.
+_BETWEEN_RUNS = 0.03
+# What is assumed of a trace with a single step.
+_ERROR_OF_ONE_STEP = 0.05
 
 
 def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
@@ -29,7 +42,7 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
             raise Refused("profile.baseline compares times, and a memory snapshot has none")
         return analyse_snapshots(absolute(settings.traces), snapshots)
     # First, so that a bad baseline costs no training time.
-    baseline = read_baseline(absolute(settings.baseline)) if settings.baseline else None
+    baseline = _read_baseline(absolute(settings.baseline)) if settings.baseline else None
     captured = None if settings.traces else Capture(job, run_dir)
     with scratch_folder() as scratch:
         try:
@@ -43,7 +56,7 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
         if problem := _incomplete(captured, analysis):
             raise Failed(problem, result)
     if baseline:
-        compare_with_baseline(baseline, analysis, result, run_dir)
+        _compare_with_baseline(baseline, analysis, result, run_dir)
         limit, change = settings.max_regression_pct, result.regression_pct or 0.0
         if limit is not None and change > limit and (result.regression_low_pct or 0.0) > 0:
             raise Failed(f"a step takes {change:.1f}% longer than the baseline's, and the limit is {limit:g}%", result)
@@ -98,3 +111,86 @@ def _incomplete(captured: Capture, analysis: Analysis) -> str | None:
             return f"the trace of rank {rank} holds {seen} steps where {steps} were recorded"
     broken = [stream.path for stream in analysis.damaged if stream.cut_off]
     return f"{broken[0]} is cut off; is the disk full?" if broken else None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    result: dict[str, Any]
+    by_name: Names
+    # The length of each recorded step of the first rank.
+    steps_us: list[float]
+
+
+class _Range(NamedTuple):
+    low: float
+    mean: float
+    high: float
+
+
+def _read_baseline(path: Path) -> Baseline:
+    if path.name == TRACES_FOLDER and (read_result(path.parent) or {}).get("step_us"):
+        # The run around these traces has also timed steps without the profiler.
+        path = path.parent
+    if not (path / RECORD_FILE).exists():
+        with scratch_folder() as scratch:
+            analysis = Analysis(path, scratch)
+        return Baseline(dataclasses.asdict(analysis.result()), analysis.step_time_by_name(), analysis.steps_us())
+    stored = read_result(path) or {}
+    if stored.get("snapshots"):
+        raise Refused(f"profile.baseline compares times, and {path} is about a memory snapshot, which has none")
+    if "mean_step" not in stored or not (path / KERNELS_FILE).is_file():
+        raise Refused(f"profile.baseline: {path} is not a finished profile run; for a recipe or sweep name one part")
+    if stored["on_device"] and "mfu_pct" not in stored and Path(stored["traces"]).exists():
+        # The first release measured a step on the device differently, so its traces are measured again.
+        return _read_baseline(Path(stored["traces"]))
+    rows = (row for row in read_csv(path / KERNELS_FILE) if row["rank"] == "all")
+    by_name = {(row["kind"], row["name"]): float(row["step_us"]) for row in rows}
+    steps = [row for row in read_csv(path / STEPS_FILE) if row["rank"] == str(stored["ranks"][0]["rank"])]
+    if stored["on_device"] and len(steps) > 1:
+        del steps[0]
+    return Baseline(stored, by_name, [float(row["step_us"]) for row in steps])
+
+
+def _compare_with_baseline(baseline: Baseline, analysis: Analysis, result: ProfileResult, directory: Path) -> None:
+    then, now = baseline.result, dataclasses.asdict(result)
+    if bool(then["ranks"][0]["steps"]) != bool(result.ranks[0].steps) or not then["mean_step"]["step_us"]:
+        raise Refused("profile.baseline: only one of the two marks steps, so their times cannot be compared")
+    if then["cut_off"] or result.cut_off:
+        which = "profile.baseline" if then["cut_off"] else "a trace"
+        raise Refused(f"{which} is cut off, so a comparison would mislead")
+    if then["on_device"] != result.on_device:
+        result.notes.append(
+            "Only one of this run and the baseline has device events, so their categories differ in kind."
+        )
+    # Steps without the profiler are compared only with such steps.
+    are_timed = bool(then.get("step_us") and result.step_us)
+    before = _step_time(then, baseline.steps_us, are_timed)
+    after = _step_time(now, analysis.steps_us(), are_timed)
+    result.regression_pct = 100 * (after.mean / before.mean - 1)
+    result.regression_low_pct = 100 * (after.low / before.high - 1)
+    result.regression_high_pct = 100 * (after.high / before.low - 1)
+    _list_changes(baseline, analysis.step_time_by_name(), result, directory)
+
+
+def _step_time(result: dict[str, Any], recorded_us: list[float], is_timed: bool) -> _Range:
+    """Where the step time lies on an idle machine. Other programs can only have made it longer."""
+    if is_timed:
+        mean = result["step_us"]
+        error = result["step_high_us"] - mean
+    else:
+        mean = result["mean_step"]["step_us"]
+        error = mean_and_error(recorded_us)[1] if len(recorded_us) > 1 else _ERROR_OF_ONE_STEP * mean
+    low = (mean - error) * (1 - _BETWEEN_RUNS - (result.get("disturbed_pct") or 0) / 100)
+    return _Range(max(min(low, mean - error), mean / 10), mean, (mean + error) * (1 + _BETWEEN_RUNS))
+
+
+def _list_changes(baseline: Baseline, by_name: Names, result: ProfileResult, directory: Path) -> None:
+    then = baseline.result["mean_step"]
+    categories = [Change("category", name, then[name], now) for name, now in result.mean_step.items() if name in then]
+    before = baseline.by_name
+    names = [Change(*name, before.get(name, 0), by_name.get(name, 0)) for name in before | by_name]
+    names.sort(key=lambda change: -abs(change.now_us - change.baseline_us))
+    kind = "kernel" if result.on_device else "operator"
+    result.changes = categories + [change for change in names if change.kind == kind][:_NAMES_SHOWN]
+    header = [field.name for field in dataclasses.fields(Change)]
+    write_text(directory / DIFF_FILE, csv_text([header, *map(dataclasses.astuple, categories + names)]))

@@ -11,8 +11,7 @@ from runner.errors import Refused
 from runner.formats.files import walk
 from runner.stages.profile.result import ProfileResult
 from runner.traces.read import registry
-from runner.traces.snapshots.allocator import SUFFIXES, is_pickle, read_snapshot
-from runner.traces.snapshots.explain import explain
+from runner.traces.snapshots import SUFFIXES, explain, is_pickle, read_snapshot
 
 _LINES_SHOWN = 8
 _LINE_WIDTH = 56

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.traces.read.chrome_events import as_inputs
+from runner.traces.read.chrome import as_inputs
 from runner.traces.read.rows import Database, Row, holding, opened, trace_of
 from runner.traces.trace import Inputs, Message, Source, Trace, TraceReader
 

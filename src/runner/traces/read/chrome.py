@@ -1,22 +1,310 @@
-"""The Chrome trace format, which torch's and Ascend's profilers write."""
+"""The Chrome trace format, which torch's and Ascend's profilers write.
 
+Its events are read a piece at a time. What is damaged is repaired or counted, and never stops the reading.
+"""
+
+import codecs
+import functools
+import gzip
+import json
 import re
+import zlib
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from runner.errors import Refused
+from runner.formats.files import replacing
 from runner.traces.intervals import Ints
-from runner.traces.read.chrome_events import Arguments, Event, EventStream, number_details, parse_inputs, write_repaired
 from runner.traces.roles import ASCEND_PROCESSES, MODULE_PREFIX, STEP_NAME
-from runner.traces.trace import Message, NotATrace, Trace, TraceReader
+from runner.traces.trace import Inputs, Message, NotATrace, Source, Trace, TraceReader
 
+_PIECE_BYTES = 2**20
+# No header and no single event comes near this.
+_MAX_PENDING_BYTES = 32 * 2**20
+# An event that does not decode is taken for damaged, not unfinished, once this much follows its start.
+_LONG_EVENT = 2**17
+_ARRAY_START = re.compile(rb'\A\s*\[(?=\s*\{)|"traceEvents"\s*:\s*\[')
+_BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")
+_EVENT_START = re.compile(
+    r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|args|id|dur)"\s*:)|\}\s*(?=\]\s*(?:,\s*"|\}?\s*$))'
+)
+_SEPARATOR = re.compile(r"[\s,]*")
+_NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*,\s*"(?:ph|cat|pid|tid|ts|dur|args)"\s*:)', re.DOTALL)
+_NUMBER = re.compile(r"-?\d{1,18}(\.\d*)?([eE][-+]?\d{1,2})?")
+NOTHING = msgspec.Raw(b"null")
 # About 2096 in epoch nanoseconds. Sums of two such times still fit 64 bits.
 _LATEST_NS = 4e18
 _SHORTEST_FRAME_US = 200
+
+
+class Arguments(msgspec.Struct, gc=False):
+    correlation: int = -1
+    # Ascend's word for the same.
+    connection_id: int = -1
+    allocated: int = msgspec.field(name="Total Allocated", default=-1)
+    device_type: int = msgspec.field(name="Device Type", default=0)
+    name: Any = None
+    rank: Any = None
+    address: int = msgspec.field(name="Addr", default=0)
+    size: int = msgspec.field(name="Bytes", default=0)
+    sequence: int | None = msgspec.field(name="Sequence number", default=None)
+    # Left as text, since few of them differ.
+    shapes: msgspec.Raw = msgspec.field(name="Input Dims", default=NOTHING)
+    types: msgspec.Raw = msgspec.field(name="Input type", default=NOTHING)
+    values: msgspec.Raw = msgspec.field(name="Concrete Inputs", default=NOTHING)
+    collective: Any = msgspec.field(name="Collective name", default=None)
+    elements_in: Any = msgspec.field(name="In msg nelems", default=None)
+    elements_out: Any = msgspec.field(name="Out msg nelems", default=None)
+    group_size: Any = msgspec.field(name="Group size", default=None)
+    group: Any = msgspec.field(name="Process Group Name", default="")
+    dtype: Any = ""
+    # Ascend's words for a collective's elements and their type.
+    count: Any = None
+    data_type: Any = None
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str | None = ""
+    name: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    # Left as text: epoch microseconds with a fraction do not fit a float.
+    ts: msgspec.Raw = msgspec.Raw(b"0")
+    dur: float | str = 0.0
+    args: Arguments | None = None
+    id: Any = None
+
+
+# Not strict: a tool that rewrites a trace may store 12 as 12.0 or "12".
 _NO_ARGUMENTS = Arguments()
+_FAST = msgspec.json.Decoder(list[Event], strict=False)
+_LENIENT = json.JSONDecoder(strict=False, parse_float=Decimal, parse_constant=lambda _: None)
+_ENCODER = msgspec.json.Encoder(decimal_format="number")
+
+
+class EventStream:
+    """Iterate once for pairs of events and their repaired JSON. `source` is complete after that."""
+
+    def __init__(self, path: Path, careful: bool = False) -> None:
+        """`careful` checks every event's times, which is slow."""
+        self.source = Source(path)
+        # What our own capture sampled: a name, and microseconds from the first step's start to its start and end.
+        # The mark of a step in which the program ended.
+        self.unfinished_step: str | None = None
+        self.host_spans: list[tuple[str, float, float]] = []
+        self._careful = careful
+        self._closed = False
+
+    def __iter__(self) -> Iterator[tuple[list[Event], bytes]]:
+        blocks = self._blocks()
+        pending, bare = self._skip_header(blocks)
+        for block in blocks:
+            pending += block
+            if not self._closed:
+                events, text, pending = self._quickly(pending) or self._slowly(pending, final=False)
+                yield events, text
+            if len(pending) > _MAX_PENDING_BYTES:
+                raise Refused(
+                    f"{self.source.path} has {_MAX_PENDING_BYTES >> 20} MiB with no event, so it is not a trace"
+                )
+        if not self._closed:
+            events, text, pending = self._slowly(pending, final=True)
+            yield events, text
+        # The format lets a bare array go without its last bracket, and Ascend's does.
+        self.source.cut_off = self.source.cut_off or not (self._closed or bare)
+        self._read_header(pending)
+
+    def _blocks(self) -> Iterator[bytes]:
+        try:
+            with self.source.path.open("rb") as file:
+                source: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+                block = bytearray()
+                try:
+                    # read1 returns the data before a truncation, where read would raise.
+                    while part := source.read1(_PIECE_BYTES):
+                        block += part
+                        if len(block) >= _PIECE_BYTES:
+                            yield bytes(block)
+                            block.clear()
+                except (EOFError, zlib.error, gzip.BadGzipFile):
+                    self.source.cut_off = True
+                yield bytes(block)
+        except OSError as error:
+            raise Refused(f"cannot read {self.source.path}: {error.strerror}") from error
+
+    def _skip_header(self, blocks: Iterator[bytes]) -> tuple[bytes, bool]:
+        head = b""
+        for block in blocks:
+            head = (head + block).removeprefix(codecs.BOM_UTF8)
+            if start := _ARRAY_START.search(head):
+                self._read_header(head[: start.start()])
+                return head[start.end() :], b"traceEvents" not in start[0]
+            if len(head) > _MAX_PENDING_BYTES or not head.lstrip().startswith(b"{"):
+                break
+        raise NotATrace(
+            f"{self.source.path} is not a profiler trace: {'it has no traceEvents' if head else 'it is empty'}"
+        )
+
+    def _read_header(self, outside: bytes) -> None:
+        text = outside.decode(errors="replace")
+        # Without it the rank comes from the file's name.
+        if isinstance(stated := _header_field(text, "distributedInfo"), dict):
+            numbers = {name: stated.get(name) for name in ("rank", "world_size")}
+            self.source.distributed = {
+                name: value for name, value in numbers.items() if type(value) is int and 0 <= value < 2**31
+            }
+        devices = _header_field(text, "deviceProperties")
+        if isinstance(devices, list) and devices and isinstance(device := devices[0], dict):
+            self.source.device_name = str(device.get("name") or "").encode(errors="replace").decode() or None
+            self.source.capability = major if type(major := device.get("computeMajor")) is int else None
+        if type(step := _header_field(text, "accelRunnerUnfinishedStep")) is int:
+            self.unfinished_step = f"ProfilerStep#{step}"
+        if spans := _header_field(text, "accelRunnerHostSpans"):
+            with suppress(msgspec.ValidationError):
+                self.host_spans = list(msgspec.convert(spans, list[tuple[str, int, int]]))
+
+    def _quickly(self, pending: bytes) -> tuple[list[Event], bytes, bytes] | None:
+        """Split after what looks like the last whole event. If the piece decodes, the split was right."""
+        cuts = [found.start() + 1 for found in _BETWEEN_OBJECTS.finditer(pending, max(len(pending) - 2**15, 0))]
+        for cut in () if self._careful else cuts[:-3:-1]:
+            text = pending[:cut].lstrip(b" \t\r\n,")
+            with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                return _FAST.decode(b"[%b]" % text), text, pending[cut:]
+        return None
+
+    def _slowly(self, pending: bytes, final: bool) -> tuple[list[Event], bytes, bytes]:
+        """An event at a time. Stops at the array's end, or before an event that the next block may complete."""
+        text, position = pending.decode(errors="surrogateescape"), 0
+        events: list[Event] = []
+        sound: list[bytes] = []
+        while (position := _after_separator(text, position)) < len(text):
+            if text[position] == "]":
+                self._closed = True
+                break
+            try:
+                end = _LENIENT.raw_decode(text, position)[1]
+                source = text[position:end]
+            except (ValueError, RecursionError):
+                following = _EVENT_START.search(text, position)
+                if not final and (following is None or len(text) - position < _LONG_EVENT):
+                    break
+                if following is None:
+                    self.source.cut_off = True
+                    self.source.lost = self.source.lost + 1
+                    position = len(text)
+                    break
+                end = following.start() + 1
+                source = _NAME.sub(lambda name: name[1] + json.dumps(name[2])[1:-1] + name[3], text[position:end], 1)
+            if read := self._read_one(source, source != text[position:end]):
+                events.append(read[0])
+                sound.append(read[1])
+            position = end
+        return events, b",".join(sound), text[position:].encode(errors="surrogateescape")
+
+    def _read_one(self, source: str, changed: bool) -> tuple[Event, bytes] | None:
+        encoded = source.encode(errors="replace")
+        try:
+            try:
+                (event,) = _FAST.decode(b"[%b]" % encoded)
+            except msgspec.DecodeError:
+                encoded, changed = _ENCODER.encode(_LENIENT.decode(encoded.decode())), True
+                (event,) = _FAST.decode(b"[%b]" % encoded)
+            if not all(_NUMBER.fullmatch(time) for time in (bytes(event.ts).decode().strip('"'), str(event.dur))):
+                raise ValueError("a time that is no number")
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            self.source.lost += 1
+            return None
+        self.source.repaired += changed or encoded.decode() != source
+        return event, encoded
+
+
+def _header_field(text: str, name: str) -> Any:
+    """None if it is absent or damaged. No figure depends on these fields alone."""
+    if found := re.search(rf'"{name}"\s*:\s*(?=[\[{{\d])', text):
+        with suppress(ValueError, RecursionError):
+            return _LENIENT.raw_decode(text, found.end())[0]
+    return None
+
+
+def _after_separator(text: str, position: int) -> int:
+    found = _SEPARATOR.match(text, position)
+    return found.end() if found else position
+
+
+def write_repaired(source: Path, target: Path) -> None:
+    """A copy that viewers such as Perfetto open."""
+    stream = EventStream(source, careful=True)
+    with replacing(target) as scratch, gzip.open(scratch, "wb", compresslevel=1) as copy:
+        separator = b""
+        copy.write(b'{"traceEvents": [')
+        for _, text in stream:
+            if text:
+                copy.write(separator + text)
+                separator = b","
+        copy.write(b'], "distributedInfo": %b}' % _ENCODER.encode(stream.source.distributed))
+
+
+def _number_details(events: list[Event], arguments: list[Arguments], numbers: dict[Any, int]) -> Ints:
+    """For each event, the number that `numbers` gives to its message or to the text of its inputs, or -1."""
+    found = [-1] * len(events)
+    for index, args in enumerate(arguments):
+        if args.shapes is not NOTHING:
+            values = bytes(args.values) if _values_matter(events[index].name) else b"null"
+            found[index] = numbers[bytes(args.shapes), bytes(args.types), values]
+        if args.collective or args.data_type:
+            found[index] = numbers[_message(events[index].name, args)]
+    return np.array(found, np.int32)
+
+
+@functools.lru_cache(maxsize=4096)
+def _values_matter(operator: str) -> bool:
+    """Only for these do the values of arguments change the arithmetic. Others have thousands of distinct values."""
+    return bool(re.search("conv|attention|attn", operator))
+
+
+def _message(name: str, args: Arguments) -> Message:
+    sizes = [size for size in (args.elements_in, args.elements_out, args.count) if type(size) is int]
+    return Message(
+        collective=str(args.collective or name),
+        elements=max(sizes, default=None),
+        dtype=str(args.dtype or args.data_type),
+        group_size=args.group_size if type(args.group_size) is int else None,
+        group=str(args.group),
+    )
+
+
+def _shape(sizes: Any) -> list[Any]:
+    """A tensor's sizes, or those of a list of tensors. Empty if they are no whole numbers."""
+    try:
+        return msgspec.convert(sizes, list[int | list[int]], strict=False)
+    except msgspec.ValidationError:
+        return []
+
+
+def _parse_inputs(texts: tuple[bytes, ...]) -> Inputs:
+    return as_inputs(*(json.loads(text.decode(errors="replace")) for text in texts))
+
+
+def as_inputs(shapes: Any, types: Any, values: Any) -> Inputs:
+    if isinstance(shapes, str):
+        # Ascend writes "2,3;\r\n3,4".
+        shapes = [[int(size) for size in re.findall(r"\d{1,18}", shape)] for shape in shapes.split(";")]
+        types = [kind.strip() for kind in types.split(";")] if isinstance(types, str) else types
+    shapes = [_shape(shape) for shape in shapes] if isinstance(shapes, list) else []
+
+    def for_each(texts: Any) -> list[str]:
+        return [*map(str, texts if isinstance(texts, list) else []), *[""] * len(shapes)][: len(shapes)]
+
+    return Inputs(shapes, for_each(types), for_each(values))
 
 
 def _read_file(path: Path) -> Trace:
@@ -59,7 +347,7 @@ def _read(stream: EventStream) -> Trace:
             "thread": np.array([threads[event.pid, event.tid] for event in timed], np.int32),
             # An event has at most one of the two ids, and the other is -1: all ones.
             "link": _whole([args.correlation & args.connection_id for args in arguments]),
-            "detail": number_details(timed, arguments, details),
+            "detail": _number_details(timed, arguments, details),
             "sequence": _whole([-1 if args.sequence is None else args.sequence for args in arguments]).astype(np.int32),
             "memory": np.column_stack([_times(memory), _whole(totals).reshape(-1, 2)]),
             "allocations": _whole(changes).reshape(-1, 3),
@@ -74,7 +362,7 @@ def _read(stream: EventStream) -> Trace:
     named = [((cat or "").lower(), "exit" if name == stream.unfinished_step else name) for cat, name in labels]
     trace = Trace(stream.source, labels=named, threads=list(threads), processes=processes, **arrays)
     trace.thread_ranks = thread_ranks
-    trace.details = [key if isinstance(key, Message) else parse_inputs(key) for key in details]
+    trace.details = [key if isinstance(key, Message) else _parse_inputs(key) for key in details]
     if ("async_npu", "torch_to_npu") in named:
         _link_ascends_kernels(trace, named.index(("async_npu", "torch_to_npu")))
     return trace

@@ -15,7 +15,7 @@ import numpy as np
 
 from runner.formats.merging import is_sqlite
 from runner.traces.intervals import Ints
-from runner.traces.read.chrome_events import as_inputs
+from runner.traces.read.chrome import as_inputs
 from runner.traces.roles import STEP_NAME
 from runner.traces.trace import Inputs, Message, NotATrace, Source, Trace
 
