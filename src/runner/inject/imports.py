@@ -43,7 +43,7 @@ def speed_up(folder: str, *, may_create: bool) -> None:
             stored = b""
         if stored[:8] == source_hash(0, stored[8:]):
             code = marshal.loads(stored[8:])
-            _fix_co_filename(code, path)
+            _fix_co_filename(code, os.fsdecode(path))
             return code
         code = compile_source(self, source, path)
         if may_create or os.access(folder, os.W_OK):
@@ -54,8 +54,8 @@ def speed_up(folder: str, *, may_create: bool) -> None:
 
     def exec_module(self, module):  # type: ignore[no-untyped-def]
         global saved_s
-        is_large = self.name.partition(".")[0] in _LARGE_LIBRARIES and any(part in self.path for part in _INSTALLED)
-        if not is_large or not gc.isenabled():
+        is_large = str(self.name).partition(".")[0] in _LARGE_LIBRARIES
+        if not is_large or not gc.isenabled() or not any(part in str(self.path) for part in _INSTALLED):
             return execute(self, module)
         gc.collect(1)
         gc.disable()
