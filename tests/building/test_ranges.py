@@ -1,6 +1,6 @@
 import pytest
 
-from runner.building.recording.ranges import infer_axes
+from runner.building.recording.recorded_target import infer_axes
 from runner.building.recording.recording import Times, stratum_of
 from runner.building.recording.replay import choose_replays
 from runner.building.speedup import Speedup

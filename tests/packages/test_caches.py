@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from runner.building.recording.ranges import infer_axes
+from runner.building.recording.recorded_target import infer_axes
 from runner.packages import kv_cache, outputs
 from runner.packages.cache_storage import capacity_for
 from runner.packages.call import Parameters

@@ -27,8 +27,7 @@ from ..process import events
 from ..runtime.dispatch import dispatch
 from ..runtime.package import Package
 from . import speculating
-from .graphs.export import CannotExport, Export
-from .own_call import OwnCall
+from .graphs.export import CannotExport, Export, OwnCall
 from .recording.findings import MIN_SHARE
 from .speedup import Speedup
 from .target import Budget, Target, timed, timed_autocast
@@ -76,6 +75,7 @@ class Selection:
         self.lasts = True
         self.was_busy = False
         self._has_long_calls = False
+        self._can_capture = any(engine.captured == "always" for engine in target.engines)
 
     def run(self, wait_until_idle: Callable[[], None]) -> tuple[Manifest, Validation]:
         """Leaves the best engine's code in the folder. If there is none, the manifest names no engine."""
@@ -86,7 +86,10 @@ class Selection:
         task = events.Task(f"{target.name}: exporting", 1)
         export = self._export()
         task.advance()
-        for engines in _rounds(target.engines):
+        quick = [engine for engine in target.engines if not engine.is_native]
+        slow = [[engine] for engine in target.engines if engine.is_native]
+        # Those of a round are timed together. The quick builds come first, since they may spare a slow one.
+        for engines in (quick, *slow):
             built = []
             for engine in engines:
                 if self._is_worth_building(engine):
@@ -103,9 +106,8 @@ class Selection:
             if path.is_dir():
                 shutil.rmtree(path)
         speedups = {name: round(speedup.median, 3) for name, speedup in self._speedups().items()}
-        return dataclasses.replace(
-            manifest, speedups={**speedups, **self._outcomes}, agreement=self._agreement
-        ), validation
+        manifest = dataclasses.replace(manifest, speedups={**speedups, **self._outcomes}, agreement=self._agreement)
+        return manifest, validation
 
     def _export(self) -> Export | OwnCall:
         target = self._target
@@ -113,13 +115,8 @@ class Selection:
             with _rare_garbage_collections():
                 return Export(target, self._behaviour)
         except CannotExport as cause:
-            can_capture = any(engine.captured == "always" for engine in target.engines)
-            if (
-                not can_capture
-                or not target.origin.can_stay_eager
-                or self._behaviour.state
-                or self._behaviour.remembered
-            ):
+            has_state = self._behaviour.state or self._behaviour.remembered
+            if has_state or not self._can_capture or not target.origin.can_stay_eager:
                 raise
             return OwnCall(target, self._behaviour, str(cause))
 
@@ -144,12 +141,12 @@ class Selection:
         if not engine.is_native or engine is target.engines[0]:
             return True
         expected_s = target.expected_build_s(engine)
+        enough = max(_SPEEDUP_THAT_SPARES_A_COMPILER, target.min_speedup)
         # On a GPU, the compilers win by fusing kernels, which the quick engines do not.
-        if target.device.type == "cpu" and any(
-            speedup.reaches(max(_SPEEDUP_THAT_SPARES_A_COMPILER, target.min_speedup)) for speedup in speedups.values()
-        ):
+        is_on_cpu = target.device.type == "cpu"
+        if is_on_cpu and any(speedup.reaches(enough) for speedup in speedups.values()):
             self._outcomes[engine.name] = f"not built: it takes about {expected_s:.0f} s, and another engine is fast"
-        elif target.device.type == "cpu" and speedups and self._has_long_calls and target.min_speedup >= 1:
+        elif is_on_cpu and speedups and self._has_long_calls and target.min_speedup >= 1:
             self._outcomes[engine.name] = f"not built: it takes about {expected_s:.0f} s, and the calls are large"
         elif speedups and not self._budget.has_room_for(expected_s):
             self._outcomes[engine.name] = f"not built: about {expected_s:.0f} s is more than the budget had left"
@@ -176,12 +173,10 @@ class Selection:
                 raise
             except Exception as error:  # noqa: BLE001 - this candidate is out, and its reason is reported
                 self._drop(name, error)
-        is_asked = any(other.captured == "always" for other in target.engines)
-        if built and engine.captured == "optionally" and is_asked and not export.why_not_capturable:
-            plain = self._candidates[engine.name]
-            manifest = dataclasses.replace(
-                plain.manifest, strategy=CAPTURED, domain=copy.deepcopy(plain.manifest.domain)
-            )
+        plain = self._candidates.get(engine.name)
+        if plain and engine.captured == "optionally" and self._can_capture and not export.why_not_capturable:
+            domain = copy.deepcopy(plain.manifest.domain)
+            manifest = dataclasses.replace(plain.manifest, strategy=CAPTURED, domain=domain)
             self._candidates[manifest.candidate] = _Candidate(plain.folder, manifest)
             built.append(manifest.candidate)
         task.advance()
@@ -265,13 +260,6 @@ def _has_16_bits(target: Target) -> bool:
     return bool(target.autocast or weights.float_types(target.module) & {torch.float16, torch.bfloat16})
 
 
-def _rounds(engines: list[Engine]) -> list[list[Engine]]:
-    """Those of a round are timed together. The quick builds come first, since they may spare a slow one."""
-    quick = [engine for engine in engines if not engine.is_native]
-    slow = [[engine] for engine in engines if engine.is_native]
-    return [quick, *slow]
-
-
 @contextmanager
 def _rare_garbage_collections() -> Iterator[None]:
     """A trace makes millions of objects that stay, and Python would look through all of them again and again."""
@@ -322,10 +310,8 @@ def time_packages(target: Target, packages: dict[str, Package], *, is_decisive: 
 def speedup_of(
     target: Target, timing: Timing, name: str, large_from: int | None = None, *, only_served: bool = False
 ) -> Speedup:
-    sizes = [target.work(target.shape_of(call.tensors)) for call in target.timed_calls]
-    weights = [
-        call.weight * (size < (large_from or math.inf)) for call, size in zip(target.timed_calls, sizes, strict=True)
-    ]
+    limit = large_from or math.inf
+    weights = [call.weight * (target.work(target.shape_of(call.tensors)) < limit) for call in target.timed_calls]
     if only_served and large_from and sum(weights) >= MIN_SHARE:
         weights = [weight / sum(weights) for weight in weights]
     return timing.package_speedup(lambda times: overall(weights, times[_EAGER], times[name]))

@@ -43,9 +43,7 @@ def choose_engines(names: Sequence[str], device: torch.device) -> tuple[list[Eng
 @contextmanager
 def for_inference() -> Iterator[None]:
     """No gradients, and no compiling by a part of the module that is under `torch.compile`."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
@@ -264,8 +262,7 @@ def _key(target: Target, manifest: Manifest) -> str:
     request = [_request(manifest), settings, target.min_speedup, threads, target.texts is None]
     if target.allowed_precision != KEEP:
         request.append(weights.digest(target.module.parameters()))
-    text = json.dumps([FORMAT, machine_fingerprint(target.device), facts, request], sort_keys=True)
-    return _digest(text)
+    return _digest(json.dumps([FORMAT, machine_fingerprint(target.device), facts, request], sort_keys=True))
 
 
 def _digest(text: str) -> str:

@@ -137,9 +137,7 @@ class Target:
     def shape_beside(self, shape: Shape) -> Shape:
         """One step away on each axis that has more than one size. A larger size may be more than the module takes."""
         sizes = zip(shape, self.ranges.values(), strict=True)
-        return tuple(
-            size - step if size > lowest else min(size + step, highest) for size, (lowest, highest, step) in sizes
-        )
+        return tuple(size - step if size > low else min(size + step, high) for size, (low, high, step) in sizes)
 
     def checking_indices(self) -> AbstractContextManager[Any]:
         """For a call with made-up inputs."""
@@ -187,13 +185,11 @@ def timed_autocast(device: torch.device, dtype: str | None) -> torch.autocast:
 
 def timed(device: torch.device, call: Callable[[], T]) -> tuple[T, float]:
     """With the work that the call has queued on a GPU."""
-    wait: Any = None if device.type == "cpu" else functools.partial(torch.get_device_module(device).synchronize, device)
-    if wait:
-        wait()
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
     start = time.perf_counter()
     value = call()
-    if wait:
-        wait()
+    synchronize(device)
     return value, time.perf_counter() - start
 
 
@@ -208,8 +204,7 @@ class Budget:
     def allows(self, expected_s: float) -> bool:
         """Whether a piece of work would end in time. The clock starts at the first call, after the set-up."""
         fits = self.has_room_for(expected_s)
-        if not fits:
-            self.used_up = True
+        self.used_up |= not fits
         return fits
 
     def has_room_for(self, expected_s: float) -> bool:

@@ -40,9 +40,8 @@ def take_turns(ways: Mapping[str, Way], *, is_decisive: bool = True) -> list[Rou
     started = time.monotonic()
 
     def has_time() -> bool:
-        return any(
-            len(rounds) < count and time.monotonic() - started < limit for count, limit in _TIME_LIMITS_S.items()
-        )
+        elapsed_s = time.monotonic() - started
+        return any(len(rounds) < count and elapsed_s < limit for count, limit in _TIME_LIMITS_S.items())
 
     while len(rounds) < _MIN_ROUNDS or (is_decisive and has_time()):
         rounds.append({name: _turn(ways[name]) for name in order})

@@ -48,7 +48,7 @@ class Behaviour:
         first = target.real_inputs[0] if target.real_inputs else target.example(target.typical_shape)
         self.remembered: list[Remembered] = []
         try:
-            typical = self.try_call(first)
+            typical = self._try_arguments(target.arguments(first))
         except CannotPackage:
             raise
         except Exception as error:
@@ -106,11 +106,8 @@ class Behaviour:
         """The graph is traced without them."""
         example = self._target.example(self._target.traced_shape())
         with torch.enable_grad():
-            problem = self.why_other_code_runs(
-                [tensor.requires_grad_(tensor.is_floating_point()) for tensor in example]
-            )
-        if problem:
-            raise CannotPackage("it does other things with gradients on than without (use torch.inference_mode())")
+            if self.why_other_code_runs([tensor.requires_grad_(tensor.is_floating_point()) for tensor in example]):
+                raise CannotPackage("it does other things with gradients on than without (use torch.inference_mode())")
 
     def _variant_of(self, call: Arguments) -> str:
         return variant_of(self._parameters.flatten(*call), [spec.name for spec in self._target.inputs.tensors])
@@ -121,9 +118,6 @@ class Behaviour:
         except Exception:  # noqa: BLE001 - the module need not take a variant, and such calls stay eager
             return False
         return result.path in self._paths and not result.carried
-
-    def try_call(self, tensors: Sequence[torch.Tensor]) -> TrialCall:
-        return self._try_arguments(self._target.arguments(tensors))
 
     def _try_arguments(self, arguments: Arguments) -> TrialCall:
         target = self._target
@@ -165,17 +159,14 @@ class Behaviour:
 
     def _try_other_call(self, tensors: Sequence[torch.Tensor], *, finds_remembered: bool = False) -> TrialCall:
         try:
-            result = self.try_call(tensors)
+            result = self._try_arguments(self._target.arguments(tensors))
         except CannotPackage:
             raise
         except Exception as error:
             raise _EagerFails from error
         remembers_more = not finds_remembered and result.remembered != self.remembered
-        if (
-            remembers_more
-            or result.state.keys() - self.state.keys()
-            or (result.written_inputs and not self.writes_input)
-        ):
+        writes_more = result.written_inputs and not self.writes_input
+        if remembers_more or writes_more or result.state.keys() - self.state.keys():
             raise CannotPackage("it changes its own state, or its arguments, at some sizes")
         return result
 

@@ -110,9 +110,8 @@ def validate(target: Target, behaviour: Behaviour | None, folder: Path, manifest
     task = events.Task(f"{target.name}: checking {manifest.engine} against eager", len(cases))
     for shape, broken, tensors in cases:
         try:
-            result.matched[shape] = compare_with_eager(
-                target, package, target.arguments(tensors or target.example(shape))
-            )
+            arguments = target.arguments(tensors or target.example(shape))
+            result.matched[shape] = compare_with_eager(target, package, arguments)
             result.errors.pop(shape, None)
         except CacheMismatch as error:
             if not broken:
@@ -210,10 +209,8 @@ def _cases(target: Target, domain: Domain) -> list[Case]:
     classes = [*known.values(), *sorted(extra, key=len, reverse=True)[:_MAX_OTHER_CLASSES]]
     ends = {shape for members in classes for shape in (members[0], members[-1])}
     given = [*target.real_inputs, *mask_variants(target.example(target.traced_shape()))]
-    cases = [
-        (shape, None)
-        for shape in sorted({*ends, *target.shapes_to_validate, *decoders.shapes_to_validate(target)}, key=_size)
-    ]
+    shapes = {*ends, *target.shapes_to_validate, *decoders.shapes_to_validate(target)}
+    cases = [(shape, None) for shape in sorted(shapes, key=_size)]
     return [
         (shape, tuple(broken), tensors)
         for shape, tensors in (*((target.shape_of(tensors), tensors) for tensors in given), *cases)
@@ -250,9 +247,8 @@ def _other_shapes(target: Target) -> list[Shape]:
         # A prompt's work is in its tokens, and they are few elements beside a cache.
         most_work = min(_MAX_GROWTH * max(map(target.work, target.shapes)), _MAX_OTHER_TOKENS)
         shapes = {shape for shape in shapes if target.work(shape) <= max(most_work, 8)}
-    return sorted(
-        shape for shape in shapes if target.input_elements(shape) <= limit and context(shape) <= longest_context
-    )
+    small = (shape for shape in shapes if target.input_elements(shape) <= limit)
+    return sorted(shape for shape in small if context(shape) <= longest_context)
 
 
 def measure_agreement(target: Target, package: Package) -> dict[str, float]:

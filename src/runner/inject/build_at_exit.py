@@ -110,7 +110,8 @@ class BuildAtExit:
                     recording.saved_in_imports_s = imports.saved_s
                     name = self._recorder.log.path.with_suffix("")
                     if recording.uses_accelerator or not self._build_in_fork(recording, name):
-                        self._build_in_place(recording, name)
+                        write_json(name.with_suffix(findings.NOTICE), {"pid": os.getpid(), "is_fork": False})
+                        self._build(recording, name)
             except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
                 warn_about_fault("this process got no packages", error)
             # A worker ends without Python's exit steps, and what a deleted module holds must be freed before that.
@@ -153,12 +154,8 @@ class BuildAtExit:
             time.sleep(_POLL_S * 5)
         os.killpg(0, signal.SIGKILL)
 
-    def _build_in_place(self, recording: "Recording", name: Path) -> None:
-        write_json(name.with_suffix(findings.NOTICE), {"pid": os.getpid(), "is_fork": False})
-        self._build(recording, name)
-
     def _build(self, recording: "Recording", name: Path) -> None:
-        from ..building.recording.builder import build_packages
+        from ..building.recording.builder import Builder
 
         assert self._recorder
         records.stop()
@@ -173,7 +170,7 @@ class BuildAtExit:
             # Progress is no count: the job must get each message, and in order. So it has a file of its own.
             events.connect(os.open(name.with_suffix(findings.EVENTS), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
             try:
-                found = build_packages(recording, self._request)
+                found = Builder(recording, self._request).run()
             except (Failed, CacheMismatch) as error:
                 found = Findings(error=str(error))
             except Exception as error:  # noqa: BLE001 - the traceback goes to the log, and the cause to the user

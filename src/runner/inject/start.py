@@ -47,7 +47,7 @@ def wait_for_torch() -> None:
 
                 start_recorder(record_folder, keeps_calls=False)
             if profile_settings:
-                from .profiling.hooks import install_in_descendant
+                from .profiling.program import install_in_descendant
 
                 install_in_descendant(profile_settings)
             if exec_settings:
@@ -89,10 +89,9 @@ def _start_exec(settings_json: str, *, with_packages: bool) -> None:
         from .training_changes import registry
 
         registry.install(settings.changes)
-        if settings.tuned_with_torch not in (None, version := str(sys.modules["torch"].__version__)):
-            warn_once(
-                "tuning", f"the tuning was measured with torch {settings.tuned_with_torch}, and this is {version}"
-            )
+        tuned_with = settings.tuned_with_torch
+        if tuned_with not in (None, version := str(sys.modules["torch"].__version__)):
+            warn_once("tuning", f"the tuning was measured with torch {tuned_with}, and this is {version}")
     if (settings.packages_folder or settings.timed_classes) and with_packages:
         from .serve import use_packages
 

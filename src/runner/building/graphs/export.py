@@ -1,23 +1,27 @@
 """Exporting a module for its whole range, and building that with an engine into a package that holds no tensors."""
 
 import dataclasses
+import sys
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
 
 from ...errors import CannotPackage, Failed, one_line
 from ...formats.files import hash_path
 from ...packages import kv_cache, outputs, weights
 from ...packages.accuracy import KEEP
-from ...packages.appending import Appending
+from ...packages.cache_storage import Appending
 from ...packages.domain import Domain
 from ...packages.engines import operators
 from ...packages.engines.engine import BuildOptions, Engine
@@ -32,17 +36,51 @@ from ..target import Target
 from ..trial_calls import Behaviour
 from . import gpu_graph, safe_graph
 from .appending import appends_in, read_in_storage_order, treats_tokens_alike
-from .branches import Branches
 from .rewrites import speed_up_for_cpu
 from .symbolic import Symbols
 
 _aten = torch.ops.aten
 # The engines share a graph, so it checks for the lowest limit.
 _INTEGER_LIMIT = min(filter(None, (engine_named(name).integer_limit for name in ENGINE_NAMES)))
+_OTHER_BRANCH = "the call takes another branch than the package"
 
 
 class CannotExport(CannotPackage):
     """Its own call may still be captured."""
+
+
+class Branches(TorchFunctionMode):
+    """A library's `if` on the value of a tensor, as in dynamic RoPE: the graph has one branch, and checks for it.
+
+    First it watches real calls. In a trace, it then answers each `if` that has always gone the same way.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outcomes: dict[Any, set[bool]] = defaultdict(set)
+        self.checks = 0
+
+    def are_checked_in(self, program: torch.export.ExportedProgram) -> bool:
+        return sum(_OTHER_BRANCH in node.args for node in program.graph.nodes) == self.checks
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.Tensor.__bool__:
+            return function(*args, **(kwargs or {}))
+        frame: Any = sys._getframe()
+        while frame.f_code.co_name == "__torch_function__":
+            frame = frame.f_back
+        outcomes = self._outcomes[frame.f_code, frame.f_lasti]
+        (condition,) = args
+        if not is_fake(condition):
+            outcomes.add(bool(condition))
+        # A user's own branch is more likely to go both ways, and each call on the other would be computed twice.
+        elif len(outcomes) == 1 and origin_of(frame.f_code, frame.f_globals) != "user":
+            (outcome,) = outcomes
+            # Without a message, export would remove it as dead code.
+            torch._assert_async(condition.bool() == outcome, _OTHER_BRANCH)
+            self.checks += 1
+            return outcome
+        return bool(condition)
 
 
 class _Flat(torch.nn.Module):
@@ -232,15 +270,11 @@ class Export:
 
     def _maybe_infinite(self, program: ExportedProgram) -> set[str]:
         signature = program.graph_signature
-        infinite = {
-            spec.arg.name
-            for spec in signature.input_specs
-            if spec.target and _is_unbounded(_constant(program, spec.target))
-        }
+        constants = {spec.arg.name: _constant(program, spec.target) for spec in signature.input_specs if spec.target}
+        infinite = {name for name, tensor in constants.items() if _is_unbounded(tensor)}
         for tensors in self._target.real_inputs:
-            infinite.update(
-                str(name) for name, tensor in zip(signature.user_inputs, tensors, strict=False) if _is_unbounded(tensor)
-            )
+            given = zip(signature.user_inputs, tensors, strict=False)
+            infinite.update(str(name) for name, tensor in given if _is_unbounded(tensor))
         # To check a cache's values would double the memory that a step reads. What is made of them is checked instead.
         inputs = zip(signature.user_inputs, self._target.inputs.tensors, strict=False)
         infinite.update(str(name) for name, spec in inputs if kv_cache.is_cache_tensor(spec.name))
@@ -304,9 +338,8 @@ class Export:
             value = _constant(program, str(spec.target))
             # `torch.tensor(0.5)` is a number in the code like any other. Libraries make some only while exporting.
             if not value.dim() and self._position_of(value) is None and node.users:
-                with program.graph.inserting_before(
-                    next(other for other in nodes.values() if other.op != "placeholder")
-                ):
+                first_operator = next(other for other in nodes.values() if other.op != "placeholder")
+                with program.graph.inserting_before(first_operator):
                     options = {"dtype": value.dtype, "device": value.device}
                     number = program.graph.call_function(_aten.full.default, ([], value.item()), options)
                 number.meta["val"] = node.meta["val"]
@@ -341,6 +374,38 @@ class Export:
         return bindings, literals
 
 
+@dataclasses.dataclass(frozen=True)
+class OwnCall:
+    """For a module that cannot be exported. Its package has no code: CUDA graphs capture the module's own call."""
+
+    target: Target
+    behaviour: Behaviour
+    why_not_exported: str
+    can_speculate = False
+    why_not_capturable = None
+
+    def build(self, engine: Engine, folder: Path, precision: str = KEEP) -> Manifest:
+        target = self.target
+        if engine.captured != "always":
+            raise Failed(self.why_not_exported)
+        if problem := gpu_graph.why_sizes_cannot_be_captured(target):
+            raise Failed(f"{self.why_not_exported}, and {problem}")
+        grown: dict[int, int] = {}
+        if target.inputs.appends_in_place:
+            with target.autocasting(), target.checking_indices():
+                appending = Appending(target.inputs, decoders.example_for_code(target))
+                *_, grown = appending.call(target.eager, target.arguments)
+        reads = enumerate(self.behaviour.log.values)
+        return dataclasses.replace(
+            self.behaviour.manifest(),
+            engine=engine.name,
+            strategy=CAPTURED,
+            captures_module=True,
+            bindings={str(position): position for position, value in reads if isinstance(value, torch.Tensor)},
+            passed_through=sorted(grown.items()),
+        )
+
+
 @contextmanager
 def _keeping_attributes(module: torch.nn.Module) -> Iterator[None]:
     """Export replaces each list and dictionary with a copy, and then layers that shared one would no longer do so."""
@@ -369,9 +434,7 @@ def _is_unbounded(tensor: Any) -> bool:
 def _memory_order(tensor: torch.Tensor) -> list[int] | None:
     """Its dimensions from the outermost in memory, or None for the usual order."""
     # The traced sizes are read without `int`, which would tie the graph to them.
-    strides: list[Any] = [
-        stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in tensor.stride()
-    ]
+    strides: list[Any] = [step.node.hint if isinstance(step, torch.SymInt) else step for step in tensor.stride()]
     if not all(strides):
         return None
     order = sorted(range(len(strides)), key=lambda dimension: -strides[dimension])

@@ -208,9 +208,7 @@ class SafeGraph:
                 # A logarithm keeps the infinities of a mask.
                 sources = sources if name == "log_softmax" else []
             # A clamp's infinite bound stays out of its result.
-            has_infinity = not is_sensitive(node) and any(
-                map(_is_infinite, pytree.tree_leaves((node.args, node.kwargs)))
-            )
+            has_infinity = not is_sensitive(node) and _has_infinite_argument(node)
             if sources or has_infinity or node.name in infinite:
                 unsure |= memory
             elif name in operators.MAY_GIVE_NAN and memory & matters and not is_harmless(node):
@@ -292,9 +290,8 @@ class SafeGraph:
 
     def allow_other_strides(self) -> None:
         """A rewritten attention's result has other strides than eager's, and a `view` of it would fail."""
-        written = {
-            value.untyped_storage()._cdata for node in self._graph.nodes if writes(node) for value in values_of(node)
-        }
+        writers = filter(writes, self._graph.nodes)
+        written = {value.untyped_storage()._cdata for node in writers for value in values_of(node)}
         for node in self._graph.find_nodes(op="call_function", target=_aten.view.default):
             if values_of(node)[0].untyped_storage()._cdata not in written:
                 node.target = _aten.reshape.default
@@ -334,8 +331,9 @@ def _clamp(index: torch.Tensor, source: torch.Tensor, dimension: int, counts_bac
     return index.clamp(-size if counts_back else 0, size - 1)
 
 
-def _is_infinite(value: Any) -> bool:
-    return type(value) is float and not math.isfinite(value)
+def _has_infinite_argument(node: fx.Node) -> bool:
+    arguments = pytree.tree_leaves((node.args, node.kwargs))
+    return any(type(value) is float and not math.isfinite(value) for value in arguments)
 
 
 def _is_finite(value: torch.Tensor) -> torch.Tensor:

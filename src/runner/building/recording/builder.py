@@ -32,8 +32,7 @@ from ..trial_calls import Behaviour
 from . import replay
 from .call_tree import CallTree, seconds_of
 from .findings import MIN_SHARE, Findings, NetworkResult, RecordedModule, Request, ShapeFinding
-from .ranges import Axes, infer_axes
-from .recorded_target import recorded_target
+from .recorded_target import Axes, infer_axes, recorded_target
 from .recording import DELETED, Kind, Recording, Sample, Shapes, Times
 
 # Another run of the same program may make this many times the recorded calls, or as many times fewer.
@@ -42,12 +41,6 @@ _OTHER_RUNS = 1.25
 _MIN_SHARE_TOGETHER = 0.2
 _MIN_SHARE_OF_EACH = 0.015
 _TOO_LITTLE = "each kind of call that it gets takes too little of the time"
-
-
-def build_packages(recording: Recording, request: Request) -> Findings:
-    builder = Builder(recording, request)
-    builder.run()
-    return builder.findings()
 
 
 def describe_package(result: NetworkResult, provided: Provided) -> None:
@@ -127,14 +120,13 @@ class Builder:
     break_even_calls: int | None = None
 
     def __post_init__(self) -> None:
-        self.cache = PackageStore(
-            Path(self.request.packages_folder), Budget(self.request.budget_s), self.request.only_check
-        )
+        request = self.request
+        self.cache = PackageStore(Path(request.packages_folder), Budget(request.budget_s), request.only_check)
         self.tree = CallTree(self.recording)
         # A module of the current level is worth a build from this time on.
         self._min_s = 0.0
 
-    def run(self) -> None:
+    def run(self) -> Findings:
         with for_inference():
             level = self.tree.outermost
             tried = set[Kind]()
@@ -143,10 +135,8 @@ class Builder:
                 self.groups = [group for group in self.groups if group.kind not in level]
                 first = len(self.groups)
                 shares = [seconds_of(times) / self.tree.total_s for times in level.values()]
-                are_many = (
-                    sum(share for share in shares if _MIN_SHARE_OF_EACH <= share < MIN_SHARE) >= _MIN_SHARE_TOGETHER
-                )
-                self._min_s = (_MIN_SHARE_OF_EACH if are_many else MIN_SHARE) * self.tree.total_s
+                small = sum(share for share in shares if _MIN_SHARE_OF_EACH <= share < MIN_SHARE)
+                self._min_s = (_MIN_SHARE_OF_EACH if small >= _MIN_SHARE_TOGETHER else MIN_SHARE) * self.tree.total_s
                 # The largest first, since the budget may not reach the others.
                 for kind, times in sorted(level.items(), key=lambda entry: -seconds_of(entry[1])):
                     modules = [kept.module() for kept in self.recording.modules[kind]]
@@ -157,8 +147,9 @@ class Builder:
                     descending[group.kind] += group.descends * self.tree.share_of(group.kind, group.times)
                 level = {kind: times for kind, times in self.tree.calls_under(descending).items() if kind not in tried}
             self._measure()
+        return self._findings()
 
-    def findings(self) -> Findings:
+    def _findings(self) -> Findings:
         served = {(group.kind, shapes) for group in self.groups for shapes in group.times if group.serves(shapes)}
         found = Findings(seconds=self.tree.total_s, covered_calls=self.tree.covered_calls(served))
         found.notes = self.cache.notes
@@ -258,9 +249,8 @@ class Builder:
         by_stratum = {}
         problem = "no call of it was small enough to keep"
         for stratum, samples in self.recording.samples.get(group.kind, {}).items():
-            samples = [sample for sample in samples if not group.kind.has_empty_input(sample.shapes)]
-            if samples:
-                by_stratum[stratum] = samples
+            if usable := [sample for sample in samples if not group.kind.has_empty_input(sample.shapes)]:
+                by_stratum[stratum] = usable
         smallest = by_stratum[min(by_stratum)] if by_stratum else []
         for sample in reversed(smallest):
             torch.set_num_threads(sample.threads)
@@ -321,11 +311,9 @@ class Builder:
         if not engines and not self.request.only_check:
             raise Failed(f"no engine can build here: {'; '.join(dict.fromkeys(unavailable.values()))}")
         if self.recording.has_parallel_calls and self.request.min_speedup:
-            for engine in [engine for engine in engines if engine.queues_threads]:
-                unavailable[engine.name] = (
-                    "the program calls modules from several threads, and they would have to queue"
-                )
-                engines.remove(engine)
+            cause = "the program calls modules from several threads, and they would have to queue"
+            unavailable.update({engine.name: cause for engine in engines if engine.queues_threads})
+            engines = [engine for engine in engines if not engine.queues_threads]
         if device.type == "cpu" and len(self.request.engine_names) == len(ENGINE_NAMES):
             unavailable = {name: cause for name, cause in unavailable.items() if not engine_named(name).needs_gpu}
         for name, cause in unavailable.items():
@@ -361,9 +349,8 @@ class Builder:
                 group.why_eager += ". An earlier run has kept that package, so it stays in the cache"
             else:
                 self.cache.withdraw(group.provided, None if was_busy else cause)
-            group.provided = dataclasses.replace(
-                group.provided, manifest=dataclasses.replace(group.provided.manifest, engine=None)
-            )
+            verdict = dataclasses.replace(group.provided.manifest, engine=None)
+            group.provided = dataclasses.replace(group.provided, manifest=verdict)
         if measured and measured.speedup.median > 1:
             self._delay_loading(measured)
 

@@ -11,7 +11,7 @@ from ...packages import kv_cache
 from ...packages.inputs import Inputs, TensorSpec
 from ...packages.kv_cache import IDS, MASK
 from . import replay
-from .ranges import infer_axes
+from .recorded_target import infer_axes
 from .recording import Kind, Recording, Shapes, Times, stratum_of
 
 # The calls at one depth of the tree.

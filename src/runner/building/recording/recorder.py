@@ -28,8 +28,7 @@ from ...packages.forwards import Forward, Wrappers, is_compiled
 from ...packages.guards.weight_writes import move_out_of_files
 from ...process.counts import CountLog
 from ...runtime.speculation import tokens_and_cache
-from .recording import KeptModule, KeptModules, Kind, Recording, Sample, Shapes, Times, output_sizes, stratum_of
-from .settings import Settings
+from .recording import KeptModule, KeptModules, Kind, Recording, Sample, Settings, Shapes, Times, stratum_of
 
 _SAMPLES_OF_A_STRATUM = 4
 # A decoder's step gives one answer, and the error of a lower precision is measured on these.
@@ -154,11 +153,8 @@ class CallRecorder:
 
     def _write_to_log(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = [*((None, value) for value in args), *kwargs.items()]
-        inputs = tuple(
-            (name, tuple(value.shape))
-            for name, value in given
-            if isinstance(value, torch.Tensor) and not value.is_nested
-        )
+        tensors = [(name, value) for name, value in given if isinstance(value, torch.Tensor)]
+        inputs = tuple((name, tuple(tensor.shape)) for name, tensor in tensors if not tensor.is_nested)
         if not self.log.counts:
             self.on_first_call()
         self.log.add((type(getattr(module, "_orig_mod", module)).__name__, inputs))
@@ -205,7 +201,7 @@ class CallRecorder:
             with self._turn:
                 self._add_times(kind, self._thread.calls)
         if sample:
-            sample.output_sizes = output_sizes(output)
+            sample.note_output(output)
             with self._turn:
                 self._keep(kind, sample)
 
@@ -235,9 +231,7 @@ class CallRecorder:
         parameters = _parameters(forward)
         modules = self.recording.modules
         call = parameters.flatten(args, kwargs)
-        if any(
-            type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_nested for tensor in call.tensors.values()
-        ):
+        if any(type(one) not in (torch.Tensor, nn.Parameter) or one.is_nested for one in call.tensors.values()):
             call = FlatCall(opaque="a special tensor")
         tensors = dict(sorted(call.tensors.items()))
         device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
@@ -271,11 +265,8 @@ class CallRecorder:
         if arguments is None:
             return kind, shapes, None
         is_outermost = self._thread.caller is None
-        return (
-            kind,
-            shapes,
-            Sample(kept, *arguments, shapes, size_bytes, is_outermost, Settings(module), kind.autocast),
-        )
+        sample = Sample(kept, *arguments, shapes, size_bytes, is_outermost, Settings(module), kind.autocast)
+        return kind, shapes, sample
 
     def _add_module(self, kind: Kind, kept: KeptModule, module: nn.Module) -> bool:
         """Returns False for one too many of its kind."""

@@ -4,6 +4,8 @@ import gc
 import math
 import weakref
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,13 +14,15 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ...packages import kv_cache, weights
-from .settings import Settings
+from ...packages.guards.reads import digest
 
 DELETED = "the program deleted it, and its weights were not kept"
 # For the weights of deleted models, while the program makes new ones.
 _MAX_DELETED_BYTES = 2**30
 # Calls whose sizes are within this ratio share a stratum, and each stratum keeps a few calls.
 _SIZE_RATIO = 1.5
+_SWITCHES = (bool, str, type(None))
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 # Each tensor's shape, in the order of its kind's tensors.
 Shapes = tuple[tuple[int, ...], ...]
@@ -139,6 +143,69 @@ def _drop_deleted(modules: list[KeptModule], *, collects: bool) -> None:
             kept.attributes = vars(survivor)
 
 
+class Settings:
+    """A module's switches, configs and hooks at the time of a call. It keeps nothing of the program's alive.
+
+    They may have changed by the time its package is built. `generate` chooses other kernels for its decode steps and
+    then sets them back, and a program may end in training mode.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._switches = {name: _switches_in(holder) for name, holder in _holders(module).items()}
+        self._hooks = {name: set(hooks) for name, hooks in _hooks(module).items() if hooks}
+
+    @staticmethod
+    def digest(module: nn.Module) -> str:
+        """Calls for which it differs get packages of their own. It is quick, and looks into no part."""
+        configs = _with_inner_configs("", vars(module).get("config"))
+        return digest(repr([module.training, *map(_switches_in, configs.values())]))
+
+    def lost_hook(self, module: nn.Module) -> str | None:
+        """The path of a part whose hook the program has removed since."""
+        now = _hooks(module)
+        return next((name for (name, kind), keys in self._hooks.items() if keys - set(now.get((name, kind), ()))), None)
+
+    @contextmanager
+    def applied(self, module: nn.Module) -> Iterator[None]:
+        undo = []
+        for name, holder in _holders(module).items():
+            for key, value in self._switches.get(name, {}).items():
+                if type(holder.get(key, ...)) in _SWITCHES and holder[key] != value:
+                    undo.append((holder, key, holder[key]))
+                    holder[key] = value
+        try:
+            yield
+        finally:
+            for holder, key, value in undo:
+                holder[key] = value
+
+
+def _switches_in(holder: dict[str, Any]) -> dict[str, Any]:
+    # A later value may fill in what was None, and then the program's next call would get it too.
+    return {key: value for key, value in holder.items() if type(value) in (bool, str)}
+
+
+def _holders(module: nn.Module) -> dict[str, dict[str, Any]]:
+    holders = {}
+    for name, part in module.named_modules():
+        holders[name] = vars(part)
+        holders.update(_with_inner_configs(f"{name}/config", vars(part).get("config")))
+    return holders
+
+
+def _with_inner_configs(name: str, config: Any) -> dict[str, dict[str, Any]]:
+    if not hasattr(type(config), "sub_configs"):
+        return {}
+    found = {name: vars(config)}
+    for key in type(config).sub_configs:
+        found.update(_with_inner_configs(f"{name}.{key}", vars(config).get(key)))
+    return found
+
+
+def _hooks(module: nn.Module) -> dict[tuple[str, str], Any]:
+    return {(name, kind): vars(part).get(kind, ()) for name, part in module.named_modules() for kind in _HOOKS}
+
+
 class Kind(NamedTuple):
     """Modules with the same class and weight shapes, called with one signature. One package can serve them."""
 
@@ -167,9 +234,8 @@ class Kind(NamedTuple):
 
     def has_empty_input(self, shapes: Shapes) -> bool:
         """An empty cache does not count."""
-        return any(
-            0 in shape and not kv_cache.is_cache_tensor(path) for path, shape in zip(self.paths, shapes, strict=True)
-        )
+        named = zip(self.paths, shapes, strict=True)
+        return any(0 in shape and not kv_cache.is_cache_tensor(path) for path, shape in named)
 
 
 @dataclass
@@ -191,6 +257,14 @@ class Sample:
     @property
     def module(self) -> nn.Module:
         return self.kept.module()
+
+    def note_output(self, output: Any) -> None:
+        self.output_sizes = _output_sizes(output)
+
+    def has_output(self, output: Any) -> bool:
+        now = _output_sizes(output)
+        pairs = zip(now, self.output_sizes, strict=False)
+        return len(now) == len(self.output_sizes) and all(math.isclose(*pair, rel_tol=0.02) for pair in pairs)
 
 
 @dataclass
@@ -242,7 +316,7 @@ def stratum_of(shapes: Shapes) -> int:
     return int(math.log(1 + sum(map(math.prod, shapes)), _SIZE_RATIO))
 
 
-def output_sizes(output: Any) -> list[float]:
+def _output_sizes(output: Any) -> list[float]:
     """Masked values are left out, since they would hide all others."""
     sizes = []
     for leaf in pytree.tree_leaves(output):

@@ -3,9 +3,9 @@
 import copy
 import functools
 import gc
-import math
 import os
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,12 +28,13 @@ from ..speedup import Speedup
 from ..target import timed, timed_autocast
 from ..timing import overall, time_ways
 from .findings import MIN_SHARE
-from .recording import Sample, Shapes, Times, output_sizes, stratum_of
+from .recording import Sample, Shapes, Times, stratum_of
 
 # What one round of a benchmark may take eagerly, if the calls are short enough to choose.
 _ROUND_S = 0.6
 _MAX_CALLS = 12
 _LONG_CALL_S = 0.05
+CHANGED = "it has changed since the program called it, so a package for it would not serve those calls"
 
 
 @dataclass(frozen=True)
@@ -72,15 +73,14 @@ def choose_replays(samples: Mapping[int, list[Sample]], times: Mapping[Shapes, T
     total_s = sum(seconds_in.values())
     typical_call_s = sum(recorded.total_s**2 / recorded.calls for recorded in times.values()) / total_s
     count = max(min(_MAX_CALLS, int(_ROUND_S / typical_call_s)), min(len(seconds_in), 4))
-    chosen: dict[tuple[int, int], int] = {}
+    chosen = Counter[tuple[int, int]]()
     passed_s = 0.0
     step = 0
     for stratum, seconds in sorted(seconds_in.items()):
         passed_s += seconds
         while step < count and passed_s >= (step + 0.5) / count * total_s:
-            key = (stratum, step % len(samples[stratum]))
-            chosen[key] = chosen.get(key, 0) + 1
-            step = step + 1
+            chosen[stratum, step % len(samples[stratum])] += 1
+            step += 1
     # The smallest calls gain most, such as single queries among batches. So they are timed, and with their own share.
     smallest = min(seconds_in)
     smallest_s = seconds_in[smallest]
@@ -114,17 +114,7 @@ def why_not_repeatable(sample: Sample) -> str | None:
         return CHANGED
     if call.result.problem or call.result.carried:
         return call.result.problem or "it changes its own state"
-    return None if gives_recorded_output(sample, output) else CHANGED
-
-
-CHANGED = "it has changed since the program called it, so a package for it would not serve those calls"
-
-
-def gives_recorded_output(sample: Sample, output: Any) -> bool:
-    now = output_sizes(output)
-    return len(now) == len(sample.output_sizes) and all(
-        map(functools.partial(math.isclose, rel_tol=0.02), now, sample.output_sizes)
-    )
+    return None if sample.has_output(output) else CHANGED
 
 
 def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple[Path, Manifest]]) -> Measurement:

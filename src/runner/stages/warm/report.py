@@ -10,9 +10,9 @@ from runner.display.blocks import Block, Code, Paragraph, Table
 from runner.display.numbers import count, duration, percent
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import export_lines
+from runner.stages.warm import report_exec
 from runner.stages.warm.plots import plots
-from runner.stages.warm.report_exec import exec_forecast, exec_line, misses, recorded, replay_to_warm, usage
-from runner.stages.warm.report_program import engine_outcomes, program_summary
+from runner.stages.warm.report_exec import exec_line, replay_to_warm
 from runner.stages.warm.result import with_all_fields
 from runner.stages.warm.settings import CompileSettings
 
@@ -35,15 +35,15 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     run = dataclasses.replace(run, result=with_all_fields(run.result))
     result = run.result
     if result["mode"] == "record":
-        yield from recorded(run)
+        yield from report_exec.recorded(run)
         return
     if result["mode"] == "program":
-        yield from program_summary(run)
+        yield from report_exec.program_summary(run)
         return
-    yield from exec_forecast(run)
+    yield from report_exec.exec_forecast(run)
     if result["networks"]:
         yield _networks_table(result)
-    yield from engine_outcomes(result)
+    yield from report_exec.engine_outcomes(result)
     if result["conv_problems"]:
         cached = result["conv_problems_cached"]
         held = "" if cached is None else f", and MIOpen's find-db holds {cached:,} of them"
@@ -52,9 +52,9 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     if result["first_call_s"] is not None:
         speedup = {"aot": _package_speedup, "compile": _compile_speedup, "eager": _eager_speedup}[result["mode"]]
         yield from speedup(run, duration(result["first_call_s"]), duration(result["cold_call_s"]))
-    yield from usage(run)
+    yield from report_exec.usage(run)
     yield from _coverage(run)
-    yield from misses(run)
+    yield from report_exec.misses(run)
 
 
 def headline(result: dict[str, Any]) -> dict[str, Any]:

@@ -46,9 +46,8 @@ def record(job: WarmJob, run_dir: Path) -> WarmResult:
         result.notes.append("The program's server is still running, and is no longer recorded.")
     events.produced(path)
     result.calls_recorded = sum(rows.values())
-    result.notes += [
-        f"{count(calls, 'call')} of {name} fit no network, and are left out." for name, calls in others.items()
-    ]
+    for name, calls in others.items():
+        result.notes.append(f"{count(calls, 'call')} of {name} fit no network, and are left out.")
     if ending.exit_code:
         raise Failed(f"{job.warm.script} ended with exit code {ending.exit_code}; run.log has its output", result)
     if not rows:

@@ -41,6 +41,7 @@ _INPUT = "input"
 _MIN_STEADY_CALLS = 5
 _LINES_SHOWN = 10
 _LINE_WIDTH = 200
+_CRASHED = "the process that builds the packages crashed or ran out of memory; run.log has its output"
 
 
 class RecordedRun(Follower):
@@ -71,7 +72,15 @@ class RecordedRun(Follower):
     def build(self) -> list[Findings]:
         (self._folder / findings.GO).touch()
         self._wait_for(list(self._notices()))
-        return self._findings()
+        found = []
+        for log in sorted(self._folder.glob("*.log")):
+            if _is_done(log):
+                found.append(typed.build(Findings, json.loads(log.with_suffix(findings.FINDINGS).read_bytes())))
+            elif log.with_suffix(findings.NOTICE).exists():
+                raise Failed(_CRASHED)
+            else:
+                self.lost_processes += 1
+        return found
 
     def close(self) -> None:
         for pid in self.own_processes():
@@ -128,19 +137,6 @@ class RecordedRun(Follower):
             time.sleep(_POLL_S)
             self.catch_up()
         self.catch_up()
-
-    def _findings(self) -> list[Findings]:
-        found = []
-        for log in sorted(self._folder.glob("*.log")):
-            if _is_done(log):
-                found.append(typed.build(Findings, json.loads(log.with_suffix(findings.FINDINGS).read_bytes())))
-            elif log.with_suffix(findings.NOTICE).exists():
-                raise Failed(
-                    "the process that builds the packages crashed or ran out of memory; run.log has its output"
-                )
-            else:
-                self.lost_processes += 1
-        return found
 
 
 def _is_done(path: Path) -> bool:

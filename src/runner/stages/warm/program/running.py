@@ -104,9 +104,8 @@ def _fail_if_full(scratch: Path) -> None:
     try:
         (scratch / "room").write_bytes(bytes(_ROOM_NEEDED_BYTES))
     except OSError as error:
-        raise Failed(
-            f"the temp folder cannot be written: {about_os_error(error, scratch.parent)}, or set TMPDIR"
-        ) from error
+        cause = about_os_error(error, scratch.parent)
+        raise Failed(f"the temp folder cannot be written: {cause}, or set TMPDIR") from error
     (scratch / "room").unlink()
 
 
@@ -119,9 +118,8 @@ def _wait_for_the_rest(program: Program, follower: Follower, catch_up: Callable[
         time.sleep(POLL_S / 2)
     else:
         return False
-    events.say(
-        f"the program has left a process running; it is recorded until it has had no call for {duration(_IDLE_S)}"
-    )
+    idle = duration(_IDLE_S)
+    events.say(f"the program has left a process running; it is recorded until it has had no call for {idle}")
     calls = catch_up()
     while program.has_processes(follower.own_processes) and not follower.is_time_up():
         time.sleep(POLL_S)

@@ -32,9 +32,8 @@ _KILLED = "ended without running Python's exit steps, as after SIGKILL or a cras
 
 def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
     settings = job.warm
-    result = WarmResult(
-        "program", job.device.backend, {}, packages=[], command=redact_command(settings.typed_command())
-    )
+    command = redact_command(settings.typed_command())
+    result = WarmResult("program", job.device.backend, {}, packages=[], command=command)
     if settings.fresh and (earlier := job.chosen_cache_dir(run_dir)) and earlier.exists():
         # Left by the attempt that this one resumes.
         shutil.rmtree(earlier)
@@ -125,13 +124,10 @@ def _named(processes: list[Findings], total_s: float) -> dict[str, RecordedModul
 def _add_modules(result: WarmResult, processes: list[Findings], run_dir: Path) -> None:
     total_s = sum(process.seconds for process in processes)
     modules = _named(processes, total_s)
-    plans = {
-        name: Plan.listing(
-            name, module.axes, {tuple(shape.sizes): shape.calls for shape in module.shapes}, [], [1] * len(module.axes)
-        )
-        for name, module in modules.items()
-        if module.shapes
-    }
+    plans = {}
+    for name, module in modules.items():
+        if calls := {tuple(shape.sizes): shape.calls for shape in module.shapes}:
+            plans[name] = Plan.listing(name, module.axes, calls, [], [1] * len(module.axes))
     table = ShapeTable(run_dir / SHAPES_FILE, list(plans.values()))
     for name, module in modules.items():
         result.networks[name] = module.result
