@@ -70,6 +70,8 @@ class Behaviour:
             with suppress(_EagerFails):
                 found = self._try_other_call(target.example(shape), finds_remembered=True).remembered
                 self.remembered += [one for one in found if one not in self.remembered]
+        for remembered in self.remembered:
+            self.log.leave_unguarded(remembered)
         if self.remembered:
             self._refuse_other_code_for_remembered_size(first)
         # The user's code that runs at the traced sizes, and so is in the graph. Other values may take other branches.

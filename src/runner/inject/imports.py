@@ -24,6 +24,8 @@ _FROZEN_BY_PYTHON = 2000
 # A pause saves a process at least this share of the time that it lasts.
 _SAVED_SHARE = 0.15
 saved_s = 0.0
+# An entry while the collector rests. A fork by another thread does not go on with the import, and must wake it itself.
+_pauses: list[None] = []
 
 
 def speed_up(folder: str, *, may_create: bool) -> None:
@@ -58,6 +60,7 @@ def speed_up(folder: str, *, may_create: bool) -> None:
         if not is_large or not gc.isenabled() or not any(part in str(self.path) for part in _INSTALLED):
             return execute(self, module)
         gc.collect(1)
+        _pauses.append(None)
         gc.disable()
         started = time.monotonic()
         try:
@@ -68,8 +71,10 @@ def speed_up(folder: str, *, may_create: bool) -> None:
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()
+            _pauses.pop()
             saved_s += _SAVED_SHARE * (time.monotonic() - started)
 
+    os.register_at_fork(after_in_child=lambda: gc.enable() if _pauses else None)
     for method in (source_to_code, exec_module):
         # A warning that an import gives names the first frame outside Python's import machinery.
         method.__code__ = method.__code__.replace(co_filename=execute.__code__.co_filename)

@@ -21,7 +21,10 @@ TOO_EARLY = "too few calls so far to pay for loading the package"
 
 
 def use_packages(settings: ExecSettings) -> None:
-    classes = {**dict.fromkeys(settings.timed_classes, 0), **_packaged_classes(settings.packages_folder)}
+    classes = _packaged_classes(settings.packages_folder)
+    if settings.timed_classes:
+        # `warm.compare` must try the packages, also in a short run.
+        classes = dict.fromkeys([*classes, *settings.timed_classes], 0)
     if classes:
         handler = _Handler(settings, classes)
         Wrappers(handler.handle).wrap_new_modules(lambda kind: kind.__name__ in classes, handler.stop)

@@ -256,8 +256,8 @@ def _measured(result: dict[str, Any]) -> str:
     if result["speedup_low"] <= 1:
         text = f"No measurable speed-up, and the packages were kept only because of warm.min_speedup. {text}"
     text += (
-        f" Loading the packages and comparing them with eager costs a process {result['extra_memory_mib']:,.0f} MiB "
-        f"and {duration(result['first_call_extra_s'])}."
+        f" Each process needs {result['extra_memory_mib']:,.0f} MiB more memory, and its first calls take "
+        f"{duration(result['first_call_extra_s'])} longer, to load the packages and compare them with eager."
     )
     if calls := result.get("break_even_calls"):
         text += f" It has won that time back after {count(calls, 'call')}."

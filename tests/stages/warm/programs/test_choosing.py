@@ -17,7 +17,9 @@ def warm(shell, timings, *rows):
 
 
 def report_of(shell, *rows):
-    """The program makes ten calls for each number of rows."""
+    """The program makes ten calls for each number of rows. They are counted from when a package is loaded."""
+    for path in shell.folder.glob("cache/packages/*/manifest.json"):
+        path.write_text(json.dumps({**json.loads(path.read_text()), "calls_before_loading": 0}))
     words = ["exec", "--cache-dir", "cache", "--report", "report.json", "--", sys.executable, SCRIPT, *rows]
     shell.run(*words, env={"TIMINGS": json.dumps(TIMINGS)})
     return json.loads((shell.folder / "report.json").read_text())

@@ -47,7 +47,7 @@ def test_it_goes_down_to_the_module_without_state_and_measures_the_program(warme
     assert "90% interval" in warmed.out and "MiB more memory" in warmed.out and "first calls take" in warmed.out
     assert encoder["speedup"] > 0 and 50 < encoder["time_pct"] < service["time_pct"] == 100
     assert (result["calls_recorded"], result["calls_covered_pct"], result["program"]) == (80, 100, None)
-    assert "Service stays eager: it changes its own state: each call sets requests." in warmed.out
+    assert "Service stays eager: it changes its own state: each call sets requests (answers.py line " in warmed.out
     assert warmed.out.index("runs once") < warmed.out.index("recording the program")
     assert f"exec --cache-dir cache -- python {SCRIPT} 4 9" in warmed.out
     assert (warmed.directory / "run.log").read_text().count("requests 80") == 1
@@ -55,7 +55,8 @@ def test_it_goes_down_to_the_module_without_state_and_measures_the_program(warme
 
 def test_no_input_and_no_weight_is_kept(module_shell, warmed):
     files = [path for path in (module_shell.folder / "cache").rglob("*") if path.is_file() and path.stat().st_size]
-    assert sorted(path.name for path in files) == ["accel-runner.json", "manifest.json", "model.onnx", "weights.json"]
+    names = sorted(path.name for path in files if "bytecode" not in path.parts)
+    assert names == ["accel-runner.json", "manifest.json", "model.onnx", "weights.json"]
     kept = b"".join(path.read_bytes() for path in [*files, *warmed.directory.iterdir()])
     assert b"private" not in kept
     # A graph may hold a matrix transposed, so the start of its first column is looked for too.

@@ -68,7 +68,7 @@ PROGRAM = """
         exec(sys.argv[1])
     else:
         for size in [(8, 12), (12, 8), (12, 8), (16, 16)]:
-            detector(numbers(1, 3, *size)), grows(numbers(1, 3, *size)), switched(numbers(1, 3, 8, 8))
+            detector(numbers(1, 3, *size)), grows(numbers(1, 3, 16, 16)), switched(numbers(1, 3, 8, 8))
             with hooked[0].register_forward_hook(lambda module, inputs, output: output + 1):
                 hooked(numbers(2, 4))
             outer(numbers(2, 4))
@@ -107,8 +107,15 @@ class TestWholeNetworks:
         assert modules["Detector"]["package_calls"] == 5
         assert modules["Detector"]["reasons"]["a module that has changed (anchors is different)"] == 1
 
-    def test_a_size_that_is_remembered_in_another_way_gets_no_package(self, warmed):
-        assert warmed.result["networks"]["Grows"]["engine"] is None
+    def test_a_size_that_is_remembered_in_another_way_stays_guarded(self, both_ways):
+        code = """
+            for size in (16, 16, 16, 30, 16):
+                show(grows(numbers(1, 3, size, size)))
+                print(grows.shape)
+        """
+        modules, _ = both_ways(code)
+        assert modules["Grows"]["package_calls"] == 1
+        assert modules["Grows"]["reasons"]["a module that has changed (shape is different)"] == 2
 
     def test_a_module_is_built_as_it_was_called_and_for_other_image_sizes(self, both_ways):
         modules, warnings = both_ways("show(*(switched(numbers(1, 3, size, 11)) for size in (8, 20, 5, 500)))")
@@ -226,3 +233,10 @@ class TestImports:
         )
         assert done.out.split() == ["False", "True", "True"] and "<string>:3: UserWarning: old" in done.err
         assert (shell.folder / "log.txt").read_text() == "kept"
+
+    def test_a_fork_during_an_import_has_its_collector(self, shell, run):
+        shell.write(
+            "site-packages/timm.py",
+            "import gc, os\nif not os.fork(): print(gc.isenabled(), flush=True); os._exit(0)\nos.wait()",
+        )
+        assert run("import timm").out.split() == ["True"]

@@ -296,10 +296,12 @@ class ReadLog:
                 found.append(Remembered(position, keys[0], names))
         return found
 
+    def positions_of(self, remembered: Remembered) -> list[int]:
+        return [self._steps[remembered.owner, "attribute", name] for name in (remembered.key, *remembered.names)]
+
     def leave_unguarded(self, remembered: Remembered) -> None:
-        for name in (remembered.key, *remembered.names):
-            position = self._steps[remembered.owner, "attribute", name]
-            self.reads[position] = Read(remembered.owner, "remembered", name, None)
+        for position in self.positions_of(remembered):
+            self.reads[position] = self.reads[position]._replace(step="remembered", digest=None)
         for position, read in enumerate(self.reads):
             if read.owner and self.reads[read.owner].digest is None:
                 self.reads[position] = read._replace(digest=None)

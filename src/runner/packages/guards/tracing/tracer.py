@@ -143,8 +143,6 @@ class Tracer:
         for tensor in self.tensors.read_by_python:
             log.read(tensor, "values")
         result.remembered = log.remembered()
-        for remembered in result.remembered:
-            log.leave_unguarded(remembered)
         replaced = log.replaced_tensors()
         changed, drew_random_numbers = self.undo.run()
         for tensor in self.tensors.undo():
@@ -154,7 +152,7 @@ class Tracer:
                 result.state[log.position_of(tensor)] = True
         result.state.update(dict.fromkeys(replaced, False))
         result.carried = [at for at in result.state if id(log.values[at]) not in self.tensors.overwritten]
-        allowed = [*replaced, *(at for at, read in enumerate(log.reads) if read.step == "remembered")]
+        allowed = [*replaced, *(at for remembered in result.remembered for at in log.positions_of(remembered))]
         changed = sorted(set(changed) - {name_of(log.reads, position) for position in allowed})
         if changed:
             line = result.assigned.get(changed[0].rpartition(".")[2], "")
