@@ -94,7 +94,10 @@ FLOATS = {
         F.conv2d(image(x), KERNELS[2], TWO, padding=1),
         F.conv_transpose2d(image(x), KERNELS[2], stride=2),
     ),
-    "conv3d": lambda x: F.conv3d(image(x)[..., None].repeat(1, 1, 1, 1, 2), KERNELS[3]),
+    "conv3d": lambda x: (
+        F.conv3d(image(x)[..., None].repeat(1, 1, 1, 1, 2), KERNELS[3]),
+        F.conv_transpose3d(image(x)[..., None], KERNELS[3], stride=2, output_padding=1),
+    ),
     "max_pool": lambda x: (F.max_pool1d(x[None], 3, 2, 1), F.max_pool2d(image(x), 3, 2, ceil_mode=True)),
     "avg_pool": lambda x: (F.avg_pool1d(line(x), 3, 2, 1), F.avg_pool2d(image(x), 3, 2, 1, count_include_pad=False)),
     "adaptive pool": lambda x: (F.adaptive_avg_pool1d(line(x), 1), F.adaptive_avg_pool2d(image(x), (2, 3))),

@@ -41,10 +41,10 @@ MAY_GIVE_NAN = _names("div exp expm1 floor_divide fmod log log1p pow reciprocal 
 # ONNX Runtime and OpenVINO get these right only on finite numbers, which a check before each ensures.
 LOSING_NAN = _names("""
     adaptive_avg_pool1d adaptive_avg_pool2d amax amin argmax argmin avg_pool1d avg_pool2d batch_norm ceil clamp
-    clamp_max clamp_min conv1d conv2d conv3d conv_transpose1d conv_transpose2d cos elu erf floor gelu glu group_norm
-    hardsigmoid hardswish hardtanh instance_norm layer_norm leaky_relu linalg_vector_norm log_sigmoid log_softmax max
-    max_pool1d max_pool2d maximum min minimum mish prelu relu relu6 round scaled_dot_product_attention sigmoid sign
-    silu sin softmax softplus sort tanh to _to_copy topk type_as upsample_bilinear2d upsample_linear1d
+    clamp_max clamp_min conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d cos elu erf floor gelu
+    glu group_norm hardsigmoid hardswish hardtanh instance_norm layer_norm leaky_relu linalg_vector_norm log_sigmoid
+    log_softmax max max_pool1d max_pool2d maximum min minimum mish prelu relu relu6 round scaled_dot_product_attention
+    sigmoid sign silu sin softmax softplus sort tanh to _to_copy topk type_as upsample_bilinear2d upsample_linear1d
     upsample_nearest1d upsample_nearest2d exp expm1 floor_divide fmod ge gt pow remainder std var
 """)
 # Inductor keeps a NaN, but in these it may give an infinity for a NaN or the reverse.

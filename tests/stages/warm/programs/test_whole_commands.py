@@ -47,6 +47,12 @@ PROGRAM = """
             print("called")
             return super().forward(rows)
 
+    BY_CLASS = {}
+
+    class Dispatches(nn.Linear):
+        def forward(self, rows):
+            return BY_CLASS.setdefault(type(rows), torch.relu)(super().forward(rows))
+
     class Outer(nn.Sequential):
         pass
 
@@ -64,6 +70,7 @@ PROGRAM = """
     for weight in nn.ModuleList([detector, grows, switched]).parameters():
         weight.copy_(numbers(*weight.shape))
     switched.is_doubled = True
+    dispatches = Dispatches(4, 4)
     if sys.argv[1:]:
         exec(sys.argv[1])
     else:
@@ -71,7 +78,7 @@ PROGRAM = """
             detector(numbers(1, 3, *size)), grows(numbers(1, 3, 16, 16)), switched(numbers(1, 3, 8, 8))
             with hooked[0].register_forward_hook(lambda module, inputs, output: output + 1):
                 hooked(numbers(2, 4))
-            outer(numbers(2, 4))
+            outer(numbers(2, 4)), dispatches(numbers(2, 4))
         switched.is_doubled = False
 """
 
@@ -125,6 +132,9 @@ class TestWholeNetworks:
     def test_a_large_batch_is_compared_on_its_first_rows(self, both_ways):
         modules, _ = both_ways("show(*(switched(numbers(40, 3, 8, 8)) for _ in range(3)))")
         assert modules["Switched"]["package_calls"] == 2
+
+    def test_a_table_by_the_class_of_tensor_is_no_state(self, warmed):
+        assert warmed.result["networks"]["Dispatches"]["engine"] == "onnxruntime"
 
     def test_the_summary_has_paths_causes_lines_and_sizes(self, warmed):
         networks = warmed.result["networks"]

@@ -278,7 +278,12 @@ class ReadLog:
         yield changed
         for position, description in before.items():
             read = self.reads[position]
-            if describe(follow(self.values[read.owner], read.step, read.key, scratch)) != description:
+            owner = self.values[read.owner]
+            # A library such as einops remembers each class of tensor that it has met, and a trace brings its own.
+            for key in list(owner) if read.step == "contents" and type(owner) is dict else ():
+                if isinstance(key, type) and key.__module__.startswith("torch._subclasses"):
+                    del owner[key]
+            if describe(follow(owner, read.step, read.key, scratch)) != description:
                 changed.append(name_of(self.reads, position))
         if changed:
             undo.run()
