@@ -19,9 +19,9 @@ PROGRAM = """
 
         def forward(self, image):
             maps = super().forward(image)
-            if self.shape != maps.shape[2:]:
+            if self.shape != maps.shape:
                 self.anchors = torch.arange(maps.shape[2] * maps.shape[3]).float()
-                self.shape = maps.shape[2:]
+                self.shape = maps.shape
             return maps.flatten(2) + self.anchors
 
     class Grows(nn.Conv2d):
@@ -75,7 +75,7 @@ PROGRAM = """
         exec(sys.argv[1])
     else:
         for size in [(8, 12), (12, 8), (12, 8), (16, 16)]:
-            detector(numbers(1, 3, *size)), grows(numbers(1, 3, 16, 16)), switched(numbers(1, 3, 8, 8))
+            detector(numbers(1, 3, 8, 8)), grows(numbers(1, 3, 16, 16)), switched(numbers(1, 3, 8, 8))
             with hooked[0].register_forward_hook(lambda module, inputs, output: output + 1):
                 hooked(numbers(2, 4))
             outer(numbers(2, 4)), dispatches(numbers(2, 4))

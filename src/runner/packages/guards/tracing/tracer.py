@@ -143,7 +143,8 @@ class Tracer:
         for tensor in self.tensors.read_by_python:
             log.read(tensor, "values")
         result.remembered = log.remembered()
-        replaced = log.replaced_tensors()
+        remembered = [position for one in result.remembered for position in log.positions_of(one)]
+        replaced = [position for position in log.replaced_tensors() if position not in remembered]
         changed, drew_random_numbers = self.undo.run()
         for tensor in self.tensors.undo():
             if any(tensor is given for given in self._inputs):
@@ -152,8 +153,7 @@ class Tracer:
                 result.state[log.position_of(tensor)] = True
         result.state.update(dict.fromkeys(replaced, False))
         result.carried = [at for at in result.state if id(log.values[at]) not in self.tensors.overwritten]
-        allowed = [*replaced, *(at for remembered in result.remembered for at in log.positions_of(remembered))]
-        changed = sorted(set(changed) - {name_of(log.reads, position) for position in allowed})
+        changed = sorted(set(changed) - {name_of(log.reads, position) for position in (*replaced, *remembered)})
         if changed:
             line = result.assigned.get(changed[0].rpartition(".")[2], "")
             result.problem = result.problem or f"it changes its own state: each call sets {changed[0]}{line}"
