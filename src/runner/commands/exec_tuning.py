@@ -20,10 +20,10 @@ def read_tuning(word: str, command: list[str], allow: list[str], warnings: list[
         raise Refused(f"--tuning: {path.parent} has no {TUNING_FILE}; it must be a finished run of job=tune_training")
     tuning = Tuning.read(path)
     left_out = tuning.left_out(allow)
-    for name in left_out:
-        warnings.append(
-            f"the tuning's {name} is left out. --allow {name} applies it, and assumes that {ASSUMPTIONS[name]}"
-        )
+    for change, names in left_out.items():
+        assumed = ", and that ".join(ASSUMPTIONS[name] for name in names)
+        remedy = f"--allow {','.join(names)} applies it, and assumes that {assumed}"
+        warnings.append(f"the tuning's {change} is left out. {remedy}")
     if not tuning.applied(allow):
         if not left_out:
             warnings.append(f"{path} has kept no change, so the program runs as it is")

@@ -7,7 +7,7 @@ from types import GenericAlias
 from typing import Any
 
 from ..errors import Refused
-from .consent import ASSUMPTIONS
+from .consent import missing_consent
 from .files import read_versioned_json, write_json
 
 TUNING_FILE = "tuning.json"
@@ -16,6 +16,7 @@ FORMAT = 2
 CHANGE_NAMES = {
     *("workers", "prefetch", "persistent_workers", "pin_memory", "fused_optimizer", "foreach_optimizer"),
     *("channels_last", "compile", "cudnn_benchmark", "bf16", "tf32", "threads", "freeze_gc", "ddp_buckets"),
+    *("padding", "no_checkpointing", "sdpa", "labelled_logits"),
 }
 # Version 1 stored no consent. It has one of these changes only if `profile.allow` named it.
 ALLOWED_IN_VERSION_1 = ("bf16", "tf32")
@@ -35,14 +36,17 @@ class Tuning:
     offered: dict[str, Any] = field(default_factory=dict)
     # The job's `profile.allow`.
     allowed: list[str] = field(default_factory=list)
+    # The changes that draw other dropout masks in this script.
+    other_masks: list[str] = field(default_factory=list)
 
-    def left_out(self, allow: Collection[str]) -> list[str]:
-        """The changes that need consent, and have it neither from `exec --allow` nor from the job."""
-        consent = [*allow, *self.allowed]
-        return [name for name in {**self.changes, **self.offered} if name in ASSUMPTIONS and name not in consent]
+    def left_out(self, allow: Collection[str]) -> dict[str, list[str]]:
+        """For each change, the consent that it has neither from `exec --allow` nor from the job, if there is any."""
+        given = [*allow, *self.allowed]
+        missing = {name: missing_consent(name, self.other_masks, given) for name in {**self.changes, **self.offered}}
+        return {name: names for name, names in missing.items() if names}
 
     def applied(self, allow: Collection[str]) -> dict[str, Any]:
-        takes_offer = any(name in allow for name in self.offered)
+        takes_offer = any(name in self.left_out([]) and name not in self.left_out(allow) for name in self.offered)
         changes = {**self.changes, **self.offered} if takes_offer else self.changes
         return {name: value for name, value in changes.items() if name not in self.left_out(allow)}
 
@@ -52,6 +56,7 @@ class Tuning:
     @classmethod
     def read(cls, path: Path) -> "Tuning":
         data = read_versioned_json(path, FORMAT)
+        data.setdefault("other_masks", [])
         if data["format"] == 1:
             data.update(offered={}, allowed=list(ALLOWED_IN_VERSION_1))
         for name, hint in cls.__annotations__.items():

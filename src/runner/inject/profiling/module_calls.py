@@ -52,14 +52,15 @@ class ModuleCalls:
 
             Wrappers(around_forward).wrap_new_modules(lambda kind: kind.__name__ == self._chosen)
 
-    def give_way_to_optimizer(self) -> None:
-        """Steps that were guessed from calls were only an evaluation before the training."""
-        if self._follows:
-            self._follows = False
-            self._update()
-            if self._recorder.status.pop("guessed_module", None):
-                self._recorder.discard()
-                self._recorder.status.update(updates=0, step=0)
+    def guess_steps(self, guess: str | None) -> None:
+        """Drops the steps of another guess. Those were only an evaluation or a check before the training."""
+        self._follows = False
+        self._update()
+        status = self._recorder.status
+        if status.get("guessed_module") not in (None, guess):
+            self._recorder.discard()
+            status.update(updates=0, step=0)
+        status["guessed_module"] = guess
 
     def mark_calls(self, is_on: bool) -> None:
         # Compiled code guards on the method, and would be compiled again.

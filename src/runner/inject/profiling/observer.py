@@ -3,15 +3,17 @@
 import importlib
 import os
 import random
+import re
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..intercept import patch
-from ..training_changes import loaders
+from ..training_changes import change, loaders
 from .patches import watch
 
 # Gradients and weights are sampled in this many steps, which are not timed.
@@ -22,6 +24,8 @@ _VALUES_OF_A_TENSOR = 256
 _MAX_TENSORS = 300
 _VALUES_OF_A_BATCH = 4096
 _MAX_NOTES = 500
+# Dropout with this probability does all its work, and drops nothing.
+_NEVER = 1e-15
 
 
 def seed_everything(torch: Any, seed: int) -> None:
@@ -36,7 +40,18 @@ def seed_everything(torch: Any, seed: int) -> None:
 
 
 class Observer:
-    def __init__(self, torch: Any, status: Mapping[str, Any]) -> None:
+    def __init__(self, torch: Any, status: Mapping[str, Any], ways: list[list[str]]) -> None:
+        """Each way lists the changes that are switched off in it. The sampled steps go the first way."""
+        self._ways = ways
+        self._left_in_round: list[int] = []
+        # A fixed order could fall in with a rhythm of the script's.
+        self._order = random.Random(0)
+        self._way_by_step: dict[int, int] = {}
+        change.switched_off.update(ways[0])
+        # For each backward pass: the state of torch's generator, and the shapes and strides that dropout got.
+        self._masks: list[tuple[int, int]] = []
+        self._dropout_inputs = 0
+        self._has_emptied_dropout = False
         self._torch = torch
         self._status = status
         self._losses: list[Any] = []
@@ -52,6 +67,7 @@ class Observer:
         self._end_of_last_step: Any = None
         # By then the script has set its flags, and has not yet called its model.
         watch(torch.optim.Optimizer, "__init__", after=self._pause_tf32)
+        watch(torch.optim.Optimizer, "__init__", after=self._empty_dropout)
         watch(torch.nn.parallel.DistributedDataParallel, "__init__", after=lambda *_: self._facts.update(has_ddp=True))
         hooks = importlib.import_module("torch.optim.optimizer")
         hooks.register_optimizer_step_pre_hook(self._before_step)
@@ -71,14 +87,44 @@ class Observer:
                     # They would otherwise follow `torch.backends.fp32_precision`.
                     cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
 
-    def wait_for_device(self, kind: str, index: int | None) -> None:
-        """Until the step before this one is done. The host may work one step ahead of the device, and no further."""
-        if self._end_of_last_step is not None:
-            self._end_of_last_step.synchronize()
+    def _empty_dropout(self, *_: Any) -> None:
+        """Other masks would hide whether a change computes the same."""
+        if self._has_emptied_dropout:
+            return
+        self._has_emptied_dropout = True
+        torch = self._torch
+
+        def emptied(tensor: Any, probability: float) -> float:
+            if probability and not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1:
+                layout = None if tensor.is_nested else (tensor.shape, tensor.stride())
+                self._dropout_inputs = zlib.crc32(str(layout).encode(), self._dropout_inputs)
+            return _NEVER if probability else 0.0
+
+        @patch(torch.nn.functional, "dropout")
+        def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, original: Any) -> Any:
+            return original(input, emptied(input, p if training else 0.0), training, inplace)
+
+        @patch(torch.nn.functional, "scaled_dot_product_attention")
+        def attend(*args: Any, original: Any, **kwargs: Any) -> Any:
+            kwargs.update(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
+            return original(**{**kwargs, "dropout_p": emptied(kwargs["query"], kwargs.get("dropout_p", 0.0))})
+
+    def end_step(self, kind: str, index: int | None) -> None:
+        """The host may work one step ahead of the device. Where ways take turns, each must pay for its own work."""
+        before = self._end_of_last_step
         if self._facts.get("device") == kind:
             api = getattr(self._torch, kind)
             self._end_of_last_step = api.Event()
             self._end_of_last_step.record(api.current_stream(index))
+        awaited = self._end_of_last_step if len(self._ways) > 1 else before
+        if awaited is not None:
+            awaited.synchronize()
+        if self._status["step"] - self._skipped_steps >= SAMPLED_STEPS:
+            if not self._left_in_round:
+                self._left_in_round = self._order.sample(range(len(self._ways)), len(self._ways))
+            way = self._way_by_step[self._status["updates"] - 1] = self._left_in_round.pop()
+            change.switched_off.clear()
+            change.switched_off.update(self._ways[way])
 
     def _watch_backward(self) -> None:
         @patch(self._torch.autograd, "backward")
@@ -88,6 +134,10 @@ class Observer:
                 if not self._losses:
                     self._look_at_graph(tensors.grad_fn)
                 self._losses.append(tensors.detach().clone())
+                self._masks.append((zlib.crc32(self._torch.get_rng_state().numpy()), self._dropout_inputs))
+                self._dropout_inputs = 0
+                # The next batch must not depend on how many numbers dropout has drawn.
+                self._torch.default_generator.manual_seed((self._torch.initial_seed() + 1) % 2**63)
             return original(tensors, *args, **kwargs)
 
     def _look_at_graph(self, last: Any) -> None:
@@ -158,11 +208,7 @@ class Observer:
         """The gradients are read now, since a closure makes them inside the step."""
         if len(self._generators) < _MAX_NOTES:
             numpy_state = sys.modules["numpy"].random.get_state()
-            states = (
-                self._torch.get_rng_state().numpy(),
-                numpy_state[1],
-                str((numpy_state[2], hash(random.getstate()[1]))).encode(),
-            )
+            states = (numpy_state[1], str((numpy_state[2], hash(random.getstate()[1]))).encode())
             self._generators.append(zlib.crc32(b"".join(map(bytes, states))))
         if not self._weights_before:
             return
@@ -186,8 +232,28 @@ class Observer:
             has_fast_bfloat16 = device != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
         most_read = max(self._loaders, key=self._batches_of.__getitem__, default=None)
         facts = {**self._facts, "has_fast_bfloat16": has_fast_bfloat16, "loader": self._loaders.get(str(most_read), {})}
+        facts["reached"] = sorted(change.reached)
         losses = [float(loss) for loss in self._losses]
-        notes = {"losses": losses, "steps": self._steps, "batches": self._batches, "generators": self._generators}
+        notes: dict[str, Any] = {
+            "losses": losses,
+            "steps": self._steps,
+            "batches": self._batches,
+            "generators": self._generators,
+        }
+        notes.update(masks=self._masks, ways=list(self._way_by_step.items()), memory=self._memory(device))
         products = getattr(torch.backends.cuda.matmul, "fp32_precision", None) if device == "cuda" else None
         tf32 = {"convolutions": self._has_paused_tf32, "products": products == "tf32"}
         return {**notes, "tf32": tf32, "facts": facts, "torch": str(torch.__version__)}
+
+    def _memory(self, device: str) -> tuple[int, int]:
+        """The peak, and the most that this process could have had, in bytes."""
+        if device != "cpu":
+            api = getattr(self._torch, device)
+            return api.max_memory_reserved(), api.memory_reserved() + api.mem_get_info()[0]
+        lines = Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text()
+        kib = {name: int(value) for name, value in re.findall(r"(\w+):\s+(\d+) kB", lines)}
+        most = 1024 * (kib["VmRSS"] + kib["MemAvailable"])
+        # A container's limit, if it has one.
+        with suppress(OSError, ValueError):
+            most = min(most, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return 1024 * kib["VmHWM"], most

@@ -12,9 +12,11 @@ from typing import Any
 from ...formats.files import replacing
 from ..intercept import patch
 from .recorder import StepRecorder
+from .step_times import BACKWARD_PASSES
 
 # Another optimizer is followed once it has made this many steps while the first made none.
 _STEPS_TO_TAKE_OVER = 20
+_PASSES_TO_BE_TRAINING = 3
 # How often our schedule restarts after the script has profiled briefly. After that, the script's profiler is used.
 _MAX_RESTARTS = 3
 
@@ -36,22 +38,33 @@ def follow_optimizer(recorder: StepRecorder) -> None:
     """The public post hook fires inside torch's own range of the step, and twice under ZeRO."""
     torch = recorder.torch
     optimizers = torch.optim.Optimizer
-    state: dict[str, Any] = {"depth": 0, "first": lambda: None, "passed_over": 0, "in_backward": None}
+    state: dict[str, Any] = {
+        "depth": 0,
+        "first": lambda: None,
+        "passed_over": 0,
+        "in_backward": None,
+        "backward_passes": 0,
+    }
     steps_of: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def is_in_backward() -> bool:
         return bool(torch._C._current_graph_task_id() != -1)
 
     def after_backward(*_: Any) -> None:
-        if state["in_backward"] and not is_in_backward():
+        if is_in_backward():
+            return
+        state["backward_passes"] += 1
+        if not recorder.status.get("has_optimizer") and state["backward_passes"] >= _PASSES_TO_BE_TRAINING:
+            # The script updates its weights by hand, unless it makes an optimizer later.
+            recorder.modules.guess_steps(BACKWARD_PASSES)
+            recorder.tick()
+        elif state["in_backward"]:
             state["in_backward"] = False
             recorder.tick()
 
     def stepped(optimizer: Any) -> None:
         if is_in_backward():
             # An optimizer for each weight, stepped from a hook. The profiler would crash if it advanced here.
-            if state["in_backward"] is None:
-                watch(torch.autograd, "backward", after=after_backward)
             state["in_backward"] = True
             return
         if state["in_backward"] is not None:
@@ -70,7 +83,7 @@ def follow_optimizer(recorder: StepRecorder) -> None:
 
     def made(*_: Any) -> None:
         recorder.status["has_optimizer"] = True
-        recorder.modules.give_way_to_optimizer()
+        recorder.modules.guess_steps(None)
 
     @patch(optimizers, "profile_hook_step", is_static=True)
     def add_tick(step: Callable[..., Any], *, original: Any) -> Callable[..., Any]:
@@ -90,6 +103,7 @@ def follow_optimizer(recorder: StepRecorder) -> None:
         return ticking
 
     watch(optimizers, "__init__", after=made)
+    watch(torch.autograd, "backward", after=after_backward)
 
 
 def force_ddp_options(recorder: StepRecorder) -> None:

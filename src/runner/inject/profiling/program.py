@@ -156,9 +156,9 @@ def _install(recorder: StepRecorder) -> None:
     patches.force_ddp_options(recorder)
     if not recorder.job["profile"]["step_module"]:
         patches.follow_optimizer(recorder)
-    if recorder.plan["is_trial"]:
+    if recorder.plan["ways"]:
         seed_everything(recorder.torch, recorder.job["seed"])
-        recorder.observer = Observer(recorder.torch, recorder.status)
+        recorder.observer = Observer(recorder.torch, recorder.status, recorder.plan["ways"])
     else:
         recorder.modules.follow()
     recorder.facts.watch_loaders()

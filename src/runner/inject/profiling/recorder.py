@@ -211,7 +211,7 @@ class StepRecorder:
         settings = self.job["profiler"]
         is_chosen = settings["ranks"] is None or status["rank"] in settings["ranks"]
         if self.observer:
-            self.observer.wait_for_device(self.kind, self._device_index)
+            self.observer.end_step(self.kind, self._device_index)
         if self._watch is None:
             self._phase = _Phase.MEASURING
             self.facts.start_training()

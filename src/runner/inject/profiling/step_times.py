@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 # These search for kernels, compile, and allocate the optimizer's state.
 FIRST_STEPS = 2
+# In the place of a module's class, where these are taken for the steps.
+BACKWARD_PASSES = "backward()"
 _MIN_STEPS = 10
 _MIN_PERIODS = 3
 # Timing goes on after the recorded window until the interval is this narrow, or until one of the limits below.

@@ -14,6 +14,9 @@ from ..intercept import patch
 from .change import Change, Proposal, Seen
 
 _MIN_SHARE = 0.05
+_NO_WAITING = "the script hardly waits for a DataLoader"
+_NO_WAITING_FOR_WORKERS = "the script hardly waits for a DataLoader's workers"
+_PLACES = (r"DataLoader\(.*(train|shuffle=True)|train.*DataLoader\(", r"DataLoader\(", r"TrainingArguments\(")
 # Workers that wait for storage need no core of their own.
 _MAX_WORKERS = 16
 _WORKERS_FOR_A_CORE = 4
@@ -44,32 +47,35 @@ def _proposal(seen: Seen, saving: float, **settings: Any) -> Proposal:
     return Proposal(saving, {"identity": seen.loader["identity"], "settings": settings}, source)
 
 
-def _propose_workers(seen: Seen) -> Proposal | None:
-    # Each worker of a stream would give all of it.
-    if not seen.loader or seen.loader["is_stream"] or seen.loading < _MIN_SHARE:
-        return None
+def _propose_workers(seen: Seen) -> Proposal | str:
+    if not seen.loader or seen.loading < _MIN_SHARE:
+        return _NO_WAITING
+    if seen.loader["is_stream"]:
+        return "each worker of an IterableDataset would give all of it"
     workers = seen.loader["num_workers"]
     needed = math.ceil(1.5 * (workers or seen.loading) / max(1 - seen.loading, 0.01))
     wanted = min(max(needed, 2), _WORKERS_FOR_A_CORE * seen.cores, _MAX_WORKERS)
-    return _proposal(seen, seen.loading, num_workers=wanted) if wanted > workers else None
+    return _proposal(seen, seen.loading, num_workers=wanted) if wanted > workers else "the loader has enough"
 
 
-def _propose_prefetching(seen: Seen) -> Proposal | None:
+def _propose_prefetching(seen: Seen) -> Proposal | str:
     if not seen.loader.get("num_workers") or seen.loading < _MIN_SHARE:
-        return None
+        return _NO_WAITING_FOR_WORKERS
     return _proposal(seen, 0.2 * seen.loading, prefetch_factor=2 * seen.loader["prefetch_factor"])
 
 
-def _propose_persistence(seen: Seen) -> Proposal | None:
+def _propose_persistence(seen: Seen) -> Proposal | str:
+    if not seen.loader.get("num_workers") or seen.loading < _MIN_SHARE:
+        return _NO_WAITING_FOR_WORKERS
     # Only a trial that sees a second epoch can show that its batches stay the same.
-    if not seen.loader.get("num_workers") or seen.loader["persistent_workers"] or seen.loader["epochs"] < 2:
-        return None
-    return _proposal(seen, 0.9 * seen.loading, persistent_workers=True) if seen.loading >= _MIN_SHARE else None
+    if seen.loader["persistent_workers"] or seen.loader["epochs"] < 2:
+        return "no new workers start during a trial"
+    return _proposal(seen, 0.9 * seen.loading, persistent_workers=True)
 
 
-def _propose_pinning(seen: Seen) -> Proposal | None:
+def _propose_pinning(seen: Seen) -> Proposal | str:
     if seen.device == "cpu" or not seen.loader or seen.loader["pin_memory"]:
-        return None
+        return "no loader gives unpinned batches to a GPU"
     return _proposal(seen, 0.5 * seen.shares["exposed_copy"], pin_memory=True)
 
 
@@ -137,7 +143,7 @@ def _prepare_next_epoch(torch: Any, loader: Any) -> None:
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
 
-WORKERS = Change("workers", _propose_workers, _install)
-PREFETCH = Change("prefetch", _propose_prefetching, _install)
-PERSISTENT_WORKERS = Change("persistent_workers", _propose_persistence, _install_persistence)
-PIN_MEMORY = Change("pin_memory", _propose_pinning, _install)
+WORKERS = Change("workers", _propose_workers, _install, _PLACES)
+PREFETCH = Change("prefetch", _propose_prefetching, _install, _PLACES)
+PERSISTENT_WORKERS = Change("persistent_workers", _propose_persistence, _install_persistence, _PLACES)
+PIN_MEMORY = Change("pin_memory", _propose_pinning, _install, _PLACES)

@@ -11,9 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .change import Change, Proposal, Seen
-
-_MIN_SHARE = 0.03
+from .change import Change, Proposal, Seen, is_on
 
 
 @dataclass(frozen=True)
@@ -47,18 +45,18 @@ _UPDATES = {
 }
 
 
-def _propose_fused(seen: Seen) -> Proposal | None:
+def _propose_fused(seen: Seen) -> Proposal | str:
     is_an_option = seen.optimizer.get("fused", True) is None and seen.device in _CPU_AND_GPU
-    if not is_an_option or seen.shares["optimizer"] < _MIN_SHARE:
-        return None
+    if not is_an_option:
+        return "the optimizer has no fused form, or the script has chosen a form"
     return Proposal(0.75 * seen.shares["optimizer"], "fused", "optimizer = ...(..., fused=True)")
 
 
-def _propose_foreach(seen: Seen) -> Proposal | None:
+def _propose_foreach(seen: Seen) -> Proposal | str:
     # On a GPU it is the default.
     is_an_option = seen.optimizer == {"foreach": None} and seen.device == "cpu"
-    if not is_an_option or seen.shares["optimizer"] < _MIN_SHARE:
-        return None
+    if not is_an_option:
+        return "it is for an optimizer on a CPU that has no fused form"
     return Proposal(0.3 * seen.shares["optimizer"], "foreach", "optimizer = ...(..., foreach=True)")
 
 
@@ -73,7 +71,8 @@ def _install(torch: Any, option: str) -> None:
 def _checked(torch: Any, original: Callable[..., None], update: _Update, option: str) -> Callable[..., None]:
     @functools.wraps(original)
     def update_weights(*lists: Any, **settings: Any) -> None:
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or not _is_usual_call(lists, settings, option):
+        is_traced = torch.compiler.is_compiling() or torch.is_grad_enabled()
+        if is_traced or not _is_usual_call(lists, settings, option) or not is_on(f"{option}_optimizer"):
             original(*lists, **settings)
             return
         proved = _proved_positions(torch, lists, update)
@@ -163,5 +162,6 @@ def _run_fused(
     torch.autograd.graph.increment_version(weights)
 
 
-FUSED_OPTIMIZER = Change("fused_optimizer", _propose_fused, lambda torch, _: _install(torch, "fused"))
-FOREACH_OPTIMIZER = Change("foreach_optimizer", _propose_foreach, lambda torch, _: _install(torch, "foreach"))
+_PLACES = (r"optim\.[A-Z]\w*\(|\b(Adam\w*|SGD|RMSprop)\(", r"TrainingArguments\(")
+FUSED_OPTIMIZER = Change("fused_optimizer", _propose_fused, _install, _PLACES, is_switchable=True)
+FOREACH_OPTIMIZER = Change("foreach_optimizer", _propose_foreach, _install, _PLACES, is_switchable=True)

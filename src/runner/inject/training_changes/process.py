@@ -26,9 +26,9 @@ def _after_first_step(action: Callable[[], Any]) -> None:
     register_optimizer_step_post_hook(after_step)
 
 
-def _propose_threads(seen: Seen) -> Proposal | None:
+def _propose_threads(seen: Seen) -> Proposal | str:
     if seen.device != "cpu":
-        return None
+        return "the script trains on an accelerator"
     if seen.threads < seen.cores:
         threads = seen.cores
         saving = 0.6 * seen.shares["compute"] * (1 - seen.threads / seen.cores)
@@ -39,7 +39,7 @@ def _propose_threads(seen: Seen) -> Proposal | None:
         threads = seen.threads // 2
         saving = 0.1 * seen.shares["compute"]
     else:
-        return None
+        return "the script has a thread for each core"
     return Proposal(saving, threads, f"torch.set_num_threads({threads})")
 
 
@@ -60,9 +60,9 @@ def _set_threads(torch: Any, threads: int) -> None:
         os.register_at_fork(after_in_child=restore)
 
 
-def _propose_freezing(seen: Seen) -> Proposal | None:
+def _propose_freezing(seen: Seen) -> Proposal | str:
     if seen.shares["gc"] < _MIN_GC_SHARE:
-        return None
+        return "garbage collection takes little time"
     return Proposal(seen.shares["gc"], True, "gc.collect()\ngc.freeze()  # after the first step")
 
 
@@ -73,9 +73,9 @@ def _freeze() -> None:
     atexit.register(gc.unfreeze)
 
 
-def _propose_benchmark(seen: Seen) -> Proposal | None:
+def _propose_benchmark(seen: Seen) -> Proposal | str:
     if seen.device != "cuda" or not seen.has_convolutions:
-        return None
+        return "there are no convolutions on a GPU"
     return Proposal(0.1 * seen.shares["compute"], True, "torch.backends.cudnn.benchmark = True")
 
 
@@ -83,9 +83,9 @@ def _install_benchmark(torch: Any, _: Any) -> None:
     torch.backends.cudnn.benchmark = True
 
 
-def _propose_tf32(seen: Seen) -> Proposal | None:
+def _propose_tf32(seen: Seen) -> Proposal | str:
     if seen.device != "cuda" or seen.is_16_bit or not seen.has_fast_bfloat16:
-        return None
+        return "there is no float32 on a GPU that has TF32"
     return Proposal(0.3 * seen.shares["compute"], "high", 'torch.set_float32_matmul_precision("high")')
 
 
@@ -93,7 +93,8 @@ def _install_tf32(torch: Any, precision: str) -> None:
     torch.set_float32_matmul_precision(precision)
 
 
-THREADS = Change("threads", _propose_threads, _install_threads)
-FREEZE_GC = Change("freeze_gc", _propose_freezing, lambda *_: _after_first_step(_freeze))
-CUDNN_BENCHMARK = Change("cudnn_benchmark", _propose_benchmark, _install_benchmark)
-TF32 = Change("tf32", _propose_tf32, _install_tf32, lowers_precision=True)
+_START = (r"set_num_threads|cudnn\.benchmark", r"^(import|from) torch")
+THREADS = Change("threads", _propose_threads, _install_threads, _START)
+FREEZE_GC = Change("freeze_gc", _propose_freezing, lambda *_: _after_first_step(_freeze), (r"\.(step|train|fit)\(",))
+CUDNN_BENCHMARK = Change("cudnn_benchmark", _propose_benchmark, _install_benchmark, _START)
+TF32 = Change("tf32", _propose_tf32, _install_tf32, _START, lowers_precision=True)

@@ -33,8 +33,6 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         yield from summarise_snapshots(result["snapshots"])
         return
     if result.get("tuning"):
-        for finding in result["findings"]:
-            yield Paragraph(f"In the profile, {finding['evidence']}.")
         yield from _summarise_tuning(run)
         yield from _about_files(run)
         return
@@ -202,40 +200,46 @@ def _calls(mean: float) -> str:
 
 def _summarise_tuning(run: RunFiles) -> Iterator[Block]:
     tuning = run.result["tuning"]
-    trials = tuning["trials"]
-    if trials:
-        rows = [[trial["change"], trial["outcome"], *_speed(trial)] for trial in trials]
-        yield Table(["change", "outcome", "speed-up", "90% interval"], rows, "Each on top of the faster ones before it")
-    else:
-        yield Paragraph("The profile gives no reason to try any change.")
-    for trial in trials:
-        if text := _about_trial(trial):
-            yield Paragraph(f"{trial['change']}: {text}.")
-    starts = f"The script was started {count(tuning['starts'], 'time')}."
     plain = figure("_us", tuning["plain_step_us"])
+    tried = [trial for trial in tuning["trials"] if trial["outcome"] != "not tried" or trial["speedup"]]
+    untried = [trial for trial in tuning["trials"] if trial not in tried]
     if tuning["kept"]:
         tuned = figure("_us", tuning["tuned_step_us"])
         yield Paragraph(
             f"With {', '.join(tuning['kept'])}, a step takes {tuned} in place of {plain}: "
-            f"{tuning['speedup']:.2f}× as fast (90% interval: {_speed(tuning)[1]}). {starts} Train with:"
+            f"{tuning['speedup']:.2f}× as fast (90% interval: {_speed(tuning)[1]}). Train with:"
         )
         # An earlier release kept changes that need consent now. Its results have no `offered`.
         allowed = run.config["profile"]["allow"] if "offered" in tuning else ALLOWED_IN_VERSION_1
         yield from _how_to_apply(run, [name for name in tuning["kept"] if name in ASSUMPTIONS and name not in allowed])
     elif tuning.get("offered"):
-        yield Paragraph(f"Nothing was kept: a step takes {plain}, and it gets faster only with your consent. {starts}")
+        yield Paragraph(f"Nothing was kept: a step takes {plain}, and it gets faster only with your consent.")
+    elif any(trial["speedup"] for trial in tried):
+        yield Paragraph(f"Nothing was kept: a step takes {plain}, and no change that was tried was measurably faster.")
     else:
-        yield Paragraph(f"Nothing was kept: a step takes {plain}, and no change was measurably faster. {starts}")
+        yield Paragraph(f"Nothing was kept: a step takes {plain}, and no change was measured.")
     if tuning.get("offered"):
         speedup, interval = _speed(tuning, "offered_speedup")
         yield Paragraph(
-            f"If you allow {', '.join(tuning['offered'])}, a step is {speedup} as fast as the plain script's "
+            f"With your consent to {', '.join(tuning['offered'])}, a step is {speedup} as fast as the plain script's "
             f"(90% interval: {interval}). The job has checked only the first steps:"
         )
-        yield from _how_to_apply(run, tuning["offered"])
-    if sources := [trial["source"] for trial in trials if trial["outcome"] in ("kept", "offered")]:
-        yield Paragraph("Or make the same changes in your source, where nothing checks them:")
-        yield Code("\n".join(sources))
+        yield from _how_to_apply(run, tuning.get("allow", tuning["offered"]))
+    if tried:
+        rows = [[trial["change"], trial["outcome"], *_speed(trial)] for trial in tried]
+        yield Table(["change", "outcome", "speed-up", "90% interval"], rows, "Each on top of the faster ones before it")
+    for trial in tried:
+        if text := _about_trial(trial, tuning.get("offered", [])):
+            yield Paragraph(f"{trial['change']}: {text}.")
+    if accepted := [trial for trial in tried if trial["outcome"] in ("kept", "offered")]:
+        yield Paragraph("You can also make these changes in your source, where nothing checks them:")
+        edits = [f"# {trial.get('place') or 'your script'}: {trial['change']}\n{trial['source']}" for trial in accepted]
+        yield Code("\n".join(edits))
+    if untried:
+        yield Table(["not tried", "why"], [[trial["change"], _about_trial(trial, [])] for trial in untried])
+    for finding in run.result["findings"]:
+        yield Paragraph(f"In the profile, {finding['evidence']}.")
+    yield Paragraph(f"The script was started {count(tuning['starts'], 'time')}.")
 
 
 def _how_to_apply(run: RunFiles, allow: list[str]) -> Iterator[Block]:
@@ -253,11 +257,11 @@ def _speed(figures: dict[str, Any], name: str = "speedup") -> list[str]:
     return [f"{figures[name]:.2f}×", f"{figures[f'{name}_low']:.2f}× to {figures[f'{name}_high']:.2f}×"]
 
 
-def _about_trial(trial: dict[str, Any]) -> str:
+def _about_trial(trial: dict[str, Any], need_consent: list[str]) -> str:
     parts = [trial["reason"]] if trial["reason"] else []
-    if trial["outcome"] == "not tried":
+    if trial["outcome"] == "not tried" and trial["expected_pct"]:
         parts.append(f"It might save about {trial['expected_pct']:.0f}% of a step, which is a guess")
-    if trial["outcome"] == "offered" and trial["change"] not in ASSUMPTIONS:
+    if trial["outcome"] == "offered" and trial["change"] not in need_consent:
         parts.append("It needs no consent, and is applied together with the other offered changes")
     if trial["start_up_s"]:
         text = f"It makes the start {duration(trial['start_up_s'])} longer"

@@ -67,7 +67,7 @@ class Change:
 @dataclass
 class TrialResult:
     change: str
-    # "kept", "offered", "not faster", "rejected", "failed" or "not tried".
+    # "kept", "offered", "not faster", "rejected", "failed", "not finished" or "not tried".
     outcome: str
     reason: str
     source: str
@@ -80,6 +80,8 @@ class TrialResult:
     # How much longer the first steps took, and after how many steps that is made up for.
     start_up_s: float | None = None
     pays_off_steps: int | None = None
+    # The file and line at which to make the change by hand.
+    place: str | None = None
 
 
 @dataclass
@@ -93,6 +95,8 @@ class TuningResult:
     tuned_step_us: float | None = None
     # The changes that were faster but need consent, and the speed-up with all of them and the kept ones.
     offered: list[str] = field(default_factory=list)
+    # What `exec --allow` needs for them.
+    allow: list[str] = field(default_factory=list)
     offered_speedup: float = 1.0
     offered_speedup_low: float = 1.0
     offered_speedup_high: float = 1.0

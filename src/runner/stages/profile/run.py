@@ -155,9 +155,10 @@ def _compare_with_baseline(baseline: Baseline, analysis: Analysis, result: Profi
     then, now = baseline.result, dataclasses.asdict(result)
     if bool(then["ranks"][0]["steps"]) != bool(result.ranks[0].steps) or not then["mean_step"]["step_us"]:
         raise Refused("profile.baseline: only one of the two marks steps, so their times cannot be compared")
-    if then["cut_off"] or result.cut_off:
-        which = "profile.baseline" if then["cut_off"] else "a trace"
-        raise Refused(f"{which} is cut off, so a comparison would mislead")
+    for which, side in (("profile.baseline", then), ("a trace", now)):
+        if side["cut_off"] or side.get("kernels_missing"):
+            fault = "is cut off" if side["cut_off"] else "lacks kernels"
+            raise Refused(f"{which} {fault}, so a comparison would mislead")
     if then["on_device"] != result.on_device:
         result.notes.append(
             "Only one of this run and the baseline has device events, so their categories differ in kind."

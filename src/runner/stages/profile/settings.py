@@ -16,6 +16,9 @@ ChangeWithConsent = Literal[
     "compile",
     "freeze_gc",
     "ddp_buckets",
+    "padding",
+    "no_checkpointing",
+    "other_dropout",
 ]
 
 
@@ -83,7 +86,7 @@ class ProfileSettings:
     tune: bool = False
     # Consent, as with `exec --allow`. These changes are kept if they are faster, and not only offered.
     allow: list[ChangeWithConsent] = field(default_factory=list)
-    # No trial starts that would end later. If not given: 260 s, or 17 starts of the script if they take longer.
+    # No trial starts that would end later. If not given: 220 s, or 17 starts of the script if they take longer.
     budget_s: float | None = None
 
     def __post_init__(self) -> None:

@@ -25,7 +25,7 @@ from runner.errors import Failed, Refused
 from runner.formats.put_back import Restored
 from runner.formats.scratch import scratch_folder
 from runner.inject.environment import with_injection
-from runner.inject.profiling.step_times import HostStep
+from runner.inject.profiling.step_times import BACKWARD_PASSES, HostStep
 from runner.inject.variables import PROFILE_PLAN_VARIABLE, USERS_MODULES_VARIABLE
 from runner.process import events
 from runner.process.interpreter import start_dir
@@ -77,7 +77,8 @@ class Statuses:
         return bool(self.ranks) and all(status["has_window"] or status["done"] for status in self.ranks.values())
 
     def is_guessing(self) -> bool:
-        return any(status.get("guessed_module") for status in self.ranks.values())
+        """Calls of a module may be only an evaluation before the training."""
+        return any(status.get("guessed_module") not in (None, BACKWARD_PASSES) for status in self.ranks.values())
 
     def are_stuck(self, job: ProfileJob) -> bool:
         """A rank that has all its steps waits for the others, which may never make one."""
@@ -149,7 +150,7 @@ class Statuses:
             raise Failed(f"{who} made 0 {steps}, and the schedule needs {needed}: {self.what_was_seen(job)}")
         for rank, status in sorted(ranks.items()):
             if status["updates"] < needed and not (status["own_profiler"] and status["recorded"]):
-                if guessed := status.get("guessed_module"):
+                if (guessed := status.get("guessed_module")) not in (None, BACKWARD_PASSES):
                     raise Failed(
                         f"the program has no optimizer, and called {guessed} {self.calls_seen()[guessed]} times. "
                         f"With profile.step_module={guessed} the schedule needs {needed} (profiler=quick needs 5)"
@@ -166,6 +167,8 @@ class Trial:
 
     label: str
     variables: dict[str, str]
+    # For each way in which steps run in turns, the changes that are switched off.
+    ways: list[list[str]]
     # By `time.monotonic`.
     deadline: float
 
@@ -231,7 +234,7 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path, trial: Trial | Non
     wanted.update(trial.variables if trial else {})
     is_started_plainly = job.profile.world_size == 1 and not job.profile.accelerate_config
     plan = {
-        "is_trial": trial is not None,
+        "ways": trial.ways if trial else None,
         "has_all_threads": is_started_plainly and "OMP_NUM_THREADS" not in wanted,
         "status_dir": str(status_dir),
         "traces": str(run_dir / TRACES_FOLDER),
@@ -280,7 +283,7 @@ def _follow(job: ProfileJob, program: Program, status_dir: Path, protection: Pro
     needed = job.profiler.updates_needed
     task = events.Task(trial.label if trial else "training", needed)
     shown = 0
-    progress_at = time.monotonic()
+    progress_at = started_at = time.monotonic()
     done_at: float | None = None
     for _ in program.polls():
         statuses = Statuses.read(status_dir)
@@ -288,8 +291,11 @@ def _follow(job: ProfileJob, program: Program, status_dir: Path, protection: Pro
         if protection.is_stopped or (trial and now > trial.deadline):
             return True
         updates = min((status["updates"] for status in statuses.ranks.values()), default=0)
-        for _ in range(shown, min(updates, needed)):
-            task.advance()
+        if not shown:
+            started_at = now
+        for done in range(shown + 1, min(updates, needed) + 1):
+            # The script's set-up says nothing about the time of a step.
+            task.advance((now - started_at) / done * (needed - done))
             progress_at = now
         shown = max(shown, updates)
         done_at = (done_at or now) if statuses.have_all_windows() and not job.profile.keep_going else None

@@ -55,6 +55,12 @@ def has_same_data(first: Observed, second: Observed) -> bool:
     )
 
 
+def has_other_masks(expected: Observed, actual: Observed) -> bool:
+    """Compiled code does not show what its dropout gets."""
+    pairs = zip(expected["masks"], actual["masks"], strict=False)
+    return any(one[0] != other[0] or (one[1] and other[1] and one[1] != other[1]) for one, other in pairs)
+
+
 def why_different(expected: Observed, actual: Observed, plain: tuple[Observed, Observed], limits: Limits) -> str | None:
     if not has_same_data(expected, actual):
         return OTHER_BATCHES

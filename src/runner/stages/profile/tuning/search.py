@@ -7,34 +7,30 @@ others are only offered.
 import dataclasses
 import math
 import os
+import re
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from runner.backends.fingerprint import host_facts
 from runner.building.speedup import Speedup
-from runner.display.numbers import duration
+from runner.display.numbers import duration, size
+from runner.display.shell_lines import short_path
 from runner.errors import Failed
-from runner.formats.consent import ASSUMPTIONS
+from runner.formats.consent import missing_consent
 from runner.formats.files import csv_text, hash_path, write_text
 from runner.formats.tuning_file import Tuning
-from runner.inject.environment import ExecSettings
-from runner.inject.profiling import step_times
-from runner.inject.profiling.step_times import HostStep
 from runner.inject.training_changes.change import Change, Proposal, Seen
-from runner.inject.training_changes.registry import CHANGES
+from runner.inject.training_changes.registry import CHANGES, PROBED
+from runner.inject.variables import USERS_MODULES_VARIABLE
 from runner.stages.profile.capture.accelerate_command import script_file
-from runner.stages.profile.capture.run_training import OutOfTime, Trial, run_script
-from runner.stages.profile.findings.advice import Facts
+from runner.stages.profile.capture.run_training import OutOfTime
 from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import MAX_STARTS, TRIALS_FILE, ProfileResult, TrialResult, TuningResult
 from runner.stages.profile.tuning import same_training
-from runner.workload.settings import ProfilerSettings
+from runner.stages.profile.tuning.trials import Changes, Run, Trials, speedup_of
 
-_BUDGET_S = 260.0
+_BUDGET_S = 220.0
 _BUDGET_STARTS = 17
 # A trial times steps for about this long.
 _TIMED_S, _MIN_STEPS, _MAX_STEPS = 3.0, 14, 200
@@ -48,68 +44,17 @@ _CLEAR_SPEEDUP = 1.25
 _MAX_TRIAL_STARTS = 4
 _CLOSING_ROUNDS = 3
 _MAX_CLOSING_ROUNDS = 5
+_CLOSING_RUNS_IN_TURNS = 2
+# Steps that wait for a loader depend on those before them, so they cannot take turns.
+_MAX_LOADING_IN_TURNS = 0.1
+_MIN_FREE_MEMORY_SHARE = 0.2
+# These give dropout other shapes or strides.
+_MAY_DRAW_OTHER_MASKS = ("channels_last", "padding", "sdpa")
 _NOT_REPEATABLE = "two plain runs from one seed get different batches or random numbers, so it cannot be checked"
-
-
-@dataclass(frozen=True)
-class Run:
-    # The mean of the steady steps, and half the width of its 90% interval.
-    step_s: float
-    error_s: float
-    loading_share: float
-    # From the launch to the steady steps, without the time that the steps until then would take at the steady pace.
-    start_up_s: float
-    # Of the whole run.
-    seconds: float
-    # For each rank.
-    observed: list[same_training.Observed]
 
 
 # One run of each way: "plain", "kept", and "offered", which has the kept changes too.
 _Round = dict[str, Run]
-
-
-class Trials:
-    def __init__(self, job: ProfileJob, run_dir: Path, steps: int) -> None:
-        window = ProfilerSettings(wait=max(steps - 2, 0), warmup=0, active=1)
-        self._job, self._run_dir = dataclasses.replace(job, profiler=window), run_dir
-        self.starts = 1
-
-    def run(self, label: str, changes: dict[str, Any], deadline: float = math.inf) -> Run:
-        """Raises `Failed` if the script does, and `OutOfTime` at the deadline."""
-        if self.starts >= MAX_STARTS:
-            raise OutOfTime
-        self.starts += 1
-        variables = {**ExecSettings(None, changes=changes).variables(), "PYTHONHASHSEED": "0"}
-        started = time.time()
-        statuses = run_script(self._job, self._run_dir, Trial(label, variables, deadline))[0]
-        ranks = [status for _, status in sorted(statuses.ranks.items())]
-        if ranks[0]["own_profiler"] or not all(status.get("observed", {}).get("steps") for status in ranks):
-            raise Failed("tune_training needs a script that steps a torch.optim.Optimizer, and runs no profiler itself")
-        steps = [HostStep(*step) for step in ranks[0]["host_steps"]]
-        found = step_times.measure(steps, Facts.from_status(ranks[0]["facts"]).loader or step_times.Loader())
-        if found is None:
-            raise Failed(f"the script makes {ranks[0]['step']} steps, which is too few to time; let it run for longer")
-        first = steps[: step_times.FIRST_STEPS]
-        start_up_s = ranks[0]["first_step_at"] - started + sum(step.seconds for step in first)
-        return Run(
-            found.mean_s,
-            found.error_s,
-            loading_share=sum(step.loading_s for step in found.steps) / sum(step.seconds for step in found.steps),
-            start_up_s=start_up_s - (1 + len(first)) * found.mean_s,
-            seconds=time.time() - started,
-            observed=[status["observed"] for status in ranks],
-        )
-
-
-def speedup_of(pairs: Sequence[tuple[Run, Run]]) -> Speedup:
-    """Each pair is a run without a change and one with it. The interval has the noise between runs and within them."""
-    ratios = [math.log(before.step_s / after.step_s) for before, after in pairs]
-    within = math.hypot(*(run.error_s / run.step_s for pair in pairs for run in pair)) / len(pairs)
-    between = step_times.mean_and_error(ratios)[1] if len(pairs) > 2 else 0.0
-    mean = statistics.fmean(ratios)
-    low, high = mean - max(within, between), mean + max(within, between)
-    return Speedup(*map(math.exp, (mean, min(low, *ratios), max(high, *ratios))))
 
 
 def tune(job: ProfileJob, run_dir: Path, profile: ProfileResult, started: float) -> TuningResult:
@@ -127,21 +72,39 @@ def tune(job: ProfileJob, run_dir: Path, profile: ProfileResult, started: float)
         torch=search.plain[0].observed[0]["torch"],
         offered=search.offered,
         allowed=list(job.profile.allow),
+        other_masks=[name for name in search.accepted if name in search.other_masks],
     )
     tuning.write(run_dir)
+    imported = os.fsdecode(Path(os.environ[USERS_MODULES_VARIABLE]).read_bytes()).split("\0")
+    sources = [path for path in (file, *map(Path, imported)) if path and path.suffix == ".py" and path.is_file()]
+    for trial in result.trials:
+        if trial.change in search.accepted:
+            trial.place = find_place(CHANGES[trial.change], sources)
     columns = [field.name for field in dataclasses.fields(TrialResult)]
     write_text(run_dir / TRIALS_FILE, csv_text([columns, *map(dataclasses.astuple, result.trials)]))
     return result
 
 
+def find_place(change: Change, sources: list[Path]) -> str | None:
+    for pattern in change.places:
+        for path in sources:
+            for number, line in enumerate(path.read_text(errors="replace").split("\n"), start=1):
+                if re.search(pattern, line.partition("#")[0]):
+                    return f"{short_path(path)}:{number}"
+    return None
+
+
 class _Search:
     def __init__(self, job: ProfileJob, trials: Trials, profile: ProfileResult, started: float) -> None:
         self._job, self._trials, self._profile = job, trials, profile
-        self.plain = [trials.run(f"plain run {number}", {}) for number in (1, 2)]
+        self.plain = [trials.run(f"plain run {number}", PROBED, are_off=True) for number in (1, 2)]
         self._start_s = statistics.fmean(run.seconds for run in self.plain)
         self._deadline = started + (job.profile.budget_s or max(_BUDGET_S, _BUDGET_STARTS * self._start_s))
-        self.kept: dict[str, Any] = {}
-        self.offered: dict[str, Any] = {}
+        self.kept: Changes = {}
+        self.offered: Changes = {}
+        # A guess, until each change's trial shows it.
+        has_dropout = any(inputs for _, inputs in self.plain[0].observed[0]["masks"])
+        self.other_masks = set(_MAY_DRAW_OTHER_MASKS if has_dropout else ())
         # The runs with all of those changes, and the run whose numbers a trial must repeat.
         self._best, self._reference = list(self.plain), self.plain[0]
         self._limits = same_training.limits_for(self.plain[0].observed[0])
@@ -149,34 +112,48 @@ class _Search:
 
     def run(self) -> TuningResult:
         untried = dict(CHANGES)
-        while proposals := self._proposals(untried):
-            without_consent = [name for name in proposals if not self._needs_consent(name)]
-            name = max(without_consent or proposals, key=lambda name: proposals[name].saving)
+        while True:
+            answers = {name: change.propose(self._seen()) for name, change in untried.items()}
+            proposals = {name: answer for name, answer in answers.items() if isinstance(answer, Proposal)}
+            savings = {name: found.saving for name, found in proposals.items() if found.saving >= _MIN_SAVING}
+            if not savings:
+                break
+            without_consent = [name for name in savings if not self._missing_consent(name)]
+            name = max(without_consent or savings, key=savings.__getitem__)
             self._result.trials.append(self._try(untried.pop(name), proposals[name]))
-        if self._accepted:
+        for name, answer in answers.items():
+            reason = answer if isinstance(answer, str) else f"it could save less than {_MIN_SAVING:.0%} of a step"
+            self._result.trials.append(TrialResult(name, "not tried", reason, "", 0.0))
+        if self.accepted:
             conclude(self._result, self._measure_all())
-        values = self._accepted
+        values = self.accepted
         trials = self._result.trials
         self.kept = {trial.change: values[trial.change] for trial in trials if trial.outcome == "kept"}
         self.offered = {trial.change: values[trial.change] for trial in trials if trial.outcome == "offered"}
         self._result.kept = list(self.kept)
-        self._result.offered = [name for name in self.offered if self._needs_consent(name)]
+        self._result.offered = [name for name in self.offered if self._missing_consent(name)]
+        needed = [consent for name in self.offered for consent in self._missing_consent(name)]
+        self._result.allow = list(dict.fromkeys(needed))
         self._result.starts = self._trials.starts
         return self._result
 
     @property
-    def _accepted(self) -> dict[str, Any]:
+    def accepted(self) -> Changes:
         return {**self.kept, **self.offered}
 
-    def _needs_consent(self, name: str) -> bool:
-        return name in ASSUMPTIONS and name not in self._job.profile.allow
+    def _missing_consent(self, name: str) -> list[str]:
+        return missing_consent(name, self.other_masks, self._job.profile.allow)
 
     def _is_offer(self, name: str) -> bool:
         """A change that is measured on top of an offered one may be slower without that."""
-        return self._needs_consent(name) or bool(self.offered)
+        return bool(self._missing_consent(name) or self.offered)
 
-    def _proposals(self, changes: dict[str, Change]) -> dict[str, Proposal]:
-        """They are made anew after each trial: a loader that no longer stalls leaves a larger share to the rest."""
+    def _can_take_turns(self, *names: str) -> bool:
+        is_even = self.plain[0].period == 1 and self._best[-1].loading_share < _MAX_LOADING_IN_TURNS
+        return is_even and all(CHANGES[name].is_switchable for name in names)
+
+    def _seen(self) -> Seen:
+        """It changes with each trial: a loader that no longer stalls leaves a larger share to the rest."""
         latest, mean_step = self._best[-1], self._profile.mean_step
         busy_us = max(mean_step["step_us"] - mean_step["data_loading_us"], 1.0)
         busy_share = 1 - latest.loading_share
@@ -184,19 +161,19 @@ class _Search:
         world_size = self._profile.world_size
         cores = max(len(os.sched_getaffinity(0)) // world_size, 1)
         facts = dict(self.plain[0].observed[0]["facts"])
-        for value in self._accepted.values():
+        for value in self.accepted.values():
             if isinstance(value, dict) and "settings" in value:
                 facts["loader"] = {**facts["loader"], **value["settings"]}
                 facts["loader"]["prefetch_factor"] = facts["loader"]["prefetch_factor"] or 2
-        seen = Seen(shares, latest.loading_share, world_size=world_size, cores=cores, **facts)
-        proposals = {name: change.propose(seen) for name, change in changes.items()}
-        return {name: found for name, found in proposals.items() if found and found.saving >= _MIN_SAVING}
+        return Seen(shares, latest.loading_share, world_size=world_size, cores=cores, **facts)
 
     def _try(self, change: Change, proposal: Proposal) -> TrialResult:
         trial = TrialResult(change.name, "not tried", "", proposal.source, round(100 * proposal.saving, 1))
         # The closing measurement keeps its share of the budget.
         ways = 3 if self.kept and self._is_offer(change.name) else 2
         closing_starts = ways * _CLOSING_ROUNDS
+        if self._can_take_turns(*self.accepted, change.name):
+            closing_starts = _CLOSING_RUNS_IN_TURNS + 1
         deadline = self._deadline - closing_starts * self._start_s
         has_starts = self._trials.starts + _MAX_TRIAL_STARTS + closing_starts <= MAX_STARTS
         if not all(map(same_training.has_same_data, *(run.observed for run in self.plain))):
@@ -205,33 +182,49 @@ class _Search:
             trial.reason = f"it takes about {duration(self._start_s + change.start_up_s)}; raise profile.budget_s"
         else:
             try:
-                self._run_trial(change, {**self._accepted, change.name: proposal.value}, trial, deadline)
+                self._run_trial(change, {**self.accepted, change.name: proposal.value}, trial, deadline)
             except OutOfTime:
+                trial.outcome = "not finished"
                 trial.reason = "the budget ended it; raise profile.budget_s"
             except Failed as error:
                 trial.outcome, trial.reason = "failed", f"the script fails with it: {error}"
         return trial
 
-    def _run_trial(self, change: Change, changes: dict[str, Any], trial: TrialResult, deadline: float) -> None:
-        first = self._trials.run(f"trying {change.name}", changes, deadline)
-        # The quicker run counts, so that one that was disturbed makes no change look good.
-        before = min(self._best, key=lambda run: run.step_s)
-        is_faster = before.step_s / first.step_s >= _MIN_SPEEDUP
-        if not is_faster and trial.expected_pct >= _LARGE_SAVING_PCT and not change.start_up_s:
-            second = self._trials.run(f"trying {change.name} once more", changes, deadline)
-            first = min(first, second, key=lambda run: run.step_s)
+    def _run_trial(self, change: Change, changes: Changes, trial: TrialResult, deadline: float) -> None:
+        takes_turns = self._can_take_turns(change.name)
+        if takes_turns:
+            first, before = self._trials.in_turns(f"trying {change.name}", [changes, self.accepted], deadline)
+        else:
+            first = self._trials.run(f"trying {change.name}", changes, deadline)
+            # The quicker run counts, so that one that was disturbed makes no change look good.
+            before = min(self._best, key=lambda run: run.step_s)
+            is_faster = before.step_s / first.step_s >= _MIN_SPEEDUP
+            if not is_faster and trial.expected_pct >= _LARGE_SAVING_PCT and not change.start_up_s:
+                second = self._trials.run(f"trying {change.name} once more", changes, deadline)
+                first = min(first, second, key=lambda run: run.step_s)
         pairs = [(before, first)]
         self._note_speed(trial, pairs)
         problem, has_other_numbers = self._why_different(change, first)
+        if change.name == "no_checkpointing" and not problem:
+            peak, most = max((rank["memory"] for rank in first.observed), key=lambda memory: memory[0] / memory[1])
+            trial.reason = f"{size(most - peak)} of {size(most)} of memory is left with it"
+            if most - peak < _MIN_FREE_MEMORY_SHARE * most:
+                problem = f"only {trial.reason}"
         if problem:
             trial.outcome, trial.reason = "rejected", problem
             return
+        # An accepted change that draws other masks hides what this one does, so the guess stays.
+        if not self.other_masks.intersection(self.accepted) and change.name != "workers":
+            self.other_masks.discard(change.name)
+            if any(map(same_training.has_other_masks, self._reference.observed, first.observed)):
+                self.other_masks.add(change.name)
+        speedup = speedup_of(pairs)
         # A single run without the change may have been a disturbed one.
-        is_clear = speedup_of(pairs).low >= _CLEAR_SPEEDUP and len(self._best) > 1
-        if speedup_of(pairs).median >= _MIN_SPEEDUP and not is_clear:
-            again = self._trials.run(f"again without {change.name}", self._accepted, deadline)
-            self._best.append(again)
-            pairs.append((again, self._trials.run(f"again with {change.name}", changes, deadline)))
+        is_clear = speedup.low > 1 if takes_turns else speedup.low >= _CLEAR_SPEEDUP and len(self._best) > 1
+        if speedup.median >= _MIN_SPEEDUP and not is_clear:
+            again = self._round("again", {f"with {change.name}": changes, "without": self.accepted}, deadline)
+            self._best.append(again["without"])
+            pairs.append((again["without"], again[f"with {change.name}"]))
             self._note_speed(trial, pairs)
         if not speedup_of(pairs).reaches(_MIN_SPEEDUP):
             trial.outcome = "not faster"
@@ -268,22 +261,29 @@ class _Search:
             return problem, change.lowers_precision
         return next(filter(None, (same_training.why_unlike(wanted, got) for wanted, got, *_ in ranks)), None), True
 
+    def _round(self, label: str, ways: dict[str, Changes], deadline: float = math.inf) -> _Round:
+        """The first way has the changes of all, and the last has the fewest."""
+        changes = list(ways.values())
+        if self._can_take_turns(*(name for name in changes[0] if name not in changes[-1])):
+            return dict(zip(ways, self._trials.in_turns(label, changes, deadline), strict=True))
+        # The order changes, so a drift of the machine hits all alike.
+        order = reversed(ways) if self._trials.starts // len(ways) % 2 else ways
+        return {way: self._trials.run(f"{label}, {way}", ways[way], deadline) for way in order}
+
     def _measure_all(self) -> list[_Round]:
         """On new runs, since those that chose the changes were the lucky ones."""
-        ways: dict[str, dict[str, Any]] = {"plain": {}}
+        ways = {"offered": self.accepted} if self.offered else {}
         if self.kept:
             ways["kept"] = self.kept
-        if self.offered:
-            ways["offered"] = self._accepted
+        ways["plain"] = {}
+        needed = _CLOSING_RUNS_IN_TURNS if self._can_take_turns(*self.accepted) else _CLOSING_ROUNDS
         rounds: list[_Round] = []
-        while len(rounds) < _CLOSING_ROUNDS or self._needs_another_round(rounds):
-            # The order alternates, so a drift of the machine hits all alike.
-            order = reversed(ways) if len(rounds) % 2 else ways
-            rounds.append({way: self._trials.run(f"measuring, {way} {len(rounds) + 1}", ways[way]) for way in order})
+        while len(rounds) < needed or self._needs_another_round(rounds):
+            rounds.append(self._round(f"measuring {len(rounds) + 1}", ways))
         return rounds
 
     def _needs_another_round(self, rounds: list[_Round]) -> bool:
-        starts = len(rounds[0])
+        starts = len({run.process for run in rounds[0].values()})
         is_unsure = any(_is_unsure(_speedup(rounds, way)) for way in rounds[0] if way != "plain")
         has_time = time.monotonic() + starts * self._start_s < self._deadline
         has_starts = self._trials.starts + starts <= MAX_STARTS
@@ -316,7 +316,7 @@ def _speedup(rounds: list[_Round], way: str) -> Speedup:
 
 
 def _is_unsure(speedup: Speedup) -> bool:
-    return speedup.median >= _MIN_SPEEDUP and (speedup.low <= 1 or speedup.high > 1.1 * speedup.median)
+    return speedup.median >= _MIN_SPEEDUP and (speedup.low <= 1 or speedup.high > 1.25 * speedup.median)
 
 
 def _not_confirmed(speedup: Speedup) -> str:
