@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 from typing import Any
 
-import torch
 import transformers
 
 from runner.errors import Refused, one_line
@@ -64,7 +63,7 @@ def _image_inputs(config: Any) -> list[InputSettings]:
     return [InputSettings(["batch", getattr(config, "num_channels", 3), *sides], name="pixel_values")]
 
 
-def build(class_name: str, config: dict[str, Any], source: str | None, revision: str | None) -> torch.nn.Module:
+def build(class_name: str, config: dict[str, Any], source: str | None, revision: str | None) -> Any:
     """With its real weights, or with random ones if there is only a config."""
     kind = getattr(transformers, class_name)
     if source:
@@ -73,5 +72,4 @@ def build(class_name: str, config: dict[str, Any], source: str | None, revision:
         module = kind(transformers.AutoConfig.for_model(**config))
     # A key-value cache is no tensor, so no compiled code could return it.
     module.config.use_cache = False
-    built: torch.nn.Module = module
-    return built
+    return module

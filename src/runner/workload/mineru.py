@@ -56,7 +56,8 @@ def recognizer() -> nn.Module:
     if _mineru_is_installed():
         module = _from_mineru("rec")
     else:
-        module = _served_as(_from_transformers("PPOCRV6SmallRecForTextRecognition"), "float16")
+        module = _from_transformers("PPOCRV6SmallRecForTextRecognition")
+        vars(module)["accelerator_dtype"] = "float16"
     return _reinitialize(module, (1, 3, 48, 320))
 
 
@@ -80,13 +81,9 @@ def _from_mineru(role: str) -> nn.Module:
             # Half precision came during 3.x for both networks, and the detector went back to float32 later.
             knows_half = b"float16" in (folder / "base_ocr_v20.py").read_bytes()
             pinned = any(b'"fp32"' in path.read_bytes() for path in folder.parent.rglob(f"predict_{role}.py"))
-            return _served_as(module.eval(), "float16" if knows_half and not pinned else "float32")
+            vars(module)["accelerator_dtype"] = "float16" if knows_half and not pinned else "float32"
+            return module.eval()
     raise Refused(f"the MinerU in {root} keeps its OCR networks where this release of accel-runner does not look")
-
-
-def _served_as(module: nn.Module, dtype: str) -> nn.Module:
-    vars(module)["accelerator_dtype"] = dtype
-    return module
 
 
 def _from_transformers(class_name: str, **config: Any) -> nn.Module:

@@ -30,17 +30,12 @@ def default_split(model: Architecture, pp: int, vpp: int, rule: str) -> Split | 
     return balanced(model, pp, vpp) or with_short_chunks(model.layers, pp, vpp)
 
 
-def missing_layers(layers: int, chunks: int) -> int:
-    """How many more layers would give each chunk the same number."""
-    return -layers % chunks
-
-
 @functools.lru_cache(maxsize=4096)
 def with_short_chunks(layers: int, pp: int, vpp: int) -> Split | None:
     """Some chunks get one layer fewer: first the one with the loss, then the one with the embedding, then inwards."""
     chunks = pp * vpp
     sizes = [math.ceil(layers / chunks)] * chunks
-    for turn in range(missing_layers(layers, chunks)):
+    for turn in range(sum(sizes) - layers):
         sizes[turn // 2 if turn % 2 else chunks - 1 - turn // 2] -= 1
     split = tuple(sum(sizes[stage::pp]) for stage in range(pp))
     return split if all(split) else None

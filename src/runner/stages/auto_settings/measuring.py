@@ -12,7 +12,7 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,13 +42,16 @@ _ASSUMED = {"node_link_gb_s": 32.0, "network_gb_s": 12.5}
 _ROUNDS = 5
 
 
-class _Trials(NamedTuple):
+class _Trials:
     """Each model is timed at each micro-batch size."""
 
-    configs: list[dict[str, Any]]
-    mbs: list[int]
-    seq_len: int
-    autocast: bool
+    def __init__(self, job: AutoSettingsJob, is_accelerator: bool) -> None:
+        llamas = [_llama(*sizes) for sizes in _SIZES[is_accelerator]]
+        models = [read_config(job.model)] if job.model.is_transformer else llamas
+        self.configs = [_cut(config, depth) for config in models for depth in _DEPTHS]
+        self.seq_len = job.auto_settings.seq_len
+        self.mbs = sorted({1, 2} | {max(tokens // self.seq_len, 1) for tokens in _TOKENS[is_accelerator]})[-3:]
+        self.autocast = is_accelerator or job.memory.mixed_precision == "bf16"
 
 
 def measure(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
@@ -57,7 +60,7 @@ def measure(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     open_device(dataclasses.replace(job.device, index=job.device.index + ranks - 1))
     device = open_device(job.device)
     events.record(device=device.facts())
-    trials = _trials(job, device.backend.is_accelerator)
+    trials = _Trials(job, device.backend.is_accelerator)
     models = [architecture_of(config)[0] for config in trials.configs]
     figures = _time_on_ranks(job.device, ranks, trials)
 
@@ -76,14 +79,6 @@ def measure(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     if ranks > 1:
         known["node_link_efficiency"] = figures["node_link_gb_s"] / (specifications.node_link_gb_s or 1)
     return calibrate_on(measured, runs, stored, run_dir, known)
-
-
-def _trials(job: AutoSettingsJob, is_accelerator: bool) -> _Trials:
-    configs = [read_config(job.model)] if job.model.is_transformer else [_llama(*one) for one in _SIZES[is_accelerator]]
-    seq_len = job.auto_settings.seq_len
-    sizes = sorted({1 if tokens < seq_len else tokens // seq_len for tokens in _TOKENS[is_accelerator]} | {1, 2})[-3:]
-    autocast = is_accelerator or job.memory.mixed_precision == "bf16"
-    return _Trials([_cut(config, depth) for config in configs for depth in _DEPTHS], sizes, seq_len, autocast)
 
 
 def _llama(hidden: int, vocab: int) -> dict[str, Any]:
@@ -167,26 +162,26 @@ def _step_seconds(device: Device, config: dict[str, Any], trials: _Trials) -> li
 def _time_on_ranks(settings: DeviceSettings, ranks: int, trials: _Trials) -> dict[str, Any]:
     """The first rank's figures, with `step_s` for each trial."""
     if ranks == 1:
-        return _time(open_device(settings), 1, trials, events.Task("timing cut-down models", len(trials.configs)))
+        return _time(open_device(settings), 1, trials)
     with tempfile.TemporaryDirectory() as folder:
         try:
             torch.multiprocessing.spawn(_as_rank, (settings, ranks, trials, Path(folder)), ranks)
         except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
             raise Failed(f"rank {error.error_index} failed: {str(error).strip().splitlines()[-1]}") from error
-        figures: dict[str, Any] = json.loads(Path(folder, "0.json").read_text())
-        return figures
+        return dict(json.loads(Path(folder, "0.json").read_text()))
 
 
 def _as_rank(rank: int, settings: DeviceSettings, ranks: int, trials: _Trials, folder: Path) -> None:
     device = open_device(dataclasses.replace(settings, index=settings.index + rank))
     library = dist.get_default_backend_for_device(device.handle)
     dist.init_process_group(library, f"file://{folder / 'store'}", rank=rank, world_size=ranks)
-    figures = {"node_link_gb_s": bus_gb_s(device), **_time(device, ranks, trials, None)}
+    figures = {"node_link_gb_s": bus_gb_s(device), **_time(device, ranks, trials)}
     (folder / f"{rank}.json").write_text(json.dumps(figures))
     dist.destroy_process_group()
 
 
-def _time(device: Device, ranks: int, trials: _Trials, task: events.Task | None) -> dict[str, Any]:
+def _time(device: Device, ranks: int, trials: _Trials) -> dict[str, Any]:
+    task = events.Task("timing cut-down models", len(trials.configs))
     if "OMP_NUM_THREADS" not in os.environ:
         # As under accelerate's launcher, and so in `profile_model`.
         torch.set_num_threads(1)
@@ -202,6 +197,5 @@ def _time(device: Device, ranks: int, trials: _Trials, task: events.Task | None)
             step_s += _step_seconds(device, config, trials)
         except torch.OutOfMemoryError as error:
             raise Failed(f"a cut-down model does not fit; give a narrower one ({one_line(error)})") from error
-        if task:
-            task.advance()
+        task.advance()
     return {**figures, "step_s": step_s}

@@ -154,8 +154,8 @@ def _pipelines(job: AutoSettingsJob, model: Architecture, pp: int) -> Iterator[t
         if model.layers % vpp == 0:
             options.append(layouts.default_split(model, pp, vpp, rule))
             options.append(layouts.balanced(model, pp, vpp) if rule == "ends" else None)
-        is_near = layouts.missing_layers(model.layers, pp * vpp) <= _MAX_MISSING_LAYERS
-        if rule == "ends" and vpp > 1 and (is_near or job.auto_settings.pin.vpp):
+        missing_layers = -model.layers % (pp * vpp)
+        if rule == "ends" and vpp > 1 and (missing_layers <= _MAX_MISSING_LAYERS or job.auto_settings.pin.vpp):
             options.append(layouts.with_short_chunks(model.layers, pp, vpp))
         if pinned:
             options = [tuple(pinned)] if any(options) or not any(count % vpp for count in pinned) else []
