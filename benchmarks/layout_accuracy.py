@@ -12,10 +12,10 @@ from pathlib import Path
 from jobs import compose
 
 from runner.formats.files import hash_path, shipped, write_json
-from runner.stages.auto_settings.calibration.fit import fit, predict_left_out
-from runner.stages.auto_settings.calibration.scoring import errors_of, predict, read_runs
-from runner.stages.auto_settings.calibration.stored import Calibration, as_stored
-from runner.stages.auto_settings.cost.coefficients import assumed
+from runner.stages.auto_settings.calibration.fit import fit, predict_left_out, ranges_of
+from runner.stages.auto_settings.calibration.scoring import Predictor, errors_of, read_runs, with_ranges
+from runner.stages.auto_settings.calibration.stored import FIGURES, as_stored, factor
+from runner.stages.auto_settings.cost.coefficients import assumed, priors
 
 # With what each table's source says and its columns do not.
 TABLES = {
@@ -65,16 +65,17 @@ def calibrate(folder, framework):
     """The errors with each model left out, and the calibration file."""
     tables = rows_of(folder, framework)
     rows = [row for table in tables.values() for row in table]
-    left_out = predict_left_out(rows[0].job, rows)
+    predictions, _ = predict_left_out(priors(rows[0].job), rows)
     sources = {"tables": {f"{name}.csv": hash_path(Path(folder, f"{name}.csv")) for name in tables}}
-    fitted = fit(rows[0].job, rows)
-    return errors_by_table(tables, left_out.predictions), as_stored(framework, fitted, left_out.ranges, sources)
+    fitted = fit(priors(rows[0].job), rows)
+    return errors_by_table(tables, predictions), as_stored(framework, fitted, ranges_of(rows, predictions), sources)
 
 
 def uncalibrated(folder, framework):
     tables = rows_of(folder, framework)
     rows = [row for table in tables.values() for row in table]
-    return errors_by_table(tables, predict(rows, lambda job: Calibration(assumed(job), False, [], {}, "")))
+    factors = {figure: factor({}, figure, ()) for figure in FIGURES}
+    return errors_by_table(tables, with_ranges(Predictor(rows)(assumed), [factors] * len(rows)))
 
 
 def show(way, by_table):

@@ -11,7 +11,7 @@ from pathlib import Path
 from jobs import compose
 from measuring import RUNNER
 
-from runner.stages.auto_settings.cost.torch_memory import measure
+from runner.stages.auto_settings.search.choose_for_torch import Peaks
 
 LAYERS, MBS, SEQ_LEN = 6, 4, 384
 # A small vocabulary, since the logits of a large one would hide errors in the layers.
@@ -26,7 +26,7 @@ def main():
         config = {"model_type": family, "num_hidden_layers": LAYERS, "vocab_size": 256, **sizes}
         words = ["job=profile_model", "model=null", f"model.config={json.dumps(config)}", "device=cpu"]
         words += [f"profile.mbs={MBS}", f"profile.seq_len={SEQ_LEN}", "profiler={wait: 0, warmup: 0, active: 1}"]
-        peaks, errors = measure(compose(*words).model.config, MBS, SEQ_LEN, autocast=False), []
+        peaks, errors = Peaks(compose(*words).model.config, MBS, SEQ_LEN, autocast=False), []
         for count in range(LAYERS + 1):
             with tempfile.TemporaryDirectory() as scratch:
                 subprocess.run(

@@ -10,8 +10,7 @@ from support import job
 
 from runner.stages.auto_settings.cost.coefficients import assumed
 from runner.stages.auto_settings.cost.footprint import Footprint
-from runner.stages.auto_settings.cost.fused_memory import fused_memory
-from runner.stages.auto_settings.cost.memory_model import GIB
+from runner.stages.auto_settings.cost.memory_model import GIB, fused_memory
 from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.layouts import FEWEST, Candidate, default_split
 from runner.workload.model.architecture import Architecture

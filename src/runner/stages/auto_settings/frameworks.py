@@ -14,7 +14,6 @@ SUB_GROUP_SIZE = 10**9
 
 @dataclass(frozen=True)
 class Framework:
-    name: str
     # Plain PyTorch is measured on fake tensors and not priced. It has no settings to write.
     is_measured: bool = False
     # Its layers are plain PyTorch modules, which keep more activations than Megatron's fused ones.
@@ -38,18 +37,16 @@ class Framework:
     borrows_from: str | None = None
 
 
-_ALL = (
-    Framework(
-        "megatron",
+FRAMEWORKS = {
+    "megatron": Framework(
         losses=("fused", "plain"),
         precisions=("bf16", "fp16", "fp8", "mxfp8", "nvfp4"),
         overlap=("gradients", "weights", "tp"),
         recomputes_modules=True,
     ),
-    Framework("mindspeed", overlap=("gradients", "weights", "tp"), has_savers=True, logs_first_step=True),
-    Framework("nanotron", supports_experts=False),
-    Framework(
-        "fsdp",
+    "mindspeed": Framework(overlap=("gradients", "weights", "tp"), has_savers=True, logs_first_step=True),
+    "nanotron": Framework(supports_experts=False),
+    "fsdp": Framework(
         is_eager=True,
         keeps_16_bit_weights=False,
         losses=("plain", "fused", "chunked"),
@@ -58,8 +55,7 @@ _ALL = (
         overlap=("gradients",),
         has_adapters=True,
     ),
-    Framework(
-        "deepspeed",
+    "deepspeed": Framework(
         is_eager=True,
         losses=("plain", "fused", "chunked"),
         fused_kernels=False,
@@ -68,14 +64,12 @@ _ALL = (
         offloads=True,
         borrows_from="fsdp",
     ),
-    Framework(
-        "torchtitan",
+    "torchtitan": Framework(
         is_eager=True,
         keeps_16_bit_weights=False,
         precisions=("bf16", "fp8", "mxfp8"),
         overlap=("tp",),
         supports_experts=False,
     ),
-    Framework("torch", is_measured=True, precisions=("bf16",), fused_kernels=False, overlap=("gradients",)),
-)
-FRAMEWORKS = {framework.name: framework for framework in _ALL}
+    "torch": Framework(is_measured=True, precisions=("bf16",), fused_kernels=False, overlap=("gradients",)),
+}

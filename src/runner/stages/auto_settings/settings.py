@@ -5,19 +5,27 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from runner.errors import Refused
 from runner.formats.files import absolute
 from runner.formats.typed import require_at_least
 from runner.stages.auto_settings import result
 from runner.stages.auto_settings.frameworks import FRAMEWORKS, Framework, Loss, Traffic
-from runner.stages.auto_settings.memory_settings import MemorySettings, Parallelism, Recompute
 from runner.stages.job import NOT_READ_YET, Job
 from runner.workload.known_devices import shipped_devices
 from runner.workload.model.architecture import ALL_LINEAR, target_names
 from runner.workload.settings import DeviceSettings, ModelSettings
 
+# A type checker cannot follow choices that come from a dictionary.
+if TYPE_CHECKING:
+    FrameworkName = str
+else:
+    FrameworkName = Literal[tuple(FRAMEWORKS)]
+
+Parallelism = Literal["tp", "sp", "pp", "vpp", "cp", "ep"]
+Recompute = Literal["none", "selective", "partial", "full"]
+Saver = Literal["recompute-activation-function", "recompute-norm", "swap-attention", "reuse-fp32-param"]
 Method = Literal["full", "lora", "qlora"]
 Precision = Literal["bf16", "fp16", "fp8", "mxfp8", "nvfp4"]
 Module = Literal["layernorm", "moe_act", "mla_up_proj", "mlp", "moe"]
@@ -35,6 +43,71 @@ _DEVICE_EXAMPLE = """\
   memory_gb_s: 1008
   node_link_gb_s: 32    # one direction
   network_gb_s: 12.5"""
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    """What a training framework offers, and how it spends memory. The defaults are Megatron's."""
+
+    framework: FrameworkName = "megatron"
+    # What the allocator may reserve on one device: the device's memory less `runtime_gib` if not given.
+    cap_gib: float | None = None
+    # The share of the cap that is kept free.
+    margin: float = 0.05
+    # What the driver's context and the collectives' buffers take outside the allocator.
+    runtime_gib: float = 3.0
+    # A file that `calibrate` or `measure_device` wrote.
+    calibration: str | None = None
+    # The kinds of parallelism on offer, beside data parallelism.
+    parallelism: list[Parallelism] = field(default_factory=lambda: list(get_args(Parallelism)))
+    # The ZeRO stages on offer. A table with no such column takes the first.
+    zero: list[int] = field(default_factory=lambda: [1, 0])
+    recompute: list[Recompute] = field(default_factory=lambda: list(get_args(Recompute)))
+    # Whether one count serves every stage's chunks, or each stage is given its own.
+    recompute_count: Literal["shared", "per_stage"] = "shared"
+    # `ends`: stages are equal but for the first and last. `cost`: the framework cuts by cumulative cost.
+    stage_split: Literal["ends", "cost"] = "ends"
+    # Bytes for each parameter. The optimizer's include the float32 copy of the weights.
+    weight_bytes: float = 2.0
+    gradient_bytes: float = 4.0
+    optimizer_bytes: float = 12.0
+    # The others are bitsandbytes' optimizers, for `memory=fsdp` without sharding.
+    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"] = "adamw"
+    # What the optimizer's step takes for a moment, for each parameter that it updates.
+    optimizer_step_bytes: float = 0.0
+    # False for training purely in 16 bits: no float32 copy, and 16-bit gradients and moments.
+    master_weights: bool = True
+    # On float32 logits, in one kernel on the stored logits, or on a few rows at a time. By default the framework's own.
+    loss: Loss | None = None
+    # Bytes for each logit at the peak of the framework's own loss, before calibration.
+    logit_bytes: float = 4.0
+    # Whether norms and rotary embeddings are fused kernels. As the framework has them if not given.
+    fused_kernels: bool | None = None
+    # Which of `gradients`, `weights` and `tp` are sent while the device computes. The framework's choice if not given.
+    overlap: list[Traffic] | None = None
+    # MindSpeed's memory savers, by the names of their flags.
+    savers: list[Saver] = field(default_factory=list)
+    # Without it the attention scores are kept, unless they are recomputed.
+    flash_attention: bool = True
+    # For `memory=torch`: autocast over float32 weights, as `profile.mixed_precision` does.
+    mixed_precision: Literal["no", "bf16"] = "no"
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "runtime_gib", "weight_bytes", "gradient_bytes", "optimizer_bytes")
+        require_at_least(self, 0, "margin", "optimizer_step_bytes")
+        require_at_least(self, 1, "logit_bytes")
+        if self.margin >= 1:
+            raise ValueError(f"margin is a share of the cap, such as 0.05, so it cannot be {self.margin:g}")
+        if self.cap_gib is not None and self.cap_gib <= 0:
+            raise ValueError(f"cap_gib must be above 0, not {self.cap_gib:g}")
+        if not self.zero or not set(self.zero) <= {0, 1, 2, 3}:
+            raise ValueError("zero must list stages from 0 to 3")
+        if self.savers and not FRAMEWORKS[self.framework].has_savers:
+            raise ValueError(f"savers are MindSpeed's, and {self.framework} has none")
+        if self.optimizer != "adamw" and (self.framework != "fsdp" or 0 not in self.zero):
+            raise ValueError(f"optimizer {self.optimizer} cannot be sharded: it needs memory=fsdp, and ZeRO stage 0")
+        if not self.recompute:
+            raise ValueError("recompute must list at least one kind")
 
 
 @dataclass(frozen=True)
@@ -146,6 +219,10 @@ class AutoSettingsJob(Job):
         return self.device.name or self.device.backend
 
     @property
+    def is_on_cpu(self) -> bool:
+        return self.device.backend == "cpu"
+
+    @property
     def has_figures(self) -> bool:
         return all(getattr(self.device, name) for name in FIGURES)
 
@@ -218,11 +295,12 @@ class AutoSettingsJob(Job):
 
     def check_method(self) -> None:
         settings, framework = self.auto_settings, self.framework
+        name = self.memory.framework
         if self.is_frozen and not framework.has_adapters:
-            raise Refused(f"method={settings.method} is priced for memory=fsdp and deepspeed, not {framework.name}")
+            raise Refused(f"method={settings.method} is priced for memory=fsdp and deepspeed, not {name}")
         if settings.task == "plan" and settings.precision not in framework.precisions:
             offered = ", ".join(framework.precisions)
-            raise Refused(f"precision cannot be {settings.precision}: {framework.name} is priced in {offered}")
+            raise Refused(f"precision cannot be {settings.precision}: {name} is priced in {offered}")
         if settings.task == "plan" and settings.precision == "fp16" and not self.memory.master_weights:
             raise Refused("fp16 needs master weights, since small updates vanish in its range; choose bf16")
 

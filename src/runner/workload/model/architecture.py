@@ -315,14 +315,13 @@ class Details:
         router = ("n_group", "topk_group", "routed_scaling_factor") if self.family == "deepseek_v3" else ()
         self.grouped_router = {name: read(float, name, 1) for name in router}
 
-    def beyond_llama(self) -> list[str]:
-        """The parts that a plain Llama does not have, apart from its rotary embedding."""
+    def beyond_llama(self) -> dict[str, bool]:
+        """Each part that a plain Llama does not have, apart from its rotary embedding, and whether it is there."""
         if not self.is_known:
-            return [f"whatever sets a {self.family} model apart from a Llama of its sizes"]
-        parts = {
+            return {f"whatever sets a {self.family} model apart from a Llama of its sizes": True}
+        return {
             "the norms on queries and keys": self.qk_norm,
             "the attention's biases": self.qkv_bias,
             "the MLP's biases": self.mlp_bias,
             f"the activation {self.activation}": self.activation != "silu",
         }
-        return [part for part, is_there in parts.items() if is_there]

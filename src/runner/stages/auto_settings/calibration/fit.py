@@ -7,7 +7,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -16,14 +16,7 @@ from runner.errors import Failed, Refused
 from runner.formats.files import absolute, hash_path, write_json
 from runner.process import events
 from runner.stages.auto_settings.calibration import scoring, stored
-from runner.stages.auto_settings.calibration.scoring import (
-    MeasuredRun,
-    Predictions,
-    Predictor,
-    Runs,
-    measured,
-    read_runs,
-)
+from runner.stages.auto_settings.calibration.scoring import MeasuredRun, Predictions, Predictor, Runs, measured
 from runner.stages.auto_settings.calibration.stored import DeviceFit, Fit, training_kind
 from runner.stages.auto_settings.cost.coefficients import Coefficients, Prior, assumed, priors
 from runner.stages.auto_settings.cost.pricing import mfu_pct
@@ -51,40 +44,42 @@ _FEWEST_RUNS = 5
 
 def calibrate(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     path = absolute(job.auto_settings.runs or "")
-    return calibrate_on(job, read_runs(path, job), {"table": path.name, "table_sha256": hash_path(path)}, run_dir)
+    runs = scoring.read_runs(path, job)
+    return calibrate_on(job, runs, {"table": path.name, "table_sha256": hash_path(path)}, run_dir)
 
 
 def calibrate_on(
     job: AutoSettingsJob, runs: Runs, more: dict[str, Any], run_dir: Path, known: dict[str, float] | None = None
 ) -> AutoSettingsResult:
     """`more` is stored in the file too. `known` has coefficients of time that were measured directly."""
+    groups = priors(job)
     # `ok` and `oom` alone cannot tell the coefficients apart, so they only move those that are shipped.
-    shipped, memory_start = stored.shipped_calibration(job), None
+    shipped = stored.shipped_calibration(job)
     if shipped and not any(row.measured.keys() & _MEMORY_COLUMNS.keys() for row in runs.rows):
-        memory_start = shipped.coefficients.get("memory")
-    left_out = predict_left_out(job, runs.rows, memory_start)
-    result = scoring.result_of(runs, left_out.predictions, [left_out.how], run_dir)
+        start = shipped.coefficients.get("memory", {})
+        for name, prior in groups["memory"].items():
+            groups["memory"][name] = prior._replace(value=start.get(name, prior.value))
+    predictions, note = predict_left_out(groups, runs.rows)
+    result = scoring.result_of(runs, predictions, [note], run_dir)
     assert result.errors
     for column, off in result.errors.columns.items():
         if off["median_pct"] > _USELESS_ERROR_PCT:
             problem = f"the fit is {off['median_pct']:.0f}% off in {column}, so none is written"
             raise Failed(f"{problem}; check that column's unit, the device and the framework", result)
-    fitted = fit(job, runs.rows, memory_start)
+    fitted = fit(groups, runs.rows)
     for device in fitted.devices.values():
         device.time.update(known or {})
-    write_json(run_dir / CALIBRATION_FILE, stored.as_stored(job.memory.framework, fitted, left_out.ranges, more))
+    ranges = ranges_of(runs.rows, predictions)
+    write_json(run_dir / CALIBRATION_FILE, stored.as_stored(job.memory.framework, fitted, ranges, more))
     result.calibrated, result.calibration = True, str(run_dir / CALIBRATION_FILE)
     return result
 
 
-def fit(job: AutoSettingsJob, rows: Sequence[MeasuredRun], memory_start: Coefficients | None = None) -> Fit:
-    """`memory_start` replaces the values of the memory's priors."""
-    groups, coefficients = priors(job), {}
-    start = memory_start or {}
-    memory = {name: prior._replace(value=start.get(name, prior.value)) for name, prior in groups["memory"].items()}
+def fit(groups: dict[str, dict[str, Prior]], rows: Sequence[MeasuredRun]) -> Fit:
+    coefficients = {}
     with_memory = [row for row in rows if row.measured.keys() & _MEMORY_COLUMNS.keys()]
     if telling := [row for row in rows if row.fitted is not None or row.measured.keys() & _MEMORY_COLUMNS.keys()]:
-        coefficients["memory"], _ = _Problem(telling, _MEMORY_COLUMNS, memory, devices=[]).solve()
+        coefficients["memory"], _ = _Problem(telling, _MEMORY_COLUMNS, groups["memory"], devices=[]).solve()
     timed = [row for row in rows if "step_s" in row.measured]
     names = sorted({row.job.hardware for row in timed})
     by_device: dict[str, Coefficients] = {}
@@ -179,35 +174,25 @@ class _Problem:
         return np.vstack([of_runs, np.diag(self._prior_weights)])
 
 
-class LeftOut(NamedTuple):
-    # Each run's range comes from the errors of the other folds, so it has not seen that run's error either.
-    predictions: Predictions
-    # From the errors of all runs.
-    ranges: stored.Ranges
-    how: str
-
-
-def predict_left_out(
-    job: AutoSettingsJob, rows: Sequence[MeasuredRun], memory_start: Coefficients | None = None
-) -> LeftOut:
+def predict_left_out(groups: dict[str, dict[str, Prior]], rows: Sequence[MeasuredRun]) -> tuple[Predictions, str]:
+    """With a note on what was left out. A run's range comes from the other folds, so it has not seen the run either."""
     folds, how = _folds(rows)
     predictions = {column: np.zeros(len(rows)) for column in scoring.PREDICTED}
     task = events.Task("fitting with runs left out", len(folds))
     for fold in folds:
         left_out = set(fold)
-        fitted = fit(job, [row for index, row in enumerate(rows) if index not in left_out], memory_start)
+        fitted = fit(groups, [row for index, row in enumerate(rows) if index not in left_out])
         for column, predicted in Predictor([rows[index] for index in fold])(fitted.of).items():
             predictions[column][fold] = predicted
         task.advance()
 
     factors: list[dict[str, float]] = [{}] * len(rows)
     for fold in folds:
-        of_others = _ranges(rows, predictions, without=fold)
+        of_others = ranges_of(rows, predictions, without=fold)
         for index in fold:
             kinds = stored.kinds_of(rows[index].job.hardware, rows[index].model)
             factors[index] = {figure: stored.factor(of_others, figure, kinds) for figure in stored.FIGURES}
-    note = f"Each run was predicted by a fit without {how}."
-    return LeftOut(scoring.with_ranges(predictions, factors), _ranges(rows, predictions, without=[]), note)
+    return scoring.with_ranges(predictions, factors), f"Each run was predicted by a fit without {how}."
 
 
 def _folds(rows: Sequence[MeasuredRun]) -> tuple[list[list[int]], str]:
@@ -231,13 +216,13 @@ def _folds(rows: Sequence[MeasuredRun]) -> tuple[list[list[int]], str]:
     return [[index for group in groups[start::_MAX_FOLDS] for index in group] for start in starts], how
 
 
-def _ranges(rows: Sequence[MeasuredRun], predictions: Predictions, without: list[int]) -> stored.Ranges:
+def ranges_of(rows: Sequence[MeasuredRun], predictions: Predictions, without: Sequence[int] = ()) -> stored.Ranges:
     kinds = [stored.kinds_of(row.job.hardware, row.model) for row in rows]
     found: stored.Ranges = {}
     for figure in stored.FIGURES:
         columns = [column for column, its_figure in scoring.RANGE_OF.items() if its_figure == figure]
         ratios = np.array([predictions[column] / measured(rows, column) for column in columns])
-        ratios[:, without] = np.nan
+        ratios[:, list(without)] = np.nan
         for kind in sorted({kind for of_run in kinds for kind in of_run}):
             off = np.abs(np.log(ratios[:, [kind in of_run for of_run in kinds]]))
             off = np.sort(off[~np.isnan(off)])

@@ -21,20 +21,14 @@ from runner.display.numbers import count
 from runner.errors import Refused, suggest
 from runner.formats.files import absolute, csv_text, write_text
 from runner.formats.tables import Table, is_empty
-from runner.stages.auto_settings.calibration.stored import (
-    Calibration,
-    calibration_for,
-    check_own_calibration,
-    with_local_device,
-)
+from runner.stages.auto_settings.calibration import stored
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.frameworks import Loss
 from runner.stages.auto_settings.layouts import MODULES, Array, Candidate, default_split, module_bits
-from runner.stages.auto_settings.memory_settings import MemorySettings, Recompute, Saver
 from runner.stages.auto_settings.result import PREDICTIONS_FILE, AutoSettingsResult, Errors, bound_names
-from runner.stages.auto_settings.settings import AutoSettingsJob, Method, Precision
+from runner.stages.auto_settings.settings import AutoSettingsJob, MemorySettings, Method, Precision, Recompute, Saver
 from runner.workload.known_devices import recognise, shipped_devices
 from runner.workload.model.architecture import Architecture, adapters_of
 from runner.workload.settings import DeviceSettings
@@ -86,7 +80,7 @@ class _RowJobs:
         self._job = job
         self._jobs: dict[tuple[Any, ...], AutoSettingsJob] = {}
         # Found once, and only if a row needs it.
-        self._local = functools.cache(lambda: with_local_device(job)[0].device)
+        self._local = functools.cache(lambda: stored.with_local_device(job)[0].device)
 
     def of(self, row: dict[str, Any]) -> AutoSettingsJob:
         key = tuple(row.get(name) for name in _OVERRIDES)
@@ -272,10 +266,12 @@ def _candidate(row: dict[str, Any], model: Architecture, memory: MemorySettings)
 def score(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     runs = read_runs(absolute(job.auto_settings.runs or ""), job)
     jobs = {id(row.job): row.job for row in runs.rows}
-    check_own_calibration(list(jobs.values()))
-    calibrations = {key: calibration_for(row_job) for key, row_job in jobs.items()}
+    stored.check_own_calibration(list(jobs.values()))
+    calibrations = {key: stored.calibration_for(row_job) for key, row_job in jobs.items()}
     notes = list(dict.fromkeys(note for one in calibrations.values() for note in one.notes))
-    result = result_of(runs, predict(runs.rows, lambda row_job: calibrations[id(row_job)]), notes, run_dir)
+    predictions = Predictor(runs.rows)(lambda row_job: calibrations[id(row_job)].coefficients)
+    factors = [calibrations[id(row.job)].range_factors(row.model) for row in runs.rows]
+    result = result_of(runs, with_ranges(predictions, factors), notes, run_dir)
     result.calibrated = all(one.calibrated for one in calibrations.values())
     return result
 
@@ -326,12 +322,6 @@ class Predictor:
             for column in columns:
                 predictions[column][..., indices] = getattr(prices, column)
         return predictions
-
-
-def predict(rows: Sequence[MeasuredRun], calibration_of: Callable[[AutoSettingsJob], Calibration]) -> Predictions:
-    """With their ranges."""
-    predictions = Predictor(rows)(lambda job: calibration_of(job).coefficients)
-    return with_ranges(predictions, [calibration_of(row.job).range_factors(row.model) for row in rows])
 
 
 def with_ranges(predictions: Predictions, factors: Sequence[dict[str, float]]) -> Predictions:

@@ -102,7 +102,7 @@ class Calibration:
     ranges: Ranges
     # The device whose runs the ranges may be taken from.
     device: str
-    top_mfu_pct: dict[str, float] = dataclasses.field(default_factory=dict)
+    top_mfu_pct: dict[str, float]
 
     def range_factors(self, model: Architecture) -> dict[str, float]:
         kinds = kinds_of(self.device, model)

@@ -1,11 +1,10 @@
 """A step's time by part: computing, recomputing, each kind of communication, and the pipeline's bubble."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from runner.backends.registry import BACKENDS
 from runner.stages.auto_settings.cost import memory_model
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.eager_memory import stored_weight_bytes
@@ -149,7 +148,7 @@ def _offload_s(held: Footprint) -> Array:
 def _micro_batch(held: Footprint, counts: Array, links: Links, c: Coefficients) -> dict[str, Array]:
     """Forward and backward on each stage."""
     stages, layers = held.stages, held.stages.layers
-    computing = _device_time(held, c)
+    computing = _DeviceTime(held, c)
     tp = _tp_s(held, links, c)
     cp = _cp_s(held, computing.attention, links, c)
     ep = _ep_s(held, links, c)
@@ -159,8 +158,7 @@ def _micro_batch(held: Footprint, counts: Array, links: Links, c: Coefficients) 
     launching = (layers + stages.expert_layers * c["expert_launch_scale"]) * c["layer_launch_s"] + layers * collectives
     if OPERAND_BYTES[held.job.auto_settings.precision] < BYTES:
         launching = launching * (1 + c["cast_launch_share"])
-    backend = BACKENDS.get(held.job.device.backend)
-    if backend and not backend.is_accelerator:
+    if held.job.is_on_cpu:
         waiting = launching
     else:
         # The host launches while the device works, so it costs only where it is the slower of the two.
@@ -219,57 +217,51 @@ def _ep_s(held: Footprint, links: Links, c: Coefficients) -> Array:
     return np.asarray(stages.expert_layers * 4 * (exchanged * c["all_to_all_scale"] + gathered))
 
 
-# The time that a device computes for one micro-batch on each stage: matrix products, attention, memory traffic.
+class _DeviceTime:
+    """The time that a device computes for one micro-batch on each stage: matrix products, attention, memory traffic."""
 
+    def __init__(self, held: Footprint, c: Coefficients) -> None:
+        job, model, stages = held.job, held.model, held.stages
+        flops = (job.device.peak_tflops or 0) * 1e12
+        bandwidth = (job.device.memory_gb_s or 0) * 1e9
+        tokens, layers = held.inside_tokens, stages.layers
+        # Forward, the input's gradient, and the weight's unless it is frozen.
+        products = 2 if job.is_frozen else 3
+        precision = job.auto_settings.precision
+        efficiency = 1 if OPERAND_BYTES[precision] == BYTES else c[f"{precision}_efficiency"]
+        at_full_speed = 2 * tokens / (job.peak_tflops * 1e12 * efficiency * c["matmul_efficiency"])
+        # Beside routed experts, attention has most of the weights that tensor parallelism splits.
+        split_width = (model.heads * model.v_dim if model.experts else model.ffn) / stages.tp
+        weight_s = at_full_speed * _narrow_slowdown(held, c, model.hidden, split_width)
+        shared = stages.dense_layers * sum(model.weights(False)) + stages.expert_layers * sum(model.weights(True)[:2])
+        experts_s = _experts_s(held, at_full_speed * _narrow_slowdown(held, c, model.hidden), c)
+        matrices = weight_s * shared + experts_s
 
-class _DeviceTime(NamedTuple):
-    # Forward and backward.
-    layers: Array
-    attention: Array
-    head: Array
-    # The forward pass of all layers, and of the parts that selective recomputing repeats.
-    forward: Array
-    selective: Array
+        attention = 3 * tokens * layers * model.attention_flops(stages.seq_len) / (flops * c["attention_efficiency"])
+        if not job.memory.flash_attention:
+            # A kernel that keeps the scores also computes the masked half.
+            attention = 2 * attention + layers * held.scores * c["activation_passes"] / bandwidth
+        traffic = _traffic_bytes(held, c) / bandwidth
+        # Forward and backward.
+        self.attention = attention
+        self.layers = products * matrices + attention + traffic
 
+        head = 2 * products * held.logits * model.hidden / (flops * c["matmul_efficiency"])
+        head = head * _narrow_slowdown(held, c, model.hidden)
+        is_own_loss = job.loss == job.framework.losses[0]
+        logit_bytes = job.memory.logit_bytes if is_own_loss else 12 if job.loss == "plain" else 4
+        self.head = head + held.logits * logit_bytes * c["activation_passes"] / bandwidth
 
-def _device_time(held: Footprint, c: Coefficients) -> _DeviceTime:
-    job, model, stages = held.job, held.model, held.stages
-    flops = (job.device.peak_tflops or 0) * 1e12
-    bandwidth = (job.device.memory_gb_s or 0) * 1e9
-    tokens, layers = held.inside_tokens, stages.layers
-    # Forward, the input's gradient, and the weight's unless it is frozen.
-    products = 2 if job.is_frozen else 3
-    precision = job.auto_settings.precision
-    efficiency = 1 if OPERAND_BYTES[precision] == BYTES else c[f"{precision}_efficiency"]
-    at_full_speed = 2 * tokens / (job.peak_tflops * 1e12 * efficiency * c["matmul_efficiency"])
-    # Beside routed experts, attention has most of the weights that tensor parallelism splits.
-    split_width = (model.heads * model.v_dim if model.experts else model.ffn) / stages.tp
-    weight_s = at_full_speed * _narrow_slowdown(held, c, model.hidden, split_width)
-    shared = stages.dense_layers * sum(model.weights(False)) + stages.expert_layers * sum(model.weights(True)[:2])
-    experts_s = _experts_s(held, at_full_speed * _narrow_slowdown(held, c, model.hidden), c)
-    matrices = weight_s * shared + experts_s
-
-    attention = 3 * tokens * layers * model.attention_flops(stages.seq_len) / (flops * c["attention_efficiency"])
-    if not job.memory.flash_attention:
-        # A kernel that keeps the scores also computes the masked half.
-        attention = 2 * attention + layers * held.scores * c["activation_passes"] / bandwidth
-    traffic = _traffic_bytes(held, c) / bandwidth
-    forward = matrices + (attention + traffic) / 3
-    if job.framework.is_eager:
-        # torch's checkpoint stops once it has all that the backward pass needs, which is before the last product.
-        forward = forward - weight_s * stages.dense_layers * model.hidden * model.ffn
-
-    head = 2 * products * held.logits * model.hidden / (flops * c["matmul_efficiency"])
-    head = head * _narrow_slowdown(held, c, model.hidden)
-    logit_bytes = job.memory.logit_bytes if job.loss == job.framework.losses[0] else 12 if job.loss == "plain" else 4
-    head = head + held.logits * logit_bytes * c["activation_passes"] / bandwidth
-
-    if job.framework.is_eager:
-        # Checkpointing by operator repeats all but attention and every other product.
-        selective = np.where(stages.selective, matrices / 2 + traffic / 3, 0)
-    else:
-        selective = np.where(stages.selective, attention / 3, 0) + _modules_s(held, weight_s, experts_s, bandwidth)
-    return _DeviceTime(products * matrices + attention + traffic, attention, head, forward, selective)
+        # The forward pass of all layers, and of the parts that selective recomputing repeats.
+        self.forward = matrices + (attention + traffic) / 3
+        if job.framework.is_eager:
+            # torch's checkpoint stops once it has all that the backward pass needs, which is before the last product.
+            self.forward = self.forward - weight_s * stages.dense_layers * model.hidden * model.ffn
+            # Checkpointing by operator repeats all but attention and every other product.
+            self.selective = np.where(stages.selective, matrices / 2 + traffic / 3, 0)
+        else:
+            modules = _modules_s(held, weight_s, experts_s, bandwidth)
+            self.selective = np.where(stages.selective, attention / 3, 0) + modules
 
 
 def _narrow_slowdown(held: Footprint, c: Coefficients, *widths: Array | float) -> Any:

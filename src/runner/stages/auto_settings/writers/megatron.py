@@ -157,13 +157,13 @@ def _has_yarn(model: Architecture, details: Details) -> bool:
     return bool(model.kv_lora_rank) and details.rope_type == "yarn" and is_usual
 
 
-def _left_out(training: Training) -> list[str]:
+def _left_out(training: Training) -> dict[str, bool]:
     model, details = training.model, training.details
     if not details.is_known:
         return details.beyond_llama()
     has_scaling = _has_yarn(model, details) or (details.has_llama3_scaling and not model.kv_lora_rank)
     normalises_topk = model.topk > 1 and bool(details.grouped_router or details.normalises_topk)
-    parts = {
+    return {
         f"the activation {details.activation}": details.activation != "silu",
         f"the rotary scaling {details.rope_type}": details.rope_type != "default" and not has_scaling,
         "biases on only some linear layers": (details.output_bias or details.mlp_bias) and not details.has_all_biases,
@@ -171,7 +171,6 @@ def _left_out(training: Training) -> list[str]:
         "the order of the dense layers": model.interleaved,
         "the task's head": bool(model.task_outputs),
     }
-    return [part for part, is_there in parts.items() if is_there]
 
 
 def write_for_megatron(training: Training) -> Written:

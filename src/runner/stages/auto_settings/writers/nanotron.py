@@ -36,11 +36,10 @@ def write(training: Training) -> Written:
             },
         },
     }
-    parts = {
+    left_out = details.beyond_llama() | {
         f"the rotary scaling {details.rope_type}": details.rope_type != "default",
         f"the head size of {model.head_dim}": model.head_dim * model.heads != model.hidden,
         "the sliding window": bool(model.window_layers) and model.window < layout.seq_len,
         "the task's head": bool(model.task_outputs),
     }
-    left_out = details.beyond_llama() + [part for part, is_there in parts.items() if is_there]
     return Written({"nanotron.yaml": yaml.safe_dump(config, sort_keys=False).strip()}, left_out)

@@ -14,16 +14,15 @@ _CAVEAT = "This file is for torchtitan 0.2. From 0.3 on it reads no TOML: put th
 _NO_FLAVOUR = "the model itself, since torchtitan takes one by name and has no Llama 3 flavour of these sizes"
 
 
-def _left_out(training: Training) -> list[str]:
+def _left_out(training: Training) -> dict[str, bool]:
     details = training.details
     has_its_scaling = details.has_llama3_scaling and details.rope.get("factor") == 8
-    parts = {
+    return details.beyond_llama() | {
         f"the rotary base of {details.rope_theta:,.0f}": details.rope_theta != 500_000,
         "a rotary embedding without Llama 3.1's scaling": not has_its_scaling,
         f"the norms' epsilon of {details.norm_epsilon:g}": details.norm_epsilon != 1e-5,
         "the task's head": bool(training.model.task_outputs),
     }
-    return details.beyond_llama() + [part for part, is_there in parts.items() if is_there]
 
 
 def write(training: Training) -> Written:
@@ -55,7 +54,8 @@ def write(training: Training) -> Written:
     for table, values in config.items():
         # These values are written the same way in JSON and in TOML.
         lines += ["", f"[{table}]", *(f"{name} = {json.dumps(value)}" for name, value in values.items())]
-    return Written({"torchtitan.toml": "\n".join(lines)}, _left_out(training) if flavour else [_NO_FLAVOUR], _CAVEAT)
+    left_out = _left_out(training) if flavour else {_NO_FLAVOUR: True}
+    return Written({"torchtitan.toml": "\n".join(lines)}, left_out, _CAVEAT)
 
 
 def _parallelism(training: Training) -> dict[str, Any]:

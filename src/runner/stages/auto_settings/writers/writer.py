@@ -1,7 +1,6 @@
 """How a layout becomes the files that set up one framework."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.stages.auto_settings.result import Layout
@@ -29,7 +28,7 @@ class Training:
 class Written:
     # Text by file name. The first file is the result's `framework_settings`.
     files: dict[str, str]
-    # The parts of the model that those settings cannot express. The Trainer loads the model itself.
-    left_out: Sequence[str] = ()
+    # Each part that those settings cannot express, and whether the model has it. The Trainer loads the model itself.
+    left_out: dict[str, bool] = field(default_factory=dict)
     # What the summary must say about those settings.
     caveat: str | None = None
