@@ -74,6 +74,10 @@ class Gpu:
             self._last_stream = stream
             yield
 
+    def end_graphs_of(self, owner: object) -> None:
+        if any(key[0] is owner for key in list(self.graphs)):
+            self.has_dead_graphs = True
+
     def _forget_graphs(self) -> None:
         """All at once: a graph that ends may free cuBLAS's workspace, which the others of its stream use too."""
         self.has_dead_graphs = False
@@ -148,8 +152,9 @@ _gpus: dict[torch.device, Gpu] = {}
 
 def gpu_of(device: torch.device) -> Gpu:
     with _capturing:
-        if not _gpus:
-            _hold_back_during_captures()
+        for name in ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice"):
+            if not _gpus and hasattr(torch._C, name):
+                setattr(torch._C, name, _held_back_during_captures(getattr(torch._C, name)))
         if device not in _gpus:
             _gpus[device] = Gpu(device)
         return _gpus[device]
@@ -164,24 +169,19 @@ def alone() -> Iterator[bool]:
         yield not _waiting and (_CAPTURES_LEAVE_THE_GENERATOR or len(threads) == 1)
 
 
-def _hold_back_during_captures() -> None:
+def _held_back_during_captures(function: Callable[..., Any]) -> Callable[..., Any]:
     """CUDA lets no thread wait for the whole device during a capture, so another thread's call waits for its end."""
 
-    def held_back(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any) -> Any:
-            with _capturing:
-                _waiting.append(None)
-            try:
-                return function(*args)
-            finally:
-                _waiting.pop()
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        with _capturing:
+            _waiting.append(None)
+        try:
+            return function(*args)
+        finally:
+            _waiting.pop()
 
-        return call
-
-    for name in ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice"):
-        if hasattr(torch._C, name):
-            setattr(torch._C, name, held_back(getattr(torch._C, name)))
+    return call
 
 
 def can_pad(inputs: Inputs) -> bool:
@@ -287,12 +287,12 @@ class CapturedCode:
         self._seen: set[tuple[Any, ...]] = set()
         # Why each of these has no graph.
         self._failed: dict[tuple[Any, ...], str] = {}
-        weakref.finalize(self, _end_graphs_of, self._owner, self.gpu).atexit = False
+        weakref.finalize(self, self.gpu.end_graphs_of, self._owner).atexit = False
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
         with self.gpu.turn():
             # The graphs hold the addresses of the old weights.
-            _end_graphs_of(self._owner, self.gpu)
+            self.gpu.end_graphs_of(self._owner)
             self._code.bind(constants)
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -391,8 +391,3 @@ def _is_same(expected: torch.Tensor, actual: torch.Tensor) -> bool:
     steps = 4 * torch.finfo(expected.dtype).eps
     typical = float(expected.nan_to_num(0, 0, 0).abs().float().median())
     return torch.allclose(actual, expected, rtol=steps, atol=steps * typical, equal_nan=True)
-
-
-def _end_graphs_of(owner: object, gpu: Gpu) -> None:
-    if any(key[0] is owner for key in list(gpu.graphs)):
-        gpu.has_dead_graphs = True

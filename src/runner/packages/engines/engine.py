@@ -1,7 +1,9 @@
 """What an engine provides: it builds a package's code from an exported program, and loads that code."""
 
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -104,3 +106,15 @@ def allows_tf32() -> bool:
     """For matrix products on a GPU. The older flag raises in a program that has used the newer setting."""
     matmul = torch.backends.cuda.matmul
     return bool(matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32)
+
+
+@contextmanager
+def with_variable(name: str, value: str | None) -> Iterator[None]:
+    """The environment has this value during the block. None unsets the variable."""
+    before = os.environ.pop(name, None)
+    try:
+        os.environ.update({name: value} if value else {})
+        yield
+    finally:
+        os.environ.pop(name, None)
+        os.environ.update({} if before is None else {name: before})

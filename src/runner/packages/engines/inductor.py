@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from ...errors import CacheMismatch
 from ..guards.watch import address_of
-from .engine import BuildOptions, Engine, Options, why_torch_is_too_old
+from .engine import BuildOptions, Engine, Options, why_torch_is_too_old, with_variable
 
 _SETTINGS = {
     "aot_inductor.package_constants_in_so": False,
@@ -69,20 +69,14 @@ def compile_workers(device: torch.device) -> Iterator[dict[str, Any]]:
         yield settings
 
 
-@contextmanager
-def _with_driver_stub(device: torch.device) -> Iterator[None]:
+def _with_driver_stub(device: torch.device) -> AbstractContextManager[None]:
     """The code is linked against the driver. torch finds its stub only if the CUDA_HOME variable is set."""
     from torch.utils.cpp_extension import CUDA_HOME
 
-    before = os.environ.get("LIBRARY_PATH")
-    if device.type == "cuda" and CUDA_HOME:
-        stubs = [str(Path(CUDA_HOME, folder, "stubs")) for folder in ("lib64", "lib")]
-        os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [before, *stubs]))
-    try:
-        yield
-    finally:
-        os.environ.pop("LIBRARY_PATH", None)
-        os.environ.update({"LIBRARY_PATH": before} if before else {})
+    if device.type != "cuda" or not CUDA_HOME:
+        return nullcontext()
+    stubs = [str(Path(CUDA_HOME, folder, "stubs")) for folder in ("lib64", "lib")]
+    return with_variable("LIBRARY_PATH", os.pathsep.join(filter(None, [os.environ.get("LIBRARY_PATH"), *stubs])))
 
 
 def _on(device: torch.device) -> Any:

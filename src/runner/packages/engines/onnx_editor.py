@@ -9,12 +9,14 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ...errors import Failed
-from .onnx_graph import GROUPED_PRODUCT, INT8, WRITTEN, Weight, write_weights
+from ...formats.files import write_json
+from .onnx_graph import GROUPED_PRODUCT, INT8, WEIGHTS_FILE, WEIGHTS_FORMAT, WRITTEN, Weight
 
 # The largest that divides a row is used. With more values to a scale, the error grows and the speed does not.
 _BLOCKS = (64, 32, 16)
 _BEFORE_RANKING = ("Add", "Cast", "Identity", "Reshape", "Sigmoid", "Softmax")
-_COMPUTED_IN_FLOAT32 = (TensorProto.FLOAT, TensorProto.BFLOAT16)
+_TYPES = {"float32": TensorProto.FLOAT, "float16": TensorProto.FLOAT16, "bfloat16": TensorProto.BFLOAT16}
+_COMPUTED_IN_FLOAT32 = {TensorProto.FLOAT: "float32", TensorProto.BFLOAT16: "bfloat16"}
 
 
 class Product(NamedTuple):
@@ -26,7 +28,7 @@ class Product(NamedTuple):
     is_transposed: bool
     outputs: int
     inputs: int
-    source_type: int
+    source_type: str
     # Whether the module computes it in that type, which it may do by autocast.
     is_in_bfloat16: bool
 
@@ -57,8 +59,11 @@ class Editor:
         self._nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def constant(self, values: Any) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(numpy.asarray(values)))
+    def constant(self, values: Any, dtype: str | None = None) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(numpy.asarray(values, dtype)))
+
+    def cast(self, name: str, dtype: str, output: str = "") -> str:
+        return self.add("Cast", name, to=_TYPES[dtype], output=output)
 
     def take(self, weight: Weight, product: Product) -> None:
         """The graph gets this form of a weight as an input."""
@@ -70,7 +75,7 @@ class Editor:
             self._add_input(weight.name, TensorProto.UINT8, [*blocks, weight.block])
             self._add_input(weight.scales_name, TensorProto.FLOAT, blocks)
         else:
-            self._add_input(weight.name, getattr(TensorProto, weight.form.upper()), [product.outputs, product.inputs])
+            self._add_input(weight.name, _TYPES[weight.form], [product.outputs, product.inputs])
 
     def _add_input(self, name: str, element_type: int, shape: list[int]) -> None:
         self.graph.input.append(helper.make_tensor_value_info(name, element_type, shape))
@@ -161,9 +166,8 @@ class Editor:
             return None
         rows, columns = (size.dim_value for size in source.shape.dim)
         outputs, inputs = (columns, rows) if is_transposed else (rows, columns)
-        return Product(
-            node.input[0], name, is_transposed, outputs, inputs, source.elem_type, last_cast in self._were_bfloat16
-        )
+        dtype = _COMPUTED_IN_FLOAT32[source.elem_type]
+        return Product(node.input[0], name, is_transposed, outputs, inputs, dtype, last_cast in self._were_bfloat16)
 
     def compute_bfloat16_in_float32(self) -> None:
         """Neither engine has CPU kernels for all operators in it. Inputs, weights and outputs keep their type."""
@@ -179,12 +183,12 @@ class Editor:
 
         def wide(name: str) -> str:
             if name in at_the_ends and name not in widened:
-                widened[name] = self.add("Cast", name, to=TensorProto.FLOAT)
+                widened[name] = self.cast(name, "float32")
                 self._were_bfloat16.add(widened[name])
             return widened.get(name, name)
 
         def narrow(name: str) -> str:
-            return name if name in narrow_inputs else self.add("Cast", wide(name), to=TensorProto.BFLOAT16)
+            return name if name in narrow_inputs else self.cast(wide(name), "bfloat16")
 
         for node in self._rewriting():
             inputs = list(node.input)
@@ -195,7 +199,7 @@ class Editor:
                 self._nodes.append(node)
             elif node.op_type == "Gather" and inputs[0] in narrow_inputs and output not in narrow_outputs:
                 # Only the rows that are used of an embedding.
-                self.add("Cast", self.add("Gather", *inputs, **_attributes(node)), to=TensorProto.FLOAT, output=output)
+                self.cast(self.add("Gather", *inputs, **_attributes(node)), "float32", output)
             else:
                 if node.op_type == "Cast" and _attributes(node)["to"] == TensorProto.BFLOAT16:
                     self._were_bfloat16.add(output)
@@ -206,7 +210,7 @@ class Editor:
                 node.output[:] = [widened.get(name, name) for name in node.output]
                 self._nodes.append(node)
                 for name in finals:
-                    self.add("Cast", widened[name], to=TensorProto.BFLOAT16, output=name)
+                    self.cast(widened[name], "bfloat16", name)
 
     def finish(self, code: Path) -> list[onnx.ValueInfoProto]:
         """Removes what is not used, writes the list of weights beside `code`, and returns the inputs for those."""
@@ -217,7 +221,7 @@ class Editor:
             else:
                 needed.update(self.graph.node[position].input)
         weights = [weight for name, weight in self._weights.items() if name in needed]
-        write_weights(code, weights)
+        write_json(code.with_name(WEIGHTS_FILE), {"format": WEIGHTS_FORMAT, "weights": weights})
         names = {*self._weights, *(weight.scales_name for weight in weights)}
         for position in reversed(range(len(self.graph.input))):
             if (name := self.graph.input[position].name) in names and name not in needed:

@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ...errors import Failed
-from ...formats.files import read_versioned_json, write_json
+from ...formats.files import read_versioned_json
 from ..guards.watch import address_of
-from .engine import BuildOptions, why_not_installed, why_torch_is_too_old
+from .engine import BuildOptions, Engine, why_not_installed, why_torch_is_too_old
 
 if TYPE_CHECKING:
     from .onnx_editor import Editor
 
 WEIGHTS_FILE = "weights.json"
 WEIGHTS_FORMAT = 1
+_SETTINGS = {"opset": 20, "weights": WEIGHTS_FORMAT}
 UNCHANGED = "unchanged"
 # Follows an input's name in that of an output. An engine gets the same memory for both, and then copies nothing.
 WRITTEN = ".written"
@@ -53,10 +54,6 @@ class Weight(NamedTuple):
     @property
     def scales_name(self) -> str:
         return f"{self.name}.scales"
-
-
-def write_weights(code: Path, weights: Iterable[Weight]) -> None:
-    write_json(code.with_name(WEIGHTS_FILE), {"format": WEIGHTS_FORMAT, "weights": list(weights)})
 
 
 def read_weights(code: Path) -> list[Weight] | None:
@@ -126,12 +123,6 @@ def _quantised(matrix: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Te
     return values, scales.squeeze(-1)
 
 
-SETTINGS = {"opset": 20, "weights": WEIGHTS_FORMAT}
-# Making the graph is nearly all of a build, for both engines.
-EXPORT_S = 3.0
-EXPORT_PER_TENSOR_S = 0.015
-
-
 class _Conversion(NamedTuple):
     model: Any
     weight_names: list[str]
@@ -158,9 +149,7 @@ def editor_for(program: "torch.export.ExportedProgram", options: BuildOptions) -
     from .onnx_editor import Editor
 
     if program not in _conversions:
-        started = time.perf_counter()
-        model, names = _convert(program)
-        _conversions[program] = _Conversion(model, names, time.perf_counter() - started)
+        _conversions[program] = _convert(program)
     conversion = _conversions[program]
     editor = Editor(onnx_ir.to_proto(conversion.model), conversion.weight_names)
     editor.split_experts()
@@ -181,16 +170,12 @@ def refuse_types(program: "torch.export.ExportedProgram", supported: tuple[torch
             raise Failed(message.format(value.dtype))
 
 
-def conversion_s(program: "torch.export.ExportedProgram") -> float:
-    """How long the program's graph took to make, or 0 if it has none yet."""
-    return _conversions[program].seconds if program in _conversions else 0.0
-
-
-def _convert(program: "torch.export.ExportedProgram") -> tuple[Any, list[str]]:
+def _convert(program: "torch.export.ExportedProgram") -> _Conversion:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+    started = time.perf_counter()
     converted: Any = torch.onnx.export(
-        program, dynamo=True, optimize=False, opset_version=SETTINGS["opset"], verbose=False
+        program, dynamo=True, optimize=False, opset_version=_SETTINGS["opset"], verbose=False
     )
     graph = converted.model.graph
     names = []
@@ -204,7 +189,7 @@ def _convert(program: "torch.export.ExportedProgram") -> tuple[Any, list[str]]:
     # The notes hold stack traces, which are most of the file and name this machine's paths.
     ClearMetadataAndDocStringPass()(converted.model)
     graph.metadata_props.clear()
-    return converted.model, names
+    return _Conversion(converted.model, names, time.perf_counter() - started)
 
 
 def _optimise(model: Any) -> None:
@@ -217,3 +202,16 @@ def _optimise(model: Any) -> None:
         optimizer.fold_constants(model, onnx_shape_inference=True)
         rewriter.rewrite(model, rules)
     optimizer.optimize(model, num_iterations=0)
+
+
+# An `Engine` with what those of this graph have in common.
+engine = functools.partial(
+    Engine,
+    graph="onnx",
+    code_file="model.onnx",
+    settings=_SETTINGS,
+    # The times of making the graph, which is nearly all of a build for ONNX Runtime and OpenVINO.
+    build_s=3.0,
+    build_per_tensor_s=0.015,
+    reused_s=lambda program: _conversions[program].seconds if program in _conversions else 0.0,
+)

@@ -11,7 +11,7 @@ import torch
 from ...errors import Failed
 from ..guards.watch import address_of
 from . import onnx_graph
-from .engine import BuildOptions, Engine, Options, allows_tf32, why_not_installed
+from .engine import BuildOptions, Options, allows_tf32, why_not_installed
 from .onnx_graph import INT8, WRITTEN, Weight, as_array, make_weights, read_weights
 
 if TYPE_CHECKING:
@@ -55,8 +55,6 @@ def _why_unavailable(device: torch.device) -> str | None:
 
 
 def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:
-    import onnx
-
     is_on_cpu = all(value.is_cpu for value in onnx_graph.tensors_in(program))
     types = (torch.float16, torch.float32, torch.float64, *([torch.bfloat16] if is_on_cpu else []))
     onnx_graph.refuse_types(program, types, "ONNX Runtime is given no {}")
@@ -73,7 +71,7 @@ def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOp
             name=weight.name,
             data_type=tensor_type.elem_type,
             dims=[size.dim_value for size in tensor_type.shape.dim],
-            data_location=onnx.TensorProto.EXTERNAL,
+            data_location="EXTERNAL",
         )
         initializer.external_data.add(key="location", value=_file_of(weight.name))
     del graph.input[len(graph.input) - len(weights) :]
@@ -87,14 +85,12 @@ def _file_of(weight: str) -> str:
 
 
 def _product(editor: "Editor", precision: str, product: "Product") -> str | None:
-    import onnx
-
     if precision == INT8 and (weight := product.as_int8()):
         editor.take(weight, product)
         sizes = {"K": product.inputs, "N": product.outputs, "block_size": weight.block}
         options: dict[str, Any] = {"bits": 8, "accuracy_level": _INT8_ACTIVATIONS, "domain": _OWN_OPERATORS, **sizes}
         return editor.add("MatMulNBits", product.activation, weight.name, weight.scales_name, **options)
-    if product.source_type != onnx.TensorProto.FLOAT:
+    if product.source_type != "float32":
         if precision == INT8:
             return None
         raise Failed("it would need a float32 copy of the module's bfloat16 weights, which is twice their size")
@@ -138,9 +134,11 @@ class _LoadedCode:
         provider = _provider(self._device.type)
         if provider is None:
             raise RuntimeError(f"the installed build of ONNX Runtime does not run on {self._device.type}")
-        session = self._runtime.InferenceSession(
-            self._code, options, providers=[(provider, self._provider_options(provider))], enable_fallback=False
-        )
+        settings: dict[str, Any] = {} if self._device.type == "cpu" else {"device_id": self._device.index}
+        if provider == "CUDAExecutionProvider":
+            settings.update(use_tf32=int(allows_tf32()), cudnn_conv_algo_search="HEURISTIC")
+        providers = [(provider, settings)]
+        session = self._runtime.InferenceSession(self._code, options, providers=providers, enable_fallback=False)
         if session.get_providers()[0] != provider:
             raise RuntimeError(f"ONNX Runtime could not start its {provider}")
         self._input_names = [value.name for value in session.get_inputs()]
@@ -152,14 +150,6 @@ class _LoadedCode:
         self._session = session
         self._arrays = arrays
 
-    def _provider_options(self, provider: str) -> dict[str, Any]:
-        if self._device.type == "cpu":
-            return {}
-        options: dict[str, Any] = {"device_id": self._device.index}
-        if provider == "CUDAExecutionProvider":
-            options.update(use_tf32=int(allows_tf32()), cudnn_conv_algo_search="HEURISTIC")
-        return options
-
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if self._bound:
             return self._bound.run(dict(zip(self._input_names, tensors, strict=True)))
@@ -167,20 +157,14 @@ class _LoadedCode:
         return list(map(torch.from_numpy, self._session.run(None, feeds)))
 
 
-ENGINE = Engine(
+ENGINE = onnx_graph.engine(
     name=_NAME,
-    graph="onnx",
-    code_file="model.onnx",
-    settings=onnx_graph.SETTINGS,
-    build_s=onnx_graph.EXPORT_S,
-    build_per_tensor_s=onnx_graph.EXPORT_PER_TENSOR_S,
     copies_weights=True,
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,
     library=_NAME,
     lower_precisions=lambda device: (INT8,) if device.type == "cpu" else (),
-    reused_s=onnx_graph.conversion_s,
 )
 
 

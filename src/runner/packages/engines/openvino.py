@@ -11,7 +11,7 @@ import torch
 
 from ..weights import copy_of
 from . import onnx_graph
-from .engine import BuildOptions, Engine, Options, why_not_installed
+from .engine import BuildOptions, Options, why_not_installed
 from .onnx_graph import INT8, WRITTEN, ZERO_POINT, Weight, array_view, as_array, make_weights, read_weights
 
 if TYPE_CHECKING:
@@ -78,30 +78,23 @@ def _product(editor: "Editor", precision: str, product: "Product") -> str | None
 
 def _half_product(editor: "Editor", product: "Product", dtype: str) -> str:
     """With a float32 activation, it would convert the weight once, and keep the float32 copy."""
-    from onnx import TensorProto
-
-    half = getattr(TensorProto, dtype.upper())
     matrix = product.source
     is_transposed = product.is_transposed
-    if product.source_type != half:
+    if product.source_type != dtype:
         weight = Weight(product.source, dtype, product.is_transposed)
         editor.take(weight, product)
         matrix = weight.name
         is_transposed = False
     if not is_transposed:
         matrix = editor.add("Transpose", matrix, perm=[1, 0])
-    result = editor.add("MatMul", editor.add("Cast", product.activation, to=half), matrix)
-    return editor.add("Cast", result, to=TensorProto.FLOAT)
+    return editor.cast(editor.add("MatMul", editor.cast(product.activation, dtype), matrix), "float32")
 
 
 def _int8_product(editor: "Editor", product: "Product", weight: Weight) -> str:
     """It recognises these nodes, and converts each value as it reads it for the product."""
-    import numpy
-    from onnx import TensorProto
-
     editor.take(weight, product)
-    values = editor.add("Cast", weight.name, to=TensorProto.FLOAT)
-    zero_point = editor.add("Cast", editor.constant(numpy.uint8(ZERO_POINT)), to=TensorProto.FLOAT)
+    values = editor.cast(weight.name, "float32")
+    zero_point = editor.cast(editor.constant(ZERO_POINT, "uint8"), "float32")
     scales = editor.add("Unsqueeze", weight.scales_name, editor.constant([2]))
     blocks = editor.add("Mul", editor.add("Sub", values, zero_point), scales)
     matrix = editor.add("Reshape", blocks, editor.constant([product.outputs, product.inputs]))
@@ -212,13 +205,8 @@ class _LoadedCode:
         return results
 
 
-ENGINE = Engine(
+ENGINE = onnx_graph.engine(
     name=_NAME,
-    graph="onnx",
-    code_file="model.onnx",
-    settings=onnx_graph.SETTINGS,
-    build_s=onnx_graph.EXPORT_S,
-    build_per_tensor_s=onnx_graph.EXPORT_PER_TENSOR_S,
     copies_weights=True,
     can_share_weights=False,
     integer_limit=_INTEGER_LIMIT,
@@ -227,5 +215,4 @@ ENGINE = Engine(
     load=_LoadedCode,
     library=_NAME,
     lower_precisions=lambda device: (*_TYPES, INT8),
-    reused_s=onnx_graph.conversion_s,
 )

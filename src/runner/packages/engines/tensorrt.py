@@ -3,9 +3,7 @@
 The weights are inputs of that engine. So it holds none of them, and runs on the module's own memory.
 """
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +12,13 @@ import torch
 from ...errors import CacheMismatch, Failed
 from ...formats.files import read_versioned_json, write_json
 from . import onnx_graph
-from .engine import BuildOptions, Engine, Options, allows_tf32, why_not_installed
+from .engine import BuildOptions, Options, allows_tf32, why_not_installed, with_variable
 from .onnxruntime import BoundSession, import_runtime
 
 _IS_AMD = bool(torch.version.hip)
 _PROVIDER = "MIGraphXExecutionProvider" if _IS_AMD else "TensorrtExecutionProvider"
 _DESCRIPTION = "engine.json"
 _FORMAT = 1
-_TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 
 
 def _why_unavailable(device: torch.device) -> str | None:
@@ -32,24 +29,13 @@ def _why_unavailable(device: torch.device) -> str | None:
     return None if device.type == "cuda" else f"it does not run on {device.type}"
 
 
-@contextmanager
-def _tf32_setting(value: str | None) -> Iterator[None]:
-    """TensorRT uses TF32 unless this variable forbids it, and loads an engine only under the setting of its build."""
-    before = os.environ.pop(_TF32_VARIABLE, None)
-    try:
-        os.environ.update({_TF32_VARIABLE: value} if value else {})
-        yield
-    finally:
-        os.environ.pop(_TF32_VARIABLE, None)
-        os.environ.update({} if before is None else {_TF32_VARIABLE: before})
-
-
 def _open(model: Path | bytes, device: torch.device, tf32: str | None, **options: Any) -> Any:
     runtime = import_runtime()
     settings = runtime.SessionOptions()
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     providers = [(_PROVIDER, {"device_id": device.index or 0, **options})]
-    with _tf32_setting(tf32):
+    # TensorRT uses TF32 unless this variable forbids it, and loads an engine only under the setting of its build.
+    with with_variable("NVIDIA_TF32_OVERRIDE", tf32):
         session = runtime.InferenceSession(model, settings, providers=providers, enable_fallback=False)
     if session.get_providers()[0] != _PROVIDER:
         raise Failed(f"ONNX Runtime could not start its {_PROVIDER}")
@@ -141,11 +127,9 @@ class _LoadedCode:
         return self._session.run(dict(zip(self._inputs, tensors, strict=True)))
 
 
-ENGINE = Engine(
+ENGINE = onnx_graph.engine(
     name="tensorrt",
     code_file="engine.onnx",
-    graph="onnx",
-    settings=onnx_graph.SETTINGS,
     build_s=30.0,
     build_per_tensor_s=0.2,
     is_native=True,
@@ -156,5 +140,4 @@ ENGINE = Engine(
     load=_LoadedCode,
     sizes="one" if _IS_AMD else "range",
     needs_gpu=True,
-    reused_s=onnx_graph.conversion_s,
 )
