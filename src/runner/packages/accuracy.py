@@ -102,9 +102,10 @@ def compare_outputs(
 def why_other_types(expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> str | None:
     if len(expected) != len(actual):
         return f"it gives {len(actual)} outputs where eager gives {len(expected)}"
-    for index, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
-        if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
-            return f"output {index} is {_describe(got)} where eager gives {_describe(wanted)}"
+    for index, pair in enumerate(zip(expected, actual, strict=True)):
+        wanted, got = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in pair)
+        if wanted != got:
+            return f"output {index} is {got} where eager gives {wanted}"
     return None
 
 
@@ -268,10 +269,6 @@ def _attention_in_slices(
         mask = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], keys)[part]
         parts.append(attend(query[part], key, value, mask, dropout_p, **rest))
     return torch.cat(parts, -2)
-
-
-def _describe(tensor: torch.Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}"
 
 
 # The precisions that a package may compute in, and a check that a lower one is not simply broken.

@@ -253,11 +253,8 @@ def is_held(holder: Any, key: Any) -> bool:
 def _is_shared(layer: Any, kind: LayerKind) -> bool:
     """Ask before taking the layer's tensors."""
     state = vars(layer)
-    for name, description in kind.tensors.items():
-        can_be_shared = description.grows_in is not None and state.get(name) is not None
-        if can_be_shared and is_held(state, name):
-            return True
-    return False
+    growing = [name for name, description in kind.tensors.items() if description.grows_in is not None]
+    return any(state.get(name) is not None and is_held(state, name) for name in growing)
 
 
 class _Slot(NamedTuple):

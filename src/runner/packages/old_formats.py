@@ -18,7 +18,6 @@ from torch.utils import _pytree as pytree
 
 from ..backends import fingerprint
 from ..errors import CacheMismatch
-from . import outputs
 from .call import FallBack, digest_of_constants
 from .engines import operators
 from .engines.registry import DEFAULT_ENGINE, engine_named
@@ -29,6 +28,7 @@ from .guards.tracing.effects import SideEffect
 from .guards.tracing.read_log import ReadLog
 from .guards.tracing.tracer import TrialCall, trial
 from .kv_cache import MASK
+from .outputs import View, find_views, storage_of, without_cache
 
 if TYPE_CHECKING:
     from .manifest import Manifest
@@ -81,7 +81,7 @@ class OldPackage:
 
     def try_call(
         self, module: nn.Module, values: list[Any], inputs: dict[str, torch.Tensor], eager: Callable[..., Any]
-    ) -> list[outputs.View]:
+    ) -> list[View]:
         """Raises `CacheMismatch` unless it passes. Returns the outputs that are views, which its manifest lacks."""
         manifest = self._manifest
         copies = {path: tensor.clone() for path, tensor in inputs.items()}
@@ -108,7 +108,7 @@ class OldPackage:
         views = []
         if not manifest.state and not manifest.writes_input:
             weights = {position: values[position] for position in manifest.bindings.values()}
-            views = outputs.find_views(outputs.without_cache(output), copies, weights)
+            views = find_views(without_cache(output), copies, weights)
         if manifest.is_old:
             self._guard = Guard(log.reads)
             self._input_checks = checks
@@ -203,10 +203,10 @@ class InputChecks(OperatorMode):
     def __init__(self, tensors: Sequence[torch.Tensor], names: Sequence[str], *, is_onnx: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._is_onnx = is_onnx
-        self._inputs = {_storage(tensor): position for position, tensor in enumerate(tensors)}
+        self._inputs = {storage_of(tensor): position for position, tensor in enumerate(tensors)}
         self._mask = next((at for at, name in enumerate(names) if name.endswith(MASK)), None)
         # The tensors are kept, so that no later one gets the same storage.
-        self._from_inputs = {_storage(tensor): tensor for tensor in tensors}
+        self._from_inputs = {storage_of(tensor): tensor for tensor in tensors}
         self._may_be_nan: dict[int, torch.Tensor] = {}
         self._index_limits: set[tuple[int, int]] = set()
         self._has_attention = False
@@ -217,22 +217,22 @@ class InputChecks(OperatorMode):
         result = operator(*args, **(kwargs or {}))
         given = _tensors((args, kwargs))
         made = _tensors(result)
-        if any(_storage(tensor) in self._from_inputs for tensor in given):
-            self._from_inputs.update({_storage(tensor): tensor for tensor in made})
+        if any(storage_of(tensor) in self._from_inputs for tensor in given):
+            self._from_inputs.update({storage_of(tensor): tensor for tensor in made})
             if not self._is_safe(name, args, given):
                 self.unsafe_operator = name
             divides_by_number = name == "div" and not isinstance(args[1], torch.Tensor)
             is_source = name in operators.MAY_GIVE_NAN and not divides_by_number
-            if is_source or any(_storage(tensor) in self._may_be_nan for tensor in given):
-                self._may_be_nan.update({_storage(tensor): tensor for tensor in made})
+            if is_source or any(storage_of(tensor) in self._may_be_nan for tensor in given):
+                self._may_be_nan.update({storage_of(tensor): tensor for tensor in made})
         return result
 
     def _is_safe(self, name: str, args: Any, given: list[torch.Tensor]) -> bool:
-        if name == "embedding" and _storage(args[1]) in self._inputs:
-            self._index_limits.add((self._inputs[_storage(args[1])], len(args[0])))
+        if name == "embedding" and storage_of(args[1]) in self._inputs:
+            self._index_limits.add((self._inputs[storage_of(args[1])], len(args[0])))
         elif name in operators.INDEXING or (name in operators.DIVIDING and not given[0].is_floating_point()):
             whole_numbers = [tensor for tensor in given[1:] if tensor.dtype in (torch.int32, torch.int64)]
-            if any(_storage(tensor) in self._from_inputs for tensor in whole_numbers):
+            if any(storage_of(tensor) in self._from_inputs for tensor in whole_numbers):
                 return False
         if not self._is_onnx:
             return True
@@ -242,7 +242,7 @@ class InputChecks(OperatorMode):
         if name.startswith("upsample_nearest"):
             return all(scale in (1, 2, 4, 8) for scale in pytree.tree_leaves(args[2:]) or [None])
         loses_nan = name.removesuffix("_with_indices") in operators.LOSING_NAN
-        if loses_nan and any(_storage(tensor) in self._may_be_nan for tensor in given):
+        if loses_nan and any(storage_of(tensor) in self._may_be_nan for tensor in given):
             return False
         is_integer_product = name == "mul" and not any(tensor.is_floating_point() for tensor in given)
         return name.removesuffix("_forward") not in operators.WRONG_UNLESS_REWRITTEN and not is_integer_product
@@ -260,7 +260,3 @@ class InputChecks(OperatorMode):
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor) and not leaf.is_nested]
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)

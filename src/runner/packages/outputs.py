@@ -64,7 +64,7 @@ def _tensors_and_cache(output: Any) -> tuple[list[torch.Tensor], Any]:
 def _leaves(output: Any) -> Iterator[Any]:
     for leaf in pytree.tree_leaves(output, is_leaf=kv_cache.is_cache):
         if dataclasses.is_dataclass(leaf):
-            yield from _leaves(list(_fields(leaf).values()))
+            yield from _leaves([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
         else:
             yield leaf
 
@@ -131,15 +131,11 @@ def _refill(example: Any, tensors: Iterator[torch.Tensor], cache: Any) -> Any:
         if not dataclasses.is_dataclass(leaf):
             return leaf
         refilled = copy.copy(leaf)
-        for name, value in _fields(leaf).items():
-            object.__setattr__(refilled, name, _refill(value, tensors, cache))
+        for field in dataclasses.fields(leaf):
+            object.__setattr__(refilled, field.name, _refill(getattr(leaf, field.name), tensors, cache))
         return refilled
 
     return pytree.tree_map(replace, example, is_leaf=kv_cache.is_cache)
-
-
-def _fields(instance: Any) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
 
 
 # Outputs that share memory with another output, an input or a weight, as `hidden[:, 0]` does with `hidden`.
@@ -164,10 +160,10 @@ def find_views(
     sources: dict[int, list[tuple[Source, torch.Tensor]]] = {}
     for origin, tensors in (("input", inputs), ("read", reads)):
         for key, tensor in tensors.items():
-            sources.setdefault(_storage_of(tensor), []).append(((origin, key), tensor))
+            sources.setdefault(storage_of(tensor), []).append(((origin, key), tensor))
     views = []
     for position, tensor in sorted(enumerate(results), key=lambda entry: -entry[1].numel()):
-        candidates = sources.setdefault(_storage_of(tensor), [])
+        candidates = sources.setdefault(storage_of(tensor), [])
         overlapping = [(source, base) for source, base in candidates if _overlap(tensor, base)]
         if not overlapping:
             candidates.append((("output", position), tensor))
@@ -233,7 +229,7 @@ def _describe(position: int, tensor: torch.Tensor, source: Source, base: torch.T
     return None if offset else View(position, source, axes, starts)
 
 
-def _storage_of(tensor: torch.Tensor) -> int:
+def storage_of(tensor: torch.Tensor) -> int:
     is_plain = tensor.layout == torch.strided and not tensor.is_nested
     return int(tensor.untyped_storage()._cdata) if is_plain else id(tensor)
 

@@ -19,7 +19,6 @@ import torch
 ABSENT: Any = type("Absent", (), {})()
 IMMUTABLE_TYPE = 1 << 8
 _NUMBERS_AND_TEXT = (bool, int, float, str, bytes, tuple)
-_dtype_of = attrgetter("dtype")
 
 
 def _older_address_of(tensor: torch.Tensor) -> int:
@@ -205,7 +204,7 @@ class Watch:
         return all(values.is_current() for values in self._values)
 
 
-_LAYOUT: tuple[Callable[..., Any], ...] = (address_of, _dtype_of, torch.Tensor.size, torch.Tensor.stride)
+_LAYOUT: tuple[Callable[..., Any], ...] = (address_of, attrgetter("dtype"), torch.Tensor.size, torch.Tensor.stride)
 
 
 def _flat(container: Any) -> list[Any]:

@@ -5,7 +5,8 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable
-from operator import delitem, is_, setitem
+from functools import partial
+from operator import delitem, eq, is_, setitem
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ...forwards import OperatorMode
-from ..reads import is_array, members
+from ..reads import members
 from ..watch import ABSENT
 
 # Modules whose functions and classes in C only compute, and the exceptions among them.
@@ -28,6 +29,7 @@ _IMPURE_NAMES = (
     *("start_new_thread", "start_joinable_thread", "tofile", "fromfile", "dump"),
 )
 _PURE_ELSEWHERE = frozenset({"fspath", "getpid"})
+_GENERATOR = "a generator of random numbers"
 
 
 class SideEffect(BaseException):
@@ -66,37 +68,43 @@ class Undo:
     def __init__(self, device: torch.device) -> None:
         # Each puts one thing back, and returns its name if it had changed.
         self._restorers: dict[Any, Callable[[], str | None]] = {}
-        self._random_state = _RandomState(device)
+        self._save_generator(torch.get_rng_state, torch.set_rng_state, torch.equal)
+        self._save_generator(random.getstate, random.setstate, eq)
+        if device.type != "cpu":
+            api = torch.get_device_module(device)
+            set_state = partial(api.set_rng_state, device=device)
+            self._save_generator(partial(api.get_rng_state, device), set_state, torch.equal)
+        if numpy := sys.modules.get("numpy.random"):
+            # The third part of its state is the position.
+            self._save_generator(numpy.get_state, numpy.set_state, lambda now, before: now[2] == before[2])
+
+    def _save(self, key: Any, name: Callable[[], str], get: Any, put: Any, is_same: Any) -> None:
+        if key in self._restorers:
+            return
+        before = get()
+
+        def restore() -> str | None:
+            if is_same(get(), before):
+                return None
+            put(before)
+            return name()
+
+        self._restorers[key] = restore
+
+    def _save_generator(self, get: Any, put: Any, is_same: Any) -> None:
+        self._save(get, lambda: _GENERATOR, get, put, is_same)
 
     def save_container(self, container: Any, name: Callable[[], str]) -> None:
-        if id(container) in self._restorers or not isinstance(container, dict | list | set | deque):
-            return
-        before = members(container)
-
-        def restore() -> str | None:
-            now = members(container)
-            if len(now) == len(before) and all(map(is_, now, before)):
-                return None
-            _refill(container, before)
-            return name()
-
-        self._restorers[id(container)] = restore
+        if isinstance(container, dict | list | set | deque):
+            self._save(id(container), name, partial(members, container), partial(_refill, container), _same_members)
 
     def save_array(self, array: Any, name: Callable[[], str]) -> None:
-        if id(array) in self._restorers or not is_array(array) or not array.flags.writeable:
-            return
-        before = array.copy()
-
-        def restore() -> str | None:
-            if array.tobytes() == before.tobytes():
-                return None
-            array[...] = before
-            return name()
-
-        self._restorers[id(array)] = restore
+        if array.flags.writeable:
+            put = partial(setitem, array, ...)
+            self._save(id(array), name, array.copy, put, lambda now, before: now.tobytes() == before.tobytes())
 
     def save_entry(self, dictionary: dict[str, Any], key: str, name: str) -> None:
-        self._save(dictionary, key, name, lambda: dictionary.get(key, ABSENT), setitem, delitem)
+        self._save_value(dictionary, key, name, lambda: dictionary.get(key, ABSENT), setitem, delitem)
 
     def save_attribute(self, owner: Any, key: str, name: str) -> None:
         if isinstance(owner, nn.Module):
@@ -110,26 +118,25 @@ class Undo:
                 return getattr(owner, key, ABSENT)
             return getattr(owner, "__dict__", {}).get(key, ABSENT)
 
-        self._save(owner, key, name, current, setattr, delattr)
+        self._save_value(owner, key, name, current, setattr, delattr)
 
-    def _save(self, owner: Any, key: str, name: str, current: Callable[[], Any], put: Any, delete: Any) -> None:
-        before = current()
-
-        def restore() -> str | None:
-            if current() is before:
-                return None
+    def _save_value(self, owner: Any, key: str, name: str, get: Any, assign: Any, delete: Any) -> None:
+        def put(before: Any) -> None:
             if before is ABSENT:
                 delete(owner, key)
             else:
-                put(owner, key, before)
-            return name
+                assign(owner, key, before)
 
-        self._restorers.setdefault((id(owner), key), restore)
+        self._save((id(owner), key), lambda: name, get, put, is_)
 
     def run(self) -> tuple[list[str], bool]:
         """Returns the names of what had changed, and whether random numbers were drawn."""
-        changed = [name for restore in reversed(self._restorers.values()) if (name := restore())]
-        return sorted(set(changed)), self._random_state.restore()
+        changed = {name for restore in reversed(self._restorers.values()) if (name := restore())}
+        return sorted(changed - {_GENERATOR}), _GENERATOR in changed
+
+
+def _same_members(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(is_, now, before))
 
 
 def _refill(container: Any, before: list[Any]) -> None:
@@ -211,30 +218,3 @@ class TensorEffects(OperatorMode):
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(before)
         return [tensor for tensor, _ in self._saved.values()]
-
-
-class _RandomState:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._library = None if device.type == "cpu" else torch.get_device_module(device)
-        self._numpy = sys.modules.get("numpy.random")
-        self._host = torch.get_rng_state()
-        self._python = random.getstate()
-        self._on_device = self._library.get_rng_state(device) if self._library else None
-        self._of_numpy = self._numpy.get_state() if self._numpy else None
-
-    def restore(self) -> bool:
-        """Returns whether any generator had moved."""
-        moved = not torch.equal(self._host, torch.get_rng_state()) or self._python != random.getstate()
-        if self._library and self._on_device is not None:
-            moved = moved or not torch.equal(self._on_device, self._library.get_rng_state(self._device))
-        if self._numpy and self._of_numpy:
-            moved = moved or self._numpy.get_state()[2] != self._of_numpy[2]
-        if moved:
-            torch.set_rng_state(self._host)
-            random.setstate(self._python)
-            if self._library:
-                self._library.set_rng_state(self._on_device, self._device)
-            if self._numpy:
-                self._numpy.set_state(self._of_numpy)
-        return moved

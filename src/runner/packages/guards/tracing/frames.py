@@ -257,6 +257,7 @@ class Frame:
         else:
             value = self._log.read_attribute(owner, name)
         kind = type(value)
+        has_own_lookup = not is_raw and type(type(owner).__getattribute__) is types.FunctionType
         if kind in (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType):
             value = _Method(owner, name)
         elif kind is types.FunctionType or kind is _CachedFunction:
@@ -264,7 +265,7 @@ class Frame:
             value = _Method(_UNKNOWN if self._is_followed(value) else owner, name, value)
         elif kind in (staticmethod, classmethod):
             value = _Method(_UNKNOWN, name, value.__func__)
-        elif value is ABSENT or hasattr(kind, "__get__") or (not is_raw and _has_own_lookup(owner)):
+        elif value is ABSENT or hasattr(kind, "__get__") or has_own_lookup:
             # Python code gives the value, if anything does. Or it is a method that Cython has compiled.
             if callable(value) and (problem := self._log.read_whole(owner)):
                 self._tracer.stop(problem)
@@ -392,7 +393,3 @@ class Frame:
         owner = getattr(function, "__self__", None)
         if isinstance(owner, torch.Tensor) and function.__name__ in ("tolist", "numpy", "item"):
             self._tracer.tensors.read_by_python += self._tracer.tensors.known_behind(owner)
-
-
-def _has_own_lookup(owner: Any) -> bool:
-    return type(type(owner).__getattribute__) is types.FunctionType

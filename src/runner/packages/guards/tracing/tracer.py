@@ -5,8 +5,8 @@ import gc
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,29 +53,12 @@ class TrialCall:
     files: dict[str, str] = field(default_factory=dict)
 
 
-@contextmanager
-def trial(log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor] = ()) -> Iterator["Tracer"]:
+def trial(log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor] = ()) -> "closing[Tracer]":
     """Gives a callable that makes a traced call, and returns its output. All changes are undone when the block ends.
 
     It raises `SideEffect` instead of letting the call do something that cannot be undone.
     """
-    tracer = Tracer(log, device, inputs)
-    try:
-        yield tracer
-    finally:
-        tracer.finish()
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """It would run the program's finalizers and callbacks inside the call, and they would count as the module's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    return closing(Tracer(log, device, inputs))
 
 
 class Tracer:
@@ -101,7 +84,12 @@ class Tracer:
         context = contextvars.copy_context()
         # Python 3.12 reports instructions only if a frame has asked for that before tracing starts.
         sys._getframe().f_trace_opcodes = True
-        with warnings.catch_warnings(), _no_garbage_collection(), self.tensors:
+        with warnings.catch_warnings(), ExitStack() as stack:
+            # A collection would run the program's finalizers and callbacks, and they would count as the module's.
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+            stack.enter_context(self.tensors)
             warnings.simplefilter("ignore")
             sys.setprofile(self._on_c_call)
             sys.settrace(self._on_frame)
@@ -135,7 +123,7 @@ class Tracer:
         frames = [frame for frame, state in self.frames.items() if state.is_users]
         return f" ({Path(frames[-1].f_code.co_filename).name} line {frames[-1].f_lineno})" if frames else ""
 
-    def finish(self) -> None:
+    def close(self) -> None:
         log = self.log
         result = self.result
         # It would make a cycle, which keeps the module alive until the next garbage collection.
