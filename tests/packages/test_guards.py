@@ -30,7 +30,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from runner.packages.call import Parameters
-from runner.packages.guards.guard import Guard
+from runner.packages.guards.reads import Guard
 from runner.packages.guards.tracing.effects import SideEffect
 from runner.packages.guards.tracing.read_log import ReadLog
 from runner.packages.guards.tracing.tracer import trial

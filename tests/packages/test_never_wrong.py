@@ -15,7 +15,7 @@ from changes_to_try import ATTRIBUTE_CHANGES, WEIGHT_CHANGES
 from programs import changing_nets
 
 import runner
-from runner.packages.domain import Domain
+from runner.packages.inputs import Domain
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("never wrong"), pytest.mark.usefixtures("without_gradients")]
 IDS = torch.tensor([1, 8, 3])

@@ -20,7 +20,7 @@ from ..packages import weights
 from ..packages.accuracy import KEEP
 from ..packages.engines.engine import Engine
 from ..packages.engines.registry import ENGINE_NAMES, engine_named
-from ..packages.guards.guard import Guard
+from ..packages.guards.reads import Guard
 from ..packages.inputs import work_of
 from ..packages.manifest import FORMAT, MANIFEST, Manifest, machine_fingerprint, read_all
 from ..process import events

@@ -13,12 +13,12 @@ from ..backends.fingerprint import portable
 from ..errors import CannotPackage, one_line
 from ..packages import kv_cache, outputs, weights
 from ..packages.call import Arguments, Parameters, variant_of
-from ..packages.domain import Domain
 from ..packages.forwards import unwrapped
 from ..packages.guards.reads import name_of
 from ..packages.guards.tracing.effects import SideEffect
 from ..packages.guards.tracing.read_log import ReadLog
 from ..packages.guards.tracing.tracer import TrialCall, trial
+from ..packages.inputs import Domain
 from ..packages.manifest import Manifest, class_name, library_version, machine_fingerprint
 from ..packages.outputs import View, find_views
 from ..packages.remembered import Remembered

@@ -17,8 +17,8 @@ from ..errors import CacheMismatch, Failed, one_line
 from ..packages import kv_cache, outputs
 from ..packages.accuracy import FEW_VALUES, without_masked_values
 from ..packages.call import Arguments, FallBack
-from ..packages.domain import Domain
 from ..packages.engines.operators import BAD_INDEX
+from ..packages.inputs import Domain
 from ..packages.kv_cache import PAST, SEQUENCE, SOURCE
 from ..packages.manifest import Manifest
 from ..process import events

@@ -16,11 +16,10 @@ from ..formats.files import read_versioned_json, write_json
 from . import old_formats, weights
 from .accuracy import KEEP
 from .call import Parameters
-from .domain import Domain
 from .engines.registry import ENGINE_NAMES, engine_named
 from .forwards import unwrapped
 from .guards.reads import Read, digest
-from .inputs import Inputs, TensorSpec
+from .inputs import Domain, Inputs, TensorSpec
 from .outputs import View
 from .remembered import Remembered
 

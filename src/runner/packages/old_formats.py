@@ -22,8 +22,7 @@ from .call import FallBack, digest_of_constants
 from .engines import operators
 from .engines.registry import DEFAULT_ENGINE, engine_named
 from .forwards import OperatorMode
-from .guards.guard import Guard
-from .guards.reads import Read, digest, same_as
+from .guards.reads import Guard, Read, digest, same_as
 from .guards.tracing.effects import SideEffect
 from .guards.tracing.read_log import ReadLog
 from .guards.tracing.tracer import TrialCall, trial

@@ -19,7 +19,7 @@ from ..packages.cache_storage import Appending
 from ..packages.call import Arguments, Call, FallBack, autocast
 from ..packages.engines.cuda_graphs import Buffers, CapturedCode, Graph
 from ..packages.forwards import unwrapped
-from ..packages.guards.guard import Guard
+from ..packages.guards.reads import Guard
 from ..packages.guards.tracing.effects import SideEffect
 from ..packages.guards.tracing.read_log import ReadLog
 from ..packages.guards.tracing.tracer import trial

@@ -27,7 +27,7 @@ from ..packages.call import (
     why_context_needs_eager,
 )
 from ..packages.engines.cuda_graphs import captured_sizes
-from ..packages.guards.guard import Guard
+from ..packages.guards.reads import Guard
 from ..packages.inputs import OTHER_SHAPE, work_of
 from ..packages.manifest import FORMAT, Manifest
 from ..packages.old_formats import OldPackage

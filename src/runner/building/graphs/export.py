@@ -22,12 +22,12 @@ from ...formats.files import hash_path
 from ...packages import kv_cache, outputs, weights
 from ...packages.accuracy import KEEP
 from ...packages.cache_storage import Appending
-from ...packages.domain import Domain
 from ...packages.engines import operators
 from ...packages.engines.engine import BuildOptions, Engine
 from ...packages.engines.registry import ENGINE_NAMES, engine_named
 from ...packages.guards.tracing.frames import origin_of
 from ...packages.guards.watch import address_of
+from ...packages.inputs import Domain
 from ...packages.manifest import CAPTURED, PLAIN, Manifest, machine_fingerprint
 from ...packages.remembered import AnyOtherSize
 from ...runtime.code import literal_digest

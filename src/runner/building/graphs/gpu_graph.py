@@ -6,10 +6,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from ...packages.domain import Domain
 from ...packages.engines.cuda_graphs import MAX_GRAPHS, captured_sizes
 from ...packages.engines.engine import Profile
-from ...packages.inputs import KEPT
+from ...packages.inputs import KEPT, Domain
 from ...packages.kv_cache import PAST
 from ..target import Target
 from .graph_nodes import name_of, values_of

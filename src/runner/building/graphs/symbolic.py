@@ -8,8 +8,7 @@ import sympy
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from ...packages.domain import Domain
-from ...packages.inputs import Inputs
+from ...packages.inputs import Domain, Inputs
 
 
 class Symbols:

@@ -20,7 +20,7 @@ from ...packages import weights
 from ...packages.engines.cuda_graphs import can_pad
 from ...packages.engines.engine import Engine
 from ...packages.engines.registry import ENGINE_NAMES, engine_named
-from ...packages.guards.guard import Guard
+from ...packages.guards.reads import Guard
 from ...packages.kv_cache import PAST, SOURCE
 from ...packages.manifest import program_digest
 from ...process import events

@@ -22,7 +22,7 @@ from runner.backends.rocm.switches import keeps_channels_last
 from runner.building.graphs.symbolic import Symbols
 from runner.errors import Failed, one_line
 from runner.formats.files import write_text
-from runner.packages.domain import compile_expressions
+from runner.packages.inputs import compile_expressions
 from runner.packages.weights import tensor_slots
 from runner.process import events
 from runner.stages.warm.networks.context import Context
