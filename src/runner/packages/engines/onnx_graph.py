@@ -99,15 +99,9 @@ def array_view(weight: torch.Tensor) -> Any:
 def _array_on(tensor: torch.Tensor, owner: torch.Tensor | None) -> Any:
     import numpy
 
-    memory = {"data": (address_of(tensor), False), "shape": tuple(tensor.shape), "typestr": _type_code(tensor.dtype)}
+    dtype = numpy.dtype("uint16" if tensor.dtype == torch.bfloat16 else str(tensor.dtype).removeprefix("torch."))
+    memory = {"data": (address_of(tensor), False), "shape": tuple(tensor.shape), "typestr": dtype.str}
     return numpy.asarray(SimpleNamespace(__array_interface__={**memory, "version": 3}, owner=owner))
-
-
-@functools.cache
-def _type_code(dtype: torch.dtype) -> str:
-    import numpy
-
-    return str(numpy.dtype("uint16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")).str)
 
 
 def _quantised(matrix: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -350,11 +350,7 @@ class Guard:
                 self.reads[position] = read._replace(digest=describe(self._value_at(module, position)))
 
     def values_unchecked(self, module: nn.Module) -> list[Any]:
-        watch = Watch(module)
-        values = [module]
-        for read in self.reads[1:]:
-            values.append(follow(values[read.owner], read.step, read.key, watch))
-        return values
+        return [self._value_at(module, position) for position in range(len(self.reads))]
 
     def _value_at(self, module: nn.Module, position: int) -> Any:
         if position == 0:
