@@ -5,8 +5,7 @@ import sys
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ from .. import decoders
 from ..target import Target
 from ..trial_calls import Behaviour
 from . import gpu_graph, safe_graph
-from .appending import appends_in, read_in_storage_order, treats_tokens_alike
+from .graph_nodes import inputs_of
 from .rewrites import speed_up_for_cpu
 from .symbolic import Symbols
 
@@ -59,9 +58,6 @@ class Branches(TorchFunctionMode):
         super().__init__()
         self._outcomes: dict[Any, set[bool]] = defaultdict(set)
         self.checks = 0
-
-    def are_checked_in(self, program: torch.export.ExportedProgram) -> bool:
-        return sum(_OTHER_BRANCH in node.args for node in program.graph.nodes) == self.checks
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch.Tensor.__bool__:
@@ -169,25 +165,24 @@ class Export:
                     target.call(tensors)
         self._unchanged: ExportedProgram | None = self._export()
         self._export_s = time.perf_counter() - started
-        self.can_speculate = treats_tokens_alike(self._unchanged, target)
+        self.can_speculate = decoders.treats_tokens_alike(self._unchanged, target)
         self.why_not_capturable = gpu_graph.why_not_capturable(self._unchanged, target)
 
     def build(self, engine: Engine, folder: Path, precision: str = KEEP) -> Manifest:
         """Writes the code into `folder`. The manifest is for the caller to write, once the code is validated."""
         if engine.captured == "always" and self.why_not_capturable:
             raise Failed(self.why_not_capturable)
+        target = self._target
         graph = self._graph_for(engine)
         program = graph.program
         earlier_s = graph.seconds + engine.reused_s(graph.program)
         started = time.perf_counter()
         profile = None
-        limits = []
+        limits: list[str] = []
         if engine.sizes != "any":
-            ends = gpu_graph.sizes_for_profile(self._target, self._domain(program), has_range=engine.sizes == "range")
-            profile = gpu_graph.profile_of(self._target, ends)
-            limits = [f"{ends[0][axis]} <= a{at} <= {ends[-1][axis]}" for at, axis in enumerate(self._target.ranges)]
-        written = tuple(appends_in(program, self._target.inputs.stored))
-        options = BuildOptions(precision, self._target.device, profile, written)
+            profile, limits = gpu_graph.profile_of(target, self._domain(program), has_range=engine.sizes == "range")
+        written = tuple(decoders.appends_in(program, target.inputs.stored))
+        options = BuildOptions(precision, target.device, profile, written)
         constants = engine.build(program, folder / engine.code_file, options)
         bindings, literals = self._sources(program, constants)
         bound = [self._behaviour.log.values[position] for position in bindings.values()]
@@ -196,14 +191,14 @@ class Export:
         domain = self._domain(program)
         domain.required += limits
         if engine.holds_all_scores:
-            domain.required += decoders.limit_on_scores(self._target)
+            domain.required += decoders.limit_on_scores(target)
         return dataclasses.replace(
             self._behaviour.manifest(),
             engine=engine.name,
             strategy=CAPTURED if engine.captured == "always" else PLAIN,
             precision=precision,
             weights_digest=None if precision == KEEP else weights.digest(bound),
-            fingerprint=machine_fingerprint(self._target.device, engine.name),
+            fingerprint=machine_fingerprint(target.device, engine.name),
             domain=domain,
             bindings=bindings,
             literals=literals,
@@ -218,8 +213,7 @@ class Export:
         )
 
     def _domain(self, program: ExportedProgram) -> Domain:
-        nodes = {node.name: node for node in program.graph.nodes}
-        fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
+        fakes = [node.meta["val"] for node in inputs_of(program)]
         return Symbols(self._target.inputs, fakes[: len(self._target.inputs.tensors)]).domain(self._target.ranges)
 
     def _graph_for(self, engine: Engine) -> _Graph:
@@ -240,21 +234,22 @@ class Export:
     def _make_safe(self, program: ExportedProgram, engine: Engine) -> tuple[list[str], list[int]]:
         """Returns the checks that it has added, and the manifest's `used_directly`."""
         inputs = self._target.inputs
-        appends = appends_in(program, inputs.stored)
+        appends = decoders.appends_in(program, inputs.stored)
         # These rows are ours, and their indices need no check.
         for node in appends.values():
             node.meta[safe_graph.TRUSTED] = True
-        if engine.graph == "onnx":
-            return safe_graph.make_safe_for_onnx(program, self._maybe_infinite(program), _INTEGER_LIMIT), []
-        is_on_cpu = self._target.device.type == "cpu"
         graph = safe_graph.SafeGraph(program)
+        if engine.graph == "onnx":
+            safe_graph.make_safe_for_onnx(graph, self._maybe_infinite(program), _INTEGER_LIMIT)
+            return graph.finish(), []
+        is_on_cpu = self._target.device.type == "cpu"
         graph.share_heads()
-        used_directly = read_in_storage_order(graph, program, inputs, appends) if inputs.takes_padding else []
+        used_directly = decoders.read_in_storage_order(graph, inputs, appends) if inputs.takes_padding else []
         if not is_on_cpu or inputs.takes_padding:
             graph.pack_heads()
             graph.allow_other_strides()
         if engine.graph == "compiled":
-            safe_graph.make_safe_for_inductor(graph, program, self._maybe_infinite(program), is_on_cpu=is_on_cpu)
+            safe_graph.make_safe_for_inductor(graph, self._maybe_infinite(program), is_on_cpu=is_on_cpu)
         # On a GPU a bad index ends eager's context too, and a check makes each call wait. But a decode step waits
         # anyway, and may be started with guessed tokens, or before its guards are checked.
         if inputs.takes_padding or (engine.graph == "compiled" and is_on_cpu):
@@ -299,10 +294,10 @@ class Export:
             with self._branches:
                 return _call(target, behaviour, self._passed_through, tensors)
 
+        shapes = ((*dynamic, *[None] * len(state)),)
+        before = [(part, dict(vars(part))) for part in target.module.modules()]
         try:
-            shapes = ((*dynamic, *[None] * len(state)),)
-            with _keeping_attributes(target.module):
-                program = torch.export.export(_Flat(target.module, run), examples, dynamic_shapes=shapes, strict=False)
+            program = torch.export.export(_Flat(target.module, run), examples, dynamic_shapes=shapes, strict=False)
             program = safe_graph.with_tested_operators(program)
         except CannotPackage:
             raise
@@ -314,7 +309,11 @@ class Export:
             raise CannotPackage(f"its Python code decides by the values in a tensor{where}") from error
         except Exception as error:
             raise CannotExport(f"torch cannot export it ({one_line(error)})") from error
-        if not self._branches.are_checked_in(program):
+        finally:
+            # Export replaces each list and dictionary with a copy, and then layers would no longer share one.
+            for part, attributes in before:
+                vars(part).update(attributes)
+        if sum(_OTHER_BRANCH in node.args for node in program.graph.nodes) != self._branches.checks:
             raise CannotPackage("its Python code decides by the values in a tensor")
         results: Any = program.graph.output_node().args[0]
         computed = iter(results)
@@ -404,17 +403,6 @@ class OwnCall:
             bindings={str(position): position for position, value in reads if isinstance(value, torch.Tensor)},
             passed_through=sorted(grown.items()),
         )
-
-
-@contextmanager
-def _keeping_attributes(module: torch.nn.Module) -> Iterator[None]:
-    """Export replaces each list and dictionary with a copy, and then layers that shared one would no longer do so."""
-    before = [(part, dict(vars(part))) for part in module.modules()]
-    try:
-        yield
-    finally:
-        for part, attributes in before:
-            vars(part).update(attributes)
 
 
 def _constant(program: ExportedProgram, name: str) -> Any:

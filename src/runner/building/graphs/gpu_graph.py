@@ -74,12 +74,11 @@ def why_not_capturable(program: torch.export.ExportedProgram, target: Target) ->
         if name_of(node) in ("item", "_local_scalar_dense") or any(map(free_unbacked_symbols, values_of(node))):
             return f"it waits for values from the GPU, in {name_of(node)}"
         devices = {value.device for value in values_of(node)}
-        # A number from the host is passed to a kernel by value.
-        sources = {value.device for source in node.all_input_nodes for value in values_of(source) if value.dim()}
         if node.op == "placeholder" and node.users and devices - {target.device}:
             return "it computes with a tensor that is not on the GPU"
-        if name_of(node) in (*_COPIES, "copy"):
-            sources |= {value.device for source in node.all_input_nodes for value in values_of(source)}
+        given = [value for source in node.all_input_nodes for value in values_of(source)]
+        # A number from the host is passed to a kernel by value.
+        sources = {value.device for value in given if value.dim() or name_of(node) in (*_COPIES, "copy")}
         if name_of(node) and devices and len(devices | sources) > 1:
             return f"it moves values between the host and the GPU, in {name_of(node)}"
     return why_sizes_cannot_be_captured(target)
@@ -94,8 +93,8 @@ def why_sizes_cannot_be_captured(target: Target) -> str | None:
     return None
 
 
-def sizes_for_profile(target: Target, domain: Domain, *, has_range: bool) -> tuple[dict[str, int], ...]:
-    """The smallest, the typical and the largest. Each is a call that the graph can take."""
+def profile_of(target: Target, domain: Domain, *, has_range: bool) -> tuple[Profile, list[str]]:
+    """With its limits, as conditions for the package's domain. Each of its calls is one that the graph can take."""
     typical = target.named(target.typical_shape)
     smallest = dict(typical)
     largest = dict(typical)
@@ -106,8 +105,6 @@ def sizes_for_profile(target: Target, domain: Domain, *, has_range: bool) -> tup
         larger = [reach // step * step, *reversed(powers), max(seen)]
         for end, sizes in ((smallest, [lowest, min(seen)]), (largest, larger)):
             end[axis] = next((size for size in sizes if domain.broken({**end, axis: size}) is not None), end[axis])
-    return smallest, typical, largest
-
-
-def profile_of(target: Target, ends: tuple[dict[str, int], ...]) -> Profile:
-    return Profile(*([spec.shape_for({**sizes, KEPT: 1}) for spec in target.inputs.of_code] for sizes in ends))
+    ends = (smallest, typical, largest)
+    profile = Profile(*([spec.shape_for({**sizes, KEPT: 1}) for spec in target.inputs.of_code] for sizes in ends))
+    return profile, [f"{smallest[axis]} <= a{at} <= {largest[axis]}" for at, axis in enumerate(target.ranges)]

@@ -17,6 +17,12 @@ BOOKKEEPING = _ASSERTIONS | {"sym_size", "sym_numel", "sym_constrain_range_for_s
 _TAKING_ONLY_A_SHAPE = frozenset({"full_like", "ones_like", "zeros_like"})
 
 
+def inputs_of(program: torch.export.ExportedProgram) -> list[fx.Node]:
+    """Without the weights and constants."""
+    nodes = {node.name: node for node in program.graph.nodes}
+    return [nodes[str(name)] for name in program.graph_signature.user_inputs]
+
+
 def name_of(node: fx.Node) -> str | None:
     """None for a node that is no operator on tensors."""
     target: Any = node.target

@@ -17,21 +17,8 @@ from torch.utils import _pytree as pytree
 from ...errors import Failed
 from ...packages.engines import operators
 from ...packages.engines.operators import BAD_INDEX, LARGE_INTEGER, NOT_FINITE, TIE
-from . import rewrites
-from .graph_nodes import (
-    BOOKKEEPING,
-    arguments_of,
-    before_repeating,
-    groups_rows_for_experts,
-    is_harmless,
-    is_integer,
-    memory_ids,
-    name_of,
-    operator_name,
-    values_of,
-    where_that_selects,
-    writes,
-)
+from . import graph_nodes, rewrites
+from .graph_nodes import arguments_of, is_harmless, is_integer, memory_ids, name_of, operator_name, values_of, writes
 
 _aten = torch.ops.aten
 # Inductor has no trouble with sizes that depend on values, and raises if an assumption about one is wrong.
@@ -46,7 +33,7 @@ _ATTENTION_OPTIONS = ("attn_mask", "dropout_p", "is_causal")
 
 
 def _untested(program: torch.export.ExportedProgram) -> list[fx.Node]:
-    known = operators.TESTED | BOOKKEEPING | _INDUCTOR_ONLY | {None}
+    known = operators.TESTED | graph_nodes.BOOKKEEPING | _INDUCTOR_ONLY | {None}
     return [node for node in program.graph.nodes if name_of(node) not in known]
 
 
@@ -61,18 +48,16 @@ def with_tested_operators(program: torch.export.ExportedProgram) -> torch.export
     return simpler
 
 
-def make_safe_for_inductor(
-    graph: "SafeGraph", program: torch.export.ExportedProgram, infinite: Collection[str], *, is_on_cpu: bool
-) -> None:
+def make_safe_for_inductor(graph: "SafeGraph", infinite: Collection[str], *, is_on_cpu: bool) -> None:
     from torch._inductor import decomposition, lowering
 
     rewritten = decomposition.select_decomp_table()
-    for node in _untested(program):
+    for node in _untested(graph.program):
         # For an operator that it cannot compile, Inductor calls eager's own kernel.
         is_eagers = node.target in lowering.fallbacks or node.target not in lowering.lowerings
         if not is_eagers or node.target in rewritten or not isinstance(node.target, torch._ops.OpOverload):
             raise Failed(f"it is not tested on the operator {name_of(node)}")
-    nodes = list(program.graph.nodes)
+    nodes = list(graph.program.graph.nodes)
     if is_on_cpu:
         graph.check_finite_numbers(nodes, infinite, operators.INDUCTOR_NEEDS_FINITE)
     for node in nodes:
@@ -80,12 +65,10 @@ def make_safe_for_inductor(
             graph.rewrite(node)
 
 
-def make_safe_for_onnx(
-    program: torch.export.ExportedProgram, infinite: Collection[str], integer_limit: int
-) -> list[str]:
+def make_safe_for_onnx(graph: "SafeGraph", infinite: Collection[str], integer_limit: int) -> None:
     """`infinite` names the graph's inputs and constants that are expected to hold infinities or huge numbers."""
-    untested = set(_untested(program))
-    for node in program.graph.nodes:
+    untested = set(_untested(graph.program))
+    for node in graph.program.graph.nodes:
         name = name_of(node)
         if name in _INDUCTOR_ONLY or (node in untested and name not in operators.REWRITTEN_FOR_ONNX):
             raise Failed(f"it is not tested on the operator {name}")
@@ -93,10 +76,9 @@ def make_safe_for_onnx(
             raise Failed(f"it is not tested on {name} with {problem}")
         if any(free_unbacked_symbols(value) for value in values_of(node)):
             raise Failed(f"it is not tested on sizes that depend on values, as after {name}")
-    graph = SafeGraph(program)
     graph.share_heads()
     graph.avoid_discarded_nans()
-    nodes = list(program.graph.nodes)
+    nodes = list(graph.program.graph.nodes)
     graph.check_finite_numbers(nodes, infinite, operators.LOSING_NAN)
     for node in nodes:
         graph.check_arguments(node)
@@ -106,12 +88,11 @@ def make_safe_for_onnx(
             graph.rewrite_attention(node)
         graph.rewrite(node)
     graph.allow_other_strides()
-    return graph.finish()
 
 
 class SafeGraph:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
-        self._program = program
+        self.program = program
         self._graph = program.graph
         self._flags: dict[str, list[fx.Node]] = {reason: [] for reason in operators.CHECKS}
         self._fake_mode: Any = next(value for node in self._graph.nodes for value in values_of(node)).fake_mode  # type: ignore[attr-defined]
@@ -174,7 +155,7 @@ class SafeGraph:
         for node in list(self._graph.nodes):
             if name_of(node) not in operators.MAY_GIVE_NAN or is_harmless(node) or not memory_ids(node):
                 continue
-            if found := where_that_selects(node):
+            if found := graph_nodes.where_that_selects(node):
                 for position, argument in enumerate(node.args):
                     if isinstance(argument, fx.Node) and any(value.dim() for value in values_of(argument)):
                         node.update_arg(position, self.inline(node, _ones_where_unused, argument, *found))
@@ -191,7 +172,7 @@ class SafeGraph:
             if is_sensitive(node) or memory_ids(node) & matters:
                 matters.update(*map(memory_ids, node.all_input_nodes))
         unsure: set[int] = set()
-        inputs = set(self._program.graph_signature.user_inputs) - set(infinite)
+        inputs = set(self.program.graph_signature.user_inputs) - set(infinite)
         first_operator = next(node for node in nodes if node.op != "placeholder")
         for node in nodes:
             name = name_of(node)
@@ -236,7 +217,7 @@ class SafeGraph:
 
     def check_ties(self, node: fx.Node) -> None:
         """Equal values have no defined order, and an engine's is not eager's."""
-        if name_of(node) not in ("sort", "topk") or groups_rows_for_experts(node):
+        if name_of(node) not in ("sort", "topk") or graph_nodes.groups_rows_for_experts(node):
             return
         used = {user.args[1]: user for user in node.users if user.target is operator.getitem and user.users}
         if 1 not in used:
@@ -263,7 +244,7 @@ class SafeGraph:
         """transformers repeats keys and values for each head that shares them, which copies the cache in each step."""
         for node in self._graph.find_nodes(op="call_function", target=ATTENTION):
             arguments = arguments_of(node)
-            sources = [before_repeating(arguments[name]) for name in ("key", "value")]
+            sources = [graph_nodes.before_repeating(arguments[name]) for name in ("key", "value")]
             if all(sources) and not arguments["enable_gqa"]:
                 key, value = sources
                 node.args = (arguments["query"], key, value, *(arguments[name] for name in _ATTENTION_OPTIONS))
@@ -318,7 +299,7 @@ class SafeGraph:
             output.prepend(placeholder)
             self._redefine(placeholder, flags)
             placeholder.meta["val"] = flags.meta["val"]
-        self._program.graph_module.recompile()
+        self.program.graph_module.recompile()
         return used
 
 

@@ -16,13 +16,9 @@ class Symbols:
 
     def __init__(self, inputs: Inputs, fakes: Sequence[torch.Tensor]) -> None:
         names = {axis: f"a{position}" for position, axis in enumerate(inputs.axes)}
-
-        def with_names(length: str) -> str:
-            """A length may be a formula of the axes."""
-            return names.get(length) or "({})".format(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), length))
-
+        # A length may be a formula of the axes.
         sizes: list[tuple[str, Any]] = [
-            (with_names(axis), size)
+            (names.get(axis) or f"({_renamed(axis, names)})", size)
             for spec, fake in zip(inputs.of_code, fakes, strict=False)
             for axis, size in zip(spec.shape, fake.shape, strict=True)
             if isinstance(axis, str)
@@ -47,7 +43,8 @@ class Symbols:
         if unknown:
             raise ValueError(f"{expression} depends on more than the input's shape")
         # The names go in as text: substituting would let sympy simplify under assumptions that 1 breaks.
-        return str(_NamingPrinter(self._to_axes).doprint(expression))
+        names = {symbol.name: axis for symbol, axis in self._to_axes.items()}
+        return _renamed(PythonPrinter().doprint(expression), names)
 
     def domain(self, ranges: dict[str, list[int]]) -> Domain:
         """What the trace holds for. Ask after all tracing and compiling, since both add guards."""
@@ -74,13 +71,8 @@ class Symbols:
         return [guard for guard in guards if guard.free_symbols and guard.free_symbols <= self._to_axes.keys()]
 
 
-class _NamingPrinter(PythonPrinter):
-    def __init__(self, names: dict[Any, str]) -> None:
-        super().__init__()
-        self._names = names
-
-    def _print_Symbol(self, symbol: Any) -> str:
-        return self._names[symbol]
+def _renamed(formula: str, names: dict[str, str]) -> str:
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), formula)
 
 
 def _expression(size: Any) -> Any:
