@@ -44,6 +44,7 @@ _TYPICAL_PROCESS_S = 60.0
 # In calls this long, eager's kernels are near the processor's peak unless a quick engine shows otherwise.
 _LONG_CALL_S = 0.05
 _EAGER = "eager"
+_SIGNS_OF_SHORTAGE = ("MemoryError", "out of memory", "bad_alloc", "allocate memory", "Killed", "No space left")
 
 
 class OverBudget(Exception):
@@ -236,28 +237,26 @@ class Selection:
         return is_forced, -process_s * _SPEEDUP_FOR_A_COST**costs
 
     def _validate_best(self) -> tuple[Manifest, Validation]:
+        target = self._target
         for name, _ in sorted(self._speedups().items(), key=self._rank, reverse=True):
             candidate = self._candidates[name]
-            if not candidate.served_speedup.reaches(self._target.min_speedup):
+            if not candidate.served_speedup.reaches(target.min_speedup):
                 continue
-            self._target.before_validating()
+            target.before_validating()
             try:
-                validation = validate(self._target, self._behaviour, candidate.folder, candidate.manifest)
+                validation = validate(target, self._behaviour, candidate.folder, candidate.manifest)
             except Failed as error:
                 self._drop(name, error)
                 continue
             for file in candidate.manifest.checksums:
                 (candidate.folder / file).rename(self._folder / file)
-            if PAST in self._target.ranges and candidate.manifest.precision == KEEP and _has_16_bits(self._target):
-                package = ready_to_time(self._target, self._folder, candidate.manifest)
-                self._agreement[name] = measure_agreement(self._target, package)
+            # With these, rounding alone can change a token, and the summary says how often it does.
+            has_16_bits = target.autocast or weights.float_types(target.module) & {torch.float16, torch.bfloat16}
+            if PAST in target.ranges and candidate.manifest.precision == KEEP and has_16_bits:
+                package = ready_to_time(target, self._folder, candidate.manifest)
+                self._agreement[name] = measure_agreement(target, package)
             return candidate.manifest, validation
         return self._behaviour.manifest(), Validation()
-
-
-def _has_16_bits(target: Target) -> bool:
-    """Then rounding alone can change a token, and the summary says how often it does."""
-    return bool(target.autocast or weights.float_types(target.module) & {torch.float16, torch.bfloat16})
 
 
 @contextmanager
@@ -269,9 +268,6 @@ def _rare_garbage_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
-
-
-_SIGNS_OF_SHORTAGE = ("MemoryError", "out of memory", "bad_alloc", "allocate memory", "Killed", "No space left")
 
 
 def ready_to_time(target: Target, folder: Path, manifest: Manifest) -> Package:

@@ -1,7 +1,6 @@
 """A measured speed-up. The profile stage uses it too, and must not wait for torch's import."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,7 +21,9 @@ class Speedup:
         left_out = 0
         while sum(math.comb(count, below) for below in range(left_out + 2)) <= 0.05 * 2**count:
             left_out += 1
-        return cls(statistics.median(ordered), ordered[left_out], ordered[-1 - left_out])
+        # Not `statistics`: a recorded program loads this file first, and may have its own module of that name.
+        median = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
+        return cls(median, ordered[left_out], ordered[-1 - left_out])
 
     def reaches(self, min_speedup: float) -> bool:
         """A minimum below 1 asks for a package even if it is slower."""

@@ -56,13 +56,10 @@ class Provided:
     validation: Validation
     was_cached: bool
     min_speedup: float
-    replaces_package: bool = False
-    key: str = ""
-
-    @property
-    def is_new(self) -> bool:
-        """Whether no earlier run relies on it."""
-        return not self.was_cached and not self.replaces_package
+    # The file that a writer of its folder locks.
+    lock: Path = Path()
+    # Whether no earlier run relies on it.
+    is_new: bool = False
 
     @property
     def speedups(self) -> dict[str, float]:
@@ -114,7 +111,8 @@ class PackageStore:
         if self.only_check:
             return self._check(target, behaviour.manifest())
         key = _key(target, behaviour.manifest())
-        with only_writer(self._lock_of(key)):
+        lock = self.root / f".{key}.lock"
+        with only_writer(lock):
             folder, stored = self._find(target, key)
             if stored and self._is_current(target, stored):
                 found = "its package" if stored.engine else "the verdict that it stays eager"
@@ -125,7 +123,7 @@ class PackageStore:
             if folder.exists():
                 provided.manifest.warmed_at = time.time()
                 provided.manifest.write(folder)
-        return dataclasses.replace(provided, key=key)
+        return dataclasses.replace(provided, lock=lock)
 
     def withdraw(self, provided: Provided, cause: str | None) -> None:
         """Removes a package that this run has built, unless another run has taken it since.
@@ -134,7 +132,7 @@ class PackageStore:
         """
         manifest = provided.manifest
         folder = provided.folder
-        with only_writer(self._lock_of(provided.key)):
+        with only_writer(provided.lock):
             stored = self._read(folder)
             if not stored or stored.warmed_at != manifest.warmed_at:
                 return
@@ -147,12 +145,9 @@ class PackageStore:
                 (folder / name).unlink(missing_ok=True)
 
     def delay(self, provided: Provided, calls: int) -> None:
-        with only_writer(self._lock_of(provided.key)):
+        with only_writer(provided.lock):
             if stored := self._read(provided.folder):
                 dataclasses.replace(stored, calls_before_loading=calls).write(provided.folder)
-
-    def _lock_of(self, key: str) -> Path:
-        return self.root / f".{key}.lock"
 
     def _check(self, target: Target, wanted: Manifest) -> Provided:
         """Any package that a server would use counts, whatever engines were named when it was built."""
@@ -234,7 +229,7 @@ class PackageStore:
             for name in manifest.checksums:
                 (workplace / name).rename(folder / name)
             lasts = selection.lasts or bool(manifest.engine)
-            return dataclasses.replace(provided, replaces_package=bool(earlier))
+            return dataclasses.replace(provided, is_new=not earlier)
         finally:
             shutil.rmtree(workplace if lasts else folder)
 

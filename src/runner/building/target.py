@@ -67,9 +67,9 @@ class Target:
     # The arguments of a call with these tensors.
     arguments: Callable[[Sequence[torch.Tensor]], Arguments]
     # Those that can build here, in the order in which they do, and all that were asked for.
-    engines: list[Engine]
-    engine_names: Sequence[str]
-    min_speedup: float
+    engines: Sequence[Engine] = ()
+    engine_names: Sequence[str] = ()
+    min_speedup: float = 0
     seed: int = 0
     # The inputs of real calls. They may be private, so nothing stores them.
     real_inputs: list[list[torch.Tensor]] = field(default_factory=list)

@@ -83,8 +83,10 @@ class Behaviour:
                 self._views = self._last_views
         if target.gradients:
             self._refuse_other_code_with_gradients()
+        names = [spec.name for spec in target.inputs.tensors]
+        calls = filter(self._runs_same_code, target.variants)
         # By their names, with an example of each.
-        self.variants = {self._variant_of(call): call for call in target.variants if self._runs_same_code(call)}
+        self.variants = {variant_of(self._parameters.flatten(*call), names): call for call in calls}
 
     def _refuse_other_code_for_remembered_size(self, tensors: Sequence[torch.Tensor]) -> None:
         """The graph is traced for a new size. With the remembered one, the module may only skip a part of that."""
@@ -110,9 +112,6 @@ class Behaviour:
         with torch.enable_grad():
             if self.why_other_code_runs([tensor.requires_grad_(tensor.is_floating_point()) for tensor in example]):
                 raise CannotPackage("it does other things with gradients on than without (use torch.inference_mode())")
-
-    def _variant_of(self, call: Arguments) -> str:
-        return variant_of(self._parameters.flatten(*call), [spec.name for spec in self._target.inputs.tensors])
 
     def _runs_same_code(self, call: Arguments) -> bool:
         try:
@@ -147,7 +146,8 @@ class Behaviour:
         try:
             self.output_count = len(outputs.flatten(output))
             if not call.result.carried and not call.result.written_inputs:
-                self._last_views = find_views(outputs.without_cache(output), copies, self._tensors_read())
+                read = {at: value for at, value in enumerate(self.log.values) if issubclass(type(value), torch.Tensor)}
+                self._last_views = find_views(outputs.without_cache(output), copies, read)
         except TypeError as error:
             raise CannotPackage(str(error).replace("the output", "its output", 1)) from error
         if not self.output_count:
@@ -155,17 +155,13 @@ class Behaviour:
         self.literals.update(literals.by_digest)
         return call.result
 
-    def _tensors_read(self) -> dict[int, torch.Tensor]:
-        values = enumerate(self.log.values)
-        return {position: value for position, value in values if issubclass(type(value), torch.Tensor)}
-
     def _try_other_call(self, tensors: Sequence[torch.Tensor], *, finds_remembered: bool = False) -> TrialCall:
         try:
             result = self._try_arguments(self._target.arguments(tensors))
         except CannotPackage:
             raise
         except Exception as error:
-            raise _EagerFails from error
+            raise _EagerFails(one_line(error)) from error
         remembers_more = not finds_remembered and result.remembered != self.remembered
         writes_more = result.written_inputs and not self.writes_input
         if remembers_more or writes_more or result.state.keys() - self.state.keys():
@@ -176,10 +172,8 @@ class Behaviour:
         """For sizes that break an assumption of the trace. Equal results on a sample would not show equal code."""
         try:
             path = self._try_other_call(tensors).path
-        except CannotPackage as cause:
+        except (CannotPackage, _EagerFails) as cause:
             return str(cause)
-        except _EagerFails as error:
-            return one_line(error.__cause__ or error)
         return None if path in self._paths else "the module's code takes another branch for this shape"
 
     def _refusal(self, problem: str) -> CannotPackage:

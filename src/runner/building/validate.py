@@ -39,13 +39,14 @@ _MAX_OTHER_TOKENS = 256
 
 # The assumptions of the trace that a shape breaks. Shapes that break the same ones are a class.
 Broken = tuple[int, ...]
+# A comparison with eager, and its inputs. None stands for an example.
+Case = tuple[Shape, Broken, list[torch.Tensor] | None]
 # A candidate below either is not kept.
 MIN_COSINE = 0.99
 MIN_TOP_1 = 0.8
 # Of fewer answers, chance alone can make a fifth differ.
 _MIN_ANSWERS = 20
 _MAX_CALLS = 64
-
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -102,7 +103,7 @@ def validate(target: Target, behaviour: Behaviour | None, folder: Path, manifest
     cases = _cases(target, domain)
     if behaviour:
         # Before the package is made, because these trial calls add to its reads.
-        refused = _classes_with_other_code(target, behaviour, cases, result)
+        refused = _other_code_classes(target, behaviour, cases, result)
     else:
         refused = {broken for _, broken, _ in cases if list(broken) not in domain.proven}
     cases = [case for case in cases if case[1] not in refused]
@@ -177,12 +178,7 @@ def _serves_what_eager_refuses(target: Target, package: Package, tensors: list[t
     return True
 
 
-Case = tuple[Shape, Broken, list[torch.Tensor] | None]
-
-
-def _classes_with_other_code(
-    target: Target, behaviour: Behaviour, cases: list[Case], result: Validation
-) -> set[Broken]:
+def _other_code_classes(target: Target, behaviour: Behaviour, cases: list[Case], result: Validation) -> set[Broken]:
     problems: dict[Broken, str | None] = {(): None}
     for shape, broken, _ in cases:
         if broken not in problems:
@@ -193,7 +189,7 @@ def _classes_with_other_code(
 
 
 def _cases(target: Target, domain: Domain) -> list[Case]:
-    """Both ends of each class, the shapes that the caller asks for, and real inputs. None stands for an example."""
+    """Both ends of each class, the shapes that the caller asks for, and real inputs."""
 
     def by_class(shapes: list[Shape]) -> dict[Broken, list[Shape]]:
         classes = defaultdict(list)

@@ -50,18 +50,16 @@ class BuildAtExit:
     """Made at the start of the process, so that a server finds our signal handler and not the default one."""
 
     def __init__(self, settings: str) -> None:
-        fields = json.loads(settings)
-        self._folder = Path(fields.pop("folder"))
-        self._request = Request(**fields)
+        self._request = Request(**json.loads(settings))
+        self._folder = Path(self._request.folder)
         self._recorder: CallRecorder | None = None
-        self._once = threading.RLock()
         self._exit = os._exit
-        self._is_due = False
-        os.register_at_fork(after_in_child=self._forget)
+        self._start_process()
+        os.register_at_fork(after_in_child=self._start_process)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_terminate)
 
-    def _forget(self) -> None:
+    def _start_process(self) -> None:
         self._once = threading.RLock()
         self._is_due = False
 

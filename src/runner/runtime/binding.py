@@ -17,8 +17,8 @@ from ..packages.forwards import Forward, unwrapped
 from ..packages.guards.reads import describe
 from ..packages.inputs import OTHER_SHAPE
 from ..packages.manifest import Manifest, class_name, program_digest
-from .dispatch import dispatch
-from .package import EXPECTED, GRADIENTS, NEEDS_NO_GRAD, OTHER_ARGUMENTS, OTHER_AUTOCAST, CallOutcome, Package
+from .dispatch import EXPECTED, dispatch
+from .package import GRADIENTS, NEEDS_NO_GRAD, OTHER_ARGUMENTS, OTHER_AUTOCAST, CallOutcome, Package
 
 # For each class. A reason may name a size, and then there is no end to them.
 MAX_REASONS = 32
@@ -51,21 +51,17 @@ class _HooksWithBinding(OrderedDict[int, Any]):
 _HooksWithBinding.__name__ = OrderedDict.__name__
 
 
+@dataclass
 class Server:
-    """`allowed` has the names of `--allow`. `warn` gets a text. `count` gets why a call ran eagerly, or None."""
+    available: Sequence[tuple[Path, Manifest]]
+    # The names of `--allow`.
+    allowed: Collection[str]
+    warn: Callable[[str], None]
+    # Gets why a call ran eagerly, or None.
+    count: Callable[[nn.Module, str | None], None]
 
-    def __init__(
-        self,
-        available: Sequence[tuple[Path, Manifest]],
-        allowed: Collection[str],
-        warn: Callable[[str], None],
-        count: Callable[[nn.Module, str | None], None],
-    ) -> None:
-        self._available = available
-        self._allows_gradients = "no_grad" in allowed
-        self._precisions = accuracy.allowed_by(allowed)
-        self._warn = warn
-        self._count = count
+    def __post_init__(self) -> None:
+        self._precisions = accuracy.allowed_by(self.allowed)
         # By the module's id.
         self._bindings = weakref.WeakValueDictionary[int, _Binding]()
         self._reasons = defaultdict[str, set[str]](set)
@@ -75,17 +71,17 @@ class Server:
         binding = self._binding_of(module)
         if not binding.packages:
             if binding.reason:
-                self._count(module, binding.reason)
+                self.count(module, binding.reason)
             return CallOutcome(forward(module, *args, **kwargs), binding.reason or OTHER_ARGUMENTS)
         try:
             outcome = dispatch(binding.packages, module, functools.partial(forward, module), args, kwargs)
         except BaseException:
-            self._count(module, "inputs on which eager raises")
+            self.count(module, "inputs on which eager raises")
             raise
         if outcome.reason:
             self._explain(module, binding, outcome.reason, [*args, *kwargs.values()])
         else:
-            self._count(module, None)
+            self.count(module, None)
         return outcome
 
     def forget_modules(self) -> None:
@@ -97,7 +93,7 @@ class Server:
         known = self._reasons[name]
         if reason not in known and len(known) >= MAX_REASONS:
             reason = _FURTHER_REASONS
-        self._count(module, reason)
+        self.count(module, reason)
         if reason in known:
             return
         known.add(reason)
@@ -109,14 +105,14 @@ class Server:
         elif reason == OTHER_SHAPE:
             shapes = ", ".join(str(list(value.shape)) for value in arguments if isinstance(value, Tensor))
             ranges = binding.packages[0].manifest.domain.in_words()
-            self._warn(f"{name} got a call with {reason}, so it runs eagerly there: {shapes}, where it takes {ranges}")
+            self.warn(f"{name} got a call with {reason}, so it runs eagerly there: {shapes}, where it takes {ranges}")
         elif reason not in EXPECTED and not was_explained:
-            self._warn(f"{name} got a call with {reason}, so it runs eagerly there")
+            self.warn(f"{name} got a call with {reason}, so it runs eagerly there")
 
     def _say_left_out(self, consent: str, what: str) -> None:
         if consent not in self._left_out:
             self._left_out.add(consent)
-            self._warn(f"{what}. exec --allow {consent} would use its package, and assumes that {ASSUMPTIONS[consent]}")
+            self.warn(f"{what}. exec --allow {consent} would use its package, and assumes that {ASSUMPTIONS[consent]}")
 
     def _binding_of(self, module: nn.Module) -> _Binding:
         binding = self._bindings.get(id(module))
@@ -131,7 +127,7 @@ class Server:
         except Exception as error:  # noqa: BLE001 - a module of any kind may have the name of a packaged class
             binding.packages = []
             binding.reason = f"a module that cannot be compared with its package ({one_line(error)})"
-            self._warn(f"{class_name(module)} is {binding.reason}, so it runs eagerly")
+            self.warn(f"{class_name(module)} is {binding.reason}, so it runs eagerly")
         _give_to_module(binding, module)
         self._bindings[id(module)] = binding
         return binding
@@ -141,7 +137,7 @@ class Server:
         misfits = []
         left_out = []
         stays_eager = False
-        for folder, manifest in self._available:
+        for folder, manifest in self.available:
             if manifest.class_name != name or manifest.entry != "forward":
                 continue
             differences = manifest.model_differences(module)
@@ -153,7 +149,7 @@ class Server:
             elif differences:
                 misfits.append(f"a package that does not fit ({folder}: {differences[0]})")
             elif manifest.precision in self._precisions:
-                binding.packages.append(Package(module, folder, manifest, allows_gradients=self._allows_gradients))
+                binding.packages.append(Package(module, folder, manifest, allows_gradients="no_grad" in self.allowed))
             else:
                 left_out.append(manifest.precision)
         if left_out:
@@ -167,7 +163,7 @@ class Server:
         elif misfits and not stays_eager:
             # If it is known to stay eager, another package's misfit is no news.
             binding.reason = misfits[0]
-            self._warn(f"{name} has {misfits[0]}, so it runs eagerly there")
+            self.warn(f"{name} has {misfits[0]}, so it runs eagerly there")
 
 
 def _give_to_module(binding: _Binding, module: nn.Module) -> None:

@@ -8,9 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from ..packages.call import FallBack
+from ..packages.call import TRACER, FallBack
 from . import speculation
-from .package import OTHER_ARGUMENTS, OTHER_AUTOCAST, CallOutcome, Package
+from .captured_module import NOT_CAPTURED
+from .package import EAGER_IS_FASTER, FIRST_CALL, OTHER_ARGUMENTS, OTHER_AUTOCAST, CallOutcome, Package
+
+# Falling back for these is no news to the user.
+EXPECTED = (FIRST_CALL, EAGER_IS_FASTER, NOT_CAPTURED, TRACER)
 
 
 def dispatch(

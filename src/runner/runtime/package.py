@@ -9,23 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import CacheMismatch, one_line
 from ..packages import accuracy, kv_cache, outputs, weights
 from ..packages.accuracy import KEEP, compare_loosely
 from ..packages.cache_storage import CacheStep
-from ..packages.call import (
-    TRACER,
-    Call,
-    FallBack,
-    FlatCall,
-    OtherWeights,
-    autocast,
-    autocast_type,
-    variant_of,
-    why_context_needs_eager,
-)
+from ..packages.call import Call, FallBack, OtherWeights, autocast, autocast_type, variant_of, why_context_needs_eager
 from ..packages.engines.cuda_graphs import captured_sizes
 from ..packages.guards.reads import Guard
 from ..packages.inputs import OTHER_SHAPE, work_of
@@ -33,7 +23,6 @@ from ..packages.manifest import FORMAT, Manifest
 from ..packages.old_formats import OldPackage
 from ..packages.outputs import restore_views
 from . import gradients
-from .captured_module import NOT_CAPTURED
 from .code import BoundCode
 from .speculation import Speculator
 
@@ -44,14 +33,9 @@ GRADIENTS = "gradients on (use torch.inference_mode())"
 NEEDS_NO_GRAD = "gradients on, without --allow no_grad"
 EAGER_IS_FASTER = "a size at which eager is faster"
 NO_ENGINE = "no engine that is faster than eager"
-# Falling back for these is no news to the user.
-EXPECTED = (FIRST_CALL, EAGER_IS_FASTER, NOT_CAPTURED, TRACER)
 _MAX_REMEMBERED_SIZES = 10_000
 _LOCK_POLL_S = 0.02
 _LARGE_BATCH = 8
-
-# Runs the module eagerly on these tensors, in the places of the call's own.
-Rerun = Callable[[Sequence[torch.Tensor]], outputs.Result]
 
 
 class CallOutcome(NamedTuple):
@@ -66,9 +50,9 @@ class CallOutcome(NamedTuple):
 class _Run(NamedTuple):
     output: Any
     # The new values of the module's state, and of an input that the call writes into.
-    changed: list[torch.Tensor]
+    changed: list[Tensor]
 
-    def tensors(self) -> list[torch.Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [*outputs.flatten(self.output), *self.changed]
 
 
@@ -104,12 +88,7 @@ class Package:
 
     def accept(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """Raises `FallBack` unless the package gives what the module would."""
-        flat = self._parameters.flatten(args, kwargs)
-        variant = variant_of(flat, self._paths)
-        tensors = self._inputs_for(flat, variant)
-        sizes = self._sizes_of(tensors)
-        call = Call(args, kwargs, tensors, flat.cache, variant, flat.cache_layout, (), flat.tensors)
-        call = call._replace(cache_is_shared=flat.cache_is_shared, sizes=sizes)
+        call = self._call_with(args, kwargs)
         if self.is_validated(call) and not torch.is_grad_enabled() and self._loaded.can_start_unchecked():
             return call._replace(check_later=functools.partial(self._check_late, module, call, self._loaded.binding))
         return self._check_module(module, call)
@@ -145,9 +124,11 @@ class Package:
         assert self._code
         return self._code
 
-    def _inputs_for(self, flat: FlatCall, variant: str) -> list[torch.Tensor]:
-        """The code's inputs, if the call has the package's signature and runs in its mode."""
+    def _call_with(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """With the code's inputs, if the call has the package's signature and sizes, and runs in its mode."""
         manifest = self.manifest
+        flat = self._parameters.flatten(args, kwargs)
+        variant = variant_of(flat, self._paths)
         given = [flat.tensors.get(path) for path in self._paths]
         has_other_tensors = len(flat.tensors) != sum(tensor is not None for tensor in given)
         if flat.opaque or has_other_tensors or variant not in manifest.variants or flat.digest != manifest.call_digest:
@@ -163,7 +144,8 @@ class Package:
             for position in self._not_stored:
                 if tensors[position].layout == torch.strided:
                     tensors[position] = tensors[position].contiguous()
-        return tensors
+        call = Call(args, kwargs, tensors, flat.cache, variant, flat.cache_layout, (), flat.tensors)
+        return call._replace(cache_is_shared=flat.cache_is_shared, sizes=self._sizes_of(tensors))
 
     def _take_lock(self) -> None:
         """A comparison runs the program's own code, which may wait for a lock that this thread holds."""
@@ -172,12 +154,12 @@ class Package:
             if self._is_comparing and not self.manifest.state:
                 raise FallBack(FIRST_CALL)
 
-    def _weights(self) -> list[torch.Tensor]:
+    def _weights(self) -> list[Tensor]:
         """The module may use tensors that are not its parameters."""
         values = self.guard.values
         return [values[position] for position in dict.fromkeys(self.manifest.bindings.values())]
 
-    def _gradients_of(self, tensors: list[torch.Tensor]) -> tuple[bool, ...]:
+    def _gradients_of(self, tensors: list[Tensor]) -> tuple[bool, ...]:
         if not torch.is_grad_enabled():
             return ()
         needed = tuple(tensor.requires_grad for tensor in (*tensors, *self._weights()))
@@ -187,7 +169,7 @@ class Package:
             raise FallBack(NEEDS_NO_GRAD)
         return needed
 
-    def _sizes_of(self, tensors: list[torch.Tensor]) -> dict[str, int]:
+    def _sizes_of(self, tensors: list[Tensor]) -> dict[str, int]:
         manifest = self.manifest
         sizes = manifest.inputs.sizes_of(tensors, self.device)
         if isinstance(sizes, str):
@@ -234,7 +216,7 @@ class Package:
                 results = gradients.refuse_backward(results, positions, sources, self.manifest.class_name)
         return CallOutcome(template.fill(results, call.cache), None, self, was_speculated)
 
-    def _results(self, module: nn.Module, call: Call) -> list[torch.Tensor]:
+    def _results(self, module: nn.Module, call: Call) -> list[Tensor]:
         if not self.manifest.inputs.appends_in_place:
             return self._compute(module, call, call.tensors)
         step, results = self.run_pass(module, call, kept=1)
@@ -243,23 +225,23 @@ class Package:
             results[position] = views.get(source, results[position])
         return results
 
-    def run_pass(self, module: nn.Module, call: Call, kept: int) -> tuple[CacheStep, list[torch.Tensor]]:
+    def run_pass(self, module: nn.Module, call: Call, kept: int) -> tuple[CacheStep, list[Tensor]]:
         """The results have the logits of the last `kept` tokens, and not yet the cache's new views."""
         step = CacheStep(self.manifest.inputs, call, self._loaded.allocate)
         return step, self._compute(module, call, step.for_code(call.tensors, kept))
 
-    def _compute(self, module: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _compute(self, module: nn.Module, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
         if not self.manifest.autocast and not torch.is_grad_enabled():
             return self._loaded.run(module, call, tensors)
         # Inductor's code calls some of torch's own operators.
         with torch.no_grad(), autocast(self.device, None):
             return self._loaded.run(module, call, tensors)
 
-    def _rerun(self, call: Call, eager: Callable[..., Any]) -> Rerun:
-        """It keeps the call's containers and its cache as they are now."""
+    def _rerun(self, call: Call, eager: Callable[..., Any]) -> Callable[[Sequence[Tensor]], outputs.Result]:
+        """Runs the module eagerly on other tensors. It keeps the call's containers and its cache as they are now."""
         args, kwargs = self._parameters.replace_tensors(call.args, call.kwargs, {})
 
-        def rerun(tensors: Sequence[torch.Tensor]) -> outputs.Result:
+        def rerun(tensors: Sequence[Tensor]) -> outputs.Result:
             by_path = dict(zip(self._paths, tensors, strict=True))
             return outputs.result_of(eager, *self._parameters.replace_tensors(args, kwargs, by_path))
 
@@ -356,7 +338,7 @@ class Package:
         except Exception as error:
             raise CacheMismatch(f"raised {one_line(error)}") from error
 
-        def run_eager_again() -> list[torch.Tensor]:
+        def run_eager_again() -> list[Tensor]:
             with torch.no_grad(), autocast(self.device, self.manifest.autocast):
                 return on_copies(rerun).tensors()
 
@@ -369,11 +351,7 @@ class Package:
         return comparison
 
     def compare(
-        self,
-        module: nn.Module,
-        wanted: list[torch.Tensor],
-        actual: list[torch.Tensor],
-        run_eager: Callable[[], list[torch.Tensor]],
+        self, module: nn.Module, wanted: list[Tensor], actual: list[Tensor], run_eager: Callable[[], list[Tensor]]
     ) -> accuracy.Comparison:
         if self.manifest.precision != KEEP:
             return compare_loosely(wanted, actual)
@@ -383,11 +361,7 @@ class Package:
         return accuracy.compare_outputs(wanted, actual, run_eager, types)
 
     def _run_on_copies(
-        self,
-        module: nn.Module,
-        values: list[Any],
-        tensors: Sequence[torch.Tensor],
-        function: Callable[[list[torch.Tensor]], Any],
+        self, module: nn.Module, values: list[Any], tensors: Sequence[Tensor], function: Callable[[list[Tensor]], Any]
     ) -> _Run:
         """The function gets copies of the inputs, and the module has copies of the tensors that a call changes."""
         # A cache's tensors are not copied here: `kv_cache.copy_with` does that for those that a call writes into.

@@ -9,7 +9,7 @@ import math
 import traceback
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -31,7 +31,7 @@ from ..timing import NOTE
 from ..trial_calls import Behaviour
 from . import replay
 from .call_tree import CallTree, seconds_of
-from .findings import MIN_SHARE, Findings, NetworkResult, RecordedModule, Request, ShapeFinding
+from .findings import MIN_SHARE, Findings, Measurement, NetworkResult, RecordedModule, Request, ShapeFinding
 from .recorded_target import Axes, infer_axes, recorded_target
 from .recording import DELETED, Kind, Recording, Sample, Shapes, Times
 
@@ -111,18 +111,13 @@ class _Group:
         return module
 
 
-@dataclass
 class Builder:
-    recording: Recording
-    request: Request
-    groups: list[_Group] = field(default_factory=list)
-    measurement: replay.Measurement | None = None
-    break_even_calls: int | None = None
-
-    def __post_init__(self) -> None:
-        request = self.request
+    def __init__(self, recording: Recording, request: Request) -> None:
+        self.recording = recording
+        self.request = request
+        self.groups: list[_Group] = []
         self.cache = PackageStore(Path(request.packages_folder), Budget(request.budget_s), request.only_check)
-        self.tree = CallTree(self.recording)
+        self.tree = CallTree(recording)
         # A module of the current level is worth a build from this time on.
         self._min_s = 0.0
 
@@ -146,20 +141,15 @@ class Builder:
                 for group in self.groups[first:]:
                     descending[group.kind] += group.descends * self.tree.share_of(group.kind, group.times)
                 level = {kind: times for kind, times in self.tree.calls_under(descending).items() if kind not in tried}
-            self._measure()
-        return self._findings()
+            measured = self._measure()
+        return self._findings(measured)
 
-    def _findings(self) -> Findings:
+    def _findings(self, measured: Measurement) -> Findings:
         served = {(group.kind, shapes) for group in self.groups for shapes in group.times if group.serves(shapes)}
-        found = Findings(seconds=self.tree.total_s, covered_calls=self.tree.covered_calls(served))
+        found = Findings(seconds=self.tree.total_s, covered_calls=self.tree.covered_calls(served), measured=measured)
         found.notes = self.cache.notes
         found.threads = torch.get_num_threads()
         found.budget_used_up = self.cache.budget.used_up
-        if measured := self.measurement:
-            found.speedup = list(dataclasses.astuple(measured.speedup))
-            found.extra_memory_mib = measured.extra_memory_mib
-            found.first_call_extra_s = measured.first_call_extra_s
-            found.break_even_calls = self.break_even_calls
         outermost = [module for group in self.groups if group.kind in self.tree.outermost for module in group.modules]
         paths = {id(part): path for module in outermost for path, part in module.named_modules() if path}
         for group in self.groups:
@@ -254,8 +244,8 @@ class Builder:
         smallest = by_stratum[min(by_stratum)] if by_stratum else []
         for sample in reversed(smallest):
             torch.set_num_threads(sample.threads)
-            if sample.settings.lost_hook(sample.module) is not None:
-                raise CannotPackage(str(replay.why_not_repeatable(sample)))
+            if lost_hook := sample.settings.about_lost_hook(sample.module):
+                raise CannotPackage(lost_hook)
             problem = replay.why_not_repeatable(sample)  # type: ignore[assignment]
             if problem != replay.CHANGED:
                 # The trial calls of the build say more about any other problem.
@@ -322,22 +312,20 @@ class Builder:
             raise CannotPackage("it is called from several threads, which Inductor's code would make queue")
         return engines
 
-    def _measure(self) -> None:
+    def _measure(self) -> Measurement:
         kept = [group for group in self.groups if group.has_package]
         if not kept:
-            return
+            return Measurement()
         task = events.Task("timing the program's calls with and without the packages", 1)
         available = [(group.provided.folder, group.provided.manifest) for group in kept if group.provided]
         replays = self.tree.replays_around({group.kind for group in kept})
-        measured = self.measurement = replay.measure(replays, self.tree.total_s, available) if replays else None
+        measured = replay.measure(replays, self.tree.total_s, available) if replays else Measurement()
         task.advance()
-        was_busy = bool(measured and measured.was_busy)
-        if was_busy:
+        if measured.was_busy:
             self.cache.note(NOTE)
         for group in kept:
             assert group.provided
-            name = group.provided.folder.name
-            if not measured or name not in measured.reached:
+            if group.provided.folder.name not in measured.reached:
                 cause = "the program's calls did not reach its package; run.log says why"
             elif not measured.speedup.reaches(min(self.request.min_speedup, 1.0)):
                 cause = "its package gave the program's calls no measurable speed-up"
@@ -348,20 +336,21 @@ class Builder:
                 # It has served another run well, which may be another program's.
                 group.why_eager += ". An earlier run has kept that package, so it stays in the cache"
             else:
-                self.cache.withdraw(group.provided, None if was_busy else cause)
+                self.cache.withdraw(group.provided, None if measured.was_busy else cause)
             verdict = dataclasses.replace(group.provided.manifest, engine=None)
             group.provided = dataclasses.replace(group.provided, manifest=verdict)
-        if measured and measured.speedup.median > 1:
+        if measured.speedup.median > 1:
             self._delay_loading(measured)
+        return measured
 
-    def _delay_loading(self, measured: replay.Measurement) -> None:
+    def _delay_loading(self, measured: Measurement) -> None:
         """By a count of calls and not by the clock, so that a command gives the same bits in each run."""
         saved_s = self.tree.total_s * (1 - 1 / measured.speedup.median)
         cost_s = measured.first_call_extra_s
         unpaid_s = cost_s - self.recording.saved_in_imports_s
         loads_after = when_to_load(unpaid_s, saved_s) if self.request.min_speedup else 0
         outermost_calls = sum(times.calls for kind in self.tree.outermost.values() for times in kind.values())
-        self.break_even_calls = math.ceil((loads_after + cost_s / saved_s) * outermost_calls)
+        measured.break_even_calls = math.ceil((loads_after + cost_s / saved_s) * outermost_calls)
         for group in self.groups:
             if group.provided and group.has_package and not self.request.only_check:
                 calls = self.tree.calls_of(group.kind.module_class)

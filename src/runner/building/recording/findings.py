@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ..speedup import Speedup
+
 # In the job's scratch folder. The job makes the first to end the recording, and the second when the program has ended.
 STOP = "stop"
 GO = "go"
@@ -18,6 +20,7 @@ MIN_SHARE = 0.05
 class Request:
     """What the job asks of each of the program's processes."""
 
+    folder: str
     packages_folder: str
     engine_names: list[str]
     min_speedup: float
@@ -107,18 +110,28 @@ class RecordedModule:
 
 
 @dataclass
+class Measurement:
+    """The program's calls with and without the packages."""
+
+    speedup: Speedup = field(default_factory=Speedup)
+    # What the packages add to the process's memory, and to its first calls.
+    extra_memory_mib: float = 0.0
+    first_call_extra_s: float = 0.0
+    # The folders of the packages that served a call.
+    reached: list[str] = field(default_factory=list)
+    was_busy: bool = False
+    break_even_calls: int = 0
+
+
+@dataclass
 class Findings:
     error: str | None = None
     # The time in outermost calls, and how many of those spend most of it in packages.
     seconds: float = 0.0
     covered_calls: int = 0
     modules: list[RecordedModule] = field(default_factory=list)
-    # The median and the ends of its interval, if the calls were timed with packages.
-    speedup: list[float] | None = None
+    measured: Measurement = field(default_factory=Measurement)
     threads: int = 1
-    extra_memory_mib: float = 0.0
-    first_call_extra_s: float = 0.0
-    break_even_calls: int | None = None
     budget_used_up: bool = False
     notes: list[str] = field(default_factory=list)
     # Of a module that an engine was tried on.

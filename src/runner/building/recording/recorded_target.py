@@ -1,6 +1,7 @@
 """A target from the recorded calls of one kind: their axes, and the range that its package is built for."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ _NAMES = {(2, 1): "sequence", (3, 1): "length", (4, 2): "height", (4, 3): "width
 
 # A tensor's position among a call's tensors, and one of its dimensions.
 Place = tuple[int, int]
+# The size of each place in each call.
+Sizes = dict[Place, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,7 @@ class Axes:
     ranges: dict[str, list[int]]
 
     def shape_of(self, shapes: Shapes) -> Shape:
-        sizes = {
-            axis: size
-            for names, shape in zip(self.template, shapes, strict=True)
-            for axis, size in zip(names, shape, strict=True)
-        }
+        sizes = dict(zip(itertools.chain(*self.template), itertools.chain(*shapes), strict=True))
         return tuple(sizes[axis] for axis in self.ranges)
 
 
@@ -73,7 +72,9 @@ def infer_axes(
     by_sizes = {sizes_at[place]: axis for place, axis in axis_at.items() if axis in (SEQUENCE, CONTEXT, SOURCE)}
     for (tensor, dimension), sizes in sizes_at.items():
         if len(set(sizes)) > 1 and (tensor, dimension) not in axis_at:
-            name = _new_name(ranks[tensor], dimension, list(by_sizes.values()))
+            name = "batch" if dimension == 0 else _NAMES.get((ranks[tensor], dimension), f"axis{dimension}")
+            if name in by_sizes.values():
+                name = f"{name}_{len(by_sizes) + 1}"
             axis_at[tensor, dimension] = by_sizes.setdefault(sizes, name)
     if guess:
         with_batch = [tensor for tensor, rank in enumerate(ranks) if rank > 1]
@@ -105,7 +106,7 @@ def infer_axes(
     return Axes(template, ranges)
 
 
-def _decoder_axes(names: Sequence[str], sizes_at: dict[Place, tuple[int, ...]], *, guess: bool) -> dict[Place, str]:
+def _decoder_axes(names: Sequence[str], sizes_at: Sizes, *, guess: bool) -> dict[Place, str]:
     decoded: list[Place] = []
     encoded: list[Place] = []
     for tensor, name in enumerate(names):
@@ -130,9 +131,7 @@ def _decoder_axes(names: Sequence[str], sizes_at: dict[Place, tuple[int, ...]], 
     return axis_at
 
 
-def _follow_the_ids(
-    positions: int, ids: int, sizes_at: dict[Place, tuple[int, ...]], axis_at: dict[Place, str]
-) -> None:
+def _follow_the_ids(positions: int, ids: int, sizes_at: Sizes, axis_at: dict[Place, str]) -> None:
     """A vision-language model has several positions for each token: [kinds of position, batch, tokens]."""
     for dimension in range(3):
         axis_at.pop((positions, dimension), None)
@@ -142,18 +141,13 @@ def _follow_the_ids(
 
 
 def _add_guessed_axis(
-    axis: str, tensors: list[int], dimension: int, sizes_at: dict[Place, tuple[int, ...]], axis_at: dict[Place, str]
+    axis: str, tensors: list[int], dimension: int, sizes_at: Sizes, axis_at: dict[Place, str]
 ) -> None:
     if not tensors or axis in axis_at.values() or (tensors[0], dimension) in axis_at:
         return
     for place, sizes in sizes_at.items():
         if place[1] == dimension and sizes == sizes_at[tensors[0], dimension]:
             axis_at.setdefault(place, axis)
-
-
-def _new_name(rank: int, dimension: int, taken: list[str]) -> str:
-    name = "batch" if dimension == 0 else _NAMES.get((rank, dimension), f"axis{dimension}")
-    return name if name not in taken else f"{name}_{len(taken) + 1}"
 
 
 def _range(axis: str, sizes: Collection[int]) -> list[int]:
@@ -219,9 +213,6 @@ def recorded_target(
         shapes_to_validate=sorted(ends),
         timed_calls=[TimedCall(tensors_of(call.sample), call.seconds / seconds) for call in replays],
         arguments=arguments,
-        engines=[],
-        engine_names=[],
-        min_speedup=0,
         origin=PROGRAM,
         real_inputs=list(map(tensors_of, validated)),
         sampled=list(map(tensors_of, samples)),

@@ -74,7 +74,6 @@ class CallRecorder:
         self._turn = threading.Condition()
         self._running = 0
         self._is_paused = False
-        self._sample_bytes = Counter[bool]()
         self._seen = Counter[tuple[Kind, int]]()
         # By the request's cache, which an outer module hands on to its parts.
         self._texts = weakref.WeakKeyDictionary[Any, dict[str, list[list[int]]]]()
@@ -142,9 +141,9 @@ class CallRecorder:
         thread.is_inside = True
         thread.calls = []
         try:
-            return (
-                self._record(module, forward, args, kwargs) if self._keeps_calls else forward(module, *args, **kwargs)
-            )
+            if self._keeps_calls:
+                return self._record(module, forward, args, kwargs)
+            return forward(module, *args, **kwargs)
         finally:
             thread.is_inside = False
             with self._turn:
@@ -218,12 +217,7 @@ class CallRecorder:
         with self._turn:
             if identity not in self.recording.trained:
                 self.recording.trained.add(identity)
-                self._drop_deleted()
-
-    def _drop_deleted(self) -> None:
-        self.recording.drop_deleted()
-        for is_outermost in (True, False):
-            self._sample_bytes[is_outermost] = self.recording.sample_bytes(of_outermost=is_outermost)
+                self.recording.drop_deleted()
 
     def _describe(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -275,7 +269,7 @@ class CallRecorder:
         is_outermost = self._thread.caller is None
         if is_outermost and kept.attributes is None:
             self._modules.keep_outermost(kept, module)
-            self._drop_deleted()
+            self.recording.drop_deleted()
         if len(self.recording.modules[kind]) >= _MAX_KEPT_ALIKE:
             return False
         self.recording.modules[kind][kept] = None
@@ -292,19 +286,20 @@ class CallRecorder:
         if kind.opaque and not (is_outermost and kind.opaque.startswith(kv_cache.NAME)):
             return False
         self._seen[key] += 1
-        has_room = self._sample_bytes[is_outermost] + size_bytes <= _MAX_SAMPLE_BYTES
+        has_room = self.recording.sample_bytes[is_outermost] + size_bytes <= _MAX_SAMPLE_BYTES
         is_first = kind not in self.recording.samples and is_outermost
-        wanted = _samples_to_keep(kind, size_bytes)
+        wanted = _samples_per_stratum(kind, size_bytes)
         # The calls of a deleted module leave a gap.
         has_gap = len(self.recording.samples.get(kind, {}).get(key[1], ())) < wanted
         return (has_room or is_first) and (has_gap or self._random.randrange(self._seen[key]) < wanted)
 
     def _keep(self, kind: Kind, sample: Sample) -> None:
         kept = self.recording.samples.setdefault(kind, {}).setdefault(stratum_of(sample.shapes), [])
-        if len(kept) >= _samples_to_keep(kind, sample.size_bytes):
-            self._sample_bytes[sample.is_outermost] -= kept.pop(self._random.randrange(len(kept))).size_bytes
+        sizes = self.recording.sample_bytes
+        if len(kept) >= _samples_per_stratum(kind, sample.size_bytes):
+            sizes[sample.is_outermost] -= kept.pop(self._random.randrange(len(kept))).size_bytes
         kept.append(sample)
-        self._sample_bytes[sample.is_outermost] += sample.size_bytes
+        sizes[sample.is_outermost] += sample.size_bytes
 
     def _add_times(self, outermost: Kind, calls: list[tuple[Kind | None, Kind, Shapes, float]]) -> None:
         recording = self.recording
@@ -318,8 +313,7 @@ class CallRecorder:
             recording.nestings[nesting] += 1
 
 
-def _samples_to_keep(kind: Kind, size_bytes: int) -> int:
-    """How many calls a stratum keeps."""
+def _samples_per_stratum(kind: Kind, size_bytes: int) -> int:
     is_small_step = kind.cache_variant and size_bytes < _MAX_SAMPLE_BYTES // 100
     return _STEPS_OF_A_STRATUM if is_small_step else _SAMPLES_OF_A_STRATUM
 

@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -160,24 +160,22 @@ class Settings:
         configs = _with_inner_configs("", vars(module).get("config"))
         return digest(repr([module.training, *map(_switches_in, configs.values())]))
 
-    def lost_hook(self, module: nn.Module) -> str | None:
-        """The path of a part whose hook the program has removed since."""
+    def about_lost_hook(self, module: nn.Module) -> str | None:
         now = _hooks(module)
-        return next((name for (name, kind), keys in self._hooks.items() if keys - set(now.get((name, kind), ()))), None)
+        for (name, kind), keys in self._hooks.items():
+            if keys - set(now.get((name, kind), ())):
+                return f"the program called it with a hook on {name or 'it'}, and has removed that hook since"
+        return None
 
     @contextmanager
     def applied(self, module: nn.Module) -> Iterator[None]:
-        undo = []
-        for name, holder in _holders(module).items():
-            for key, value in self._switches.get(name, {}).items():
-                if type(holder.get(key, ...)) in _SWITCHES and holder[key] != value:
-                    undo.append((holder, key, holder[key]))
-                    holder[key] = value
-        try:
+        with ExitStack() as undo:
+            for name, holder in _holders(module).items():
+                for key, value in self._switches.get(name, {}).items():
+                    if type(holder.get(key, ...)) in _SWITCHES and holder[key] != value:
+                        undo.callback(holder.update, {key: holder[key]})
+                        holder[key] = value
             yield
-        finally:
-            for holder, key, value in undo:
-                holder[key] = value
 
 
 def _switches_in(holder: dict[str, Any]) -> dict[str, Any]:
@@ -278,6 +276,8 @@ class Recording:
     # By the caller's kind, which is None for an outermost call.
     times: dict[tuple[Kind | None, Kind], dict[Shapes, Times]] = field(default_factory=dict)
     samples: dict[Kind, dict[int, list[Sample]]] = field(default_factory=dict)
+    # Their sizes, by whether the calls are outermost.
+    sample_bytes: Counter[bool] = field(default_factory=Counter)
     # In the order of their first calls.
     modules: dict[Kind, dict[KeptModule, None]] = field(default_factory=dict)
     # How often an outermost call was made of these calls. The last is the outermost call itself.
@@ -298,18 +298,14 @@ class Recording:
 
     def drop_deleted(self) -> None:
         """Drops the modules that are gone and the calls of them, and what is kept of training."""
+        self.sample_bytes.clear()
         for kind, alike in self.modules.items():
             self.modules[kind] = {kept: None for kept in alike if not kept.is_gone and not self.is_training(kind)}
-            by_stratum = {}
             for stratum, samples in self.samples.pop(kind, {}).items():
-                if remaining := [sample for sample in samples if sample.kept in self.modules[kind]]:
-                    by_stratum[stratum] = remaining
-            if by_stratum:
-                self.samples[kind] = by_stratum
-
-    def sample_bytes(self, *, of_outermost: bool) -> int:
-        strata = [samples for by_stratum in self.samples.values() for samples in by_stratum.values()]
-        return sum(sample.size_bytes for samples in strata for sample in samples if sample.is_outermost == of_outermost)
+                for sample in samples:
+                    if sample.kept in self.modules[kind]:
+                        self.samples.setdefault(kind, {}).setdefault(stratum, []).append(sample)
+                        self.sample_bytes[sample.is_outermost] += sample.size_bytes
 
 
 def stratum_of(shapes: Shapes) -> int:

@@ -5,7 +5,7 @@ import functools
 import gc
 import os
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,10 +24,9 @@ from ...packages.manifest import Manifest
 from ...packages.weights import give_back_free_memory
 from ...runtime.binding import Server
 from ...runtime.speculation import tokens_and_cache
-from ..speedup import Speedup
 from ..target import timed, timed_autocast
 from ..timing import overall, time_ways
-from .findings import MIN_SHARE
+from .findings import MIN_SHARE, Measurement
 from .recording import Sample, Shapes, Times, stratum_of
 
 # What one round of a benchmark may take eagerly, if the calls are short enough to choose.
@@ -44,17 +43,6 @@ class Replay:
     seconds: float
 
 
-@dataclass(frozen=True)
-class Measurement:
-    speedup: Speedup
-    # What the packages add to the process's memory, and to its first calls.
-    extra_memory_mib: float
-    first_call_extra_s: float
-    # The folders of the packages that served a call.
-    reached: set[str]
-    was_busy: bool
-
-
 def device_of(sample: Sample) -> torch.device:
     tensors = (*sample.module.parameters(), *sample.module.buffers(), *sample.args, *sample.kwargs.values())
     return next((tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)), torch.device("cpu"))
@@ -65,11 +53,11 @@ def choose_replays(samples: Mapping[int, list[Sample]], times: Mapping[Shapes, T
 
     Each stands for an equal share of it, so a size that took most of the time is timed most.
     """
-    seconds_in: dict[int, float] = {}
+    seconds_in = defaultdict[int, float](float)
     for shapes, recorded in times.items():
         # A stratum without samples goes with the nearest one that has any.
         stratum = min(samples, key=lambda known: abs(known - stratum_of(shapes)))
-        seconds_in[stratum] = seconds_in.get(stratum, 0.0) + recorded.total_s
+        seconds_in[stratum] += recorded.total_s
     total_s = sum(seconds_in.values())
     typical_call_s = sum(recorded.total_s**2 / recorded.calls for recorded in times.values()) / total_s
     count = max(min(_MAX_CALLS, int(_ROUND_S / typical_call_s)), min(len(seconds_in), 4))
@@ -101,8 +89,8 @@ def _as_recorded(sample: Sample) -> Iterator[Callable[[], Any]]:
 
 def why_not_repeatable(sample: Sample) -> str | None:
     """A trial call shows whether the call has side effects, and whether the module still does what it did."""
-    if (path := sample.settings.lost_hook(sample.module)) is not None:
-        return f"the program called it with a hook on {path or 'it'}, and has removed that hook since"
+    if problem := sample.settings.about_lost_hook(sample.module):
+        return problem
     log = ReadLog(sample.module)
     output = None
     log.read_entry("forward")
@@ -173,7 +161,7 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
         timing.speedup(lambda times: overall(shares, times["plain"], times["exec"])),
         max(extra_memory_mib, 0.0),
         max(first_s - sum(steady), 0.0) + sum(engine_named(name).import_s for name in engines),
-        {package.folder.name for package in served if package},
+        sorted({package.folder.name for package in served if package}),
         timing.was_busy,
     )
 

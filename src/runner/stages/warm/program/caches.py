@@ -26,6 +26,7 @@ class ProgramCaches:
     def __init__(self, settings: WarmSettings, chosen: Path | None, scratch: Path) -> None:
         self._root = chosen or default_cache_dir()
         self._is_chosen = bool(chosen)
+        self._is_check = settings.check
         self._setup = ProgramSetup("check" if settings.check else "warm")
         # A check runs on a copy, since what is missing gets compiled.
         root = scratch / "cache" if settings.check else self._root
@@ -55,7 +56,7 @@ class ProgramCaches:
         return {name: os.environ.get(name) for name in (INDUCTOR_VARIABLE, str(TRITON.variable), EXEC_VARIABLE)}
 
     def finish(self, notes: list[str]) -> dict[str, CacheResult]:
-        """Those that the program may have used."""
+        """Those that the program may have used. A check fails if any had a miss."""
         setup = self._setup
         results = {}
         for made in self._made:
@@ -71,31 +72,20 @@ class ProgramCaches:
                 size_bytes = sum(_size(folder / file) for file in new)
                 results[name] = CacheResult(len(new), size_bytes, usage.hits, usage.misses, usage.missed, str(folder))
             if name in setup.users_variables:
-                notes.append(self._about_users_variable(name, is_used=name in results))
+                variable = setup.users_variables[name]
+                advice = " To ship it, give that folder to bundle_cache too." if name in results else ""
+                notes.append(f"{variable} is set, so the {name} cache stays in {os.environ[variable]}.{advice}")
         notes += [f"{warning}." for warning in setup.warnings if " defeats the " in warning and "MIOPEN" not in warning]
+        failures = []
         for name, result in results.items():
+            shown = ", ".join(f"{miss.name} ({miss.cause})" for miss in result.missed[:_MISSES_SHOWN])
+            if result.misses and self._is_check:
+                failures.append(f"the {name} cache had {count(result.misses, 'miss')}: {shown}")
             if name in HOOKED and result.misses and not result.files:
-                notes.append(f"The {name} cache has kept nothing of what was compiled: {_first_misses(result)}.")
+                notes.append(f"The {name} cache has kept nothing of what was compiled: {shown}.")
+        if failures:
+            raise Failed("; ".join(failures))
         return results
-
-    def _about_users_variable(self, name: str, *, is_used: bool) -> str:
-        variable = self._setup.users_variables[name]
-        text = f"{variable} is set, so the {name} cache stays in {os.environ[variable]}."
-        return f"{text} To ship it, give that folder to bundle_cache too." if is_used else text
-
-
-def fail_on_misses(results: dict[str, CacheResult]) -> None:
-    missed = [
-        f"the {name} cache had {count(result.misses, 'miss')}: {_first_misses(result)}"
-        for name, result in results.items()
-        if result.misses
-    ]
-    if missed:
-        raise Failed("; ".join(missed))
-
-
-def _first_misses(result: CacheResult) -> str:
-    return ", ".join(f"{miss.name} ({miss.cause})" for miss in result.missed[:_MISSES_SHOWN])
 
 
 def _files(folder: Path) -> set[str]:

@@ -3,17 +3,17 @@
 In the recorded run, each process builds its own packages: see `inject/build_at_exit.py`.
 """
 
-import dataclasses
 import difflib
 import itertools
 import json
 import os
+import shutil
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
@@ -25,10 +25,12 @@ from runner.errors import Failed
 from runner.formats import typed
 from runner.inject.environment import ExecSettings
 from runner.inject.variables import BUILD_VARIABLE
+from runner.packages.engines.registry import ENGINE_NAMES
 from runner.process import events
 from runner.process.counts import pid_of, read_counts
+from runner.stages.warm.program.caches import ProgramCaches
 from runner.stages.warm.program.running import Ending, Follower, Tail, run_program
-from runner.stages.warm.result import ProgramRuns
+from runner.stages.warm.result import ProgramRuns, WarmResult
 from runner.stages.warm.settings import WarmSettings
 
 # With a budget, the recording waits this much longer for a first call, because loading a model takes time.
@@ -45,9 +47,9 @@ _CRASHED = "the process that builds the packages crashed or ran out of memory; r
 
 
 class RecordedRun(Follower):
-    def __init__(self, settings: WarmSettings, request: Request, scratch: Path) -> None:
+    def __init__(self, settings: WarmSettings, packages: Path, scratch: Path) -> None:
         self._settings = settings
-        self._request = request
+        self._packages = packages
         self._scratch = scratch
         self._folder = scratch / "recording"
         self._folder.mkdir()
@@ -58,12 +60,25 @@ class RecordedRun(Follower):
         self.calls = 0
         self.lost_processes = 0
 
-    def record(self, cache_variables: Mapping[str, str]) -> Ending:
+    def record(self, caches: ProgramCaches, seed: int) -> Ending:
         settings = self._settings
-        variables = {BUILD_VARIABLE: json.dumps({"folder": str(self._folder), **dataclasses.asdict(self._request)})}
+        request = Request(
+            str(self._folder),
+            str(self._packages),
+            list(settings.engines or ENGINE_NAMES),
+            settings.needed_speedup(),
+            settings.budget_s,
+            settings.check,
+            seed,
+            os.getpid(),
+            settings.precision,
+            settings.speculate,
+            caches.build_variables(),
+        )
+        variables = {**caches.variables(), BUILD_VARIABLE: json.dumps(asdict(request))}
         task = events.Task("recording the program", 1)
         with input_kept(self._scratch) if settings.compare else nullcontext() as stdin:
-            ending = run_program(settings, {**cache_variables, **variables}, self._scratch, self, stdin)
+            ending = run_program(settings, variables, self._scratch, self, stdin)
         task.advance()
         if ending.exit_code:
             raise Failed(f"{settings.script} ended with exit code {ending.exit_code}; run.log has its output")
@@ -87,8 +102,40 @@ class RecordedRun(Follower):
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(os.getpgid(pid), signal.SIGKILL)
 
-    def outermost_classes(self) -> list[str]:
-        return sorted({name for name, _ in read_counts(self._folder)})
+    def compare(self, result: WarmResult, processes: list[Findings]) -> None:
+        """Runs the program without and with its packages."""
+        classes = sorted({name for name, _ in read_counts(self._folder)})
+        timed = ExecSettings(None, allowed=result.allow, timed_classes=classes)
+        plain, plain_call_s = self._timed_run(timed)
+        if code := plain.exit_code:
+            result.notes.append(f"A second run of the program ended with exit code {code}, so nothing was compared.")
+            return
+        served, served_call_s = self._timed_run(replace(timed, packages_folder=str(self._packages)))
+        if served.exit_code:
+            new = {module.package for process in processes for module in process.modules if module.is_new}
+            for name in new.intersection(result.packages or ()):
+                shutil.rmtree(self._packages / str(name))
+            cause = f"the program ended with exit code {served.exit_code} under exec, and not without it"
+            raise Failed(f"{cause}, so the packages that it has built were removed; run.log has its output")
+        steady_speedup = plain_call_s / served_call_s if plain_call_s and served_call_s else None
+        before, after = (run.output.read_text(errors="replace").splitlines() for run in (plain, served))
+        # The first two lines name the files.
+        lines = itertools.islice(difflib.unified_diff(before, after, n=0, lineterm=""), 2, None)
+        shown = itertools.islice((line[:_LINE_WIDTH] for line in lines if not line.startswith("@@")), _LINES_SHOWN)
+        result.program = ProgramRuns(plain.seconds, served.seconds, steady_speedup, before == after, list(shown))
+
+    def _timed_run(self, features: ExecSettings) -> tuple[Ending, float | None]:
+        """With the mean time from the end of one outermost call to the end of the next, without first calls."""
+        counters = self._scratch / ("with" if features.packages_folder else "without")
+        counters.mkdir()
+        task = events.Task(f"running the program {counters.name} exec", 1)
+        features = replace(features, report_folder=str(counters))
+        with (self._scratch / _INPUT).open("rb") as stdin:
+            ending = run_program(self._settings, features.variables(), self._scratch, Follower(), stdin)
+        task.advance()
+        totals = read_counts(counters)
+        calls = totals["steady", "calls"]
+        return ending, totals["steady", "ns"] / calls / 1e9 if calls >= _MIN_STEADY_CALLS else None
 
     def catch_up(self) -> int:
         for path in self._folder.glob(f"*{findings.OUTPUT}"):
@@ -150,10 +197,6 @@ def _is_running(pid: int) -> bool:
         return False
 
 
-class FailsUnderExec(Failed):
-    pass
-
-
 @contextmanager
 def input_kept(scratch: Path) -> Iterator[int]:
     """A pipe that passes our standard input on. What has passed is kept for the later runs."""
@@ -171,36 +214,3 @@ def input_kept(scratch: Path) -> Iterator[int]:
         yield reader
     finally:
         os.close(reader)
-
-
-def compare_whole_runs(
-    settings: WarmSettings, packages: Path, allowed: list[str], classes: list[str], scratch: Path
-) -> ProgramRuns | str:
-    """Runs the program without and with its packages. Returns why nothing was compared, if so."""
-    timed = ExecSettings(None, allowed=allowed, timed_classes=classes)
-    plain, plain_call_s = _timed_run(settings, timed, scratch)
-    if plain.exit_code:
-        return f"A second run of the program ended with exit code {plain.exit_code}, so nothing was compared."
-    served, served_call_s = _timed_run(settings, replace(timed, packages_folder=str(packages)), scratch)
-    if served.exit_code:
-        raise FailsUnderExec(f"the program ended with exit code {served.exit_code} under exec, and not without it")
-    steady_speedup = plain_call_s / served_call_s if plain_call_s and served_call_s else None
-    before, after = (run.output.read_text(errors="replace").splitlines() for run in (plain, served))
-    # The first two lines name the files.
-    lines = itertools.islice(difflib.unified_diff(before, after, n=0, lineterm=""), 2, None)
-    shown = itertools.islice((line[:_LINE_WIDTH] for line in lines if not line.startswith("@@")), _LINES_SHOWN)
-    return ProgramRuns(plain.seconds, served.seconds, steady_speedup, before == after, list(shown))
-
-
-def _timed_run(settings: WarmSettings, features: ExecSettings, scratch: Path) -> tuple[Ending, float | None]:
-    """With the mean time from the end of one outermost call to the end of the next, without first calls."""
-    counters = scratch / ("with" if features.packages_folder else "without")
-    counters.mkdir()
-    task = events.Task(f"running the program {counters.name} exec", 1)
-    features = replace(features, report_folder=str(counters))
-    with (scratch / _INPUT).open("rb") as stdin:
-        ending = run_program(settings, features.variables(), scratch, Follower(), stdin)
-    task.advance()
-    totals = read_counts(counters)
-    calls = totals["steady", "calls"]
-    return ending, totals["steady", "ns"] / calls / 1e9 if calls >= _MIN_STEADY_CALLS else None

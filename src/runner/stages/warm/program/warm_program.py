@@ -1,6 +1,5 @@
 """`job=warm_program`: run a program once, keep what it compiles, and build packages for its modules."""
 
-import os
 import shutil
 import signal
 import sys
@@ -9,15 +8,14 @@ from contextlib import closing
 from pathlib import Path
 
 from runner.backends.cache_folder import write_stamp
-from runner.building.recording.findings import MIN_SHARE, Findings, RecordedModule, Request
+from runner.building.recording.findings import MIN_SHARE, Findings, RecordedModule
 from runner.errors import Failed
 from runner.formats.redaction import redact_command
 from runner.formats.scratch import scratch_folder
-from runner.packages.engines.registry import ENGINE_NAMES
 from runner.process import events
 from runner.stages.warm.networks.plan import Plan, ShapeTable
-from runner.stages.warm.program.caches import ProgramCaches, fail_on_misses
-from runner.stages.warm.program.recorded_run import FailsUnderExec, RecordedRun, compare_whole_runs
+from runner.stages.warm.program.caches import ProgramCaches
+from runner.stages.warm.program.recorded_run import RecordedRun
 from runner.stages.warm.program.running import Ending
 from runner.stages.warm.result import SHAPES_FILE, WarmResult
 from runner.stages.warm.settings import PRECISIONS, WarmJob
@@ -42,11 +40,9 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with scratch_folder() as scratch:
         caches = ProgramCaches(settings, job.chosen_cache_dir(run_dir), scratch)
-        with closing(RecordedRun(settings, _request(job, folder, caches), scratch)) as run:
-            ending = run.record(caches.variables())
+        with closing(RecordedRun(settings, folder, scratch)) as run:
+            ending = run.record(caches, job.seed)
             result.caches = caches.finish(result.notes)
-            if settings.check:
-                fail_on_misses(result.caches)
             processes = run.build()
         if not result.caches and not run.calls:
             raise Failed(_NOTHING_TO_WARM)
@@ -70,26 +66,10 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
             if ending.hit_time_limit or ending.left_a_process:
                 result.notes.append("The program does not end by itself, so it was not run again to compare.")
             else:
-                _compare(job, result, processes, folder, run.outermost_classes(), scratch)
+                run.compare(result, processes)
     # Last, since it opens the GPU, which the program may need whole.
     _add_device(result, processes, writes_stamp=not settings.check)
     return result
-
-
-def _request(job: WarmJob, folder: Path, caches: ProgramCaches) -> Request:
-    settings = job.warm
-    return Request(
-        str(folder),
-        list(settings.engines or ENGINE_NAMES),
-        settings.needed_speedup(),
-        settings.budget_s,
-        settings.check,
-        job.seed,
-        os.getpid(),
-        settings.precision,
-        settings.speculate,
-        caches.build_variables(),
-    )
 
 
 def _add_notes(result: WarmResult, ending: Ending, processes: list[Findings], lost_processes: int) -> None:
@@ -152,19 +132,19 @@ def _add_shapes(table: ShapeTable, plan: Plan, module: RecordedModule) -> None:
 
 def _add_speedup(result: WarmResult, processes: list[Findings]) -> None:
     """Over all processes, by the time that each spent in modules."""
-    faster = [process for process in processes if process.speedup and process.packaged_modules()]
+    faster = [process for process in processes if process.packaged_modules()]
     total_s = sum(process.seconds for process in processes)
 
-    def overall(position: int) -> float:
-        saved_s = sum(process.seconds * (1 - 1 / process.speedup[position]) for process in faster if process.speedup)
+    def overall(part: str) -> float:
+        saved_s = sum(process.seconds * (1 - 1 / getattr(process.measured.speedup, part)) for process in faster)
         return round(total_s / (total_s - saved_s), 3)
 
-    result.speedup, result.speedup_low, result.speedup_high = map(overall, range(3))
+    result.speedup, result.speedup_low, result.speedup_high = map(overall, ("median", "low", "high"))
     result.persistent = result.speedup_low > 1
     result.threads = max(process.threads for process in processes)
-    result.extra_memory_mib = round(max((process.extra_memory_mib for process in faster), default=0.0), 1)
-    result.first_call_extra_s = round(max((process.first_call_extra_s for process in faster), default=0.0), 3)
-    result.break_even_calls = max((process.break_even_calls or 0 for process in faster), default=0) or None
+    result.extra_memory_mib = round(max((process.measured.extra_memory_mib for process in faster), default=0.0), 1)
+    result.first_call_extra_s = round(max((process.measured.first_call_extra_s for process in faster), default=0.0), 3)
+    result.break_even_calls = max((process.measured.break_even_calls for process in faster), default=0) or None
 
 
 def _consent_needed(processes: list[Findings]) -> list[str]:
@@ -190,19 +170,3 @@ def _add_device(result: WarmResult, processes: list[Findings], *, writes_stamp: 
         events.record(device=device.facts())
         if writes_stamp and result.cache_dir:
             write_stamp(Path(result.cache_dir), device.fingerprint())
-
-
-def _compare(
-    job: WarmJob, result: WarmResult, processes: list[Findings], folder: Path, classes: list[str], scratch: Path
-) -> None:
-    try:
-        outcome = compare_whole_runs(job.warm, folder, result.allow, classes, scratch)
-    except FailsUnderExec as error:
-        new = {module.package for process in processes for module in process.modules if module.is_new}
-        for name in new.intersection(result.packages or ()):
-            shutil.rmtree(folder / str(name))
-        raise Failed(f"{error}, so the packages that it has built were removed; run.log has its output") from error
-    if isinstance(outcome, str):
-        result.notes.append(outcome)
-    else:
-        result.program = outcome
