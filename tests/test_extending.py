@@ -32,9 +32,9 @@ def add(shell):
 def test_a_back_end(shell, add):
     backend = """
         from runner.backends.backend import Backend, TorchDevice
-        from runner.backends.kernel_cache import folder_cache
+        from runner.backends.kernel_cache import KernelCache
 
-        TOY = Backend("toy", TorchDevice("cpu", plugin="torch_toy"), caches=(folder_cache("toy", "TOY_CACHE"),))
+        TOY = Backend("toy", TorchDevice("cpu", plugin="torch_toy"), cache=KernelCache("toy", "TOY_CACHE"))
     """
     add("runner.backends.toy", backend, "backends/registry.py", "(CPU, CUDA,", "TOY")
     # The vendor's library: it compiles a kernel for each size, and keeps it where its variable says.

@@ -27,12 +27,12 @@ class Backend:
     is_accelerator: bool = True
     # The versions of the libraries that cached kernels depend on. A run's provenance keeps the one named `runtime`.
     library_versions: Callable[[Any], dict[str, str]] = lambda torch: {}
-    # The caches that an eager pass fills. Without one, nothing outlives the process.
-    caches: tuple[KernelCache, ...] = ()
+    # The cache that an eager pass fills. Without one, nothing outlives the process.
+    cache: KernelCache | None = None
     # Whether `torch.backends.cudnn.enabled` switches a convolution library of this vendor.
     has_convolution_library: bool = False
     has_fused_optimizer: bool = True
 
     @property
     def keeps_find_db(self) -> bool:
-        return any(cache.has_find_db for cache in self.caches)
+        return self.cache is not None and self.cache.has_find_db

@@ -1,6 +1,5 @@
 """The caches of libraries that compile on first use. `inject/compiler_hooks/` has the hooks that some need."""
 
-import dataclasses
 import os
 import re
 import tempfile
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from ..errors import Refused
 from ..formats.files import read_versioned_json, write_json
-from .kernel_cache import KernelCache, ProgramSetup, folder_cache
+from .kernel_cache import KernelCache, ProgramSetup
 
 # The paths of entries. They are strict, since a folder with such a name may be a checkout of the library.
 _NOTE = r"\.compiled/[0-9a-f]{32}/"
@@ -28,7 +27,7 @@ def _is_inductors_default(folder: Path) -> bool:
 
 
 INDUCTOR_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
-INDUCTOR = folder_cache(
+INDUCTOR = KernelCache(
     "inductor",
     INDUCTOR_VARIABLE,
     defeating_values={"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"},
@@ -38,7 +37,7 @@ INDUCTOR = folder_cache(
     entry_pattern=f"{_NOTE}|{_INDUCTOR_ENTRY}",
     marks=("fxgraph/*/*", "aotautograd/*", f"??/c{'?' * 51}.*"),
 )
-TRITON = folder_cache(
+TRITON = KernelCache(
     "triton",
     "TRITON_CACHE_DIR",
     switches={"TRITON_CACHE_AUTOTUNING": "1"},
@@ -49,7 +48,7 @@ TRITON = folder_cache(
     marks=("*/__grp__*.json",),
     names_its_hardware=True,
 )
-CPP_EXTENSION = folder_cache(
+CPP_EXTENSION = KernelCache(
     "cpp_extension",
     "TORCH_EXTENSIONS_DIR",
     compiled_pattern=r".*\.so",
@@ -57,7 +56,7 @@ CPP_EXTENSION = folder_cache(
     marks=("build.ninja", "*/build.ninja", "py*/*/build.ninja", "stored-builds"),
     names_its_hardware=True,
 )
-_NUMBA = folder_cache(
+_NUMBA = KernelCache(
     "numba",
     "NUMBA_CACHE_DIR",
     compiled_pattern=r".*\.nbc",
@@ -65,14 +64,14 @@ _NUMBA = folder_cache(
     marks=("*.nb[ic]", "*_" + "?" * 40 + "/*.nbi"),
     names_its_hardware=True,
 )
-_CUDA_JIT = folder_cache(
+_CUDA_JIT = KernelCache(
     "cuda_jit",
     "CUDA_CACHE_PATH",
     defeating_values={"CUDA_CACHE_DISABLE": "1"},
     compiled_pattern=r"./.*",
     entry_pattern=r"[0-9a-f]/[0-9a-f]/[0-9a-f]+$",
 )
-_VLLM = folder_cache(
+_VLLM = KernelCache(
     "vllm",
     "VLLM_CACHE_ROOT",
     defeating_values={"VLLM_DISABLE_COMPILE_CACHE": "1"},
@@ -80,7 +79,7 @@ _VLLM = folder_cache(
     entry_pattern=r"torch_compile_cache/(torch_aot_compile/)?[0-9a-f]{10,}/",
     marks=("torch_compile_cache",),
 )
-_SGLANG = folder_cache(
+_SGLANG = KernelCache(
     "sglang",
     "SGLANG_CACHE_DIR",
     # Their defaults do not follow that variable in every release.
@@ -88,67 +87,59 @@ _SGLANG = folder_cache(
     compiled_pattern=_DEVICE_CODE,
     entry_pattern=f"inductor/({_INDUCTOR_ENTRY})|triton/{_TRITON_ENTRY}|deep_gemm/{_DEEP_GEMM_ENTRY}|{_SGLANG_ENTRY}",
 )
-_FLASHINFER = folder_cache(
+_FLASHINFER = KernelCache(
     "flashinfer",
     "FLASHINFER_WORKSPACE_BASE",
     compiled_pattern=_DEVICE_CODE,
     entry_pattern=r"\.cache/flashinfer/.*/cached_ops/[^/]+/",
 )
-_DEEP_GEMM = folder_cache(
+_DEEP_GEMM = KernelCache(
     "deep_gemm",
     "DG_JIT_CACHE_DIR",
     compiled_pattern=_DEVICE_CODE,
     entry_pattern=_DEEP_GEMM_ENTRY,
     marks=("cache/kernel.*/kernel.cu",),
 )
-_AITER = folder_cache(
+_AITER = KernelCache(
     "aiter",
     "AITER_JIT_DIR",
     compiled_pattern=rf"[^/]+/([^/]+\.so|templates/{_DEVICE_CODE})",
     entry_pattern=r"\d[^/]*/((templates/)?build/[^/]+/|\w+\.so$)",
 )
 
-_TUNABLE_OP_FILE = "PYTORCH_TUNABLEOP_FILENAME"
 _TUNABLE_OP_SWITCH = "PYTORCH_TUNABLEOP_ENABLED"
 _TUNABLE_OP_RESULTS = "tunableop_results*.csv"
 
 
-def _tunable_op_variables(folder: Path) -> dict[str, str]:
-    # torch adds the device's number to the name.
-    variables = {_TUNABLE_OP_FILE: str(folder / "tunableop_results.csv")}
-    if _TUNABLE_OP_SWITCH not in os.environ:
-        # A program that did not ask for tuning uses the results, and never stops to tune a new size.
-        variables[_TUNABLE_OP_SWITCH] = "1"
-        variables["PYTORCH_TUNABLEOP_TUNING"] = os.environ.get("PYTORCH_TUNABLEOP_TUNING", "0")
-    return variables
-
-
-def _prepare_tunable_op(chosen: Path | None, setup: ProgramSetup) -> None:
+class _TunableOpCache(KernelCache):
     """It is off by default. The user turns it on for the warm run."""
-    folder = _TUNABLE_OP_FOLDER.store(chosen, None).root / "tunableop"
-    has_results = any(folder.glob(_TUNABLE_OP_RESULTS))
-    if os.environ.get(_TUNABLE_OP_FILE) and setup.purpose != "check":
-        setup.users_variables["tunableop"] = _TUNABLE_OP_FILE
-    elif has_results or (setup.purpose != "exec" and os.environ.get(_TUNABLE_OP_SWITCH) == "1"):
-        folder = setup.folders["tunableop"] = setup.writable(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        setup.variables.update(_tunable_op_variables(folder))
-        setup.holds_kernels = setup.holds_kernels or has_results
+
+    def prepare_program(self, chosen: Path | None, setup: ProgramSetup) -> None:
+        folder = self.store(chosen, None).root / self.part
+        has_results = any(folder.glob(_TUNABLE_OP_RESULTS))
+        if os.environ.get(self.variable) and setup.purpose != "check":
+            setup.users_variables[self.part] = self.variable
+        elif has_results or (setup.purpose != "exec" and os.environ.get(_TUNABLE_OP_SWITCH) == "1"):
+            folder = setup.folders[self.part] = setup.writable(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            setup.variables.update(self._variables(folder))
+            setup.holds_kernels = setup.holds_kernels or has_results
+
+    def list_compiled(self, folder: Path) -> set[str]:
+        lines = (line for path in folder.glob(_TUNABLE_OP_RESULTS) for line in path.read_text().splitlines())
+        return {" ".join(line.split(",")[:2]) for line in lines if line and not line.startswith("Validator")}
+
+    def _variables(self, folder: Path) -> dict[str, str]:
+        # torch adds the device's number to the name.
+        variables = {self.variable: str(folder / "tunableop_results.csv")}
+        if _TUNABLE_OP_SWITCH not in os.environ:
+            # A program that did not ask for tuning uses the results, and never stops to tune a new size.
+            variables[_TUNABLE_OP_SWITCH] = "1"
+            variables["PYTORCH_TUNABLEOP_TUNING"] = os.environ.get("PYTORCH_TUNABLEOP_TUNING", "0")
+        return variables
 
 
-def _tuned_products(folder: Path) -> set[str]:
-    lines = (line for path in folder.glob(_TUNABLE_OP_RESULTS) for line in path.read_text().splitlines())
-    return {" ".join(line.split(",")[:2]) for line in lines if line and not line.startswith("Validator")}
-
-
-_TUNABLE_OP_FOLDER = folder_cache("tunableop", _TUNABLE_OP_FILE, entry_pattern=r"tunableop_results\d*\.csv$")
-_TUNABLE_OP = dataclasses.replace(
-    _TUNABLE_OP_FOLDER,
-    prepare_program=_prepare_tunable_op,
-    finish_restore=lambda root, _: _tunable_op_variables(root / "tunableop"),
-    list_compiled=_tuned_products,
-)
-
+_TUNABLE_OP = _TunableOpCache("tunableop", "PYTORCH_TUNABLEOP_FILENAME", entry_pattern=r"tunableop_results\d*\.csv$")
 _LIBRARIES = (INDUCTOR, TRITON, CPP_EXTENSION, _NUMBA, _TUNABLE_OP, _CUDA_JIT)
 COMPILE_CACHES = {cache.part: cache for cache in (*_LIBRARIES, _VLLM, _SGLANG, _FLASHINFER, _DEEP_GEMM, _AITER)}
 
@@ -169,5 +160,5 @@ def users_caches(root: Path) -> dict[str, KernelCache]:
         variable = read_versioned_json(path, _FORMAT).get("variable")
         if not isinstance(variable, str) or not re.fullmatch(VARIABLE_NAME, variable):
             raise Refused(f"{path} names no environment variable")
-        caches[path.parent.name] = folder_cache(path.parent.name, variable)
+        caches[path.parent.name] = KernelCache(path.parent.name, variable)
     return caches

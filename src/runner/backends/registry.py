@@ -4,32 +4,25 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from runner.backends.backend import Backend, TorchDevice
 from runner.backends.compile_caches import COMPILE_CACHES, users_caches
-from runner.backends.kernel_cache import KernelCache, folder_cache
+from runner.backends.kernel_cache import KernelCache
 from runner.backends.rocm.backend import ROCM
 
 CPU = Backend("cpu", TorchDevice("cpu"), is_accelerator=False)
 # Only the driver's cache. SYCL's own (`SYCL_CACHE_PERSISTENT`) has crashed torch 2.13.
-_DRIVER = folder_cache("xpu", "NEO_CACHE_DIR", is_drivers=True, defeating_values={"NEO_CACHE_PERSISTENT": "0"})
-XPU = Backend("xpu", TorchDevice("xpu"), caches=(_DRIVER,))
-
-
-def _cuda_versions(torch: Any) -> dict[str, str]:
-    return {"runtime": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-
-
+_DRIVER = KernelCache("xpu", "NEO_CACHE_DIR", is_drivers=True, defeating_values={"NEO_CACHE_PERSISTENT": "0"})
+XPU = Backend("xpu", TorchDevice("xpu"), cache=_DRIVER)
 # cuDNN keeps its plans in the process, so an eager pass leaves nothing on disk.
 CUDA = Backend(
     "cuda",
     TorchDevice("cuda", version_fields={"hip": False}),
-    library_versions=_cuda_versions,
+    library_versions=lambda torch: {"runtime": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())},
     has_convolution_library=True,
 )
 
-_OPERATORS = folder_cache(
+_OPERATORS = KernelCache(
     "npu", "ACL_OP_COMPILER_CACHE_DIR", is_drivers=True, switches={"ACL_OP_COMPILER_CACHE_MODE": "enable"}
 )
 # Huawei's NPUs.
@@ -37,7 +30,7 @@ ASCEND = Backend(
     "npu",
     TorchDevice("npu", plugin="torch_npu", profiler="torch_npu.profiler"),
     library_versions=lambda torch: {"torch_npu": str(sys.modules["torch_npu"].__version__)},
-    caches=(_OPERATORS,),
+    cache=_OPERATORS,
     has_fused_optimizer=False,
 )
 
@@ -45,19 +38,13 @@ ASCEND = Backend(
 BACKENDS = {backend.name: backend for backend in (CPU, CUDA, ROCM, ASCEND, XPU)}
 
 # These hold kernels for the device alone, so they also serve a host with another processor.
-VENDOR_CACHES = {cache.part: cache for backend in BACKENDS.values() for cache in backend.caches}
+VENDOR_CACHES = {backend.cache.part: backend.cache for backend in BACKENDS.values() if backend.cache}
 KERNEL_CACHES = {**VENDOR_CACHES, **COMPILE_CACHES}
-OWN_FOLDERS = {part: cache.own_folders for part, cache in KERNEL_CACHES.items() if cache.own_folders}
 
 
 def caches_in(root: Path) -> dict[str, KernelCache]:
     """With those that users' jobs have added to this cache folder."""
     return {**KERNEL_CACHES, **users_caches(root)}
-
-
-def own_folders() -> list[list[Path]]:
-    """For each library that has default folders of its own, those folders."""
-    return [cache.folders() for cache in OWN_FOLDERS.values()]
 
 
 def name_for_device_type(device_type: str) -> str:

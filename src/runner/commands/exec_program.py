@@ -16,7 +16,8 @@ from typing import NoReturn
 
 from runner.backends.cache_folder import PACKAGE_MANIFEST, PACKAGES, default_cache_dir, mark_in_use
 from runner.backends.kernel_cache import ProgramSetup
-from runner.backends.registry import caches_in, own_folders
+from runner.backends.registry import caches_in
+from runner.backends.rocm.backend import user_db_folder
 from runner.backends.rocm.find_db import read_keys
 from runner.errors import Refused
 from runner.formats.consent import ASSUMPTIONS, check_names
@@ -105,7 +106,7 @@ def _prepare(setup: ProgramSetup, chosen: Path | None, find_db: Path | None, *, 
     packages = root / PACKAGES
     has_packages = any(packages.glob(f"[!.]*/{PACKAGE_MANIFEST}"))
     if needs_cache and not find_db and not setup.holds_kernels and not has_packages:
-        places = [chosen] if chosen else [*(folders[0] for folders in own_folders()), default_cache_dir()]
+        places = [chosen] if chosen else [user_db_folder(), default_cache_dir()]
         state = "does not exist" if chosen and not chosen.exists() else "is empty"
         where = " and ".join(map(str, places))
         setup.warnings.append(f"the cache in {where} {state}, so no kernel is warmed; run a warm job first")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends.backend import Backend, TorchDevice
-from runner.backends.kernel_cache import KernelCache, OwnFolders, ProgramSetup, Store
+from runner.backends.kernel_cache import KernelCache, ProgramSetup, Store
 from runner.backends.rocm import find_db
 from runner.backends.rocm.exec_files import MISSES_FILE, ROUTE_SUFFIX
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, adds_version_folder, version_of
@@ -31,6 +31,10 @@ def user_db_folder() -> Path:
 
 def kernels_folder() -> Path:
     return absolute(os.environ.get(KERNELS_VARIABLE) or "~/.cache/miopen")
+
+
+def own_folders() -> dict[str, Path]:
+    return {USER_DB_VARIABLE: user_db_folder(), KERNELS_VARIABLE: kernels_folder()}
 
 
 def variable_for_copied_kernels(copy: Path) -> Path:
@@ -88,18 +92,20 @@ def unusable_default_folders() -> list[str]:
     """A sentence for each default folder that MIOpen will not use."""
     mounts = Path("/proc/mounts").read_text(errors="replace")
     found = []
-    for variable, folder in ((USER_DB_VARIABLE, user_db_folder()), (KERNELS_VARIABLE, kernels_folder())):
+    for variable, folder in own_folders().items():
         if not os.environ.get(variable) and (kind := network_file_system(folder, mounts)):
             found.append(f"{folder} is on {kind}, so MIOpen would use the temp folder instead (set warm.cache_dir)")
     return found
 
 
 def is_local(name: str) -> bool:
+    """Whether the file describes only this machine's use, so that a bundle leaves it out."""
     path = Path(name)
     return "miopen-lockfiles" in path.parts or name.endswith(".txt.time") or path.name == MISSES_FILE
 
 
 def name_in_cache(path: Path, sources: Sequence[Path]) -> str | None:
+    """A file's path in a cache folder, or None if it is not MIOpen's. `sources` are the bundle's inputs."""
     if path.name.endswith(_RESULT_SUFFIXES):
         return f"{RESULTS_PART}/{path.name}"
     if path.suffix != ".ukdb":
@@ -113,6 +119,7 @@ def name_in_cache(path: Path, sources: Sequence[Path]) -> str | None:
 
 
 def restore_path(name: str, names: Sequence[str], root: Path | None) -> tuple[Path, Path]:
+    """The folder that a restored file must stay inside, and its path. Without `root`, it is one of MIOpen's own."""
     if name.startswith(f"{RESULTS_PART}/"):
         if root:
             return root, root / name
@@ -135,54 +142,48 @@ def restore_path(name: str, names: Sequence[str], root: Path | None) -> tuple[Pa
     return root, root / name
 
 
-def finish_restore(root: Path, paths: Sequence[Path]) -> dict[str, str]:
-    """MIOpen's own folders need no variable."""
-    variables = {}
-    for path in paths:
-        find_db.remove_time_stamps(path.parent)
-        if not path.is_relative_to(root):
-            continue
-        if path.name.endswith("fdb.txt"):
-            variables[USER_DB_VARIABLE] = str(path.parent)
-        elif path.suffix == ".ukdb":
-            # Only as far as `miopen/<version>`: MIOpen adds the release's folder itself.
-            variables[KERNELS_VARIABLE] = str(root.joinpath(*path.parent.relative_to(root).parts[:2]))
-    return variables
+class _MiopenCache(KernelCache):
+    """It has two folders. Without a `warm.cache_dir` they are MIOpen's own."""
 
+    def store(self, chosen: Path | None, torch: Any) -> Store:
+        if chosen is None:
+            variables = {name: str(folder) for name, folder in own_folders().items() if os.environ.get(name)}
+            return Store(user_db_folder(), own_folders(), variables)
+        # Older releases add no version to a folder that they are given, and must not load another release's kernels.
+        kernels = chosen / CACHE_PART / find_db.miopen_version_text(torch)
+        inside = {USER_DB_VARIABLE: chosen / RESULTS_PART, KERNELS_VARIABLE: kernels}
+        return Store(chosen, inside, {name: str(folder) for name, folder in inside.items()})
 
-def _library_versions(torch: Any) -> dict[str, str]:
-    return {"runtime": str(torch.version.hip), "miopen": str(torch.backends.cudnn.version())}
+    def prepare_program(self, chosen: Path | None, setup: ProgramSetup) -> None:
+        results = _use_cache_dir(chosen, setup) if chosen else _use_own_folders(setup)
+        if os.access(results, os.W_OK):
+            find_db.remove_time_stamps(results)
+        setup.find_db_folder = setup.folders[CACHE_PART] = results
+        setup.holds_kernels = setup.holds_kernels or any(path.stat().st_size for path in results.glob("*.ufdb.txt"))
+        setup.warnings += [f"{cause}, which defeats the cache" for cause in defeating_variables(os.environ)]
 
+    def finish_restore(self, root: Path, paths: Sequence[Path]) -> dict[str, str]:
+        """MIOpen's own folders need no variable."""
+        variables = {}
+        for path in paths:
+            find_db.remove_time_stamps(path.parent)
+            if not path.is_relative_to(root):
+                continue
+            if path.name.endswith("fdb.txt"):
+                variables[USER_DB_VARIABLE] = str(path.parent)
+            elif path.suffix == ".ukdb":
+                # Only as far as `miopen/<version>`: MIOpen adds the release's folder itself.
+                variables[KERNELS_VARIABLE] = str(root.joinpath(*path.parent.relative_to(root).parts[:2]))
+        return variables
 
-def _default_folders() -> list[Path]:
-    return [user_db_folder(), kernels_folder()]
+    def defeated_by(self, torch: Any) -> list[str]:
+        causes = defeating_variables(os.environ)
+        if causes:
+            causes[-1] += " (unset it for this run, and for your program)"
+        return causes + defeating_flags(torch) + unusable_default_folders()
 
-
-def _store(chosen: Path | None, torch: Any) -> Store:
-    if chosen is None:
-        by_variable = {USER_DB_VARIABLE: user_db_folder(), KERNELS_VARIABLE: kernels_folder()}
-        variables = {name: str(folder) for name, folder in by_variable.items() if os.environ.get(name)}
-        return Store(user_db_folder(), by_variable, variables)
-    # Older releases add no version to a folder that they are given, and must not load another release's kernels.
-    kernels = chosen / CACHE_PART / find_db.miopen_version_text(torch)
-    inside = {USER_DB_VARIABLE: chosen / RESULTS_PART, KERNELS_VARIABLE: kernels}
-    return Store(chosen, inside, {name: str(folder) for name, folder in inside.items()})
-
-
-def _defeated_by(torch: Any) -> list[str]:
-    causes = defeating_variables(os.environ)
-    if causes:
-        causes[-1] += " (unset it for this run, and for your program)"
-    return causes + defeating_flags(torch) + unusable_default_folders()
-
-
-def _prepare_program(chosen: Path | None, setup: ProgramSetup) -> None:
-    results = _use_cache_dir(chosen, setup) if chosen else _use_own_folders(setup)
-    if os.access(results, os.W_OK):
-        find_db.remove_time_stamps(results)
-    setup.find_db_folder = setup.folders[CACHE_PART] = results
-    setup.holds_kernels = setup.holds_kernels or any(path.stat().st_size for path in results.glob("*.ufdb.txt"))
-    setup.warnings += [f"{cause}, which defeats the cache" for cause in defeating_variables(os.environ)]
+    def list_compiled(self, folder: Path) -> set[str]:
+        return {key for path in folder.glob("*.ufdb.txt") for key in find_db.read_keys(path)}
 
 
 def _use_cache_dir(chosen: Path, setup: ProgramSetup) -> Path:
@@ -202,7 +203,7 @@ def _use_cache_dir(chosen: Path, setup: ProgramSetup) -> Path:
 
 def _use_own_folders(setup: ProgramSetup) -> Path:
     """Returns the folder of results. No variable is needed, unless a folder is read-only."""
-    own_results, own_kernels = _default_folders()
+    own_results, own_kernels = own_folders().values()
     if not own_results.is_dir():
         return own_results
     results, kernels = setup.writable(own_results), setup.writable(own_kernels)
@@ -215,25 +216,11 @@ def _use_own_folders(setup: ProgramSetup) -> Path:
     return results
 
 
-def _searched_problems(results: Path) -> set[str]:
-    return {key for path in results.glob("*.ufdb.txt") for key in find_db.read_keys(path)}
-
-
-_MIOPEN = KernelCache(
-    part=CACHE_PART,
-    store=_store,
-    prepare_program=_prepare_program,
-    finish_restore=finish_restore,
-    defeated_by=_defeated_by,
-    list_compiled=_searched_problems,
-    has_find_db=True,
-    own_folders=OwnFolders(_default_folders, name_in_cache, restore_path, is_local),
-)
 ROCM = Backend(
     "rocm",
     # ROCm's torch calls its devices "cuda".
     TorchDevice("cuda", version_fields={"hip": True}),
-    library_versions=_library_versions,
-    caches=(_MIOPEN,),
+    library_versions=lambda torch: {"runtime": str(torch.version.hip), "miopen": str(torch.backends.cudnn.version())},
+    cache=_MiopenCache(CACHE_PART, variable="", has_find_db=True),
     has_convolution_library=True,
 )

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
+from ...formats.files import write_json, write_text
 from ...formats.locks import only_writer
 from .find_db import MiopenTarget, read_keys
 
@@ -34,12 +35,10 @@ class RouteFile:
     find_db: str | None = None
     route: Route = "adapted"
 
-    def text(self) -> str:
-        return json.dumps({"format": _ROUTE_FORMAT, "find_db": self.find_db, "route": self.route}, indent=2) + "\n"
 
-
-def route_path(folder: Path, target: MiopenTarget) -> Path:
-    return folder / f"{target.file_stem()}{ROUTE_SUFFIX}"
+def write_route(folder: Path, target: MiopenTarget, find_db_name: str | None, route: Route) -> None:
+    stored = {"format": _ROUTE_FORMAT, "find_db": find_db_name, "route": route}
+    write_json(folder / f"{target.file_stem()}{ROUTE_SUFFIX}", stored)
 
 
 def shipped_keys_path(folder: Path, target: MiopenTarget) -> Path:
@@ -48,7 +47,7 @@ def shipped_keys_path(folder: Path, target: MiopenTarget) -> Path:
 
 
 def read_route(folder: Path, target: MiopenTarget) -> RouteFile:
-    path = route_path(folder, target)
+    path = folder / f"{target.file_stem()}{ROUTE_SUFFIX}"
     if not path.is_file():
         return RouteFile()
     try:
@@ -90,10 +89,7 @@ def append_misses(path: Path, calls: Mapping[str, int]) -> None:
             log.write((_lines(calls) if log.tell() else misses_text(calls)).encode())
             size = log.tell()
         if size > MAX_BYTES:
-            scratch = path.with_name(f".{path.name}.tmp")
-            scratch.write_text(misses_text(dict(read_misses(path).most_common(KEPT_PROBLEMS))), encoding="utf-8")
-            scratch.chmod(path.stat().st_mode)
-            scratch.replace(path)
+            write_text(path, misses_text(dict(read_misses(path).most_common(KEPT_PROBLEMS))))
 
 
 def _lines(calls: Mapping[str, int]) -> str:

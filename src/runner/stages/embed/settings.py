@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from runner.backends.cache_folder import default_cache_dir
-from runner.backends.registry import own_folders
+from runner.backends.rocm.backend import kernels_folder, user_db_folder
 from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats.files import absolute, files_under, overlaps, writable_target
@@ -92,10 +92,7 @@ def with_companions(path: Path) -> list[Path]:
         if not cache or not Path(cache).exists():
             raise Refused(f"embed.inputs: the run {path} left no cache, or that is gone")
         path = Path(cache)
-    for first, *others in own_folders():
-        if path == first:
-            return [path, *(folder for folder in others if folder.is_dir())]
-    return [path]
+    return [path, kernels_folder()] if path == user_db_folder() and kernels_folder().is_dir() else [path]
 
 
 def _is_data(file: Path, header: Path) -> bool:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from runner.backends.cache_folder import PACKAGES, default_cache_dir, mark_in_use
 from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE, VARIABLE_NAME
-from runner.backends.registry import BACKENDS, KERNEL_CACHES, own_folders
+from runner.backends.registry import BACKENDS, KERNEL_CACHES
+from runner.backends.rocm.backend import own_folders
 from runner.backends.rocm.exec_files import MISSES_FILE
 from runner.display.numbers import count, duration
 from runner.errors import Refused
@@ -271,8 +272,7 @@ class WarmJob(Job):
     def may_write(self, path: Path) -> bool:
         if self.warm.cache_dir:
             return overlaps(path, absolute(self.warm.cache_dir))
-        defaults = [default_cache_dir(), *(folder for folders in own_folders() for folder in folders)]
-        return any(overlaps(path, folder) for folder in defaults)
+        return any(overlaps(path, folder) for folder in (default_cache_dir(), *own_folders().values()))
 
     def open_packages_folder(self, run_dir: Path, result: WarmResult) -> Path:
         cache_dir = self.chosen_cache_dir(run_dir) or default_cache_dir()

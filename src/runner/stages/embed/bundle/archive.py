@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends import cache_folder, fingerprint
-from runner.backends.registry import OWN_FOLDERS
+from runner.backends.rocm import backend as miopen
 from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats import typed
@@ -52,8 +52,8 @@ class Manifest:
         files: Counter[str] = Counter()
         for name, member in self.files.items():
             steps = name.split("/")
-            # Each package gets a line of its own, and so does each of a library's own folders.
-            part = "/".join(steps[:2]) if steps[0] in (cache_folder.PACKAGES, *OWN_FOLDERS) else steps[0]
+            # Each package gets a line of its own, and so does each of MIOpen's folders.
+            part = "/".join(steps[:2]) if steps[0] in (cache_folder.PACKAGES, miopen.CACHE_PART) else steps[0]
             sizes[part] += member.size_bytes
             files[part] += 1
         return [Item(part, sizes[part], count(files[part], "file")) for part in sorted(files)]

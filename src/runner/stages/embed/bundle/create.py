@@ -13,7 +13,8 @@ from runner.backends import cache_folder, fingerprint
 from runner.backends.compile_caches import COMPILE_CACHES, CPP_EXTENSION
 from runner.backends.extension_builds import NINJA_FILE, Build, hide_folders, listing_all_headers
 from runner.backends.kernel_cache import files_in
-from runner.backends.registry import KERNEL_CACHES, OWN_FOLDERS, caches_in
+from runner.backends.registry import KERNEL_CACHES, caches_in
+from runner.backends.rocm import backend as miopen
 from runner.errors import Refused
 from runner.formats.files import absolute, ensure_writable, files_under, hash_path
 from runner.formats.merging import copy_consistently, merge_into
@@ -119,17 +120,11 @@ def _files(source: Path, sources: list[Path]) -> Iterator[tuple[str, Path]]:
         if not path.is_file() or _LEFT_OUT.search(name) or ".tmp/" in name or unfinished:
             continue
         # The bundle has its own fingerprint.
-        if name == cache_folder.STAMP or any(cache.is_local(name) for cache in OWN_FOLDERS.values()):
+        if name == cache_folder.STAMP or miopen.is_local(name):
             continue
-        yield _name_in_cache(name, path, sources), path
-
-
-def _name_in_cache(name: str, path: Path, sources: list[Path]) -> str:
-    if not name.startswith(_PARTS):
-        for cache in OWN_FOLDERS.values():
-            if placed := cache.name_in_cache(path, sources):
-                return placed
-    return name
+        if not name.startswith(_PARTS):
+            name = miopen.name_in_cache(path, sources) or name
+        yield name, path
 
 
 def _fingerprint(job: EmbedJob, sources: list[Path], notes: list[str]) -> dict[str, str]:
@@ -172,7 +167,7 @@ def _library_of(folder: Path) -> str | None:
         if any(any(folder.glob(mark)) for mark in cache.marks):
             return name
     for name, cache in COMPILE_CACHES.items():
-        if (value := os.environ.get(str(cache.variable))) and absolute(value) == folder:
+        if (value := os.environ.get(cache.variable)) and absolute(value) == folder:
             return name
     return None
 

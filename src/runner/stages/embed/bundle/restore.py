@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from runner.backends import cache_folder, fingerprint
-from runner.backends.registry import KERNEL_CACHES, VENDOR_CACHES, caches_in, own_folders
+from runner.backends.registry import KERNEL_CACHES, VENDOR_CACHES, caches_in
+from runner.backends.rocm import backend as miopen
 from runner.errors import Refused
 from runner.formats.files import ensure_writable, hash_path, replacing
 from runner.formats.merging import merge_into
@@ -40,14 +41,18 @@ def restore(job: EmbedJob) -> EmbedResult:
     names = sorted({name for manifest in manifests.values() for name in manifest.files})
     # Their names tell which release of a library the other files are for.
     find_dbs = [name for name in names if name.endswith("fdb.txt")]
-    places = {name: _place(name, find_dbs, root, to_own_folders=not settings.output) for name in names}
+    # For each file: the folder that it must stay inside, and its path.
+    places = {name: (root, root / name) for name in names}
+    for name in names:
+        if name.startswith(f"{miopen.CACHE_PART}/"):
+            places[name] = miopen.restore_path(name, find_dbs, job.output_file())
     bases = sorted({base for base, _ in places.values()})
     for base, path in places.values():
         if not path.resolve().is_relative_to(base.resolve()):
             raise Refused(f"{path} leads out of {base} through a link, and nothing is written outside it")
         if path.is_dir() or any(parent.is_file() for parent in path.parents):
             raise Refused(f"cannot write {path}: a file or folder is in the way")
-    result.output = str(root if root in bases or not bases else own_folders()[0][0])
+    result.output = str(root if root in bases or not bases else miopen.user_db_folder())
     tally: Counter[str] = Counter()
     with ExitStack() as held:
         # A warm run locks the folder of its find-db.
@@ -89,14 +94,6 @@ def _refuse_mismatch(manifests: dict[Path, Manifest], here: dict[str, str]) -> N
         now = {name: value for name, value in here.items() if name not in ignored}
         if differences := fingerprint.differences(then, now):
             raise Refused(f"{path} is for another machine: {'; '.join(differences)}. Use {_OVERRIDE}.")
-
-
-def _place(name: str, names: list[str], root: Path, to_own_folders: bool) -> tuple[Path, Path]:
-    """The folder that a file must stay inside, and its path."""
-    cache = KERNEL_CACHES.get(name.partition("/")[0])
-    if cache and cache.own_folders and "/" in name:
-        return cache.own_folders.restore_path(name, names, None if to_own_folders else root)
-    return root, root / name
 
 
 def _merge(staging: Path, targets: dict[str, Path], new_wins: bool) -> Counter[str]:

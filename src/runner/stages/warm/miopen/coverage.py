@@ -16,8 +16,8 @@ from runner.errors import Refused
 from runner.formats.files import write_text
 from runner.stages.warm.miopen.listing import Listing, list_all
 from runner.stages.warm.networks.context import Context
+from runner.stages.warm.networks.eager import skip_cached
 from runner.stages.warm.networks.plan import Plan, Shape
-from runner.stages.warm.networks.shape_runs import skip_cached
 from runner.stages.warm.result import ExecMisses
 
 

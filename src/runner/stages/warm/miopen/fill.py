@@ -14,7 +14,7 @@ from subprocess import PIPE, Popen
 from runner.backends.kernel_cache import Store
 from runner.backends.rocm import exec_files
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
-from runner.backends.rocm.probe import MiopenFiles
+from runner.backends.rocm.probe import MiopenFiles, probe_files
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.files import replacing, write_text
@@ -22,10 +22,11 @@ from runner.formats.merging import copy_consistently, merge_into
 from runner.process import events
 from runner.process.interpreter import python_command
 from runner.stages.warm.miopen.coverage import FindDb, forecast_exec, keys_in, report_misses, shipped_for
+from runner.stages.warm.miopen.exec_routes import time_alternatives
 from runner.stages.warm.miopen.listing import Listing, list_all
-from runner.stages.warm.networks import shape_runs
+from runner.stages.warm.networks import eager
 from runner.stages.warm.networks.context import Context, network_for
-from runner.stages.warm.networks.shape_runs import PassOutcome, PendingShape, WarmedShapes
+from runner.stages.warm.networks.eager import PassOutcome, PendingShape, WarmedShapes
 from runner.stages.warm.settings import WarmJob
 from runner.workload.hardware import open_device
 
@@ -39,7 +40,23 @@ _FIND_DBS = "*.ufdb.txt"
 _TUNED_PARAMETERS = ("*.udb", "*.udb.txt")
 
 
-def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> None:
+def warm_miopen(context: Context, store: Store) -> None:
+    folder = store.folders[USER_DB_VARIABLE]
+    task = events.Task("finding MIOpen's files", 1)
+    files = probe_files(context.device.handle, context.job.device.index)
+    task.advance()
+    try:
+        _fill(context, store, files)
+        eager.check_in_fresh_process(context, store, context.table.served)
+        if not context.job.warm.check and (route := time_alternatives(context, store)):
+            exec_files.write_route(folder, files.target, files.find_db_name, route)
+            context.result.exec_route = route
+    finally:
+        if os.access(folder, os.W_OK):
+            remove_time_stamps(folder)
+
+
+def _fill(context: Context, store: Store, files: MiopenFiles) -> None:
     result = context.result
     check = context.job.warm.check
     folder = store.folders[USER_DB_VARIABLE]
@@ -58,25 +75,25 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> None:
             "MIOpen's search results were there but its compiled kernels were not, so none was skipped."
         )
 
-    warmed_shapes = {network.name: WarmedShapes(context, network, folder) for network, _ in context.work}
+    warmed_shapes = {network.name: WarmedShapes(context, network, store) for network, _ in context.work}
     usable = before if kernels_are_there else FindDb(set(), set())
     pending = {}
     for _, plan in context.work:
         name = plan.network
-        ran_before = warmed_shapes[name].read() if kernels_are_there else set()
+        ran_before = warmed_shapes[name] if kernels_are_there else set()
         is_cached = functools.partial(usable.holds, listings[name], ran=ran_before)
-        pending[name] = shape_runs.skip_cached(context, plan, is_cached)
+        pending[name] = eager.skip_cached(context, plan, is_cached)
         if check:
             context.table.add(plan, pending[name], "missing", "not in MIOpen's caches")
             pending[name] = []
 
-    queue = shape_runs.in_running_order(context, pending)
+    queue = eager.in_running_order(context, pending)
     new_problems = len(planned) - before.count(planned)
     if new_problems >= _FEWEST_PROBLEMS_FOR_PIECES and len(before.own) + new_problems > PIECE_PROBLEMS:
         with closing(_call_in_pieces(context.job, queue, listings, folder)) as outcomes:
-            ran = shape_runs.run_shapes(context, queue, warmed_shapes, outcomes)
+            eager.run_shapes(context, queue, warmed_shapes, outcomes)
     else:
-        ran = shape_runs.run_shapes(context, queue, warmed_shapes)
+        eager.run_shapes(context, queue, warmed_shapes)
 
     find_db = files.find_db(folder)
     after = FindDb(keys_in(find_db), before.shipped)
@@ -85,10 +102,10 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> None:
     for _, plan in context.work:
         name = plan.network
         listing = listings[name]
-        context.table.set_coverage(plan, functools.partial(after.holds, listing, ran=warmed_shapes[name].read()))
+        context.table.set_coverage(plan, functools.partial(after.holds, listing, ran=warmed_shapes[name]))
         if listing.problems and not any(listing.problems.values()):
             result.notes.append(f"{name} has no convolution, so MIOpen has nothing to keep for it.")
-        needed = listing.distinct(ran[name])
+        needed = listing.distinct(context.table.served[name].intersection(pending[name]))
         if unrecorded := len(needed) - after.count(needed):
             finding = f"{name}: {unrecorded:,} of the {len(needed):,} problems that ran are not in {folder}"
             (context.failures if after.own.isdisjoint(needed) else result.notes).append(f"{finding} for {files.gpu}")
@@ -100,19 +117,15 @@ def fill_miopen(context: Context, store: Store, files: MiopenFiles) -> None:
             path = exec_files.shipped_keys_path(folder, files.target)
             earlier = keys_in(path if path.exists() else None)
             write_text(path, "".join(f"{key}\n" for key in sorted(shipped | earlier)))
-        store_route(folder, files, None)
+        # The route that an earlier run measured stays until this run has measured one.
+        try:
+            route = exec_files.read_route(folder, files.target).route
+        except (OSError, ValueError) as error:
+            raise Refused(f"{error}; delete that file to measure the route again") from error
+        exec_files.write_route(folder, files.target, files.find_db_name, route)
     warmed = exec_files.warmed_keys(folder, files.target, files.find_db_name)
     forecast_exec(context, listings, warmed)
     report_misses(context, folder, warmed)
-
-
-def store_route(folder: Path, files: MiopenFiles, route: exec_files.Route | None) -> None:
-    """None keeps the route that an earlier run measured."""
-    try:
-        route = route or exec_files.read_route(folder, files.target).route
-    except (OSError, ValueError) as error:
-        raise Refused(f"{error}; delete that file to measure the route again") from error
-    write_text(exec_files.route_path(folder, files.target), exec_files.RouteFile(files.find_db_name, route).text())
 
 
 def _call_in_pieces(
@@ -187,5 +200,5 @@ def main() -> None:
     device = open_device(job.device)
     network = functools.cache(lambda name: network_for(job, name, device))
     calls = ((network(name), sizes) for name, sizes in map(json.loads, sys.stdin))
-    for outcome in shape_runs.call_each(calls, device, job.seed):
+    for outcome in eager.call_each(calls, device, job.seed):
         print(json.dumps(dataclasses.asdict(outcome)), file=answers, flush=True)

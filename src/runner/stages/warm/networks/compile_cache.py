@@ -16,10 +16,9 @@ from runner.formats.files import ensure_writable, read_versioned_json, write_jso
 from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.stages.warm.networks import fresh_process
-from runner.stages.warm.networks.context import Context
+from runner.stages.warm.networks.context import Context, network_key
 from runner.stages.warm.networks.fresh_process import Calls, call_in_fresh_process, record_first_calls
 from runner.stages.warm.networks.plan import Plan, Shape
-from runner.stages.warm.networks.shape_runs import network_key
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)
@@ -85,7 +84,8 @@ def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
     device = context.device
     task = events.Task(f"{network.name}: compiling", len(plan))
     failures = 0
-    seen = _entries(folder)
+    # Hit counters would not do: they count a hit where the C++ is compiled again.
+    seen = INDUCTOR.list_compiled(folder)
     for shapes in _starts(network, plan, settings.dynamic):
         compiled = fresh_process.compile_anew(network.module, settings)
         graphs = 0
@@ -108,7 +108,7 @@ def _walk(context: Context, network: Network, plan: Plan, folder: Path) -> None:
                 if fresh_process.graphs_so_far() > graphs:
                     graphs = fresh_process.graphs_so_far()
                     before = seen
-                    seen = _entries(folder)
+                    seen = INDUCTOR.list_compiled(folder)
                     is_new = is_new or seen != before or not seen
                 if is_new and not context.table.served[network.name]:
                     timing_file = _timing_file(context, network, folder)
@@ -127,12 +127,6 @@ def _cause(error: Exception, limit: int) -> str:
     return one_line(getattr(error, "inner_exception", error))
 
 
-def _entries(folder: Path) -> set[Path]:
-    """What compiling leaves. Hit counters would not do: they count a hit where the C++ is compiled again."""
-    kinds = (".so", ".cubin", ".hsaco")
-    return {path for path in folder.rglob("*") if path.suffix in kinds or (path.is_file() and "fxgraph" in path.parts)}
-
-
 def _until_nothing_is_new(context: Context, folder: Path) -> dict[str, Calls]:
     """One process walks all shapes in the plan's order, as the program would. What it compiles is kept too."""
     shapes = {}
@@ -142,24 +136,24 @@ def _until_nothing_is_new(context: Context, folder: Path) -> dict[str, Calls]:
     if not shapes:
         return {}
     for _ in range(_MAX_ROUNDS):
-        before = _entries(folder)
+        before = INDUCTOR.list_compiled(folder)
         calls = call_in_fresh_process(context, shapes, "compile", label="walk in a fresh process")
-        if _entries(folder) == before:
+        if INDUCTOR.list_compiled(folder) == before:
             return calls
     raise Failed(f"{_MAX_ROUNDS} fresh processes in a row compiled again, so this model's graphs are not cached")
 
 
 def _check(context: Context, folder: Path) -> dict[str, Calls]:
     """On a copy, since what is missing gets compiled."""
-    if not _entries(folder):
+    if not INDUCTOR.list_compiled(folder):
         raise Failed(f"{folder} holds nothing compiled")
     with scratch_folder() as scratch:
         copy = shutil.copytree(folder, Path(scratch, INDUCTOR.part))
-        before = _entries(copy)
+        before = INDUCTOR.list_compiled(copy)
         shapes = {plan.network: list(plan) for _, plan in context.work}
         environment = {**os.environ, INDUCTOR_VARIABLE: str(copy)}
         calls = call_in_fresh_process(context, shapes, "compile", environment, "walk in a fresh process")
-        if new := _entries(copy) - before:
+        if new := INDUCTOR.list_compiled(copy) - before:
             raise Failed(f"a fresh process had to compile {count(len(new), 'file')} that {folder} lacks")
     for _, plan in context.work:
         context.table.add(plan, list(plan), "cached")

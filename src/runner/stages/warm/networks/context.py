@@ -3,18 +3,22 @@
 Convolution problems are a network of their own, whose one axis is a problem's number.
 """
 
+import hashlib
+import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from runner.backends.fingerprint import HOST_FIELDS
 from runner.backends.rocm.keys import DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
 from runner.backends.rocm.problems import memory_format_of
 from runner.backends.rocm.switches import NHWC_VARIABLE
 from runner.building.target import Budget
+from runner.packages import weights
 from runner.packages.inputs import Inputs
 from runner.stages.warm.networks.plan import PROBLEM_AXIS, Plan, ShapeTable
 from runner.stages.warm.networks.shapes import NETWORK, listed_problems, replayable
@@ -35,6 +39,13 @@ class Context:
     budget: Budget
     # Failed checks other than failed shapes.
     failures: list[str]
+
+
+def network_key(context: Context, network: Network, *more: object) -> str:
+    """Changes with the network's structure and inputs and with the device, and not with the weights or the host."""
+    device = {name: fact for name, fact in context.device.fingerprint().items() if name not in HOST_FIELDS}
+    facts = [network.class_name, weights.signature(network.module), asdict(network.inputs), device, *more]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
 def network_for(job: WarmJob, name: str, device: Device) -> Network:

@@ -16,10 +16,11 @@ from runner.packages.engines.registry import DEFAULT_ENGINE
 from runner.process import events
 from runner.stages.warm.miopen.coverage import report_coverage, report_misses_in_cache
 from runner.stages.warm.miopen.exec_routes import time_alternatives
+from runner.stages.warm.miopen.fill import warm_miopen
 from runner.stages.warm.networks.aot import build_packages
 from runner.stages.warm.networks.compile_cache import fill_compile_cache
 from runner.stages.warm.networks.context import Context, network_for
-from runner.stages.warm.networks.eager import activate_driver_stores, activate_store, warm_eagerly
+from runner.stages.warm.networks.eager import activate_driver_stores, activate_store, open_store, warm_eagerly
 from runner.stages.warm.networks.plan import Plan, ShapeTable
 from runner.stages.warm.networks.shapes import take_shard
 from runner.stages.warm.result import SHAPES_FILE, WarmResult
@@ -51,8 +52,8 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
         if not plans:
             return WarmResult(mode, device.backend.name, {}, notes=["Nothing is left for this shard."])
     store = None
-    if mode == "eager":
-        store = stores.get(device.backend.name) or activate_store(device.backend, chosen)
+    if mode == "eager" and device.backend.cache:
+        store = stores.get(device.backend.name) or activate_store(device.backend.cache, chosen)
     if mode != "coverage":
         events.record(device=device.facts())
     events.say(f"{mode} on {device.backend.name} ({device.name})")
@@ -70,7 +71,11 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
     context = Context(job, run_dir, device, work, table, result, Budget(job.warm.budget_s), failures=[])
     try:
         if mode == "eager":
-            warm_eagerly(context, store)
+            with open_store(context, store):
+                if store and device.backend.keeps_find_db:
+                    warm_miopen(context, store)
+                else:
+                    warm_eagerly(context, store)
         else:
             {"aot": build_packages, "compile": fill_compile_cache, "coverage": report_coverage}[mode](context)
         # An eager pass into a find-db has timed them already, since it stores the best.
@@ -110,7 +115,7 @@ def _device(job: WarmJob) -> Device:
 def _mode(job: WarmJob, device: Device, plans: list[Plan], notes: list[str]) -> str:
     if job.warm.mode in ("eager", "compile", "coverage"):
         return job.warm.mode
-    if job.warm.mode == "auto" and (device.backend.caches or plans[0].is_replay):
+    if job.warm.mode == "auto" and (device.backend.cache or plans[0].is_replay):
         return "eager"
     engines, causes = choose_engines(job.warm.engines or [DEFAULT_ENGINE], device.handle)
     if engines or job.warm.check:

@@ -38,10 +38,10 @@ class ProgramCaches:
         self._made = []
         for name, cache in caches.items():
             # A driver does not make its folder.
-            if cache.is_read_at_device_start and not (root / name).exists():
+            if cache.is_drivers and not (root / name).exists():
                 ensure_writable(root / name, "the cache; warm.cache_dir chooses another")
                 self._made.append(root / name)
-            cache.prepare_program(root if chosen or (settings.check and not cache.own_folders) else None, self._setup)
+            cache.prepare_program(root if chosen or (settings.check and not cache.has_find_db) else None, self._setup)
         self._watch = CacheWatch(caches, self._setup)
         self._logs = scratch / "misses"
         self._logs.mkdir()
