@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from runner.backends.rocm.adapting import MAX_GROWTH, MAX_PIECES, WarmedProblems
 from runner.backends.rocm.problems import ConvCall, has_channels_last_strides, problem_of
 from runner.inject.environment import ExecSettings
-from runner.inject.miopen.router import ConvolutionRouter, convolve_without_library
+from runner.inject.miopen import ConvolutionRouter, convolve_without_library
 
 COMPUTE = torch.library.get_kernel("aten::_convolution", "CPU")
 

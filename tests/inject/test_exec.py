@@ -14,7 +14,7 @@ import pytest
 from support import PROGRAMS, network, wait_until
 
 from runner.backends.rocm import exec_files
-from runner.inject.miopen.router import CALLS_BEFORE_SEARCH, MissCounter
+from runner.inject.miopen import CALLS_BEFORE_SEARCH, MissCounter
 
 CONVOLVE = [sys.executable, PROGRAMS / "convolve.py"]
 

@@ -81,10 +81,12 @@ def _start_exec(settings_json: str, *, with_packages: bool) -> None:
     import json
 
     from .environment import ExecSettings
-    from .miopen.hook import install
 
     settings = ExecSettings(**json.loads(settings_json))
-    install(settings)
+    if settings.results_folder and (sys.modules["torch"].version.hip or settings.find_db):
+        from . import miopen
+
+        miopen.install(settings)
     if settings.changes:
         from .training_changes import registry
 

@@ -8,7 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -29,15 +29,8 @@ _HEADER = "# accel-runner miss log, format 1\n"
 _LINE = re.compile(r"^(\d[\w-]+) calls=(\d{1,18})\n", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class RouteFile:
-    # The name that a probe convolution showed, if it stored anything.
-    find_db: str | None = None
-    route: Route = "adapted"
-
-
-def write_route(folder: Path, target: MiopenTarget, find_db_name: str | None, route: Route) -> None:
-    stored = {"format": _ROUTE_FORMAT, "find_db": find_db_name, "route": route}
+def write_route(folder: Path, target: MiopenTarget, route: Route) -> None:
+    stored = {"format": _ROUTE_FORMAT, "find_db": target.find_db_name, "route": route}
     write_json(folder / f"{target.file_stem()}{ROUTE_SUFFIX}", stored)
 
 
@@ -46,25 +39,25 @@ def shipped_keys_path(folder: Path, target: MiopenTarget) -> Path:
     return folder / f"{target.file_stem()}{SHIPPED_KEYS_SUFFIX}"
 
 
-def read_route(folder: Path, target: MiopenTarget) -> RouteFile:
+def read_route(folder: Path, target: MiopenTarget) -> tuple[Route, MiopenTarget]:
+    """Also the target with the find-db's name that was stored."""
     path = folder / f"{target.file_stem()}{ROUTE_SUFFIX}"
     if not path.is_file():
-        return RouteFile()
+        return "adapted", target
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] > _ROUTE_FORMAT:
             raise ValueError(f"format {stored['format']} needs a newer accel-runner")
         if stored["route"] not in get_args(Route):
             raise ValueError(f"there is no route {stored['route']!r}")
-        return RouteFile(stored["find_db"], stored["route"])
+        return stored["route"], replace(target, find_db_name=stored["find_db"])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
 
 
-def warmed_keys(folder: Path, target: MiopenTarget, find_db_name: str | None) -> set[str]:
+def warmed_keys(folder: Path, target: MiopenTarget) -> set[str]:
     """The problems that need neither a search nor compiling on this target."""
-    find_db = folder / find_db_name if find_db_name else target.newest_find_db(folder)
-    paths = [find_db, shipped_keys_path(folder, target)]
+    paths = [target.newest_find_db(folder), shipped_keys_path(folder, target)]
     return {key for path in paths if path and path.is_file() for key in read_keys(path)}
 
 

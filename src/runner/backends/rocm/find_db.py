@@ -47,6 +47,9 @@ class MiopenTarget:
     compute_units: int
     version: tuple[int, ...]
     xnack: bool = False
+    # The files that a probe convolution left, if it left any. Without them, every known name is accepted.
+    find_db_name: str | None = None
+    kernel_db_name: str | None = None
 
     @classmethod
     def of(cls, torch: Any, device: Any) -> "MiopenTarget":
@@ -73,9 +76,15 @@ class MiopenTarget:
 
     def newest_find_db(self, folder: Path) -> Path | None:
         """Two builds of one release keep two files, and the one in use was most likely written last."""
+        if self.find_db_name:
+            return folder / self.find_db_name if (folder / self.find_db_name).is_file() else None
         stems = [self.file_stem(gpu) for gpu in self.gpu_names]
         paths = [path for stem in stems for tag in ("", "[_.-]*") for path in folder.glob(f"{stem}{tag}.ufdb.txt")]
         return max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+    def kernel_dbs(self, folder: Path) -> list[Path]:
+        names = [self.kernel_db_name] if self.kernel_db_name else [f"{gpu}.ukdb" for gpu in self.gpu_names]
+        return sorted(path for name in names for path in folder.rglob(name))
 
     def _with_xnack(self, name: str) -> str:
         return f"{name}_xnack" if self.xnack else name

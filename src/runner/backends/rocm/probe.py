@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,30 +17,7 @@ from runner.errors import Failed
 from runner.process.interpreter import python_command
 
 
-@dataclass(frozen=True)
-class MiopenFiles:
-    """A name is None if the probe left no such file. Every known name is then accepted."""
-
-    target: MiopenTarget
-    find_db_name: str | None
-    kernel_db_name: str | None
-
-    def find_db(self, folder: Path) -> Path | None:
-        if self.find_db_name is None:
-            return self.target.newest_find_db(folder)
-        path = folder / self.find_db_name
-        return path if path.is_file() else None
-
-    def kernel_dbs(self, folder: Path) -> list[Path]:
-        names = [self.kernel_db_name] if self.kernel_db_name else [f"{gpu}.ukdb" for gpu in self.target.gpu_names]
-        return sorted(path for name in names for path in folder.rglob(name))
-
-    @property
-    def gpu(self) -> str:
-        return self.find_db_name.partition(".")[0] if self.find_db_name else self.target.gpu
-
-
-def probe_files(device: torch.device, index: int) -> MiopenFiles:
+def probe_files(device: torch.device, index: int) -> MiopenTarget:
     with tempfile.TemporaryDirectory() as scratch:
         empty = {name: tempfile.mkdtemp(dir=scratch) for name in (USER_DB_VARIABLE, KERNELS_VARIABLE)}
         environment = {**os.environ, **empty}
@@ -52,7 +29,7 @@ def probe_files(device: torch.device, index: int) -> MiopenFiles:
             raise Failed(f"MIOpen could not run one small convolution: {cause}")
         find_db = next((path.name for path in Path(scratch).rglob("*.ufdb.txt")), None)
         kernel_db = next((path.name for path in Path(scratch).rglob("*.ukdb")), None)
-    return MiopenFiles(MiopenTarget.of(torch, device), find_db, kernel_db)
+    return replace(MiopenTarget.of(torch, device), find_db_name=find_db, kernel_db_name=kernel_db)
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ...backends.extension_builds import BUILD_LOCK, NINJA_FILE, Build
@@ -21,7 +22,9 @@ def install() -> None:
     library: Any = sys.modules["torch.utils.cpp_extension"]
     _lock_around(library, "load_inline")
     _lock_around(library, "_jit_compile")
-    library.FileBaton = _AlreadyLocked
+    # torch's own lock is a file that a killed build leaves behind.
+    already_locked = SimpleNamespace(try_acquire=lambda: True, release=lambda: None)
+    library.FileBaton = lambda *args, **kwargs: already_locked
     need_ninja = library.verify_ninja_availability
 
     @patch(library, "_run_ninja_build")
@@ -39,11 +42,10 @@ def install() -> None:
         else:
             run()
 
-    def need_ninja_only_to_build() -> None:
+    @patch(library, "verify_ninja_availability")
+    def need_ninja_only_to_build(*, original: Any) -> None:
         if not _cache_for_this_build():
-            need_ninja()
-
-    library.verify_ninja_availability = need_ninja_only_to_build
+            original()
 
 
 def _cache_for_this_build() -> Path | None:
@@ -66,19 +68,6 @@ def _lock_around(library: Any, name: str) -> None:
                 return original(*args, **kwargs)
             finally:
                 _thread.has_lock = False
-
-
-class _AlreadyLocked:
-    """torch's own lock is a file that a killed build leaves behind."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def try_acquire(self) -> bool:
-        return True
-
-    def release(self) -> None:
-        pass
 
 
 def _provide(build: Build, cache: Path, run_ninja: Callable[[], None]) -> None:

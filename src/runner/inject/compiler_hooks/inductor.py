@@ -57,12 +57,9 @@ def install() -> None:
     _add_declarations_to_keys()
     builder = sys.modules["torch._inductor.cpp_builder"]
     _count_graphs(sys.modules["torch._inductor.compile_fx"], codecache.FxGraphCache)
-    _count_kernels(builder.CppBuilder)
-    _keep_processors_apart()
+    _watch_kernel_builds(builder.CppBuilder)
     if shlex.quote(str(folder)) != str(folder):
         _quote_in_commands(builder, str(folder))
-    if hasattr(codecache, "_precompile_header"):
-        _precompile_only_for_a_build()
     instruction_set = sys.modules["torch._inductor.cpu_vec_isa"].VecISA
     if hasattr(instruction_set, "_probe_load"):
         _remember_probes(instruction_set)
@@ -106,7 +103,9 @@ def _describe(graph: Any, inputs: Any, is_backward: bool) -> records.Description
     return f"{'backward ' if is_backward else ''}graph{where}", facts
 
 
-def _count_kernels(builder: Any) -> None:
+def _watch_kernel_builds(builder: Any) -> None:
+    """A kernel is built with `-march=native`, and its key does not say for which processor. Another could crash."""
+
     @patch(builder, "build")
     def build_counted(self: Any, *, original: Any) -> Any:
         target = Path(self.get_target_file_path())
@@ -117,22 +116,6 @@ def _count_kernels(builder: Any) -> None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 write_text(target.with_suffix(_NEEDS), _features())
         return original(self)
-
-
-def _quote_in_commands(builder: Any, folder: str) -> None:
-    """Inductor splits its compiler's command at each space, also at one in the name of the cache's folder."""
-
-    @patch(builder, "run_compile_cmd")
-    def run_quoted(command: str, *args: Any, original: Any, **kwargs: Any) -> Any:
-        return original(command.replace(f" {folder}", f" {shlex.quote(folder)}"), *args, **kwargs)
-
-
-def _features() -> str:
-    return processor_fingerprint()["processor_features"]
-
-
-def _keep_processors_apart() -> None:
-    """A kernel is built with `-march=native`, and its key does not say for which processor. Another could crash."""
 
     @patch(codecache, "write")
     def write_for_this_processor(
@@ -147,14 +130,24 @@ def _keep_processors_apart() -> None:
         _thread.library = Path(path).with_suffix(".so")
         return key, path
 
+    if hasattr(codecache, "_precompile_header"):
+        # The precompiled header lies outside the cache. It is made before Inductor looks whether a kernel is there.
+        @patch(codecache, "_precompile_header")
+        def precompile_if_needed(*args: Any, original: Any, **kwargs: Any) -> Any:
+            library = getattr(_thread, "library", None)
+            return None if library and library.exists() else original(*args, **kwargs)
 
-def _precompile_only_for_a_build() -> None:
-    """The precompiled header lies outside the cache. It is made before Inductor looks whether a kernel is there."""
 
-    @patch(codecache, "_precompile_header")
-    def precompile_if_needed(*args: Any, original: Any, **kwargs: Any) -> Any:
-        library = getattr(_thread, "library", None)
-        return None if library and library.exists() else original(*args, **kwargs)
+def _quote_in_commands(builder: Any, folder: str) -> None:
+    """Inductor splits its compiler's command at each space, also at one in the name of the cache's folder."""
+
+    @patch(builder, "run_compile_cmd")
+    def run_quoted(command: str, *args: Any, original: Any, **kwargs: Any) -> Any:
+        return original(command.replace(f" {folder}", f" {shlex.quote(folder)}"), *args, **kwargs)
+
+
+def _features() -> str:
+    return processor_fingerprint()["processor_features"]
 
 
 def _remember_probes(instruction_set: Any) -> None:

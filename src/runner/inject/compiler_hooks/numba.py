@@ -261,7 +261,9 @@ class Dependencies:
             self._add_function(label, function, _options_of(value))
         else:
             self._note(label, _text_of(value), is_known=_is_from_library(value) and _has_own_name(label, value))
-            if isinstance(value, types.SimpleNamespace | argparse.Namespace) or _is_users_object(value):
+            # The text of an enumeration has its members already.
+            is_users_object = not _is_from_library(value) and not isinstance(value, enum.Enum | enum.EnumMeta)
+            if isinstance(value, types.SimpleNamespace | argparse.Namespace) or is_users_object:
                 # The Python code of an `@overload` may read any object.
                 self._add_parts(label, value, _named_attributes(value, names), names)
 
@@ -299,11 +301,6 @@ def _named_attributes(owner: Any, names: Any) -> dict[str, Any]:
         classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
         attributes = collections.ChainMap(attributes, *(dict(vars(kind)) for kind in classes))
     return {name: attributes[name] for name in names if name in attributes}
-
-
-def _is_users_object(value: Any) -> bool:
-    """The text of an enumeration has its members already."""
-    return not _is_from_library(value) and not isinstance(value, enum.Enum | enum.EnumMeta)
 
 
 def _has_own_name(label: str, value: Any) -> bool:
@@ -389,11 +386,8 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _code_of(code: types.CodeType) -> str:
-    """The file may have been edited since this process has read it."""
-    constants = [_code_of(one) if isinstance(one, types.CodeType) else _constant(one) for one in code.co_consts]
-    return f"{code.co_code.hex()} {code.co_names} {constants}"
-
-
-def _constant(value: Any) -> str:
+def _code_of(value: Any) -> str:
+    """Of a code object, or a constant in one. The file may have been edited since this process has read it."""
+    if isinstance(value, types.CodeType):
+        return f"{value.co_code.hex()} {value.co_names} {list(map(_code_of, value.co_consts))}"
     return _text_of(value) if isinstance(value, frozenset) else repr(value)

@@ -13,8 +13,8 @@ from subprocess import PIPE, Popen
 
 from runner.backends.kernel_cache import Store
 from runner.backends.rocm import exec_files
-from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, remove_time_stamps
-from runner.backends.rocm.probe import MiopenFiles, probe_files
+from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, MiopenTarget, remove_time_stamps
+from runner.backends.rocm.probe import probe_files
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.files import replacing, write_text
@@ -43,33 +43,34 @@ _TUNED_PARAMETERS = ("*.udb", "*.udb.txt")
 def warm_miopen(context: Context, store: Store) -> None:
     folder = store.folders[USER_DB_VARIABLE]
     task = events.Task("finding MIOpen's files", 1)
-    files = probe_files(context.device.handle, context.job.device.index)
+    target = probe_files(context.device.handle, context.job.device.index)
     task.advance()
     try:
-        _fill(context, store, files)
+        _fill(context, store, target)
         eager.check_in_fresh_process(context, store, context.table.served)
         if not context.job.warm.check and (route := time_alternatives(context, store)):
-            exec_files.write_route(folder, files.target, files.find_db_name, route)
+            exec_files.write_route(folder, target, route)
             context.result.exec_route = route
     finally:
         if os.access(folder, os.W_OK):
             remove_time_stamps(folder)
 
 
-def _fill(context: Context, store: Store, files: MiopenFiles) -> None:
+def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
     result = context.result
     check = context.job.warm.check
     folder = store.folders[USER_DB_VARIABLE]
     kernels_folder = store.folders[KERNELS_VARIABLE]
+    gpu = (target.find_db_name or target.gpu).partition(".")[0]
     if not check:
         _merge_piece(folder)
         remove_time_stamps(folder)
     listings, planned = list_all(context, beyond_plan=True)
-    before = FindDb(keys_in(files.find_db(folder)), shipped_for(files.gpu))
+    before = FindDb(keys_in(target.newest_find_db(folder)), shipped_for(gpu))
     if not check and (warning := before.size_warning(planned)):
         events.say(warning)
         result.notes.append(warning)
-    kernels_are_there = not before.own or bool(files.kernel_dbs(kernels_folder))
+    kernels_are_there = not before.own or bool(target.kernel_dbs(kernels_folder))
     if not kernels_are_there:
         result.notes.append(
             "MIOpen's search results were there but its compiled kernels were not, so none was skipped."
@@ -95,10 +96,10 @@ def _fill(context: Context, store: Store, files: MiopenFiles) -> None:
     else:
         eager.run_shapes(context, queue, warmed_shapes)
 
-    find_db = files.find_db(folder)
+    find_db = target.newest_find_db(folder)
     after = FindDb(keys_in(find_db), before.shipped)
     result.conv_problems_cached = after.count(planned)
-    events.produced(*filter(None, [find_db]), *files.kernel_dbs(kernels_folder))
+    events.produced(*filter(None, [find_db]), *target.kernel_dbs(kernels_folder))
     for _, plan in context.work:
         name = plan.network
         listing = listings[name]
@@ -108,22 +109,22 @@ def _fill(context: Context, store: Store, files: MiopenFiles) -> None:
         needed = listing.distinct(context.table.served[name].intersection(pending[name]))
         if unrecorded := len(needed) - after.count(needed):
             finding = f"{name}: {unrecorded:,} of the {len(needed):,} problems that ran are not in {folder}"
-            (context.failures if after.own.isdisjoint(needed) else result.notes).append(f"{finding} for {files.gpu}")
+            (context.failures if after.own.isdisjoint(needed) else result.notes).append(f"{finding} for {gpu}")
 
     if not check:
         # `exec` cannot afford to read the shipped find-db, and may adapt only to problems whose kernels are compiled.
         served = {key for name, shapes in context.table.served.items() for key in listings[name].distinct(shapes)}
         if shipped := (served & after.shipped) - after.own:
-            path = exec_files.shipped_keys_path(folder, files.target)
+            path = exec_files.shipped_keys_path(folder, target)
             earlier = keys_in(path if path.exists() else None)
             write_text(path, "".join(f"{key}\n" for key in sorted(shipped | earlier)))
         # The route that an earlier run measured stays until this run has measured one.
         try:
-            route = exec_files.read_route(folder, files.target).route
+            route, _ = exec_files.read_route(folder, target)
         except (OSError, ValueError) as error:
             raise Refused(f"{error}; delete that file to measure the route again") from error
-        exec_files.write_route(folder, files.target, files.find_db_name, route)
-    warmed = exec_files.warmed_keys(folder, files.target, files.find_db_name)
+        exec_files.write_route(folder, target, route)
+    warmed = exec_files.warmed_keys(folder, target)
     forecast_exec(context, listings, warmed)
     report_misses(context, folder, warmed)
 

@@ -1,6 +1,10 @@
 """Runs a program's convolutions so that MIOpen has to search for none that comes only once.
 
 Each runs as it is, without the vendor's library, or as larger problems whose output is cropped.
+
+The router takes the place of `aten::convolution`. That operator is the one place that sees every convolution: on all
+threads, after autocast, and below autograd. So gradients are computed for the program's own sizes, and `torch.compile`
+and export trace the program's own graph.
 """
 
 import atexit
@@ -13,15 +17,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...backends.rocm import exec_files
-from ...backends.rocm.adapting import Piece, WarmedProblems
-from ...backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, MiopenTarget, miopen_version_text, read_keys
-from ...backends.rocm.keys import ConvProblem, spatial
-from ...backends.rocm.problems import CHANNELS_LAST, ConvCall, has_channels_last_strides, problem_of
-from ...backends.rocm.switches import defeating_flags, keeps_channels_last
-from ..compiler_hooks import records
-from ..environment import ExecSettings
-from ..messages import describe, warn_about_fault, warn_once
+from ..backends.rocm import exec_files
+from ..backends.rocm.adapting import Piece, WarmedProblems
+from ..backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, MiopenTarget, miopen_version_text, read_keys
+from ..backends.rocm.keys import ConvProblem, spatial
+from ..backends.rocm.problems import CHANNELS_LAST, ConvCall, has_channels_last_strides, problem_of
+from ..backends.rocm.switches import defeating_flags, keeps_channels_last
+from .compiler_hooks import records
+from .environment import ExecSettings
+from .intercept import after_import
+from .messages import describe, warn_about_fault, warn_once
 
 # A problem that could not be adapted this many times is worth one search.
 CALLS_BEFORE_SEARCH = 8
@@ -38,6 +43,23 @@ _C: Any = torch._C
 _low_level_convolution: Callable[..., torch.Tensor] = torch._convolution
 # From torch 2.9 on, the older getter raises in a program that uses the newer precision settings.
 _HAS_PRECISION_SETTINGS = hasattr(_C, "_get_fp32_precision_getter")
+_EVERY_DEVICE = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
+# A library's kernels are removed when it is garbage collected.
+_libraries: list[Any] = []
+
+
+def install(settings: ExecSettings) -> None:
+    # The router's fallback needs these. If this torch lacks them, it is better to fail now and change nothing.
+    program_flags()
+    router = ConvolutionRouter(settings)
+    after_import("torch._dynamo", router.hide_from_dynamo)
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    # ROCm's torch calls its devices CUDA.
+    for dispatch_key in _EVERY_DEVICE if settings.find_db else ("CUDA",):
+        library.impl("convolution", router.run, dispatch_key)
+    # Or torch would refuse the program's own kernel for this operator.
+    torch.library._impls.difference_update(library._op_impls)
 
 
 class _DeviceCache(NamedTuple):
@@ -165,13 +187,12 @@ class ConvolutionRouter:
         if settings.find_db:
             return _DeviceCache(WarmedProblems(read_keys(Path(settings.find_db))), settings.route or "adapted")
         folder = Path(str(settings.results_folder))
-        target = MiopenTarget.of(torch, device)
-        stored = exec_files.read_route(folder, target)
-        warmed = WarmedProblems(exec_files.warmed_keys(folder, target, stored.find_db))
+        stored_route, target = exec_files.read_route(folder, MiopenTarget.of(torch, device))
+        warmed = WarmedProblems(exec_files.warmed_keys(folder, target))
         if not warmed and any(folder.glob("*.ufdb.txt")):
             version = miopen_version_text(torch)
             warn_once("target", f"{folder} has no results for {target.gpu} with MIOpen {version}; warm it here")
-        route = settings.route or stored.route
+        route = settings.route or stored_route
         if route == "fast_find":
             # MIOpen reads this at its first convolution, which is still to come.
             os.environ.setdefault(FIND_MODE_VARIABLE, "FAST")
@@ -236,11 +257,10 @@ def _has_separate_patches(call: ConvCall) -> bool:
 
 def _as_one_product(call: ConvCall) -> torch.Tensor:
     patches = call.source
-    dimensions = call.weight.dim() - 2
     for dimension, size in enumerate(call.weight.shape[2:], start=2):
         patches = patches.unfold(dimension, size, size)
-    # [samples, *places, channels, *kernel]
-    rows = patches.movedim(1, 1 + dimensions).flatten(1 + dimensions)
+    # [samples, depth, height, width, channels, *kernel]
+    rows = patches.movedim(1, 4).flatten(4)
     return torch.nn.functional.linear(rows, call.weight.flatten(1), call.bias).movedim(-1, 1)
 
 

@@ -1,1 +1,0 @@
-"""Makes a program's convolutions use the problems that MIOpen has searched already."""
