@@ -61,7 +61,7 @@ def test_a_back_end(shell, add):
 def test_a_trace_analysis(shell, add):
     analysis = """
         from runner.traces.analyses.table_analysis import TableAnalysis
-        from runner.traces.roles import Role, roles_of
+        from runner.traces.trace import Role, roles_of
 
         def longest_kernel(trace):
             return [[int((trace.end - trace.start)[roles_of(trace) == Role.KERNEL].max()) // 1000]]

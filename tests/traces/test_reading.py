@@ -12,8 +12,7 @@ from runner.errors import Refused
 from runner.traces.analyses import window
 from runner.traces.analyses.collectives import measure_collectives
 from runner.traces.analyses.steps import find_steps
-from runner.traces.events import Events
-from runner.traces.intervals import Intervals
+from runner.traces.events import Events, Intervals
 from runner.traces.read import chrome
 from runner.traces.read.registry import read_trace
 

@@ -1,20 +1,49 @@
-"""Finding and ending every process of a run, also those that left its group or lost their parent."""
+"""Starting a program, and ending all processes of a run, also those that left its group or lost their parent."""
 
 import os
 import signal
+import subprocess
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
 # Every descendant inherits this variable. A run inside a run adds its own mark to it.
 MARK_VARIABLE = "ACCEL_RUNNER_MARKS"
-_POLL_S = 0.02
+POLL_S = 0.2
+_END_POLL_S = 0.02
 
 
 def new_mark() -> str:
     return os.urandom(8).hex()
+
+
+class Program:
+    """A user's program that a job starts. `options` are those of `subprocess.Popen`."""
+
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], *, ends_with_run: bool, **options: Any
+    ) -> None:
+        self._mark = new_mark()
+        # Without the run's own mark, a server that the program detaches survives the end of the run.
+        marks = f"{os.environ.get(MARK_VARIABLE, '')} {self._mark}" if ends_with_run else self._mark
+        self.process = subprocess.Popen(command, env={**environment, MARK_VARIABLE: marks}, **options)
+
+    def polls(self) -> Iterator[None]:
+        """Yields regularly while the program's first process runs, and at once when it ends."""
+        while self.process.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(POLL_S)
+            yield
+
+    def has_processes(self, spared: Callable[[], Collection[int]]) -> bool:
+        return any_marked(self._mark, spared)
+
+    def end(self, grace_s: float, spared: Callable[[], Collection[int]] = tuple) -> None:
+        end_processes(self._mark, None, grace_s, spared=spared)
+        self.process.wait()
 
 
 def end_processes(
@@ -38,7 +67,7 @@ def end_processes(
             with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 process.send_signal(signal.SIGKILL if late else signal.SIGTERM)
         asked |= alive
-        time.sleep(_POLL_S)
+        time.sleep(_END_POLL_S)
 
 
 def any_marked(mark: str, spared: Callable[[], Collection[int]] = tuple) -> bool:
@@ -69,9 +98,7 @@ def _find(
                 parents[process] = process.ppid()
                 if process in known or os.getsid(process.pid) == session or _has_mark(process, mark):
                     found.add(process)
-    while children := {
-        child for child in parents.keys() - found if parents[child] in {known_process.pid for known_process in found}
-    }:
+    while children := {child for child in parents.keys() - found if parents[child] in {own.pid for own in found}}:
         found |= children
     left_alone = {os.getpid(), *spared()}
     return {process for process in found if process.pid not in left_alone}

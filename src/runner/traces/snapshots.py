@@ -8,7 +8,7 @@ import pickle
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -128,7 +128,7 @@ class Allocator:
 
     def __init__(self, segments: list[Segment], history: list[Action]) -> None:
         self._history, self.position = history, 0
-        self._is_expandable = any(segment.is_expandable for segment in segments)
+        self.is_expandable = any(segment.is_expandable for segment in segments)
         # By address: a tensor's size and frames, the size of a freed one that a stream still uses, a segment's size.
         self._live: dict[int, tuple[int, Any]] = {}
         self._awaiting: dict[int, int] = {}
@@ -219,7 +219,7 @@ class Allocator:
         """A tensor may lie across the parts of an expandable segment."""
         ranges: list[tuple[int, int]] = []
         for start, size in sorted(self._segments.items()):
-            if self._is_expandable and ranges and ranges[-1][1] == start:
+            if self.is_expandable and ranges and ranges[-1][1] == start:
                 ranges[-1] = (ranges[-1][0], start + size)
             else:
                 ranges.append((start, start + size))
@@ -273,7 +273,7 @@ class DeviceMemory:
     out_of_memory: OutOfMemory | None
     mismatches: int
     # Position, allocated bytes and reserved bytes: the highest point of each stretch, so that no peak is lost.
-    curve: list[tuple[int, int, int]] = field(default_factory=list)
+    curve: list[tuple[int, int, int]]
 
 
 def explain(file: str, device: int, segments: list[Segment], history: list[Action]) -> DeviceMemory:
@@ -302,7 +302,7 @@ def explain(file: str, device: int, segments: list[Segment], history: list[Actio
         file=file,
         device=device,
         actions=len(history),
-        is_expandable=any(segment.is_expandable for segment in segments),
+        is_expandable=allocator.is_expandable,
         peak=moments[peak],
         peak_reserved_bytes=max(point[2] for point in points),
         steps=len(steps),
@@ -330,9 +330,8 @@ def _step_starts(history: list[Action]) -> list[int]:
     if not by_count:
         return []
     most_common = max(by_count, key=lambda steps: len(by_count[steps]))
-    starts = min(by_count[most_common])
     # Of a long history, the latest steps are enough.
-    return starts[-100:]
+    return min(by_count[most_common])[-100:]
 
 
 def _growth(held: list[Counter[str]]) -> list[Growth]:

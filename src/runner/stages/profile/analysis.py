@@ -20,8 +20,7 @@ from runner.traces.events import Events, by_rank, without_impossible_times
 from runner.traces.read.chrome import CHROME
 from runner.traces.read.registry import read_trace, reader_for
 from runner.traces.read.trace_files import find_traces
-from runner.traces.roles import Role
-from runner.traces.trace import NotATrace, Source, Trace
+from runner.traces.trace import NotATrace, Role, Source, Trace
 from runner.workload.known_devices import has_tensor_cores, recognise
 from runner.workload.settings import DeviceSettings
 

@@ -10,13 +10,14 @@ from typing import Any
 
 from runner.traces.analyses.collectives import Collective, measure_collectives
 from runner.traces.analyses.gaps import HOST, SYNC, Gap
-from runner.traces.analyses.modules import LiveRow, Row, live_at_peak, measure_modules
+from runner.traces.analyses.modules import LiveRow, live_at_peak, measure_modules
 from runner.traces.analyses.operators import Operators, measure_operators
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.traces.analyses.steps import Steps
 from runner.traces.analyses.timeline import StepTimeline, typical_step
 from runner.traces.analyses.window import Times, Window, measure
 from runner.traces.events import Events
+from runner.traces.trace import Ints
 
 # Of each kind, for each rank. The mean over all ranks keeps every name.
 _NAMES_KEPT = 30
@@ -33,7 +34,7 @@ class Details:
 
     operators: Operators
     collectives: list[Collective]
-    modules: list[Row]
+    modules: dict[tuple[str, str], Ints]
     live_at_peak: list[LiveRow]
     timeline: StepTimeline
     tables: dict[str, Sequence[Sequence[object]]]

@@ -12,10 +12,10 @@ from runner.formats.files import csv_text, replacing, write_text
 from runner.stages.profile import result as files
 from runner.stages.profile.analysis import Analysis
 from runner.stages.profile.result import ProfileResult, RankResult
-from runner.traces.analyses.operators import Operator
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.traces.analyses.timeline import coarsened
 from runner.traces.read.registry import reader_for
+from runner.traces.trace import Ints
 
 Rows = Iterator[Sequence[object]]
 # These keep the report at a few MB, whatever the trace.
@@ -60,25 +60,27 @@ def _kernels(analysis: Analysis) -> Rows:
             yield [number, *name, time_us / len(rank.first.steps), rank.calls[name] / len(rank.first.steps)]
 
 
+def _summed(windows: Iterator[dict[Any, Ints]]) -> list[tuple[Any, list[Any]]]:
+    """Each key with the sums of its figures over a rank's windows."""
+    totals: Any = Counter()
+    for window in windows:
+        totals.update(window)
+    return [(key, figures.tolist()) for key, figures in totals.items()]
+
+
 def _operators(analysis: Analysis, result: ProfileResult) -> Rows:
     yield [
         *("rank", "operator", "input_shapes", "dtype", "calls", "device_us", "flops", "bytes", "tflops_per_s"),
         *("gb_per_s", "self_us", "bound", "roofline_pct"),
     ]
     for number, rank in analysis.ranks.items():
-        calls = Counter[Operator]()
-        device_ns = Counter[Operator]()
-        self_ns = Counter[Operator]()
-        for details in rank.details():
-            calls.update(details.operators.calls)
-            device_ns.update(details.operators.device_ns)
-            self_ns.update(details.operators.self_ns)
-        for operator, time_ns in device_ns.most_common():
-            call_ns = time_ns / calls[operator]
+        totals = _summed(details.operators.totals for details in rank.details())
+        for operator, (calls, time_ns, self_ns) in sorted(totals, key=lambda entry: -entry[1][1]):
+            call_ns = time_ns / calls
             tflops = operator.flops and operator.flops / call_ns / 1000
             gb_s = operator.bytes and operator.bytes / call_ns
-            row = [number, operator.operator, operator.input_shapes, operator.dtype, calls[operator], time_ns / 1000]
-            row += [operator.flops, operator.bytes, tflops, gb_s, self_ns[operator] / 1000]
+            row = [number, operator.operator, operator.input_shapes, operator.dtype, calls, time_ns / 1000]
+            row += [operator.flops, operator.bytes, tflops, gb_s, self_ns / 1000]
             yield [*row, *_on_roofline(tflops, gb_s, result)]
 
 
@@ -104,13 +106,9 @@ def _collectives(analysis: Analysis) -> Rows:
 def _modules(analysis: Analysis) -> Rows:
     yield ["rank", "module", "class", "calls", "forward_us", "backward_us"]
     for number, rank in analysis.ranks.items():
-        totals: dict[tuple[str, str], list[Any]] = {}
-        for name, kind, *figures in (row for details in rank.details() for row in details.modules):
-            totals[name, kind] = [
-                old + new for old, new in zip(totals.get((name, kind), [0, 0, 0]), figures, strict=True)
-            ]
-        for key, figures in sorted(totals.items(), key=lambda entry: -entry[1][1] - entry[1][2]):
-            yield [number, *key, figures[0], round(figures[1], 3), round(figures[2], 3)]
+        totals = _summed(details.modules for details in rank.details())
+        for key, (calls, *times_ns) in sorted(totals, key=lambda entry: -entry[1][1] - entry[1][2]):
+            yield [number, *key, calls, *(time_ns / 1000 for time_ns in times_ns)]
 
 
 def _gaps(analysis: Analysis) -> Rows:

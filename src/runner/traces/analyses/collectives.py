@@ -11,9 +11,7 @@ import numpy as np
 from runner.traces.analyses.arithmetic import type_bytes
 from runner.traces.analyses.steps import Steps
 from runner.traces.events import Events, Nesting
-from runner.traces.intervals import Ints
-from runner.traces.roles import Role
-from runner.traces.trace import Inputs, Message
+from runner.traces.trace import Inputs, Ints, Message, Role
 
 # Below this, a collective's time is mostly latency.
 SMALL_BYTES = 2**20

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.traces.analyses.steps import Steps
-from runner.traces.events import Events
-from runner.traces.intervals import Intervals, Ints
-from runner.traces.roles import Role
+from runner.traces.events import Events, Intervals
+from runner.traces.trace import Ints, Role
 
 _SYNC = re.compile(r"(Stream|Device|Event|Ctx|aclrt)Synchronize|^(cuda|hip)(Memcpy|MemcpyWithStream|MemcpyDtoH)$")
 _MAX_GAPS = 200

@@ -7,11 +7,8 @@ import numpy as np
 
 from runner.traces.analyses.window import BACKWARD
 from runner.traces.events import Events, Nesting
-from runner.traces.intervals import Ints
-from runner.traces.roles import MODULE_PREFIX, Role
+from runner.traces.trace import MODULE_PREFIX, Ints, Role
 
-# The module's name and class, its calls, and its forward and backward microseconds with the modules inside it.
-Row = tuple[str, str, int, float, float]
 BEFORE_RECORDING = "(before the recording)"
 _MAX_ROWS = 50
 
@@ -26,18 +23,18 @@ def _name_and_class(label: str) -> tuple[str, str]:
     return (path or kind, kind) if at else (name, re.sub(r"_\d+$", "", name))
 
 
-def measure_modules(events: Events) -> list[Row]:
+def measure_modules(events: Events) -> dict[tuple[str, str], Ints]:
+    """By name and class: the calls, and the forward and backward nanoseconds with the modules inside."""
     trace, calls = events.trace, events.where(Role.MODULE)
     if not len(calls):
-        return []
-    labels = trace.label[calls]
-    forward = np.bincount(labels, events.device_time_inside(calls)) / 1000
-    backward = np.bincount(labels, _backward_times(events, calls)) / 1000
-    counts = np.bincount(labels)
-    return [
-        (*_name_and_class(trace.labels[label][1]), int(counts[label]), float(forward[label]), float(backward[label]))
-        for label in np.flatnonzero(counts)
-    ]
+        return {}
+    columns = (None, events.device_time_inside(calls), _backward_times(events, calls))
+    sums = np.column_stack([np.bincount(trace.label[calls], weights) for weights in columns]).astype(np.int64)
+    totals: dict[tuple[str, str], Ints] = {}
+    for label in np.unique(trace.label[calls]):
+        key = _name_and_class(trace.labels[label][1])
+        totals[key] = totals.get(key, 0) + sums[label]
+    return totals
 
 
 def _backward_times(events: Events, calls: Ints) -> Ints:

@@ -11,9 +11,7 @@ import numpy as np
 from runner.traces.analyses.arithmetic import MATRIX_PRODUCTS, cost_of, type_bytes
 from runner.traces.analyses.steps import Steps
 from runner.traces.events import Events
-from runner.traces.intervals import Ints
-from runner.traces.roles import Role
-from runner.traces.trace import Inputs
+from runner.traces.trace import Inputs, Ints, Role
 
 _NO_INPUTS = Inputs([], [], [])
 _SOFTMAX = re.compile(r"^aten::_softmax(_backward_data)?$")
@@ -36,10 +34,8 @@ class Operator(NamedTuple):
 
 @dataclass
 class Operators:
-    calls: Counter[Operator]
-    # With and without the operators inside.
-    device_ns: Counter[Operator]
-    self_ns: Counter[Operator]
+    # Each one's calls, and its nanoseconds on the device with and without the operators inside.
+    totals: dict[Operator, Ints]
     # Totals over the steps: `flops`, and the microseconds of `float32`, `tf32`, `softmax` and `bmm`.
     in_steps: Counter[str]
 
@@ -52,16 +48,16 @@ def measure_operators(events: Events, steps: Steps) -> Operators:
     details = trace.detail[members] if trace.detail is not None else np.full(len(members), -1)
     distinct, row = np.unique(trace.label[members].astype(np.int64) * 2**32 + details + 1, return_inverse=True)
     described = [_describe(events, *divmod(int(key), 2**32)) for key in distinct]
-    found = Operators(Counter(), Counter(), Counter(), Counter())
-    for totals, weights in ((found.calls, None), (found.device_ns, times), (found.self_ns, self_times)):
-        for operator, total in zip(described, np.bincount(row, weights).tolist(), strict=True):
-            totals[operator] += round(total)
+    columns = [np.bincount(row, weights).round().astype(np.int64) for weights in (None, times, self_times)]
+    totals: dict[Operator, Ints] = {}
+    for operator, figures in zip(described, np.column_stack(columns), strict=True):
+        totals[operator] = totals.get(operator, 0) + figures
 
     in_steps = np.ones(len(members), bool)
     if len(steps.marks):
         starts = trace.start[members]
         in_steps = (starts >= trace.start[steps.marks[0]]) & (starts < trace.end[steps.marks[-1]])
-    sums: Any = found.in_steps
+    sums: Any = Counter()
     calls, device_ns = (np.bincount(row[in_steps], weights, len(described)) for weights in (None, times[in_steps]))
     for operator, number, time_ns in zip(described, calls.tolist(), device_ns.tolist(), strict=True):
         sums["flops"] += number * (operator.flops or 0)
@@ -74,7 +70,7 @@ def measure_operators(events: Events, steps: Steps) -> Operators:
     if not any(operator.dtype for operator in described):
         # Without shapes, only the kernels' names tell the type.
         sums["float32"] = int(events.lengths(trace.named(_FLOAT32_KERNEL, owned)).sum()) / 1000
-    return found
+    return Operators(totals, sums)
 
 
 def _self_times(events: Events) -> Ints:
@@ -101,8 +97,9 @@ def share_without_flops(events: Events, steps: Steps, operators: Operators) -> f
     compute = (steps.owner >= 0) & (events.roles[events.work] == Role.KERNEL)
     launch, lengths = events.launch[compute], events.lengths(events.work[compute])
     outside = (launch < 0) | (events.operators.innermost(events.start_place(launch)) < 0)
-    uncounted = sum(time_ns for operator, time_ns in operators.self_ns.items() if _lacks_formula(operator))
-    return float(lengths[outside].sum() / max(lengths.sum(), 1) + uncounted / max(operators.self_ns.total(), 1))
+    self_ns = {operator: time_ns for operator, (_, _, time_ns) in operators.totals.items()}
+    uncounted = sum(time_ns for operator, time_ns in self_ns.items() if _lacks_formula(operator))
+    return float(lengths[outside].sum() / max(lengths.sum(), 1) + uncounted / max(sum(self_ns.values()), 1))
 
 
 def _lacks_formula(operator: Operator) -> bool:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.traces.events import Events
-from runner.traces.intervals import Ints
-from runner.traces.roles import STEP_NAME, Role
+from runner.traces.trace import STEP_NAME, Ints, Role
 
 # Work that starts this long after its launch, on a device that looks idle, waited behind work that was not recorded.
 _QUEUED_NS = 1_000_000

@@ -6,8 +6,7 @@ import numpy as np
 
 from runner.traces.analyses.steps import Steps
 from runner.traces.events import Events
-from runner.traces.intervals import Ints
-from runner.traces.roles import ASCEND_PROCESSES, MODULE_PREFIX, Role
+from runner.traces.trace import ASCEND_PROCESSES, MODULE_PREFIX, Ints, Role
 
 MAX_SPANS_IN_TRACK = 3000
 _NAME_LENGTH = 90

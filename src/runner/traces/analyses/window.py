@@ -10,9 +10,8 @@ import numpy as np
 from runner.traces.analyses.collectives import Collectives
 from runner.traces.analyses.gaps import Gap, Idle, find_gaps
 from runner.traces.analyses.steps import Steps
-from runner.traces.events import DEVICE_WORK, Events
-from runner.traces.intervals import Intervals, Ints
-from runner.traces.roles import ASCEND_PROCESSES, Role
+from runner.traces.events import DEVICE_WORK, Events, Intervals
+from runner.traces.trace import ASCEND_PROCESSES, Ints, Role
 
 BACKWARD = re.compile(r"^autograd::engine::evaluate_function")
 # After the last node, DDP still waits for its all-reduce and copies the result.

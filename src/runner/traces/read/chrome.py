@@ -22,9 +22,18 @@ import numpy as np
 
 from runner.errors import Refused
 from runner.formats.files import replacing
-from runner.traces.intervals import Ints
-from runner.traces.roles import ASCEND_PROCESSES, MODULE_PREFIX, STEP_NAME
-from runner.traces.trace import Inputs, Message, NotATrace, Source, Trace, TraceReader
+from runner.traces.trace import (
+    ASCEND_PROCESSES,
+    MODULE_PREFIX,
+    STEP_NAME,
+    Inputs,
+    Ints,
+    Message,
+    NotATrace,
+    Source,
+    Trace,
+    TraceReader,
+)
 
 _PIECE_BYTES = 2**20
 # No header and no single event comes near this.
@@ -36,7 +45,7 @@ _BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")
 _EVENT_START = re.compile(
     r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|args|id|dur)"\s*:)|\}\s*(?=\]\s*(?:,\s*"|\}?\s*$))'
 )
-_SEPARATOR = re.compile(r"[\s,]*")
+_NEXT_VALUE = re.compile(r"[^\s,]")
 _NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*,\s*"(?:ph|cat|pid|tid|ts|dur|args)"\s*:)', re.DOTALL)
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d*)?([eE][-+]?\d{1,2})?")
 NOTHING = msgspec.Raw(b"null")
@@ -97,9 +106,9 @@ class EventStream:
     def __init__(self, path: Path, careful: bool = False) -> None:
         """`careful` checks every event's times, which is slow."""
         self.source = Source(path)
-        # What our own capture sampled: a name, and microseconds from the first step's start to its start and end.
         # The mark of a step in which the program ended.
         self.unfinished_step: str | None = None
+        # What our own capture sampled: a name, and microseconds from the first step's start to its start and end.
         self.host_spans: list[tuple[str, float, float]] = []
         self._careful = careful
         self._closed = False
@@ -150,9 +159,8 @@ class EventStream:
                 return head[start.end() :], b"traceEvents" not in start[0]
             if len(head) > _MAX_PENDING_BYTES or not head.lstrip().startswith(b"{"):
                 break
-        raise NotATrace(
-            f"{self.source.path} is not a profiler trace: {'it has no traceEvents' if head else 'it is empty'}"
-        )
+        cause = "it has no traceEvents" if head else "it is empty"
+        raise NotATrace(f"{self.source.path} is not a profiler trace: {cause}")
 
     def _read_header(self, outside: bytes) -> None:
         text = outside.decode(errors="replace")
@@ -186,7 +194,8 @@ class EventStream:
         text, position = pending.decode(errors="surrogateescape"), 0
         events: list[Event] = []
         sound: list[bytes] = []
-        while (position := _after_separator(text, position)) < len(text):
+        while found := _NEXT_VALUE.search(text, position):
+            position = found.start()
             if text[position] == "]":
                 self._closed = True
                 break
@@ -199,7 +208,7 @@ class EventStream:
                     break
                 if following is None:
                     self.source.cut_off = True
-                    self.source.lost = self.source.lost + 1
+                    self.source.lost += 1
                     position = len(text)
                     break
                 end = following.start() + 1
@@ -208,7 +217,7 @@ class EventStream:
                 events.append(read[0])
                 sound.append(read[1])
             position = end
-        return events, b",".join(sound), text[position:].encode(errors="surrogateescape")
+        return events, b",".join(sound), text[position:].lstrip(" \t\r\n,").encode(errors="surrogateescape")
 
     def _read_one(self, source: str, changed: bool) -> tuple[Event, bytes] | None:
         encoded = source.encode(errors="replace")
@@ -233,11 +242,6 @@ def _header_field(text: str, name: str) -> Any:
         with suppress(ValueError, RecursionError):
             return _LENIENT.raw_decode(text, found.end())[0]
     return None
-
-
-def _after_separator(text: str, position: int) -> int:
-    found = _SEPARATOR.match(text, position)
-    return found.end() if found else position
 
 
 def write_repaired(source: Path, target: Path) -> None:
@@ -319,7 +323,8 @@ def _read(stream: EventStream) -> Trace:
     labels: dict[Any, int] = defaultdict(count().__next__)
     threads: dict[Any, int] = defaultdict(count().__next__)
     details: dict[Any, int] = defaultdict(count().__next__)
-    processes, thread_ranks = {}, {}
+    processes: dict[Any, str] = {}
+    thread_ranks = {}
     # The parts of each of the trace's arrays.
     columns: dict[str, list[Ints]] = defaultdict(list)
     for events, text in stream:
@@ -330,16 +335,12 @@ def _read(stream: EventStream) -> Trace:
         arguments = [event.args or _NO_ARGUMENTS for event in timed]
         if b'"rank"' in text:
             thread_ranks.update(_stated_ranks(timed, threads))
-        processes.update(
-            {event.pid: str(event.args.name) for event in others if event.name == "process_name" and event.args}
-        )
+        processes |= {own.pid: str(own.args.name) for own in others if own.name == "process_name" and own.args}
         memory = [event for event in others if event.name == "[memory]" and event.args and event.args.allocated >= 0]
         start = _times(timed)
         lengths = np.array([event.dur for event in timed], np.float64) * 1000
-        totals = [(event.args.allocated, event.args.device_type) for event in memory if event.args]
-        changes = [
-            (event.args.address, event.args.size, threads[event.pid, event.tid]) for event in memory if event.args
-        ]
+        totals = [(own.args.allocated, own.args.device_type) for own in memory if own.args]
+        changes = [(own.args.address, own.args.size, threads[own.pid, own.tid]) for own in memory if own.args]
         parts = {
             "start": start,
             "end": start + np.nan_to_num(lengths).clip(0, _LATEST_NS).round().astype(np.int64),

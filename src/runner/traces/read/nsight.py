@@ -56,15 +56,13 @@ def _rows(database: Database) -> Iterator[Row]:
 
 
 def _read_report(path: Path) -> Trace:
-    def command(export: Path) -> list[str]:
-        return ["nsys", "export", "--type", "sqlite", "--output", str(export), str(path)]
-
+    command = ["nsys", "export", "--type", "sqlite", "--output"]
     if not shutil.which("nsys"):
-        line = shlex.join(command(path.with_suffix(".sqlite")))
+        line = shlex.join([*command, str(path.with_suffix(".sqlite")), str(path)])
         raise NotATrace(f"{path} is an Nsight report, and nsys is not installed. Where it is, run: {line}")
     with scratch_folder() as scratch:
         export = scratch / "export.sqlite"
-        done = subprocess.run(command(export), capture_output=True, text=True, errors="replace", check=False)
+        done = subprocess.run([*command, export, path], capture_output=True, text=True, errors="replace", check=False)
         if done.returncode or not export.is_file():
             raise NotATrace(f"nsys could not export {path}: {(done.stderr or done.stdout).strip()[-300:]}")
         return _read_export(export, path)

@@ -14,10 +14,8 @@ from typing import Any
 import numpy as np
 
 from runner.formats.merging import is_sqlite
-from runner.traces.intervals import Ints
 from runner.traces.read.chrome import as_inputs
-from runner.traces.roles import STEP_NAME
-from runner.traces.trace import Inputs, Message, NotATrace, Source, Trace
+from runner.traces.trace import STEP_NAME, Inputs, Ints, Message, NotATrace, Source, Trace
 
 # Start and end in nanoseconds; category and name as in torch's traces; the process; the device, or None for the host;
 # the thread or stream; the id that a launch and its kernel share within the process; and the event's details.

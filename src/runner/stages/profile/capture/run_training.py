@@ -28,8 +28,8 @@ from runner.inject.environment import with_injection
 from runner.inject.profiling.step_times import BACKWARD_PASSES, HostStep
 from runner.inject.variables import PROFILE_PLAN_VARIABLE, USERS_MODULES_VARIABLE
 from runner.process import events
+from runner.process.descendants import Program
 from runner.process.interpreter import start_dir
-from runner.process.launcher import Program
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
 from runner.stages.profile.capture.protect_files import Protection
 from runner.stages.profile.findings.advice import Facts

@@ -12,7 +12,7 @@ from runner.display.numbers import duration
 from runner.errors import Failed, Refused, about_os_error
 from runner.inject.environment import with_injection
 from runner.process import events
-from runner.process.launcher import POLL_S, Program
+from runner.process.descendants import POLL_S, Program
 from runner.stages.warm.settings import WarmSettings
 
 # A process that outlives the program is watched until it has had no call for this long.
