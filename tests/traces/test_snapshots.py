@@ -123,3 +123,24 @@ def test_a_file_that_is_no_snapshot(tmp_path, content, cause):
     (tmp_path / "a.pkl").write_bytes(content)
     with pytest.raises(Refused, match=cause):
         explained(tmp_path / "a.pkl")
+
+
+def test_the_blocks_of_torch_2_0_have_their_stacks_in_a_history(tmp_path):
+    old = segment(0, 4, -2)
+    for block, line in zip(old["blocks"], (7, 8), strict=True):
+        del block["frames"]
+        block["history"] = [{"addr": 0, "real_size": MIB, "frames": frames(line)}]
+    (line,) = explained(tmp_path / "a.pickle", [old]).peak.lines
+    assert (line.line, line.size_bytes) == ("/home/train.py:7 in main", MIB)
+
+
+def test_a_snapshot_that_is_too_large(tmp_path, monkeypatch):
+    def exhaust(_):
+        raise MemoryError
+
+    monkeypatch.setattr("runner.traces.snapshots._PlainData.load", exhaust)
+    with pytest.raises(Refused, match=r"^the memory ran out while reading .*a\.pickle"):
+        explained(tmp_path / "a.pickle", leaking())
+    os.truncate(tmp_path / "a.pickle", 2**30 + 1)
+    with pytest.raises(Refused, match=r"a\.pickle is larger than 1 GiB, which is the limit"):
+        explained(tmp_path / "a.pickle")

@@ -1,5 +1,6 @@
 """The files of Nsight Systems, rocprofv3 and Ascend's profiler."""
 
+import os
 import sqlite3
 from contextlib import closing
 
@@ -132,3 +133,18 @@ def test_a_baseline_may_be_in_another_format(shell):
     rocprof_json(shell.folder / "before.json")
     done = shell.run("job=analyze_traces", "profile.traces=now.sqlite", "profile.baseline=before.json")
     assert done.result["regression_pct"] == pytest.approx(0)
+
+
+@pytest.mark.parametrize("name", ["a.sqlite", "7_results.db"])
+def test_a_database_that_is_too_large(tmp_path, monkeypatch, name):
+    def exhaust(*_):
+        raise MemoryError
+
+    path = MADE[name](tmp_path / name)
+    monkeypatch.setattr("runner.traces.read.rows.Database.select", exhaust)
+    with pytest.raises(Refused, match=f"^the memory ran out while reading .*{name}"):
+        analyse(path)
+    os.truncate(path, 4 * 2**30 + 4096)
+    for source in (path, tmp_path):
+        with pytest.raises(Refused, match=f"{name} is larger than 4 GiB, which is the limit"):
+            analyse(source)

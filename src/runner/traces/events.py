@@ -18,6 +18,7 @@ _DAY_NS = 24 * 3600 * 10**9
 # A kernel may begin shortly before the one in front of it ends, but it cannot be over by then.
 _OVERRUN_NS = 10_000
 _KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel|GraphLaunch")
+_GRAPH_LAUNCH = re.compile("GraphLaunch")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +119,8 @@ class Events:
         found = launches[np.searchsorted(trace.link[launches], trace.link[self.work]).clip(max=len(launches) - 1)]
         return np.where(trace.link[found] == trace.link[self.work], found, -1)
 
-    def share_without_kernel(self) -> float:
-        """Of the kernel launches."""
+    def shares_without_kernel(self) -> dict[str, float]:
+        """One launch of a graph may be most of a step, so graphs are also counted by themselves."""
         trace = self.trace
         launches = trace.named(_KERNEL_LAUNCH, self.where(Role.LAUNCH))
         if len(self.work):
@@ -128,7 +129,13 @@ class Events:
             last_run = trace.start[self.launch[self.launch >= 0]].max(initial=np.iinfo(np.int64).min)
             started = trace.start[launches]
             launches = launches[(started <= last_run) | (started > trace.end[self.work].max()) | (last_run < 0)]
-        return float(np.mean(~np.isin(trace.link[launches], trace.link[self.work]))) if len(launches) else 0.0
+        # The recording may have stopped during the very last one.
+        graphs = trace.named(_GRAPH_LAUNCH, trace.by_start(launches)[:-1])
+        return {
+            kind: float(np.mean(~np.isin(trace.link[chosen], trace.link[self.work])))
+            for kind, chosen in (("launches", launches), ("graph replays", graphs))
+            if len(chosen)
+        }
 
     def place(self, threads: Ints, times: Ints) -> Ints:
         """One number that orders by thread and then by time, so that one search serves all threads."""
@@ -197,6 +204,19 @@ class Nesting:
         keys = np.sort(depth * len(members) + position)
         parent = keys[np.searchsorted(keys, (depth - 1) * len(members) + position) - 1] % max(len(members), 1)
         self._parent = np.where((depth > 0) & (parent < position), parent, -1).astype(np.int32)
+
+    def without_children(self, times: Ints) -> Ints:
+        """`times` has a number for each of `members`."""
+        child = self._parent >= 0
+        return np.asarray((times - np.bincount(self._parent[child], times[child], len(times))).clip(0))
+
+    def is_outermost_of(self, kinds: Ints) -> Ints:
+        """For each of `members`, whether it lies inside none of its own kind."""
+        found, above = np.ones(len(kinds), bool), self._parent
+        while (above >= 0).any():
+            found &= (above < 0) | (kinds[above] != kinds)
+            above = np.where(above >= 0, self._parent[above], -1)
+        return found
 
     def self_times(self) -> Ints:
         """For each of `members`, its length without its children's."""

@@ -8,6 +8,7 @@ import pickle
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -19,6 +20,8 @@ import msgspec
 from runner.errors import Refused
 
 SUFFIXES = (".pickle", ".pkl")
+# Reading a snapshot takes about seven times its size in memory.
+MAX_GIB = 1
 _PICKLE_START = b"\x80"
 BEFORE_HISTORY = "(before the history)"
 NO_STACK = "(no Python stack, as in the backward pass)"
@@ -35,12 +38,24 @@ _MIN_STEPS = 3
 _GROWING_SHARE = 0.8
 
 
+class Made(msgspec.Struct, gc=False):
+    real_size: int | None = None
+    frames: Any = None
+
+
 class Block(msgspec.Struct, gc=False):
     size: int
     state: str
     requested_size: int | None = None
     # Thousands of events share their frames, so these are left as they are.
     frames: Any = None
+    # Up to torch 2.0, a block has its stack here. A free block lists the tensors that it once held.
+    history: list[Made] = []
+
+    def __post_init__(self) -> None:
+        if self.history:
+            self.frames = self.history[0].frames
+            self.requested_size = self.requested_size or self.history[0].real_size
 
 
 class Segment(msgspec.Struct, gc=False):
@@ -79,12 +94,14 @@ def is_pickle(path: Path) -> bool:
         return path.suffix in SUFFIXES or file.read(1) == _PICKLE_START
 
 
-def read_snapshot(path: Path) -> Snapshot:
+def _read(path: Path) -> Snapshot:
     try:
         with path.open("rb") as file:
             data = _PlainData(file).load()
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}") from error
+    except MemoryError:
+        raise
     except Exception as error:
         # A damaged pickle can raise almost any exception.
         raise Refused(f"{path} is no memory snapshot, or is damaged: {str(error) or type(error).__name__}") from error
@@ -276,7 +293,15 @@ class DeviceMemory:
     curve: list[tuple[int, int, int]]
 
 
-def explain(file: str, device: int, segments: list[Segment], history: list[Action]) -> DeviceMemory:
+def explain_devices(path: Path, name: str) -> Iterator[DeviceMemory]:
+    snapshot = _read(path)
+    histories = {device: history for device, history in enumerate(snapshot.device_traces) if history}
+    for device in sorted({*histories, *(segment.device for segment in snapshot.segments)}):
+        segments = [segment for segment in snapshot.segments if segment.device == device]
+        yield _explain(name, device, segments, histories.get(device, []))
+
+
+def _explain(file: str, device: int, segments: list[Segment], history: list[Action]) -> DeviceMemory:
     allocator, points = Allocator(segments, history), []
     for position in range(len(history) + 1):
         allocator.advance(position)

@@ -1,8 +1,10 @@
 """One trace as arrays, whatever format it was read from: a few dozen bytes for each event that takes time."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -18,6 +20,17 @@ Ints = NDArray[Any]
 
 class NotATrace(Refused):
     """A folder may hold other files beside its traces."""
+
+
+@contextmanager
+def within_memory(path: Path, max_gib: float, name: str | None = None) -> Iterator[None]:
+    """For reading and analysing a file whose content is all held in memory."""
+    if path.stat().st_size > max_gib * 2**30:
+        raise Refused(f"{name or path} is larger than {max_gib:g} GiB, which is the limit; record a shorter time")
+    try:
+        yield
+    except MemoryError:
+        raise Refused(f"the memory ran out while reading {name or path}; record a shorter time") from None
 
 
 @dataclass
@@ -127,6 +140,7 @@ class TraceReader:
     write_repaired: Callable[[Path, Path], None] | None = None
     # For a format that shares its endings with others: whether a file is its own, going by the content.
     recognises: Callable[[Path], bool] | None = None
+    max_gib: float = math.inf
 
 
 class Role(IntEnum):

@@ -1,6 +1,8 @@
 """Steps, ranks and tables, on real traces and on small ones with one fault each."""
 
 import io
+import itertools
+import re
 import sqlite3
 import tarfile
 import zipfile
@@ -237,3 +239,61 @@ def test_a_format_that_is_not_read_is_named(tmp_path, name, content, message, as
         (tmp_path / name).write_text(content)
     with pytest.raises(Refused, match=message):
         analyse(tmp_path if as_folder else tmp_path / name)
+
+
+@pytest.mark.parametrize(("recorded", "is_missing"), [(0, True), (3, False)])
+def test_graph_replays_without_kernels_among_many_launches_that_have_one(of, recorded, is_missing):
+    events = []
+    for step, start in enumerate(range(0, 30_000, 10_000)):
+        events += [mark(step, start, 10_000), event("cuda_runtime", "hipGraphLaunch", start, 50, correlation=step)]
+        events += [event("kernel", "gemm", start + 100, 9000, correlation=step)] if step < recorded else []
+        for index in range(10):
+            events += launched("sample", start + 100 + 20 * index, start + 9100 + 5 * index, 5, start + 100 + index)
+    # This one was launched as the recording stopped.
+    result = of([*events, event("cuda_runtime", "hipGraphLaunch", 29_900, 50, correlation=3)])
+    assert result.kernels_missing == is_missing and not result.findings
+    assert ("100% of its graph replays have none" in " ".join(result.notes)) == is_missing
+
+
+def module(name, start, length, **more):
+    return {**event("python_function", f"nn.Module: {name}", start, length), **more}
+
+
+@pytest.mark.parametrize("inner", ["Stage_1", "Stage_0"], ids=["another module", "itself"])
+def test_a_module_inside_one_of_its_class_counts_once(shell, inner):
+    events = [module("Stage_0", 0, 500), module("Between_0", 10, 100), module(inner, 20, 50)]
+    events += [*launched("a", 30, 100, 2000, 1), *launched("b", 200, 2100, 1000, 2)]
+    done = shell.run("job=analyze_traces", f"profile.traces={shell.write('trace.json', text(events))}")
+    assert {row["module"]: float(row["forward_us"]) for row in done.table("modules.csv")}["Stage_0"] == 3000
+    assert re.search(r"Stage +3(\.0+)? ms", done.out)
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_recomputing_is_backward_time_of_the_modules_that_are_recomputed(of, is_reentrant):
+    links = itertools.count()
+
+    def work(name, at, length, number, thread):
+        operator, launch, kernel = launched("gemm", at, 1000 * at, length, next(links), name)
+        operator["args"]["Sequence number"] = number
+        return [{**operator, "tid": thread}, {**launch, "tid": thread}, kernel]
+
+    def block(at, numbers, thread):
+        events = [module("Block_0", at, 90, tid=thread)]
+        for name, start, length, number in zip(("Up_0", "Down_0"), (at + 10, at + 50), (100, 10), numbers, strict=True):
+            events += [module(name, start, 30, tid=thread), *work("aten::mm", start + 5, length, number, thread)]
+        return events
+
+    def function(at, length, number):
+        name = "autograd::engine::evaluate_function: MmBackward0"
+        return {**event("cpu_op", name, at, length, **{"Sequence number": number}), "tid": 8}
+
+    # The backward thread numbers its operators by itself, so the two threads' numbers collide.
+    events = [module("Net_0", 0, 200), *block(1010, (0, 1), 8), *work("aten::mm", 1150, 20, None, 8)]
+    events += work("aten::mm", 1250, 200, None, 8)
+    if is_reentrant:
+        events += [event("cpu_op", "CheckpointFunction", 5, 150, **{"Sequence number": 1}), *block(10, (None, None), 7)]
+        events += [function(1000, 400, 1), function(1140, 50, 1), function(1240, 50, 0)]
+    else:
+        events += [*block(10, (1, 2), 7), function(1000, 190, 2), function(1240, 50, 1)]
+    rows = {row["class"]: [float(cell) for cell in list(row.values())[3:6]] for row in of(events).tables["modules"]}
+    assert rows == {"Net": [1, 110, 330], "Block": [1, 110, 330], "Up": [1, 100, 300], "Down": [1, 10, 30]}

@@ -18,9 +18,9 @@ from runner.traces.analyses.steps import find_steps
 from runner.traces.analyses.window import time_by_name
 from runner.traces.events import Events, by_rank, without_impossible_times
 from runner.traces.read.chrome import CHROME
-from runner.traces.read.registry import read_trace, reader_for
+from runner.traces.read.registry import read_trace
 from runner.traces.read.trace_files import find_traces
-from runner.traces.trace import NotATrace, Role, Source, Trace
+from runner.traces.trace import NotATrace, Role, Source, Trace, within_memory
 from runner.workload.known_devices import has_tensor_cores, recognise
 from runner.workload.settings import DeviceSettings
 
@@ -56,15 +56,16 @@ class Analysis:
         damaged: list[str] = []
         skipped: list[str] = []
         task = Task("reading traces", len(found.ranks))
-        for paths in found.by_format(damaged):
+        for reader, paths in found.by_format(damaged).items():
             if self.ranks:
                 self.notes.append(f"Left out: {paths[0].name} is in another format; name it alone to read it.")
                 continue
             # A vendor's file that cannot be read matters more than a JSON file that is no trace.
-            problems = skipped if reader_for(paths[0]) is CHROME else damaged
+            problems = skipped if reader is CHROME else damaged
             for path in paths:
                 try:
-                    self._add_file(path, found.ranks[path])
+                    with within_memory(path, reader.max_gib, self._as_named(str(path))):
+                        self._add_file(path, found.ranks[path])
                 except NotATrace as refusal:
                     problems.append(str(refusal))
                 task.advance()
@@ -110,13 +111,13 @@ class Analysis:
         self._on_device |= events.on_device
         self._has_all_flops &= share_without_flops(events, steps, details.operators) <= _MAX_UNCOUNTED_SHARE
         self._peak_bytes = max(self._peak_bytes, int(trace.memory[trace.memory[:, 2] != 0, 1].max(initial=0)))
-        missing = events.share_without_kernel()
-        if missing > _MAX_MISSING_SHARE and not trace.source.cut_off and not self._lacks_kernels:
-            self._lacks_kernels = True
-            self.notes.append(
-                f"Kernels are missing from {path.name}: {missing:.0%} of its launches have none. "
-                "The profiler could not trace the device (CUPTI, roctracer or their permissions), or ran out of room."
-            )
+        for kind, missing in events.shares_without_kernel().items():
+            if missing > _MAX_MISSING_SHARE and not trace.source.cut_off and not self._lacks_kernels:
+                self._lacks_kernels = True
+                self.notes.append(
+                    f"Kernels are missing from {path.name}: {missing:.0%} of its {kind} have none. The profiler "
+                    "could not trace the device (CUPTI, roctracer or their permissions), or ran out of room."
+                )
 
     def _as_named(self, text: str) -> str:
         """A file from an archive is named by that archive, not by where it was unpacked."""

@@ -81,10 +81,11 @@ def operators(run: RunFiles, limit: int, *, narrow: bool = False) -> Table:
 def modules(run: RunFiles, limit: int) -> Table:
     rows = _first_ranks_rows(run, files.MODULES_FILE)
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
-    # Containers lie inside each other, so their sum would count the same work several times.
+    # A container says nothing of what takes the time.
     for row in (row for row in rows if row["class"] != "Sequential"):
         for index, name in enumerate(("forward_us", "backward_us", "calls")):
-            totals[row["class"]][index] += float(row[name])
+            # Modules of one class may lie inside each other. Runs of earlier releases lack the outer times.
+            totals[row["class"]][index] += float(row.get(f"outer_{name}", row[name]))
     ordered = sorted(totals.items(), key=lambda entry: -entry[1][0] - entry[1][1])
     cells = [
         [name[:_CELL_WIDTH], _us(forward), _us(backward or ""), f"{calls:,.0f}"]

@@ -11,7 +11,8 @@ from runner.errors import Refused
 from runner.formats.files import walk
 from runner.stages.profile.result import ProfileResult
 from runner.traces.read import registry
-from runner.traces.snapshots import SUFFIXES, explain, is_pickle, read_snapshot
+from runner.traces.snapshots import MAX_GIB, SUFFIXES, DeviceMemory, explain_devices, is_pickle
+from runner.traces.trace import within_memory
 
 _LINES_SHOWN = 8
 _LINE_WIDTH = 56
@@ -34,14 +35,10 @@ def snapshots_in(source: Path) -> list[Path]:
 
 
 def analyse_snapshots(source: Path, files: list[Path]) -> ProfileResult:
-    devices = []
+    devices: list[DeviceMemory] = []
     for file in files:
-        snapshot = read_snapshot(file)
-        name = str(file.relative_to(source)) if source.is_dir() else file.name
-        histories = {device: history for device, history in enumerate(snapshot.device_traces) if history}
-        for device in sorted({*histories, *(segment.device for segment in snapshot.segments)}):
-            segments = [segment for segment in snapshot.segments if segment.device == device]
-            devices.append(explain(name, device, segments, histories.get(device, [])))
+        with within_memory(file, MAX_GIB):
+            devices += explain_devices(file, str(file.relative_to(source)) if source.is_dir() else file.name)
     if not devices:
         raise Refused(f"{source} is empty: the snapshot was taken before anything was on the device")
     # The summary explains the first.

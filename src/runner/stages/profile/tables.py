@@ -104,7 +104,7 @@ def _collectives(analysis: Analysis) -> Rows:
 
 
 def _modules(analysis: Analysis) -> Rows:
-    yield ["rank", "module", "class", "calls", "forward_us", "backward_us"]
+    yield ["rank", "module", "class", "calls", "forward_us", "backward_us", "outer_forward_us", "outer_backward_us"]
     for number, rank in analysis.ranks.items():
         totals = _summed(details.modules for details in rank.details())
         for key, (calls, *times_ns) in sorted(totals, key=lambda entry: -entry[1][1] - entry[1][2]):

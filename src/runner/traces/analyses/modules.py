@@ -24,42 +24,67 @@ def _name_and_class(label: str) -> tuple[str, str]:
 
 
 def measure_modules(events: Events) -> dict[tuple[str, str], Ints]:
-    """By name and class: the calls, and the forward and backward nanoseconds with the modules inside."""
+    """By name and class: the calls, and the forward and backward nanoseconds with the modules inside.
+
+    Two more figures are the parts of those times that lie in no other module of the class, so they can be added up.
+    """
     trace, calls = events.trace, events.where(Role.MODULE)
     if not len(calls):
         return {}
-    columns = (None, events.device_time_inside(calls), _backward_times(events, calls))
-    sums = np.column_stack([np.bincount(trace.label[calls], weights) for weights in columns]).astype(np.int64)
+    functions = trace.named(BACKWARD, events.where(Role.OPERATOR))
+    # Under gradient checkpointing, a backward function calls modules again. That is backward time.
+    is_recomputed = Nesting(events, functions).innermost(events.start_place(calls)) >= 0
+    nesting = Nesting(events, calls[~is_recomputed])
+    backward = _backward_times(events, nesting.members, Nesting(events, np.append(functions, calls[is_recomputed])))
+    times = np.column_stack([events.device_time_inside(nesting.members), backward]).astype(np.int64)
+    labels, label = np.unique(trace.label[nesting.members], return_inverse=True)
+    keys = [_name_and_class(trace.labels[own][1]) for own in labels]
+    classes = np.unique([kind for _, kind in keys], return_inverse=True)[1]
+    outer_times = [times * nesting.is_outermost_of(kinds)[:, None] for kinds in (label, classes[label])]
     totals: dict[tuple[str, str], Ints] = {}
-    for label in np.unique(trace.label[calls]):
-        key = _name_and_class(trace.labels[label][1])
-        totals[key] = totals.get(key, 0) + sums[label]
+    for index, figures in zip(label, np.column_stack([np.ones_like(label), *outer_times]), strict=True):
+        totals[keys[index]] = totals.get(keys[index], 0) + figures
     return totals
 
 
-def _backward_times(events: Events, calls: Ints) -> Ints:
-    """A backward function has the sequence number of the last forward operator before it that has that number."""
+def _backward_times(events: Events, calls: Ints, backward: Nesting) -> Ints:
+    """`backward` has the backward functions and the recomputed calls. Each is traced back to the forward pass."""
     trace, operators = events.trace, events.where(Role.OPERATOR)
     if trace.sequence is None:
         return np.zeros(len(calls))
     numbered = operators[trace.sequence[operators] >= 0]
-    functions = trace.named(BACKWARD, numbered)
     forward = np.setdiff1d(numbered, trace.named(re.compile(r"Backward|^autograd::"), numbered))
-    if not len(functions) or not len(forward):
-        return np.zeros(len(calls))
-    both = np.concatenate([forward, functions])
-    both = both[np.lexsort((trace.start[both], trace.sequence[both]))]
-    is_function = np.isin(both, functions)
-    latest_forward = both[np.maximum.accumulate(np.where(is_function, 0, np.arange(len(both))))]
-    is_same_number = trace.sequence[latest_forward] == trace.sequence[both]
-    paired = is_function & is_same_number & ~np.isin(latest_forward, functions)
-    places = events.start_place(latest_forward[paired])
-    times = events.device_time_inside(both[paired])
+    # The earlier event that each comes from, or -1. The last entry serves that index.
+    origin = np.full(len(trace.start) + 1, -1)
+    origin[calls] = calls
+    around = backward.innermost(events.start_place(forward))
+    origin[forward] = np.where(around >= 0, around, forward)
+    recomputed = backward.members[events.roles[backward.members] == Role.MODULE]
+    origin[recomputed] = _latest_alike(events, calls, recomputed, trace.label)
+    # A function has its forward operator's number. Recomputing may run in a thread that counts by itself.
+    functions = trace.named(BACKWARD, numbered)
+    is_inner = backward.outermost(events.start_place(functions)) != functions
+    origin[functions[~is_inner]] = _latest_alike(events, forward[around < 0], functions[~is_inner], trace.sequence)
+    origin[functions[is_inner]] = _latest_alike(events, forward[around >= 0], functions[is_inner], trace.sequence)
+    first = backward.members
+    while (origin[first] != first).any():
+        first = origin[first]
+    places = events.start_place(first[first >= 0])
+    times = backward.without_children(events.device_time_inside(backward.members))[first >= 0]
     order = np.argsort(places, kind="stable")
     sums, places = np.append(0, np.cumsum(times[order])), places[order]
-    first = np.searchsorted(places, events.start_place(calls))
+    start = np.searchsorted(places, events.start_place(calls))
     stop = np.searchsorted(places, events.end_place(calls))
-    return np.asarray(sums[stop] - sums[first])
+    return np.asarray(sums[stop] - sums[start])
+
+
+def _latest_alike(events: Events, candidates: Ints, wanted: Ints, keys: Ints) -> Ints:
+    """For each of `wanted`, the last candidate before it that has the same key, or -1."""
+    both = np.append(wanted, candidates)
+    order = np.lexsort((events.trace.start[both], keys[both]))
+    position = np.maximum.accumulate(np.where(order >= len(wanted), np.arange(len(both)), -1))
+    found = np.append(both[order], -1)[position][np.argsort(order)[: len(wanted)]]
+    return np.where(keys[found] == keys[wanted], found, -1)
 
 
 def live_at_peak(events: Events) -> list[LiveRow]:

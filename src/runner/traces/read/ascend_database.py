@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from runner.traces.read.chrome import as_inputs
-from runner.traces.read.rows import Database, Row, holding, opened, trace_of
-from runner.traces.trace import Inputs, Message, Source, Trace, TraceReader
+from runner.traces.read.rows import Database, Row, database_reader, opened, trace_of
+from runner.traces.trace import Inputs, Message, Source, Trace
 
 # A file holds one process, whose id some tables give as inside its container and others as outside.
 _PROCESS = 0
@@ -93,4 +93,4 @@ def _host_events(database: Database, strings: dict[int, str]) -> Iterator[Row]:
             yield start, end, "user_annotation", f"ProfilerStep#{number}", _PROCESS, None, 0, None, None
 
 
-ASCEND_DATABASE = TraceReader((".db",), _read, recognises=holding("STRING_IDS"))
+ASCEND_DATABASE = database_reader(".db", _read, "STRING_IDS")

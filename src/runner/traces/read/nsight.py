@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.formats.scratch import scratch_folder
-from runner.traces.read.rows import Database, Row, holding, named_range, opened, trace_of
-from runner.traces.trace import NotATrace, Source, Trace, TraceReader
+from runner.traces.read.rows import MAX_DATABASE_GIB, Database, Row, database_reader, named_range, opened, trace_of
+from runner.traces.trace import NotATrace, Source, Trace, TraceReader, within_memory
 
 # A global id holds the process above the thread, in 24 bits each.
 _PROCESS, _THREAD = "IFNULL({} >> 24 & 0xFFFFFF, 0)", "globalTid & 0xFFFFFF"
@@ -65,8 +65,9 @@ def _read_report(path: Path) -> Trace:
         done = subprocess.run([*command, export, path], capture_output=True, text=True, errors="replace", check=False)
         if done.returncode or not export.is_file():
             raise NotATrace(f"nsys could not export {path}: {(done.stderr or done.stdout).strip()[-300:]}")
-        return _read_export(export, path)
+        with within_memory(export, MAX_DATABASE_GIB, f"the export of {path}"):
+            return _read_export(export, path)
 
 
-NSIGHT_EXPORT = TraceReader((".sqlite",), _read_export, recognises=holding("StringIds"))
+NSIGHT_EXPORT = database_reader(".sqlite", _read_export, "StringIds")
 NSIGHT_REPORT = TraceReader((".nsys-rep",), _read_report)

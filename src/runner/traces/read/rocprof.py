@@ -8,7 +8,7 @@ from typing import IO
 
 import msgspec
 
-from runner.traces.read.rows import Database, Row, holding, named_range, opened, trace_of
+from runner.traces.read.rows import Database, Row, database_reader, named_range, opened, trace_of
 from runner.traces.trace import NotATrace, Source, Trace, TraceReader
 
 _HOW_TO_RECORD = "rocprofv3 --runtime-trace"
@@ -173,4 +173,4 @@ def _database_rows(database: Database) -> Iterator[Row]:
 
 
 ROCPROF_JSON = TraceReader((".json", ".json.gz"), _read_json, recognises=_is_json)
-ROCPROF_DATABASE = TraceReader((".db",), _read_database, recognises=holding("rocpd_kernel_dispatch"))
+ROCPROF_DATABASE = database_reader(".db", _read_database, "rocpd_kernel_dispatch")

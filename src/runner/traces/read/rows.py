@@ -15,12 +15,14 @@ import numpy as np
 
 from runner.formats.merging import is_sqlite
 from runner.traces.read.chrome import as_inputs
-from runner.traces.trace import STEP_NAME, Inputs, Ints, Message, NotATrace, Source, Trace
+from runner.traces.trace import STEP_NAME, Inputs, Ints, Message, NotATrace, Source, Trace, TraceReader
 
 # Start and end in nanoseconds; category and name as in torch's traces; the process; the device, or None for the host;
 # the thread or stream; the id that a launch and its kernel share within the process; and the event's details.
 Row = tuple[int, int, str, str, int, int | None, int | str, int | None, Inputs | Message | None]
 
+# Reading a database takes two to five times its size in memory.
+MAX_DATABASE_GIB = 4
 _ROWS_AT_ONCE = 50_000
 # What torch's `emit_nvtx` adds to an operator's name.
 _TORCH_SUFFIX = re.compile(r", (seq|op_id|sizes) = ")
@@ -184,11 +186,13 @@ def opened(path: Path) -> Iterator[Database]:
         raise NotATrace(f"{path} is damaged or cut off: {error}") from error
 
 
-def holding(table: str) -> Callable[[Path], bool]:
+def database_reader(suffix: str, read: Callable[[Path], Trace], table: str) -> TraceReader:
+    """For the databases that hold this table."""
+
     def holds(path: Path) -> bool:
         if not is_sqlite(path):
             return False
         with opened(path) as database:
             return table in database.tables
 
-    return holds
+    return TraceReader((suffix,), read, recognises=holds, max_gib=MAX_DATABASE_GIB)

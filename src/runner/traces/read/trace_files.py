@@ -42,7 +42,7 @@ class TraceFiles:
     unreadable: list[str]
     everything: list[Path]
 
-    def by_format(self, problems: list[str]) -> list[list[Path]]:
+    def by_format(self, problems: list[str]) -> dict[TraceReader, list[Path]]:
         """The best format first. `problems` gets a message for each file that is too damaged to have one."""
         files: dict[TraceReader, list[Path]] = {reader: [] for reader in READERS}
         for path in self.ranks:
@@ -50,7 +50,7 @@ class TraceFiles:
                 files[reader_for(path)].append(path)
             except NotATrace as refusal:
                 problems.append(str(refusal))
-        return [paths for paths in files.values() if paths]
+        return {reader: paths for reader, paths in files.items() if paths}
 
     def refusal(self, source: Path, cause: str) -> Refused:
         """For when none of the candidates is a trace."""
