@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.traces.analyses.collectives import Collective, measure_collectives
 from runner.traces.analyses.gaps import HOST, SYNC, Gap
-from runner.traces.analyses.modules import LiveRow, live_at_peak, measure_modules
+from runner.traces.analyses.modules import LiveRow, avoidable_times, live_at_peak, measure_modules
 from runner.traces.analyses.operators import Operators, measure_operators
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.traces.analyses.steps import Steps
@@ -100,6 +100,7 @@ class Rank:
             tables={file: analysis.rows(events.trace) for file, analysis in TABLE_ANALYSES.items()},
         )
         self.operators.update(details.operators.in_steps)
+        self.operators.update(avoidable_times(events, details.modules) if details.modules else {})
         with self.spool.open("ab") as spool:
             pickle.dump(details, spool)
         return details

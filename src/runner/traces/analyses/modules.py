@@ -11,6 +11,7 @@ from runner.traces.trace import MODULE_PREFIX, Ints, Role
 
 BEFORE_RECORDING = "(before the recording)"
 _MAX_ROWS = 50
+_OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|embed_out|predictions\.decoder|vocab_projector)$|^(output|head)$")
 
 # The class of the module and the operator that made them, their bytes, and their number.
 LiveRow = tuple[str, str, int, int | None]
@@ -45,6 +46,19 @@ def measure_modules(events: Events) -> dict[tuple[str, str], Ints]:
     for index, figures in zip(label, np.column_stack([np.ones_like(label), *outer_times]), strict=True):
         totals[keys[index]] = totals.get(keys[index], 0) + figures
     return totals
+
+
+def avoidable_times(events: Events, modules: dict[tuple[str, str], Ints]) -> dict[str, float]:
+    """The microseconds of recomputing, and of a language model's output layer."""
+    calls = events.where(Role.MODULE)
+    functions = events.trace.named(BACKWARD, events.where(Role.OPERATOR))
+    recomputed = Nesting(events, calls[Nesting(events, functions).innermost(events.start_place(calls)) >= 0])
+    outermost = recomputed.members[recomputed.is_outermost_of(np.zeros_like(recomputed.members))]
+    layers = [times for (name, kind), times in modules.items() if kind == "Linear" and _OUTPUT_LAYER.search(name)]
+    return {
+        "recomputing": float(events.device_time_inside(outermost).sum()) / 1000,
+        "output_layer": sum(int(forward + backward) for _, forward, backward, *_ in layers) / 1000,
+    }
 
 
 def _backward_times(events: Events, calls: Ints, backward: Nesting) -> Ints:

@@ -28,11 +28,12 @@ _HIGHER_MIN_SHARE_PCT = {
     "python": 40,
     "small_kernels": 20,
     "optimizer": 25,
+    "output_layer": 20,
     "float32": 15,
 }
 # The part of a finding's time that its change can save. Waiting can be saved whole.
-_SAVED = {"optimizer": 0.5, "float32": 0.5, "unfused_attention": 0.7, "small_kernels": 0.5}
-_ABOUT_COMPUTE = ("optimizer", "float32", "unfused_attention", "rare_stall", "padding")
+_SAVED = {"optimizer": 0.5, "float32": 0.5, "unfused_attention": 0.7, "small_kernels": 0.5, "output_layer": 0.5}
+_ABOUT_COMPUTE = ("optimizer", "float32", "unfused_attention", "rare_stall", "padding", "recomputing", "output_layer")
 # Time spent waiting for a late rank is not the network's, so these are judged on the rank that has least.
 _ABOUT_NETWORK = ("communication", "small_collectives", "pipeline_bubble")
 _MIN_SMALL_COLLECTIVES = 10
@@ -271,6 +272,10 @@ def _communicating(lane: _Lane, small_calls: float, bandwidth: str) -> Iterator[
 def _computing(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
     advice = advise.for_optimizer(evidence.facts, evidence.habits)
     yield _Cause("optimizer", lane.mean["optimizer_us"], "is the optimizer", advice)
+    advice = "turn gradient checkpointing off, or use it for fewer layers, if the memory allows"
+    yield _Cause("recomputing", lane.operators("recomputing"), "is recomputing activations", advice)
+    advice = "compute logits only for the positions that have a label, or use a fused cross-entropy"
+    yield _Cause("output_layer", lane.operators("output_layer"), "is the output layer", advice)
     compute_us = lane.mean["compute_us"]
     softmax_us = lane.operators("softmax")
     is_unfused = lane.operators("bmm") and softmax_us >= _MIN_SOFTMAX_SHARE * compute_us

@@ -118,8 +118,7 @@ class _Search:
             savings = {name: found.saving for name, found in proposals.items() if found.saving >= _MIN_SAVING}
             if not savings:
                 break
-            without_consent = [name for name in savings if not self._missing_consent(name)]
-            name = max(without_consent or savings, key=savings.__getitem__)
+            name = min(savings, key=lambda name: (*self._reasons_to_wait(name), -savings[name]))
             self._result.trials.append(self._try(untried.pop(name), proposals[name]))
         for name, answer in answers.items():
             reason = answer if isinstance(answer, str) else f"it could save less than {_MIN_SAVING:.0%} of a step"
@@ -143,6 +142,10 @@ class _Search:
 
     def _missing_consent(self, name: str) -> list[str]:
         return missing_consent(name, self.other_masks, self._job.profile.allow)
+
+    def _reasons_to_wait(self, name: str) -> tuple[bool, ...]:
+        """A slow start would take the others' budget, and a lower precision would blur their checks."""
+        return bool(self._missing_consent(name)), bool(CHANGES[name].start_up_s), CHANGES[name].lowers_precision
 
     def _is_offer(self, name: str) -> bool:
         """A change that is measured on top of an offered one may be slower without that."""
