@@ -4,13 +4,11 @@ python docs/write_settings.py
 """
 
 import dataclasses
-import inspect
 import itertools
 import json
-import re
 from pathlib import Path
 
-from runner.commands.dispatch import all_settings
+from runner.commands.help import all_settings
 from runner.config.catalog import GROUPS, Catalog, purpose
 from runner.formats import typed
 
@@ -23,12 +21,6 @@ Written by `python docs/write_settings.py`, and checked by a test. A group's opt
 """
 
 
-def comment(setting):
-    source = inspect.getsource(setting.owner)
-    above = re.search(rf"((?:^    # .*\n)*)^    {setting.field.name}:", source, re.MULTILINE)
-    return " ".join(line.strip("# ") for line in above[1].splitlines()).replace("<", "\\<")
-
-
 def default(field):
     if field.default is dataclasses.MISSING is field.default_factory:
         return "needed"
@@ -39,7 +31,8 @@ def default(field):
 def row(setting):
     words = [word for word in setting.choices() if word not in ("true", "false")]
     takes = ", ".join(f"`{word}`" for word in words) or typed.describe(setting.kind).removesuffix(" or null")
-    return f"| `{setting.key}` | {takes} | {default(setting.field)} | {comment(setting)} |"
+    comment = setting.comment().replace("<", "\\<")
+    return f"| `{setting.key}` | {takes} | {default(setting.field)} | {comment} |"
 
 
 def page():

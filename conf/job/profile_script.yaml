@@ -1,6 +1,6 @@
 # @package _global_
 # Profile a training script as it is.
-#   python -m runner job=profile_script profile.script=train.py -- --lr 1e-4
+#   python -m runner profile -- python train.py --lr 1e-4
 stage: profile
 profile:
   script: ???

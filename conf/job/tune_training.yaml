@@ -1,6 +1,6 @@
 # @package _global_
 # Find changes that make an unedited script train faster.
-#   python -m runner job=tune_training profile.script=train.py -- --epochs 3
+#   python -m runner tune -- python train.py --epochs 3
 stage: profile
 profile:
   script: ???

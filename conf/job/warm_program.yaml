@@ -1,6 +1,6 @@
 # @package _global_
 # Make an unchanged program faster under `exec`.
-#   python -m runner job=warm_program warm.script=serve.py -- --port 8000
+#   python -m runner warm -- python serve.py --port 8000
 stage: warm
 warm:
   mode: program

@@ -14,19 +14,30 @@ from typing import Any
 
 import psutil
 
-from runner.commands.start import carry_out, print_outcome
+from runner.commands.start import carry_out, check_work, print_outcome, store
 from runner.config.jobs import Composed
-from runner.config.reading.overrides import Parser, parse_override
-from runner.config.request import load_work
+from runner.config.reading.overrides import Override, Parser, parse_arguments, parse_override
+from runner.config.request import Work, load_work, read_request
+from runner.config.sweeps import Sweep
 from runner.display import terminal
 from runner.display.blocks import Block, Paragraph, Table
-from runner.display.numbers import figure, setting, unit_of
+from runner.display.numbers import figure, figures, setting, unit_of
 from runner.display.run_files import RunFiles, flatten, read_run
 from runner.display.shell_lines import short_path
 from runner.errors import EXIT_FAILED, EXIT_OK, Failed, Refused
 from runner.formats import typed
 from runner.formats.files import absolute
-from runner.formats.run_record import LOG_FILE, RECORD_FILE, find_run, list_runs, outputs_root, read_record, settle
+from runner.formats.redaction import HIDDEN, redact_command
+from runner.formats.run_record import (
+    LOG_FILE,
+    RECORD_FILE,
+    Record,
+    find_run,
+    list_runs,
+    outputs_root,
+    read_record,
+    settle,
+)
 from runner.process.descendants import end_processes
 from runner.report.page import write_page
 from runner.runs.child import deferred_interrupts
@@ -42,7 +53,7 @@ _PATIENCE_S = 45.0
 _COMPARED = ("versions", "device", "environment", "inputs", "hub_revisions", "git", "host")
 _HASH_SHOWN = 12
 _DETAIL = re.compile(
-    r"(^|\.)(ranks|findings|changes|notes|stages|traces|framework_settings|alternatives)(\.|$)|_(low|high)(_|$)"
+    r"(^|\.)(ranks|findings|changes|notes|stages|traces|\w+_settings|remedies|alternatives)(\.|$)|_(low|high)(_|$)"
 )
 
 
@@ -63,7 +74,7 @@ def run_command(words: list[str]) -> int:
     command("show", _show)
     command("logs", _logs).add_argument("-f", "--follow", action="store_true", help="go on until the run has ended")
     command("stop", _stop)
-    command("resume", _resume).add_argument("switch", nargs="?", metavar="background=true")
+    command("resume", _resume).add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     command("compare", _compare).add_argument("others", metavar="RUN", type=find_run, nargs="+")
     arguments = parser.parse_args(words)
     if "run" in arguments and arguments.action is not _stop:
@@ -158,12 +169,11 @@ def _stop(arguments: argparse.Namespace) -> None:
 
 
 def _resume(arguments: argparse.Namespace) -> int:
-    """Go on with a job, recipe or sweep, skipping finished work that is still valid."""
+    """Go on with a job, recipe or sweep, with its files as they are now. Work that is still valid is skipped."""
     directory = arguments.run
-    switch = parse_override(arguments.switch or "background=false")
-    if switch.key != "background":
-        raise Refused(f"resume keeps a run's settings; to change {switch.key}, replay it with job= or recipe=")
-    background = typed.build(bool, switch.value, switch.key)
+    switches = [parse_override(word) for word in arguments.overrides if word.startswith("background=")]
+    background = typed.build(bool, switches[-1].value, "background") if switches else False
+    overrides = [word for word in arguments.overrides if not word.startswith("background=")]
     record = read_record(directory)
     if record.status == "running":
         raise Refused(f"{directory} is still running")
@@ -173,14 +183,18 @@ def _resume(arguments: argparse.Namespace) -> int:
         os.chdir(started_in)
     else:
         terminal.warn(f"{started_in}, where the run was started, is gone: its relative paths now start here")
-    if (directory.parent / RECORD_FILE).exists():
+    is_part = (directory.parent / RECORD_FILE).exists()
+    if is_part:
         whole = short_path(directory.parent)
+        if overrides:
+            raise Refused(f"this is a part of {whole}; resume that to change {overrides[0].partition('=')[0]}")
         terminal.warn(f"this is a part of {whole}; resume that too, to bring its summary up to date")
-    config_files = record.provenance.get("config_files", {})
-    sources = {path: digest for path, digest in config_files.items() if Path(path).parent != directory}
-    for change in changed_inputs(sources, {}):
-        terminal.warn(f"{change}, but resume keeps the settings that the run began with")
-    work = load_work(directory)
+    changes = _changed_config_files(directory)
+    if overrides or (changes and not is_part):
+        terminal.line(f"reading the settings again: {', '.join([*changes, *overrides][:3])}")
+        work = _composed_again(record, directory, overrides)
+    else:
+        work = load_work(directory)
     if isinstance(work, Composed):
         reason = reason_to_redo(work, directory)
         terminal.line(f"running it again: {reason}" if reason else "finished before, and nothing has changed")
@@ -189,6 +203,41 @@ def _resume(arguments: argparse.Namespace) -> int:
             return EXIT_OK
     with deferred_interrupts():
         return carry_out(work, open_run(work, directory), background)
+
+
+def _changed_config_files(directory: Path) -> list[str]:
+    """A file that is gone leaves the stored settings as they are."""
+    hashes = {}
+    for path in (*directory.glob(f"*/*/{RECORD_FILE}"), *directory.glob(f"*/{RECORD_FILE}"), directory / RECORD_FILE):
+        hashes.update(read_record(path.parent).provenance.get("config_files", {}))
+    sources = {name: digest for name, digest in hashes.items() if not Path(name).is_relative_to(directory)}
+    return changed_inputs(sources, {}) if all(map(os.path.exists, sources)) else []
+
+
+def _composed_again(record: Record, directory: Path, overrides: list[str]) -> Work:
+    """From the command that began the run. The overrides become a part of it, for the next time."""
+    command = record.provenance["command"]
+    keys = {word.partition("=")[0] for word in overrides}
+    earlier = parse_arguments(command[3:]).typed
+    end = earlier.index("--") if "--" in earlier else len(earlier)
+    words = [*(word for word in earlier[:end] if word.partition("=")[0] not in keys), *overrides, *earlier[end:]]
+    if keys & {"job", "recipe", "dry_run"} or "search" in read_run(directory).config:
+        raise Refused("resume cannot change what is run, or a sweeper's search; start a new run")
+    if hidden := [word for word in words if HIDDEN in word and word not in overrides]:
+        raise Refused(f"the run's command had a secret that was not stored; give it again, for {hidden[0]}")
+    arguments = parse_arguments(words)
+    place = "hydra.sweep.dir" if record.kind == "sweep" else "hydra.run.dir"
+    arguments.overrides.append(Override(place, typed.escape_interpolation(str(directory))))
+    request = read_request(arguments)
+    if isinstance(request.work, Sweep) != (record.kind == "sweep"):
+        raise Refused("resume cannot turn a sweep into one run, or one run into a sweep; start a new run")
+    check_work(request.work)
+    for warning in request.warnings:
+        terminal.warn(warning)
+    store(request.work, directory)
+    record.provenance["command"] = [*command[:3], *redact_command(words)]
+    record.write(directory)
+    return request.work
 
 
 def _compare(arguments: argparse.Namespace) -> None:
@@ -236,29 +285,29 @@ def _wait_for_end(directory: Path) -> bool:
 
 def _differences(runs: list[RunFiles], names: list[str]) -> Iterator[Block]:
     """What differs between runs, side by side."""
-    sections: list[tuple[str, Callable[[RunFiles], Any], Callable[[str, Any], str]]] = [
-        ("Settings", lambda run: run.config, lambda _, value: setting(value)),
-        ("Versions, device and inputs", _provenance, _fact),
-        ("Results, with their ratio to the first run's", _results, figure),
+    sections: list[tuple[str, Callable[[RunFiles], Any], Callable[[str, list[Any]], list[str]]]] = [
+        ("Settings", lambda run: run.config, _settings),
+        ("Versions, device and inputs", _provenance, _settings),
+        ("Results, with their ratio to the first run's", _results, _with_ratios),
     ]
     for title, read, show in sections:
-        values = [flatten(read(run)) for run in runs]
-        keys = dict.fromkeys(key for run_values in values for key in run_values)
-        rows = [
-            [key, *(_cell(key, run_values, values[0], show) for run_values in values)]
-            for key in keys
-            if any(run_values.get(key) != values[0].get(key) for run_values in values)
-        ]
+        flat = [flatten(read(run)) for run in runs]
+        by_key = {key: [its.get(key) for its in flat] for its_keys in flat for key in its_keys}
+        rows = [[key, *show(key, values)] for key, values in by_key.items() if values.count(values[0]) < len(values)]
         yield Table(["", *names], rows, title) if rows else Paragraph(f"{title.partition(', with')[0]}: the same.")
 
 
-def _cell(key: str, values: dict[str, Any], first: dict[str, Any], show: Callable[[str, Any], str]) -> str:
-    if key not in values:
-        return "-"
-    pair = (values[key], first.get(key, 0))
-    are_amounts = all(type(value) in (int, float) and value > 0 for value in pair) and unit_of(key) != "pct"
-    ratio = f" ({values[key] / first[key]:.2f}×)" if show is figure and are_amounts and values is not first else ""
-    return show(key, values[key]) + ratio
+def _settings(key: str, values: list[Any]) -> list[str]:
+    length = _HASH_SHOWN if key.startswith(("inputs", "git", "hub")) else None
+    return ["-" if value is None else setting(value)[:length] for value in values]
+
+
+def _with_ratios(key: str, values: list[Any]) -> list[str]:
+    cells = figures(key, values)
+    for index, value in enumerate(values[1:], start=1):
+        if all(type(amount) in (int, float) and amount > 0 for amount in (value, values[0])) and unit_of(key) != "pct":
+            cells[index] += f" ({value / values[0]:.2f}×)"
+    return cells
 
 
 def _provenance(run: RunFiles) -> dict[str, Any]:
@@ -268,10 +317,6 @@ def _provenance(run: RunFiles) -> dict[str, Any]:
         for name, found in _provenance(part).items():
             facts[name] = {**facts[name], **found} if isinstance(found, dict) else facts[name]
     return facts
-
-
-def _fact(key: str, value: Any) -> str:
-    return setting(value)[:_HASH_SHOWN] if key.startswith(("inputs", "git", "hub")) else setting(value)
 
 
 def _results(run: RunFiles) -> dict[str, Any]:

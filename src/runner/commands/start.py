@@ -13,8 +13,8 @@ import hydra
 from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig
 
+from runner.commands.help import print_help, print_listing
 from runner.config import interpolation
-from runner.config.catalog import GROUPS, Catalog, purpose
 from runner.config.composition import compose, is_launch_setting
 from runner.config.jobs import stored_text
 from runner.config.launch import read_launch, read_launch_only
@@ -40,24 +40,10 @@ from runner.runs.sweeps.launchers import check_launcher
 from runner.runs.sweeps.sweep import check_points, planned_paths, run_sweep, store_points
 from runner.stages.job import NOT_READ_YET
 
-_USAGE = """\
-python -m runner job=NAME|FILE [key=value ...]     run a job
-python -m runner recipe=NAME|FILE [key=value ...]  run a recipe's steps in order
-python -m runner -m job=NAME key=a,b,c             sweep
-python -m runner exec -- COMMAND [ARG...]          run a program, warmed
-python -m runner cache list | cache clean          see or trim what is stored
-python -m runner runs | show RUN | logs [-f] RUN | stop RUN | resume RUN
-python -m runner compare RUN RUN...    RUN is a path, `latest` or a name's end
-python -m runner cache-warmer | run-profiling | embed-cache   old scripts' flags
-
-dry_run=true checks and prints the plan; --cfg job prints the settings.
-Also: background=true, timeout_s=3600, seed=0, hydra.run.dir=FOLDER.
-"""
-
 
 def start(arguments: Namespace) -> int:
     if arguments.help:
-        _print_help(read_catalog(arguments))
+        print_help(arguments)
     elif arguments.version:
         terminal.line(f"accel-runner {metadata.version('accel-runner')}, Hydra {metadata.version('hydra-core')}")
     elif arguments.hydra_flags:
@@ -67,7 +53,7 @@ def start(arguments: Namespace) -> int:
     elif arguments.cfg:
         show_config(arguments)
     elif not (arguments.overrides or arguments.config_name or arguments.config_path):
-        _print_listing(read_catalog(arguments))
+        print_listing(read_catalog(arguments))
     else:
         return _start(read_request(arguments))
     return EXIT_OK
@@ -76,6 +62,13 @@ def start(arguments: Namespace) -> int:
 def check_work(work: Work) -> list[str]:
     """Refuse what can be refused before anything starts, and return the whole plan."""
     return check_points(work) if isinstance(work, Sweep) else execute.check_single(work)
+
+
+def store(work: Work, directory: Path) -> None:
+    if isinstance(work, Sweep):
+        store_points(work, work.points)
+    else:
+        execute.store_single(work, directory)
 
 
 def _start(request: Request) -> int:
@@ -100,10 +93,7 @@ def _start(request: Request) -> int:
         lock = take_lock(directory)
         # Another run may have come and gone meanwhile.
         refuse_if_taken(directory, planned)
-        if isinstance(work, Sweep):
-            store_points(work, work.points)
-        else:
-            execute.store_single(work, directory)
+        store(work, directory)
         run = execute.open_run(work, directory, lock=lock)
         for warning in filter(None, [point_latest_at(directory), *request.warnings]):
             run.warn(warning)
@@ -134,24 +124,6 @@ def print_outcome(directory: Path) -> None:
     terminal.line(f"\n{record.status}{took}: {where}", terminal.STATUS_STYLES.get(record.status, ""))
     if record.error:
         terminal.error(record.error)
-
-
-def _print_listing(catalog: Catalog) -> None:
-    for kind in ("job", "recipe"):
-        if options := catalog.options(kind):
-            terminal.line(f"{kind.capitalize()}s", "bold")
-            for name, path in options.items():
-                terminal.line(f"  {name:<18} {purpose(path)}")
-    terminal.line("\nRun one with job=NAME or recipe=NAME. --help says more.")
-
-
-def _print_help(catalog: Catalog) -> None:
-    terminal.line(_USAGE)
-    terminal.line("Config groups (group=option)", "bold")
-    for group in sorted(GROUPS):
-        terminal.hanging(f"  {group:<11}", ", ".join(catalog.options(group)))
-    terminal.line("")
-    _print_listing(catalog)
 
 
 def show_config(arguments: Namespace) -> None:

@@ -6,6 +6,7 @@ shipped groups, and may write `job: NAME` or `device: NAME` among its values. He
 
 import dataclasses
 import functools
+import itertools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,6 +71,22 @@ class Catalog:
         files = {name: self.file_of(f"{group}/{name}") for name in self.repository.get_group_options(group)}
         return {name: file for name, file in files.items() if file}
 
+    def spelled_out(self, group: str, name: Any) -> dict[str, Any]:
+        """The settings that `group=name` stands for: a model's id or folder, or a part of a device's name."""
+        if group not in ("model", "device") or name is None or isinstance(name, dict | list):
+            return {group: name}
+        text = text_of(name)
+        if "${" in text or self.repository.config_exists(f"{group}/{text}"):
+            return {group: name}
+        if group == "model":
+            return {group: "hf", "model.id": text} if "/" in text or absolute(text).exists() else {group: name}
+        # Whole parts only: an H20 is no H200.
+        parts = "_?".join(re.findall(r"[a-z]+|\d+", text.lower()))
+        fitting = [option for option in self.options(group) if re.search(rf"(^|_){parts}(_|$)", option)]
+        if len(fitting) > 1 and parts:
+            raise Refused(f"device={text} may be {' or '.join(f'device={option}' for option in fitting)}")
+        return {group: fitting[0] if len(fitting) == 1 else name}
+
     def is_job_option(self, name: str) -> bool:
         is_path = name.startswith(("/", ".", "~")) or name.lower().endswith(SUFFIXES)
         return not is_path and self.repository.config_exists(f"job/{name}")
@@ -100,10 +117,14 @@ def extended(catalog: Catalog, *entries: str) -> Catalog:
     return dataclasses.replace(catalog, search_path=(*catalog.search_path, *new)) if new else catalog
 
 
-def purpose(path: Path) -> str:
-    """What a file is for: its first comment."""
+def opening_comments(path: Path) -> list[str]:
     lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    return next((line[1:].strip() for line in lines if line.startswith("#") and "@package" not in line), "")
+    opening = itertools.takewhile(lambda line: line.startswith("#") or not line.strip(), lines)
+    return [line[1:].removeprefix(" ") for line in opening if line.strip() and "@package" not in line]
+
+
+def purpose(path: Path) -> str:
+    return next(iter(opening_comments(path)), "").strip()
 
 
 @dataclass
@@ -215,7 +236,7 @@ class Repository(ConfigRepository):
             config.users_file, config.is_job_file = file, is_job_file
         entries = self._entries(config.data.pop("defaults", []), file) if isinstance(config.data, dict) else []
         if is_job_file:
-            entries = self._admit([*_take_shorthands(config, file), *entries], file, is_job_option)
+            entries = self._admit([*_take_shorthands(config, file, self._catalog), *entries], file, is_job_option)
             self._choices.settled.update(config.shorthands)
         # Hydra wants the overrides last, and the order among them is all that matters.
         entries.sort(key=lambda entry: entry.is_override())
@@ -279,7 +300,7 @@ class Repository(ConfigRepository):
         return name
 
 
-def _take_shorthands(config: Config, file: Path) -> list[InputDefault]:
+def _take_shorthands(config: Config, file: Path, catalog: Catalog) -> list[InputDefault]:
     """Takes `job: NAME`, `device: NAME` and the like out of a job file's values, and returns them as entries."""
     data = config.data
     if "steps" in data:
@@ -287,6 +308,7 @@ def _take_shorthands(config: Config, file: Path) -> list[InputDefault]:
     entries: list[InputDefault] = []
     for group in GROUPS:
         if group in data and not isinstance(data[group], dict | list) and "${" not in text_of(data[group]):
+            data.update(catalog.spelled_out(group, data[group]))
             option = config.shorthands[group] = data.pop(group)
             entries.append(GroupDefault(group=group, value=None if option is None else text_of(option)))
     if (base := data.pop("job", None)) is not None:

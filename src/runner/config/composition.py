@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ _NEVER_GROUPS = ("stage", "name", "seed", "timeout_s", "recipe", "steps", *LAUNC
 # A user's option of these groups says itself which settings it has.
 _PLUGIN_PACKAGES = ("hydra.launcher", "hydra.sweeper", "hydra.callbacks")
 _ANY_OTHER = {
-    "model": "For any model on the hub or on disk, give model=hf model.id=NAME",
+    "model": "For any model on the hub or on disk, give model=ORG/NAME or its folder",
     "device": "For any other, run job=measure_device on it, or give device=cuda with device.memory_gib, .peak_tflops, "
     ".memory_gb_s, .node_link_gb_s and .network_gb_s",
 }
@@ -55,7 +55,12 @@ def compose(overrides: list[Override], catalog: Catalog, *, skip_missing: bool =
     """Later overrides win. With `skip_missing`, a group that needs a choice may have none yet."""
     job = last_text(overrides, "job")
     catalog, job_file = _with_job_file(with_search_path(catalog, overrides, catalog.primary), job)
-    rest = [override for override in overrides if override.key != "job"]
+    rest = [
+        replace(override, key=key, value=value)
+        for override in overrides
+        if override.key != "job"
+        for key, value in catalog.spelled_out(override.key, override.value).items()
+    ]
     chosen = {_choice_key(override.key): override for override in rest if is_choice(override, catalog)}
     words = [_choice_word(key, override) for key, override in chosen.items()]
     if job and not job_file:

@@ -11,6 +11,7 @@ from runner.config import interpolation
 from runner.config.catalog import Catalog
 from runner.config.composition import LAUNCH_KEYS, Composition, compose
 from runner.config.reading import trees
+from runner.config.reading.commands import program_settings
 from runner.config.reading.overrides import IMPLIED, SCRIPT_ARGS, Override, text_of
 from runner.errors import Refused, suggest
 from runner.formats import typed
@@ -92,7 +93,8 @@ class Draft:
     def resolve(self, context: Mapping[str, Any]) -> dict[str, Any]:
         """The sections that the stage reads. `context` adds names for `${...}`, such as a recipe's `results`."""
         if needed := [".".join(path) for path, value in trees.leaves(self.tree) if value == trees.MISSING]:
-            raise Refused(f"this job needs {needed[0]}: add {needed[0]}=...")
+            other_way = ", or your command after --" if needed[0].endswith(".script") else ""
+            raise Refused(f"this job needs {needed[0]}: add {needed[0]}=...{other_way}")
         tree = interpolation.resolve(self.tree, {**_defaults(self.job_type), **context})
         tree = trees.map_text(tree, _with_run_found)
         fields = typed.field_types(self.job_type)
@@ -153,6 +155,10 @@ def _merge(overrides: list[Override], catalog: Catalog, fallback_name: str, vari
             # Any other stage gets the warning for a section that it does not read.
             key = ARGS_KEYS.get(text_of(tree.get("stage")), min(ARGS_KEYS.values()))
             edit = dataclasses.replace(edit, key=key)
+            section = key.partition(".")[0]
+            if trees.select(tree, f"{section}.script") == trees.MISSING:
+                takes_python = "python" in typed.field_types(SECTIONS[section])
+                edit = Override(section, program_settings(edit.value, takes_python=takes_python))
             given.append(edit)
         if not edit.removes:
             trees.assign(tree, edit.key, edit.value)
@@ -184,10 +190,14 @@ def _job_type(tree: Mapping[str, Any]) -> type[Job]:
 
 
 def _refuse_unknown_keys(keys: set[str], job_type: type) -> None:
-    known = {*typed.field_types(job_type), *SECTIONS}
-    for key in keys - known:
-        homes = [name for name, kind in SECTIONS.items() if key in typed.field_types(kind)]
-        hint = f"; did you mean '{homes[0]}.{key}'?" if homes else suggest(key, {*known, *LAUNCH_KEYS, "job", "recipe"})
+    own = typed.field_types(job_type)
+    for key in keys - {*own, *SECTIONS}:
+        # Without a stage, any section may be meant.
+        sections = [name for name in SECTIONS if name in own or job_type is Job]
+        homes = [name for name in reversed(sections) if key in typed.field_types(SECTIONS[name])]
+        hint = suggest(key, {*own, *sections, *LAUNCH_KEYS, "job", "recipe"})
+        if homes:
+            hint = "; did you mean " + " or ".join(f"'{home}.{key}'" for home in homes) + "?"
         raise Refused(f"unknown setting '{key}'{hint}")
 
 

@@ -13,6 +13,7 @@ from runner.display import terminal
 from runner.display.numbers import count
 from runner.display.shell_lines import short_path
 from runner.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused, about_os_error, one_line
+from runner.formats.files import write_text
 from runner.formats.journal import KEPT_FOLDER, UNSAID_FILE, Journal
 from runner.formats.put_back import first_doubts, put_back_if_left
 from runner.formats.redaction import redact
@@ -177,6 +178,9 @@ def point_latest_at(directory: Path) -> str | None:
     # A run in a directory that the user chose does not create outputs/.
     if not os.access(root, os.W_OK) or (os.path.lexists(link) and not link.is_symlink()):
         return None
+    if not os.path.lexists(root / ".gitignore"):
+        # Only our own names, since the folder may hold the user's files too.
+        write_text(root / ".gitignore", f"/.gitignore\n/{LATEST}\n/[0-9][0-9][0-9][0-9]-*/??-??-??_*/\n")
     if os.access(link, os.W_OK):
         # The run before may have been killed, and nobody else will write into its directory.
         clean_up(link.resolve())

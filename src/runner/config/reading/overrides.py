@@ -25,6 +25,7 @@ SHELL, STEP, FILE, IMPLIED = 2, 1, 0, -1
 
 # A placeholder key for the words after `--`, until the job's stage is known.
 SCRIPT_ARGS = "--"
+SHORT_COMMANDS = {"warm": "warm_program", "profile": "profile_script", "tune": "tune_training"}
 _FORM = re.compile(r"(\+{0,2}|~)([\w./@-]+)(?:=(.*))?", re.DOTALL)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)")
 _SIMPLE = re.compile(r"[\w./+-]+")
@@ -144,6 +145,8 @@ class Parser(argparse.ArgumentParser):
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
     """The flags by their names, the `overrides`, the `script_args` that follow `--`, and all words as `typed`."""
+    if words and words[0] in SHORT_COMMANDS:
+        words = [f"job={SHORT_COMMANDS[words[0]]}", *_with_separator(words[1:])]
     runner_words = words[: words.index("--")] if "--" in words else words
     parser = Parser(add_help=False, allow_abbrev=False)
     for names in (("--help", "-h"), ("--version",), ("--multirun", "-m"), ("--run", "-r"), ("--resolve",)):
@@ -163,3 +166,13 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
             raise Refused(f"unknown flag {word.partition('=')[0]}{suggest(word, known)}")
     arguments.overrides = [parse_override(word) for word in rest]
     return arguments
+
+
+def _with_separator(words: list[str]) -> list[str]:
+    """After a short command, `--` may be left out. The command starts at the first word that is not ours."""
+    for index, word in enumerate(words):
+        if word.startswith("-"):
+            break
+        if "=" not in word and not word.startswith("~"):
+            return [*words[:index], "--", *words[index:]]
+    return words
