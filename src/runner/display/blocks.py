@@ -11,6 +11,11 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
+class Answer(Paragraph):
+    """What the run was asked. The page shows it first, with any `Code` that follows it."""
+
+
+@dataclass(frozen=True)
 class Code:
     """Lines to be copied, which are never wrapped."""
 
@@ -22,6 +27,8 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     title: str = ""
+    # Whether it comes in parts also in a pipe, if it is wider than a terminal.
+    fits_a_pipe: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,19 @@ class Plot:
     # Draws on a matplotlib figure.
     draw: Callable[[Any], None]
     height_in: float = 3.2
+
+
+def bars(title: str, axis: str, values: dict[str, float]) -> Plot:
+    """Before and after: the first bar is grey."""
+
+    def draw(canvas: Any) -> None:
+        axes = canvas.add_subplot(xlabel=axis)
+        colours = ["#9aa3ad", *["#3f8f5b"] * (len(values) - 1)]
+        axes.bar_label(axes.barh(list(values), list(values.values()), 0.6, color=colours), fmt="%.4g", padding=3)
+        axes.invert_yaxis()
+        axes.margins(x=0.1)
+
+    return Plot(title, draw, 0.8 + 0.4 * len(values))
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,21 @@
 
 import itertools
 import json
+import math
 import re
 from typing import Any
 
-_UNIT = re.compile(r"_(s|us|pct|gib|bytes)(?=\.|$)")
+# A rate such as `tokens_per_s` is no time.
+_UNIT = re.compile(r"(?<!_per)(?<!_gb)_(s|us|pct|gib|bytes)(?=\.|$)")
+# In seconds or in bytes.
+_SIZE_OF = {"µs": 1e-6, "us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "days": 86400}
+_SIZE_OF.update(B=1, bytes=1, KiB=2**10, MiB=2**20, GiB=2**30, gib=2**30)
 
 
 def unit_of(field: str) -> str:
     match = _UNIT.search(field)
+    if field.rpartition(".")[2] == "days":
+        return "days"
     return match[1] if match else ""
 
 
@@ -26,13 +33,25 @@ def figure(field: str, value: Any) -> str:
     unit = unit_of(field)
     if unit in ("s", "us"):
         return duration(value if unit == "s" else value / 1e6)
-    if field.rpartition(".")[2] == "days" and value < 2:
-        return duration(value * 86400)
+    if unit == "days":
+        return duration(value * 86400) if value < 2 else f"{value:,.1f} days"
     if unit in ("gib", "bytes"):
         return size(value * 2**30 if unit == "gib" else value)
     if unit == "pct":
         return percent(value)
     return f"{value:,.0f}" if isinstance(value, int) or 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def figures(field: str, values: list[Any]) -> list[str]:
+    """All in the unit of the largest, and with as many decimals as the smallest needs."""
+    amounts = [value for value in values if type(value) in (int, float) and value >= 0]
+    if unit_of(field) not in _SIZE_OF or not any(amounts):
+        return [figure(field, value) for value in values]
+    unit = figure(field, max(amounts)).split()[1]
+    scale = _SIZE_OF[unit_of(field)] / _SIZE_OF[unit]
+    smallest = scale * min(filter(None, amounts))
+    decimals = 0 if smallest >= 100 or unit == "B" else max(1 - math.floor(math.log10(smallest)), 1)
+    return [f"{value * scale:,.{decimals}f} {unit}" if value in amounts else figure(field, value) for value in values]
 
 
 def size(number_of_bytes: float) -> str:

@@ -17,15 +17,16 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from runner.display.blocks import Block, Code, Heading, Table
+from runner.display.blocks import Answer, Block, Code, Heading, Table
 from runner.display.numbers import duration
 from runner.errors import Failed, about_os_error
 from runner.formats.redaction import redact, redact_stored
 
 _GAP = 2
+_WIDTH_OF_A_PIPE = 120
 STATUS_STYLES = {"ok": "green", "failed": "red", "interrupted": "yellow", "running": "cyan"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_FIGURE = re.compile(r"[-+]?[\d.,]+ ?(%|×|[µm]?s|min|h|[KMG]iB|of [\d,]+)?|-|")
+_FIGURE = re.compile(r"[-+]?[\d.,]+ ?(%|×|[µm]?s|min|h|days|[KMG]iB|of [\d,]+)?|-|")
 # A longer word, such as a path or a kernel's name, may be folded.
 _LONGEST_WORD = 20
 _SECONDS_BETWEEN_LINES = 15.0
@@ -124,7 +125,9 @@ def draw(blocks: Iterable[Block]) -> None:
         elif isinstance(block, Heading):
             line(block.text, "bold underline")
         else:
-            console.print(safe(block.text), soft_wrap=not console.is_terminal)
+            console.print(
+                safe(block.text, "bold" if isinstance(block, Answer) else ""), soft_wrap=not console.is_terminal
+            )
 
 
 def is_figure_column(table: Table, index: int) -> bool:
@@ -134,10 +137,6 @@ def is_figure_column(table: Table, index: int) -> bool:
 def _draw_table(table: Table) -> None:
     if table.title:
         line(table.title, "bold")
-    if not console.is_terminal:
-        # A pipe has no width, and a folded cell could not be searched for.
-        Console(width=10_000, file=console.file).print(_rich_table(table, dict.fromkeys(range(len(table.columns)))))
-        return
     least, full = [], []
     for index, title in enumerate(safe(column).plain for column in table.columns):
         cells = [safe(row[index]).plain for row in table.rows]
@@ -145,13 +144,18 @@ def _draw_table(table: Table) -> None:
         pieces = cells if is_figure_column(table, index) else " ".join(cells).split()
         least.append(min(max(map(cell_len, [*title.split(), *pieces, " "])), _LONGEST_WORD))
         full.append(max(map(cell_len, [title, *cells, " "])))
-    for number, widths in enumerate(_fit_columns(least, full, console.width)):
+    # In a pipe no cell is folded, since it could not be searched for.
+    wide = console if console.is_terminal else Console(width=10_000, file=console.file)
+    room = wide.width
+    if table.fits_a_pipe and not console.is_terminal:
+        room = console.width if "COLUMNS" in os.environ else _WIDTH_OF_A_PIPE
+    for number, widths in enumerate(_fit_columns(least if console.is_terminal else full, full, room)):
         if number:
             console.print()
-        console.print(_rich_table(table, widths))
+        wide.print(_rich_table(table, widths))
 
 
-def _rich_table(table: Table, widths: Mapping[int, int | None]) -> RichTable:
+def _rich_table(table: Table, widths: Mapping[int, int]) -> RichTable:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, width in widths.items():
         justify: JustifyMethod = "right" if is_figure_column(table, index) else "left"
@@ -195,7 +199,7 @@ class LiveProgress:
             self._say(f"{label}: {f'{total:,} ' if total > 1 else ''}done in {duration(now - started)}")
             return
         self._bars.update(task, completed=done, due=left_s and now + left_s)
-        if left_s is not None and (done == 0 or now - max(started, self._last_line) >= _SECONDS_BETWEEN_LINES):
+        if left_s and (done == 0 or now - max(started, self._last_line) >= _SECONDS_BETWEEN_LINES):
             self._last_line = now
             text = f"{label}: {f'{done:,} of {total:,}, ' if total > 1 else ''}about {duration(left_s)} left"
             (self._log if console.is_terminal else self._say)(text)

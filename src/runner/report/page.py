@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from runner.display.blocks import Block, Heading, Plot, Table, Timeline
+from runner.display.blocks import Answer, Block, Code, Heading, Plot, Table, Timeline
 from runner.display.numbers import figure, setting
 from runner.display.run_files import NOT_STARTED, RunFiles, flatten, read_run
 from runner.display.terminal import is_figure_column
@@ -21,6 +21,7 @@ from runner.formats.redaction import redact, redact_data, redact_stored
 from runner.formats.run_record import REPORT_FILE, Record
 from runner.report import sweep
 
+_SUBJECTS = ("warm.script", "profile.script", "profile.traces", "auto_settings.runs", "embed.inputs", "model.id")
 _WIDTH_IN = 9.0
 _STYLE: Any = {
     # The browser draws the text, in fonts that cover users' languages. A `$` in it is not mathematics.
@@ -49,10 +50,17 @@ def write_page(directory: Path, record: Record | None = None) -> None:
     templates.filters.update(redact=redact, redact_stored=redact_stored, kind=lambda block: type(block).__name__)
     script = Path(__file__).with_name("page.js").read_text(encoding="utf-8")
     can_draw = bool(find_spec("matplotlib"))
+    blocks = summarise(run)
+    # In a recipe, each answer stays under its step.
+    answer = [] if run.record.kind == "recipe" else _answer(blocks)
     page = templates.get_template("page.html").render(
         record=run.record,
         took=figure("duration_s", run.record.duration_s),
-        blocks=summarise(run),
+        subject=_subject(run),
+        machine=_machine(run),
+        command=provenance.get("command", ""),
+        answer=answer,
+        blocks=[block for block in blocks if block not in answer],
         details=details(run),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -64,6 +72,26 @@ def write_page(directory: Path, record: Record | None = None) -> None:
         is_figure_column=is_figure_column,
     )
     write_text(directory / REPORT_FILE, page)
+
+
+def _answer(blocks: list[Block]) -> list[Block]:
+    pairs = zip([None, *blocks], blocks, strict=False)
+    return [now for last, now in pairs if isinstance(now, Answer) or (isinstance(last, Answer) and type(now) is Code)]
+
+
+def _subject(run: RunFiles) -> str | None:
+    """The program, the files or the model that a job is about."""
+    settings = flatten(run.config)
+    subject = next((settings[key] for key in _SUBJECTS if settings.get(key)), None)
+    if isinstance(subject, list):
+        return ", ".join(subject)
+    return subject and f"{subject} {settings.get(f'{run.record.stage}.args') or ''}".strip()
+
+
+def _machine(run: RunFiles) -> str:
+    facts = flatten(run.record.provenance)
+    torch = facts.get("training_versions.torch") or facts.get("versions.torch")
+    return ", ".join(filter(None, [facts.get("host"), facts.get("device.name"), torch and f"torch {torch}"]))
 
 
 def _listing(noun: str, data: dict[str, object]) -> Table:

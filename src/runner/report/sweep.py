@@ -4,14 +4,14 @@ import functools
 import importlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from runner.display.blocks import Block, Paragraph, Plot, Table
-from runner.display.numbers import figure, title_of, unit_of
+from runner.display.blocks import Answer, Block, Paragraph, Plot, Table
+from runner.display.numbers import figure, figures, setting, title_of, unit_of
 from runner.display.run_files import NOT_STARTED, RunFiles, flatten, read_run
 from runner.errors import Refused
 from runner.formats.files import csv_text, write_json, write_text
@@ -45,10 +45,10 @@ class _Row:
 
     @functools.cached_property
     def main(self) -> dict[str, Any]:
-        figures = {"duration_s": self.run.record.duration_s if self.run else None}
+        found = {"duration_s": self.run.record.duration_s if self.run else None}
         for prefix, job in self.jobs.items():
-            figures.update({prefix + name: value for name, value in stage_report(job).headline(job.result).items()})
-        return {**{name: self.fields.get(name, figures.get(name)) for name in self.objective}, **figures}
+            found.update({prefix + name: value for name, value in stage_report(job).headline(job.result).items()})
+        return {**{name: self.fields.get(name, found.get(name)) for name in self.objective}, **found}
 
     @functools.cached_property
     def fields(self) -> dict[str, Any]:
@@ -94,17 +94,22 @@ def summarise(sweep: RunFiles) -> Iterator[Block]:
     rows = _rows(sweep)
     if not rows:
         return
-    fields = _main_fields(rows)
-    titles = [_title(field) for field in fields]
-    cells = [
-        [str(row.point), *row.values.values(), row.status, *(figure(field, row.main.get(field)) for field in fields)]
-        for row in rows
-    ]
+    yield from _best_point(sweep, rows)
     # The last word of each key is enough, unless two share it.
     last = [key.rpartition(".")[2] for key in rows[0].values]
     keys = last if len(set(last)) == len(last) else list(rows[0].values)
-    yield Table(["#", *keys, "status", *titles], cells)
-    yield from _best_point(sweep, rows)
+    steps = dict.fromkeys(prefix for row in rows for prefix in row.jobs if prefix)
+    for prefix in ("", *steps):
+        columns = _columns(rows, prefix, steps)
+        same = {title: cells[0] for title, cells in columns.items() if len(rows) > 1 and len(set(cells)) == 1}
+        shown = {title: cells for title, cells in columns.items() if title not in same or title in ("status", "time")}
+        if shown:
+            lines = [
+                [str(row.point), *row.values.values(), *(cells[row.point] for cells in shown.values())] for row in rows
+            ]
+            yield Table(["#", *keys, *shown], lines, prefix and f"Step {prefix[:-1]}", fits_a_pipe=True)
+        if said := [f"{title} {cell}" for title, cell in same.items() if title not in shown]:
+            yield Paragraph(f"At each point{prefix and f' of {prefix[:-1]}'}: {', '.join(said)}.")
     by_stage = defaultdict(list)
     for job in (job for row in rows for job in row.jobs.values()):
         by_stage[stage_report(job)].append(job)
@@ -114,8 +119,34 @@ def summarise(sweep: RunFiles) -> Iterator[Block]:
     yield from map(Paragraph, errors[:_ERRORS_SHOWN])
 
 
+def _columns(rows: list[_Row], prefix: str, steps: Collection[str]) -> dict[str, list[str]]:
+    """Of one step, or with no prefix of the point itself."""
+    columns = {} if prefix else {"status": [row.status for row in rows]}
+    columns.update(_derived_settings(rows, prefix))
+    for field in _main_fields(rows):
+        if next((step for step in steps if field.startswith(step)), "") == prefix:
+            columns[_title(field.removeprefix(prefix))] = figures(field, [row.main.get(field) for row in rows])
+    return columns
+
+
+def _derived_settings(rows: list[_Row], prefix: str) -> dict[str, list[str]]:
+    """Those that differ and were not swept. Of another group's option, the first setting stands for all."""
+    configs = [flatten(row.jobs[prefix].config) if prefix in row.jobs else {} for row in rows]
+    swept = [[row.values.get(key) for row in rows] for key in rows[0].values]
+    sections = set(rows[0].values)
+    columns = {}
+    for key in dict.fromkeys(key for config in configs for key in config):
+        cells = [setting(config[key]) if key in config else "-" for config in configs]
+        section = key.partition(".")[0]
+        differs = len({cell for cell, config in zip(cells, configs, strict=True) if config}) > 1
+        if differs and key not in rows[0].values and cells not in swept and section not in sections:
+            columns[key.rpartition(".")[2]] = cells
+            sections.update({section} & {"device", "model", "memory", "shape_grid", "profiler"})
+    return columns
+
+
 def _title(field: str) -> str:
-    return "time" if field == "duration_s" else title_of(field.removeprefix("best."))
+    return {"duration_s": "time", "best.days": "training"}.get(field) or title_of(field.removeprefix("best."))
 
 
 def _best_point(sweep: RunFiles, rows: list[_Row]) -> Iterator[Block]:
@@ -126,13 +157,16 @@ def _best_point(sweep: RunFiles, rows: list[_Row]) -> Iterator[Block]:
     if measured := [row for row in rows if row.status == "ok" and type(row.main[field]) in (int, float)]:
         best = choose(measured, key=lambda row: row.main[field])
         settings = " ".join(f"{key}={value}" for key, value in best.values.items())
-        yield Paragraph(f"Best: point {best.point} ({settings}), whose {field} is {figure(field, best.main[field])}.")
+        yield Answer(f"Best: point {best.point} ({settings}), whose {field} is {figure(field, best.main[field])}.")
 
 
 def plots(sweep: RunFiles) -> Iterator[Plot]:
     rows = _rows(sweep)
-    fields = [name for name in _main_fields(rows) if any(type(row.main.get(name)) in (int, float) for row in rows)]
-    if len(rows) > 1 and fields and rows[0].values:
+    numbers = {name: [row.main.get(name) for row in rows] for name in _main_fields(rows)}
+    fields = [name for name, values in numbers.items() if len({one for one in values if type(one) in (int, float)}) > 1]
+    # How long a point took is a result only where there is no other.
+    fields = [name for name in fields if name != "duration_s"] or fields
+    if fields and rows[0].values:
         key = max(rows[0].values, key=lambda name: len({row.values.get(name) for row in rows}))
         height = 2.6 * math.ceil(len(fields) / 3)
         yield Plot(f"Results against {key}", functools.partial(_draw, rows, fields, key), height)
@@ -159,7 +193,7 @@ def _draw(rows: list[_Row], fields: list[str], key: str, canvas: Any) -> None:
         if not numeric or len(labels) <= 8:
             axes.set_xticks(list(place.values()), [label[-20:] for label in labels], rotation=0 if numeric else 20)
         unit = unit_of(field).replace("pct", "%").replace("gib", "GiB")
-        axes.set(title=_title(field) + (f" ({unit})" if unit else ""), xlabel=key)
+        axes.set(ylabel=_title(field) + (f" ({unit})" if unit else ""), xlabel=key)
         axes.set_ylim(min(0, axes.dataLim.y0), max(axes.dataLim.y1 * 1.1, 0) or 1)
         if number == 1 and (bad or len(lines) > 1) and len(lines) <= _LINES_NAMED:
             axes.legend(fontsize="small")

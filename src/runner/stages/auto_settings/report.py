@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.display.blocks import Block, Code, Paragraph, Plot, Table
+from runner.display.blocks import Answer, Block, Code, Paragraph, Plot, Table
 from runner.display.numbers import count, figure, title_of, unit_of
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import override, short_path
@@ -35,6 +35,10 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         result = {**result, **safe, "framework_settings": result["safe_settings"]}
     yield from _errors(run) if result["errors"] else _plan(run, result)
     yield from map(Paragraph, result["notes"])
+    if result["remedies"]:
+        effect = "It may not fit. Each of these leaves enough room" if result["best"] else "Each of these makes it fit"
+        yield Answer(f"{effect}, the last only on a device with that much memory:")
+        yield Code("\n".join(result["remedies"]))
     if result["framework_settings"]:
         name = run.config["memory"]["framework"]
         yield Paragraph(f"For {'job=profile_model' if name == 'torch' else name}:")
@@ -42,10 +46,6 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     folder = run.directory / (SAFE_SETTINGS_FOLDER if result.get("safe_settings") else SETTINGS_FOLDER)
     if files := sorted(path.name for path in folder.glob("*")):
         yield Paragraph(f"The settings are in {short_path(folder)}: {', '.join(files)}.")
-    if result["remedies"]:
-        effect = "It may not fit. Each of these leaves enough room" if result["best"] else "Each of these makes it fit"
-        yield Paragraph(f"{effect}, the last only on a device with that much memory:")
-        yield Code("\n".join(result["remedies"]))
     if result["calibration"]:
         yield Paragraph("To use the fit:")
         yield Code(shlex.quote(override("memory.calibration", short_path(Path(result["calibration"])))))
@@ -75,7 +75,10 @@ def _plan(run: RunFiles, result: dict[str, Any]) -> Iterator[Block]:
     yield Paragraph(
         f"{size} parameters. Of {priced}, {result['layouts_fitting']:,} fit in {cap} with {margin_pct:.2g}% to spare."
     )
-    yield _layout(first, "The recommended layout" if result["best"] else "The nearest miss")
+    table = _layout(first, "The recommended layout" if result["best"] else "The nearest miss")
+    cells = ", ".join(f"{name} {cell}" for name, cell in zip(table.columns, table.rows[0], strict=True) if cell != "-")
+    yield Answer(f"Use {cells}." if result["best"] else f"Nothing fits in {cap}. The nearest has {cells}.")
+    yield table
     yield _stages(result, first)
     if result["best"] and first["step_s"]:
         yield from _speed(result, first)
@@ -92,7 +95,7 @@ def _speed(result: dict[str, Any], best: dict[str, Any]) -> Iterator[Block]:
     rate = best.get("device_tokens_per_s") or best["tokens_per_s"]
     each = f" ({rate:,.0f} for each device)" if rate < best["tokens_per_s"] else ""
     speed = f"{_with_range(best, 'step_s')}, for {best['tokens_per_s']:,.0f} tokens a second{each}"
-    yield Paragraph(f"A step takes {speed}: {', '.join(shares)}.")
+    yield Answer(f"A step takes {speed}: {', '.join(shares)}.")
     if best.get("days"):
         low, high = (best[name] / best["step_s"] for name in bound_names("step_s"))
         days, cost = best["days"], best["cost"]
@@ -171,7 +174,7 @@ def _errors(run: RunFiles) -> Iterator[Block]:
         yield Paragraph(f"{count(errors['runs'], 'training step')} of different sizes were timed: {where}")
     else:
         fitting = result["layouts_fitting"]
-        yield Paragraph(f"{fitting:,} of {count(errors['runs'], 'row')} are predicted to fit: {where}")
+        yield Answer(f"{fitting:,} of {count(errors['runs'], 'row')} are predicted to fit: {where}")
     rows = []
     for name, off in errors["columns"].items():
         spread = [f"{off[kind]:.1f}%" for kind in ("median_pct", "p90_pct", "worst_pct")]
@@ -215,7 +218,7 @@ def _draw_stages(result: dict[str, Any], canvas: Any) -> None:
     axes.axhline(result["cap_gib"], color="black", linewidth=1, label="cap")
     axes.axhline(result["limit_gib"], color="black", linewidth=1, linestyle="--", label="cap less the margin")
     ticks = range(0, len(stages), len(stages) // 17 + 1)
-    axes.set(xlabel="pipeline stage", ylabel="GiB", xticks=ticks, xlim=(-1, len(stages)))
+    axes.set(xlabel="pipeline stage", ylabel="memory (GiB)", xticks=ticks, xlim=(-1, len(stages)))
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from runner.backends.cache_folder import PACKAGES
 from runner.backends.compile_caches import INDUCTOR
 from runner.backends.registry import KERNEL_CACHES
-from runner.display.blocks import Block, Code, Paragraph, Plot, Table
+from runner.display.blocks import Answer, Block, Code, Paragraph, Plot, Table
 from runner.display.numbers import size
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, override, short_path
@@ -38,19 +38,19 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     done = f"{'Wrote' if result['changed'] else 'Already up to date:'} {output}"
     parts = {item["name"].partition("/")[0] for item in items}
     if settings["task"] == "header":
-        yield Paragraph(f"{done}. {_USE[settings['format']]}")
+        yield Answer(f"{done}. {_USE[settings['format']]}")
     elif settings["task"] == "bundle":
-        yield Paragraph(f"{done}. On the other machine:")
+        yield Answer(f"{done}. On the other machine:")
         name = Path(output).name
         inputs = override("embed.inputs", f"./{name}" if name[0] == "~" else name)
         yield Code(f"python -m runner job=restore_cache {shlex.quote(inputs)}")
     elif parts & {*KERNEL_CACHES, PACKAGES} or result["cache_variables"]:
-        yield Paragraph(f"{done}. Start your program with:")
+        yield Answer(f"{done}. Start your program with:")
         yield exec_command(["--cache-dir", output] if settings["output"] else [])
         if INDUCTOR.part in parts:
             yield Paragraph("torch.compile still needs a C++ compiler (g++) on this machine, also with a warm cache.")
     else:
-        yield Paragraph(done)
+        yield Answer(done)
 
 
 def plots(run: RunFiles) -> list[Plot]:
@@ -63,6 +63,7 @@ def headline(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
-    outputs = [point.result["output"] for point in points if point.result["output"]]
+    written = {(point.result["output"], str(point.config["embed"]), str(point.result["items"])) for point in points}
+    outputs = [output for output, *_ in written if output]
     if len(set(outputs)) < len(outputs):
         yield "Several points wrote to one output, so it holds what the last of them left."

@@ -1,11 +1,12 @@
 """The summary of a profile run: what limits the step, then the figures behind that, or what `tune_training` found."""
 
 import shlex
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.display.blocks import Block, Code, Paragraph, Table
+from runner.display.blocks import Answer, Block, Code, Heading, Paragraph, Table
 from runner.display.numbers import count, duration, figure
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, short_path
@@ -38,16 +39,16 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         return
     yield from _step_time(result)
     for finding in result["findings"]:
-        yield Paragraph(f"{finding['evidence']}: {finding['advice']}.")
+        kind = Answer if finding is result["findings"][0] else Paragraph
+        yield kind(f"{finding['evidence']}: {finding['advice']}.")
     # Runs of the first release lack the newer fields.
     if result["cut_off"]:
-        yield Paragraph("A trace is cut off, so the figures are of what survives, and nothing is concluded from them.")
+        yield Answer("A trace is cut off, so the figures are of what survives, and nothing is concluded from them.")
     elif result.get("kernels_missing"):
-        yield Paragraph("Warning: kernels are missing from the trace, so nothing is concluded from it.")
+        yield Answer("Warning: kernels are missing from the trace, so nothing is concluded from it.")
     elif not result["findings"]:
         compute = _share(result["mean_step"]["compute_us"], result["mean_step"]["step_us"])
-        yield Paragraph(f"No finding: compute is {compute} of the time, and nothing else takes a large share.")
-    yield _ranks(result)
+        yield Answer(f"No finding: compute is {compute} of the time, and nothing else takes a large share.")
     whole = result["mean_step"]["step_us"]
     titles = {**CATEGORIES, "optimizer_us": "(of all this, the optimizer)"}
     times = {title: result["mean_step"][name] for name, title in titles.items()}
@@ -56,11 +57,13 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     yield Table(["", "time", "share"], rows, what + ("" if result["on_device"] else ", from host events"))
     if result["changes"]:
         yield _changes(result)
+        yield _ranks(result)
     else:
         yield from _largest(run)
         tables = [report_details.operators(run, _NAMES_SHOWN, narrow=True), report_details.modules(run, _NAMES_SHOWN)]
         tables += [report_details.collectives(run, 3), report_details.live_at_peak(run, 3)]
-        yield from (table for table in tables if table.rows)
+        yield Heading("Over the whole trace")
+        yield from (table for table in (_ranks(result), *tables) if table.rows)
     if result.get("mfu_pct"):
         yield Paragraph(
             f"MFU is {figure('mfu_pct', result['mfu_pct'])}: the FLOPs of matrix products, attention and convolutions, "
@@ -94,17 +97,17 @@ def _step_time(result: dict[str, Any]) -> Iterator[Block]:
             text += f" The recorded steps are not typical: they took {_us(recorded)}. Raise profiler.wait and .active."
         if result["disturbed_pct"] >= _BUSY_PCT:
             text += f" The machine was busy, which may account for up to {result['disturbed_pct']:.0f}% of that time."
-        yield Paragraph(text)
+        yield Answer(text)
     if (change := result["regression_pct"]) is None:
         return
     low_pct = result.get("regression_low_pct")
     high_pct = result.get("regression_high_pct")
     if low_pct is None or high_pct is None:
-        yield Paragraph(f"Against the baseline: {change:+.1f}% a step.")
+        yield Answer(f"Against the baseline: {change:+.1f}% a step.")
     elif low_pct <= 0 <= high_pct:
-        yield Paragraph(f"Against the baseline: no measurable change (between {low_pct:+.0f}% and {high_pct:+.0f}%).")
+        yield Answer(f"Against the baseline: no measurable change (between {low_pct:+.0f}% and {high_pct:+.0f}%).")
     else:
-        yield Paragraph(f"Against the baseline: {change:+.1f}% a step (between {low_pct:+.0f}% and {high_pct:+.0f}%).")
+        yield Answer(f"Against the baseline: {change:+.1f}% a step (between {low_pct:+.0f}% and {high_pct:+.0f}%).")
 
 
 def _about_files(run: RunFiles) -> Iterator[Block]:
@@ -165,7 +168,7 @@ def _largest(run: RunFiles) -> Iterator[Table]:
         largest = [row for row in overall if row["kind"] == kind][:_NAMES_SHOWN]
         rows = [[_short(row["name"]), _us(float(row["step_us"])), _calls(float(row["step_calls"]))] for row in largest]
         if rows:
-            yield Table([kind, time, "calls"], rows)
+            yield Table([kind, time, "calls"], rows, f"The largest {kind}s in it")
 
 
 def _changes(result: dict[str, Any]) -> Table:
@@ -205,7 +208,7 @@ def _summarise_tuning(run: RunFiles) -> Iterator[Block]:
     untried = [trial for trial in tuning["trials"] if trial not in tried]
     if tuning["kept"]:
         tuned = figure("_us", tuning["tuned_step_us"])
-        yield Paragraph(
+        yield Answer(
             f"With {', '.join(tuning['kept'])}, a step takes {tuned} in place of {plain}: "
             f"{tuning['speedup']:.2f}× as fast (90% interval: {_speed(tuning)[1]}). Train with:"
         )
@@ -213,14 +216,14 @@ def _summarise_tuning(run: RunFiles) -> Iterator[Block]:
         allowed = run.config["profile"]["allow"] if "offered" in tuning else ALLOWED_IN_VERSION_1
         yield from _how_to_apply(run, [name for name in tuning["kept"] if name in ASSUMPTIONS and name not in allowed])
     elif tuning.get("offered"):
-        yield Paragraph(f"Nothing was kept: a step takes {plain}, and it gets faster only with your consent.")
+        yield Answer(f"Nothing was kept: a step takes {plain}, and it gets faster only with your consent.")
     elif any(trial["speedup"] for trial in tried):
-        yield Paragraph(f"Nothing was kept: a step takes {plain}, and no change that was tried was measurably faster.")
+        yield Answer(f"Nothing was kept: a step takes {plain}, and no change that was tried was measurably faster.")
     else:
-        yield Paragraph(f"Nothing was kept: a step takes {plain}, and no change was measured.")
+        yield Answer(f"Nothing was kept: a step takes {plain}, and no change was measured.")
     if tuning.get("offered"):
         speedup, interval = _speed(tuning, "offered_speedup")
-        yield Paragraph(
+        yield Answer(
             f"With your consent to {', '.join(tuning['offered'])}, a step is {speedup} as fast as the plain script's "
             f"(90% interval: {interval}). The job has checked only the first steps:"
         )
@@ -273,7 +276,9 @@ def _about_trial(trial: dict[str, Any], need_consent: list[str]) -> str:
 
 
 def _command(settings: dict[str, Any]) -> str:
-    if not settings["script"].endswith(".py") or settings["project_dir"] or settings["python"]:
+    if settings["project_dir"] or not (settings["script"].endswith(".py") or shutil.which(settings["script"])):
         return "YOUR_COMMAND"
-    start = ["python"] if settings["nproc"] == 1 else ["torchrun", f"--nproc-per-node={settings['nproc']}"]
+    start = [settings["python"] or "python"] if settings["script"].endswith(".py") else []
+    if settings["nproc"] > 1:
+        start = ["torchrun", f"--nproc-per-node={settings['nproc']}", *([] if start else ["--no-python"])]
     return shlex.join([*start, settings["script"], *shlex.split(settings["args"])])

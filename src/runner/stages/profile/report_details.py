@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from runner.display.blocks import Block, Plot, Table, Timeline
+from runner.display.blocks import Block, Plot, Table, Timeline, bars
 from runner.display.numbers import figure, size
 from runner.display.run_files import RunFiles
 from runner.stages.profile import result as files
@@ -157,41 +157,53 @@ def plots(run: RunFiles) -> Iterator[Plot]:
         if snapshots[0]["actions"]:
             yield Plot("Memory over time", partial(draw_snapshot, snapshots[0]), 2.8)
         return
+    tuning = result.get("tuning") or {}
+    if tuning.get("kept") or tuning.get("offered"):
+        plain_ms = tuning["plain_step_us"] / 1000
+        step_ms = {"plain": plain_ms}
+        if tuning["kept"]:
+            step_ms["with the kept changes"] = plain_ms / tuning["speedup"]
+        if tuning.get("offered"):
+            step_ms["with your consent"] = plain_ms / tuning["offered_speedup"]
+        yield bars("A step, before and after", "ms", step_ms)
     steps = run.table(files.STEPS_FILE)
-    bars = [(f"rank {row['rank']}" + (f", step {row['step']}" if row["step"] else ""), [row]) for row in steps]
-    bars = [(name + (f", device {rows[0]['device']}" if rows[0].get("device") else ""), rows) for name, rows in bars]
-    if len(bars) > _MAX_BARS:
-        bars = [(f"rank {rank}, mean", list(rows)) for rank, rows in itertools.groupby(steps, lambda row: row["rank"])]
-    if bars:
-        yield Plot("Where each step's time goes", partial(_draw_steps, bars), 1.5 + 0.25 * min(len(bars), _MAX_BARS))
-    if operators := [row for row in _first_ranks_rows(run, files.OPERATORS_FILE) if row["flops"] and row["bytes"]]:
+    lines = [(f"rank {row['rank']}" + (f", step {row['step']}" if row["step"] else ""), [row]) for row in steps]
+    lines = [(name + (f", device {rows[0]['device']}" if rows[0].get("device") else ""), rows) for name, rows in lines]
+    if len(lines) > _MAX_BARS:
+        lines = [(f"rank {rank}, mean", list(rows)) for rank, rows in itertools.groupby(steps, lambda row: row["rank"])]
+    if lines:
+        yield Plot("Where each step's time goes", partial(_draw_steps, lines), 1.5 + 0.25 * min(len(lines), _MAX_BARS))
+    operators = [row for row in _first_ranks_rows(run, files.OPERATORS_FILE) if row["flops"] and row["bytes"]]
+    if operators and result["peak_tflops"] and result["memory_gb_s"]:
         yield Plot("Roofline: a dot's area is its time", partial(_draw_roofline, operators[:_MAX_DOTS], result), 3.6)
     if memory := run.table(files.MEMORY_FILE):
         title = "Tensor memory over time" + ("" if result["on_device"] else ", of what was allocated while recording")
         yield Plot(title, partial(_draw_memory, memory), 2.8)
     if result["changes"]:
         changes = [change for change in result["changes"] if change["kind"] == "category"]
-        bars = [(side, [{change["name"]: change[f"{side}_us"] for change in changes}]) for side in ("baseline", "now")]
-        yield Plot("A step against the baseline's", partial(_draw_steps, bars), 2.0)
+        lines = [(side, [{change["name"]: change[f"{side}_us"] for change in changes}]) for side in ("baseline", "now")]
+        yield Plot("A step against the baseline's", partial(_draw_steps, lines), 2.0)
 
 
-def _draw_steps(bars: list[tuple[str, list[dict[str, Any]]]], canvas: Any) -> None:
+def _draw_steps(lines: list[tuple[str, list[dict[str, Any]]]], canvas: Any) -> None:
     axes = canvas.add_subplot()
-    left = [0.0] * len(bars)
+    left = [0.0] * len(lines)
     for (name, title), colour in zip(CATEGORIES.items(), _COLOURS, strict=True):
-        widths = [sum(float(row[name]) for row in rows) / len(rows) / 1000 for _, rows in bars]
+        widths = [sum(float(row[name]) for row in rows) / len(rows) / 1000 for _, rows in lines]
         if any(widths):
-            axes.barh(range(len(bars)), widths, 0.75, left, label=title, color=colour, rasterized=len(bars) > 200)
+            axes.barh(range(len(lines)), widths, 0.75, left, label=title, color=colour, rasterized=len(lines) > 200)
             left = [start + width for start, width in zip(left, widths, strict=True)]
-    named = range(0, len(bars), (len(bars) - 1) // _MAX_BARS + 1)
-    axes.set_yticks(named, [bars[index][0] for index in named])
+    named = range(0, len(lines), (len(lines) - 1) // _MAX_BARS + 1)
+    axes.set_yticks(named, [lines[index][0] for index in named])
     axes.invert_yaxis()
-    axes.set(xlabel="ms", xlim=(0, max(left) * 1.02 or 1))
+    axes.set(xlabel="time (ms)", xlim=(0, max(left) * 1.02 or 1))
     if any(left):
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize="small")
 
 
 def _draw_roofline(rows: list[dict[str, str]], result: dict[str, Any], canvas: Any) -> None:
+    from matplotlib.ticker import LogLocator
+
     axes = canvas.add_subplot(xscale="log", yscale="log")
     longest = max(float(row["device_us"]) for row in rows)
     for label, pattern, colour in _KINDS_OF_DOT:
@@ -200,13 +212,16 @@ def _draw_roofline(rows: list[dict[str, str]], result: dict[str, Any], canvas: A
             areas = [12 + 400 * float(row["device_us"]) / longest for row in chosen]
             axes.scatter(_intensities(chosen), rates, areas, colour, alpha=0.55, linewidths=0, label=label)
     peak, bandwidth = result["peak_tflops"], result["memory_gb_s"]
-    if peak and bandwidth:
-        ridge = 1000 * peak / bandwidth
-        ends = [min(*_intensities(rows), ridge) / 2, ridge, 2 * max(*_intensities(rows), ridge)]
-        limits = [ends[0] * bandwidth / 1000, peak, peak]
-        axes.plot(ends, limits, color="#1c2330", linewidth=1, label="the device's 16-bit limit")
+    ridge = 1000 * peak / bandwidth
+    ends = [min(*_intensities(rows), ridge) / 2, ridge, 2 * max(*_intensities(rows), ridge)]
+    roof = f"roof: {bandwidth:,g} GB/s, {peak:,g} TFLOP/s in 16 bits"
+    axes.plot(ends, [ends[0] * bandwidth / 1000, peak, peak], color="#1c2330", linewidth=1, label=roof)
+    name = f"{rows[0]['operator'].removeprefix('aten::')}, {_number(rows[0]['tflops_per_s'])} TFLOP/s"
+    place = (_intensities(rows)[0], float(rows[0]["tflops_per_s"]))
+    axes.annotate(name, place, (0, -24), textcoords="offset points", ha="center", fontsize="small")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}")
+        axis.set_major_locator(LogLocator(subs=(1, 3)))
+        axis.set_major_formatter("{x:,g}")
         axis.set_minor_formatter("")
     axes.set(xlabel="FLOPs for each byte", ylabel="TFLOP/s")
     legend = axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize="small")
@@ -225,6 +240,6 @@ def _draw_memory(rows: list[dict[str, str]], canvas: Any) -> None:
     for (rank, _), group in itertools.islice(windows, _MAX_LINES):
         points = [(int(row["time_us"]) / 1000, int(row["allocated_bytes"]) / 2**20) for row in group]
         axes.plot(*zip(*points, strict=True), label=f"rank {rank}", linewidth=1)
-    axes.set(xlabel="ms", ylabel="MiB")
+    axes.set(xlabel="time (ms)", ylabel="allocated (MiB)")
     axes.set_ylim(0)
     axes.legend(frameon=False, fontsize="small")

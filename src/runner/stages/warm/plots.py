@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from runner.display.blocks import Plot
-from runner.display.numbers import duration
+from runner.display.blocks import Plot, bars
 from runner.display.run_files import RunFiles
 from runner.stages.warm.result import SHAPES_FILE
 
@@ -14,12 +13,18 @@ _MAX_TICKS = 10
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:
+    if run.result["mode"] == "program":
+        if (speedup := run.result["speedup"] or 1) != 1:
+            shares = {"plain": 100.0, "under exec": round(100 / speedup)}
+            yield bars("The module calls, before and after", "time (% of the plain run's)", shares)
+        return
     rows = run.table(SHAPES_FILE)
     networks = run.result["networks"]
     subject = "shapes in the find-db" if run.result["mode"] == "coverage" else "first call by shape"
     for name in networks:
         its_rows = [row for row in rows if row["network"] == name]
-        if its_rows and (axes := _axes_to_draw(its_rows)):
+        # An empty find-db would give a blank map.
+        if any(row["outcome"] != "missing" for row in its_rows) and (axes := _axes_to_draw(its_rows)):
             yield Plot(f"{name}: {subject}", partial(_draw_map, its_rows, axes), 4.4 if axes[0] == "height" else 2.8)
     for name, network in networks.items():
         for axis, buckets in network["buckets"].items():
@@ -27,8 +32,11 @@ def plots(run: RunFiles) -> Iterator[Plot]:
             yield Plot(title, partial(_draw_waste, buckets), 2.6)
     timed = {name: counts for name, counts in networks.items() if counts["first_call_s"] and counts["cold_call_s"]}
     if timed and run.result["cache_folders"]:
-        draw = partial(_draw_cold_and_warm, timed, run.result["mode"])
-        yield Plot("A first call, cold against warm", draw, 1.1 + 0.7 * len(timed))
+        cold, warm = (
+            ("build and call", "load and call") if run.result["mode"] == "aot" else ("empty cache", "warm cache")
+        )
+        for name, times in timed.items():
+            yield bars(f"{name}: a first call", "seconds", {cold: times["cold_call_s"], warm: times["first_call_s"]})
     elif ran := [row for row in rows if row.get("repeat_call_s")]:
         yield Plot("Each shape's first call against its second, in the same process", partial(_draw_repeats, ran))
 
@@ -77,20 +85,6 @@ def _draw_map(rows: list[dict[str, str]], names: list[str], canvas: Any) -> None
     axes.set(xlabel=across, ylabel=down)
     if keys:
         axes.legend(handles=keys, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
-
-
-def _draw_cold_and_warm(networks: dict[str, dict[str, Any]], mode: str, canvas: Any) -> None:
-    axes = canvas.add_subplot()
-    labels = ("build and call", "load and call") if mode == "aot" else ("empty cache", "warm cache")
-    for offset, field, label in zip((-0.2, 0.2), ("cold_call_s", "first_call_s"), labels, strict=True):
-        seconds = [network[field] for network in networks.values()]
-        bars = axes.barh([index + offset for index in range(len(seconds))], seconds, 0.4, label=label)
-        axes.bar_label(bars, [duration(value) for value in seconds], padding=3)
-    axes.set_yticks(range(len(networks)), list(networks))
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.set_xlabel("seconds")
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
 
 
 def _draw_repeats(rows: list[dict[str, str]], canvas: Any) -> None:

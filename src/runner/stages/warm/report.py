@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.display.blocks import Block, Code, Paragraph, Table
+from runner.display.blocks import Answer, Block, Code, Paragraph, Table
 from runner.display.numbers import count, duration, percent
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import export_lines
@@ -66,6 +66,9 @@ def headline(result: dict[str, Any]) -> dict[str, Any]:
     if result["mode"] == "program":
         steady = (result["program"] or {}).get("steady_speedup")
         return {**figures, "speedup": result["speedup"], "program.steady_speedup": steady}
+    if result["planned_covered_pct"] is not None:
+        planned = ("shapes_planned", "conv_problems", "planned_covered_pct", "planned_padding_pct")
+        figures.update({name: result[name] for name in planned})
     if result["exec_covered_pct"] is not None:
         figures.update({name: result[name] for name in ("exec_covered_pct", "exec_padding_pct")})
     figures.update({f"coverage_pct.{name}": share for name, share in result["coverage_pct"].items()})
@@ -110,7 +113,7 @@ def _figure(field: str, value: Any) -> str:
 def _package_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
     result = run.result
     if not result["persistent"]:
-        yield Paragraph(f"No speed-up: a fresh process took {first} to load and call, and building took {cold}.")
+        yield Answer(f"No speed-up: a fresh process took {first} to load and call, and building took {cold}.")
         return
     built = {name: network for name, network in result["networks"].items() if network["speedup"]}
     slow = [name for name, network in built.items() if network["speedup"] < _CLEARLY_FASTER]
@@ -121,7 +124,7 @@ def _package_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
         text += f" In steady calls, {name} runs at {built[name]['speedup']:.2f}× eager's speed."
     if slow and not run.config["warm"].get("engines"):
         text += " With warm.engines=[inductor,onnxruntime,openvino] the fastest is kept, and that may be eager."
-    yield Paragraph(f"{text} To use it, in eval mode and under torch.inference_mode():")
+    yield Answer(f"{text} To use it, in eval mode and under torch.inference_mode():")
     calls = [f"{name.replace('-', '_')} = runner.load({result['cache_dir']!r}, module, {name!r})" for name in built]
     yield Code("\n".join(["import runner", *calls]))
     classes = ", ".join(dict.fromkeys(network["class_name"].rpartition(".")[2] for network in built.values()))
@@ -134,21 +137,21 @@ def _package_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
 def _eager_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
     result = run.result
     if not result["cache_folders"]:
-        yield Paragraph(
+        yield Answer(
             f"No speed-up: on {result['backend']} nothing from an eager pass outlives the process, and a fresh "
             f"one took {first} for its first call. warm.mode=aot builds what lasts."
         )
     elif not result["persistent"]:
-        yield Paragraph(
+        yield Answer(
             f"No speed-up was seen: a first call in a fresh process took {first} with the cache and {cold} without it."
         )
     else:
         faster = f"A first call in a fresh process takes {first} with the cache, and {cold} without it."
         if result["exec_covered_pct"]:
             # The summary began with the line to copy.
-            yield Paragraph(f"{faster} In a container, mount:")
+            yield Answer(f"{faster} In a container, mount:")
         else:
-            yield Paragraph(f"{faster} Start your program with:")
+            yield Answer(f"{faster} Start your program with:")
             yield exec_line(run)
             yield Paragraph("In a container, mount:")
         mounts = []
@@ -165,9 +168,9 @@ def _compile_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
     graphs = ", ".join(f"{name} {counts['graphs']}" for name, counts in result["networks"].items() if counts["graphs"])
     yield Paragraph(f"Graphs in one process, against Dynamo's limit of {settings.recompile_limit}: {graphs}.")
     if not result["persistent"]:
-        yield Paragraph(f"No speed-up was seen: a first result took {first} in a fresh process, and {cold} before.")
+        yield Answer(f"No speed-up was seen: a first result took {first} in a fresh process, and {cold} before.")
         return
-    yield Paragraph(f"A fresh process has its first result in {first}, where it took {cold}. Start it with:")
+    yield Answer(f"A fresh process has its first result in {first}, where it took {cold}. Start it with:")
     yield exec_line(run)
     yield Paragraph("That sets:")
     yield export_lines(result["cache_variables"])

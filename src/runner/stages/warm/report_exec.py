@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.backends.cache_folder import default_cache_dir
 from runner.backends.registry import BACKENDS
-from runner.display.blocks import Block, Code, Paragraph, Table
+from runner.display.blocks import Answer, Block, Code, Paragraph, Table
 from runner.display.numbers import count, duration, figure, percent
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, override, replay_command, short_path
@@ -40,10 +40,14 @@ def exec_forecast(run: RunFiles) -> Iterator[Block]:
         calls = "the planned shapes"
     text = f"Under exec, {percent(covered_pct)} of {calls} run on warmed kernels"
     if covered_pct:
-        yield Paragraph(f"{text}, with {percent(result['exec_padding_pct'])} more convolution arithmetic:")
+        yield Answer(f"{text}, with {percent(result['exec_padding_pct'])} more convolution arithmetic:")
         yield exec_line(run)
     else:
-        yield Paragraph(f"{text}.")
+        yield Answer(f"{text}.")
+    if result["planned_covered_pct"] is not None and result["planned_covered_pct"] > covered_pct:
+        cost = count(result["conv_problems"], "problem")
+        shares = f"{percent(result['planned_covered_pct'])} do, with {percent(result['planned_padding_pct'])} padding"
+        yield Answer(f"Once this grid's {cost} are warmed, {shares}.")
     has_gap = result["mode"] == "coverage" and result["shapes_cached"] < result["shapes_planned"] and covered_pct < 100
     if has_gap and BACKENDS[result["backend"]].keeps_find_db and not Path(result["cache_dir"]).is_file():
         yield Paragraph("To warm this plan on the GPU:")
@@ -165,17 +169,17 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
         calls = count(result["calls_recorded"], "recorded call")
         yield Paragraph(f"Covered: {covered} of the {calls} spend most of their time in packages.")
         if result["speedup"]:
-            yield Paragraph(_measured(result))
+            yield Answer(_measured(result))
         for name in result["allow"]:
             yield Paragraph(_consent(name))
         if result["program"]:
             yield from _whole_runs(result["program"])
     elif not result["caches"]:
-        yield Paragraph("No measurable speed-up: every module stays eager, and no package was kept.")
+        yield Answer("No measurable speed-up: every module stays eager, and no package was kept.")
         return
     elif result["networks"]:
-        yield Paragraph("No package was kept, so exec can shorten only the start of the program.")
-    yield Paragraph("Start the program with:")
+        yield Answer("No package was kept, so exec can shorten only the start of the program.")
+    yield Answer("Start the program with:")
     line = exec_line(run).text
     yield Code(line.removesuffix("YOUR_COMMAND") + shlex.join(result["command"]) if result["command"] else line)
 

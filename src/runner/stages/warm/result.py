@@ -82,6 +82,9 @@ class WarmResult:
     exec_covered_pct: float | None = None
     # The extra convolution arithmetic that adapting costs those calls.
     exec_padding_pct: float | None = None
+    # The same two once this grid is warmed. Only `warm.mode=coverage` has them.
+    planned_covered_pct: float | None = None
+    planned_padding_pct: float | None = None
     # The route that this run measured as the best, and that `exec` follows.
     exec_route: str | None = None
     exec_misses: ExecMisses | None = None

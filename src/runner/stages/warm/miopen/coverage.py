@@ -20,6 +20,9 @@ from runner.stages.warm.networks.eager import skip_cached
 from runner.stages.warm.networks.plan import Plan, Shape
 from runner.stages.warm.result import ExecMisses
 
+# The share of calls that `exec` serves, and their padding, in percent.
+_Forecast = tuple[float | None, float | None]
+
 
 @dataclass(frozen=True)
 class FindDb:
@@ -69,7 +72,7 @@ def report_coverage(context: Context) -> None:
     if context.job.warm.cache_dir and not context.job.warm.fresh and not folder.exists():
         raise Refused(f"warm.cache_dir: {folder} does not exist")
     candidates = _read_find_dbs(folder, context.job.device.arch)
-    listings, planned = list_all(context, beyond_plan=bool(candidates))
+    listings, planned = list_all(context, beyond_plan=True)
     # Results for another GPU or release are never used, so files are not added up.
     path = max(candidates, key=lambda path: candidates[path].count(planned), default=None)
     find_db = candidates[path] if path else FindDb(set(), set())
@@ -85,7 +88,8 @@ def report_coverage(context: Context) -> None:
     elif warning := find_db.size_warning(planned):
         result.notes.append(warning)
     warmed = find_db.own | _warmed_shipped_keys(path)
-    forecast_exec(context, listings, warmed)
+    result.exec_covered_pct, result.exec_padding_pct = forecast_exec(context, listings, warmed)
+    result.planned_covered_pct, result.planned_padding_pct = forecast_exec(context, listings, warmed | planned)
     results_folder = folder / RESULTS_PART if (folder / RESULTS_PART).is_dir() else folder
     report_misses(context, results_folder, warmed)
     for network, plan in context.work:
@@ -121,8 +125,7 @@ def _warmed_shipped_keys(find_db: Path | None) -> set[str]:
     return {key for path in lists for key in keys_in(path)}
 
 
-def forecast_exec(context: Context, listings: Mapping[str, Listing], warmed_keys: Iterable[str]) -> None:
-    """Sets `exec_covered_pct` and `exec_padding_pct`."""
+def forecast_exec(context: Context, listings: Mapping[str, Listing], warmed_keys: Iterable[str]) -> _Forecast:
     warmed = WarmedProblems(warmed_keys)
     # `exec` adapts forward passes only. B is a transposed convolution's forward pass, unless a log is of training.
     logs = [listings[plan.network] for _, plan in context.work if plan.is_replay]
@@ -156,9 +159,9 @@ def forecast_exec(context: Context, listings: Mapping[str, Listing], warmed_keys
                 extra_arithmetic += times * sum(extra for _, extra in served)
     # A shard may have none of a network's shapes, and that network's calls still count.
     total = sum(sum(calls_of(plan).values()) + plan.unplaced_calls for plan in context.job.plans())
-    if total:
-        context.result.exec_covered_pct = 100 * covered / total
-        context.result.exec_padding_pct = 100 * extra_arithmetic / own_arithmetic if own_arithmetic else 0.0
+    if not total:
+        return None, None
+    return 100 * covered / total, 100 * extra_arithmetic / own_arithmetic if own_arithmetic else 0.0
 
 
 def _direction(key: str) -> str:

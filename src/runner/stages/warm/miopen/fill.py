@@ -125,7 +125,7 @@ def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
             raise Refused(f"{error}; delete that file to measure the route again") from error
         exec_files.write_route(folder, target, route)
     warmed = exec_files.warmed_keys(folder, target)
-    forecast_exec(context, listings, warmed)
+    context.result.exec_covered_pct, context.result.exec_padding_pct = forecast_exec(context, listings, warmed)
     report_misses(context, folder, warmed)
 
 
