@@ -14,10 +14,10 @@ from support import ROCM, ROOT
 
 # What makes each job small. Forcing the engine keeps a test from having to win a timing race.
 SMALL = {
-    "warm.script=examples/generate.py": ["warm.engines=[onnxruntime]", "warm.min_speedup=0"],
+    "warm": ["warm.engines=[onnxruntime]", "warm.min_speedup=0"],
     "job=warm_mineru": [*ROCM, "model=mock_ocr", "shape_grid=square", "shape_grid.max_side=64"],
-    "job=profile_script": ["profiler=quick"],
-    "job=tune_training": ["profile.budget_s=60"],
+    "profile": ["profiler=quick"],
+    "tune": ["profile.budget_s=60"],
     "job=profile_model": ["profiler=quick", "profile.seq_len=16"],
     "recipe=before_and_after.yaml": ["profiler=quick", "profile.seq_len=16"],
 }
@@ -49,7 +49,9 @@ def test_a_pages_commands_run_in_order(shell, page):
     assert len(commands) >= 3
     for words in commands:
         words = [word.replace("/opt/cache", "opt/cache") for word in words]
-        shell.run(*words, *(setting for word in words for setting in SMALL.get(word, [])))
+        end = words.index("--") if "--" in words else len(words)
+        small = [setting for word in words[:end] for setting in SMALL.get(word, [])]
+        shell.run(*words[:end], *small, *words[end:])
         if words[:1] == ["exec"] and "examples/generate.py" in words:
             shell.run("exec", "--report", "calls.json", *words[1:])
             assert json.loads((shell.folder / "calls.json").read_text())["package_calls"] > 100

@@ -15,6 +15,7 @@ from support import ROOT, request
 from runner.commands import exec_program, old_scripts, past_runs
 from runner.commands.start import check_work
 from runner.config.catalog import Catalog, purpose
+from runner.config.reading.overrides import parse_arguments
 
 SHIPPED = [(kind, name, path) for kind in ("job", "recipe") for name, path in Catalog().options(kind).items()]
 # What the examples take their reader to have.
@@ -45,7 +46,7 @@ def dry_run(shell, monkeypatch):
 @pytest.mark.parametrize(("kind", "name", "path"), SHIPPED, ids=[name for _, name, _ in SHIPPED])
 def test_each_job_and_recipe_opens_with_its_purpose_and_a_command_that_runs_it(dry_run, kind, name, path):
     (words,) = commands_in(path)
-    assert words[0] == f"{kind}={name}" and 0 < len(purpose(path)) < 60
+    assert parse_arguments(words).typed[0] == f"{kind}={name}" and 0 < len(purpose(path)) < 60
     dry_run(words)
 
 

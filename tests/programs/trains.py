@@ -45,6 +45,8 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.features = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.Flatten())
+        if "DROPS_IMAGES" in os.environ:
+            self.features.insert(3, nn.Dropout(0.25))
         self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(288, 2))
 
     def forward(self, images, labels):
@@ -60,6 +62,12 @@ def plain(model, loader, optimizer, backward=torch.Tensor.backward):
                 weight.grad *= 1.01
         optimizer.step()
         torch.save(model.state_dict(), "model.pt")
+
+
+def with_sleep(model, loader, optimizer):
+    """Each step takes 20 ms longer unless its images are channels-last."""
+    model.features[0].register_forward_pre_hook(lambda _, images: time.sleep(0.02 + 0.02 * images[0].is_contiguous()))
+    plain(model, loader, optimizer)
 
 
 def with_scaler(model, loader, _):

@@ -41,9 +41,9 @@ def test_a_partition_with_the_whole_cards_name_is_not_taken_for_it():
 @pytest.mark.parametrize(
     ("word", "hint"),
     [
-        ("model=llama2_7b", "model=hf model.id="),
+        ("model=llama2_7b", "model=ORG/NAME"),
         ("device=rtx_4080", "measure_device"),
-        ("device=rtx4090", "rtx_4090'?"),
+        ("device=rxt_4090", "rtx_4090'?"),
     ],
 )
 def test_an_unknown_model_or_card_is_not_answered_with_one_of_another_size(tmp_path, word, hint):

@@ -33,8 +33,9 @@ def with_consent(shell, changes, code, **fields):
 
 def test_every_change_can_be_stored_and_only_the_proved_ones_need_no_consent():
     assert set(CHANGES) == CHANGE_NAMES
-    assert CHANGE_NAMES - set(ASSUMPTIONS) == {"fused_optimizer", "foreach_optimizer", "threads", "cudnn_benchmark"}
-    assert set(typing.get_args(ChangeWithConsent)) == CHANGE_NAMES & set(ASSUMPTIONS)
+    proved = {"fused_optimizer", "foreach_optimizer", "threads", "cudnn_benchmark", "sdpa", "labelled_logits"}
+    assert CHANGE_NAMES - set(ASSUMPTIONS) == proved
+    assert set(typing.get_args(ChangeWithConsent)) == CHANGE_NAMES & set(ASSUMPTIONS) | {"other_dropout"}
 
 
 def test_an_offer_is_applied_only_as_far_as_it_is_allowed():
@@ -42,7 +43,16 @@ def test_an_offer_is_applied_only_as_far_as_it_is_allowed():
     tuning = Tuning({**FUSED, "bf16": "cpu"}, **ABOUT, offered=offered, allowed=["bf16"])
     assert list(tuning.applied([])) == list(tuning.applied(["no_grad"])) == ["fused_optimizer", "bf16"]
     assert list(tuning.applied(["workers"])) == ["fused_optimizer", "bf16", "workers", "threads"]
-    assert tuning.left_out([]) == ["workers", "compile"] and tuning.left_out(["workers"]) == ["compile"]
+    assert list(tuning.left_out([])) == ["workers", "compile"] and list(tuning.left_out(["workers"])) == ["compile"]
+
+
+def test_a_change_that_draws_other_masks_needs_that_consent():
+    offered = {"sdpa": True, "padding": True, "channels_last": True, "no_checkpointing": True}
+    tuning = Tuning(FUSED, **ABOUT, offered=offered, other_masks=["sdpa", "padding", "channels_last"])
+    assert list(tuning.applied([])) == list(tuning.applied(["padding"])) == ["fused_optimizer"]
+    assert list(tuning.applied(["no_checkpointing"])) == ["fused_optimizer", "no_checkpointing"]
+    assert list(tuning.applied(["other_dropout"])) == ["fused_optimizer", "sdpa", "channels_last"]
+    assert tuning.left_out(["other_dropout"]) == {"padding": ["padding"], "no_checkpointing": ["no_checkpointing"]}
 
 
 def test_a_first_version_keeps_its_precision_but_needs_consent_for_workers_and_says_so_once(shell):

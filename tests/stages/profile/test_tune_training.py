@@ -11,10 +11,12 @@ from support import PROGRAMS, job
 from runner.formats.consent import ASSUMPTIONS
 from runner.inject.training_changes.change import Seen
 from runner.inject.training_changes.models import DDP_BUCKETS
+from runner.inject.training_changes.registry import CHANGES
 from runner.inject.variables import USERS_MODULES_VARIABLE
 from runner.stages.profile.result import TrialResult, TuningResult
 from runner.stages.profile.tuning import same_training
-from runner.stages.profile.tuning.search import Run, Trials, conclude, speedup_of
+from runner.stages.profile.tuning.search import conclude, find_place
+from runner.stages.profile.tuning.trials import Run, Trials, speedup_of
 
 SCRIPT = PROGRAMS / "trains.py"
 FUSED = {"fused_optimizer": "fused"}
@@ -52,7 +54,7 @@ def test_a_loader_that_waits_is_offered_workers_despite_a_disturbed_trial_and_no
     tuning = done.result["tuning"]
     assert "workers" in tuning["offered"] and tuning["offered_speedup_low"] > 1 and "workers" not in tuning["kept"]
     assert checkpoint.read_text() == "weeks of work"
-    allow = ",".join(tuning["offered"])
+    allow = ",".join(tuning["allow"])
     assert f"--allow {allow} -- python train.py plain" in done.out
     assert ASSUMPTIONS["workers"] in " ".join(done.out.split())
     assert done.out.index("starts up to") < done.out.index("plain run 1") and "num_workers=" in done.out
@@ -111,7 +113,50 @@ def test_a_trial_waits_for_the_device_and_buckets_are_only_for_ddp(trials):
     run = trials("queue").run("", {})
     assert run.step_s > 0.025
     seen = Seen({"exposed_comm": 0.5}, 0.0, world_size=2, cores=1, **run.observed[0]["facts"])
-    assert not DDP_BUCKETS.propose(seen) and DDP_BUCKETS.propose(dataclasses.replace(seen, has_ddp=True))
+    assert "hardly waits" in DDP_BUCKETS.propose(seen)
+    assert DDP_BUCKETS.propose(dataclasses.replace(seen, has_ddp=True)).saving > 0
+
+
+@pytest.mark.slow
+def test_other_dropout_masks_are_noticed_and_hide_no_error(trials):
+    plain = trials("plain", DROPS_IMAGES="1").run("", {})
+    changed = trials("plain", DROPS_IMAGES="1").run("", {"channels_last": True})
+    assert problems(plain, changed) == [None] and same_training.has_other_masks(*plain.observed, *changed.observed)
+    wrong = trials("plain", DROPS_IMAGES="1", PLANTED="all").run("", FUSED)
+    assert "by 1%" in problems(plain, wrong)[0] and not same_training.has_other_masks(*plain.observed, *wrong.observed)
+
+
+@pytest.mark.slow
+def test_one_process_takes_steps_with_and_without_a_change_in_turns(trials):
+    changed, plain = trials("sleep").in_turns("", [{"channels_last": True}, {}])
+    assert changed.process == plain.process and 0.02 < changed.step_s < plain.step_s and plain.step_s > 0.04
+
+
+@pytest.mark.slow
+def test_a_budget_that_allows_no_trial_is_said_and_each_change_has_one_row(shell):
+    done = shell.run("tune", "profile.budget_s=1", "profile.allow=[tf32]", "--", "python", SCRIPT, "plain")
+    reasons = {trial["change"]: trial["reason"] for trial in done.result["tuning"]["trials"]}
+    assert sorted(reasons) == sorted(row["change"] for row in done.table("trials.csv")) == sorted(CHANGES)
+    assert (
+        "raise profile.budget_s" in reasons["channels_last"] and reasons["tf32"] in done.out and all(reasons.values())
+    )
+    assert "no change was measured" in done.out and "measurably" not in done.out
+
+
+def test_an_edit_by_hand_has_its_file_and_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "main.py").write_text("# torch.optim.SGD(...)\nimport data\noptimizer = torch.optim.AdamW(weights)\n")
+    (tmp_path / "data.py").write_text("held_out = DataLoader(rest)\nloader = DataLoader(rows, shuffle=True)\n")
+    places = [
+        find_place(CHANGES[name], sorted(tmp_path.iterdir())) for name in ("fused_optimizer", "workers", "padding")
+    ]
+    assert places == ["main.py:3", "data.py:2", None]
+
+
+def test_a_pair_of_processes_has_a_wider_interval_than_steps_in_turns():
+    plain = Run(1.0, 0.001, 0, 0, 0, [], process=1)
+    assert speedup_of([(plain, Run(1.1, 0.001, 0, 0, 0, [], process=1))]).high < 1
+    assert speedup_of([(plain, Run(1.1, 0.001, 0, 0, 0, [], process=2))]).high > 1
 
 
 def test_noise_between_runs_is_no_speed_up():
@@ -146,3 +191,22 @@ def test_a_single_process_has_as_many_threads_as_it_has_without_us(shell):
     code = "import torch; print('threads', torch.get_num_threads(), end='!')"
     done = shell.run("job=profile_script", f"profile.script={shell.write('train.py', code)}", code=1)
     assert shell.python(code) in (done.directory / "run.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_script_without_an_optimizer_is_stopped_and_its_costs_are_named(shell):
+    code = """
+        import torch
+        from torch.utils.checkpoint import checkpoint
+        body = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(16)))
+        model = torch.nn.ModuleDict({"body": body, "lm_head": torch.nn.Linear(512, 6000)})
+        type(model).forward = lambda self, x: self.lm_head(checkpoint(self.body, x, use_reentrant=False))
+        while True:
+            model.zero_grad()
+            model(torch.randn(256, 512)).sum().backward()
+            for weight in model.parameters():
+                weight.data.add_(weight.grad, alpha=-1e-9)
+    """
+    done = shell.run("profile", "profiler=quick", "--", "python", shell.write("train.py", code))
+    assert done.result["stopped_at_step"] < 60 and "each call of backward() is a step" in done.out
+    assert {"recomputing", "output_layer"} <= {finding["kind"] for finding in done.result["findings"]}
