@@ -14,9 +14,10 @@ from typing import Any
 
 import psutil
 
-from runner.commands.start import carry_out, check_work, print_outcome, store
+from runner.commands import old_scripts
+from runner.commands.start import carry_out, check_work, paths_of, print_outcome, store
 from runner.config.jobs import Composed
-from runner.config.reading.overrides import Override, Parser, parse_arguments, parse_override
+from runner.config.reading.overrides import Override, Parser, Swept, last_text, parse_arguments, parse_override
 from runner.config.request import Work, load_work, read_request
 from runner.config.sweeps import Sweep
 from runner.display import terminal
@@ -29,6 +30,7 @@ from runner.formats import typed
 from runner.formats.files import absolute
 from runner.formats.redaction import HIDDEN, redact_command
 from runner.formats.run_record import (
+    CONFIG_FILE,
     LOG_FILE,
     RECORD_FILE,
     Record,
@@ -43,10 +45,13 @@ from runner.report.page import write_page
 from runner.runs.child import deferred_interrupts
 from runner.runs.directory import clean_up, process_identity
 from runner.runs.execute import open_run, reason_to_redo
-from runner.runs.provenance import changed_inputs
+from runner.runs.provenance import changed_inputs, hashes
 from runner.runs.sweeps.launchers import cancel_jobs, queued
 
 NAMES = ("runs", "show", "logs", "stop", "resume", "compare")
+# What `resume` cannot change.
+_FIXED = ("job", "recipe", "stage", "dry_run", "hydra.run.dir", "hydra.sweep.dir")
+_NAMES_LATEST = re.compile(r"""([=,\['"]|outputs/)latest(?![\w.-])""")
 _FOLLOW_POLL_S = 0.1
 # Enough for the runner to end its children, cancel its Slurm jobs and write its report.
 _PATIENCE_S = 45.0
@@ -171,9 +176,9 @@ def _stop(arguments: argparse.Namespace) -> None:
 def _resume(arguments: argparse.Namespace) -> int:
     """Go on with a job, recipe or sweep, with its files as they are now. Work that is still valid is skipped."""
     directory = arguments.run
-    switches = [parse_override(word) for word in arguments.overrides if word.startswith("background=")]
-    background = typed.build(bool, switches[-1].value, "background") if switches else False
-    overrides = [word for word in arguments.overrides if not word.startswith("background=")]
+    given = [parse_override(word) for word in arguments.overrides]
+    background = typed.build(bool, last_text(given, "background") or False, "background")
+    overrides = [override for override in given if override.key != "background"]
     record = read_record(directory)
     if record.status == "running":
         raise Refused(f"{directory} is still running")
@@ -187,11 +192,12 @@ def _resume(arguments: argparse.Namespace) -> int:
     if is_part:
         whole = short_path(directory.parent)
         if overrides:
-            raise Refused(f"this is a part of {whole}; resume that to change {overrides[0].partition('=')[0]}")
+            raise Refused(f"this is a part of {whole}; resume that to change {overrides[0].key}")
         terminal.warn(f"this is a part of {whole}; resume that too, to bring its summary up to date")
-    changes = _changed_config_files(directory)
-    if overrides or (changes and not is_part):
-        terminal.line(f"reading the settings again: {', '.join([*changes, *overrides][:3])}")
+    changes = [] if is_part else _changed_config_files(record)
+    if overrides or changes:
+        reasons = [*changes, *redact_command([override.word for override in overrides])]
+        terminal.line(f"reading the settings again: {', '.join(reasons[:3])}")
         work = _composed_again(record, directory, overrides)
     else:
         work = load_work(directory)
@@ -202,42 +208,73 @@ def _resume(arguments: argparse.Namespace) -> int:
             print_outcome(directory)
             return EXIT_OK
     with deferred_interrupts():
-        return carry_out(work, open_run(work, directory), background)
+        run = open_run(work, directory)
+        # The stored settings do not say which files they came from, and the next resume must know.
+        run.record.provenance["config_files"] = record.provenance.get("config_files", {})
+        run.save()
+        return carry_out(work, run, background)
 
 
-def _changed_config_files(directory: Path) -> list[str]:
-    """A file that is gone leaves the stored settings as they are."""
-    hashes = {}
-    for path in (*directory.glob(f"*/*/{RECORD_FILE}"), *directory.glob(f"*/{RECORD_FILE}"), directory / RECORD_FILE):
-        hashes.update(read_record(path.parent).provenance.get("config_files", {}))
-    sources = {name: digest for name, digest in hashes.items() if not Path(name).is_relative_to(directory)}
-    return changed_inputs(sources, {}) if all(map(os.path.exists, sources)) else []
+def _changed_config_files(record: Record) -> list[str]:
+    """A file that is gone leaves the stored settings as they are. So does the config of a run that was replayed."""
+    sources = {}
+    for name, digest in record.provenance.get("config_files", {}).items():
+        path = Path(name)
+        is_stored = path.name == CONFIG_FILE and any((folder / RECORD_FILE).exists() for folder in path.parents[:2])
+        if path.exists() and not is_stored:
+            sources[name] = digest
+    return changed_inputs(sources, {})
 
 
-def _composed_again(record: Record, directory: Path, overrides: list[str]) -> Work:
+def _composed_again(record: Record, directory: Path, overrides: list[Override]) -> Work:
     """From the command that began the run. The overrides become a part of it, for the next time."""
+    if any(override.key in _FIXED for override in overrides) or "search" in read_run(directory).config:
+        raise Refused("resume cannot change what is run, or where, or a sweeper's search; start a new run")
     command = record.provenance["command"]
-    keys = {word.partition("=")[0] for word in overrides}
-    earlier = parse_arguments(command[3:]).typed
-    end = earlier.index("--") if "--" in earlier else len(earlier)
-    words = [*(word for word in earlier[:end] if word.partition("=")[0] not in keys), *overrides, *earlier[end:]]
-    if keys & {"job", "recipe", "dry_run"} or "search" in read_run(directory).config:
-        raise Refused("resume cannot change what is run, or a sweeper's search; start a new run")
-    if hidden := [word for word in words if HIDDEN in word and word not in overrides]:
-        raise Refused(f"the run's command had a secret that was not stored; give it again, for {hidden[0]}")
+    words = _with_overrides(command[3:], overrides)
     arguments = parse_arguments(words)
     place = "hydra.sweep.dir" if record.kind == "sweep" else "hydra.run.dir"
     arguments.overrides.append(Override(place, typed.escape_interpolation(str(directory))))
     request = read_request(arguments)
-    if isinstance(request.work, Sweep) != (record.kind == "sweep"):
+    work = request.work
+    if isinstance(work, Sweep) != (record.kind == "sweep"):
         raise Refused("resume cannot turn a sweep into one run, or one run into a sweep; start a new run")
-    check_work(request.work)
+    # First, since it moves the work's secrets to where redaction and the stored settings look for them.
+    work.stored()
+    check_work(work)
+    for path in set(paths_of(work, directory)) - set(paths_of(load_work(directory), directory)):
+        is_in_earlier_part = path.parent != directory and (path.parent / RECORD_FILE).exists()
+        if os.path.lexists(path) and not is_in_earlier_part:
+            raise Refused(f"{path} exists and would be overwritten: move it away, or start a new run")
     for warning in request.warnings:
         terminal.warn(warning)
-    store(request.work, directory)
-    record.provenance["command"] = [*command[:3], *redact_command(words)]
+    store(work, directory)
+    record.provenance.update(command=[*command[:3], *redact_command(words)], config_files=hashes(work.files))
     record.write(directory)
-    return request.work
+    return work
+
+
+def _with_overrides(command: list[str], overrides: list[Override]) -> list[str]:
+    """The words of a run's command, with these in place of its earlier settings of the same names."""
+    earlier = parse_arguments(old_scripts.translate(command) if command[0] in old_scripts.NAMES else command).typed
+    end = earlier.index("--") if "--" in earlier else len(earlier)
+    words, program = earlier[:end], earlier[end:]
+    for override in overrides:
+        if program and override.key.endswith((".script", ".args")):
+            raise Refused(f"resume cannot change {override.key} of a run that has words after --; start a new run")
+        same = [word for word in words if word.lstrip("+~").partition("=")[0] == override.key]
+        # A swept setting keeps its place, and so the points keep their order.
+        place = words.index(same[0]) if same and isinstance(override.value, Swept) else len(words)
+        words = [word for word in words if word not in same]
+        words.insert(place, override.word)
+    if any(HIDDEN in word for word in program):
+        raise Refused("the run's command had a secret after --, which was not stored; start a new run")
+    for word in set(words) - {override.word for override in overrides}:
+        if HIDDEN in word:
+            raise Refused(f"the run's command had a secret that was not stored; give it again, for {word}")
+        if _NAMES_LATEST.search(word):
+            raise Refused(f"{word} means another run by now; give that setting again, or start a new run")
+    return [*words, *program]
 
 
 def _compare(arguments: argparse.Namespace) -> None:

@@ -64,6 +64,10 @@ def check_work(work: Work) -> list[str]:
     return check_points(work) if isinstance(work, Sweep) else execute.check_single(work)
 
 
+def paths_of(work: Work, directory: Path) -> list[Path]:
+    return list(planned_paths(work) if isinstance(work, Sweep) else execute.planned_paths(work, directory))
+
+
 def store(work: Work, directory: Path) -> None:
     if isinstance(work, Sweep):
         store_points(work, work.points)
@@ -77,7 +81,7 @@ def _start(request: Request) -> int:
     # First, since it moves the work's secrets to where redaction looks for them.
     work.stored()
     plan = check_work(work)
-    planned = list(planned_paths(work) if isinstance(work, Sweep) else execute.planned_paths(work, directory))
+    planned = paths_of(work, directory)
     refuse_if_taken(directory, planned)
     if request.switches.dry_run:
         for warning in request.warnings:

@@ -76,7 +76,7 @@ class Catalog:
         if group not in ("model", "device") or name is None or isinstance(name, dict | list):
             return {group: name}
         text = text_of(name)
-        if "${" in text or self.repository.config_exists(f"{group}/{text}"):
+        if not text or "${" in text or self.repository.config_exists(f"{group}/{text}"):
             return {group: name}
         if group == "model":
             return {group: "hf", "model.id": text} if "/" in text or absolute(text).exists() else {group: name}

@@ -55,12 +55,14 @@ def compose(overrides: list[Override], catalog: Catalog, *, skip_missing: bool =
     """Later overrides win. With `skip_missing`, a group that needs a choice may have none yet."""
     job = last_text(overrides, "job")
     catalog, job_file = _with_job_file(with_search_path(catalog, overrides, catalog.primary), job)
-    rest = [
-        replace(override, key=key, value=value)
-        for override in overrides
-        if override.key != "job"
-        for key, value in catalog.spelled_out(override.key, override.value).items()
-    ]
+    rest: list[Override] = []
+    for index, override in enumerate(overrides):
+        # A later choice replaces this one, so the id of an earlier `model=ORG/NAME` must not stay.
+        if any(later.key == override.key and is_choice(later, catalog) for later in overrides[index + 1 :]):
+            spelled = {override.key: override.value}
+        else:
+            spelled = catalog.spelled_out(override.key, override.value)
+        rest += [replace(override, key=key, value=value) for key, value in spelled.items() if key != "job"]
     chosen = {_choice_key(override.key): override for override in rest if is_choice(override, catalog)}
     words = [_choice_word(key, override) for key, override in chosen.items()]
     if job and not job_file:

@@ -158,7 +158,10 @@ def _merge(overrides: list[Override], catalog: Catalog, fallback_name: str, vari
             section = key.partition(".")[0]
             if trees.select(tree, f"{section}.script") == trees.MISSING:
                 takes_python = "python" in typed.field_types(SECTIONS[section])
-                edit = Override(section, program_settings(edit.value, takes_python=takes_python))
+                settings = program_settings(edit.value, takes_python=takes_python)
+                if trees.select(tree, f"{section}.python"):
+                    settings.pop("python", None)
+                edit = Override(section, settings)
             given.append(edit)
         if not edit.removes:
             trees.assign(tree, edit.key, edit.value)

@@ -46,6 +46,10 @@ class Recipe:
     context: dict[str, Any]
     setup: Setup = dataclasses.field(default_factory=Setup)
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, *(file for step in self.steps for file in step.draft.composition.files)]
+
     def stored(self) -> dict[str, Any]:
         return {"name": self.name, "steps": {step.name: step.stored for step in self.steps}, **self.setup.stored()}
 

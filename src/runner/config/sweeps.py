@@ -77,6 +77,10 @@ class Sweep:
         return (self.search.example if self.search else self.points[0]).work.stored()
 
     @property
+    def files(self) -> list[Path]:
+        return [file for point in self.points for file in point.work.files]
+
+    @property
     def unread(self) -> dict[str, str]:
         first, *others = (point.work.unread for point in ([self.search.example] if self.search else self.points))
         return {key: reason for key, reason in first.items() if all(key in unread for unread in others)}

@@ -84,10 +84,9 @@ def open_run(work: Work, directory: Path, parent: Run | None = None, lock: Binar
     with hydra_setup.applied(work.setup, directory):
         if isinstance(work, Composed):
             record = Record("job", work.job.name, stage=work.job.stage, provenance=_job_provenance(work))
-        elif isinstance(work, Recipe):
-            record = Record("recipe", work.name, provenance=provenance.collect(os.environ, {}, [work.path]))
         else:
-            record = Record("sweep", work.name, provenance=provenance.collect(os.environ, {}, []))
+            kind = "recipe" if isinstance(work, Recipe) else "sweep"
+            record = Record(kind, work.name, provenance=provenance.collect(os.environ, {}, work.files))
     return Run(directory, record, parent, lock)
 
 

@@ -53,7 +53,7 @@ def collect(environment: Mapping[str, str], named: Mapping[str, object], files: 
 
 
 def hashes(paths: list[Path]) -> dict[str, str | None]:
-    return {str(path): hash_path(path) for path in paths}
+    return {str(path): hash_path(path) for path in dict.fromkeys(paths)}
 
 
 def _git_state() -> dict[str, Any] | None:

@@ -22,7 +22,8 @@ def program_settings(command: str, *, takes_python: bool) -> dict[str, str]:
         return as_typed
     # A job's output is never buffered anyway.
     rest = rest[1:] if rest[:1] == ["-u"] else rest
-    if rest[:1] == ["-m"] and len(rest) > 1:
+    # As a `script`, a module's name would mean the command or the file of that name.
+    if rest[:1] == ["-m"] and len(rest) > 1 and not shutil.which(rest[1]) and not Path(rest[1]).is_file():
         rest = rest[1:]
     elif not rest or not rest[0].endswith(".py"):
         return as_typed
@@ -31,7 +32,10 @@ def program_settings(command: str, *, takes_python: bool) -> dict[str, str]:
 
 def _other_python(name: str) -> str | None:
     """A plain `python` is the runner's own, unless an environment is active."""
-    if "/" not in name and not {"VIRTUAL_ENV", "CONDA_PREFIX"} & set(os.environ):
+    is_plain = name in ("python", "python3", f"python3.{sys.version_info.minor}")
+    if is_plain and not {"VIRTUAL_ENV", "CONDA_PREFIX"} & set(os.environ):
         return None
-    found = Path(shutil.which(name) or name).absolute()
-    return None if found.parent == Path(sys.executable).parent else str(found)
+    if not (found := shutil.which(name)):
+        return name
+    path, ours = Path(found).absolute(), Path(sys.executable)
+    return None if path.parent == ours.parent and path.samefile(ours) else str(path)

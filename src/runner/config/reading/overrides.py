@@ -174,5 +174,7 @@ def _with_separator(words: list[str]) -> list[str]:
         if word.startswith("-"):
             break
         if "=" not in word and not word.startswith("~"):
-            return [*words[:index], "--", *words[index:]]
+            # `profile train.py -- --lr 1` has our separator after the script.
+            rest = words[index + 1 :]
+            return [*words[:index], "--", word, *(rest[1:] if rest[:1] == ["--"] else rest)]
     return words
