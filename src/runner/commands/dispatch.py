@@ -27,22 +27,18 @@ def dispatch(words: list[str]) -> int:
     if words[:1] in (["-sc"], ["--shell-completion"]) and words[-1].startswith("query="):
         print("\n".join(completions(os.environ.get("COMP_LINE", ""))))
         return EXIT_OK
-    if words and words[0] in old_scripts.NAMES:
+    first = words[0] if words else ""
+    if first == cache.NAME:
+        return cache.run_command(words[1:])
+    if first in past_runs.NAMES:
+        return past_runs.run_command(words)
+    if first in old_scripts.NAMES:
         words = old_scripts.translate(words)
         terminal.line(shlex.join(["python", "-m", "runner", *words]), "cyan")
-    if words[:1] == [cache.NAME]:
-        return cache.run_command(words[1:])
-    if words and words[0] in past_runs.NAMES:
-        return past_runs.run_command(words)
-    if (
-        words
-        and words[0].replace("-", "_").isidentifier()
-        and not words[0].startswith("-")
-        and words[0] not in _COMMANDS
-    ):
+    elif first.replace("-", "_").isidentifier() and not first.startswith("-") and first not in _COMMANDS:
         catalog = Catalog()
         named = [f"{kind}={name}" for kind in ("job", "recipe") for name in catalog.options(kind)]
-        raise Refused(f"unknown command '{words[0]}'{suggest(words[0], [*_COMMANDS, *named])}")
+        raise Refused(f"unknown command '{first}'{suggest(first, [*_COMMANDS, *named])}")
     return start(parse_arguments(words))
 
 

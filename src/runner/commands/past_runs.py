@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from runner.commands import old_scripts
-from runner.commands.start import carry_out, check_work, paths_of, print_outcome, store
+from runner.commands.start import carry_out, print_outcome
 from runner.config.jobs import Composed
 from runner.config.reading.overrides import Override, Parser, Swept, last_text, parse_arguments, parse_override
 from runner.config.request import Work, load_work, read_request
@@ -44,7 +44,7 @@ from runner.process.descendants import end_processes
 from runner.report.page import write_page
 from runner.runs.child import deferred_interrupts
 from runner.runs.directory import clean_up, process_identity
-from runner.runs.execute import open_run, reason_to_redo
+from runner.runs.execute import check_work, open_run, planned_paths, reason_to_redo, store
 from runner.runs.provenance import changed_inputs, hashes
 from runner.runs.sweeps.launchers import cancel_jobs, queued
 
@@ -242,7 +242,7 @@ def _composed_again(record: Record, directory: Path, overrides: list[Override]) 
     # First, since it moves the work's secrets to where redaction and the stored settings look for them.
     work.stored()
     check_work(work)
-    for path in set(paths_of(work, directory)) - set(paths_of(load_work(directory), directory)):
+    for path in set(planned_paths(work, directory)) - set(planned_paths(load_work(directory), directory)):
         is_in_earlier_part = path.parent != directory and (path.parent / RECORD_FILE).exists()
         if os.path.lexists(path) and not is_in_earlier_part:
             raise Refused(f"{path} exists and would be overwritten: move it away, or start a new run")
@@ -303,12 +303,10 @@ def _same_process(recorded: dict[str, Any]) -> psutil.Process | None:
 
 def _signal(process: psutil.Process, number: int) -> None:
     try:
-        process.send_signal(number)
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
     except psutil.AccessDenied as error:
         raise Refused(f"process {process.pid} belongs to another user") from error
-    except psutil.NoSuchProcess:
-        # It has ended by itself, which is what was wanted.
-        return
 
 
 def _wait_for_end(directory: Path) -> bool:

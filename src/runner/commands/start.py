@@ -32,12 +32,12 @@ from runner.formats.files import ensure_writable, shipped
 from runner.formats.redaction import redact_stored
 from runner.formats.run_record import REPORT_FILE, take_lock
 from runner.report.page import summarise
-from runner.runs import execute
 from runner.runs.child import deferred_interrupts
 from runner.runs.directory import Run, point_latest_at, refuse_if_taken
+from runner.runs.execute import check_work, finish_single, open_run, planned_paths, store
 from runner.runs.hydra_setup import finish_run, hydra_config
 from runner.runs.sweeps.launchers import check_launcher
-from runner.runs.sweeps.sweep import check_points, planned_paths, run_sweep, store_points
+from runner.runs.sweeps.sweep import run_sweep
 from runner.stages.job import NOT_READ_YET
 
 
@@ -59,29 +59,13 @@ def start(arguments: Namespace) -> int:
     return EXIT_OK
 
 
-def check_work(work: Work) -> list[str]:
-    """Refuse what can be refused before anything starts, and return the whole plan."""
-    return check_points(work) if isinstance(work, Sweep) else execute.check_single(work)
-
-
-def paths_of(work: Work, directory: Path) -> list[Path]:
-    return list(planned_paths(work) if isinstance(work, Sweep) else execute.planned_paths(work, directory))
-
-
-def store(work: Work, directory: Path) -> None:
-    if isinstance(work, Sweep):
-        store_points(work, work.points)
-    else:
-        execute.store_single(work, directory)
-
-
 def _start(request: Request) -> int:
     work = request.work
     directory = request.directory
     # First, since it moves the work's secrets to where redaction looks for them.
     work.stored()
     plan = check_work(work)
-    planned = paths_of(work, directory)
+    planned = list(planned_paths(work, directory))
     refuse_if_taken(directory, planned)
     if request.switches.dry_run:
         for warning in request.warnings:
@@ -98,7 +82,7 @@ def _start(request: Request) -> int:
         # Another run may have come and gone meanwhile.
         refuse_if_taken(directory, planned)
         store(work, directory)
-        run = execute.open_run(work, directory, lock=lock)
+        run = open_run(work, directory, lock=lock)
         for warning in filter(None, [point_latest_at(directory), *request.warnings]):
             run.warn(warning)
         return carry_out(work, run, request.switches.background)
@@ -113,7 +97,7 @@ def carry_out(work: Work, run: Run, background: bool) -> int:
     if isinstance(work, Sweep):
         record = finish_run(run, work, functools.partial(run_sweep, work), ("multirun",))
     else:
-        record = execute.finish_single(work, run, ("run", "job"))
+        record = finish_single(work, run, ("run", "job"))
     print_outcome(run.directory)
     return record.exit_code or EXIT_OK
 
@@ -141,7 +125,7 @@ def show_config(arguments: Namespace) -> None:
         settings, hydra = request.work.stored(), request.work.setup.hydra
         for warning in request.warnings:
             terminal.warn(warning)
-        context = request.work.settings if isinstance(request.work, Sweep) else settings
+        context = request.work.known_points[0].work.stored() if isinstance(request.work, Sweep) else settings
     if arguments.cfg != "job":
         hydra = {key: value for key, value in hydra.items() if key not in ("help", "hydra_help")}
         if arguments.resolve:

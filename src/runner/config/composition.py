@@ -76,7 +76,8 @@ def compose(overrides: list[Override], catalog: Catalog, *, skip_missing: bool =
     for index, (default, config) in enumerate(layers):
         replaced = {group for group, choice in chosen.items() if choice.rank != IMPLIED}
         replaced.update(group for _, later in layers[index + 1 :] for group in later.shorthands)
-        is_users = config.users_file is not None and not _is_plugin_option(default)
+        is_plugin = str(default.config_path).startswith("hydra/") and str(default.package).startswith(_PLUGIN_PACKAGES)
+        is_users = config.users_file is not None and not is_plugin
         is_job_option = str(default.config_path).startswith("job/")
         from_files += [Override(group, option, FILE) for group, option in config.shorthands.items()]
         for edit in _as_edits(default, config):
@@ -211,10 +212,6 @@ def _one_line(error: Exception) -> str:
             return f"unknown {group} '{option}'{suggest(option, error.options, f'{group}=')}"
     text = str(error).partition("Config search path")[0]
     return " ".join(text.split())
-
-
-def _is_plugin_option(default: ResultDefault) -> bool:
-    return str(default.config_path).startswith("hydra/") and str(default.package).startswith(_PLUGIN_PACKAGES)
 
 
 def _as_edits(default: ResultDefault, config: Config) -> list[Override]:

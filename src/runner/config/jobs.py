@@ -11,8 +11,7 @@ from runner.config import interpolation
 from runner.config.catalog import Catalog
 from runner.config.composition import LAUNCH_KEYS, Composition, compose
 from runner.config.reading import trees
-from runner.config.reading.commands import program_settings
-from runner.config.reading.overrides import IMPLIED, SCRIPT_ARGS, Override, text_of
+from runner.config.reading.overrides import IMPLIED, SCRIPT_ARGS, Override, program_settings, text_of
 from runner.errors import Refused, suggest
 from runner.formats import typed
 from runner.formats.redaction import with_variables_for_secrets
@@ -127,9 +126,8 @@ def draft_job(
     draft = _merge(overrides, catalog, fallback_name, variables)
     chosen = set(draft.composition.defaults.overrides.override_choices)
     for override in draft.given:
-        chosen.update(
-            [f"{override.key}.{key}" for key in override.value] if isinstance(override.value, dict) else [override.key]
-        )
+        is_block = isinstance(override.value, dict)
+        chosen.update([f"{override.key}.{key}" for key in override.value] if is_block else [override.key])
     for group, option in draft.job_type.implied_groups(draft.read).items():
         # A stored config chooses no option, but names its framework.
         if chosen.isdisjoint([group, f"{group}.framework"]):

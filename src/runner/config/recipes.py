@@ -39,16 +39,13 @@ class Step:
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    path: Path
+    # Its own file, and then its steps' job files.
+    files: list[Path]
     steps: list[Step]
     unread: dict[str, str]
     # What `${...}` may refer to besides a step's own settings and the results.
     context: dict[str, Any]
     setup: Setup = dataclasses.field(default_factory=Setup)
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.path, *(file for step in self.steps for file in step.draft.composition.files)]
 
     def stored(self) -> dict[str, Any]:
         return {"name": self.name, "steps": {step.name: step.stored for step in self.steps}, **self.setup.stored()}
@@ -99,10 +96,10 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog, context:
     for step_name, for_step in aimed.items():
         with about(f"step '{step_name}'"):
             given[step_name] = _step_overrides(bodies[step_name], shared, for_step, given)
-            steps.append(
-                _check_step(step_name, draft_job(given[step_name], catalog, step_name, variables), steps, context)
-            )
-    return Recipe(name, path, steps, _unread(steps, {override.key for override in shared}), context)
+            draft = draft_job(given[step_name], catalog, step_name, variables)
+            steps.append(_check_step(step_name, draft, steps, context))
+    files = [path, *(file for step in steps for file in step.draft.composition.files)]
+    return Recipe(name, files, steps, _unread(steps, {override.key for override in shared}), context)
 
 
 def _step_overrides(

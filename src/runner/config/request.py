@@ -56,10 +56,10 @@ def read_request(arguments: Namespace) -> Request:
         overrides = fixed = [override for override in overrides if override.key not in ("job", "recipe")]
     master = read_launch_only(fixed, catalog)
     if stored or arguments.multirun or master.is_multirun:
-        command = shlex.join(arguments.typed)
-        sweep = (
-            replay_sweep(stored, overrides, catalog) if stored else compose_sweep(overrides, catalog, master, command)
-        )
+        if stored:
+            sweep = replay_sweep(stored, overrides, catalog)
+        else:
+            sweep = compose_sweep(overrides, catalog, master, shlex.join(arguments.typed))
         warnings = _no_effect(sweep.unread) + master.warnings
         if "hydra.run.dir" in master.from_shell:
             warnings.append("hydra.run.dir has no effect: a sweep reads hydra.sweep.dir")

@@ -72,9 +72,9 @@ class Sweep:
     setup: Setup = field(default_factory=Setup)
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """The first point's, which stand for the whole sweep where Hydra has one config."""
-        return (self.search.example if self.search else self.points[0]).work.stored()
+    def known_points(self) -> list[Point]:
+        """The first stands for the whole sweep where Hydra has one config."""
+        return [self.search.example] if self.search else self.points
 
     @property
     def files(self) -> list[Path]:
@@ -82,7 +82,7 @@ class Sweep:
 
     @property
     def unread(self) -> dict[str, str]:
-        first, *others = (point.work.unread for point in ([self.search.example] if self.search else self.points))
+        first, *others = (point.work.unread for point in self.known_points)
         return {key: reason for key, reason in first.items() if all(key in unread for unread in others)}
 
     def stored(self) -> dict[str, Any]:
@@ -184,9 +184,8 @@ def replay_sweep(config: Path, overrides: list[Override], catalog: Catalog, dire
             raise Refused(f"{config} has no points: its sweeper never started one")
         return Sweep(stored.name, directory, [], stored.launcher)
     sweep = _finish_sweep(outlines, outlines[0][1].launch, stored.name, directory)
-    launcher = sweep.launcher or stored.launcher
     batch_size = sweep.batch_size or stored.batch_size
-    return dataclasses.replace(sweep, launcher=launcher, batch_size=batch_size)
+    return dataclasses.replace(sweep, launcher=sweep.launcher or stored.launcher, batch_size=batch_size)
 
 
 def load_point(directory: Path, hydra: dict[str, Any] | None = None) -> Single:

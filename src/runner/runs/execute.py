@@ -3,7 +3,6 @@
 A step that is the same at several points of a sweep runs at the first. The others get a link to it.
 """
 
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,6 +15,7 @@ from runner.config.reading.overrides import about
 from runner.config.reading.yaml_files import config_text
 from runner.config.recipes import Recipe
 from runner.config.request import Work
+from runner.config.sweeps import Sweep, about_point
 from runner.display import terminal
 from runner.errors import EXIT_OK, Refused
 from runner.formats.files import hash_blocks, write_json, write_text
@@ -29,6 +29,7 @@ from runner.formats.run_record import (
     RECORD_FILE,
     RESULT_FILE,
     RESULT_FORMAT,
+    SUMMARY_FILE,
     Record,
     read_record,
     read_result,
@@ -42,10 +43,18 @@ from runner.runs.directory import Run, finish_files
 from runner.stages.job import DETAIL, NOT_READ_YET, Job
 
 _FOLDER = ".steps"
+# Optuna's sweeper writes this.
+_SWEEPERS_FILE = "optimization_results.yaml"
 
 
-def check_single(work: Single) -> list[str]:
+def check_work(work: Work) -> list[str]:
     """Refuse what can be refused before anything starts, and return the whole plan."""
+    if isinstance(work, Sweep):
+        lines = ["the sweeper chooses the points, such as this one"] if work.search else []
+        for index, point in enumerate(work.known_points):
+            with about(about_point(index, point.values)):
+                lines += [about_point(index, point.values), *(f"  {line}" for line in check_work(point.work))]
+        return lines
     if work.setup.callbacks:
         hydra_setup.load_callbacks(work.setup)
     if work.setup.chdir:
@@ -62,20 +71,30 @@ def check_single(work: Single) -> list[str]:
         return lines
 
 
-def planned_paths(work: Single, directory: Path) -> Iterator[Path]:
+def planned_paths(work: Work, directory: Path) -> Iterator[Path]:
     """All that the work may write in its directory."""
     yield from (directory / name for name in COMMON_FILES)
     if isinstance(work, Composed):
         if (output := work.job.output_file()) in [directory / name for name in COMMON_FILES]:
             raise Refused(f"the output {output} has the name of one of the run's own files; choose another")
         yield from (directory / name for name in work.job.own_files())
-        return
-    for step in work.steps:
-        written = step.job.own_files() if step.job else step.draft.job_type.run_files
-        yield from (directory / step.name / name for name in (*COMMON_FILES, *written))
+    elif isinstance(work, Recipe):
+        for step in work.steps:
+            written = step.job.own_files() if step.job else step.draft.job_type.run_files
+            yield from (directory / step.name / name for name in (*COMMON_FILES, *written))
+    else:
+        names = [SUMMARY_FILE, _SWEEPERS_FILE] if work.search else [SUMMARY_FILE]
+        yield from (directory / name for name in names)
+        for point in work.points:
+            if Path(point.subdir).parts[0] in (*COMMON_FILES, *names):
+                raise Refused(f"hydra.sweep.subdir cannot be '{point.subdir}': the sweep has a file of that name")
+            yield from planned_paths(point.work, directory / point.subdir)
 
 
-def store_single(work: Single, directory: Path) -> None:
+def store(work: Work, directory: Path) -> None:
+    """A sweep's own file comes last, so that each point that it lists has its settings."""
+    for point in work.points if isinstance(work, Sweep) else ():
+        store(point.work, directory / point.subdir)
     directory.mkdir(parents=True, exist_ok=True)
     write_text(directory / CONFIG_FILE, config_text(work.stored()))
 
@@ -125,7 +144,7 @@ def is_still_valid(composed: Composed, directory: Path, parent: Run | None) -> b
 
 def _run_steps(recipe: Recipe, run: Run) -> JobOutcome:
     results: dict[str, Any] = {}
-    replayed = _replayed_run([recipe.path], run)
+    replayed = _replayed_run(recipe.files, run)
     all_skipped, so_far = True, []
     for number, step in enumerate(recipe.steps, start=1):
         if stopped := interruption():
@@ -142,7 +161,7 @@ def _run_steps(recipe: Recipe, run: Run) -> JobOutcome:
                 if is_linked:
                     run.say(f"it is the same as {directory.readlink()}, and is not run again")
                 else:
-                    store_single(composed, directory)
+                    store(composed, directory)
                     earlier = _replayed_run([replayed / step.name / CONFIG_FILE], run) if replayed else None
                     record = finish_single(composed, open_run(composed, directory, run), replayed=earlier)
                     if record.exit_code:
@@ -187,15 +206,14 @@ def _check_job(job: Job, earlier: Sequence[Job | None] = ()) -> list[str]:
 
 
 def _config_hash(composed: Composed) -> str:
-    return hashlib.sha256(config_text(composed.stored()).encode(errors="backslashreplace")).hexdigest()
+    return hash_blocks([config_text(composed.stored()).encode(errors="backslashreplace")])
 
 
 def _job_provenance(composed: Composed) -> dict[str, Any]:
     job = composed.job
+    named = {**composed.setup.env_set, **job.environment()}
     return {
-        **provenance.collect(
-            provenance.job_environment(job), {**composed.setup.env_set, **job.environment()}, composed.files
-        ),
+        **provenance.collect(provenance.job_environment(job), named, composed.files),
         "seed": job.seed,
         "config_sha256": _config_hash(composed),
         "inputs": provenance.hashes(list(job.input_files().values())),

@@ -76,7 +76,8 @@ def finish_run(run: Run, work: Work, task: Callable[[Run], JobOutcome], levels: 
 
 
 def _with_callbacks(work: Work, task: Callable[[Run], JobOutcome], levels: tuple[str, ...], run: Run) -> JobOutcome:
-    config = hydra_config(work.setup.hydra, work.settings if isinstance(work, Sweep) else work.stored())
+    first = work.known_points[0].work if isinstance(work, Sweep) else work
+    config = hydra_config(work.setup.hydra, first.stored())
     callbacks = load_callbacks(work.setup)
     name = {"config_name": config.hydra.job.config_name}
     with _logged_to(run):
@@ -90,24 +91,20 @@ def _with_callbacks(work: Work, task: Callable[[Run], JobOutcome], levels: tuple
         outcome = JobOutcome(EXIT_FAILED, str(error))
         raise
     finally:
-        returned = _job_return(config, outcome, run)
+        returned = JobReturn(
+            overrides=list(config.hydra.overrides.task),
+            cfg=OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]),
+            hydra_cfg=OmegaConf.masked_copy(config, "hydra"),
+            working_dir=str(Path.cwd()),
+            task_name=run.record.name,
+            status=JobStatus.FAILED if outcome.exit_code else JobStatus.COMPLETED,
+            _return_value=Failed(str(outcome.error)) if outcome.exit_code else read_result(run.directory),
+        )
         arguments = {"job": {"job_return": returned}, "run": {"job_return": returned, **name}, "multirun": name}
         with _logged_to(run):
             for level in reversed(levels):
                 getattr(callbacks, f"on_{level}_end")(config=config, **arguments[level])
     return outcome
-
-
-def _job_return(config: DictConfig, outcome: JobOutcome, run: Run) -> JobReturn:
-    return JobReturn(
-        overrides=list(config.hydra.overrides.task),
-        cfg=OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]),
-        hydra_cfg=OmegaConf.masked_copy(config, "hydra"),
-        working_dir=str(Path.cwd()),
-        task_name=run.record.name,
-        status=JobStatus.FAILED if outcome.exit_code else JobStatus.COMPLETED,
-        _return_value=Failed(str(outcome.error)) if outcome.exit_code else read_result(run.directory),
-    )
 
 
 @contextmanager

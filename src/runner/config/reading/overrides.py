@@ -4,10 +4,15 @@ The command line takes Hydra's flags, and keeps what follows `--` as it is.
 """
 
 import argparse
+import os
 import re
+import shlex
+import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -30,6 +35,8 @@ _FORM = re.compile(r"(\+{0,2}|~)([\w./@-]+)(?:=(.*))?", re.DOTALL)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)")
 _SIMPLE = re.compile(r"[\w./+-]+")
 _SIMPLE_LIST = re.compile(r"[\w., +/-]*")
+_PYTHON = re.compile(r"python[\d.]*")
+_ASSIGNMENT = re.compile(r"\w+=.*", re.DOTALL)
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
@@ -178,3 +185,33 @@ def _with_separator(words: list[str]) -> list[str]:
             rest = words[index + 1 :]
             return [*words[:index], "--", word, *(rest[1:] if rest[:1] == ["--"] else rest)]
     return words
+
+
+def program_settings(command: str, *, takes_python: bool) -> dict[str, str]:
+    """A command after `--` as `script` and `args`. With `takes_python`, also the interpreter if it is not ours."""
+    first, *rest = shlex.split(command)
+    if _ASSIGNMENT.fullmatch(first):
+        return {"script": "env", "args": command}
+    python = _other_python(first) if _PYTHON.fullmatch(Path(first).name) else None
+    as_typed = {"script": python or first, "args": shlex.join(rest)}
+    if not _PYTHON.fullmatch(Path(first).name) or (python and not takes_python):
+        return as_typed
+    # A job's output is never buffered anyway.
+    rest = rest[1:] if rest[:1] == ["-u"] else rest
+    # As a `script`, a module's name would mean the command or the file of that name.
+    if rest[:1] == ["-m"] and len(rest) > 1 and not shutil.which(rest[1]) and not Path(rest[1]).is_file():
+        rest = rest[1:]
+    elif not rest or not rest[0].endswith(".py"):
+        return as_typed
+    return {"script": rest[0], "args": shlex.join(rest[1:]), **({"python": python} if python else {})}
+
+
+def _other_python(name: str) -> str | None:
+    """A plain `python` is the runner's own, unless an environment is active."""
+    is_plain = name in ("python", "python3", f"python3.{sys.version_info.minor}")
+    if is_plain and not {"VIRTUAL_ENV", "CONDA_PREFIX"} & set(os.environ):
+        return None
+    if not (found := shutil.which(name)):
+        return name
+    path, ours = Path(found).absolute(), Path(sys.executable)
+    return None if path.parent == ours.parent and path.samefile(ours) else str(path)

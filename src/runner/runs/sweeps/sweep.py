@@ -1,11 +1,11 @@
-"""Checking, storing and running a sweep's points, which one of Hydra's sweeper plug-ins may choose."""
+"""Running a sweep's points, which one of Hydra's sweeper plug-ins may choose."""
 
 import functools
 import logging
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -20,46 +20,18 @@ from omegaconf import OmegaConf
 from runner.config.jobs import Composed
 from runner.config.launch import Single
 from runner.config.reading import trees
-from runner.config.reading.overrides import about
 from runner.config.reading.yaml_files import config_text
-from runner.config.sweeps import Point, Sweep, about_point, load_point, refuse_shared_folders
+from runner.config.sweeps import Sweep, about_point, load_point, refuse_shared_folders
 from runner.display import terminal
 from runner.errors import EXIT_FAILED, EXIT_OK, Failed, Refused, one_line, suggest
 from runner.formats.files import write_text
-from runner.formats.run_record import COMMON_FILES, CONFIG_FILE, RECORD_FILE, SUMMARY_FILE, read_record
+from runner.formats.run_record import CONFIG_FILE, RECORD_FILE, read_record
 from runner.formats.typed import escape_interpolation
 from runner.report.sweep import numbers_of, write_summary_table
 from runner.runs import execute
 from runner.runs.child import JobOutcome, deferred_interrupts, interruption
 from runner.runs.directory import Run, refuse_if_taken
 from runner.runs.sweeps.launchers import has_own_processes, run_elsewhere
-
-# Optuna's sweeper writes this.
-_SWEEPERS_FILE = "optimization_results.yaml"
-
-
-def check_points(sweep: Sweep) -> list[str]:
-    lines = ["the sweeper chooses the points, such as this one"] if sweep.search else []
-    for index, point in enumerate([sweep.search.example] if sweep.search else sweep.points):
-        with about(about_point(index, point.values)):
-            lines += [about_point(index, point.values), *(f"  {line}" for line in execute.check_single(point.work))]
-    return lines
-
-
-def planned_paths(sweep: Sweep) -> Iterator[Path]:
-    names = (*COMMON_FILES, SUMMARY_FILE, *([_SWEEPERS_FILE] if sweep.search else []))
-    yield from (sweep.directory / name for name in names)
-    for point in sweep.points:
-        if Path(point.subdir).parts[0] in names:
-            raise Refused(f"hydra.sweep.subdir cannot be '{point.subdir}': the sweep has a file of that name")
-        yield from execute.planned_paths(point.work, sweep.directory / point.subdir)
-
-
-def store_points(sweep: Sweep, new: Sequence[Point]) -> None:
-    """The sweep's own file comes last, so that each point that it lists has its settings."""
-    for point in new:
-        execute.store_single(point.work, sweep.directory / point.subdir)
-    write_text(sweep.directory / CONFIG_FILE, config_text(sweep.stored()))
 
 
 def run_points(sweep: Sweep, indices: Sequence[int], run: Run) -> str | None:
@@ -199,7 +171,8 @@ class _Launcher:
         refuse_shared_folders([*sweep.points, point])
         refuse_if_taken(directory, execute.planned_paths(point.work, directory))
         sweep.points.append(point)
-        store_points(sweep, [point])
+        execute.store(point.work, directory)
+        write_text(sweep.directory / CONFIG_FILE, config_text(sweep.stored()))
         return len(sweep.points) - 1
 
     def _objective_of(self, index: int) -> Any:
