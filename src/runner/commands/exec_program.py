@@ -1,27 +1,29 @@
 """`python -m runner exec -- COMMAND`: runs a program unchanged, with what was warmed.
 
 Without `--report` it replaces this process, and it must start quickly, so it imports neither Hydra nor torch.
+What only `--tuning` or `--report` needs is imported there.
 """
 
 import argparse
 import dataclasses
 import errno
-import functools
 import os
 import shutil
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from runner.backends.cache_folder import PACKAGE_MANIFEST, PACKAGES, default_cache_dir, mark_in_use
 from runner.backends.kernel_cache import ProgramSetup
 from runner.backends.registry import caches_in
 from runner.backends.rocm.backend import user_db_folder
 from runner.backends.rocm.find_db import read_keys
-from runner.errors import Refused
+from runner.errors import EXIT_REFUSED, Refused
 from runner.formats.consent import ASSUMPTIONS, check_names
-from runner.formats.files import absolute
+from runner.formats.files import absolute, ensure_writable, hash_path, write_json
+from runner.formats.scratch import scratch_folder
 from runner.inject.environment import ExecSettings, with_injection
 
 NAME = "exec"
@@ -29,6 +31,10 @@ USAGE = (
     "python -m runner exec [--cache-dir DIR] [--find-db FILE] [--tuning RUN] [--allow NAME,NAME] [--report FILE] "
     "-- COMMAND [ARG...]"
 )
+_AGAIN = "The tuning is applied, but nothing shows that it is still faster and trains the same; run tune_training again"
+_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+# The `si_code` of a signal from the terminal, which the child has got too.
+_FROM_KERNEL = 0x80
 # Enough to tell a find-db from another kind of file.
 _CHECKED_BYTES = 2**16
 
@@ -77,10 +83,7 @@ def exec_program(words: list[str]) -> NoReturn:
     settings = _prepare(setup, chosen, find_db, needs_cache=bool(chosen) or not options.tuning)
     settings = dataclasses.replace(settings, allowed=options.allow)
     if options.tuning:
-        from runner.commands.exec_tuning import read_tuning
-
-        tuning = read_tuning(options.tuning, options.command, options.allow, setup.warnings)
-        settings = dataclasses.replace(settings, changes=tuning.applied(options.allow), tuned_with_torch=tuning.torch)
+        settings = _with_tuning(settings, options.tuning, options.command, setup.warnings)
     # Importing the terminal's library would take longer than all the rest of this command.
     for warning in setup.warnings:
         text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in warning)
@@ -88,9 +91,7 @@ def exec_program(words: list[str]) -> NoReturn:
     # Python finds its environment from the name that it was started by.
     command = options.command if shutil.which(options.command[0]) else [program, *options.command[1:]]
     if options.report:
-        from runner.commands.exec_report import run_and_report
-
-        run_and_report(absolute(options.report), setup, settings, functools.partial(_become, program, command, setup))
+        _run_and_report(absolute(options.report), program, command, setup, settings)
     _become(program, command, setup, settings)
 
 
@@ -155,3 +156,92 @@ def _become(program: str, command: list[str], setup: ProgramSetup, settings: Exe
     except OSError as error:
         hint = "; a script needs a #! line" if error.errno == errno.ENOEXEC else ""
         raise Refused(f"exec: cannot start {program}: {error.strerror}{hint}") from error
+
+
+def _with_tuning(settings: ExecSettings, word: str, command: list[str], warnings: list[str]) -> ExecSettings:
+    """Adds what a `tune_training` run found, and says what is left out or has changed since."""
+    from runner.backends import fingerprint
+    from runner.formats.run_record import find_run
+    from runner.formats.tuning_file import TUNING_FILE, Tuning
+
+    path = absolute(word)
+    if not path.is_file():
+        path = (path if path.is_dir() else find_run(word)) / TUNING_FILE
+    if not path.is_file():
+        raise Refused(f"--tuning: {path.parent} has no {TUNING_FILE}; it must be a finished run of job=tune_training")
+    tuning = Tuning.read(path)
+    settings = dataclasses.replace(settings, changes=tuning.applied(settings.allowed), tuned_with_torch=tuning.torch)
+    left_out = tuning.left_out(settings.allowed)
+    for change, names in left_out.items():
+        assumed = ", and that ".join(ASSUMPTIONS[name] for name in names)
+        remedy = f"--allow {','.join(names)} applies it, and assumes that {assumed}"
+        warnings.append(f"the tuning's {change} is left out. {remedy}")
+    if not settings.changes:
+        if not left_out:
+            warnings.append(f"{path} has kept no change, so the program runs as it is")
+        return settings
+    script = Path(tuning.script).name
+    given = next((word for word in command if Path(word).name == script), None)
+    if given is None:
+        warnings.append(f"the tuning is for the script {script}, which this command does not name. {_AGAIN}")
+    elif tuning.script_sha256 and Path(given).is_file() and hash_path(Path(given)) != tuning.script_sha256:
+        warnings.append(f"the script {given} has changed since the tuning. {_AGAIN}")
+    if differences := fingerprint.differences(tuning.machine, fingerprint.host_facts()):
+        warnings.append(f"the machine has changed since the tuning: {'; '.join(differences)}. {_AGAIN}")
+    return settings
+
+
+def _run_and_report(
+    report: Path, program: str, command: list[str], setup: ProgramSetup, settings: ExecSettings
+) -> NoReturn:
+    """Runs the command as a child, and ends as it has ended: with its exit code, or by its signal."""
+    from runner.inject.compiler_hooks.records import CacheWatch
+    from runner.process.counts import read_counts
+
+    if report.is_dir():
+        raise Refused(f"--report: {report} is a folder")
+    ensure_writable(report.parent, "--report")
+    with scratch_folder() as scratch:
+        watch = CacheWatch(caches_in(Path(str(settings.cache_root))), setup)
+        awaited = {*_PASSED_ON, signal.SIGCHLD}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        child = os.fork()
+        if not child:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            try:
+                _become(program, command, setup, dataclasses.replace(settings, report_folder=str(scratch)))
+            except Refused as refusal:
+                print(f"error: {refusal}", file=sys.stderr, flush=True)
+            finally:
+                # The child must not clean up what is the parent's.
+                os._exit(EXIT_REFUSED)
+        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+            received = signal.sigwaitinfo(awaited)
+            if received.si_signo != signal.SIGCHLD and received.si_code != _FROM_KERNEL:
+                os.kill(child, received.si_signo)
+        counts = read_counts(scratch)
+        caches = {name: dataclasses.asdict(usage) for name, usage in watch.finish(counts).items()}
+        write_json(report, {**_call_report(counts), "caches": caches})
+    code = os.waitstatus_to_exitcode(ended[1])
+    if code < 0:
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        signal.raise_signal(-code)
+    sys.exit(code)
+
+
+def _call_report(counts: Counter[tuple[Any, ...]]) -> dict[str, Any]:
+    modules: dict[str, dict[str, Any]] = {}
+    for (kind, *name), calls in counts.most_common():
+        if kind != "calls":
+            continue
+        class_name, reason = name
+        module = modules.setdefault(class_name, {"package_calls": 0, "eager_calls": 0, "reasons": {}})
+        module["eager_calls" if reason else "package_calls"] += calls
+        if reason:
+            module["reasons"][reason] = calls
+        module["speculated_calls"] = counts["speculated", class_name]
+    fields = ("package_calls", "eager_calls", "speculated_calls")
+    totals = {field: sum(module[field] for module in modules.values()) for field in fields}
+    return {"format": 1, **totals, "modules": dict(sorted(modules.items()))}
