@@ -41,20 +41,21 @@ class Plot:
     """Only the page shows these, so the terminal never pays for matplotlib."""
 
     title: str
-    # Draws on a matplotlib figure.
-    draw: Callable[[Any], None]
+    # Gets matplotlib's axes, one argument for each panel. All that has a label in the first comes into the legend.
+    draw: Callable[..., None]
+    # Of one row of panels.
     height_in: float = 3.2
+    panels: int = 1
 
 
 def bars(title: str, axis: str, values: dict[str, float]) -> Plot:
     """Before and after: the first bar is grey."""
 
-    def draw(canvas: Any) -> None:
-        axes = canvas.add_subplot(xlabel=axis)
+    def draw(axes: Any) -> None:
         colours = ["#9aa3ad", *["#3f8f5b"] * (len(values) - 1)]
         axes.bar_label(axes.barh(list(values), list(values.values()), 0.6, color=colours), fmt="%.4g", padding=3)
         axes.invert_yaxis()
-        axes.margins(x=0.1)
+        axes.set(xlabel=axis, xmargin=0.1)
 
     return Plot(title, draw, 0.8 + 0.4 * len(values))
 

@@ -73,6 +73,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def duration_us(microseconds: float | str | None) -> str:
+    """It also takes a cell of a CSV file, which may be empty."""
+    return "-" if microseconds is None or microseconds == "" else duration(float(microseconds) / 1e6)
+
+
 def count(number: int, noun: str) -> str:
     plural = f"{noun}es" if noun.endswith("ss") else f"{noun}s"
     if noun.endswith("ry"):

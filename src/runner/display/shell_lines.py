@@ -2,11 +2,9 @@
 
 import re
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 
 from runner.display.blocks import Code
-from runner.formats.run_record import CONFIG_FILE
 from runner.formats.typed import escape_interpolation
 
 
@@ -14,12 +12,8 @@ def short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def replay_command(directory: Path, overrides: list[str]) -> str:
-    return shlex.join(["python", "-m", "runner", override("job", short_path(directory / CONFIG_FILE)), *overrides])
-
-
-def exec_command(options: list[str]) -> Code:
-    return Code(shlex.join(["python", "-m", "runner", "exec", *options, "--", "YOUR_COMMAND"]))
+def exec_command(options: list[str], command: list[str] | None = None) -> Code:
+    return Code(shlex.join(["python", "-m", "runner", "exec", *options, "--", *(command or ["YOUR_COMMAND"])]))
 
 
 def override(key: str, text: str) -> str:
@@ -29,7 +23,3 @@ def override(key: str, text: str) -> str:
     # Inside quotes, backslashes count only before a quote, also the closing one.
     escaped = re.sub(r'(\\*)("|$)', lambda match: match[1] * 2 + (match[2] and '\\"'), escape_interpolation(text))
     return f'{key}="{escaped}"'
-
-
-def export_lines(variables: Mapping[str, str]) -> Code:
-    return Code("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import hashlib
 import io
+import math
 import shlex
 import warnings
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from runner.display.blocks import Answer, Block, Code, Heading, Plot, Table, Timeline
+from runner.display.blocks import Answer, Block, Code, Heading, Plot, Table
 from runner.display.numbers import figure, setting
 from runner.display.run_files import NOT_STARTED, RunFiles, flatten, read_run
 from runner.display.terminal import is_figure_column
@@ -23,6 +24,7 @@ from runner.report import sweep
 
 _SUBJECTS = ("warm.script", "profile.script", "profile.traces", "auto_settings.runs", "embed.inputs", "model.id")
 _WIDTH_IN = 9.0
+_PANELS_IN_A_ROW = 3
 _STYLE: Any = {
     # The browser draws the text, in fonts that cover users' languages. A `$` in it is not mathematics.
     "svg.fonttype": "none",
@@ -61,7 +63,7 @@ def write_page(directory: Path, record: Record | None = None) -> None:
         command=provenance.get("command", ""),
         answer=answer,
         blocks=[block for block in blocks if block not in answer],
-        details=details(run),
+        details=_from_report(run, "details"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         plots=[(plot.title, _data_uri(plot)) for plot in plots(run) if can_draw],
@@ -99,10 +101,8 @@ def _listing(noun: str, data: dict[str, object]) -> Table:
 
 
 def summarise(run: RunFiles) -> list[Block]:
-    if run.record.kind == "sweep":
-        return list(sweep.summarise(run))
-    if run.record.kind == "job":
-        return list(sweep.stage_report(run).summarise(run)) if run.result else []
+    if run.record.kind != "recipe":
+        return _from_report(run, "summarise")
     steps = run.parts()
     blocks: list[Block] = []
     for name, step in steps.items():
@@ -116,20 +116,18 @@ def summarise(run: RunFiles) -> list[Block]:
 
 
 def plots(run: RunFiles) -> list[Plot]:
-    if run.record.kind == "sweep":
-        return list(sweep.plots(run))
-    if run.record.kind == "job":
-        return list(sweep.stage_report(run).plots(run)) if run.result else []
+    if run.record.kind != "recipe":
+        return _from_report(run, "plots")
     steps = [(name, step) for name, step in run.parts().items() if step]
     return [dataclasses.replace(plot, title=f"{name}: {plot.title}") for name, step in steps for plot in plots(step)]
 
 
-def details(run: RunFiles) -> list[Block | Timeline]:
-    """What a stage has for the page beyond its summary. A recipe's steps have pages of their own for that."""
-    if run.record.kind != "job" or not run.result:
-        return []
-    report = sweep.stage_report(run)
-    return list(report.details(run)) if hasattr(report, "details") else []
+def _from_report(run: RunFiles, function: str) -> list[Any]:
+    """What that function of the sweep's or the stage's report gives, if there is one."""
+    report = sweep if run.record.kind == "sweep" else None
+    if run.record.kind == "job" and run.result:
+        report = sweep.stage_report(run)
+    return list(getattr(report, function)(run)) if hasattr(report, function) else []
 
 
 def _data_uri(plot: Plot) -> str:
@@ -137,10 +135,14 @@ def _data_uri(plot: Plot) -> str:
     import matplotlib
     from matplotlib.figure import Figure
 
+    rows = math.ceil(plot.panels / _PANELS_IN_A_ROW)
+    columns = min(plot.panels, _PANELS_IN_A_ROW)
     picture = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        canvas = Figure(figsize=(_WIDTH_IN, plot.height_in), layout="constrained")
-        plot.draw(canvas)
+        canvas = Figure(figsize=(_WIDTH_IN, rows * plot.height_in), layout="constrained")
+        plot.draw(*(canvas.add_subplot(rows, columns, index + 1) for index in range(plot.panels)))
+        if handles := canvas.axes[0].get_legend_handles_labels()[0]:
+            canvas.legend(handles=handles, loc="outside right upper", frameon=False, fontsize="small")
         canvas.savefig(picture, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
     return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()

@@ -168,11 +168,10 @@ def plots(sweep: RunFiles) -> Iterator[Plot]:
     fields = [name for name in fields if name != "duration_s"] or fields
     if fields and rows[0].values:
         key = max(rows[0].values, key=lambda name: len({row.values.get(name) for row in rows}))
-        height = 2.6 * math.ceil(len(fields) / 3)
-        yield Plot(f"Results against {key}", functools.partial(_draw, rows, fields, key), height)
+        yield Plot(f"Results against {key}", functools.partial(_draw, rows, fields, key), 2.6, len(fields))
 
 
-def _draw(rows: list[_Row], fields: list[str], key: str, canvas: Any) -> None:
+def _draw(rows: list[_Row], fields: list[str], key: str, *panels: Any) -> None:
     labels = list(dict.fromkeys(row.values[key] for row in rows))
     numbers = [read_scalar(label) for label in labels]
     numeric = all(isinstance(number, RawScalar) and not isinstance(number.value, bool) for number in numbers)
@@ -180,12 +179,12 @@ def _draw(rows: list[_Row], fields: list[str], key: str, canvas: Any) -> None:
     lines = defaultdict(list)
     for row in sorted(rows, key=lambda row: place[row.values[key]]):
         lines[" ".join(f"{name}={value}" for name, value in row.values.items() if name != key)].append(row)
-    for number, field in enumerate(fields, start=1):
-        axes = canvas.add_subplot(math.ceil(len(fields) / 3), min(len(fields), 3), number)
+    for field, axes in zip(fields, panels, strict=True):
         for name, members in lines.items():
+            label = name if 1 < len(lines) <= _LINES_NAMED else None
             values = [row.main.get(field) if row.status == "ok" else None for row in members]
             heights = [value if type(value) in (int, float) else math.nan for value in values]
-            axes.plot([place[row.values[key]] for row in members], heights, "o-" if numeric else "o", label=name)
+            axes.plot([place[row.values[key]] for row in members], heights, "o-" if numeric else "o", label=label)
         bad = [place[row.values[key]] for row in rows if row.status != "ok"]
         if bad:
             style = {"color": "crimson", "clip_on": False, "transform": axes.get_xaxis_transform()}
@@ -195,12 +194,10 @@ def _draw(rows: list[_Row], fields: list[str], key: str, canvas: Any) -> None:
         unit = unit_of(field).replace("pct", "%").replace("gib", "GiB")
         axes.set(ylabel=_title(field) + (f" ({unit})" if unit else ""), xlabel=key)
         axes.set_ylim(min(0, axes.dataLim.y0), max(axes.dataLim.y1 * 1.1, 0) or 1)
-        if number == 1 and (bad or len(lines) > 1) and len(lines) <= _LINES_NAMED:
-            axes.legend(fontsize="small")
 
 
 def stage_report(run: RunFiles) -> ModuleType:
-    """Each stage has a `report` with `summarise`, `plots`, `headline` and `sweep_notes`, and maybe `details`."""
+    """Each stage has a `report` with `summarise`, `headline` and `sweep_notes`, and maybe `plots` and `details`."""
     if run.record.stage not in JOB_TYPES:
         raise Refused(f"{run.directory} ran the stage '{run.record.stage}', which needs a newer accel-runner")
     return importlib.import_module(f"runner.stages.{run.record.stage}.report")

@@ -132,7 +132,8 @@ def test_a_sweep_over_device_counts_plots_days_and_cost(shell):
     few, many = done.table("summary.csv")
     assert float(few["best.days"]) > 1.5 * float(many["best.days"]) and float(many["best.cost"]) > 0
     canvas = Figure()
-    next(sweep.plots(read_run(done.directory))).draw(canvas)
+    plot = next(sweep.plots(read_run(done.directory)))
+    plot.draw(*canvas.subplots(plot.panels))
     drawn = {axes.get_title(): list(axes.lines[0].get_ydata()) for axes in canvas.axes}
     for name in ("days", "cost"):
         assert drawn[name] == pytest.approx([float(row[f"best.{name}"]) for row in (few, many)], rel=1e-4)

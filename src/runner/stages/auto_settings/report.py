@@ -202,11 +202,11 @@ def plots(run: RunFiles) -> Iterator[Plot]:
     if predictions and result["errors"]["columns"]:
         rows = [{column_name(title): cell for title, cell in row.items()} for row in predictions]
         columns = list(result["errors"]["columns"])
-        yield Plot("Predicted against measured", functools.partial(_draw_errors, rows, columns))
+        yield Plot("Predicted against measured", functools.partial(_draw_errors, rows, columns), panels=len(columns))
 
 
-def _draw_stages(result: dict[str, Any], canvas: Any) -> None:
-    axes, stages = canvas.add_subplot(), result["stages"]
+def _draw_stages(result: dict[str, Any], axes: Any) -> None:
+    stages = result["stages"]
     bottom = [0.0] * len(stages)
     layers = {part: [stage[f"{part}_gib"] for stage in stages] for part in MEMORY_PARTS}
     layers["allocator's slack"] = [stage["reserved_gib"] - stage["allocated_gib"] for stage in stages]
@@ -219,12 +219,9 @@ def _draw_stages(result: dict[str, Any], canvas: Any) -> None:
     axes.axhline(result["limit_gib"], color="black", linewidth=1, linestyle="--", label="cap less the margin")
     ticks = range(0, len(stages), len(stages) // 17 + 1)
     axes.set(xlabel="pipeline stage", ylabel="memory (GiB)", xticks=ticks, xlim=(-1, len(stages)))
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
-def _draw_layouts(rows: list[dict[str, str]], limit_gib: float, canvas: Any) -> None:
-    axes = canvas.add_subplot()
-
+def _draw_layouts(rows: list[dict[str, str]], limit_gib: float, axes: Any) -> None:
     def scatter(label: str, members: list[dict[str, str]], **style: Any) -> None:
         if members:
             memory = [float(row["reserved_gib"]) for row in members]
@@ -239,12 +236,10 @@ def _draw_layouts(rows: list[dict[str, str]], limit_gib: float, canvas: Any) -> 
     axes.axvline(limit_gib, color="black", linewidth=1, linestyle="--")
     axes.set(xlabel="reserved on the worst stage (GiB)", ylabel="tokens a second")
     axes.yaxis.set_major_formatter("{x:,.0f}")
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
-def _draw_errors(rows: list[dict[str, str]], columns: list[str], canvas: Any) -> None:
-    for number, column in enumerate(columns, start=1):
-        axes = canvas.add_subplot(1, len(columns), number)
+def _draw_errors(rows: list[dict[str, str]], columns: list[str], *panels: Any) -> None:
+    for column, axes in zip(columns, panels, strict=True):
         cells = [(row[column].replace(",", "."), row[f"pred_{column}"]) for row in rows if row[f"pred_{column}"]]
         points = [(float(truth), float(said)) for truth, said in cells if truth.replace(".", "", 1).isdecimal()]
         axes.scatter([x for x, _ in points], [y for _, y in points], s=8, rasterized=len(points) > 300)

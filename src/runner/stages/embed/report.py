@@ -1,4 +1,4 @@
-"""The summary of an embed run."""
+"""The summary of an embed run. It has no plot: importing matplotlib would double the time of a build step."""
 
 import shlex
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 from runner.backends.cache_folder import PACKAGES
 from runner.backends.compile_caches import INDUCTOR
 from runner.backends.registry import KERNEL_CACHES
-from runner.display.blocks import Answer, Block, Code, Paragraph, Plot, Table
+from runner.display.blocks import Answer, Block, Code, Paragraph, Table
 from runner.display.numbers import size
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, override, short_path
@@ -51,11 +51,6 @@ def summarise(run: RunFiles) -> Iterator[Block]:
             yield Paragraph("torch.compile still needs a C++ compiler (g++) on this machine, also with a warm cache.")
     else:
         yield Answer(done)
-
-
-def plots(run: RunFiles) -> list[Plot]:
-    """A list of sizes needs no plot, and importing matplotlib would double the time of a build step."""
-    return []
 
 
 def headline(result: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from runner.display.numbers import count, duration
+from runner.display.numbers import count, duration_us
 from runner.errors import Refused
 from runner.process.events import Task
 from runner.stages.profile.findings.advice import Facts, habits_in
@@ -169,7 +169,7 @@ class Analysis:
         notes = list(self.notes)
         if openings := [gap.length_us for _, device in devices for gap in device.gaps if gap.cause == OPENING]:
             notes.append(
-                f"A gap of {duration(max(openings) / 1e6)} at the start is set apart: the device was still busy with "
+                f"A gap of {duration_us(max(openings))} at the start is set apart: the device was still busy with "
                 "work from before the recording. That is no fault of the program, and it is in no step."
             )
         return ProfileResult(

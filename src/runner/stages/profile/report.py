@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.display.blocks import Answer, Block, Code, Heading, Paragraph, Table
-from runner.display.numbers import count, duration, figure
+from runner.display.numbers import count, duration, duration_us, figure
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, short_path
 from runner.formats.consent import ASSUMPTIONS
@@ -52,7 +52,7 @@ def summarise(run: RunFiles) -> Iterator[Block]:
     whole = result["mean_step"]["step_us"]
     titles = {**CATEGORIES, "optimizer_us": "(of all this, the optimizer)"}
     times = {title: result["mean_step"][name] for name, title in titles.items()}
-    rows = [[title, _us(time), _share(time, whole)] for title, time in times.items() if time]
+    rows = [[title, duration_us(time), _share(time, whole)] for title, time in times.items() if time]
     what = "The mean recorded step" if result["ranks"][0]["steps"] else "The trace, which marks no steps"
     yield Table(["", "time", "share"], rows, what + ("" if result["on_device"] else ", from host events"))
     if result["changes"]:
@@ -87,14 +87,14 @@ def summarise(run: RunFiles) -> Iterator[Block]:
 
 def _step_time(result: dict[str, Any]) -> Iterator[Block]:
     if result.get("step_us"):
-        low, high = _us(result["step_low_us"]), _us(result["step_high_us"])
-        text = f"A step takes {_us(result['step_us'])} (90% interval: {low} to {high}), over "
+        low, high = duration_us(result["step_low_us"]), duration_us(result["step_high_us"])
+        text = f"A step takes {duration_us(result['step_us'])} (90% interval: {low} to {high}), over "
         text += f"{result['steps_timed']} steps without the profiler."
         if result["period_steps"] > 1:
             text += f" One step in {result['period_steps']} is slow."
         recorded = result["mean_step"]["step_us"]
         if result["overhead_pct"] is None and not 0.9 * result["step_low_us"] < recorded < 1.1 * result["step_high_us"]:
-            text += f" The recorded steps are not typical: they took {_us(recorded)}. Raise profiler.wait and .active."
+            text += f" The recorded steps are not typical: they took {duration_us(recorded)}. Raise profiler.wait and .active."
         if result["disturbed_pct"] >= _BUSY_PCT:
             text += f" The machine was busy, which may account for up to {result['disturbed_pct']:.0f}% of that time."
         yield Answer(text)
@@ -154,7 +154,7 @@ def _ranks(result: dict[str, Any]) -> Table:
     for index, rank in enumerate(result["ranks"]):
         if index < _RANKS_SHOWN or rank["rank"] == result["straggler"]:
             name = str(rank["rank"]) + (f", device {rank['device']}" if rank.get("device") else "")
-            times = [_us(rank["step_us"]), _us(rank["span_us"])]
+            times = [duration_us(rank["step_us"]), duration_us(rank["span_us"])]
             shares = [_share(rank[part], rank["span_us"]) for part in _PARTS_OF_SPAN]
             rows.append([name, str(rank["steps"]), *times, *shares, figure("overlap_pct", rank["overlap_pct"])])
     some = f" ({len(rows)} of {result['world_size']})" if len(rows) < result["world_size"] else ""
@@ -166,7 +166,7 @@ def _largest(run: RunFiles) -> Iterator[Table]:
     overall = [row for row in run.table(KERNELS_FILE) if row["rank"] == "all"]
     for kind, time in (("kernel", "time"), ("operator", "self time")):
         largest = [row for row in overall if row["kind"] == kind][:_NAMES_SHOWN]
-        rows = [[_short(row["name"]), _us(float(row["step_us"])), _calls(float(row["step_calls"]))] for row in largest]
+        rows = [[_short(row["name"]), duration_us(row["step_us"]), _calls(float(row["step_calls"]))] for row in largest]
         if rows:
             yield Table([kind, time, "calls"], rows, f"The largest {kind}s in it")
 
@@ -179,17 +179,20 @@ def _changes(result: dict[str, Any]) -> Table:
         before = change["baseline_us"]
         now = change["now_us"]
         if title is not None and (before or now):
-            rows.append([title, _us(before), _us(now), ("+" if now >= before else "-") + _us(abs(now - before))])
+            rows.append(
+                [
+                    title,
+                    duration_us(before),
+                    duration_us(now),
+                    ("+" if now >= before else "-") + duration_us(abs(now - before)),
+                ]
+            )
     return Table(["", "baseline", "now", "change"], rows, "The recorded steps against the baseline's")
 
 
 def _short(name: str) -> str:
     name = name.removeprefix("void ").replace("at::native::", "").replace("(anonymous namespace)::", "")
     return name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 1] + "…"
-
-
-def _us(microseconds: float | None) -> str:
-    return figure("time_us", microseconds)
 
 
 def _share(part: float, whole: float) -> str:
@@ -203,11 +206,11 @@ def _calls(mean: float) -> str:
 
 def _summarise_tuning(run: RunFiles) -> Iterator[Block]:
     tuning = run.result["tuning"]
-    plain = figure("_us", tuning["plain_step_us"])
+    plain = duration_us(tuning["plain_step_us"])
     tried = [trial for trial in tuning["trials"] if trial["outcome"] != "not tried" or trial["speedup"]]
     untried = [trial for trial in tuning["trials"] if trial not in tried]
     if tuning["kept"]:
-        tuned = figure("_us", tuning["tuned_step_us"])
+        tuned = duration_us(tuning["tuned_step_us"])
         yield Answer(
             f"With {', '.join(tuning['kept'])}, a step takes {tuned} in place of {plain}: "
             f"{tuning['speedup']:.2f}× as fast (90% interval: {_speed(tuning)[1]}). Train with:"
@@ -249,7 +252,7 @@ def _how_to_apply(run: RunFiles, allow: list[str]) -> Iterator[Block]:
     options = ["--tuning", short_path(run.directory)]
     if allow:
         options += ["--allow", ",".join(allow)]
-    yield Code(exec_command(options).text.removesuffix("YOUR_COMMAND") + _command(run.config["profile"]))
+    yield exec_command(options, _command(run.config["profile"]))
     for name in allow:
         yield Paragraph(f"{name} assumes that {ASSUMPTIONS[name]}.")
 
@@ -275,10 +278,10 @@ def _about_trial(trial: dict[str, Any], need_consent: list[str]) -> str:
     return text[:1].lower() + text[1:]
 
 
-def _command(settings: dict[str, Any]) -> str:
+def _command(settings: dict[str, Any]) -> list[str] | None:
     if settings["project_dir"] or not (settings["script"].endswith(".py") or shutil.which(settings["script"])):
-        return "YOUR_COMMAND"
+        return None
     start = [settings["python"] or "python"] if settings["script"].endswith(".py") else []
     if settings["nproc"] > 1:
         start = ["torchrun", f"--nproc-per-node={settings['nproc']}", *([] if start else ["--no-python"])]
-    return shlex.join([*start, settings["script"], *shlex.split(settings["args"])])
+    return [*start, settings["script"], *shlex.split(settings["args"])]

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from runner.display.blocks import Block, Plot, Table, Timeline, bars
-from runner.display.numbers import figure, size
+from runner.display.numbers import duration_us, size
 from runner.display.run_files import RunFiles
 from runner.stages.profile import result as files
 from runner.stages.profile.snapshots import draw_snapshot
@@ -69,7 +69,7 @@ def operators(run: RunFiles, limit: int, *, narrow: bool = False) -> Table:
     for row in rows[:limit]:
         name = row["operator"].removeprefix("aten::").lstrip("_").replace("scaled_dot_product_", "")
         line = [name[: 22 if narrow else _CELL_WIDTH], _shapes(row["input_shapes"], 30 if narrow else _CELL_WIDTH)]
-        line += [_us(row["device_us"]), _number(row["tflops_per_s"])]
+        line += [duration_us(row["device_us"]), _number(row["tflops_per_s"])]
         if not narrow:
             line += [_number(row["gb_per_s"]), f"{int(row['calls']):,}"]
             line += [row["dtype"].removeprefix("c10::"), row["bound"] or "-"]
@@ -88,7 +88,7 @@ def modules(run: RunFiles, limit: int) -> Table:
             totals[row["class"]][index] += float(row.get(f"outer_{name}", row[name]))
     ordered = sorted(totals.items(), key=lambda entry: -entry[1][0] - entry[1][1])
     cells = [
-        [name[:_CELL_WIDTH], _us(forward), _us(backward or ""), f"{calls:,.0f}"]
+        [name[:_CELL_WIDTH], duration_us(forward), duration_us(backward or ""), f"{calls:,.0f}"]
         for name, (forward, backward, calls) in ordered[:limit]
     ]
     title = _title("Modules with those inside them, over the whole trace", run, rows)
@@ -107,9 +107,9 @@ def collectives(run: RunFiles, limit: int) -> Table:
     cells = []
     for (name, message), members in sorted(groups.items(), key=lambda entry: -total(entry[1], "device_us"))[:limit]:
         line = [name[:_CELL_WIDTH], size(int(message)) if message else "-", f"{len(members):,}"]
-        waiting = _us(total(members, "wait_us")) if any(row["wait_us"] for row in members) else "-"
+        waiting = duration_us(total(members, "wait_us")) if any(row["wait_us"] for row in members) else "-"
         bandwidth = _number(total(members, "bus_gb_s") / len(members) or "")
-        cells.append([*line, _us(total(members, "device_us")), waiting, bandwidth])
+        cells.append([*line, duration_us(total(members, "device_us")), waiting, bandwidth])
     columns = ["collective", "message", "calls", "time", "of it waiting", "bus GB/s"]
     return Table(columns, cells, _title("Collectives", run, rows))
 
@@ -119,7 +119,7 @@ def gaps(run: RunFiles, limit: int) -> Table:
     cells = []
     for row in rows:
         functions = " › ".join(filter(None, [row["function"], row["inner_function"]]))[: 3 * _CELL_WIDTH]
-        cells.append([row["rank"], row["step"] or "-", _us(row["length_us"]), row["cause"], functions])
+        cells.append([row["rank"], row["step"] or "-", duration_us(row["length_us"]), row["cause"], functions])
     return Table(["rank", "step", "length", "cause", "function"], cells, "The longest gaps")
 
 
@@ -139,10 +139,6 @@ def _title(text: str, run: RunFiles, rows: list[Row]) -> str:
 def _shapes(text: str, width: int) -> str:
     text = text[1:-1].replace("],[", " ").replace(",", "×").strip("[]")
     return text if len(text) <= width else text[: width - 1] + "…"
-
-
-def _us(microseconds: str | float) -> str:
-    return figure("time_us", float(microseconds)) if microseconds != "" else "-"
 
 
 def _number(value: str | float) -> str:
@@ -185,8 +181,7 @@ def plots(run: RunFiles) -> Iterator[Plot]:
         yield Plot("A step against the baseline's", partial(_draw_steps, lines), 2.0)
 
 
-def _draw_steps(lines: list[tuple[str, list[dict[str, Any]]]], canvas: Any) -> None:
-    axes = canvas.add_subplot()
+def _draw_steps(lines: list[tuple[str, list[dict[str, Any]]]], axes: Any) -> None:
     left = [0.0] * len(lines)
     for (name, title), colour in zip(CATEGORIES.items(), _COLOURS, strict=True):
         widths = [sum(float(row[name]) for row in rows) / len(rows) / 1000 for _, rows in lines]
@@ -197,24 +192,24 @@ def _draw_steps(lines: list[tuple[str, list[dict[str, Any]]]], canvas: Any) -> N
     axes.set_yticks(named, [lines[index][0] for index in named])
     axes.invert_yaxis()
     axes.set(xlabel="time (ms)", xlim=(0, max(left) * 1.02 or 1))
-    if any(left):
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize="small")
 
 
-def _draw_roofline(rows: list[dict[str, str]], result: dict[str, Any], canvas: Any) -> None:
+def _draw_roofline(rows: list[dict[str, str]], result: dict[str, Any], axes: Any) -> None:
     from matplotlib.ticker import LogLocator
 
-    axes = canvas.add_subplot(xscale="log", yscale="log")
+    axes.set(xscale="log", yscale="log", xlabel="FLOPs for each byte", ylabel="TFLOP/s")
     longest = max(float(row["device_us"]) for row in rows)
     for label, pattern, colour in _KINDS_OF_DOT:
         if chosen := [row for row in rows if re.search(pattern, row["operator"])]:
             rates = [float(row["tflops_per_s"]) for row in chosen]
             areas = [12 + 400 * float(row["device_us"]) / longest for row in chosen]
-            axes.scatter(_intensities(chosen), rates, areas, colour, alpha=0.55, linewidths=0, label=label)
+            axes.scatter(_intensities(chosen), rates, areas, colour, alpha=0.55, linewidths=0)
+            # For the legend, whose dots have one size.
+            axes.plot([], [], "o", color=colour, alpha=0.55, label=label)
     peak, bandwidth = result["peak_tflops"], result["memory_gb_s"]
     ridge = 1000 * peak / bandwidth
     ends = [min(*_intensities(rows), ridge) / 2, ridge, 2 * max(*_intensities(rows), ridge)]
-    roof = f"roof: {bandwidth:,g} GB/s, {peak:,g} TFLOP/s in 16 bits"
+    roof = f"roof: {bandwidth:,g} GB/s,\n{peak:,g} TFLOP/s in 16 bits"
     axes.plot(ends, [ends[0] * bandwidth / 1000, peak, peak], color="#1c2330", linewidth=1, label=roof)
     name = f"{rows[0]['operator'].removeprefix('aten::')}, {_number(rows[0]['tflops_per_s'])} TFLOP/s"
     place = (_intensities(rows)[0], float(rows[0]["tflops_per_s"]))
@@ -223,23 +218,15 @@ def _draw_roofline(rows: list[dict[str, str]], result: dict[str, Any], canvas: A
         axis.set_major_locator(LogLocator(subs=(1, 3)))
         axis.set_major_formatter("{x:,g}")
         axis.set_minor_formatter("")
-    axes.set(xlabel="FLOPs for each byte", ylabel="TFLOP/s")
-    legend = axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize="small")
-    for handle in legend.legend_handles:
-        if hasattr(handle, "set_sizes"):
-            handle.set_sizes([40])
 
 
 def _intensities(rows: list[Row]) -> list[float]:
     return [int(row["flops"]) / int(row["bytes"]) for row in rows]
 
 
-def _draw_memory(rows: list[dict[str, str]], canvas: Any) -> None:
-    axes = canvas.add_subplot()
+def _draw_memory(rows: list[dict[str, str]], axes: Any) -> None:
     windows = itertools.groupby(rows, lambda row: (row["rank"], row["window"]))
     for (rank, _), group in itertools.islice(windows, _MAX_LINES):
         points = [(int(row["time_us"]) / 1000, int(row["allocated_bytes"]) / 2**20) for row in group]
         axes.plot(*zip(*points, strict=True), label=f"rank {rank}", linewidth=1)
-    axes.set(xlabel="time (ms)", ylabel="allocated (MiB)")
-    axes.set_ylim(0)
-    axes.legend(frameon=False, fontsize="small")
+    axes.set(xlabel="time (ms)", ylabel="allocated (MiB)", ylim=(0, None))

@@ -131,13 +131,10 @@ def _about_failure(failure: dict[str, Any], memory: dict[str, Any]) -> str:
     return text
 
 
-def draw_snapshot(memory: dict[str, Any], canvas: Any) -> None:
-    axes = canvas.add_subplot()
+def draw_snapshot(memory: dict[str, Any], axes: Any) -> None:
     positions = [point[0] for point in memory["curve"]]
     for column, label, colour in ((2, "reserved", "#d5dae2"), (1, "allocated", "#3b6fb6")):
         axes.fill_between(positions, [point[column] / 2**20 for point in memory["curve"]], label=label, color=colour)
     if failure := memory["out_of_memory"]:
         axes.axvline(failure["moment"]["position"], color="#d9622b", label="out of memory")
-    axes.set(xlabel="the allocator's actions, in order", ylabel="MiB")
-    axes.set_ylim(0)
-    axes.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    axes.set(xlabel="the allocator's actions, in order", ylabel="MiB", ylim=(0, None))

@@ -11,8 +11,9 @@ from runner.backends.registry import BACKENDS
 from runner.display.blocks import Answer, Block, Code, Paragraph, Table
 from runner.display.numbers import count, duration, figure, percent
 from runner.display.run_files import RunFiles
-from runner.display.shell_lines import exec_command, override, replay_command, short_path
+from runner.display.shell_lines import exec_command, override, short_path
 from runner.formats.consent import ASSUMPTIONS
+from runner.formats.run_record import CONFIG_FILE
 from runner.stages.warm.result import SHAPES_FILE
 
 _ROUTES = {
@@ -56,22 +57,23 @@ def exec_forecast(run: RunFiles) -> Iterator[Block]:
 
 def replay_to_warm(run: RunFiles, *changes: str) -> Code:
     switched_off = [f"warm.{switch}=false" for switch in ("fresh", "check") if run.config["warm"][switch]]
-    return Code(replay_command(run.directory, [*changes, *switched_off]))
+    job = override("job", short_path(run.directory / CONFIG_FILE))
+    return Code(shlex.join(["python", "-m", "runner", job, *changes, *switched_off]))
 
 
-def exec_line(run: RunFiles) -> Code:
+def exec_line(run: RunFiles, command: list[str] | None = None) -> Code:
     settings = run.config["warm"]
     cache = Path(run.result["cache_dir"])
     consent = ["--allow", ",".join(run.result["allow"])] if run.result["allow"] else []
     if settings["cache_dir"] or settings["fresh"]:
-        return exec_command(["--find-db" if cache.is_file() else "--cache-dir", short_path(cache), *consent])
+        return exec_command(["--find-db" if cache.is_file() else "--cache-dir", short_path(cache), *consent], command)
     # The user's own variables moved the default folders.
     assignments = [
         f"{name}={shlex.quote(value)}"
         for name, value in run.result["cache_variables"].items()
         if value in run.result["cache_folders"] and not Path(value).is_relative_to(default_cache_dir())
     ]
-    return Code(" ".join([*assignments, exec_command(consent).text]))
+    return Code(" ".join([*assignments, exec_command(consent, command).text]))
 
 
 def misses(run: RunFiles) -> Iterator[Block]:
@@ -171,7 +173,9 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
         if result["speedup"]:
             yield Answer(_measured(result))
         for name in result["allow"]:
-            yield Paragraph(_consent(name))
+            assumption = ASSUMPTIONS[name]
+            without = "calls with gradients on run eagerly" if name == "no_grad" else "that precision is not used"
+            yield Paragraph(f"This needs --allow {name}, which assumes that {assumption}. Without it, {without}.")
         if result["program"]:
             yield from _whole_runs(result["program"])
     elif not result["caches"]:
@@ -180,8 +184,7 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
     elif result["networks"]:
         yield Answer("No package was kept, so exec can shorten only the start of the program.")
     yield Answer("Start the program with:")
-    line = exec_line(run).text
-    yield Code(line.removesuffix("YOUR_COMMAND") + shlex.join(result["command"]) if result["command"] else line)
+    yield exec_line(run, result["command"])
 
 
 def _modules(result: dict[str, Any]) -> Iterator[Block]:
@@ -268,11 +271,6 @@ def _measured(result: dict[str, Any]) -> str:
         if calls > result["calls_recorded"]:
             text += " In a run as short as this one, the modules get no faster."
     return text
-
-
-def _consent(name: str) -> str:
-    without = "calls with gradients on run eagerly" if name == "no_grad" else "that precision is not used"
-    return f"This needs --allow {name}, which assumes that {ASSUMPTIONS[name]}. Without it, {without}."
 
 
 def _whole_runs(runs: dict[str, Any]) -> Iterator[Block]:

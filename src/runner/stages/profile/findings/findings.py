@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from runner.display.numbers import duration
+from runner.display.numbers import duration_us
 from runner.inject.profiling.step_times import FIRST_STEPS, HostStep
 from runner.stages.profile.findings import advice as advise
 from runner.stages.profile.findings.advice import Facts
@@ -181,7 +181,7 @@ def find(evidence: Evidence) -> list[Finding]:
         if share >= _HIGHER_MIN_SHARE_PCT.get(kind, _MIN_SHARE_PCT):
             place = f" on rank {lane.number}" if len(evidence.ranks) > 1 else ""
             place += f" on device {lane.device.name}" if lane.device.name else ""
-            times = f"{_us(cause.time_us)} of {_us(lane.mean['step_us'])}{place}"
+            times = f"{duration_us(cause.time_us)} of {duration_us(lane.mean['step_us'])}{place}"
             main, _, more = cause.happens.partition("; ")
             text = f"{share:.0f}% of {whole} {main} ({times})" + (f"; {more}" if more else "")
             found.append(Finding(kind, share, text, cause.advice, share * _SAVED.get(kind, 1)))
@@ -199,7 +199,7 @@ def _straggling(lanes: list[_Lane], straggler: int, whole: str) -> Finding:
     share = 100 * (others - its_step[waiting]) / its_step["step_us"]
     evidence = (
         f"{share:.0f}% of {whole} waits for rank {straggler}, the straggler "
-        f"(it spends {_us(its_step[waiting])} in collectives, the others {_us(others)})"
+        f"(it spends {duration_us(its_step[waiting])} in collectives, the others {duration_us(others)})"
     )
     advice = "look at that rank's data, its device's clocks and what else runs there"
     if waiting == "exposed_comm_us":
@@ -282,7 +282,9 @@ def _computing(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
     # With dropout, torch has no fused attention for a CPU.
     can_fuse = evidence.on_device or "uses_sdpa" not in evidence.habits
     attention_us = softmax_us + lane.operators("bmm") if is_unfused and can_fuse else 0.0
-    happens = f"is unfused attention; softmax alone is {_us(softmax_us)} of the {_us(compute_us)} of compute"
+    happens = (
+        f"is unfused attention; softmax alone is {duration_us(softmax_us)} of the {duration_us(compute_us)} of compute"
+    )
     yield _Cause("unfused_attention", attention_us, happens, advise.for_attention(evidence.habits))
     if evidence.has_tensor_cores and evidence.on_device:
         float32_us = lane.operators("float32")
@@ -307,12 +309,8 @@ def _unexplained(lanes: list[_Lane], found: list[Finding], on_device: bool, whol
     yield Finding("many_small_losses", lost - explained, evidence, advice, lost - explained)
 
 
-def _us(microseconds: float) -> str:
-    return duration(microseconds / 1e6)
-
-
 def describe_gap(gap: Gap, known_function: str | None = None) -> str:
-    text = duration(gap.length_us / 1e6) + ("" if gap.cause == HOST or known_function else f" of {gap.cause}")
+    text = duration_us(gap.length_us) + ("" if gap.cause == HOST or known_function else f" of {gap.cause}")
     if gap.function and gap.function != known_function:
         text += f" in {gap.function}"
     return text + (f", most of it in {gap.inner_function}" if gap.inner_function else "")
@@ -369,7 +367,7 @@ def _stall_finding(lengths: list[float], stalled: list[int], cause: str) -> Find
     period = f", one in every {periods.pop()}," if len(periods) == 1 else ""
     which = f"{len(stalled)} of {len(lengths)} steps{period}"
     evidence = (
-        f"{share:.0f}% of the time is rare stalls: {which} took {duration(fmean(excess) / 1e6)} longer than the usual "
-        f"{duration(usual / 1e6)}{cause}"
+        f"{share:.0f}% of the time is rare stalls: {which} took {duration_us(fmean(excess))} longer than the usual "
+        f"{duration_us(usual)}{cause}"
     )
     return Finding("rare_stall", share, evidence, _STALL_ADVICE, share)
