@@ -7,6 +7,8 @@ from pathlib import Path
 from support import read_table
 
 from runner.stages.profile.analysis import Analysis
+from runner.stages.profile.capture.run_training import Facts
+from runner.stages.profile.findings import add_findings
 from runner.stages.profile.tables import write_tables
 
 
@@ -60,6 +62,7 @@ def analyse(path):
     with tempfile.TemporaryDirectory() as scratch:
         analysis = Analysis(path, Path(scratch))
         result = analysis.result()
+        add_findings(result, analysis, Facts())
         write_tables(analysis, result, Path(scratch))
         result.tables = {file.stem: read_table(file) for file in Path(scratch).glob("*.csv")}
     return result

@@ -1,6 +1,10 @@
 """From trace files to a result, one file at a time. Only small summaries outlive a file."""
 
+import pickle
+import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -8,39 +12,185 @@ from typing import Any
 from runner.display.numbers import count, duration_us
 from runner.errors import Refused
 from runner.process.events import Task
-from runner.stages.profile.findings.advice import Facts, habits_in
-from runner.stages.profile.findings.findings import Evidence, Network, find, find_straggler
-from runner.stages.profile.measuring import Device, Rank
 from runner.stages.profile.result import ProfileResult, RankResult
-from runner.traces.analyses.gaps import OPENING
-from runner.traces.analyses.operators import share_without_flops
-from runner.traces.analyses.steps import find_steps
-from runner.traces.analyses.window import time_by_name
+from runner.traces.analyses.collectives import SMALL_BYTES, Collective, measure_collectives
+from runner.traces.analyses.gaps import HOST, OPENING, SYNC, Gap
+from runner.traces.analyses.modules import LiveRow, avoidable_times, live_at_peak, measure_modules
+from runner.traces.analyses.operators import Operators, measure_operators, share_without_flops
+from runner.traces.analyses.registry import TABLE_ANALYSES
+from runner.traces.analyses.steps import Steps, find_steps
+from runner.traces.analyses.timeline import StepTimeline, typical_step
+from runner.traces.analyses.window import Times, Window, measure, time_by_name
 from runner.traces.events import Events, by_rank, without_impossible_times
 from runner.traces.read.chrome import CHROME
 from runner.traces.read.registry import read_trace
 from runner.traces.read.trace_files import find_traces
-from runner.traces.trace import NotATrace, Role, Source, Trace, within_memory
+from runner.traces.trace import Ints, NotATrace, Role, Source, Trace, within_memory
 from runner.workload.known_devices import has_tensor_cores, recognise
 from runner.workload.settings import DeviceSettings
 
 Names = dict[tuple[str, str], float]
+NumberedSteps = list[tuple[int | None, Times]]
 # Above these shares, the trace cannot be believed about idle time, or about FLOPs.
 _MAX_MISSING_SHARE = 0.25
 _MAX_UNCOUNTED_SHARE = 0.2
+# Of each kind, for each rank. The mean over all ranks keeps every name.
+_NAMES_KEPT = 30
+_GAPS_KEPT = 20
+# In a shorter gap, any function is caught by chance.
+_MIN_FUNCTION_GAP_US = 2000
+# What the names of a trace's events show that the script does.
+_HABITS = {
+    "compiles": r"Torch-Compiled Region|CompiledFunction|^triton_(poi|per|red|tem)",
+    "fuses_optimizer": r"_fused_(adam|sgd|adagrad)|FusedAdam|FusedSgd",
+    "uses_sdpa": r"_scaled_dot_product_attention_math|^aten::scaled_dot_product_attention",
+    "loads_in_process": r"_SingleProcessDataLoaderIter",
+    "replays_graphs": r"GraphLaunch",
+}
+
+
+@dataclass
+class Details:
+    """The long tables of one rank's window. They wait on disk, so that memory does not grow with the ranks."""
+
+    operators: Operators
+    collectives: list[Collective]
+    modules: dict[tuple[str, str], Ints]
+    live_at_peak: list[LiveRow]
+    timeline: StepTimeline
+    tables: dict[str, Sequence[Sequence[object]]]
+
+
+@dataclass
+class Device:
+    """One device of a rank. Nearly every rank has one."""
+
+    name: str | None
+    totals: Any = field(default_factory=Counter)
+    steps: NumberedSteps = field(default_factory=list)
+    # Those that count in a mean.
+    counted: NumberedSteps = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    # The idle microseconds of the counted steps, by the gap's cause and the Python function that ran meanwhile.
+    idle_in: Any = field(default_factory=Counter)
+    main_sync: str | None = None
+
+    @property
+    def mean(self) -> Times:
+        return {name: fmean(times[name] for _, times in self.counted) for name in self.counted[0][1]}
+
+    def add(self, window: Window, first_counted: int) -> None:
+        self.totals.update(window.totals)
+        self.steps += window.steps.items()
+        counted = list(window.steps)[first_counted:]
+        self.counted += [(number, window.steps[number]) for number in counted]
+        self.gaps = sorted([*self.gaps, *window.gaps], key=lambda gap: -gap.length_us)[:_GAPS_KEPT]
+        for gap in window.gaps:
+            is_telling = gap.function and gap.length_us >= _MIN_FUNCTION_GAP_US
+            if is_telling and gap.cause in (HOST, SYNC) and gap.step in counted:
+                self.idle_in[gap.cause, gap.function] += gap.length_us
+        self.main_sync = self.main_sync or window.main_sync
+
+
+@dataclass
+class Rank:
+    # Where its `Details` wait.
+    spool: Path
+    files: list[Path] = field(default_factory=list)
+    devices: dict[str | None, Device] = field(default_factory=dict)
+    time_us: Any = field(default_factory=Counter)
+    calls: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # Totals over all steps, as `Operators.in_steps` has them.
+    operators: Any = field(default_factory=Counter)
+
+    @property
+    def first(self) -> Device:
+        return next(iter(self.devices.values()))
+
+    def add_window(self, events: Events, steps: Steps) -> Details:
+        self.files.append(events.trace.source.path)
+        collectives = measure_collectives(events, steps)
+        for window in measure(events, steps, collectives):
+            self.devices.setdefault(window.device, Device(window.device)).add(window, steps.first_counted)
+        details = Details(
+            operators=measure_operators(events, steps),
+            collectives=collectives.rows,
+            modules=measure_modules(events),
+            live_at_peak=live_at_peak(events),
+            timeline=typical_step(events, steps),
+            tables={file: analysis.rows(events.trace) for file, analysis in TABLE_ANALYSES.items()},
+        )
+        self.operators.update(details.operators.in_steps)
+        self.operators.update(avoidable_times(events, details.modules) if details.modules else {})
+        with self.spool.open("ab") as spool:
+            pickle.dump(details, spool)
+        return details
+
+    def add_names(self, time_us: Counter[tuple[str, str]], calls: Counter[tuple[str, str]]) -> None:
+        for kind in ("kernel", "operator"):
+            for name in [name for name, _ in time_us.most_common() if name[0] == kind][:_NAMES_KEPT]:
+                self.time_us[name] += time_us[name]
+                self.calls[name] += calls[name]
+
+    def details(self) -> Iterator[Details]:
+        with self.spool.open("rb") as spool:
+            for _ in self.files:
+                yield pickle.load(spool)
+
+
+class Network:
+    """A rank's time in a collective includes waiting for the others. The shortest among the ranks is the transfer."""
+
+    def __init__(self) -> None:
+        # For each collective, the rank's row that is shortest, and how many ranks have it.
+        self._shortest: dict[Any, tuple[Collective, int]] = {}
+
+    def add(self, collectives: list[Collective]) -> None:
+        for collective in collectives:
+            if collective.match:
+                shortest, ranks = self._shortest.get(collective.match, (collective, 0))
+                self._shortest[collective.match] = (min(collective, shortest, key=lambda row: row.device_us), ranks + 1)
+
+    def transfer_us(self, collective: Collective) -> float | None:
+        """None unless several ranks recorded it."""
+        shortest, ranks = self._shortest.get(collective.match, (collective, 0))
+        return shortest.device_us if ranks > 1 else None
+
+    def small_in_a_step(self) -> float:
+        rows = [row for row, _ in self._shortest.values()]
+        return sum(0 < (row.message_bytes or 0) < SMALL_BYTES for row in rows) / max(len({row.step for row in rows}), 1)
+
+    def about_bandwidth(self, hardware: DeviceSettings | None) -> str:
+        """A clause on the kind of large collective that takes the most time, with its range of bus bandwidth."""
+        by_kind: dict[str, list[Collective]] = {}
+        for row, _ in self._shortest.values():
+            if (row.message_bytes or 0) >= SMALL_BYTES and row.bus_gb_s:
+                by_kind.setdefault(row.collective, []).append(row)
+        if not by_kind:
+            return ""
+        kind = max(by_kind, key=lambda kind: sum(row.device_us for row in by_kind[kind]))
+        rates = [row.bus_gb_s or 0 for row in by_kind[kind]]
+        lowest, highest = min(rates), max(rates)
+        reached = f"{lowest:.2g}" if highest < 1.05 * lowest else f"{lowest:.2g} to {highest:.2g}"
+        reached = reached if highest < 100 else f"{lowest:.0f} to {highest:.0f}"
+        link = hardware and hardware.node_link_gb_s
+        return f"; {kind} reaches {reached} GB/s" + (f", where a node's links give {link:g}" if link else "")
 
 
 class Analysis:
-    def __init__(self, source: Path, scratch: Path) -> None:
-        """`scratch` is an empty folder that must last as long as this is used."""
+    def __init__(self, source: Path, scratch: Path, chosen: DeviceSettings | None = None) -> None:
+        """`scratch` is an empty folder that must last as long as this is used.
+
+        `chosen` is the job's device. Its specifications, if any, replace those of the device in the trace.
+        """
         self.source, self._scratch = source, scratch
         self.notes: list[str] = []
         self.sources: list[Source] = []
         self.time_us: Any = Counter()
         self.calls: Counter[tuple[str, str]] = Counter()
         self.network = Network()
-        self._habits: set[str] = set()
-        self._on_device = False
+        self.habits: set[str] = set()
+        self.on_device = False
         self._has_all_flops = True
         self._lacks_kernels = False
         self._peak_bytes = 0
@@ -49,6 +199,12 @@ class Analysis:
         self.damaged: list[Source] = []
         self._read_all()
         self._number_ranks()
+        named = next((source for source in self.sources if source.device_name), self.sources[0])
+        self._device_name = named.device_name if self.on_device else None
+        self.hardware = chosen if chosen and chosen.peak_tflops else None
+        if self.hardware is None and self.on_device:
+            self.hardware = recognise(named.device_name)
+        self.has_tensor_cores = bool(self.hardware) or has_tensor_cores(named.device_name, named.capability)
 
     def _read_all(self) -> None:
         found = find_traces(self.source, self._scratch / "unpacked")
@@ -107,8 +263,9 @@ class Analysis:
         rank.add_names(time_us, calls)
         self.time_us.update(time_us)
         self.calls.update(calls)
-        self._habits |= habits_in(name for _, name in trace.labels)
-        self._on_device |= events.on_device
+        names = "\n".join(name for _, name in trace.labels)
+        self.habits |= {habit for habit, pattern in _HABITS.items() if re.search(pattern, names, re.MULTILINE)}
+        self.on_device |= events.on_device
         self._has_all_flops &= share_without_flops(events, steps, details.operators) <= _MAX_UNCOUNTED_SHARE
         self._peak_bytes = max(self._peak_bytes, int(trace.memory[trace.memory[:, 2] != 0, 1].max(initial=0)))
         for kind, missing in events.shares_without_kernel().items():
@@ -143,29 +300,13 @@ class Analysis:
         """Those of the first rank that count in a mean."""
         return [times["step_us"] for _, times in next(iter(self.ranks.values())).first.counted]
 
-    def result(self, chosen: DeviceSettings | None = None, facts: Facts | None = None) -> ProfileResult:
-        """`chosen` is the job's device. Its specifications, if any, replace those of the device in the trace."""
-        named = next((source for source in self.sources if source.device_name), self.sources[0])
-        hardware = chosen if chosen and chosen.peak_tflops else None
-        if hardware is None and self._on_device:
-            hardware = recognise(named.device_name)
+    def result(self) -> ProfileResult:
+        """It has no findings yet."""
+        hardware = self.hardware
         devices = [(number, device) for number, rank in self.ranks.items() for device in rank.devices.values()]
         means = [device.mean for _, device in devices]
         cut_off = any(source.cut_off for source in self.sources)
         is_whole = not cut_off and not self._lacks_kernels
-        straggler = find_straggler({number: rank.first for number, rank in self.ranks.items()}) if is_whole else None
-        copies = [(kind, name) for kind, name in self.time_us if kind == "kernel" and "memcpy" in name.lower()]
-        evidence = Evidence(
-            ranks=self.ranks,
-            straggler=straggler,
-            on_device=self._on_device,
-            largest_copy=max(copies, key=self.time_us.__getitem__, default=("", ""))[1],
-            network=self.network,
-            hardware=hardware,
-            has_tensor_cores=bool(hardware) or has_tensor_cores(named.device_name, named.capability),
-            facts=facts or Facts(),
-            habits=self._habits,
-        )
         notes = list(self.notes)
         if openings := [gap.length_us for _, device in devices for gap in device.gaps if gap.cause == OPENING]:
             notes.append(
@@ -176,16 +317,14 @@ class Analysis:
             traces=str(self.source),
             world_size=max(max(self.ranks) + 1, *(source.distributed.get("world_size", 1) for source in self.sources)),
             ranks=[_rank_result(number, device) for number, device in devices],
-            on_device=self._on_device,
+            on_device=self.on_device,
             mean_step={name: fmean(mean[name] for mean in means) for name in means[0]},
-            straggler=straggler,
             peak_memory_gib=self._peak_bytes / 2**30 or None,
             cut_off=cut_off,
             kernels_missing=self._lacks_kernels,
-            findings=find(evidence) if is_whole else [],
             events_mended=sum(source.repaired for source in self.sources),
             events_lost=sum(source.lost for source in self.sources),
-            device_name=named.device_name if self._on_device else None,
+            device_name=self._device_name,
             peak_tflops=hardware.peak_tflops if hardware else None,
             memory_gb_s=hardware.memory_gb_s if hardware else None,
             mfu_pct=self._mfu_pct(hardware.peak_tflops) if hardware and hardware.peak_tflops and is_whole else None,

@@ -94,7 +94,8 @@ def _step_time(result: dict[str, Any]) -> Iterator[Block]:
             text += f" One step in {result['period_steps']} is slow."
         recorded = result["mean_step"]["step_us"]
         if result["overhead_pct"] is None and not 0.9 * result["step_low_us"] < recorded < 1.1 * result["step_high_us"]:
-            text += f" The recorded steps are not typical: they took {duration_us(recorded)}. Raise profiler.wait and .active."
+            took = duration_us(recorded)
+            text += f" The recorded steps are not typical: they took {took}. Raise profiler.wait and .active."
         if result["disturbed_pct"] >= _BUSY_PCT:
             text += f" The machine was busy, which may account for up to {result['disturbed_pct']:.0f}% of that time."
         yield Answer(text)

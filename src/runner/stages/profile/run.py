@@ -18,8 +18,8 @@ from runner.inject.profiling.step_times import mean_and_error
 from runner.stages.profile.analysis import Analysis, Names
 from runner.stages.profile.capture import protect_files
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
-from runner.stages.profile.capture.run_training import Capture
-from runner.stages.profile.findings.findings import with_stalls_of_all_steps
+from runner.stages.profile.capture.run_training import Capture, Facts
+from runner.stages.profile.findings import add_findings, with_stalls_of_all_steps
 from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import DIFF_FILE, KERNELS_FILE, STEPS_FILE, Change, ProfileResult
 from runner.stages.profile.snapshots import analyse_snapshots, snapshots_in
@@ -46,10 +46,11 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
     captured = None if settings.traces else Capture(job, run_dir)
     with scratch_folder() as scratch:
         try:
-            analysis = Analysis(captured.folder if captured else absolute(settings.traces or ""), scratch)
+            analysis = Analysis(captured.folder if captured else absolute(settings.traces or ""), scratch, job.device)
         except Refused as refusal:
             raise Failed(f"the capture left no readable trace: {refusal}") if captured else refusal from None
-        result = analysis.result(job.device, captured.facts if captured else None)
+        result = analysis.result()
+        add_findings(result, analysis, captured.facts if captured else Facts())
         write_tables(analysis, result, run_dir)
     if captured:
         _add_capture(captured, result)

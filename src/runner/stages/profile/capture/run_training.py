@@ -14,7 +14,7 @@ import threading
 import time
 from collections import Counter, deque
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +25,13 @@ from runner.errors import Failed, Refused
 from runner.formats.put_back import Restored
 from runner.formats.scratch import scratch_folder
 from runner.inject.environment import with_injection
-from runner.inject.profiling.step_times import BACKWARD_PASSES, HostStep
+from runner.inject.profiling.step_times import BACKWARD_PASSES, HostStep, Loader
 from runner.inject.variables import PROFILE_PLAN_VARIABLE, USERS_MODULES_VARIABLE
 from runner.process import events
 from runner.process.descendants import Program
 from runner.process.interpreter import start_dir
 from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
 from runner.stages.profile.capture.protect_files import Protection
-from runner.stages.profile.findings.advice import Facts
 from runner.stages.profile.job import ProfileJob
 from runner.workload.settings import ProfilerSettings
 
@@ -159,6 +158,21 @@ class Statuses:
                     f"rank {rank} made {status['updates']} {steps}, and the schedule needs {needed}: "
                     "run for longer, or shorten it (profiler=quick needs 5)"
                 )
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a recorded script was seen to do. A trace alone tells none of this."""
+
+    loader: Loader | None = None
+    loader_function: str | None = None
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    # The mean `length` of a batch's rows, the `longest` row's real tokens, and the `mean` row's.
+    padding: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_status(cls, stored: dict[str, Any]) -> "Facts":
+        return cls(**{**stored, "loader": stored["loader"] and Loader(*stored["loader"])})
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,19 @@
 """What limits the step, in plain words. A finding is reported only above a minimum share of the step."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runner.display.numbers import duration_us
 from runner.inject.profiling.step_times import FIRST_STEPS, HostStep
-from runner.stages.profile.findings import advice as advise
-from runner.stages.profile.findings.advice import Facts
-from runner.stages.profile.measuring import Device, Rank
-from runner.stages.profile.result import Finding
-from runner.traces.analyses.collectives import SMALL_BYTES, Collective
+from runner.stages.profile.analysis import Analysis, Device, Rank
+from runner.stages.profile.capture.run_training import Facts
+from runner.stages.profile.result import Finding, ProfileResult
 from runner.traces.analyses.gaps import HOST, LOADER, SYNC, Gap
-from runner.workload.settings import DeviceSettings
 
 STRAGGLER_SHARE_PCT = 15
 _MIN_LAG_US = 1000
@@ -38,6 +36,7 @@ _ABOUT_COMPUTE = ("optimizer", "float32", "unfused_attention", "rare_stall", "pa
 _ABOUT_NETWORK = ("communication", "small_collectives", "pipeline_bubble")
 _MIN_SMALL_COLLECTIVES = 10
 _MIN_SOFTMAX_SHARE = 0.03
+_MIN_PADDING_PCT = 50
 _LOSSES = {
     "data_loading_us": "data loading",
     "host_wait_us": "waiting for the host",
@@ -52,46 +51,13 @@ _MIN_EXCESS_US = 50_000
 _STALL_ADVICE = "do that work less often, or in another thread or process"
 
 
-class Network:
-    """A rank's time in a collective includes waiting for the others. The shortest among the ranks is the transfer."""
-
-    def __init__(self) -> None:
-        # For each collective, the rank's row that is shortest, and how many ranks have it.
-        self._shortest: dict[Any, tuple[Collective, int]] = {}
-
-    def add(self, collectives: list[Collective]) -> None:
-        for collective in collectives:
-            if collective.match:
-                shortest, ranks = self._shortest.get(collective.match, (collective, 0))
-                self._shortest[collective.match] = (min(collective, shortest, key=lambda row: row.device_us), ranks + 1)
-
-    def transfer_us(self, collective: Collective) -> float | None:
-        """None unless several ranks recorded it."""
-        shortest, ranks = self._shortest.get(collective.match, (collective, 0))
-        return shortest.device_us if ranks > 1 else None
-
-    def small_in_a_step(self) -> float:
-        rows = [row for row, _ in self._shortest.values()]
-        return sum(0 < (row.message_bytes or 0) < SMALL_BYTES for row in rows) / max(len({row.step for row in rows}), 1)
-
-    def about_bandwidth(self, hardware: DeviceSettings | None) -> str:
-        """A clause on the kind of large collective that takes the most time, with its range of bus bandwidth."""
-        by_kind: dict[str, list[Collective]] = {}
-        for row, _ in self._shortest.values():
-            if (row.message_bytes or 0) >= SMALL_BYTES and row.bus_gb_s:
-                by_kind.setdefault(row.collective, []).append(row)
-        if not by_kind:
-            return ""
-        kind = max(by_kind, key=lambda kind: sum(row.device_us for row in by_kind[kind]))
-        rates = [row.bus_gb_s or 0 for row in by_kind[kind]]
-        lowest, highest = min(rates), max(rates)
-        reached = f"{lowest:.2g}" if highest < 1.05 * lowest else f"{lowest:.2g} to {highest:.2g}"
-        reached = reached if highest < 100 else f"{lowest:.0f} to {highest:.0f}"
-        link = hardware and hardware.node_link_gb_s
-        return f"; {kind} reaches {reached} GB/s" + (f", where a node's links give {link:g}" if link else "")
+def add_findings(result: ProfileResult, analysis: Analysis, facts: Facts) -> None:
+    if not result.cut_off and not result.kernels_missing:
+        result.straggler = _find_straggler({number: rank.first for number, rank in analysis.ranks.items()})
+        result.findings = _find(analysis, facts, result.straggler)
 
 
-def find_straggler(ranks: Mapping[int, Device]) -> int | None:
+def _find_straggler(ranks: Mapping[int, Device]) -> int | None:
     """The rank that waits least in collectives, since the others wait for it. Step times look equal."""
     talking = {rank: device for rank, device in ranks.items() if device.mean["comm_us"]}
     if len(talking) < 2:
@@ -113,20 +79,6 @@ def _field_of_waiting(means: list[dict[str, float]]) -> str:
     """A pipeline's send stays open while its stage computes. That stage does not wait."""
     is_pipeline = any(mean["bubble_us"] > mean["exposed_comm_us"] / 2 for mean in means)
     return "exposed_comm_us" if is_pipeline else "comm_us"
-
-
-@dataclass(frozen=True)
-class Evidence:
-    ranks: Mapping[int, Rank]
-    straggler: int | None
-    on_device: bool
-    # The name of the kind of copy that takes the most time.
-    largest_copy: str
-    network: Network
-    hardware: DeviceSettings | None
-    has_tensor_cores: bool
-    facts: Facts
-    habits: set[str]
 
 
 @dataclass(frozen=True)
@@ -158,28 +110,28 @@ class _Cause(NamedTuple):
     advice: str
 
 
-def find(evidence: Evidence) -> list[Finding]:
+def _find(analysis: Analysis, facts: Facts, straggler: int | None) -> list[Finding]:
     lanes = [
         _Lane(number, rank, device, device.mean)
-        for number, rank in evidence.ranks.items()
+        for number, rank in analysis.ranks.items()
         for device in rank.devices.values()
     ]
     if not all(lane.mean["step_us"] for lane in lanes):
         return []
     whole = "the step" if lanes[0].device.steps[0][0] is not None else "the trace"
-    found = [_straggling(lanes, evidence.straggler, whole)] if evidence.straggler is not None else []
-    small_calls = evidence.network.small_in_a_step()
-    bandwidth = evidence.network.about_bandwidth(evidence.hardware)
+    found = [_straggling(lanes, straggler, whole)] if straggler is not None else []
+    small_calls = analysis.network.small_in_a_step()
+    bandwidth = analysis.network.about_bandwidth(analysis.hardware)
     by_kind = defaultdict(list)
     for lane in lanes:
-        causes = (*_waiting(lane, evidence), *_communicating(lane, small_calls, bandwidth), *_computing(lane, evidence))
-        for cause in causes:
+        communicating = _communicating(lane, small_calls, bandwidth)
+        for cause in (*_waiting(lane, analysis, facts), *communicating, *_computing(lane, analysis, facts)):
             by_kind[cause.kind].append((100 * cause.time_us / lane.mean["step_us"], lane, cause))
     for kind, candidates in by_kind.items():
         pick = min if kind in _ABOUT_NETWORK else max
         share, lane, cause = pick(candidates, key=lambda candidate: candidate[0])
         if share >= _HIGHER_MIN_SHARE_PCT.get(kind, _MIN_SHARE_PCT):
-            place = f" on rank {lane.number}" if len(evidence.ranks) > 1 else ""
+            place = f" on rank {lane.number}" if len(analysis.ranks) > 1 else ""
             place += f" on device {lane.device.name}" if lane.device.name else ""
             times = f"{duration_us(cause.time_us)} of {duration_us(lane.mean['step_us'])}{place}"
             main, _, more = cause.happens.partition("; ")
@@ -187,9 +139,9 @@ def find(evidence: Evidence) -> list[Finding]:
             found.append(Finding(kind, share, text, cause.advice, share * _SAVED.get(kind, 1)))
     found += filter(None, [rare_stall([lane.device for lane in lanes])])
     compute_share = median(lane.mean["compute_us"] / lane.mean["step_us"] for lane in lanes)
-    found += filter(None, [advise.padding_finding(evidence.facts, compute_share)])
+    found += filter(None, [_padding_finding(facts, compute_share)])
     found.sort(key=lambda finding: -finding.saving_pct)
-    return [*found, *_unexplained(lanes, found, evidence.on_device, whole)]
+    return [*found, *_unexplained(lanes, found, analysis.on_device, whole)]
 
 
 def _straggling(lanes: list[_Lane], straggler: int, whole: str) -> Finding:
@@ -207,10 +159,10 @@ def _straggling(lanes: list[_Lane], straggler: int, whole: str) -> Finding:
     return Finding("straggler", share, evidence, advice, share)
 
 
-def _waiting(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
+def _waiting(lane: _Lane, analysis: Analysis, facts: Facts) -> Iterator[_Cause]:
     mean = lane.mean
-    advice = advise.for_loading(evidence.facts, evidence.habits, mean["data_loading_us"] / mean["step_us"])
-    yield _Cause("data_loading", mean["data_loading_us"], _about_loading(lane, evidence.facts), advice)
+    advice = _loading_advice(facts, analysis.habits, mean["data_loading_us"] / mean["step_us"])
+    yield _Cause("data_loading", mean["data_loading_us"], _about_loading(lane, facts), advice)
     advice = "call gc.freeze() after set-up, and collect only every few hundred steps, on all ranks at once"
     yield _Cause("garbage_collection", mean["gc_us"], "is Python's garbage collection", advice)
     advice = "run with TORCH_LOGS=recompiles to see what changes, and make it a tensor or mark it dynamic"
@@ -219,9 +171,9 @@ def _waiting(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
     function, function_us = next(iter(lane.in_functions(HOST, SYNC).most_common(1)), ("", 0.0))
     if 100 * function_us < _MIN_SHARE_PCT * mean["step_us"]:
         function, function_us = "", 0.0
-    waits = "leaves the device waiting for" if evidence.on_device else "passes outside any operator, in"
+    waits = "leaves the device waiting for" if analysis.on_device else "passes outside any operator, in"
     longest = next((gap for gap in lane.device.gaps if gap.function == function), None)
-    happens = f"{waits} {function}" + (f"; the longest gap is {describe_gap(longest, function)}" if longest else "")
+    happens = f"{waits} {function}" + (f"; the longest gap is {_describe_gap(longest, function)}" if longest else "")
     advice = "do that work ahead of time, in a DataLoader's workers or another thread, or less often"
     yield _Cause("slow_function", function_us, happens, advice)
 
@@ -230,7 +182,7 @@ def _waiting(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
     sync_us = mean["sync_us"] - lane.in_functions(SYNC)[function]
     if 100 * sync_us >= _MIN_SHARE_PCT * mean["step_us"]:
         host_us -= sync_us
-    if not evidence.on_device:
+    if not analysis.on_device:
         advice = "look for sleeps, logging and Python loops in the step; profiler=detailed records the stacks"
         yield _Cause("python", host_us, "passes outside any operator", advice)
         return
@@ -239,13 +191,17 @@ def _waiting(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
         "call .item(), .cpu() and print less often, keep running sums on the device, and copy with non_blocking=True"
     )
     yield _Cause("synchronising", sync_us, happens, advice)
-    advice = advise.for_launches(evidence.habits)
+    untried = ["larger batches"]
+    if "compiles" not in analysis.habits:
+        untried.append("torch.compile")
+    if "replays_graphs" not in analysis.habits:
+        untried.append('CUDA graphs (mode="reduce-overhead")')
+    advice = f"try {', or '.join(untried)}"
     yield _Cause("host", host_us, "leaves the device waiting for the host to launch work", advice)
     yield _Cause("small_kernels", mean["kernel_wait_us"], "is gaps between queued kernels", advice)
     advice = "run a process for each device, or split the batch into micro-batches"
     yield _Cause("devices_take_turns", mean["other_device_us"], "leaves a device idle while another works", advice)
-    advice = advise.for_copies(evidence.facts, evidence.largest_copy)
-    yield _Cause("copies", mean["exposed_copy_us"], "is copying that nothing hides", advice)
+    yield _Cause("copies", mean["exposed_copy_us"], "is copying that nothing hides", _copying_advice(analysis, facts))
 
 
 def _about_loading(lane: _Lane, facts: Facts) -> str:
@@ -253,6 +209,26 @@ def _about_loading(lane: _Lane, facts: Facts) -> str:
         return f"waits for data from {facts.loader.dataset}"
     function = facts.loader_function or next((gap.function for gap in lane.device.gaps if gap.cause == LOADER), None)
     return "waits for data" + (f"; most of that passes in {function}" if function else "")
+
+
+def _loading_advice(facts: Facts, habits: set[str], waiting_share: float) -> str:
+    if facts.loader is None and "loads_in_process" not in habits:
+        return "raise num_workers, or prepare the data ahead of time"
+    workers = facts.loader.workers if facts.loader else 0
+    # The workers must make a batch in the time that the rest of the step takes.
+    needed = max((workers or waiting_share) / max(1 - waiting_share, 0.01), 1)
+    wanted = min(max(2 ** math.ceil(math.log2(needed)), 2 * workers, 2), 4 * max(workers, 2))
+    return f"the DataLoader has num_workers={workers}; try num_workers={wanted}, or prepare the data ahead of time"
+
+
+def _copying_advice(analysis: Analysis, facts: Facts) -> str:
+    copies = [(kind, name) for kind, name in analysis.time_us if kind == "kernel" and "memcpy" in name.lower()]
+    largest_copy = max(copies, key=analysis.time_us.__getitem__, default=("", ""))[1]
+    if not any(word in largest_copy for word in ("Pageable", "Host")):
+        return "copy less, or on a stream of its own"
+    if facts.loader and facts.loader.pins_memory:
+        return "the DataLoader pins its batches already, so look for other tensors that are made on the host"
+    return "use pin_memory=True and non_blocking=True"
 
 
 def _communicating(lane: _Lane, small_calls: float, bandwidth: str) -> Iterator[_Cause]:
@@ -269,8 +245,8 @@ def _communicating(lane: _Lane, small_calls: float, bandwidth: str) -> Iterator[
     yield _Cause("pipeline_bubble", lane.mean["bubble_us"], "is a pipeline bubble, spent in sends and receives", advice)
 
 
-def _computing(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
-    advice = advise.for_optimizer(evidence.facts, evidence.habits)
+def _computing(lane: _Lane, analysis: Analysis, facts: Facts) -> Iterator[_Cause]:
+    advice = _optimizer_advice(facts, analysis.habits)
     yield _Cause("optimizer", lane.mean["optimizer_us"], "is the optimizer", advice)
     advice = "turn gradient checkpointing off, or use it for fewer layers, if the memory allows"
     yield _Cause("recomputing", lane.operators("recomputing"), "is recomputing activations", advice)
@@ -280,18 +256,49 @@ def _computing(lane: _Lane, evidence: Evidence) -> Iterator[_Cause]:
     softmax_us = lane.operators("softmax")
     is_unfused = lane.operators("bmm") and softmax_us >= _MIN_SOFTMAX_SHARE * compute_us
     # With dropout, torch has no fused attention for a CPU.
-    can_fuse = evidence.on_device or "uses_sdpa" not in evidence.habits
+    can_fuse = analysis.on_device or "uses_sdpa" not in analysis.habits
     attention_us = softmax_us + lane.operators("bmm") if is_unfused and can_fuse else 0.0
     happens = (
         f"is unfused attention; softmax alone is {duration_us(softmax_us)} of the {duration_us(compute_us)} of compute"
     )
-    yield _Cause("unfused_attention", attention_us, happens, advise.for_attention(evidence.habits))
-    if evidence.has_tensor_cores and evidence.on_device:
+    advice = 'use scaled_dot_product_attention, or attn_implementation="sdpa" in transformers'
+    if "uses_sdpa" in analysis.habits:
+        advice = "torch found no fused kernel for these calls; try 16 bits, and a head size that is a multiple of 8"
+    yield _Cause("unfused_attention", attention_us, happens, advice)
+    if analysis.has_tensor_cores and analysis.on_device:
         float32_us = lane.operators("float32")
         advice = 'use torch.autocast in 16 bits, or at least torch.set_float32_matmul_precision("high")'
         if lane.operators("tf32") > float32_us / 2:
             advice = "they use TF32 already, so go on to torch.autocast in bfloat16"
         yield _Cause("float32", float32_us, "is float32 matrix products, on a device with tensor cores", advice)
+
+
+def _optimizer_advice(facts: Facts, habits: set[str]) -> str:
+    name = facts.optimizer.get("name", "the optimizer")
+    if facts.optimizer.get("is_fused") or "fuses_optimizer" in habits:
+        return f"{name} is fused already, so use larger batches, or train fewer weights"
+    if facts.optimizer.get("can_fuse"):
+        return f"{name} has fused=False; try fused=True, or larger batches"
+    if facts.optimizer:
+        return f"{name} has no fused version; use larger batches, or an optimizer that takes fused=True"
+    return "use a fused optimizer (fused=True), or larger batches"
+
+
+def _padding_finding(facts: Facts, compute_share: float) -> Finding | None:
+    if not facts.padding:
+        return None
+    length, longest, mean = (facts.padding[name] for name in ("length", "longest", "mean"))
+    padding_pct = 100 * (1 - mean / length)
+    if padding_pct < _MIN_PADDING_PCT:
+        return None
+    evidence = (
+        f"{padding_pct:.0f}% of the tokens are padding: rows are {length:.0f} long, and hold {mean:.0f} on average"
+    )
+    if longest < 0.75 * length:
+        advice = f'pad each batch only to its longest row, about {longest:.0f} (padding="longest", not "max_length")'
+    else:
+        advice = "batch rows of similar length together, or pack several into one"
+    return Finding("padding", padding_pct, evidence, advice, padding_pct * compute_share)
 
 
 def _unexplained(lanes: list[_Lane], found: list[Finding], on_device: bool, whole: str) -> Iterator[Finding]:
@@ -309,7 +316,7 @@ def _unexplained(lanes: list[_Lane], found: list[Finding], on_device: bool, whol
     yield Finding("many_small_losses", lost - explained, evidence, advice, lost - explained)
 
 
-def describe_gap(gap: Gap, known_function: str | None = None) -> str:
+def _describe_gap(gap: Gap, known_function: str | None = None) -> str:
     text = duration_us(gap.length_us) + ("" if gap.cause == HOST or known_function else f" of {gap.cause}")
     if gap.function and gap.function != known_function:
         text += f" in {gap.function}"
@@ -326,7 +333,7 @@ def rare_stall(devices: list[Device]) -> Finding | None:
     gaps = [gap for device in devices for gap in device.gaps if gap.step in numbers]
     longest = max(gaps, key=lambda gap: gap.length_us, default=None)
     if longest and longest.length_us > (max(lengths) - median(lengths)) / 2:
-        return _stall_finding(lengths, stalled, f"; the longest gap is {describe_gap(longest)}")
+        return _stall_finding(lengths, stalled, f"; the longest gap is {_describe_gap(longest)}")
     return _stall_finding(lengths, stalled, "")
 
 

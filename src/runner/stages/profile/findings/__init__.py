@@ -1,1 +1,0 @@
-"""What limits the step, and what to change."""
