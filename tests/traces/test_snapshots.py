@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from runner.errors import Refused
-from runner.stages.profile.snapshots import analyse_snapshots
+from runner.stages.profile.run import analyse_snapshots
 
 MIB = 2**20
 

@@ -164,7 +164,7 @@ def _install(recorder: StepRecorder) -> None:
     recorder.facts.watch_loaders()
     recorder.theirs = patches.ScriptProfiler(recorder)
     # A forked process ends without `atexit`, and keeps only the finalizers that are made after the fork.
-    register_after_fork(recorder, lambda _: Finalize(None, recorder.finish_and_save, exitpriority=0))
+    register_after_fork(recorder, lambda _: Finalize(None, recorder.finish, exitpriority=0))
 
 
 def install_in_descendant(settings: str) -> None:
@@ -184,4 +184,4 @@ def install_in_descendant(settings: str) -> None:
         print_error(kind, error, stack)
 
     sys.excepthook = note_and_print
-    atexit.register(recorder.finish_and_save)
+    atexit.register(recorder.finish)

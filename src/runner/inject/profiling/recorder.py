@@ -323,7 +323,7 @@ class StepRecorder:
             return
         # The program started its ranks itself, so what follows an exit is unknown. The runner ends it instead.
         if is_done and not status["done"]:
-            self.finish_and_save()
+            self.finish()
         if may_stop and self.are_all_done():
             # Between two steps, so that no checkpoint is half written.
             append_users_modules(os.environ[USERS_MODULES_VARIABLE])
@@ -344,23 +344,19 @@ class StepRecorder:
         return bool(vote.item())
 
     def finish(self) -> None:
-        if self._is_passive or self.status["done"]:
-            return
-        self._stop_watching()
-        if self._is_recording():
-            # The script has ended inside a window that we had made longer.
-            self._add_host_spans()
-            self._profiler.add_metadata_json("accelRunnerUnfinishedStep", str(self._profiler.step_num))
-        self._stop_profiler()
-        if self.status["own_profiler"] and (self.status["is_rank"] or self._claim_rank()):
-            self.theirs.collect()
-        self._note_peak()
-        if self.observer and self.status["is_rank"]:
-            self.status["observed"] = self.observer.notes()
-        self.status["done"] = self.status["updates"] >= self.plan["updates_needed"]
-
-    def finish_and_save(self) -> None:
-        self.finish()
+        if not self._is_passive and not self.status["done"]:
+            self._stop_watching()
+            if self._is_recording():
+                # The script has ended inside a window that we had made longer.
+                self._add_host_spans()
+                self._profiler.add_metadata_json("accelRunnerUnfinishedStep", str(self._profiler.step_num))
+            self._stop_profiler()
+            if self.status["own_profiler"] and (self.status["is_rank"] or self._claim_rank()):
+                self.theirs.collect()
+            self._note_peak()
+            if self.observer and self.status["is_rank"]:
+                self.status["observed"] = self.observer.notes()
+            self.status["done"] = self.status["updates"] >= self.plan["updates_needed"]
         self.save()
 
     def leave(self, code: int) -> None:

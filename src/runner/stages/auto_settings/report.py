@@ -11,14 +11,8 @@ from runner.display.numbers import count, figure, title_of, unit_of
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import override, short_path
 from runner.formats.tables import column_name
-from runner.stages.auto_settings.result import (
-    LAYOUTS_FILE,
-    MEMORY_PARTS,
-    PREDICTIONS_FILE,
-    SAFE_SETTINGS_FOLDER,
-    SETTINGS_FOLDER,
-    bound_names,
-)
+from runner.stages.auto_settings import result as files
+from runner.stages.auto_settings.result import MEMORY_PARTS, bound_names
 
 _STAGES_SHOWN = 8
 _TIME_PARTS = {
@@ -43,9 +37,9 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         name = run.config["memory"]["framework"]
         yield Paragraph(f"For {'job=profile_model' if name == 'torch' else name}:")
         yield Code(result["framework_settings"])
-    folder = run.directory / (SAFE_SETTINGS_FOLDER if result.get("safe_settings") else SETTINGS_FOLDER)
-    if files := sorted(path.name for path in folder.glob("*")):
-        yield Paragraph(f"The settings are in {short_path(folder)}: {', '.join(files)}.")
+    folder = run.directory / (files.SAFE_SETTINGS_FOLDER if result.get("safe_settings") else files.SETTINGS_FOLDER)
+    if written := sorted(path.name for path in folder.glob("*")):
+        yield Paragraph(f"The settings are in {short_path(folder)}: {', '.join(written)}.")
     if result["calibration"]:
         yield Paragraph("To use the fit:")
         yield Code(shlex.quote(override("memory.calibration", short_path(Path(result["calibration"])))))
@@ -110,13 +104,13 @@ def _certainty(run: RunFiles, best: dict[str, Any]) -> Iterator[Block]:
     text = f"It reserves {_with_range(best, 'reserved_gib')}. The ranges are meant to hold four of five runs."
     if result.get("safe_settings"):
         saved_pct = 100 * (1 - result["best"]["step_s"] / best["step_s"])
-        text += f" The first layout in {LAYOUTS_FILE} would take {saved_pct:.1f}% less time, but may not fit."
+        text += f" The first layout in {files.LAYOUTS_FILE} would take {saved_pct:.1f}% less time, but may not fit."
     elif result["layouts_tied"] > 1:
-        text += f" The first {result['layouts_tied']:,} layouts in {LAYOUTS_FILE} are too close to tell apart."
+        text += f" The first {result['layouts_tied']:,} layouts in {files.LAYOUTS_FILE} are too close to tell apart."
     yield Paragraph(text)
     if (safe := result["safe"]) and not result.get("safe_settings"):
         cap = figure("cap_gib", result["cap_gib"])
-        folder = short_path(run.directory / SAFE_SETTINGS_FOLDER)
+        folder = short_path(run.directory / files.SAFE_SETTINGS_FOLDER)
         yield Paragraph(f"That range passes the cap of {cap}, so we recommend this safe layout, from {folder}:")
         yield _layout(safe, "")
 
@@ -169,7 +163,7 @@ def _stages(result: dict[str, Any], layout: dict[str, Any]) -> Table:
 
 def _errors(run: RunFiles) -> Iterator[Block]:
     result, errors = run.result, run.result["errors"]
-    where = short_path(run.directory / PREDICTIONS_FILE)
+    where = short_path(run.directory / files.PREDICTIONS_FILE)
     if run.config["auto_settings"]["task"] == "measure":
         yield Paragraph(f"{count(errors['runs'], 'training step')} of different sizes were timed: {where}")
     else:
@@ -196,7 +190,7 @@ def plots(run: RunFiles) -> Iterator[Plot]:
     result = run.result
     if result["stages"]:
         yield Plot("Memory by stage against the cap", functools.partial(_draw_stages, result))
-    layouts, predictions = run.table(LAYOUTS_FILE), run.table(PREDICTIONS_FILE)
+    layouts, predictions = run.table(files.LAYOUTS_FILE), run.table(files.PREDICTIONS_FILE)
     if layouts and layouts[0]["step_s"]:
         yield Plot("Speed against memory", functools.partial(_draw_layouts, layouts, result["limit_gib"]), 3.6)
     if predictions and result["errors"]["columns"]:

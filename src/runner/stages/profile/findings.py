@@ -258,9 +258,8 @@ def _computing(lane: _Lane, analysis: Analysis, facts: Facts) -> Iterator[_Cause
     # With dropout, torch has no fused attention for a CPU.
     can_fuse = analysis.on_device or "uses_sdpa" not in analysis.habits
     attention_us = softmax_us + lane.operators("bmm") if is_unfused and can_fuse else 0.0
-    happens = (
-        f"is unfused attention; softmax alone is {duration_us(softmax_us)} of the {duration_us(compute_us)} of compute"
-    )
+    softmax = f"{duration_us(softmax_us)} of the {duration_us(compute_us)}"
+    happens = f"is unfused attention; softmax alone is {softmax} of compute"
     advice = 'use scaled_dot_product_attention, or attn_implementation="sdpa" in transformers'
     if "uses_sdpa" in analysis.habits:
         advice = "torch found no fused kernel for these calls; try 16 bits, and a head size that is a multiple of 8"

@@ -1,4 +1,4 @@
-"""The summary of a profile run: what limits the step, then the figures behind that, or what `tune_training` found."""
+"""The summary of a profile run: what limits the step, what `tune_training` found, or what a memory snapshot holds."""
 
 import shlex
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.display.blocks import Answer, Block, Code, Heading, Paragraph, Table
-from runner.display.numbers import count, duration, duration_us, figure
+from runner.display.numbers import count, duration, duration_us, figure, size
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, short_path
 from runner.formats.consent import ASSUMPTIONS
@@ -17,7 +17,6 @@ from runner.formats.tuning_file import ALLOWED_IN_VERSION_1
 from runner.stages.profile import report_details
 from runner.stages.profile.report_details import CATEGORIES, details, plots
 from runner.stages.profile.result import KERNELS_FILE
-from runner.stages.profile.snapshots import summarise_snapshots
 
 __all__ = ["details", "headline", "plots", "summarise", "sweep_notes"]
 
@@ -26,12 +25,20 @@ _NAMES_SHOWN = 5
 _NAME_WIDTH = 48
 _BUSY_PCT = 20
 _PARTS_OF_SPAN = ("compute_us", "exposed_comm_us", "exposed_copy_us", "idle_us")
+_LINES_SHOWN = 8
+_LINE_WIDTH = 56
+_UNUSED_MEMORY = {
+    "empty_segments": "empty segments, kept for reuse; empty_cache() gives them back",
+    "between_tensors": "gaps in segments that hold tensors (fragmentation)",
+    "awaiting_stream": "freed tensors that another stream still uses",
+    "rounding": "sizes rounded up to 512 bytes",
+}
 
 
 def summarise(run: RunFiles) -> Iterator[Block]:
     result = run.result
     if result.get("snapshots"):
-        yield from summarise_snapshots(result["snapshots"])
+        yield from _summarise_snapshots(result["snapshots"])
         return
     if result.get("tuning"):
         yield from _summarise_tuning(run)
@@ -180,14 +187,8 @@ def _changes(result: dict[str, Any]) -> Table:
         before = change["baseline_us"]
         now = change["now_us"]
         if title is not None and (before or now):
-            rows.append(
-                [
-                    title,
-                    duration_us(before),
-                    duration_us(now),
-                    ("+" if now >= before else "-") + duration_us(abs(now - before)),
-                ]
-            )
+            sign = "+" if now >= before else "-"
+            rows.append([title, duration_us(before), duration_us(now), sign + duration_us(abs(now - before))])
     return Table(["", "baseline", "now", "change"], rows, "The recorded steps against the baseline's")
 
 
@@ -286,3 +287,79 @@ def _command(settings: dict[str, Any]) -> list[str] | None:
     if settings["nproc"] > 1:
         start = ["torchrun", f"--nproc-per-node={settings['nproc']}", *([] if start else ["--no-python"])]
     return [*start, settings["script"], *shlex.split(settings["args"])]
+
+
+def _summarise_snapshots(devices: list[dict[str, Any]]) -> Iterator[Block]:
+    memory, peak = devices[0], devices[0]["peak"]
+    if len(devices) > 1:
+        rows = []
+        for device in devices:
+            peaks = [size(device["peak"]["allocated_bytes"]), size(device["peak_reserved_bytes"])]
+            rows.append([device["file"], str(device["device"]), *peaks])
+        yield Table(["snapshot", "device", "peak allocated", "peak reserved"], rows, "The rest is about the first")
+    if memory["mismatches"]:
+        yield Paragraph(
+            f"Warning: {count(memory['mismatches'], 'allocation')} of the history cannot be found in the snapshot's "
+            "last state, so its figures may be wrong. Take the snapshot while the history is still being recorded."
+        )
+    if failure := memory["out_of_memory"]:
+        yield Paragraph(_about_out_of_memory(failure, memory))
+        yield _live_lines(failure["moment"], "Live when the memory ran out")
+    if memory["actions"]:
+        when = "at the peak"
+        yield Paragraph(
+            f"Tensors took at most {size(peak['allocated_bytes'])}, and at most "
+            f"{size(memory['peak_reserved_bytes'])} was reserved."
+        )
+    else:
+        when = "when the snapshot was taken"
+        yield Paragraph(
+            f"Tensors took {size(peak['allocated_bytes'])} {when}. It has no history, so the true peak is not known: "
+            "call torch.cuda.memory._record_memory_history() at the program's start."
+        )
+    if not failure or failure["moment"]["allocated_bytes"] != peak["allocated_bytes"]:
+        yield _live_lines(peak, f"Live {when}")
+    rows = [[cause, size(peak["unused"][name])] for name, cause in _UNUSED_MEMORY.items() if peak["unused"][name]]
+    if rows:
+        unused = size(peak["reserved_bytes"] - peak["allocated_bytes"])
+        yield Table(["cause", "size"], rows, f"Reserved but unused {when}: {unused}")
+    if memory["growth"]:
+        rows = [[_short_line(line["line"]), size(line["step_bytes"])] for line in memory["growth"][:_LINES_SHOWN]]
+        yield Table(["allocated by", "in each step"], rows, f"Growing over {memory['steps']} steps")
+    elif memory["steps"]:
+        yield Paragraph(f"Nothing grows over {memory['steps']} steps.")
+    elif memory["actions"]:
+        yield Paragraph("The history does not repeat three times, so it cannot show what grows from step to step.")
+
+
+def _live_lines(moment: dict[str, Any], title: str) -> Table:
+    largest = moment["lines"][:_LINES_SHOWN]
+    rows = [[_short_line(line["line"]), size(line["size_bytes"]), f"{line['tensors']:,}"] for line in largest]
+    return Table(["allocated by", "size", "tensors"], rows, title)
+
+
+def _short_line(line: str) -> str:
+    return line if len(line) <= _LINE_WIDTH else "…/" + "/".join(line.split("/")[-2:])
+
+
+def _about_out_of_memory(failure: dict[str, Any], memory: dict[str, Any]) -> str:
+    unused, wanted = failure["moment"]["unused"], failure["requested_bytes"]
+    scattered = unused["empty_segments"] + unused["between_tensors"]
+    text = "The memory ran out" + (f" {failure['times']:,} times, last" if failure["times"] > 1 else "")
+    text += f" on a request for {size(wanted)}. The device had {size(failure['device_free_bytes'])} free, and the "
+    text += f"allocator {size(scattered)} more, in pieces of at most {size(unused['largest_free'])}. "
+    missing = wanted - scattered - failure["device_free_bytes"]
+    if missing > 0:
+        text += f"That is {size(missing)} too little, so no setting of the allocator helps"
+        if unused["awaiting_stream"] >= missing:
+            text += f", but {size(unused['awaiting_stream'])} was waiting for another stream: synchronise before it."
+        else:
+            text += ": make the tensors below smaller by at least that, with a smaller batch or recomputing."
+    elif memory["is_expandable"]:
+        text += "Together that is enough, but segments are expandable already: call empty_cache() before it."
+    else:
+        text += "Together that is enough for this request: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True "
+        text += "(PYTORCH_NPU_ALLOC_CONF on Ascend), which lets the allocator join the pieces."
+    if growing := sum(line["step_bytes"] for line in memory["growth"]):
+        text += f" Memory also grows by {size(growing)} a step, most at {memory['growth'][0]['line']}; end that first."
+    return text

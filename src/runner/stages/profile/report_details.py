@@ -13,7 +13,6 @@ from runner.display.blocks import Block, Plot, Table, Timeline, bars
 from runner.display.numbers import duration_us, size
 from runner.display.run_files import RunFiles
 from runner.stages.profile import result as files
-from runner.stages.profile.snapshots import draw_snapshot
 
 _ROWS_IN_PAGE = 200
 _CELL_WIDTH = 120
@@ -151,7 +150,7 @@ def plots(run: RunFiles) -> Iterator[Plot]:
     result = run.result
     if snapshots := result.get("snapshots"):
         if snapshots[0]["actions"]:
-            yield Plot("Memory over time", partial(draw_snapshot, snapshots[0]), 2.8)
+            yield Plot("Memory over time", partial(_draw_snapshot, snapshots[0]), 2.8)
         return
     tuning = result.get("tuning") or {}
     if tuning.get("kept") or tuning.get("offered"):
@@ -230,3 +229,12 @@ def _draw_memory(rows: list[dict[str, str]], axes: Any) -> None:
         points = [(int(row["time_us"]) / 1000, int(row["allocated_bytes"]) / 2**20) for row in group]
         axes.plot(*zip(*points, strict=True), label=f"rank {rank}", linewidth=1)
     axes.set(xlabel="time (ms)", ylabel="allocated (MiB)", ylim=(0, None))
+
+
+def _draw_snapshot(memory: dict[str, Any], axes: Any) -> None:
+    positions = [point[0] for point in memory["curve"]]
+    for column, label, colour in ((2, "reserved", "#d5dae2"), (1, "allocated", "#3b6fb6")):
+        axes.fill_between(positions, [point[column] / 2**20 for point in memory["curve"]], label=label, color=colour)
+    if failure := memory["out_of_memory"]:
+        axes.axvline(failure["moment"]["position"], color="#d9622b", label="out of memory")
+    axes.set(xlabel="the allocator's actions, in order", ylabel="MiB", ylim=(0, None))

@@ -4,13 +4,14 @@ A baseline is an earlier run or trace. It shows whether the step has changed, an
 """
 
 import dataclasses
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.errors import Failed, Refused
-from runner.formats.files import absolute, csv_text, read_csv, write_text
+from runner.formats.files import absolute, csv_text, read_csv, walk, write_text
 from runner.formats.run_record import RECORD_FILE, read_result
 from runner.formats.scratch import scratch_folder
 from runner.inject.profiling import step_times
@@ -22,9 +23,11 @@ from runner.stages.profile.capture.run_training import Capture, Facts
 from runner.stages.profile.findings import add_findings, with_stalls_of_all_steps
 from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import DIFF_FILE, KERNELS_FILE, STEPS_FILE, Change, ProfileResult
-from runner.stages.profile.snapshots import analyse_snapshots, snapshots_in
 from runner.stages.profile.tables import write_tables
 from runner.stages.profile.tuning.search import tune
+from runner.traces.read import registry
+from runner.traces.snapshots import MAX_GIB, SUFFIXES, DeviceMemory, explain_devices, is_pickle
+from runner.traces.trace import within_memory
 
 # A core runs this much slower while the other thread of the same physical core is busy.
 _SHARED_CORE_LOSS = 0.6
@@ -37,7 +40,7 @@ _ERROR_OF_ONE_STEP = 0.05
 
 def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
     settings, started = job.profile, time.monotonic()
-    if settings.traces and (snapshots := snapshots_in(absolute(settings.traces))):
+    if settings.traces and (snapshots := _snapshots_in(absolute(settings.traces))):
         if settings.baseline:
             raise Refused("profile.baseline compares times, and a memory snapshot has none")
         return analyse_snapshots(absolute(settings.traces), snapshots)
@@ -65,6 +68,37 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
         result.tuning = tune(job, run_dir, result, started)
         result.file_doubts = list(protect_files.doubts.values())
     return result
+
+
+def _snapshots_in(source: Path) -> list[Path]:
+    """None of a folder that may also hold traces."""
+    if not source.is_dir():
+        return [source] if source.is_file() and os.access(source, os.R_OK) and is_pickle(source) else []
+    files = walk(source)[0]
+    if any(file.name.endswith(registry.SUFFIXES) for file in files):
+        return []
+    return [file for file in files if file.suffix in SUFFIXES]
+
+
+def analyse_snapshots(source: Path, files: list[Path]) -> ProfileResult:
+    devices: list[DeviceMemory] = []
+    for file in files:
+        with within_memory(file, MAX_GIB):
+            devices += explain_devices(file, str(file.relative_to(source)) if source.is_dir() else file.name)
+    if not devices:
+        raise Refused(f"{source} is empty: the snapshot was taken before anything was on the device")
+    # The summary explains the first.
+    devices.sort(key=lambda device: (device.out_of_memory is None, -device.peak.allocated_bytes))
+    return ProfileResult(
+        traces=str(source),
+        world_size=len(files),
+        ranks=[],
+        on_device=True,
+        mean_step={},
+        peak_memory_gib=max(device.peak.allocated_bytes for device in devices) / 2**30,
+        peak_reserved_gib=max(device.peak_reserved_bytes for device in devices) / 2**30,
+        snapshots=devices,
+    )
 
 
 def _add_capture(captured: Capture, result: ProfileResult) -> None:
