@@ -134,9 +134,9 @@ def test_a_sweep_over_device_counts_plots_days_and_cost(shell):
     canvas = Figure()
     plot = next(sweep.plots(read_run(done.directory)))
     plot.draw(*canvas.subplots(plot.panels))
-    drawn = {axes.get_title(): list(axes.lines[0].get_ydata()) for axes in canvas.axes}
-    for name in ("days", "cost"):
-        assert drawn[name] == pytest.approx([float(row[f"best.{name}"]) for row in (few, many)], rel=1e-4)
+    drawn = {axes.get_ylabel(): list(axes.lines[0].get_ydata()) for axes in canvas.axes}
+    for name, label in (("days", "training (days)"), ("cost", "cost")):
+        assert drawn[label] == pytest.approx([float(row[f"best.{name}"]) for row in (few, many)], rel=1e-4)
 
 
 def test_ranges_are_wider_where_nothing_is_calibrated(tmp_path):

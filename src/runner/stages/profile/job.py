@@ -9,14 +9,8 @@ from runner.formats.files import absolute
 from runner.formats.journal import JOURNAL_FOLDER, KEPT_FOLDER
 from runner.formats.tuning_file import TUNING_FILE
 from runner.stages.job import DETAIL, Job
-from runner.stages.profile.capture.accelerate_command import (
-    TRACES_FOLDER,
-    Launch,
-    lerobot_config,
-    plan_launch,
-    script_file,
-)
-from runner.stages.profile.result import MAX_STARTS, REPAIRED_FOLDER, TABLE_FILES, TRIALS_FILE, ProfileResult
+from runner.stages.profile.capture.accelerate_command import Launch, lerobot_config, plan_launch, script_file
+from runner.stages.profile.result import ANALYSIS_FILES, MAX_STARTS, TRACES_FOLDER, TRIALS_FILE, ProfileResult
 from runner.stages.profile.settings import ProfileSettings
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.workload.settings import DeviceSettings, GridSettings, ModelSettings, ProfilerSettings
@@ -25,7 +19,7 @@ _FOR_ANY_JOB = ("name", "timeout_s", "stage", "device")
 _FOR_ANALYSIS = (*_FOR_ANY_JOB, "profile.traces", "profile.baseline", "profile.max_regression_pct")
 _FOR_THE_LOOP = ("model", "shape_grid", "profile.mbs", "profile.microbatches", "profile.seq_len")
 _FOR_SCRIPTS = ("profile.args", "profile.python", "profile.project_dir", "profile.keep_going", "profile.step_module")
-_FILES_OF_ANALYSIS = (*TABLE_FILES, *TABLE_ANALYSES, REPAIRED_FOLDER)
+_FILES_OF_ANALYSIS = (*ANALYSIS_FILES, *TABLE_ANALYSES)
 _FILES_OF_CAPTURE = (*_FILES_OF_ANALYSIS, TRACES_FOLDER, JOURNAL_FOLDER, KEPT_FOLDER)
 
 

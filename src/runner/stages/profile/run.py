@@ -18,11 +18,10 @@ from runner.inject.profiling import step_times
 from runner.inject.profiling.step_times import mean_and_error
 from runner.stages.profile.analysis import Analysis, Names
 from runner.stages.profile.capture import protect_files
-from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
 from runner.stages.profile.capture.run_training import Capture, Facts
 from runner.stages.profile.findings import add_findings, with_stalls_of_all_steps
 from runner.stages.profile.job import ProfileJob
-from runner.stages.profile.result import DIFF_FILE, KERNELS_FILE, STEPS_FILE, Change, ProfileResult
+from runner.stages.profile.result import DIFF_FILE, KERNELS_FILE, STEPS_FILE, TRACES_FOLDER, Change, ProfileResult
 from runner.stages.profile.tables import write_tables
 from runner.stages.profile.tuning.search import tune
 from runner.traces.read import registry

@@ -18,10 +18,10 @@ import yaml
 
 from runner.errors import Refused, one_line
 from runner.formats.files import absolute, read_text
+from runner.stages.profile.result import TRACES_FOLDER
 from runner.stages.profile.settings import ProfileSettings
 from runner.workload.settings import DeviceSettings, ProfilerSettings
 
-TRACES_FOLDER = "traces"
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 _DEFAULT_CONFIG = Path(__file__).with_name("accelerate.yaml")
 _RANK_START = Path(__file__).parents[3] / "inject" / "profiling" / "start.py"
