@@ -4,8 +4,11 @@ import atexit
 import functools
 import importlib
 import inspect
+import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from ..intercept import patch
@@ -34,11 +37,22 @@ def around_training_calls(torch: Any, handler: _Handler, takes: Callable[..., bo
     torch.nn.Module.__call__ = call_through_handler
 
 
+def callers() -> Iterator[tuple[str, FrameType]]:
+    """The innermost first, each with the name of its Python module."""
+    return ((frame.f_globals.get("__name__", ""), frame) for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def is_transformed(torch: Any) -> bool:
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return bool(has_tangents or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
 def _is_training_call(torch: Any, module: Any) -> bool:
-    if not torch.is_grad_enabled() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    if not torch.is_grad_enabled() or is_transformed(torch) or torch._C._current_graph_task_id() != -1:
         return False
-    # Checkpointing calls parts of the model again during the backward pass.
-    return torch._C._current_graph_task_id() == -1 and any(weight.requires_grad for weight in module.parameters())
+    # Checkpointing makes a call again during the backward pass, and both must be alike.
+    is_repeated = any(source == "torch.utils.checkpoint" for source, _ in callers())
+    return not is_repeated and any(weight.requires_grad for weight in module.parameters())
 
 
 def _propose_channels_last(seen: Seen) -> Proposal | str:
@@ -132,8 +146,10 @@ def _install_keeping_activations(torch: Any, _: Any) -> None:
 
     @patch(module, "checkpoint")
     def call_once(function: Any, *args: Any, original: Any, **kwargs: Any) -> Any:
+        # The reentrant kind gives the function's weights no gradients unless an argument needs one.
+        is_frozen = kwargs.get("use_reentrant") is not False and not any(getattr(a, "requires_grad", 0) for a in args)
         # A context of the script's own may change what the function computes.
-        if torch.compiler.is_compiling() or "context_fn" in kwargs or not is_on("no_checkpointing"):
+        if torch.compiler.is_compiling() or is_frozen or "context_fn" in kwargs or not is_on("no_checkpointing"):
             return original(function, *args, **kwargs)
         return function(*args, **{name: value for name, value in kwargs.items() if name not in its_options})
 
