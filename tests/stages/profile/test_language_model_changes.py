@@ -372,6 +372,18 @@ case(the_trainer, "labelled_logits", True, bf16=True)
 case(the_trainer, "sdpa", True, bf16=True)
 
 
+@case
+def a_trial_lets_the_script_compile_and_trace_dropout():
+    """It is the very last, since the observer stays."""
+    from runner.inject.profiling.observer import Observer
+
+    Observer(torch, {"step": 0, "updates": 0}, [[]])
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 4)
+    torch.optim.SGD(layer.parameters())
+    torch.jit.script(layer)(torch.ones(3, 1, 4))
+    torch.fx.symbolic_trace(torch.nn.Dropout())
+
+
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("language_models")

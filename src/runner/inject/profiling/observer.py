@@ -95,7 +95,8 @@ class Observer:
         torch = self._torch
 
         def emptied(tensor: Any, probability: float) -> float:
-            if probability and not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1:
+            is_traced = torch.compiler.is_compiling() or isinstance(tensor, torch.fx.Proxy)
+            if probability and not is_traced and torch._C._current_graph_task_id() == -1:
                 layout = None if tensor.is_nested else (tensor.shape, tensor.stride())
                 self._dropout_inputs = zlib.crc32(str(layout).encode(), self._dropout_inputs)
             return _NEVER if probability else 0.0
@@ -108,6 +109,11 @@ class Observer:
         def attend(*args: Any, original: Any, **kwargs: Any) -> Any:
             kwargs.update(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
             return original(**{**kwargs, "dropout_p": emptied(kwargs["query"], kwargs.get("dropout_p", 0.0))})
+
+        # TorchScript cannot compile these wrappers.
+        module = torch.nn.functional
+        module.dropout.__prepare_scriptable__ = lambda: module.dropout.__wrapped__
+        torch.jit._builtins._register_builtin(module.scaled_dot_product_attention, "aten::scaled_dot_product_attention")
 
     def end_step(self, kind: str, index: int | None) -> None:
         """The host may work one step ahead of the device. Where ways take turns, each must pay for its own work."""

@@ -234,7 +234,7 @@ def _output_layer(torch: Any, module: Any) -> Any:
     """None unless nothing but transformers' own loss reads its logits."""
     is_peft = type(module).__module__ == "peft.peft_model" and not module.active_peft_config.is_prompt_learning
     model = module.get_base_model() if is_peft else module
-    if not _passes_labels_on(type(model), getattr(model, "loss_type", "")) or model.config.is_encoder_decoder:
+    if not _passes_labels_on(model.__class__, getattr(model, "loss_type", "")) or model.config.is_encoder_decoder:
         return None
     has_z_loss = any("z_loss" in name and value for name, value in vars(model.config).items())
     # MobileBERT uses the layer's weight without calling the layer, and ModernBERT may choose positions itself.
