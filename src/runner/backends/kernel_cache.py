@@ -14,8 +14,6 @@ from .cache_folder import default_cache_dir
 
 @dataclass(frozen=True)
 class Store:
-    """The folders that one warm run fills."""
-
     root: Path
     # Each variable that can point the library at a folder, and the folder in use.
     folders: dict[str, Path]
@@ -29,8 +27,6 @@ class Store:
 
 @dataclass
 class ProgramSetup:
-    """What is gathered from the caches before a program starts."""
-
     # A plain `exec` leaves a library its own folder unless the cache has files of it. A hit there would prove nothing,
     # so the others do not. A `check` also ignores the user's variables.
     purpose: Literal["exec", "report", "warm", "check"] = "exec"

@@ -40,7 +40,6 @@ def tie_sizes(target: Target, inputs: list[torch.Tensor]) -> None:
 
 
 def example_for_code(target: Target) -> list[torch.Tensor]:
-    """The inputs that the module is traced with."""
     shape = target.traced_shape()
     tensors = target.example(shape)
     if not target.inputs.appends_in_place:
@@ -62,7 +61,6 @@ def limit_on_scores(target: Target) -> list[str]:
 
 
 def windows_of(target: Target) -> list[int]:
-    """How many tokens its sliding layers keep."""
     lengths = {str(size) for spec in target.inputs.tensors for size in spec.shape if is_formula(size)} - {CONTEXT}
     return sorted(size_of(length, {PAST: target.ranges[PAST][1]}) for length in lengths)
 

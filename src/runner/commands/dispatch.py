@@ -21,7 +21,6 @@ _COMMANDS = (*SHORT_COMMANDS, exec_program.NAME, cache.NAME, *past_runs.NAMES, *
 
 
 def dispatch(words: list[str]) -> int:
-    """If the first word names no command, the words describe a job or a recipe."""
     # As under `python -m`, for the user's callbacks and `pkg://` configs.
     sys.path.append(str(Path.cwd()))
     if words[:1] in (["-sc"], ["--shell-completion"]) and words[-1].startswith("query="):

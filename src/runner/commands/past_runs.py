@@ -284,7 +284,6 @@ def _compare(arguments: argparse.Namespace) -> None:
 
 
 def _handle(directory: Path) -> str:
-    """The shortest way to name a run in a command."""
     if directory.is_relative_to(outputs_root()):
         parts = directory.relative_to(outputs_root()).parts
         if len(parts) > 1 and (suffix := re.fullmatch(r"\d\d-\d\d-\d\d_.*_([0-9a-f]{8})", parts[1])):
@@ -319,7 +318,6 @@ def _wait_for_end(directory: Path) -> bool:
 
 
 def _differences(runs: list[RunFiles], names: list[str]) -> Iterator[Block]:
-    """What differs between runs, side by side."""
     sections: list[tuple[str, Callable[[RunFiles], Any], Callable[[str, list[Any]], list[str]]]] = [
         ("Settings", lambda run: run.config, _settings),
         ("Versions, device and inputs", _provenance, _settings),

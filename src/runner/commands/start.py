@@ -145,8 +145,6 @@ def show_config(arguments: Namespace) -> None:
 
 
 class _Loader:
-    """The part of Hydra's config loader that `--info` uses."""
-
     def __init__(self, arguments: Namespace) -> None:
         overrides = [override for override in all_overrides(arguments) if not isinstance(override.value, Swept)]
         if any(override.key == "recipe" for override in overrides):
@@ -176,7 +174,6 @@ def _show_info(arguments: Namespace) -> None:
 
 
 def _ask_hydra(arguments: Namespace) -> None:
-    """Hand a question about Hydra itself to its own command line."""
     words = [override.word for override in arguments.overrides if override.key in ("install", "uninstall")]
     sys.argv[:] = ["accel-runner", *words, *arguments.hydra_flags]
     hydra.main(str(shipped("conf")), "config", version_base="1.3")(lambda _: None)()

@@ -301,7 +301,6 @@ class Repository(ConfigRepository):
 
 
 def _take_shorthands(config: Config, file: Path, catalog: Catalog) -> list[InputDefault]:
-    """Takes `job: NAME`, `device: NAME` and the like out of a job file's values, and returns them as entries."""
     data = config.data
     if "steps" in data:
         raise Refused(f"{file} is a recipe: run it with recipe=, not job=")

@@ -69,7 +69,6 @@ class Launch:
     warnings: list[str]
 
     def read(self, key: str) -> Any:
-        """One of Hydra's settings, resolved."""
         wanted: dict[str, Any] = {}
         trees.assign(wanted, f"hydra.{key}", trees.select(self.hydra, key))
         return trees.select(interpolation.resolve(wanted, {**self.context, "hydra": self.hydra}), f"hydra.{key}")

@@ -59,7 +59,6 @@ class Recipe:
 
 
 def read_recipe(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """The settings that a recipe file gives for all steps, and those of each step."""
     rest = read_config_file(path)
     steps = rest.pop("steps", None)
     if steps is None and ("stage" in rest or "job" in rest or "defaults" in rest):

@@ -82,7 +82,6 @@ def all_overrides(arguments: Namespace) -> list[Override]:
 
 
 def load_work(directory: Path) -> Work:
-    """What a run's directory says is to be done there."""
     config = directory / CONFIG_FILE
     stored = read_config_file(config)
     if "points" not in stored:

@@ -101,7 +101,6 @@ def line(text: str, style: str = "") -> None:
 
 
 def hanging(label: str, text: str) -> None:
-    """Wrapped text that lines up after its label."""
     line(textwrap.fill(text, console.width, initial_indent=f"{label} ", subsequent_indent=" " * (len(label) + 1)))
 
 

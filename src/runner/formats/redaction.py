@@ -40,7 +40,6 @@ _ASSIGNMENT = re.compile(
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a setting, variable or flag of this name holds a secret."""
     kind = _kind_of_name(name)
     if not kind or not value or value == HIDDEN or value.startswith("${"):
         return False

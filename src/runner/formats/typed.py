@@ -44,7 +44,6 @@ def read_scalar(text: str) -> RawScalar | str:
 
 
 def plain(data: Any) -> Any:
-    """The data with each scalar as the value it was read as."""
     if isinstance(data, RawScalar):
         return data.value
     if isinstance(data, Mapping):

@@ -17,8 +17,6 @@ _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 
 @dataclass(frozen=True)
 class ExecSettings:
-    """What `exec` tells the code inside the program."""
-
     # The folder with MIOpen's find-db. Without it, no convolution is adapted.
     results_folder: str | None
     logs_misses: bool = True

@@ -92,8 +92,6 @@ def _layout(shape: tuple[int, ...], dimension: int) -> _Layout:
 
 
 class Place(NamedTuple):
-    """Where a tensor's tokens lie."""
-
     storage: torch.Tensor
     start: int
     end: int

@@ -200,7 +200,6 @@ def _replace(value: Any, path: str, tensors: Mapping[str, torch.Tensor]) -> Any:
 
 
 def autocast_type(device: torch.device) -> str | None:
-    """The type that autocast computes in, or None if it is off."""
     return type_name(torch.get_autocast_dtype(device.type)) if torch.is_autocast_enabled(device.type) else None
 
 

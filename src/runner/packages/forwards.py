@@ -31,8 +31,6 @@ def unwrapped(function: Any) -> Any:
 
 
 class Wrappers:
-    """The classes whose calls go to one handler."""
-
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
         self._is_on = True

@@ -210,7 +210,6 @@ class Domain:
         return self.broken(sizes) in self.proven
 
     def in_words(self) -> str:
-        """Each axis with its range, or with the size at which the trace has fixed it."""
         fixed = dict(re.findall(r"^a(\d+) == (\d+)$", "\n".join(self.required), re.MULTILINE))
         parts = [
             f"{axis} {fixed.get(str(at)) or f'{lowest:,} to {highest:,}'}"

@@ -149,7 +149,6 @@ def token_dimension(name: str | None) -> int | None:
 
 
 def grows(name: str | None) -> bool:
-    """Whether each call appends its tokens to this input."""
     return token_dimension(name) is not None and str(name).startswith(SELF)
 
 
@@ -158,7 +157,6 @@ def is_written_in_place(name: str | None) -> bool:
 
 
 def length_of(name: str) -> str:
-    """How many tokens a tensor that grows has before a call."""
     _, is_sliding, limit = name.partition(_LAST)
     return f"min({PAST},{limit})" if is_sliding else PAST
 
@@ -168,7 +166,6 @@ def is_formula(length: Any) -> bool:
 
 
 def size_of(length: str, sizes: Mapping[str, Any]) -> Any:
-    """The size of an axis, or of a formula of the axes."""
     formula = None if length in sizes else _FORMULA.fullmatch(length)
     if formula is None:
         return sizes[length]

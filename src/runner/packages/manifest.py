@@ -143,7 +143,6 @@ class Manifest:
         return Parameters(unwrapped(type(module).forward), has_self=True, ignored=self.inputs.ignored)
 
     def paths(self, parameters: Parameters) -> list[str]:
-        """Where a call has each of the inputs."""
         positions = itertools.count()
         return [spec.name or parameters.name_at(next(positions)) for spec in self.inputs.tensors]
 

@@ -26,7 +26,6 @@ def tensor_slots(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
 
 
 def signature(module: nn.Module) -> dict[str, str]:
-    """The type, shape and memory order of each parameter and buffer."""
     tensors = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     return {name: describe(tensor) for name, tensor in tensors}
 

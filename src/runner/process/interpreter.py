@@ -41,6 +41,5 @@ def _skip_last_collection() -> None:
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """The command that calls `main()` of `module`."""
     source_root = Path(__file__).parents[2]
     return [sys.executable, "-c", _START.format(module=module), str(source_root), str(start_dir()), *arguments]

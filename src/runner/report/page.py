@@ -82,7 +82,6 @@ def _answer(blocks: list[Block]) -> list[Block]:
 
 
 def _subject(run: RunFiles) -> str | None:
-    """The program, the files or the model that a job is about."""
     settings = flatten(run.config)
     subject = next((settings[key] for key in _SUBJECTS if settings.get(key)), None)
     if isinstance(subject, list):

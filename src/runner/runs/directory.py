@@ -66,7 +66,6 @@ class Run:
         return f"{inherited} {self.record.process['mark']}".strip()
 
     def _adopt(self) -> None:
-        """Record that this process now does the run's work."""
         self.record.process.update(pid=os.getpid(), **process_identity(os.getpid()))
         self.save()
 

@@ -72,7 +72,6 @@ def check_work(work: Work) -> list[str]:
 
 
 def planned_paths(work: Work, directory: Path) -> Iterator[Path]:
-    """All that the work may write in its directory."""
     yield from (directory / name for name in COMMON_FILES)
     if isinstance(work, Composed):
         if (output := work.job.output_file()) in [directory / name for name in COMMON_FILES]:

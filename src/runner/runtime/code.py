@@ -33,8 +33,6 @@ _SMALL = 4096
 
 
 class BoundCode:
-    """An engine's loaded code, with the module's weights bound to it."""
-
     def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
         self._folder = folder
         self._manifest = manifest
@@ -119,7 +117,6 @@ class BoundCode:
         return bool(self._values) and self._bound == self._identities(self._values)
 
     def release(self) -> None:
-        """Lets go of the module's weights."""
         # Inductor's code holds the tensors themselves, which keep no old memory.
         if self._engine.copies_weights and not forks.has_lost_threads(self._engine.name):
             self._code = None

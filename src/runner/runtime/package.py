@@ -186,7 +186,6 @@ class Package:
         return sizes
 
     def difference(self, module: nn.Module) -> str | None:
-        """How the module differs now from the one that the package was built from."""
         difference = self.guard.difference(module) or (self._old and self._old.difference(module))
         if difference and self._code and self.guard.has_other_weights:
             self._code.release()

@@ -50,7 +50,6 @@ class Guesser:
         self._tries = [_FIRST_TRIES] * len(_FIRST_CHANCES)
 
     def add(self, tokens: Iterable[int]) -> None:
-        """The tokens of one call."""
         new = "".join(chr(token % _CHARACTERS) for token in tokens)
         is_hit = False
         if len(new) == 1 and self._matched:

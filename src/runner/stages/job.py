@@ -52,12 +52,10 @@ class Job(ABC):
         """The plan in a few lines. Raises `Refused` if there can be none."""
 
     def input_files(self) -> dict[str, Path]:
-        """The files and folders that the job reads, by the setting that names them."""
         return {}
 
     @property
     def passes_on_input(self) -> bool:
-        """Whether the job runs a program that gets our standard input."""
         return False
 
     def own_files(self) -> tuple[str, ...]:
@@ -65,7 +63,6 @@ class Job(ABC):
         return self.run_files
 
     def output_file(self) -> Path | None:
-        """The path that the user chose for the job's product."""
         return None
 
     def may_write(self, path: Path) -> bool:
@@ -73,7 +70,6 @@ class Job(ABC):
         return False
 
     def why_unread(self, key: str) -> str | None:
-        """Why this job ignores a setting of one of its own sections, if it does."""
         return None
 
     def environment(self) -> dict[str, str | None]:

@@ -190,8 +190,6 @@ def _union_lengths(start: Ints, end: Ints, first: Ints, stop: Ints) -> Ints:
 
 
 class Nesting:
-    """Host events that contain each other, as calls do."""
-
     def __init__(self, events: Events, members: Ints) -> None:
         members = members[events.lengths(members) > 0]
         start, end = events.start_place(members), events.end_place(members)

@@ -60,8 +60,6 @@ class Inputs(NamedTuple):
 
 
 class Message(NamedTuple):
-    """What a collective's kernel says of itself."""
-
     collective: str
     elements: int | None
     dtype: str
@@ -124,7 +122,6 @@ class Trace:
         return self.labels[int(self.label[event])][1]
 
     def named(self, pattern: re.Pattern[str], events: Ints) -> Ints:
-        """Those of the events in whose name the pattern is found."""
         matches = np.zeros(len(self.labels), bool)
         used = np.flatnonzero(np.bincount(self.label[events]))
         matches[used] = [bool(pattern.search(self.labels[label][1])) for label in used]

@@ -24,7 +24,6 @@ class Device:
     handle: torch.device
 
     def facts(self) -> dict[str, str]:
-        """What provenance keeps of it."""
         facts = {"backend": self.backend.name, "name": self.name}
         if runtime := self.backend.library_versions(torch).get("runtime"):
             facts["runtime"] = runtime

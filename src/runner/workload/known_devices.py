@@ -37,7 +37,6 @@ _OPTIONS = {
 
 @functools.cache
 def shipped_devices() -> dict[str, DeviceSettings]:
-    """The options that have hardware specifications."""
     files = sorted((shipped("conf") / "device").glob("*.yaml"))
     devices = {path.stem: typed.build(DeviceSettings, yaml.safe_load(path.read_text())) for path in files}
     return {option: device for option, device in devices.items() if device.peak_tflops}

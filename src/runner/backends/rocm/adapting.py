@@ -122,7 +122,6 @@ def _has_sizes(parts: _Key) -> bool:
 
 
 def arithmetic(key: str) -> int:
-    """The multiplications in a problem."""
     parts = _split(key)
     return int(parts.batch) * _piece(parts).positions * _weight_count(parts.family)
 

@@ -78,7 +78,6 @@ class CallTree:
         return kind in packaged or any(self._contains(part, packaged, callers | {kind}) for part in inner)
 
     def covered_calls(self, served: set[tuple[Kind, Shapes]]) -> int:
-        """How many outermost calls spend most of their time in the `served` ones."""
         mean_s = {
             (kind, shapes): times.total_s / times.calls
             for (_, kind), by_shapes in self._recording.times.items()

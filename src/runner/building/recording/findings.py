@@ -18,8 +18,6 @@ MIN_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Request:
-    """What the job asks of each of the program's processes."""
-
     folder: str
     packages_folder: str
     engine_names: list[str]
@@ -111,8 +109,6 @@ class RecordedModule:
 
 @dataclass
 class Measurement:
-    """The program's calls with and without the packages."""
-
     speedup: Speedup = field(default_factory=Speedup)
     # What the packages add to the process's memory, and to its first calls.
     extra_memory_mib: float = 0.0

@@ -56,8 +56,6 @@ class Override:
 
 @dataclass(frozen=True)
 class Swept:
-    """The value of an override that is swept over."""
-
     # None if Hydra cannot read it.
     parsed: HydraOverride | None
     # The values as they were typed, where Hydra would lose that or cannot read them.
@@ -135,7 +133,6 @@ def quoted(text: str, always: bool = False) -> str:
 
 
 def text_of(value: Any) -> str:
-    """A value as one would write it on the shell."""
     if isinstance(value, list):
         return f"[{','.join(map(text_of, value))}]"
     if isinstance(value, dict):

@@ -30,7 +30,6 @@ def assign(tree: dict[str, Any], key: str, value: Any, *, keep_if_missing: bool 
 
 
 def apply(tree: dict[str, Any], key: str, value: Any, *, removes: bool) -> None:
-    """One entry of a file."""
     if removes:
         remove(tree, key)
     else:

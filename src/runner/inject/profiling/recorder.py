@@ -162,7 +162,6 @@ class StepRecorder:
         self.save_now_and_then()
 
     def discard(self) -> None:
-        """Stop our profiler, and drop what it has written."""
         self._stop_watching()
         self._stop_profiler()
         if self.status["is_rank"] and not self.status["own_profiler"] and self.folder.exists():

@@ -26,8 +26,6 @@ _MAX_RECORDED_PERIOD = 32
 
 
 class HostStep(NamedTuple):
-    """A step as the host's clock saw it."""
-
     seconds: float
     is_profiled: bool
     # Where it spent most of its time.
@@ -68,7 +66,6 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
 
 
 def find_period(steps: Sequence[HostStep], loader: Loader) -> int:
-    """After how many steps the slow ones come back."""
     times = [step.seconds for step in steps[FIRST_STEPS:]]
     mean = statistics.fmean(times or [0])
     slow = [index for index, seconds in enumerate(times) if seconds > max(1.5 * mean, mean + 0.005)]

@@ -17,8 +17,6 @@ def is_on(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Seen:
-    """What the profile and a plain run have shown of the script."""
-
     # Shares of a step, by the names of a profile's `mean_step` without `_us`.
     shares: dict[str, float]
     # The share of the step in which the script waits for its loader, without the profiler.

@@ -183,7 +183,6 @@ def _is_stock(function: Any) -> bool:
 
 @functools.cache
 def _supports_sdpa(source: str) -> bool:
-    """Whether transformers says so of the models in this Python module."""
     models: list[Any] = [kind for kind in vars(sys.modules[source]).values() if isinstance(kind, type)]
     models = [kind for kind in models if kind.__module__ == source and hasattr(kind, "_supports_sdpa")]
     return bool(models) and all(kind._supports_sdpa for kind in models)

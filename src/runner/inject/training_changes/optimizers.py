@@ -103,7 +103,6 @@ def _is_usual_call(lists: Sequence[Any], settings: dict[str, Any], option: str) 
 
 
 def _proved_positions(torch: Any, lists: Sequence[list[Any]], update: _Update) -> list[int]:
-    """The weights for which the faster form computes the same."""
     first_scalar = len(lists) - update.scalar_lists
     # A list is empty if the settings need no such state.
     shaped = [tensors for tensors in lists[:first_scalar] if tensors]

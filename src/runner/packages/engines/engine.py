@@ -20,8 +20,6 @@ class LoadedCode(Protocol):
 
 
 class Options(NamedTuple):
-    """What the manifest says about how the code is to run."""
-
     precision: str
     shares_weights: bool
     # As a key-value cache does, whose tensors have a new size in each call.

@@ -144,8 +144,6 @@ class _Queue:
 
 
 class _Watcher:
-    """Says when a point starts and ends."""
-
     def __init__(self, run: Run, folders: dict[int, Path]) -> None:
         self._run, self._folders = run, folders
         self.statuses: dict[int, tuple[str, str]] = {}

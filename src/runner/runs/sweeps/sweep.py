@@ -127,8 +127,6 @@ def _run_sweeper(sweep: Sweep, run: Run) -> str | None:
 
 
 class _Launcher:
-    """Stands in for the launcher of a sweeper plug-in."""
-
     def __init__(self, sweep: Sweep, run: Run, config: Any) -> None:
         self._sweep, self._run, self._config = sweep, run, config
         # On `resume`, the sweeper asks for these again, and gets their results without a new run.

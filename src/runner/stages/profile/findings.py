@@ -83,8 +83,6 @@ def _field_of_waiting(means: list[dict[str, float]]) -> str:
 
 @dataclass(frozen=True)
 class _Lane:
-    """One device of one rank."""
-
     number: int
     rank: Rank
     device: Device
@@ -94,7 +92,6 @@ class _Lane:
         return float(self.rank.operators[name]) / len(self.device.steps) / len(self.rank.devices)
 
     def in_functions(self, *causes: str) -> Counter[str]:
-        """A step's idle time in each Python function."""
         found: Counter[str] = Counter()
         for (cause, function), time_us in self.device.idle_in.items():
             found[function] += time_us / len(self.device.counted) if cause in causes else 0

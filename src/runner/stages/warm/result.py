@@ -31,8 +31,6 @@ class ExecMisses:
 
 @dataclass
 class ProgramRuns:
-    """The program's run without `exec`, and its run with it."""
-
     plain_s: float
     exec_s: float
     # From the end of the first module call to the end of the last, without each module's first call.
@@ -113,7 +111,6 @@ class WarmResult:
     notes: list[str] = field(default_factory=list)
 
     def add_up(self) -> None:
-        """Fill in the run's totals from its networks."""
         networks = self.networks.values()
         for name in ("shapes_planned", "shapes_warmed", "shapes_cached", "shapes_failed"):
             setattr(self, name, sum(getattr(network, name) for network in networks))

@@ -30,7 +30,6 @@ class StepTimeline:
 
 
 def typical_step(events: Events, steps: Steps) -> StepTimeline:
-    """The step of median length."""
     trace, lengths = events.trace, np.diff(steps.edges)[steps.first_counted :]
     index = steps.first_counted + int(np.argsort(lengths, kind="stable")[(len(lengths) - 1) // 2])
     begin, end = int(steps.edges[index]), int(steps.edges[index + 1])

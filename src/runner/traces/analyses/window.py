@@ -94,7 +94,6 @@ def _devices(events: Events) -> dict[str | None, Ints]:
 
 
 def _busy_times(events: Events, on_device: Ints) -> tuple[Intervals, Intervals, Intervals]:
-    """The times of computing, communicating and copying."""
     if not events.on_device:
         # Operators that build a batch, or that a compiler traces, are not the step's own.
         compute = events.time_of(Role.OPERATOR) - events.time_of(Role.LOADER, Role.COMPILING)

@@ -32,7 +32,6 @@ _STEP_RANGE = re.compile(r"((?:train(?:ing)?[ _]?)?(?:step|iter|iteration|batch)
 
 
 def named_range(start: int, end: int, text: str, process: int, thread: int) -> Row:
-    """An NVTX or ROCTx range."""
     name, *added = _TORCH_SUFFIX.split(text, maxsplit=1)
     is_operator = added[:1] == ["seq"] or _OPERATOR.match(name)
     sizes = _SIZES.search(text)

@@ -45,8 +45,6 @@ IS_SUBCLASS = "is not a plain one, but of a class of its own"
 
 
 class ReadLog:
-    """The reads of one module, over any number of trial calls."""
-
     def __init__(self, module: nn.Module) -> None:
         self.reads = [Read(0, "", "", None)]
         self.values: list[Any] = [module]

@@ -74,8 +74,6 @@ _UPCAST_NOTE = (
 
 
 class _RowJobs:
-    """One job for each distinct set of overrides."""
-
     def __init__(self, job: AutoSettingsJob) -> None:
         self._job = job
         self._jobs: dict[tuple[Any, ...], AutoSettingsJob] = {}

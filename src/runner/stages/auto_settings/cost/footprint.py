@@ -44,7 +44,6 @@ class Footprint:
         self.routed = self.layer_input * model.topk * stages.expert_tp
 
     def _count_parameters(self) -> None:
-        """Those on one device."""
         model, stages = self.model, self.stages
         dense, routed = model.weights(False), model.weights(True)
         self.embedding = model.vocab * model.hidden / stages.tp

@@ -10,8 +10,6 @@ from runner.workload.model.architecture import Architecture, Details
 
 @dataclass(frozen=True)
 class Training:
-    """All that a framework's settings are written from."""
-
     job: AutoSettingsJob
     model: Architecture
     details: Details

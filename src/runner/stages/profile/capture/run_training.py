@@ -66,7 +66,6 @@ class Statuses:
 
     @property
     def first_processes(self) -> list[Status]:
-        """Those that accelerate started."""
         return sorted((status for status in self.all if status["is_first"]), key=lambda status: status["rank"])
 
     def are_all_done(self) -> bool:
@@ -177,8 +176,6 @@ class Facts:
 
 @dataclass(frozen=True)
 class Trial:
-    """A run of `tune_training`, which has no profiler."""
-
     label: str
     variables: dict[str, str]
     # For each way in which steps run in turns, the changes that are switched off.

@@ -132,8 +132,6 @@ def _wait_for_the_rest(program: Program, follower: Follower, catch_up: Callable[
 
 
 class Tail:
-    """Reads on from where it stopped in a file that another process writes."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
         self._offset = 0
