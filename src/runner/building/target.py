@@ -140,7 +140,6 @@ class Target:
         return tuple(size - step if size > low else min(size + step, high) for size, (low, high, step) in sizes)
 
     def checking_indices(self) -> AbstractContextManager[Any]:
-        """For a call with made-up inputs."""
         return nullcontext() if self.device.type == "cpu" else CheckedIndices()  # type: ignore[no-untyped-call]
 
     def expected_build_s(self, engine: Engine) -> float:
@@ -184,7 +183,6 @@ def timed_autocast(device: torch.device, dtype: str | None) -> torch.autocast:
 
 
 def timed(device: torch.device, call: Callable[[], T]) -> tuple[T, float]:
-    """With the work that the call has queued on a GPU."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()

@@ -22,8 +22,7 @@ from runner.backends.rocm.backend import user_db_folder
 from runner.backends.rocm.find_db import read_keys
 from runner.errors import EXIT_REFUSED, Refused
 from runner.formats.consent import ASSUMPTIONS, check_names
-from runner.formats.files import absolute, ensure_writable, hash_path, write_json
-from runner.formats.scratch import scratch_folder
+from runner.formats.files import absolute, ensure_writable, hash_path, scratch_folder, write_json
 from runner.inject.environment import ExecSettings, with_injection
 
 NAME = "exec"

@@ -61,7 +61,6 @@ def print_help(arguments: Namespace) -> None:
 
 
 def _print_settings(job_name: str, catalog: Catalog) -> None:
-    """Those of the job's own stage that it reads, with the job's values."""
     draft = draft_job([Override("job", job_name)], catalog)
     values = draft.with_defaults()
     filled = trees.map_text(draft.tree, lambda _, text: "needed" if text == trees.MISSING else text)
@@ -91,7 +90,6 @@ class Setting(NamedTuple):
         return words
 
     def comment(self) -> str:
-        """The one above its field in the source."""
         above = re.findall(rf"((?:^    # .*\n)*)^    {self.field.name}:", inspect.getsource(self.owner), re.MULTILINE)
         return " ".join(line.strip("# ") for line in above[0].splitlines())
 

@@ -26,27 +26,17 @@ from runner.display.numbers import figure, figures, setting, unit_of
 from runner.display.run_files import RunFiles, flatten, read_run
 from runner.display.shell_lines import short_path
 from runner.errors import EXIT_FAILED, EXIT_OK, Failed, Refused
-from runner.formats import typed
+from runner.formats import run_record, typed
 from runner.formats.files import absolute
 from runner.formats.redaction import HIDDEN, redact_command
-from runner.formats.run_record import (
-    CONFIG_FILE,
-    LOG_FILE,
-    RECORD_FILE,
-    Record,
-    find_run,
-    list_runs,
-    outputs_root,
-    read_record,
-    settle,
-)
+from runner.formats.run_record import CONFIG_FILE, RECORD_FILE, Record, find_run, outputs_root, read_record
 from runner.process.descendants import end_processes
 from runner.report.page import write_page
 from runner.runs.child import deferred_interrupts
 from runner.runs.directory import clean_up, process_identity
 from runner.runs.execute import check_work, open_run, planned_paths, reason_to_redo, store
 from runner.runs.provenance import changed_inputs, hashes
-from runner.runs.sweeps.launchers import cancel_jobs, queued
+from runner.runs.sweep import cancel_jobs, queued
 
 NAMES = ("runs", "show", "logs", "stop", "resume", "compare")
 # What `resume` cannot change.
@@ -94,7 +84,7 @@ def _runs(arguments: argparse.Namespace) -> int:
     if arguments.folder and not root.is_dir():
         raise Refused(f"{root} is not a folder")
     rows, damaged = [], []
-    for directory in list_runs(root):
+    for directory in run_record.list_runs(root):
         try:
             record = read_record(directory)
         except Refused as refusal:
@@ -123,14 +113,14 @@ def _show(arguments: argparse.Namespace) -> None:
     for warning in record.warnings:
         terminal.warn(warning)
     if record.status != "running" and os.access(directory, os.W_OK):
-        settle(directory)
+        run_record.settle(directory)
         write_page(directory)
     print_outcome(directory)
 
 
 def _logs(arguments: argparse.Namespace) -> None:
     """Print a run's log."""
-    path = arguments.run / LOG_FILE
+    path = arguments.run / run_record.LOG_FILE
     if not path.is_file():
         raise Refused(f"{path} does not exist")
     with path.open("rb") as log:

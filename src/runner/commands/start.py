@@ -36,8 +36,7 @@ from runner.runs.child import deferred_interrupts
 from runner.runs.directory import Run, point_latest_at, refuse_if_taken
 from runner.runs.execute import check_work, finish_single, open_run, planned_paths, store
 from runner.runs.hydra_setup import finish_run, hydra_config
-from runner.runs.sweeps.launchers import check_launcher
-from runner.runs.sweeps.sweep import run_sweep
+from runner.runs.sweep import check_launcher, run_sweep
 from runner.stages.job import NOT_READ_YET
 
 

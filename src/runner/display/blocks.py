@@ -49,7 +49,6 @@ class Plot:
 
 
 def bars(title: str, axis: str, values: dict[str, float]) -> Plot:
-    """Before and after: the first bar is grey."""
 
     def draw(axes: Any) -> None:
         colours = ["#9aa3ad", *["#3f8f5b"] * (len(values) - 1)]

@@ -17,19 +17,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import about_os_error
-from .journal import (
-    ABSENT,
-    DATABASE_SUFFIXES,
-    KEPT_FOLDER,
-    Entry,
-    Journal,
-    State,
-    database_of,
-    is_held_open,
-    only_run_at,
-    open_journals,
-    state_of,
-)
+from . import journal as journals
+from .journal import ABSENT, KEPT_FOLDER, Entry, Journal, State, database_of, only_run_at, state_of
 from .locks import only_writer, try_lock
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -74,7 +63,7 @@ def put_back_if_left(run_dir: Path) -> Restored | None:
     if not journal.is_ours():
         return None
     wait_for_put_back(run_dir)
-    with only_writer(open_journals(), lambda text: None):
+    with only_writer(journals.open_journals(), lambda text: None):
         if not journal.is_open():
             return None
         journal.read()
@@ -83,7 +72,7 @@ def put_back_if_left(run_dir: Path) -> Restored | None:
 
 def put_back(journal: Journal) -> Restored:
     # Two runs that end together must not both work on one file. No script waits for this lock.
-    with only_writer(open_journals(), lambda text: None):
+    with only_writer(journals.open_journals(), lambda text: None):
         return _PutBack(journal).run()
 
 
@@ -146,7 +135,7 @@ class _PutBack:
 
     def _is_scripts_work(self, entry: Entry) -> bool:
         now = _state_in_place(entry.path)
-        if now.is_file and is_held_open(entry.path):
+        if now.is_file and journals.is_held_open(entry.path):
             return False
         if any(other.was != entry.was for other in self._about_to_write(entry.path)):
             return False
@@ -165,7 +154,7 @@ class _PutBack:
 
     def _is_database_in_use(self, path: Path) -> bool:
         """By someone else, who may have written to none of the files that the script has touched."""
-        beside = [Path(f"{path}{suffix}") for suffix in DATABASE_SUFFIXES]
+        beside = [Path(f"{path}{suffix}") for suffix in journals.DATABASE_SUFFIXES]
         return any(os.path.lexists(file) and file not in self._journal.newest for file in beside)
 
     def _unlock_folder(self, entry: Entry) -> None:

@@ -102,7 +102,6 @@ def is_locked(directory: Path) -> bool:
 
 
 def take_lock(directory: Path) -> BinaryIO:
-    """The open lock file, to be closed when the run has ended."""
     lock = (directory / LOCK_FILE).open("ab")
     # A reader holds the lock for an instant.
     for _ in range(20):

@@ -90,7 +90,6 @@ class Wrappers:
         self._wrapped[owner] = name
 
     def _is_ours(self, function: Any) -> bool:
-        """Whether it is our wrapper, also behind those of another handler."""
         while function is not unwrapped(function):
             if vars(function).get(_MADE_BY) == id(self):
                 return True

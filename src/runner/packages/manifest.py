@@ -136,7 +136,6 @@ class Manifest:
 
     @property
     def candidate(self) -> str:
-        """Its key in `speedups`."""
         return candidate_name(str(self.engine_and_strategy), self.precision)
 
     def parameters_of(self, module: torch.nn.Module) -> Parameters:

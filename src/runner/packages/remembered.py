@@ -25,7 +25,6 @@ class Remembered(NamedTuple):
     names: list[str]
 
     def values(self, owner: Any) -> list[torch.Tensor]:
-        """As the code returns them."""
         sizes = [torch.scalar_tensor(size, dtype=torch.int64) for size in getattr(owner, self.key)]
         return [torch.stack(sizes), *(getattr(owner, name) for name in self.names)]
 

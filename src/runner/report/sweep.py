@@ -37,7 +37,6 @@ class _Row:
 
     @functools.cached_property
     def jobs(self) -> dict[str, RunFiles]:
-        """Those that have a result, by the prefix of their columns."""
         if self.run is None:
             return {}
         parts = {f"{name}.": step for name, step in self.run.parts().items()} or {"": self.run}
@@ -120,7 +119,6 @@ def summarise(sweep: RunFiles) -> Iterator[Block]:
 
 
 def _columns(rows: list[_Row], prefix: str, steps: Collection[str]) -> dict[str, list[str]]:
-    """Of one step, or with no prefix of the point itself."""
     columns = {} if prefix else {"status": [row.status for row in rows]}
     columns.update(_derived_settings(rows, prefix))
     for field in _main_fields(rows):

@@ -13,24 +13,12 @@ from runner.display import terminal
 from runner.display.numbers import count
 from runner.display.shell_lines import short_path
 from runner.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused, about_os_error, one_line
-from runner.formats.files import write_text
+from runner.formats import run_record
+from runner.formats.files import remove_leftovers, write_text
 from runner.formats.journal import KEPT_FOLDER, UNSAID_FILE, Journal
 from runner.formats.put_back import first_doubts, put_back_if_left
 from runner.formats.redaction import redact
-from runner.formats.run_record import (
-    LATEST,
-    LOG_FILE,
-    RECORD_FILE,
-    REPORT_FILE,
-    RESULT_FILE,
-    SUMMARY_FILE,
-    Record,
-    is_locked,
-    outputs_root,
-    read_record,
-    take_lock,
-)
-from runner.formats.scratch import remove_leftovers
+from runner.formats.run_record import LATEST, RECORD_FILE, REPORT_FILE, RESULT_FILE, Record, read_record
 from runner.process.descendants import MARK_VARIABLE, end_processes, new_mark
 from runner.report.page import write_page
 from runner.runs.child import JobOutcome
@@ -44,19 +32,21 @@ class Run:
         self.directory = directory
         self.record = record
         self._parent = parent
-        self._lock = lock or take_lock(directory)
+        self._lock = lock or run_record.take_lock(directory)
         is_resumed = (directory / RECORD_FILE).exists()
         if is_resumed:
             record.provenance["resumed_by"] = record.provenance["command"]
             record.provenance["command"] = read_record(directory).provenance.get("command")
-        self._log = (directory / LOG_FILE).open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+        self._log = (directory / run_record.LOG_FILE).open(
+            "a", encoding="utf-8", errors="backslashreplace", buffering=1
+        )
         self._started = time.monotonic()
         record.started_at = _now()
         record.process = {"mark": new_mark(), "shared": parent is not None}
         self._adopt()
         if is_resumed:
             # What an earlier attempt concluded no longer holds.
-            for name in (RESULT_FILE, REPORT_FILE, *([SUMMARY_FILE] if record.kind == "sweep" else [])):
+            for name in (RESULT_FILE, REPORT_FILE, *([run_record.SUMMARY_FILE] if record.kind == "sweep" else [])):
                 (directory / name).unlink(missing_ok=True)
 
     @property
@@ -172,7 +162,7 @@ def refuse_if_taken(directory: Path, planned: Iterable[Path]) -> None:
 
 def point_latest_at(directory: Path) -> str | None:
     """Returns a warning if the link stays as it is."""
-    root = outputs_root()
+    root = run_record.outputs_root()
     link = root / LATEST
     # A run in a directory that the user chose does not create outputs/.
     if not os.access(root, os.W_OK) or (os.path.lexists(link) and not link.is_symlink()):
@@ -201,7 +191,7 @@ def clean_up(directory: Path) -> None:
         if not os.access(part, os.W_OK):
             continue
         remove_leftovers(part)
-        if is_locked(part):
+        if run_record.is_locked(part):
             continue
         if Journal(part).is_ours():
             end_processes(read_record(part).process["mark"], None, grace_s=0)

@@ -18,23 +18,12 @@ from runner.config.request import Work
 from runner.config.sweeps import Sweep, about_point
 from runner.display import terminal
 from runner.errors import EXIT_OK, Refused
-from runner.formats.files import hash_blocks, write_json, write_text
+from runner.formats import run_record
+from runner.formats.files import hash_blocks, remove_leftovers, write_json, write_text
 from runner.formats.journal import KEPT_FOLDER
 from runner.formats.locks import only_writer
 from runner.formats.put_back import first_doubts
-from runner.formats.run_record import (
-    COMMON_FILES,
-    CONFIG_FILE,
-    LOG_FILE,
-    RECORD_FILE,
-    RESULT_FILE,
-    RESULT_FORMAT,
-    SUMMARY_FILE,
-    Record,
-    read_record,
-    read_result,
-)
-from runner.formats.scratch import remove_leftovers
+from runner.formats.run_record import COMMON_FILES, CONFIG_FILE, RECORD_FILE, RESULT_FILE, Record, read_record
 from runner.process.descendants import MARK_VARIABLE
 from runner.process.interpreter import start_dir
 from runner.runs import hydra_setup, provenance
@@ -82,7 +71,7 @@ def planned_paths(work: Work, directory: Path) -> Iterator[Path]:
             written = step.job.own_files() if step.job else step.draft.job_type.run_files
             yield from (directory / step.name / name for name in (*COMMON_FILES, *written))
     else:
-        names = [SUMMARY_FILE, _SWEEPERS_FILE] if work.search else [SUMMARY_FILE]
+        names = [run_record.SUMMARY_FILE, _SWEEPERS_FILE] if work.search else [run_record.SUMMARY_FILE]
         yield from (directory / name for name in names)
         for point in work.points:
             if Path(point.subdir).parts[0] in (*COMMON_FILES, *names):
@@ -165,8 +154,8 @@ def _run_steps(recipe: Recipe, run: Run) -> JobOutcome:
                     record = finish_single(composed, open_run(composed, directory, run), replayed=earlier)
                     if record.exit_code:
                         return JobOutcome(record.exit_code, f"step '{step.name}': {record.error}")
-        results[step.name] = read_result(directory)
-        write_json(run.directory / RESULT_FILE, {"format": RESULT_FORMAT, "steps": results})
+        results[step.name] = run_record.read_result(directory)
+        write_json(run.directory / RESULT_FILE, {"format": run_record.RESULT_FORMAT, "steps": results})
     return JobOutcome(EXIT_OK)
 
 
@@ -276,7 +265,7 @@ def _work_on_job(job: Job, run: Run, replayed: Path | None) -> JobOutcome:
         if not is_ok and about_files.get("are_back") and not doubts and (run.directory / KEPT_FOLDER).exists():
             run.say(f"your files are as they were, and what the script wrote is in {run.directory / KEPT_FOLDER}")
     # Deeper folders hold caches, and the stage reports those files itself.
-    written = [run.directory / name for name in (CONFIG_FILE, LOG_FILE, RESULT_FILE, *job.own_files())]
+    written = [run.directory / name for name in (CONFIG_FILE, run_record.LOG_FILE, RESULT_FILE, *job.own_files())]
     files = [file for path in written for file in (path, *(path.iterdir() if path.is_dir() else ())) if file.is_file()]
     record.outputs += sorted(str(file.relative_to(run.directory)) for file in files if not file.name.startswith("."))
     return outcome

@@ -224,7 +224,6 @@ class Nesting:
         return np.asarray((self._end - self._start - np.bincount(parent, inside, len(self.members))).clip(0))
 
     def innermost(self, places: Ints) -> Ints:
-        """The event around each place, or -1."""
         return self._events_at(self._innermost(places))
 
     def outermost(self, places: Ints, among: Ints | None = None) -> Ints:

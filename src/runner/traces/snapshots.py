@@ -124,7 +124,6 @@ class Unused:
 
 
 def _python_frames(frames: Any) -> list[dict[str, Any]]:
-    """The innermost first."""
     if not isinstance(frames, list):
         return []
     frames = [frame for frame in frames if isinstance(frame, dict) and isinstance(frame.get("filename"), str)]
@@ -179,7 +178,6 @@ class Allocator:
             self._segments[action.addr] = action.size
 
     def advance(self, position: int) -> None:
-        """Until that many actions have happened."""
         for action in self._history[self.position : position]:
             if action.action == "alloc":
                 self._live[action.addr] = (action.size, action.frames or [])

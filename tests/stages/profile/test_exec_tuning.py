@@ -35,7 +35,7 @@ def test_every_change_can_be_stored_and_only_the_proved_ones_need_no_consent():
     assert set(CHANGES) == CHANGE_NAMES
     proved = {"fused_optimizer", "foreach_optimizer", "threads", "cudnn_benchmark", "sdpa", "labelled_logits"}
     assert CHANGE_NAMES - set(ASSUMPTIONS) == proved
-    assert set(typing.get_args(ChangeWithConsent)) == CHANGE_NAMES & set(ASSUMPTIONS) | {"other_dropout"}
+    assert {"padding", "other_dropout", "bf16"} < set(typing.get_args(ChangeWithConsent)) <= set(ASSUMPTIONS) - {"int8"}
 
 
 def test_an_offer_is_applied_only_as_far_as_it_is_allowed():

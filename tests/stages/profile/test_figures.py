@@ -12,7 +12,7 @@ from made_traces import analyse, event, launched, mark, steps, text
 from support import read_table
 
 from runner.errors import Refused
-from runner.traces.analyses.arithmetic import cost_of
+from runner.traces.analyses.operators import cost_of
 from runner.traces.trace import Inputs
 
 

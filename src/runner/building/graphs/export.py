@@ -34,9 +34,8 @@ from .. import decoders
 from ..target import Target
 from ..trial_calls import Behaviour
 from . import gpu_graph, safe_graph
-from .graph_nodes import inputs_of
+from .graph_nodes import Symbols, inputs_of
 from .rewrites import speed_up_for_cpu
-from .symbolic import Symbols
 
 _aten = torch.ops.aten
 # The engines share a graph, so it checks for the lowest limit.

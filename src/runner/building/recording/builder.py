@@ -44,7 +44,6 @@ _TOO_LITTLE = "each kind of call that it gets takes too little of the time"
 
 
 def describe_package(result: NetworkResult, provided: Provided) -> None:
-    """For a job's networks too."""
     manifest = provided.manifest
     result.engine = manifest.engine_and_strategy
     result.engines = manifest.speedups

@@ -165,7 +165,6 @@ def _range(axis: str, sizes: Collection[int]) -> list[int]:
 def recorded_target(
     kind: Kind, module: nn.Module, axes: Axes, by_stratum: dict[int, list[Sample]], recorded_times: dict[Shapes, Times]
 ) -> Target:
-    """Without engines, which the caller adds."""
     parameters = Parameters(type(module).forward, has_self=True)
     paths = kind.paths
     types = [dtype.removeprefix("torch.") for dtype in kind.types]

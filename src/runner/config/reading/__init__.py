@@ -1,1 +1,0 @@
-"""The command line and users' YAML files as plain data, before Hydra composes them."""

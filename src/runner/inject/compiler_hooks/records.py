@@ -56,7 +56,6 @@ def _mark_in_use() -> None:
 
 
 def stop() -> None:
-    """What this process compiles from now on is not the program's."""
     _settings.update(cache_folders={}, log=None)
 
 

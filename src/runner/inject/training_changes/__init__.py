@@ -1,1 +1,0 @@
-"""The changes that `job=tune_training` tries on a training script, and that `exec --tuning` applies."""

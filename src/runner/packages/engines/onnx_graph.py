@@ -46,7 +46,6 @@ class Weight(NamedTuple):
 
     @property
     def name(self) -> str:
-        """In the graph."""
         if self.form == UNCHANGED:
             return self.source
         return f"{self.source}.{self.form}{'.transposed' if self.is_transposed else ''}"

@@ -195,7 +195,6 @@ class BoundSession:
         self._stand_by = torch.empty(16, device=device)
 
     def keep(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Inputs that are the same in every call."""
         self._kept = tensors
         self._idle_bindings = []
 

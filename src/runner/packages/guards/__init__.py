@@ -1,1 +1,0 @@
-"""Whether a module is still the one that was exported."""

@@ -301,7 +301,6 @@ class Analysis:
         return [times["step_us"] for _, times in next(iter(self.ranks.values())).first.counted]
 
     def result(self) -> ProfileResult:
-        """It has no findings yet."""
         hardware = self.hardware
         devices = [(number, device) for number, rank in self.ranks.items() for device in rank.devices.values()]
         means = [device.mean for _, device in devices]

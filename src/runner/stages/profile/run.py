@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.errors import Failed, Refused
-from runner.formats.files import absolute, csv_text, read_csv, walk, write_text
+from runner.formats.files import absolute, csv_text, read_csv, scratch_folder, walk, write_text
 from runner.formats.run_record import RECORD_FILE, read_result
-from runner.formats.scratch import scratch_folder
 from runner.inject.profiling import step_times
 from runner.inject.profiling.step_times import mean_and_error
 from runner.stages.profile.analysis import Analysis, Names

@@ -1,25 +1,14 @@
 """The `profile` section."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from runner.formats.consent import ASSUMPTIONS, OTHER_DROPOUT
+from runner.formats.tuning_file import CHANGE_NAMES
 from runner.formats.typed import require_at_least, require_splittable
 
-ChangeWithConsent = Literal[
-    "bf16",
-    "tf32",
-    "workers",
-    "persistent_workers",
-    "prefetch",
-    "pin_memory",
-    "channels_last",
-    "compile",
-    "freeze_gc",
-    "ddp_buckets",
-    "padding",
-    "no_checkpointing",
-    "other_dropout",
-]
+_CONSENT = tuple(name for name in ASSUMPTIONS if name in (*CHANGE_NAMES, OTHER_DROPOUT))
+ChangeWithConsent: Any = Literal[_CONSENT]
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,6 @@ class CompileSettings:
         require_at_least(self, 1, "recompile_limit")
 
     def arguments(self) -> dict[str, Any]:
-        """Those that differ from torch's defaults."""
         return self._changed("backend", "mode", "dynamic", "fullgraph", "options")
 
     def dynamo_config(self) -> dict[str, Any]:

@@ -1,1 +1,0 @@
-"""Measurements on a trace that has been read."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.traces.analyses.arithmetic import type_bytes
+from runner.traces.analyses.operators import type_bytes
 from runner.traces.analyses.steps import Steps
 from runner.traces.events import Events, Nesting
 from runner.traces.trace import Inputs, Ints, Message, Role

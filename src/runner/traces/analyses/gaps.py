@@ -82,7 +82,6 @@ class Idle:
 
 
 def find_gaps(events: Events, steps: Steps, idle: Idle) -> list[Gap]:
-    """The longest first."""
     origin = int(steps.edges[0])
     inside = idle.all & Intervals.between(int(steps.edges[0]), int(steps.edges[-1]))
     lengths = inside.end - inside.start

@@ -1,18 +1,29 @@
-"""Device time, FLOPs and bytes for each operator and shape."""
+"""Device time, FLOPs and bytes for each operator and shape. Bytes are each input and output once."""
 
+import functools
 import json
+import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.traces.analyses.arithmetic import MATRIX_PRODUCTS, cost_of, type_bytes
 from runner.traces.analyses.steps import Steps
 from runner.traces.events import Events
 from runner.traces.trace import Inputs, Ints, Role
 
+_TYPE_BYTES = (
+    # An element of these holds two 4-bit numbers.
+    (r"float4|fp4", 1),
+    (r"complexdouble|complex<double", 16),
+    (r"double|long|64|complex", 8),
+    (r"half|16|short", 2),
+    (r"float8|fp8|int8|char|byte|bool", 1),
+    (r"float|int|32", 4),
+)
 _NO_INPUTS = Inputs([], [], [])
 _SOFTMAX = re.compile(r"^aten::_softmax(_backward_data)?$")
 _BATCHED_PRODUCT = re.compile(r"^aten::(bmm|baddbmm)$")
@@ -21,6 +32,128 @@ _MUCH_ARITHMETIC = re.compile(r"mm(_v2)?$|matmul|linear$|attention|conv|lstm|gru
 _INSIDE_A_COUNTED_ONE = re.compile(r"^aten::(\w+_convolution(_\w+)?|_conv_depthwise2d|_\w+_attention_(for|back)ward)$")
 _LITTLE_ARITHMETIC = re.compile(r"^triton_(poi|per|red|for)|^(record_param_comms|nccl:|c10d::)|[Nn]orm|Optimizer")
 _TF32_KERNEL = re.compile(r"tf32|tensorop_s\d+gemm_\d")
+
+
+class Cost(NamedTuple):
+    flops: int | None
+    bytes: int | None
+
+
+@functools.cache
+def type_bytes(name: str) -> int | None:
+    """For the names that torch's operators, its collectives and Ascend use."""
+    if re.search("Scalar|List|None|Device", name):
+        return None
+    return next((size for pattern, size in _TYPE_BYTES if re.search(pattern, name.lower())), None)
+
+
+def cost_of(operator: str, inputs: Inputs) -> Cost:
+    if operator not in _FORMULAS:
+        return Cost(None, None)
+    try:
+        flops, elements = _FORMULAS[operator](inputs)
+    except (ValueError, TypeError, IndexError, ZeroDivisionError):
+        # Older traces lack some arguments, and nested tensors have no shape.
+        return Cost(None, None)
+    size = next(filter(None, map(type_bytes, inputs.types)), None)
+    return Cost(flops or None, elements * size if size else None)
+
+
+def _product(inputs: Inputs, first: int) -> tuple[int, int]:
+    """`first` is the position of the left matrix. A bias comes before it."""
+    (*batch, rows, inner), right = inputs.shapes[first], inputs.shapes[first + 1]
+    output = math.prod(batch) * rows * right[-1]
+    read = sum(math.prod(shape) for shape in inputs.shapes[: first + 2])
+    return 2 * output * inner * _numbers_in_element(inputs, first) + (output if first else 0), read + output
+
+
+def _numbers_in_element(inputs: Inputs, position: int) -> int:
+    return 2 if "float4" in "".join(inputs.types[position : position + 1]).lower() else 1
+
+
+def _grouped_product(inputs: Inputs) -> tuple[int, int]:
+    """Each expert has a matrix of a 3-D operand, and a slice of a 2-D one. Rows that no group takes are counted too."""
+    left, right = inputs.shapes[:2]
+    groups = left[0] if len(left) == len(right) == 3 else 1
+    output = groups * left[-2] * right[-1]
+    return 2 * output * left[-1] * _numbers_in_element(inputs, 0), math.prod(left) + math.prod(right) + output
+
+
+def _attention(inputs: Inputs, causal: int, *, is_backward: bool = False, heads_first: bool = True) -> tuple[int, int]:
+    query, key, value = inputs.shapes[1:4] if is_backward else inputs.shapes[:3]
+    rows, keys = math.prod(query[:-1]), key[-2] if heads_first else key[-3]
+    moved = math.prod(query) + math.prod(key) + math.prod(value) + rows * value[-1]
+    # The backward pass computes the scores again, and four gradients.
+    widths = 3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
+    flops = 2 * rows * keys * widths
+    return flops // 2 if inputs.values[causal] == "True" else flops, 2 * moved if is_backward else moved
+
+
+def _convolution(inputs: Inputs) -> tuple[int, int]:
+    source, weight, bias = inputs.shapes[:3]
+    stride, padding, dilation, extra = (_for_each_side(inputs.values[index], source) for index in (3, 4, 5, 7))
+    sides = list(zip(source[2:], weight[2:], stride, padding, dilation, extra, strict=True))
+    if inputs.values[6] == "True":
+        lengths = [
+            (size - 1) * step - 2 * pad + gap * (taps - 1) + 1 + more for size, taps, step, pad, gap, more in sides
+        ]
+        output = source[0] * weight[1] * int(inputs.values[8]) * math.prod(lengths)
+        products = math.prod(source)
+    else:
+        lengths = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap, _ in sides]
+        output = products = source[0] * weight[0] * math.prod(lengths)
+    flops = 2 * products * math.prod(weight[1:]) + (output if bias else 0)
+    return flops, math.prod(source) + math.prod(weight) + (bias[0] if bias else 0) + output
+
+
+def _for_each_side(text: str, source: list[int]) -> list[int]:
+    values: list[int] = json.loads(text)
+    return values * (len(source) - 2) if len(values) == 1 else values
+
+
+def _convolution_backward(inputs: Inputs) -> tuple[int, int]:
+    gradient, source, weight = inputs.shapes[:3]
+    wanted = json.loads(inputs.values[10].lower())
+    products = math.prod(source if inputs.values[7] == "True" else gradient)
+    gradients = sum(wanted[:2])
+    flops = gradients * 2 * products * math.prod(weight[1:]) + (math.prod(gradient) if wanted[2] else 0)
+    # Each gradient reads two of the tensors and writes the third.
+    return flops, gradients * sum(map(math.prod, (gradient, source, weight)))
+
+
+def _elementwise(inputs: Inputs) -> tuple[int, int]:
+    sizes = [math.prod(shape) for shape in inputs.shapes if shape]
+    return 0, sum(sizes) + max(sizes)
+
+
+MATRIX_PRODUCTS = {
+    **{f"aten::{name}": 0 for name in ("mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "_int_mm")},
+    **{f"aten::{name}": 1 for name in ("addmm", "addmm_", "baddbmm", "_addmm_activation")},
+}
+# The position of `is_causal` in the forward and the backward operator.
+_ATTENTION = {
+    "aten::_scaled_dot_product_flash_attention": (4, 11),
+    "aten::_scaled_dot_product_flash_attention_for_cpu": (4, 7),
+    "aten::_scaled_dot_product_efficient_attention": (6, 11),
+    "aten::_scaled_dot_product_cudnn_attention": (6, 14),
+}
+_ELEMENTWISE = (
+    "add add_ mul mul_ div div_ sub gelu silu relu relu_ sigmoid tanh _softmax _log_softmax native_layer_norm"
+)
+_FORMULAS: dict[str, Callable[[Inputs], tuple[int, int]]] = {
+    **{name: functools.partial(_product, first=first) for name, first in MATRIX_PRODUCTS.items()},
+    **{name: functools.partial(_attention, causal=causal[0]) for name, causal in _ATTENTION.items()},
+    **{
+        f"{name}_backward": functools.partial(_attention, causal=causal[1], is_backward=True)
+        for name, causal in _ATTENTION.items()
+    },
+    "flash_attn::_flash_attn_forward": functools.partial(_attention, causal=5, heads_first=False),
+    "flash_attn::_flash_attn_backward": functools.partial(_attention, causal=11, is_backward=True, heads_first=False),
+    **{f"aten::{name}": _grouped_product for name in ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")},
+    "aten::convolution": _convolution,
+    "aten::convolution_backward": _convolution_backward,
+    **{f"aten::{name}": _elementwise for name in _ELEMENTWISE.split()},
+}
 
 
 class Operator(NamedTuple):

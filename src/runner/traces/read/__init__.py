@@ -1,1 +1,0 @@
-"""Finding trace files and reading them into arrays."""

@@ -22,18 +22,8 @@ import numpy as np
 
 from runner.errors import Refused
 from runner.formats.files import replacing
-from runner.traces.trace import (
-    ASCEND_PROCESSES,
-    MODULE_PREFIX,
-    STEP_NAME,
-    Inputs,
-    Ints,
-    Message,
-    NotATrace,
-    Source,
-    Trace,
-    TraceReader,
-)
+from runner.traces import trace as traces
+from runner.traces.trace import Inputs, Ints, Message, NotATrace, Source, Trace, TraceReader
 
 _PIECE_BYTES = 2**20
 # No header and no single event comes near this.
@@ -371,7 +361,7 @@ def _read(stream: EventStream) -> Trace:
 
 def _matters(frame: Event) -> bool:
     """Python's frames are most of a trace with stacks, and a short one explains no gap."""
-    return float(frame.dur) >= _SHORTEST_FRAME_US or frame.name.startswith(MODULE_PREFIX)
+    return float(frame.dur) >= _SHORTEST_FRAME_US or frame.name.startswith(traces.MODULE_PREFIX)
 
 
 def _stated_ranks(events: list[Event], threads: dict[Any, int]) -> dict[int, int]:
@@ -392,14 +382,18 @@ def _as_launch(flow: Event) -> Event:
 
 def _link_ascends_kernels(trace: Trace, arrow_label: int) -> None:
     is_arrow = trace.label == arrow_label
-    on_device = np.array([trace.processes.get(pid) in ASCEND_PROCESSES for pid, _ in trace.threads])[trace.thread]
+    on_device = np.array([trace.processes.get(pid) in traces.ASCEND_PROCESSES for pid, _ in trace.threads])[
+        trace.thread
+    ]
     pointed_at = on_device & np.isin(trace.start, trace.link[is_arrow])
     trace.link[pointed_at] = trace.start[pointed_at]
 
 
 def _add_host_spans(stream: EventStream, columns: dict[str, list[Ints]], labels: dict[Any, int]) -> None:
     spans = stream.host_spans
-    marks = [number for (cat, name), number in labels.items() if cat == "user_annotation" and STEP_NAME.match(name)]
+    marks = [
+        number for (cat, name), number in labels.items() if cat == "user_annotation" and traces.STEP_NAME.match(name)
+    ]
     if not spans or not marks:
         return
     is_mark = np.isin(np.concatenate(columns["label"]), marks)

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from runner.formats.scratch import scratch_folder
+from runner.formats.files import scratch_folder
 from runner.traces.read.rows import MAX_DATABASE_GIB, Database, Row, database_reader, named_range, opened, trace_of
 from runner.traces.trace import NotATrace, Source, Trace, TraceReader, within_memory
 

@@ -1,1 +1,0 @@
-"""A decoder-only transformer by its sizes, as the planners see it."""

@@ -1,1 +1,0 @@
-"""Trial calls: finding all that a forward pass reads and changes."""

@@ -128,7 +128,6 @@ class ReadLog:
             self.read_whole(self.read(value, "attribute", name))
 
     def read_entry(self, method: str) -> None:
-        """The class's method that a package stands for."""
         self.read(self.read(self.values[0], "base", "0"), "attribute", method)
 
     def read_attribute(self, owner: Any, name: str) -> Any:

@@ -119,7 +119,6 @@ class Tracer:
         raise SideEffect(problem)
 
     def users_line(self) -> str:
-        """For a message: the line that the user's own code is at."""
         frames = [frame for frame, state in self.frames.items() if state.is_users]
         return f" ({Path(frames[-1].f_code.co_filename).name} line {frames[-1].f_lineno})" if frames else ""
 

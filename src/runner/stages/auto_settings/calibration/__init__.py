@@ -1,1 +1,0 @@
-"""Scoring the predictions against measured runs, and fitting them to those runs."""

@@ -1,1 +1,0 @@
-"""The memory and the time of a layout."""

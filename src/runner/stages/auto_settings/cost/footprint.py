@@ -68,7 +68,6 @@ class Footprint:
         self.updated = np.where(stages.zero >= 1, self.trained_shard, self.trained)
 
     def mlp_width(self, with_experts: bool) -> int:
-        """That one token passes through."""
         model = self.model
         return model.topk * model.expert_ffn + model.shared_expert_ffn if with_experts else model.ffn
 

@@ -115,7 +115,6 @@ class StageMemory:
         return fewest
 
     def parts(self, count: Array) -> dict[str, Array]:
-        """What each stage holds at its peak."""
         activations = self.activations(count)
         extra = self.backward_extra(count)
         loss = self.loss(count)

@@ -1,1 +1,0 @@
-"""Listing the possible layouts, and choosing the fastest that fits."""

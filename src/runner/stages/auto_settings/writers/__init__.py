@@ -1,1 +1,0 @@
-"""Writing a layout as the settings of a training framework."""

@@ -1,1 +1,0 @@
-"""Bundles: archives that take a cache to another machine."""

@@ -16,10 +16,9 @@ from runner.backends.kernel_cache import files_in
 from runner.backends.registry import KERNEL_CACHES, caches_in
 from runner.backends.rocm import backend as miopen
 from runner.errors import Refused
-from runner.formats.files import absolute, ensure_writable, files_under, hash_path
+from runner.formats.files import absolute, ensure_writable, files_under, hash_path, scratch_folder
 from runner.formats.merging import copy_consistently, merge_into
 from runner.formats.run_record import RECORD_FILE, read_result
-from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.stages.embed.bundle.archive import is_bundle, read_bundle, why_damaged, write_bundle
 from runner.stages.embed.result import EmbedResult

@@ -1,1 +1,0 @@
-"""C and C++ headers that hold cache files as arrays."""

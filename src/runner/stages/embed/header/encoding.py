@@ -120,7 +120,6 @@ def _incbin(name: str, digest: str) -> str:
 
 
 def _decimals(payload: Payload) -> Iterator[bytes]:
-    """With no comma after the last."""
     held = b""
     for text in _lines(payload, _DECIMAL, _DECIMALS_A_LINE, b"\n"):
         yield held
@@ -163,7 +162,6 @@ def _identifier(path: Path) -> str:
 
 
 def array_names(paths: list[Path]) -> dict[str, Path]:
-    """Sorted by name."""
     names: dict[str, Path] = {}
     for path in paths:
         if names.setdefault(name := _identifier(path), path) != path:

@@ -1,1 +1,0 @@
-"""Running the training under accelerate, and recording its traces."""

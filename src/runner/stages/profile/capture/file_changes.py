@@ -16,17 +16,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runner.formats.journal import (
-    ABSENT,
-    Entry,
-    Journal,
-    State,
-    database_of,
-    is_held_open,
-    is_local,
-    only_run_at,
-    state_of,
-)
+from runner.formats import journal as journals
+from runner.formats.journal import ABSENT, Entry, Journal, State, database_of, state_of
 from runner.formats.merging import is_sqlite
 from runner.process.file_calls import FileCall, checked
 
@@ -84,7 +75,7 @@ class FileChanges:
 
     def before(self, call: FileCall) -> None:
         """If this raises, the call must not happen."""
-        with only_run_at(call.new_path or call.path):
+        with journals.only_run_at(call.new_path or call.path):
             self.read_events()
             writers = self._writers(call.path)
             try:
@@ -124,7 +115,7 @@ class FileChanges:
         is_writing = flags & (os.O_WRONLY | os.O_RDWR)
         if now == ABSENT and flags & os.O_CREAT and _may_change(path.parent):
             entry = self._begin(path, _CLOSE_WRITE if is_writing else _CREATE)
-            if flags & os.O_APPEND and not is_local(path.parent):
+            if flags & os.O_APPEND and not journals.is_local(path.parent):
                 self._give_up(entry)
             return
         is_emptied = bool(flags & os.O_TRUNC)
@@ -135,7 +126,7 @@ class FileChanges:
         destroys = is_emptied or (not flags & os.O_APPEND and not _is_written_by_many(path))
         entry = self._begin(path, _CLOSE_WRITE if is_writing else _ATTRIB, destroys=destroys)
         if is_first_writer and entry.ours == [entry.was] and now == entry.was:
-            is_held = is_held_open(path)
+            is_held = journals.is_held_open(path)
             # Where we cannot know, a file that is added to may well be a shared one.
             if is_held or (is_held is None and not is_emptied):
                 self._give_up(entry)
@@ -241,7 +232,7 @@ class FileChanges:
         elif content.samefile(path):
             # An empty file is often a lock, which must stay one inode for all who use it.
             is_worth_it = (is_emptied and facts.st_size > 0) or facts.st_nlink > 2
-            if is_worth_it and _may_change(path.parent) and is_held_open(path, also_for_reading=True) is False:
+            if is_worth_it and _may_change(path.parent) and journals.is_held_open(path, also_for_reading=True) is False:
                 self._put_stand_in(entry, is_emptied=is_emptied)
             else:
                 self._journal.copy(path, content)
@@ -315,7 +306,7 @@ class FileChanges:
         entry = self._journal.newest[path]
         # First, so that nobody who writes after the next check is in it.
         now = state_of(path)
-        is_held = is_held_open(path)
+        is_held = journals.is_held_open(path)
         if is_held is not False and self._writers(path):
             change.deadline = time.monotonic() + _EVENT_WAIT_S
             return
@@ -364,7 +355,7 @@ def _is_beside_database(path: Path) -> bool:
 
 def _is_written_by_many(path: Path) -> bool:
     """Writers of such a file keep each other's data, so it needs no new copy each time that it is opened."""
-    return is_sqlite(path) or bool(is_held_open(path))
+    return is_sqlite(path) or bool(journals.is_held_open(path))
 
 
 def _moves(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:

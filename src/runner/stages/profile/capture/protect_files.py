@@ -25,8 +25,8 @@ from runner.formats.put_back import Restored, put_back
 from runner.formats.run_record import COMMON_FILES, LOCK_FILE
 from runner.process import events
 from runner.process.file_calls import FileCall, HeldCall, Unseen, adopt_orphans, hold_calls
-from runner.stages.profile.capture.accelerate_command import TRACES_FOLDER
 from runner.stages.profile.capture.file_changes import FileChanges
+from runner.stages.profile.result import TRACES_FOLDER
 
 _T = TypeVar("_T")
 # New files in these stay: they are downloads and compiled kernels. Files that were there are protected as anywhere.

@@ -287,7 +287,8 @@ class _Search:
 
     def _needs_another_round(self, rounds: list[_Round]) -> bool:
         starts = len({run.process for run in rounds[0].values()})
-        is_unsure = any(_is_unsure(_speedup(rounds, way)) for way in rounds[0] if way != "plain")
+        speedups = [_speedup(rounds, way) for way in rounds[0]]
+        is_unsure = any(one.low <= 1 or one.high > 1.25 * one.median for one in speedups if one.median >= _MIN_SPEEDUP)
         has_time = time.monotonic() + starts * self._start_s < self._deadline
         has_starts = self._trials.starts + starts <= MAX_STARTS
         return is_unsure and has_time and has_starts and len(rounds) < _MAX_CLOSING_ROUNDS
@@ -316,10 +317,6 @@ def conclude(result: TuningResult, rounds: list[_Round]) -> None:
 
 def _speedup(rounds: list[_Round], way: str) -> Speedup:
     return speedup_of([(runs["plain"], runs[way]) for runs in rounds])
-
-
-def _is_unsure(speedup: Speedup) -> bool:
-    return speedup.median >= _MIN_SPEEDUP and (speedup.low <= 1 or speedup.high > 1.25 * speedup.median)
 
 
 def _not_confirmed(speedup: Speedup) -> str:

@@ -1,10 +1,12 @@
-"""An eager pass on ROCm: runs the shapes whose problems MIOpen's caches lack, and counts what arrived there."""
+"""An eager pass on ROCm: runs the shapes that MIOpen's caches lack, and measures how best to serve the other shapes."""
 
 import dataclasses
 import functools
 import json
 import os
+import random
 import shutil
+import statistics
 import sys
 from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
@@ -13,20 +15,31 @@ from subprocess import PIPE, Popen
 
 from runner.backends.kernel_cache import Store
 from runner.backends.rocm import exec_files
-from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, MiopenTarget, remove_time_stamps
+from runner.backends.rocm.backend import variable_for_copied_kernels
+from runner.backends.rocm.exec_files import Route
+from runner.backends.rocm.find_db import (
+    FIND_MODE_VARIABLE,
+    KERNELS_VARIABLE,
+    USER_DB_VARIABLE,
+    MiopenTarget,
+    remove_time_stamps,
+)
 from runner.backends.rocm.probe import probe_files
-from runner.errors import Refused
+from runner.errors import Failed, Refused
 from runner.formats import typed
-from runner.formats.files import replacing, write_text
+from runner.formats.files import replacing, scratch_folder, write_text
 from runner.formats.merging import copy_consistently, merge_into
+from runner.inject.environment import ExecSettings, with_injection
 from runner.process import events
 from runner.process.interpreter import python_command
 from runner.stages.warm.miopen.coverage import FindDb, forecast_exec, keys_in, report_misses, shipped_for
-from runner.stages.warm.miopen.exec_routes import time_alternatives
 from runner.stages.warm.miopen.listing import Listing, list_all
 from runner.stages.warm.networks import eager
 from runner.stages.warm.networks.context import Context, network_for
 from runner.stages.warm.networks.eager import PassOutcome, PendingShape, WarmedShapes
+from runner.stages.warm.networks.fresh_process import Way, call_in_fresh_process
+from runner.stages.warm.networks.plan import Plan, Shape
+from runner.stages.warm.result import Alternative
 from runner.stages.warm.settings import WarmJob
 from runner.workload.hardware import open_device
 
@@ -38,6 +51,18 @@ PIECE_PROBLEMS = 4000
 _PIECE_FOLDER = ".piece.tmp"
 _FIND_DBS = "*.ufdb.txt"
 _TUNED_PARAMETERS = ("*.udb", "*.udb.txt")
+_SHAPES_PER_NETWORK = 6
+# A route is judged by the time of a shape's first call and this many more.
+_REPEATS = 3
+# Few shapes are timed, so another route replaces adapting only if it is this many times as fast.
+_CLEARLY_FASTER = 1.3
+# Each route's name in the results.
+_SETTINGS: dict[Route, str] = {
+    "as_is": "as it is",
+    "adapted": "adapted by exec",
+    "library_off": "torch.backends.cudnn.enabled = False",
+    "fast_find": f"{FIND_MODE_VARIABLE}=FAST",
+}
 
 
 def warm_miopen(context: Context, store: Store) -> None:
@@ -203,3 +228,67 @@ def main() -> None:
     calls = ((network(name), sizes) for name, sizes in map(json.loads, sys.stdin))
     for outcome in eager.call_each(calls, device, job.seed):
         print(json.dumps(dataclasses.asdict(outcome)), file=answers, flush=True)
+
+
+def time_alternatives(context: Context, store: Store | None) -> Route | None:
+    """Fills in `alternatives`. Returns the best route, or None if adapting was not timed."""
+    shapes = {}
+    for _, plan in context.work:
+        served = context.table.served[plan.network]
+        if plan.axes and served and not plan.is_replay:
+            # A warmed shape pays for starting the library, and then each other shape is called twice.
+            unwarmed = _unwarmed_shapes(plan, served, context.job.seed)
+            shapes[plan.network] = [min(served), *(shape for shape in unwarmed for _ in range(2))]
+    if not shapes:
+        return None
+    can_adapt = context.device.backend.keeps_find_db and store is not None
+    costs: dict[Route, float] = {}
+    for route in _SETTINGS:
+        if route in ("adapted", "fast_find") and not can_adapt:
+            continue
+        try:
+            timing = _run_trial(context, store, route, shapes)
+        except Failed as failure:
+            context.result.notes.append(f"Not compared: {failure}.")
+            continue
+        context.result.alternatives.append(timing)
+        costs[route] = timing.first_call_s + _REPEATS * timing.repeat_call_s
+    if "adapted" not in costs:
+        return None
+    best = min(costs, key=costs.__getitem__)
+    return best if costs[best] * _CLEARLY_FASTER < costs["adapted"] else "adapted"
+
+
+def _run_trial(context: Context, store: Store | None, route: Route, shapes: dict[str, list[Shape]]) -> Alternative:
+    with scratch_folder() as scratch:
+        # On a copy of the cache, so that no trial finds what an earlier one searched.
+        folders = store.folders if store else {}
+        copies = {name: str(shutil.copytree(folder, Path(scratch, name))) for name, folder in folders.items()}
+        if KERNELS_VARIABLE in copies:
+            copies[KERNELS_VARIABLE] = str(variable_for_copied_kernels(Path(copies[KERNELS_VARIABLE])))
+        environment = {**os.environ, **copies}
+        if route == "fast_find":
+            environment[FIND_MODE_VARIABLE] = "FAST"
+        if route == "adapted":
+            settings = ExecSettings(results_folder=copies[USER_DB_VARIABLE], logs_misses=False, route="adapted")
+            environment = with_injection(environment, settings.variables())
+        label = f"trial of unwarmed shapes, {_SETTINGS[route]}"
+        way: Way = "without_library" if route == "library_off" else "eager"
+        calls = call_in_fresh_process(context, shapes, way, environment, label).values()
+    first = [seconds for network in calls for seconds in network.seconds[1::2]]
+    repeat = [seconds for network in calls for seconds in network.seconds[2::2]]
+    return Alternative(_SETTINGS[route], statistics.fmean(first), statistics.fmean(repeat))
+
+
+def _unwarmed_shapes(plan: Plan, served: set[Shape], seed: int) -> list[Shape]:
+    """Recorded shapes if some are not warmed, else a sample of all that the network can be sent, else new sizes."""
+    chance = random.Random(seed)
+    for candidates in (plan.calls, plan.possible_shapes()):
+        if unwarmed := [shape for shape in candidates if shape not in served]:
+            return chance.sample(unwarmed, min(_SHAPES_PER_NETWORK, len(unwarmed)))
+    lowest, highest, multiple = list(plan.ranges.values())[-1]
+    # Sizes between the warmed ones come first, because only those can be padded.
+    sizes = [size for size in range(lowest, highest, multiple) if size not in list(plan.axes.values())[-1]]
+    sizes = chance.sample(sizes, min(_SHAPES_PER_NETWORK, len(sizes)))
+    beyond = [highest + multiple * step for step in range(1, 4)]
+    return [(*plan.typical()[:-1], size) for size in sizes or beyond]

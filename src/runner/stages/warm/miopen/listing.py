@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from runner.backends.rocm.keys import ConvProblem
 from runner.backends.rocm.problems import ConvCall, memory_format_of, problem_of
 from runner.backends.rocm.switches import keeps_channels_last
-from runner.building.graphs.symbolic import Symbols
+from runner.building.graphs.graph_nodes import Symbols
 from runner.errors import Failed, one_line
 from runner.formats.files import write_text
 from runner.packages.inputs import compile_expressions

@@ -1,1 +1,0 @@
-"""Warming the networks that a job describes: their shapes, the four modes, and the closing checks."""

@@ -15,7 +15,7 @@ import torch
 from runner.building.target import timed
 from runner.errors import Failed, Refused, one_line
 from runner.formats import typed
-from runner.formats.scratch import scratch_folder
+from runner.formats.files import scratch_folder
 from runner.process import events
 from runner.process.interpreter import python_command
 from runner.runtime.api import load

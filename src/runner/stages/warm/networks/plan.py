@@ -173,7 +173,6 @@ class ShapeTable:
         write_text(path, csv_text([["network", *self._axes, "outcome", *_MEASURES, "error"]]))
 
     def add(self, plan: Plan, shapes: Sequence[Shape], outcome: str, error: str = "", **measures: float) -> None:
-        """Shapes with an error count as failed."""
         figures = [float(f"{measures[name]:.5g}") if name in measures else None for name in _MEASURES]
         ending = [outcome, *figures, redact(error)]
         rows = ([plan.network, *map(plan.named(shape).get, self._axes), *ending] for shape in shapes)

@@ -15,8 +15,7 @@ from runner.errors import Failed, Refused
 from runner.packages.engines.registry import DEFAULT_ENGINE
 from runner.process import events
 from runner.stages.warm.miopen.coverage import report_coverage, report_misses_in_cache
-from runner.stages.warm.miopen.exec_routes import time_alternatives
-from runner.stages.warm.miopen.fill import warm_miopen
+from runner.stages.warm.miopen.fill import time_alternatives, warm_miopen
 from runner.stages.warm.networks.aot import build_packages
 from runner.stages.warm.networks.compile_cache import fill_compile_cache
 from runner.stages.warm.networks.context import Context, network_for

@@ -1,1 +1,0 @@
-"""Warming from what an unchanged program does."""

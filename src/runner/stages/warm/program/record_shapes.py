@@ -7,8 +7,7 @@ from typing import Any
 
 from runner.display.numbers import count
 from runner.errors import Failed
-from runner.formats.files import csv_text, read_csv, write_text
-from runner.formats.scratch import scratch_folder
+from runner.formats.files import csv_text, read_csv, scratch_folder, write_text
 from runner.inject.variables import RECORD_VARIABLE
 from runner.process import events
 from runner.process.counts import read_counts

@@ -10,12 +10,11 @@ from pathlib import Path
 from runner.backends.cache_folder import write_stamp
 from runner.building.recording.findings import MIN_SHARE, Findings, RecordedModule
 from runner.errors import Failed
+from runner.formats.files import scratch_folder
 from runner.formats.redaction import redact_command
-from runner.formats.scratch import scratch_folder
 from runner.process import events
 from runner.stages.warm.networks.plan import Plan, ShapeTable
-from runner.stages.warm.program.caches import ProgramCaches
-from runner.stages.warm.program.recorded_run import RecordedRun
+from runner.stages.warm.program.recorded_run import ProgramCaches, RecordedRun
 from runner.stages.warm.program.running import Ending
 from runner.stages.warm.result import SHAPES_FILE, WarmResult
 from runner.stages.warm.settings import PRECISIONS, WarmJob
