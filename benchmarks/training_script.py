@@ -1,6 +1,6 @@
 """Scripts for `tune_training.py`. Each prints its steady step time.
 
-python benchmarks/training_script.py minilm|slow_storage|tuned
+python benchmarks/training_script.py minilm|lora|dropout_cnn|slow_storage|tuned [by_hand]
 """
 
 import sys
@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 WARM_UP_STEPS = 20
+BY_HAND = "by_hand" in sys.argv
 
 
 def minilm():
@@ -30,6 +31,43 @@ def minilm():
 
     loader = DataLoader(texts, batch_size=8, shuffle=True, collate_fn=collate)
     return loader, lambda batch: model(**batch).loss, torch.optim.AdamW(model.parameters(), lr=2e-5)
+
+
+def lora():
+    """As tutorials write it: eager attention, a fixed length and gradient checkpointing."""
+    import peft
+    import transformers
+    from ordinary_program import WORDS
+
+    name = "distilbert/distilgpt2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="sdpa" if BY_HAND else "eager")
+    if not BY_HAND:
+        model.gradient_checkpointing_enable()
+    model = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True, task_type="CAUSAL_LM")).train()
+    generator = numpy.random.default_rng(0)
+    texts = [" ".join(generator.choice(WORDS, generator.integers(12, 28))) for _ in range(2 * 45)]
+
+    def collate(batch):
+        padding = "longest" if BY_HAND else "max_length"
+        inputs = tokenizer(batch, padding=padding, truncation=True, max_length=64, return_tensors="pt")
+        return {**inputs, "labels": inputs["input_ids"].where(inputs["attention_mask"] == 1, -100)}
+
+    loader = DataLoader(texts, batch_size=2, collate_fn=collate)
+    return loader, lambda batch: model(**batch).loss, torch.optim.AdamW(model.parameters(), lr=2e-4, fused=True)
+
+
+def dropout_cnn():
+    layers = [nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 12 * 12, 10))
+    if BY_HAND:
+        model.to(memory_format=torch.channels_last)
+    batches = [(torch.randn(64, 1, 28, 28), torch.randint(10, (64,)))] * 200
+    return (
+        batches,
+        lambda batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
+        torch.optim.SGD(model.parameters()),
+    )
 
 
 class Images(Dataset):
@@ -59,7 +97,7 @@ def tuned():
 
 
 if __name__ == "__main__":
-    batches, loss_of, optimizer = {"minilm": minilm, "slow_storage": slow_storage, "tuned": tuned}[sys.argv[1]]()
+    batches, loss_of, optimizer = globals()[sys.argv[1]]()
     ends = []
     for batch in batches:
         optimizer.zero_grad()

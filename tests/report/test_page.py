@@ -3,7 +3,7 @@ from contextlib import contextmanager
 
 from made_traces import launched, mark, text
 from playwright.sync_api import sync_playwright
-from support import need_program, network
+from support import need_program
 
 MARKUP = "<img src=x onerror=\"document.title='run'\">"
 
@@ -27,9 +27,9 @@ def opened(report):
 
 def test_the_page_opens_offline_with_the_result_first_and_users_text_as_text(shell):
     shell.write("job.yaml", f"name: |-\n  {MARKUP}\n")
-    done = shell.run("job=job.yaml", *network("Small"), "warm.mode=coverage")
+    done = shell.run("job=job.yaml", "stage=auto_settings", "model=llama3_8b", "device=h200")
     with opened(done.directory / "report.html") as page:
-        assert page.locator("h1").inner_text() == f"{MARKUP} ok"
+        assert page.locator("h1").inner_text() == MARKUP and page.locator(".answer").inner_text().startswith("Use dp")
         assert page.locator("h2").all_inner_texts() == ["Result", "Plots", "Settings", "Provenance"]
         widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
         assert widths and all(widths)
@@ -66,4 +66,4 @@ def test_a_profiles_timeline_zooms_and_its_tables_sort(shell):
         for expected in (["500 ms", "50 ms", "100 µs"], ["100 µs", "50 ms", "500 ms"]):
             table.get_by_text("time", exact=True).click()
             assert table.locator("tbody td:nth-child(3)").all_inner_texts() == expected
-        assert page.title() == "analyze_traces: ok" and page.get_by_alt_text("Roofline").count() == 1
+        assert page.title() == "analyze_traces: trace.json (ok)" and page.get_by_alt_text("Roofline").count() == 1
