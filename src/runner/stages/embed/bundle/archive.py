@@ -1,6 +1,6 @@
 """A bundle: a reproducible .tar.gz whose first member lists the others with their checksums.
 
-Also whether a cache's packages are whole, and whether they can work on this machine. That needs no torch.
+Also whether a cache's packages are whole, and whether they can work on this machine.
 `job=restore_cache` verifies it, and merges it into a cache.
 """
 
@@ -30,7 +30,6 @@ from runner.formats.files import ensure_writable, hash_blocks, hash_path, replac
 from runner.formats.merging import merge_into
 from runner.packages.engines.registry import ENGINE_NAMES, engine_named
 from runner.process import events
-from runner.stages.embed.bundle.create import fingerprint_here
 from runner.stages.embed.result import EmbedResult, Item
 from runner.stages.embed.settings import EmbedJob
 
@@ -205,6 +204,15 @@ def refuse_unusable(cache: Path, bundle: Path, here: Mapping[str, str] | None) -
 
 def _package_manifest(package: Path) -> Any:
     return json.loads((package / cache_folder.PACKAGE_MANIFEST).read_bytes())
+
+
+def fingerprint_here(job: EmbedJob, otherwise: str) -> dict[str, str]:
+    """The one place where the stage needs torch."""
+    from runner.workload.hardware import open_device
+
+    device = open_device(job.device, otherwise)
+    events.record(device=device.facts())
+    return device.fingerprint()
 
 
 def restore(job: EmbedJob) -> EmbedResult:
