@@ -5,6 +5,8 @@ name: b200
 backend: cuda
 memory_gib: 179.0
 peak_tflops: 2250
+# Assumed to be the H100's.
+sustained_pct: 61
 # From the tables in stas00/ml-engineering.
 low_precision_tflops: {fp8: 4500, mxfp8: 4500, nvfp4: 9000}
 memory_gb_s: 8000

@@ -5,6 +5,8 @@ name: b300
 backend: cuda
 memory_gib: 267.0
 peak_tflops: 2250
+# Assumed to be the H100's.
+sustained_pct: 61
 low_precision_tflops: {fp8: 4500, mxfp8: 4500, nvfp4: 14000}
 memory_gb_s: 7700
 node_link_gb_s: 900

@@ -5,6 +5,8 @@ name: h100_96gb_hbm2e_500w
 backend: cuda
 memory_gib: 95.0
 peak_tflops: 989
+# Assumed to be the H100's.
+sustained_pct: 61
 low_precision_tflops: {fp8: 1979}
 memory_gb_s: 2400
 node_link_gb_s: 450

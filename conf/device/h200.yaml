@@ -5,6 +5,8 @@ name: h200
 backend: cuda
 memory_gib: 140.4
 peak_tflops: 989
+# Assumed to be the H100's.
+sustained_pct: 61
 # From the tables in stas00/ml-engineering.
 low_precision_tflops: {fp8: 1979}
 memory_gb_s: 4800

@@ -5,6 +5,8 @@ name: mi300x
 backend: rocm
 memory_gib: 192.0
 peak_tflops: 1307
+# Assumed to be the H100's.
+sustained_pct: 61
 # From the tables in stas00/ml-engineering.
 low_precision_tflops: {fp8: 2600}
 memory_gb_s: 5300

@@ -5,6 +5,8 @@ name: mi325x
 backend: rocm
 memory_gib: 256.0
 peak_tflops: 1307
+# Assumed to be the H100's.
+sustained_pct: 61
 low_precision_tflops: {fp8: 2615}
 memory_gb_s: 6000
 node_link_gb_s: 448

@@ -5,6 +5,8 @@ name: mi355x
 backend: rocm
 memory_gib: 288.0
 peak_tflops: 2500
+# Assumed to be the H100's.
+sustained_pct: 61
 low_precision_tflops: {fp8: 5000, mxfp8: 5000}
 memory_gb_s: 8000
 node_link_gb_s: 537

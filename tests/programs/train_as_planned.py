@@ -10,6 +10,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
+from transformers.quantizers import AutoQuantizationConfig
 
 name, folder = sys.argv[1:]
 settings = {path.stem: json.loads(path.read_text()) for path in Path(folder).glob("*.json")}
@@ -20,7 +21,12 @@ if "deepspeed" in settings:
     importlib.import_module("deepspeed").init_distributed("gloo")
 if "quantization_config" in settings:
     settings["model"]["quantization_config"] = transformers.BitsAndBytesConfig(**settings["quantization_config"])
-model = transformers.AutoModelForCausalLM.from_pretrained(name, **settings["model"])
+if "dequantization" in settings:
+    settings["model"]["quantization_config"] = AutoQuantizationConfig.from_dict(settings["dequantization"])
+model = getattr(transformers, settings["loading"]["auto_class"]).from_pretrained(name, **settings["model"])
+for path, weight in model.named_parameters():
+    if any(part in path for part in settings["loading"]["frozen"]):
+        weight.requires_grad_(False)
 if "lora_config" in settings:
     model = peft.get_peft_model(model, peft.LoraConfig(**settings["lora_config"]))
 
@@ -34,6 +40,8 @@ if trainer.is_world_process_zero():
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
         "sequences_a_step": sum(batches) * arguments.world_size // 4,
         "distributed": trainer.accelerator.distributed_type.value,
+        "trained": [path for path, weight in model.named_parameters() if weight.requires_grad],
+        "types": sorted({str(weight.dtype) for weight in model.parameters()}),
         "modules": sorted({type(module).__name__ for module in model.modules()}),
     }
     Path("seen.json").write_text(json.dumps(seen))

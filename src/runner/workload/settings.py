@@ -50,6 +50,8 @@ class DeviceSettings:
     memory_gib: float | None = None
     peak_tflops: float | None = None
     memory_gb_s: float | None = None
+    # The most of the peak that a whole training step can use, recomputing included. A power limit lowers it.
+    sustained_pct: float = 80.0
     # The dense peak for each of fp8, mxfp8 and nvfp4 that the device has.
     low_precision_tflops: dict[str, float] = field(default_factory=dict)
     # What one device can send in one direction, inside its node and to other nodes.
@@ -62,7 +64,7 @@ class DeviceSettings:
 
     def __post_init__(self) -> None:
         require_at_least(self, 0, "index", "memory_gib", "peak_tflops", "memory_gb_s", "node_link_gb_s", "network_gb_s")
-        require_at_least(self, 1, "linked_devices", "direct_links")
+        require_at_least(self, 1, "sustained_pct", "linked_devices", "direct_links")
         for precision, peak in self.low_precision_tflops.items():
             if precision not in ("fp8", "mxfp8", "nvfp4") or peak <= 0:
                 raise ValueError(f"low_precision_tflops takes peaks above 0 for fp8, mxfp8 and nvfp4, not {precision}")

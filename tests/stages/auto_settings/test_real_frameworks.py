@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 import transformers
 from support import PROGRAMS, plan, skip_or_fail
 
@@ -115,9 +117,10 @@ def test_torchtitan_derives_the_planned_layout_from_the_config(shell, frameworks
 
 
 def train(shell, devices, *words):
-    transformers.set_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**TINY))
-    model.save_pretrained(shell.folder / "model")
+    if not (shell.folder / "model").exists():
+        transformers.set_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**TINY))
+        model.save_pretrained(shell.folder / "model")
     sizes = f"auto_settings={{devices: {devices}, seq_len: 16, global_batch: 8, pin: {{mbs: 2, recompute: full}}}}"
     plan(shell.folder, "job=auto_settings", "model=hf", f"model.id={shell.folder / 'model'}", sizes, *words)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -165,3 +168,32 @@ def test_deepspeed_offloads_float32_state_also_without_master_weights(shell, fra
         print(zero.stage, zero.offload_optimizer.device, config.bfloat16_config.bf16_optimizer_states)
     """
     assert shell.python(program).splitlines()[-1] == f"{best.zero} cpu False"
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_vision_tower_is_loaded_and_not_trained(shell, method):
+    text = {**TINY, "model_type": "llama"}
+    tower = {"model_type": "clip_vision_model", "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(text_config=text, vision_config={**tower, "num_hidden_layers": 2})
+    transformers.set_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(shell.folder / "model")
+    seen = train(shell, 1, f"auto_settings.method={method}")
+    assert "CLIPAttention" in seen["modules"]
+    assert all("language_model" in path or "lm_head" in path for path in seen["trained"])
+
+
+def test_an_mxfp4_checkpoint_is_trained_in_16_bits(shell):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 64, "head_dim": 8}
+    config = transformers.GptOssConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, num_local_experts=4)
+    transformers.set_seed(0)
+    weights = transformers.GptOssForCausalLM(config).state_dict()
+    for path in [path for path in weights if path.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = weights.pop(path).shape
+        weights[f"{path}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        weights[f"{path}_scales"] = torch.full((experts, outputs, inputs // 32), 120, dtype=torch.uint8)
+    config.quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained(shell.folder / "model")
+    safetensors.torch.save_file(weights, shell.folder / "model" / "model.safetensors")
+    seen = train(shell, 1, "auto_settings.method=lora")
+    assert "GptOssExperts" in seen["modules"] and "torch.uint8" not in seen["types"]
+    assert json.loads((shell.folder / "settings/dequantization.json").read_text())["dequantize"]

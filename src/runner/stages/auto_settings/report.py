@@ -29,10 +29,6 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         result = {**result, **safe, "framework_settings": result["safe_settings"]}
     yield from _errors(run) if result["errors"] else _plan(run, result)
     yield from map(Paragraph, result["notes"])
-    if result["remedies"]:
-        effect = "It may not fit. Each of these leaves enough room" if result["best"] else "Each of these makes it fit"
-        yield Answer(f"{effect}, the last only on a device with that much memory:")
-        yield Code("\n".join(result["remedies"]))
     if result["framework_settings"]:
         name = run.config["memory"]["framework"]
         yield Paragraph(f"For {'job=profile_model' if name == 'torch' else name}:")
@@ -71,7 +67,11 @@ def _plan(run: RunFiles, result: dict[str, Any]) -> Iterator[Block]:
     )
     table = _layout(first, "The recommended layout" if result["best"] else "The nearest miss")
     cells = ", ".join(f"{name} {cell}" for name, cell in zip(table.columns, table.rows[0], strict=True) if cell != "-")
-    yield Answer(f"Use {cells}." if result["best"] else f"Nothing fits in {cap}. The nearest has {cells}.")
+    yield Answer(f"Use {cells}." if result["best"] else f"Nothing fits. The nearest has {cells}.")
+    if result["remedies"]:
+        effect = "It may not fit. Each of these leaves enough room" if result["best"] else "Each of these makes it fit"
+        yield Answer(f"{effect}, the last only on a device with that much memory:")
+        yield Code("\n".join(result["remedies"]))
     yield table
     yield _stages(result, first)
     if result["best"] and first["step_s"]:
@@ -104,7 +104,7 @@ def _certainty(run: RunFiles, best: dict[str, Any]) -> Iterator[Block]:
     text = f"It reserves {_with_range(best, 'reserved_gib')}. The ranges are meant to hold four of five runs."
     if result.get("safe_settings"):
         saved_pct = 100 * (1 - result["best"]["step_s"] / best["step_s"])
-        text += f" The first layout in {files.LAYOUTS_FILE} would take {saved_pct:.1f}% less time, but may not fit."
+        text += f" The first layout in {files.LAYOUTS_FILE} would take {saved_pct:.1f}% less time, at a higher risk."
     elif result["layouts_tied"] > 1:
         text += f" The first {result['layouts_tied']:,} layouts in {files.LAYOUTS_FILE} are too close to tell apart."
     yield Paragraph(text)

@@ -9,13 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from runner.display.numbers import duration
-from runner.formats.files import write_text
+from runner.formats import typed
+from runner.formats.files import shipped, write_text
 from runner.stages.auto_settings.calibration import scoring, stored
 from runner.stages.auto_settings.calibration.stored import Calibration
+from runner.stages.auto_settings.frameworks import FRAMEWORKS
 from runner.stages.auto_settings.result import SAFE_SETTINGS_FOLDER, SETTINGS_FOLDER, AutoSettingsResult
 from runner.stages.auto_settings.search.ranking import Search, add_ranges_and_cost, conclude, no_layout
-from runner.stages.auto_settings.settings import AutoSettingsJob, Pin
+from runner.stages.auto_settings.settings import AutoSettingsJob, MemorySettings, Pin
 from runner.stages.auto_settings.writers import megatron, nanotron, torchtitan, trainer
 from runner.stages.auto_settings.writers.writer import Training, Written
 from runner.workload.model.architecture import Architecture, Details
@@ -54,21 +58,19 @@ def run(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     job, called = stored.with_local_device(job)
     job.check_device(called)
     stored.check_own_calibration([job])
-    calibration = stored.calibration_for(job)
-    result = AutoSettingsResult(calibration.calibrated, job.cap_gib, job.limit_gib, notes=list(calibration.notes))
     if job.framework.is_measured:
         from runner.stages.auto_settings.search import choose_for_torch
 
-        choose_for_torch.plan(job, calibration, result, run_dir)
-    else:
-        _plan(job, calibration, result, run_dir)
-    return result
+        return choose_for_torch.plan(job, run_dir)
+    return _plan(job, run_dir)
 
 
-def _plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsResult, run_dir: Path) -> None:
+def _plan(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     config = read_config(job.model)
     # The frameworks with adapters are those that train transformers' own modules.
     model, notes = architecture_of(config, with_modules=job.framework.has_adapters)
+    calibration = stored.calibration_for(job, model)
+    result = AutoSettingsResult(calibration.calibrated, job.cap_gib, job.limit_gib, notes=calibration.notes)
     result.parameters = model.parameters
     result.notes += [*notes, *position_notes(config, job.auto_settings.seq_len), *_setting_notes(job, model)]
     search = Search(job, model, calibration.coefficients).run()
@@ -76,7 +78,7 @@ def _plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsRe
         raise no_layout(job, model)
     prices = search.prices(search.best())
     layouts = prices.layouts()
-    factors = calibration.range_factors(model)
+    factors = calibration.range_factors
     add_ranges_and_cost(job, layouts, factors)
     result.layouts_priced = len(search.candidates)
     result.layouts_fitting = search.fitting
@@ -91,18 +93,21 @@ def _plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsRe
         careful_job = job.changed("memory", margin=1 - 1 / factors["reserved_gib"])
         careful = Search(careful_job, model, calibration.coefficients)
         careful.add(search.best(search.fitting))
-        if careful.fitting:
-            prices = careful.prices(careful.best(rows=1))
-            result.safe = prices.layouts()[0]
-            add_ranges_and_cost(job, [result.safe], factors)
+        # Where none is sure to fit, the first is the one that needs least memory.
+        prices = careful.prices(careful.best(rows=1))
+        safe = dataclasses.replace(prices.layouts()[0], fits=True)
+        add_ranges_and_cost(job, [safe], factors)
+        if safe.reserved_gib < best.reserved_gib:
+            result.safe = safe
             result.safe_stages = prices.stages(0)
             result.safe_time = prices.seconds(0)
-            training = dataclasses.replace(training, layout=result.safe, folder=run_dir / SAFE_SETTINGS_FOLDER)
+            training = dataclasses.replace(training, layout=safe, folder=run_dir / SAFE_SETTINGS_FOLDER)
             result.safe_settings = next(iter(_write_settings(training).files.values()))
-        else:
-            enough = math.ceil(100 * (best.reserved_high_gib or 0)) / 100
-            result.remedies = [*_remedies(careful_job, model), f"memory.cap_gib={enough:g}"]
+        if not careful.fitting:
+            enough = math.ceil(100 * (safe.reserved_high_gib or 0)) / 100
+            result.remedies = [*_remedies(careful_job, model, across_frameworks=False), f"memory.cap_gib={enough:g}"]
     result.notes += _layout_notes(training, written, result.safe_stages or result.stages, calibration)
+    return result
 
 
 def _layout_notes(
@@ -119,11 +124,16 @@ def _layout_notes(
         )
     if parts := [part for part, is_there in written.left_out.items() if is_there]:
         yield f"Warning: the settings do not build this very model. They cannot express {', or '.join(parts)}."
+    if stored_as := training.details.quantization.get("quant_method"):
+        if "dequantization.json" in written.files:
+            yield f"The checkpoint is in {stored_as}. The plan is for 16 bits, and dequantization.json loads it so."
+        elif (stored_as, job.auto_settings.method) != ("bitsandbytes", "qlora"):
+            yield f"Warning: the checkpoint is in {stored_as}, and this plan cannot train that. Load a 16-bit copy."
     if written.caveat:
         yield written.caveat
     # The search favours layouts that the formulas flatter, and the intervals come from layouts that people chose.
     kind = stored.training_kind(job, training.model)
-    top = calibration.top_mfu_pct.get(kind)
+    top = calibration.top_mfu_pct
     if top and layout.mfu_pct and layout.step_s and layout.mfu_pct > _PLAUSIBLE_LEAD * top:
         yield (
             f"Warning: this step time is an extrapolation. It needs an MFU of {layout.mfu_pct:.1f}%, and no measured "
@@ -154,7 +164,7 @@ def _fits(job: AutoSettingsJob, model: Architecture, overrides: dict[str, Any]) 
     return Search(job, model, stored.calibration_for(job).coefficients).run().fitting > 0
 
 
-def _remedies(job: AutoSettingsJob, model: Architecture) -> Iterator[str]:
+def _remedies(job: AutoSettingsJob, model: Architecture, across_frameworks: bool = True) -> Iterator[str]:
     settings = job.auto_settings
 
     def helps(name: str, value: Any) -> bool:
@@ -166,6 +176,8 @@ def _remedies(job: AutoSettingsJob, model: Architecture) -> Iterator[str]:
         yield " ".join(f"auto_settings.pin.{name}=null" for name in names)
     if job.framework.has_adapters:
         yield from _of_fine_tuning(job, model)
+    if across_frameworks and not pins and not job.memory.calibration:
+        yield from _of_other_frameworks(job, model)
     factors = [2**doublings for doublings in range(1, _DOUBLINGS)]
     more = [settings.devices * factor for factor in factors]
     if devices := next((count for count in more if count <= 2**20 and helps("devices", count)), None):
@@ -196,6 +208,19 @@ def _of_fine_tuning(job: AutoSettingsJob, model: Architecture) -> Iterator[str]:
             yield _words(change)
         elif job.loss != "chunked" and not is_chunking_enough and _fits(job, model, change | chunked):
             yield _words(change | chunked)
+
+
+def _of_other_frameworks(job: AutoSettingsJob, model: Architecture) -> Iterator[str]:
+    """Those of transformers' Trainer, which can shard everything, offload, or train adapters."""
+    for name in ("fsdp", "deepspeed"):
+        if name == job.memory.framework or job.auto_settings.precision not in FRAMEWORKS[name].precisions:
+            continue
+        option = yaml.safe_load((shipped("conf") / "memory" / f"{name}.yaml").read_text())
+        other = dataclasses.replace(job, memory=typed.build(MemorySettings, {**option, "cap_gib": job.memory.cap_gib}))
+        if _fits(other, model, {}):
+            yield f"memory={name}"
+        elif not job.framework.has_adapters:
+            yield from (f"memory={name} {words}" for words in _of_fine_tuning(other, model))
 
 
 def _words(overrides: dict[str, Any]) -> str:

@@ -12,6 +12,8 @@ from runner.formats import typed
 
 T = TypeVar("T")
 ALL_LINEAR = "all-linear"
+# One of these is in the name of each parameter of a vision or audio tower.
+TOWER_NAMES = ("vision", "visual", "audio", "multi_modal")
 # A table gives a model by its sizes alone, so other families' names for a module are mapped to Llama's.
 _LLAMA_NAMES = {
     **dict.fromkeys(("c_attn", "qkv_proj", "query_key_value", "Wqkv"), ("q_proj", "k_proj", "v_proj")),
@@ -237,12 +239,12 @@ class Architecture:
             span = span + self.window_layers * (2 * window - window * window / seq_len)
         return span / self.layers * self.heads * (self.qk_dim + self.v_dim)
 
-    def flops_per_token(self, seq_len: int, frozen: bool = False) -> float:
+    def flops_per_token(self, seq_len: Any, frozen: bool = False) -> Any:
         """Forward and backward, with nothing recomputed: what MFU counts. A frozen weight gets no gradient."""
         dense = self.layers_without_experts
         weights = dense * self.active_weights(False) + (self.layers - dense) * self.active_weights(True)
         matrices = (4 if frozen else 6) * (weights + self.outputs * self.hidden)
-        return float(matrices + 3 * self.layers * self.attention_flops(seq_len))
+        return matrices + 3 * self.layers * self.attention_flops(seq_len)
 
 
 class Adapters(NamedTuple):
@@ -296,6 +298,8 @@ class Details:
         def read(kind: type[T], name: str, default: T) -> T:
             return typed.build(kind, self.rope.get(name, values.get(name, default)), name)
 
+        # Empty where the checkpoint has 16 or 32 bits.
+        self.quantization = typed.build(dict[str, Any], config.get("quantization_config") or {}, "quantization_config")
         self.output_bias = self.family != "qwen2" and read(bool, "attention_bias", False)
         self.rope_theta = read(float, "rope_theta", 10_000)
         # "default", "llama3", "yarn" and so on. `rope` has the settings of that kind.

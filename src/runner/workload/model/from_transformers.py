@@ -13,7 +13,7 @@ from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from runner.errors import Refused, one_line
-from runner.workload.model.architecture import Architecture, Projection, SavedBytes
+from runner.workload.model.architecture import TOWER_NAMES, Architecture, Projection, SavedBytes
 from runner.workload.training import in_type, layers_of
 
 MAX_LAYERS = 2000
@@ -124,9 +124,8 @@ def _count(module: nn.Module) -> int:
 def _tower_parameters(whole: Any, text: Any) -> int:
     if whole is text or type(whole) not in transformers.AutoModelForImageTextToText._model_mapping:
         return 0
-    names = ("vision", "visual", "audio", "multi_modal")
     weights = _on_meta(transformers.AutoModelForImageTextToText, whole).named_parameters()
-    return sum(weight.numel() for path, weight in weights if any(name in path for name in names))
+    return sum(weight.numel() for path, weight in weights if any(name in path for name in TOWER_NAMES))
 
 
 def _layer_kinds(text: Any, count: int) -> list[str]:

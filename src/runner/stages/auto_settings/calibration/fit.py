@@ -88,7 +88,10 @@ def fit(groups: dict[str, dict[str, Prior]], rows: Sequence[MeasuredRun]) -> Fit
         coefficients["time"], by_device = problem.solve()
     counts = Counter(row.job.hardware for row in rows if row.measured or row.fitted is not None)
     common = coefficients.get("time", {})
-    devices = {name: DeviceFit(runs, by_device.get(name, common)) for name, runs in counts.most_common()}
+    devices = {}
+    for name, runs in counts.most_common():
+        families = {stored.family_of(row.model) for row in timed if row.job.hardware == name}
+        devices[name] = DeviceFit(runs, by_device.get(name, common), families=sorted(families))
     for row in timed:
         top = devices[row.job.hardware].top_mfu_pct
         kind = training_kind(row.job, row.model)

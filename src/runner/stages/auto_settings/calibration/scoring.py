@@ -265,10 +265,12 @@ def score(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     runs = read_runs(absolute(job.auto_settings.runs or ""), job)
     jobs = {id(row.job): row.job for row in runs.rows}
     stored.check_own_calibration(list(jobs.values()))
-    calibrations = {key: stored.calibration_for(row_job) for key, row_job in jobs.items()}
+    coefficients = {key: stored.calibration_for(row_job).coefficients for key, row_job in jobs.items()}
+    predictions = Predictor(runs.rows)(lambda row_job: coefficients[id(row_job)])
+    kinds = {(id(row.job), row.model): row for row in runs.rows}
+    calibrations = {key: stored.calibration_for(row.job, row.model) for key, row in kinds.items()}
     notes = list(dict.fromkeys(note for one in calibrations.values() for note in one.notes))
-    predictions = Predictor(runs.rows)(lambda row_job: calibrations[id(row_job)].coefficients)
-    factors = [calibrations[id(row.job)].range_factors(row.model) for row in runs.rows]
+    factors = [calibrations[id(row.job), row.model].range_factors for row in runs.rows]
     result = result_of(runs, with_ranges(predictions, factors), notes, run_dir)
     result.calibrated = all(one.calibrated for one in calibrations.values())
     return result
@@ -323,11 +325,10 @@ class Predictor:
 
 
 def with_ranges(predictions: Predictions, factors: Sequence[dict[str, float]]) -> Predictions:
-    bounds = {}
+    bounds: Predictions = {}
     for column, figure in RANGE_OF.items():
-        low, high = bound_names(column)
         factor = np.array([of_row[figure] for of_row in factors])
-        bounds.update({low: predictions[column] / factor, high: predictions[column] * factor})
+        bounds.update(zip(bound_names(column), stored.bounds(predictions[column], factor), strict=True))
     return {**predictions, **bounds}
 
 

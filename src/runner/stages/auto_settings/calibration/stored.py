@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.files import absolute, read_versioned_json, shipped
@@ -28,8 +30,10 @@ ALL_RUNS = "all"
 _UNCALIBRATED = {"allocated_gib": 1.25, "reserved_gib": 1.3, "step_s": 1.5}
 # With runs on other devices only, or of the other memory figure only.
 _WIDENING = {"allocated_gib": 1.05, "reserved_gib": 1.05, "step_s": 1.2}
+# With no run of the model's kind, if it has many experts. A published step of Qwen3-30B-A3B took 3.2 times our price.
+_UNMEASURED_EXPERTS = {**_UNCALIBRATED, "step_s": 3.5}
 _OTHER_MEMORY = {"allocated_gib": "reserved_gib", "reserved_gib": "allocated_gib"}
-FORMAT = 3
+FORMAT = 4
 # Up to here, as in Mixtral, each expert is as wide as a dense MLP.
 _FEW_EXPERTS = 16
 # For each version: with these values, today's formulas are those that the files before it were fitted to.
@@ -67,6 +71,8 @@ class DeviceFit:
     time: dict[str, float]
     # The highest of the runs, for each `training_kind`.
     top_mfu_pct: dict[str, float] = dataclasses.field(default_factory=dict)
+    # Each `family_of` a run's model.
+    families: list[int] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -99,14 +105,10 @@ class Calibration:
     coefficients: Coefficients
     calibrated: bool
     notes: list[str]
-    ranges: Ranges
-    # The device whose runs the ranges may be taken from.
-    device: str
-    top_mfu_pct: dict[str, float]
-
-    def range_factors(self, model: Architecture) -> dict[str, float]:
-        kinds = kinds_of(self.device, model)
-        return {figure: factor(self.ranges, figure, kinds) for figure in FIGURES}
+    # By figure.
+    range_factors: dict[str, float]
+    # The highest of the measured runs of this kind.
+    top_mfu_pct: float | None
 
 
 def training_kind(job: AutoSettingsJob, model: Architecture) -> str:
@@ -115,6 +117,11 @@ def training_kind(job: AutoSettingsJob, model: Architecture) -> str:
     if not model.experts:
         return f"dense model in {precision}"
     return f"model with {'many' if model.experts > _FEW_EXPERTS else 'few'} experts in {precision}"
+
+
+def family_of(model: Architecture) -> int:
+    """The models of one family share a tokenizer. This is its size in thousands, since vocabularies are padded."""
+    return round(model.vocab / 1000)
 
 
 def as_stored(framework: str, fitted: Fit, found_ranges: Ranges, more: dict[str, Any]) -> dict[str, Any]:
@@ -170,13 +177,13 @@ def check_own_calibration(jobs: list[AutoSettingsJob]) -> None:
         )
 
 
-def calibration_for(job: AutoSettingsJob) -> Calibration:
+def calibration_for(job: AutoSettingsJob, model: Architecture | None = None) -> Calibration:
     """How a framework spends memory carries over to other devices. Of its speed, only what several devices share."""
     framework, device = job.memory.framework, job.hardware
     coefficients, found_ranges = assumed(job), Ranges()
     sources = dict.fromkeys(("memory", "time"), "assumptions alone")
     users_file, calibrated = own_calibration(job), False
-    top_mfu_pct: dict[str, float] = {}
+    measured = DeviceFit(0, {})
     for stored in (shipped_calibration(job), users_file if users_file and _is_for(users_file, job) else None):
         if stored is None:
             continue
@@ -193,7 +200,7 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
         if device in stored.devices and stored.devices[device].time:
             coefficients.update(stored.devices[device].time)
             # `measure_device` times cut-down models, which say nothing of what a real run reaches.
-            top_mfu_pct = {} if stored.specifications else stored.devices[device].top_mfu_pct
+            measured = DeviceFit(0, {}) if stored.specifications else stored.devices[device]
             sources["time"] = f"{stored.devices[device].runs:,} runs{whose} on {device}"
             if stored.mixed_precision == "no":
                 sources["time"] += ", in float32"
@@ -206,10 +213,31 @@ def calibration_for(job: AutoSettingsJob) -> Calibration:
     if not job.auto_settings.reads_table:
         # A plan is for every step, and its settings keep accelerate from upcasting.
         coefficients.update(upcast_share=0.0, first_step_share=0.0)
-    verdict = "Calibrated" if calibrated else "Uncalibrated, with no measured runs"
     basis = "; ".join(f"{group} rests on {source}" for group, source in sources.items())
+    kind = training_kind(job, model) if model else "model"
+    # The two 16-bit types are equally fast.
+    same_kinds = {kind.replace("fp16", "bf16"), kind.replace("bf16", "fp16")}
+    # Files before version 3 do not say what was measured.
+    if model and measured.top_mfu_pct and not same_kinds & measured.top_mfu_pct.keys():
+        calibrated = False
+    kinds = kinds_of(device, model) if model and calibrated else (ALL_RUNS,)
+    factors = {figure: factor(found_ranges, figure, kinds) for figure in FIGURES}
+    least = {}
+    if model and not calibrated and model.experts > _FEW_EXPERTS:
+        least = _UNMEASURED_EXPERTS
+        basis += f". Such a model's step can take {least['step_s']:g} times as long, so time a few steps first"
+    elif model and calibrated and measured.families and family_of(model) not in measured.families:
+        least = {figure: found_ranges.get(figure, {}).get(ALL_RUNS, 1) for figure in FIGURES}
+        basis += ". None was of this model's family, so the ranges are at least those of all runs"
+    factors = {figure: max(value, least.get(figure, 1)) for figure, value in factors.items()}
+    verdict = "Calibrated" if calibrated else f"Uncalibrated, with no measured runs of a {kind}"
     note = f"{verdict} for {framework} on {device}: {basis}."
-    return Calibration(coefficients, calibrated, [note], found_ranges, device if calibrated else "", top_mfu_pct)
+    return Calibration(coefficients, calibrated, [note], factors, measured.top_mfu_pct.get(kind))
+
+
+def bounds(value: Any, factor: Any) -> tuple[Any, Any]:
+    """Unknown software can be far slower than its price, but the hardware does not let it be far faster."""
+    return value / np.minimum(factor, 2), value * factor
 
 
 def _read(path: Path, job: AutoSettingsJob) -> StoredCalibration:

@@ -126,7 +126,7 @@ def layout_of(job: AutoSettingsJob, one: Candidate, recomputed: list[int], alloc
 
 def mfu_pct(job: AutoSettingsJob, model: Architecture, candidate: Candidate, step_s: float) -> float:
     flops = _device_tokens(candidate) * model.flops_per_token(candidate.seq_len, job.is_frozen)
-    return 100 * flops / (step_s * job.peak_tflops * 1e12)
+    return float(100 * flops / (step_s * job.peak_tflops * 1e12))
 
 
 def _device_tokens(candidate: Candidate) -> float:

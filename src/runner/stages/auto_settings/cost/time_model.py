@@ -96,7 +96,22 @@ def step_time(held: Footprint, counts: Array, c: Coefficients) -> dict[str, Arra
     step["optimizer_s"] = stages.worst(held.updated) * traffic / ((job.device.memory_gb_s or 0) * 1e9)
     if stages.offload.any():
         step["offload_s"] = stages.worst(_offload_s(held))
-    return {name: c["step_scale"] * seconds for name, seconds in step.items()}
+    step = {name: c["step_scale"] * seconds for name, seconds in step.items()}
+    # A table's runs did happen. A search, though, finds the layouts that the formulas flatter most.
+    if not job.auto_settings.reads_table and not job.is_on_cpu:
+        step["compute_s"] = step["compute_s"] + _throttled_s(held, counts, np.asarray(sum(step.values())))
+    return step
+
+
+def _throttled_s(held: Footprint, counts: Array, step_s: Array) -> Array:
+    """What a step loses where it would need more arithmetic a second than the device can sustain."""
+    job, stages = held.job, held.stages
+    forward_share = 1 / 2 if job.is_frozen else 1 / 3
+    layers = stages.total(stages.layers + forward_share * counts * stages.vpp) / held.model.layers
+    flops = held.model.flops_per_token(stages.seq_len, job.is_frozen) * held.inside_tokens * stages.microbatches
+    least_s = layers * stages.worst(flops / stages.pp) / (job.peak_tflops * 1e12 * job.device.sustained_pct / 100)
+    # A soft maximum, so that layouts at the limit keep their order.
+    return np.asarray(step_s * (1 + (least_s / step_s) ** 24) ** (1 / 24) - step_s)
 
 
 def _data_parallel_s(held: Footprint, each: Array, links: Links, c: Coefficients) -> Array:

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.errors import Refused, one_line
 from runner.process import events
-from runner.stages.auto_settings.calibration.stored import Calibration, own_calibration
+from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for, own_calibration
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.memory_model import GIB
@@ -157,7 +157,9 @@ def _no_packing_check() -> Any:
     return mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None, create=True)
 
 
-def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsResult, run_dir: Path) -> None:
+def plan(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
+    calibration = calibration_for(job)
+    result = AutoSettingsResult(calibration.calibrated, job.cap_gib, job.limit_gib)
     settings = job.auto_settings
     config = read_config(job.model)
     layers = _layer_count(config)
@@ -194,12 +196,13 @@ def plan(job: AutoSettingsJob, calibration: Calibration, result: AutoSettingsRes
     # The count is exact for the CPU's kernels. A GPU's kernels and allocator are assumed to stay within a tenth.
     factors = dict.fromkeys(("allocated_gib", "reserved_gib"), 1.01 if job.is_on_cpu else 1.1)
     if model:
-        factors["step_s"] = calibration.range_factors(model)["step_s"]
+        factors["step_s"] = calibration_for(job, model).range_factors["step_s"]
     add_ranges_and_cost(job, layouts, factors)
     best = conclude(job, layouts, [], result, run_dir)
     chosen = {"nproc": best.dp, "mbs": best.mbs, "microbatches": best.microbatches, "seq_len": settings.seq_len}
     words = {**chosen, "recompute_layers": best.recompute_layers[0], "mixed_precision": job.memory.mixed_precision}
     result.framework_settings = " \\\n".join(f"profile.{name}={value}" for name, value in words.items())
+    return result
 
 
 def _fewest_that_fit(

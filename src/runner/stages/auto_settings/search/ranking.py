@@ -14,6 +14,7 @@ import numpy as np
 from runner.errors import Failed, Refused
 from runner.formats.files import csv_text, write_text
 from runner.stages.auto_settings import layouts
+from runner.stages.auto_settings.calibration.stored import bounds
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.pricing import Prices
@@ -255,9 +256,8 @@ def add_ranges_and_cost(job: AutoSettingsJob, layouts: Iterable[Layout], factors
                 continue
             if figure == "step_s" and layout.offload != "none":
                 factor = max(factor, _OFFLOAD_TIME_FACTOR)
-            low, high = bound_names(figure)
-            setattr(layout, low, value / factor)
-            setattr(layout, high, value * factor)
+            for name, bound in zip(bound_names(figure), bounds(value, factor), strict=True):
+                setattr(layout, name, float(bound))
         if settings.tokens and layout.tokens_per_s:
             hours = settings.tokens / layout.tokens_per_s / 3600
             layout.days = hours / 24

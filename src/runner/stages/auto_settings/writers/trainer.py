@@ -9,9 +9,11 @@ import yaml
 from runner.backends.registry import BACKENDS
 from runner.stages.auto_settings.frameworks import SUB_GROUP_SIZE
 from runner.stages.auto_settings.writers.writer import Training, Written
-from runner.workload.model.architecture import ALL_LINEAR, target_names
+from runner.workload.model.architecture import ALL_LINEAR, TOWER_NAMES, target_names
 
 _CONFIG_FILE = "deepspeed.json"
+# The kinds of checkpoint that transformers can widen to 16 bits while it loads them.
+_WIDENED = ("mxfp4", "fp8", "compressed-tensors")
 
 
 def _mixed_precision(training: Training) -> str:
@@ -35,9 +37,15 @@ def _accelerate_config(training: Training, distributed: dict[str, Any]) -> str:
 
 
 def _trainer_files(training: Training, distributed: dict[str, Any], more_arguments: dict[str, Any]) -> dict[str, str]:
-    """Each JSON file holds the keywords of one call."""
+    """Each JSON file but `loading.json` holds the keywords of one call."""
     job = training.job
     files = {"training_arguments.json": {**_arguments(training), **more_arguments}, "model.json": _loading(training)}
+    has_tower = training.model.tower_parameters > 0
+    task = "SequenceClassification" if training.model.task_outputs else "ImageTextToText" if has_tower else "CausalLM"
+    files["loading.json"] = {"auto_class": f"AutoModelFor{task}", "frozen": TOWER_NAMES if has_tower else []}
+    stored_as = training.details.quantization.get("quant_method")
+    if stored_as in _WIDENED and job.auto_settings.method != "qlora":
+        files["dequantization.json"] = {"quant_method": stored_as, "dequantize": True}
     if job.is_frozen:
         targets = target_names(job.auto_settings.lora_targets)
         files["lora_config.json"] = {
@@ -45,6 +53,7 @@ def _trainer_files(training: Training, distributed: dict[str, Any], more_argumen
             "lora_alpha": 2 * job.auto_settings.lora_rank,
             "lora_dropout": 0.0,
             "target_modules": ALL_LINEAR if ALL_LINEAR in targets else targets,
+            "exclude_modules": f".*({'|'.join(TOWER_NAMES)}).*" if has_tower else None,
             "task_type": "SEQ_CLS" if training.model.task_outputs else "CAUSAL_LM",
         }
     if job.auto_settings.method == "qlora":
@@ -67,6 +76,9 @@ def _loading(training: Training) -> dict[str, Any]:
     # For a window, sdpa builds a mask and computes the whole square.
     if job.memory.flash_attention and model.window_layers and model.window < training.layout.seq_len:
         attention = "flash_attention_2"
+    elif training.details.family == "gpt_oss":
+        # sdpa has no attention sinks.
+        attention = "eager"
     return {"dtype": "float32" if is_float32 else training.half_type, "attn_implementation": attention}
 
 
