@@ -17,7 +17,6 @@ import threading
 import time
 import types
 import weakref
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -31,9 +30,8 @@ from torch.nn import functional as F
 
 from runner.packages.call import Parameters
 from runner.packages.guards.reads import Guard
-from runner.packages.guards.tracing.effects import SideEffect
 from runner.packages.guards.tracing.read_log import ReadLog
-from runner.packages.guards.tracing.tracer import trial
+from runner.packages.guards.tracing.tracer import Tracer
 from runner.packages.guards.weight_writes import WeightWrites
 
 CPU = torch.device("cpu")
@@ -43,8 +41,7 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 
 def traced(module, *args):
     log = ReadLog(module)
-    log.read_entry("forward")
-    with trial(log, CPU) as call, suppress(SideEffect):
+    with Tracer(log, CPU) as call:
         call(type(module).forward, module, *args)
     # As from a manifest.
     return Guard([type(read)(*json.loads(json.dumps(read))) for read in log.reads]), call.result

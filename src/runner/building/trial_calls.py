@@ -15,9 +15,8 @@ from ..packages import kv_cache, outputs, weights
 from ..packages.call import Arguments, Parameters, variant_of
 from ..packages.forwards import unwrapped
 from ..packages.guards.reads import name_of
-from ..packages.guards.tracing.effects import SideEffect
 from ..packages.guards.tracing.read_log import ReadLog
-from ..packages.guards.tracing.tracer import TrialCall, trial
+from ..packages.guards.tracing.tracer import Tracer, TrialCall
 from ..packages.inputs import Domain
 from ..packages.manifest import Manifest, class_name, library_version, machine_fingerprint
 from ..packages.outputs import View, find_views
@@ -31,8 +30,7 @@ class Behaviour:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self.log = ReadLog(target.module)
-        self.log.read_entry(target.entry)
+        self.log = ReadLog(target.module, target.entry)
         # A call may get its cache from outside, and then no read leads to the code that updates it.
         for library, name in kv_cache.classes() if target.variants else ():
             self.log.read(self.log.read(target.module, "import", library), "attribute", name)
@@ -91,7 +89,7 @@ class Behaviour:
     def _refuse_other_code_for_remembered_size(self, tensors: Sequence[torch.Tensor]) -> None:
         """The graph is traced for a new size. With the remembered one, the module may only skip a part of that."""
         target = self._target
-        with self.forgetting(), trial(self.log, target.device) as call, suppress(SideEffect):
+        with self.forgetting(), Tracer(self.log, target.device) as call:
             call(target.call, tensors)
             for_new_size = set(call.result.path)
             call.result.path.clear()
@@ -129,8 +127,7 @@ class Behaviour:
             target.autocasting(),
             target.checking_indices(),
             self.forgetting(),
-            trial(self.log, target.device, list(copies.values())) as call,
-            suppress(SideEffect),
+            Tracer(self.log, target.device, list(copies.values())) as call,
             Literals() as literals,
         ):
             output = outputs.Result(call(target.eager, *args, **kwargs), before.cache)

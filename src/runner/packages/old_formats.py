@@ -8,7 +8,7 @@ import ast
 import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +23,8 @@ from .engines import operators
 from .engines.registry import DEFAULT_ENGINE, engine_named
 from .forwards import OperatorMode
 from .guards.reads import Guard, Read, digest, same_as
-from .guards.tracing.effects import SideEffect
 from .guards.tracing.read_log import ReadLog
-from .guards.tracing.tracer import TrialCall, trial
+from .guards.tracing.tracer import Tracer, TrialCall
 from .kv_cache import MASK
 from .outputs import View, find_views, storage_of, without_cache
 
@@ -85,15 +84,13 @@ class OldPackage:
         manifest = self._manifest
         copies = {path: tensor.clone() for path, tensor in inputs.items()}
         log = ReadLog(module)
-        log.read_entry("forward")
         is_onnx = engine_named(str(manifest.engine)).graph == "onnx"
         checks = InputChecks(list(copies.values()), list(copies), is_onnx=is_onnx)
         # Without inference mode, operators have the names that the checks know.
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            trial(log, self._device) as call,
-            suppress(SideEffect),
+            Tracer(log, self._device) as call,
             checks if manifest.is_old else nullcontext(),
         ):
             output = call(eager, list(copies.values()))

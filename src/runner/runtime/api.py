@@ -18,9 +18,8 @@ from ..formats.files import absolute
 from ..formats.tables import read_shape_file
 from ..packages.call import Call, FallBack
 from ..packages.guards.reads import matches
-from ..packages.guards.tracing.effects import SideEffect
 from ..packages.guards.tracing.read_log import ReadLog
-from ..packages.guards.tracing.tracer import trial
+from ..packages.guards.tracing.tracer import Tracer
 from ..packages.inputs import Inputs, TensorSpec, type_name
 from ..packages.manifest import Manifest, class_name, read_all
 from ..packages.weights import evaluating
@@ -193,9 +192,8 @@ def _validate_on_probe(package: Package, module: nn.Module) -> None:
             package.validate(module, probing, entry)
             return
         # What the changed module does is not known, so its call is a trial. That may also fill a table that it lacks.
-        log = ReadLog(module)
-        log.read_entry(manifest.entry)
-        with trial(log, device) as call, suppress(SideEffect):
+        log = ReadLog(module, manifest.entry)
+        with Tracer(log, device) as call:
             call(manifest.inputs.call, entry, [tensor.clone() for tensor in probe])
             values = package.guard.values_unchecked(module)
             if all(matches(manifest.reads[at], values[at], values) for at in manifest.bindings.values()):

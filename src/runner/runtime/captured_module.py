@@ -7,7 +7,7 @@ trial call, and its graph gets guards of its own. A size that is not captured ru
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,9 +20,8 @@ from ..packages.call import Arguments, Call, FallBack, autocast
 from ..packages.engines.cuda_graphs import Buffers, CapturedCode, Graph
 from ..packages.forwards import unwrapped
 from ..packages.guards.reads import Guard
-from ..packages.guards.tracing.effects import SideEffect
 from ..packages.guards.tracing.read_log import ReadLog
-from ..packages.guards.tracing.tracer import trial
+from ..packages.guards.tracing.tracer import Tracer
 from ..packages.kv_cache import MASK
 from ..packages.manifest import Manifest
 
@@ -126,9 +125,8 @@ class CapturedModule(CapturedCode):
     def _trial(self, inputs: Sequence[torch.Tensor]) -> Iterator[ReadLog]:
         """It starts and ends outside a capture, since it asks the GPU for values."""
         log = ReadLog(self._own.module)
-        log.read_entry("forward")
         unwritten = [tensor for position, tensor in enumerate(inputs) if position not in self._manifest.inputs.stored]
-        with trial(log, self._device, unwritten) as tracer, suppress(SideEffect):
+        with Tracer(log, self._device, unwritten) as tracer:
             self._own.tracer = tracer
             try:
                 yield log

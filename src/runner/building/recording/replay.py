@@ -7,7 +7,7 @@ import os
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,8 @@ import torch
 from ...formats.consent import ASSUMPTIONS
 from ...packages.engines.registry import engine_named
 from ...packages.forwards import Wrappers
-from ...packages.guards.tracing.effects import SideEffect
 from ...packages.guards.tracing.read_log import ReadLog
-from ...packages.guards.tracing.tracer import trial
+from ...packages.guards.tracing.tracer import Tracer
 from ...packages.manifest import Manifest
 from ...packages.weights import give_back_free_memory
 from ...runtime.binding import Server
@@ -93,9 +92,8 @@ def why_not_repeatable(sample: Sample) -> str | None:
         return problem
     log = ReadLog(sample.module)
     output = None
-    log.read_entry("forward")
     try:
-        with _as_recorded(sample) as run, trial(log, device_of(sample)) as call, suppress(SideEffect):
+        with _as_recorded(sample) as run, Tracer(log, device_of(sample)) as call:
             output = call(run)
     except Exception:  # noqa: BLE001 - the program's own call did not fail
         traceback.print_exc()

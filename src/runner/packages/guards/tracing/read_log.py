@@ -45,7 +45,7 @@ IS_SUBCLASS = "is not a plain one, but of a class of its own"
 
 
 class ReadLog:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, entry: str = "forward") -> None:
         self.reads = [Read(0, "", "", None)]
         self.values: list[Any] = [module]
         # The installed packages whose code ran.
@@ -66,6 +66,7 @@ class ReadLog:
         self._tensor_class = self.read(self.read(module, "import", "torch"), "attribute", "Tensor")
         for name in _TENSOR_OPERATORS:
             self.read(self._tensor_class, "attribute", f"__{name}__")
+        self.read(self.read(module, "base", "0"), "attribute", entry)
 
     def start(self, undo: Undo, tensors: TensorEffects) -> None:
         self._undo = undo
@@ -126,9 +127,6 @@ class ReadLog:
             self.read(value, "current")
         for name in _WRAPPERS.get(kind, ()):
             self.read_whole(self.read(value, "attribute", name))
-
-    def read_entry(self, method: str) -> None:
-        self.read(self.read(self.values[0], "base", "0"), "attribute", method)
 
     def read_attribute(self, owner: Any, name: str) -> Any:
         kind = type(owner)

@@ -6,7 +6,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,16 +53,13 @@ class TrialCall:
     files: dict[str, str] = field(default_factory=dict)
 
 
-def trial(log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor] = ()) -> "closing[Tracer]":
-    """Gives a callable that makes a traced call, and returns its output. All changes are undone when the block ends.
+class Tracer(AbstractContextManager["Tracer"]):
+    """Calling it makes a trial call, and returns the output. All changes are undone when its `with` block ends.
 
-    It raises `SideEffect` instead of letting the call do something that cannot be undone.
+    Before a call does something that cannot be undone, the block ends early, and `result` has the problem.
     """
-    return closing(Tracer(log, device, inputs))
 
-
-class Tracer:
-    def __init__(self, log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, log: ReadLog, device: torch.device, inputs: Sequence[torch.Tensor] = ()) -> None:
         self.log = log
         self.result = TrialCall()
         self.undo = Undo(device)
@@ -122,7 +119,7 @@ class Tracer:
         frames = [frame for frame, state in self.frames.items() if state.is_users]
         return f" ({Path(frames[-1].f_code.co_filename).name} line {frames[-1].f_lineno})" if frames else ""
 
-    def close(self) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         log = self.log
         result = self.result
         # It would make a cycle, which keeps the module alive until the next garbage collection.
@@ -148,6 +145,7 @@ class Tracer:
             result.problem = result.problem or "it draws random numbers"
         if self._asks_if_exporting and self._decides_by_values:
             result.problem = result.problem or "its Python code decides by the values in a tensor, except when exported"
+        return isinstance(error, SideEffect)
 
     def _on_value_read(self) -> None:
         """A known library may look at values by itself, to choose between equal ways to compute."""
