@@ -51,7 +51,8 @@ class FlatCall:
 
     @property
     def digest(self) -> str:
-        return digest_of_constants(self.constants)
+        """A package stores only this, because arguments may be private."""
+        return hashlib.sha256(repr(sorted(self.constants.items())).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 class Call(NamedTuple):
@@ -84,11 +85,6 @@ def variant_of(call: FlatCall, input_names: Collection[str | None]) -> str:
     """Says which of a package's optional inputs, the cache and the mask, the call has."""
     lacks_mask = MASK in input_names and MASK not in call.tensors
     return f"{call.cache_variant}; no mask" if lacks_mask else call.cache_variant
-
-
-def digest_of_constants(constants: Mapping[str, str]) -> str:
-    """A package stores only this, because arguments may be private."""
-    return hashlib.sha256(repr(sorted(constants.items())).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 class Parameters:

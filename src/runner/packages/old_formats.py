@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from ..backends import fingerprint
 from ..errors import CacheMismatch
-from .call import FallBack, digest_of_constants
+from .call import FallBack, FlatCall
 from .engines import operators
 from .engines.registry import DEFAULT_ENGINE, engine_named
 from .forwards import OperatorMode
@@ -54,7 +54,7 @@ def migrated(old: dict[str, Any]) -> dict[str, Any]:
         "engine": engine,
         "fingerprint": facts if engine_named(engine).is_native else fingerprint.portable(facts),
         "inputs": {**old["inputs"], "any_strides": is_program},
-        "call_digest": digest_of_constants(old.get("constants", {})),
+        "call_digest": FlatCall(constants=old.get("constants", {})).digest,
         "origin": "program" if is_program else "job",
         "speedups": old.get("contest", {}),
         "large_from": None if old.get("large_engine") else old.get("large_from"),
@@ -67,21 +67,20 @@ def migrated(old: dict[str, Any]) -> dict[str, Any]:
 
 
 class OldPackage:
-    """The checks that a loaded package of an earlier format needs besides the usual ones."""
+    """The checks that a loaded package of an earlier format needs besides the usual ones.
 
-    def __init__(self, manifest: "Manifest", device: torch.device) -> None:
-        self._manifest = manifest
-        self._device = device
-        self.has_passed = False
-        # Only for formats 1 and 2.
-        self._guard: Guard | None = None
-        self._input_checks: InputChecks | None = None
+    It makes the trial call, and raises `CacheMismatch` unless that passes.
+    """
 
-    def try_call(
-        self, module: nn.Module, values: list[Any], inputs: dict[str, torch.Tensor], eager: Callable[..., Any]
-    ) -> list[View]:
-        """Raises `CacheMismatch` unless it passes. Returns the outputs that are views, which its manifest lacks."""
-        manifest = self._manifest
+    def __init__(
+        self,
+        manifest: "Manifest",
+        module: nn.Module,
+        device: torch.device,
+        values: list[Any],
+        inputs: dict[str, torch.Tensor],
+        eager: Callable[..., Any],
+    ) -> None:
         copies = {path: tensor.clone() for path, tensor in inputs.items()}
         log = ReadLog(module)
         is_onnx = engine_named(str(manifest.engine)).graph == "onnx"
@@ -90,7 +89,7 @@ class OldPackage:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            Tracer(log, self._device) as call,
+            Tracer(log, device) as call,
             checks if manifest.is_old else nullcontext(),
         ):
             output = call(eager, list(copies.values()))
@@ -101,15 +100,14 @@ class OldPackage:
             problem = problem or f"its code does not check the values that reach {checks.unsafe_operator}"
         if problem:
             raise CacheMismatch(f"is of an earlier release, and must be warmed again: {problem}")
-        views = []
+        # The outputs that are views, which its manifest lacks.
+        self.views: list[View] = []
         if not manifest.state and not manifest.writes_input:
             weights = {position: values[position] for position in manifest.bindings.values()}
-            views = find_views(without_cache(output), copies, weights)
-        if manifest.is_old:
-            self._guard = Guard(log.reads)
-            self._input_checks = checks
-        self.has_passed = True
-        return views
+            self.views = find_views(without_cache(output), copies, weights)
+        # Only for formats 1 and 2.
+        self._guard = Guard(log.reads) if manifest.is_old else None
+        self._input_checks = checks if manifest.is_old else None
 
     def difference(self, module: nn.Module) -> str | None:
         return self._guard.difference(module) if self._guard else None

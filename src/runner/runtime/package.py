@@ -78,10 +78,9 @@ class Package:
         self._templates: dict[tuple[Any, ...], outputs.Template] = {}
         self._served_sizes: set[tuple[int, ...]] = set()
         self._lock = threading.RLock()
-        self._views = manifest.views
         self._is_comparing = False
         self.speculator = Speculator(manifest) if manifest.pass_costs else None
-        self._old = OldPackage(manifest, self.device) if manifest.stored_format < FORMAT else None
+        self._old: OldPackage | None = None
 
     def is_validated(self, call: Call) -> bool:
         return call.validation_key in self._templates
@@ -117,12 +116,6 @@ class Package:
         self._check_module(module, call)
         if self._loaded.binding is not binding:
             raise FallBack("weights that were just replaced")
-
-    @property
-    def _loaded(self) -> BoundCode:
-        """Once a call has been compared."""
-        assert self._code
-        return self._code
 
     def _call_with(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """With the code's inputs, if the call has the package's signature and sizes, and runs in its mode."""
@@ -205,9 +198,10 @@ class Package:
             answer = self.speculator.answer(call, self._loaded, functools.partial(self.run_pass, module))
         results, was_speculated = answer or (self._results(module, call), False)
         results = template.in_order(results)
-        if self._views:
+        views = self._old.views if self._old else self.manifest.views
+        if views:
             with torch.no_grad():
-                restore_views(results, self._views, call.given, self.guard.values)
+                restore_views(results, views, call.given, self.guard.values)
         if any(call.gradients):
             positions = [position for position in template.with_gradients if position not in self._unchanged]
             if positions:
@@ -306,13 +300,14 @@ class Package:
 
         Raises `CacheMismatch` if the package is wrong, and `FallBack` if it does not take these inputs.
         """
-        code = self._load()
+        code = self._loaded
         if call.check_later:
             call = self._check_module(module, call._replace(check_later=None))
         values = values or self.guard.values
         rerun = self._rerun(call, eager)
-        if self._old and not self._old.has_passed:
-            self._views = self._old.try_call(module, values, dict(zip(self._paths, call.tensors, strict=True)), rerun)
+        if self.manifest.stored_format < FORMAT and not self._old:
+            inputs = dict(zip(self._paths, call.tensors, strict=True))
+            self._old = OldPackage(self.manifest, module, self.device, values, inputs, rerun)
         if any(call.gradients):
             # Eager's graph will hold views of the weights, which then could not be told from the program's own.
             with suppress(FallBack):
@@ -383,7 +378,9 @@ class Package:
             changed.append(copies[0])
         return _Run(output, changed)
 
-    def _load(self) -> BoundCode:
+    @property
+    def _loaded(self) -> BoundCode:
+        """The first comparison loads it."""
         if self._code is None:
             try:
                 self.manifest.verify_files(self.folder)
