@@ -171,7 +171,8 @@ class Inputs:
         return formats.get(len(spec.shape), torch.contiguous_format)
 
 
-def compile_expressions(expressions: Sequence[str], axes: Sequence[str]) -> Callable[..., tuple[Any, ...]]:
+@functools.cache
+def compile_expressions(expressions: tuple[str, ...], axes: tuple[str, ...]) -> Callable[..., tuple[Any, ...]]:
     """One function of the axis sizes, in order, for Python expressions that call them a0, a1 and so on."""
     parameters = ", ".join(f"a{index}" for index in range(len(axes)))
     source = f"lambda {parameters}: ({''.join(f'({expression}), ' for expression in expressions)})"
@@ -198,8 +199,9 @@ class Domain:
         for axis, (lowest, highest, multiple) in self.ranges.items():
             if not lowest <= sizes[axis] <= highest or sizes[axis] % multiple:
                 return None
+        guards = compile_expressions((*self.required, *self.assumed), tuple(self.ranges))
         try:
-            holds = self._guards(*(sizes[axis] for axis in self.ranges))
+            holds = guards(*(sizes[axis] for axis in self.ranges))
         except ZeroDivisionError:
             return None
         if not all(holds[: len(self.required)]):
@@ -216,11 +218,3 @@ class Domain:
             for at, (axis, (lowest, highest, _)) in enumerate(self.ranges.items())
         ]
         return ", ".join(parts) or "only the recorded shapes"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """The compiled guards cannot be pickled, and are made again."""
-        return {name: value for name, value in vars(self).items() if name != "_guards"}
-
-    @functools.cached_property
-    def _guards(self) -> Callable[..., tuple[Any, ...]]:
-        return compile_expressions(self.required + self.assumed, list(self.ranges))

@@ -108,7 +108,7 @@ class _Formulas:
             return f"{{{expressions.setdefault(symbols.python(size), len(expressions))}}}"
 
         self._template = "\n".join(pytree.tree_map(placeholder, problem).key() for problem in problems)
-        self._sizes = compile_expressions(list(expressions), network.inputs.axes)
+        self._sizes = compile_expressions(tuple(expressions), network.inputs.axes)
         self._interned: dict[str, str] = {}
         self.domain = symbols.domain({axis: [1, 2**63, 1] for axis in plan.axes})
 
