@@ -17,7 +17,7 @@ import torch
 
 from ..errors import CacheMismatch, Failed, one_line
 from ..packages import weights
-from ..packages.accuracy import ALLOWED, KEEP
+from ..packages.accuracy import KEEP, allowed_by
 from ..packages.call import FallBack
 from ..packages.engines.engine import Engine
 from ..packages.engines.registry import engine_named
@@ -160,7 +160,8 @@ class Selection:
         target = self._target
         built = []
         task = events.Task(f"{target.name}: building with {engine.name}", 1, target.expected_build_s(engine))
-        lower = [name for name in engine.lower_precisions(target.device) if name in ALLOWED[target.allowed_precision]]
+        allowed = allowed_by([target.allowed_precision])
+        lower = [name for name in engine.lower_precisions(target.device) if name in allowed]
         for precision in (KEEP, *lower):
             name = candidate_name(engine.name, precision)
             folder = self._folder / name.replace(" ", "-")

@@ -21,13 +21,8 @@ from .call import FallBack
 from .forwards import OperatorMode
 
 KEEP = "keep"
-# By `warm.precision`, which names the lowest.
-ALLOWED = {
-    KEEP: (KEEP,),
-    "fp16": (KEEP, "fp16"),
-    "bf16": (KEEP, "fp16", "bf16"),
-    "int8": (KEEP, "fp16", "bf16", "int8"),
-}
+# From the highest. Allowing one allows those before it.
+_PRECISIONS = (KEEP, "fp16", "bf16", "int8")
 # The length of the difference between two outputs, as a share of the length of eager's.
 _MAX_ERROR = 0.3
 # One number near zero can be off by any share of its size.
@@ -277,8 +272,9 @@ def _attention_in_slices(
 
 
 def allowed_by(names: Collection[str]) -> tuple[str, ...]:
-    """The precisions that these names of `--allow` accept, from the highest."""
-    return max((ALLOWED.get(name, ALLOWED[KEEP]) for name in (KEEP, *names)), key=len)
+    """The precisions that these names of `--allow` or `warm.precision` accept, from the highest."""
+    lowest = max((_PRECISIONS.index(name) for name in names if name in _PRECISIONS), default=0)
+    return _PRECISIONS[: lowest + 1]
 
 
 def compare_loosely(expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> Comparison:

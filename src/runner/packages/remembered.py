@@ -9,7 +9,7 @@ use the stored ones, so the call is served only if those are what the package ha
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -48,14 +48,11 @@ class Remembered(NamedTuple):
     @contextmanager
     def forgotten(self, owner: Any) -> Iterator[None]:
         """A call in this block finds another size, and no tensors."""
-        before = {name: getattr(owner, name) for name in (self.key, *self.names)}
-        for name in before:
-            setattr(owner, name, () if name == self.key else None)
-        try:
+        with ExitStack() as undo:
+            for name in (self.key, *self.names):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, () if name == self.key else None)
             yield
-        finally:
-            for name, value in before.items():
-                setattr(owner, name, value)
 
 
 def is_size(value: Any) -> bool:

@@ -108,11 +108,8 @@ def calibrating_norms(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Eval mode for a while. Each part gets its own mode back, which `train()` would not do."""
-    before = {part: part.training for part in module.modules()}
-    for part in before:
-        part.training = False
-    try:
+    with ExitStack() as undo:
+        for part in module.modules():
+            undo.callback(setattr, part, "training", part.training)
+            part.training = False
         yield
-    finally:
-        for part, training in before.items():
-            part.training = training
