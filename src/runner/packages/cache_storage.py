@@ -137,7 +137,7 @@ class CacheStep:
 
     def __init__(self, inputs: Inputs, call: Call, allocate: Allocate = new_storage) -> None:
         self._inputs = inputs
-        self._past = call.sizes[PAST]
+        self.past = call.sizes[PAST]
         self.tokens = call.sizes[SEQUENCE]
         # By the inputs' positions.
         self.places: dict[int, Place] = {}
@@ -146,7 +146,7 @@ class CacheStep:
             name = inputs.tensors[position].name
             tensor = call.tensors[position]
             if name == COUNTER:
-                self._counters[position] = tensor.new_zeros(self._past + self.tokens)
+                self._counters[position] = tensor.new_zeros(self.past + self.tokens)
                 continue
             dimension = kv_cache.token_dimension(name) or 0
             place = None if call.cache_is_shared else place_of(tensor, dimension)
@@ -169,7 +169,7 @@ class CacheStep:
 
     def views_after(self, tokens: int) -> dict[int, torch.Tensor]:
         """What the cache holds after so many of the new tokens, by the inputs' positions."""
-        views = {position: counter[: self._past + tokens] for position, counter in self._counters.items()}
+        views = {position: counter[: self.past + tokens] for position, counter in self._counters.items()}
         for position, place in self.places.items():
             views[position] = place.view(*self._span_after(position, tokens))
         return views
@@ -188,7 +188,7 @@ class CacheStep:
         place = self.places[position]
         length = str(self._inputs.tensors[position].shape[place.dimension])
         end = place.end + tokens
-        return end - kv_cache.size_of(length, {PAST: self._past + tokens}), end
+        return end - kv_cache.size_of(length, {PAST: self.past + tokens}), end
 
 
 class Appending(TorchFunctionMode):

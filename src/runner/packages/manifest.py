@@ -24,7 +24,6 @@ from .outputs import View
 from .remembered import Remembered
 
 FORMAT = 4
-FOLDER = cache_folder.PACKAGES
 MANIFEST = cache_folder.PACKAGE_MANIFEST
 # The values of a manifest's `strategy`: whether its code runs as it is, or inside CUDA graphs.
 PLAIN = "exported"
@@ -231,7 +230,7 @@ def read_all(cache_dir: Path) -> tuple[list[tuple[Path, Manifest]], list[str]]:
     """Each package's folder and manifest, the newest first, and why others cannot be read."""
     found = []
     unreadable = []
-    for folder in sorted((cache_dir / FOLDER).glob("[!.]*")):
+    for folder in sorted((cache_dir / cache_folder.PACKAGES).glob("[!.]*")):
         try:
             if (folder / MANIFEST).exists():
                 found.append((folder, Manifest.read(folder)))

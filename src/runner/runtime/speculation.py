@@ -97,7 +97,6 @@ class _Pass:
 
     # Stands for the code with its weights.
     binding: object
-    past: int
     # Its token ids, positions and mask, by their positions among the inputs.
     inputs: dict[int, torch.Tensor]
     step: CacheStep
@@ -183,17 +182,17 @@ class Speculator:
             for position, _ in self._manifest.passed_through:
                 results[position] = results[0]
             seal = Seal([*(place.storage for place in step.places.values()), *code.unwatched_weights()])
-            return _Pass(code.binding, sizes[PAST], inputs, step, results, seal)
+            return _Pass(code.binding, inputs, step, results, seal)
         request.may_guess = False
         return None
 
     def _continues(self, earlier: _Pass, call: Call) -> bool:
         done = earlier.answered
-        if call.sizes[PAST] != earlier.past + done:
+        if call.sizes[PAST] != earlier.step.past + done:
             return False
         for position, name in self._names.items():
             start = 0 if name == MASK else done
-            end = earlier.past + done + 1 if name == MASK else done + 1
+            end = earlier.step.past + done + 1 if name == MASK else done + 1
             if not torch.equal(call.tensors[position], earlier.inputs[position][..., start:end]):
                 return False
         return earlier.step.has_left(call.tensors, done) and earlier.seal.is_unbroken()

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from ...formats.consent import ASSUMPTIONS
-from ...packages.engines.registry import engine_named
 from ...packages.forwards import Wrappers
 from ...packages.guards.tracing.read_log import ReadLog
 from ...packages.guards.tracing.tracer import Tracer
@@ -32,6 +31,8 @@ from .recording import Sample, Shapes, Times, stratum_of
 _ROUND_S = 0.6
 _MAX_CALLS = 12
 _LONG_CALL_S = 0.05
+# What a new process pays once for each engine, before its first package: the engine's import, and ours.
+_IMPORT_S = 0.3
 CHANGED = "it has changed since the program called it, so a package for it would not serve those calls"
 
 
@@ -158,7 +159,7 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
     return Measurement(
         timing.speedup(lambda times: overall(shares, times["plain"], times["exec"])),
         max(extra_memory_mib, 0.0),
-        max(first_s - sum(steady), 0.0) + sum(engine_named(name).import_s for name in engines),
+        max(first_s - sum(steady), 0.0) + _IMPORT_S * len(engines),
         sorted({package.folder.name for package in served if package}),
         timing.was_busy,
     )

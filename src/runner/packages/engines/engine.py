@@ -61,8 +61,6 @@ class Engine:
     # Writes the code's file, and returns the names of the constants that `bind` needs.
     build: Callable[["torch.export.ExportedProgram", Path, BuildOptions], list[str]]
     load: Callable[[Path, torch.device, Options], LoadedCode]
-    # What a new process pays once, before its first package: the engine's import, and ours.
-    import_s: float = 0.3
     # If true, `bind` copies the weights and starts threads. It must be called again when either should change.
     copies_weights: bool = False
     # Whether it can do without that copy, which may be slower.

@@ -29,6 +29,7 @@ _IMPURE_NAMES = (
     *("start_new_thread", "start_joinable_thread", "tofile", "fromfile", "dump"),
 )
 _PURE_ELSEWHERE = frozenset({"fspath", "getpid"})
+_METHODS_IN_C = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
 _GENERATOR = "a generator of random numbers"
 
 
@@ -44,7 +45,7 @@ def why_impure(function: Any) -> str | None:
     if isinstance(function, type) or owner is None or isinstance(owner, types.ModuleType):
         origin = getattr(function, "__objclass__", function)
     else:
-        origin = next((base for base in kind.__mro__ if _is_in_c(vars(base).get(name))), kind)
+        origin = next((base for base in kind.__mro__ if type(vars(base).get(name)) in _METHODS_IN_C), kind)
         # A function that pybind11 or PyO3 has made.
         if kind.__name__.startswith(("PyCapsule", "pybind11")):
             origin = function
@@ -56,10 +57,6 @@ def why_impure(function: Any) -> str | None:
         return "it draws random numbers"
     label = name if module in ("builtins", "io", "_io") else f"{module.lstrip('_')}.{name}"
     return f"it calls {label}, which a package would leave out"
-
-
-def _is_in_c(method: Any) -> bool:
-    return type(method) in (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
 
 
 class Undo:
@@ -158,7 +155,7 @@ class TensorEffects(OperatorMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._by_storage: dict[int, list[torch.Tensor]] = {}
         self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._used: set[int] = set()
+        self.used_ids: set[int] = set()
         # The ids of the tensors that the call has filled before it used them. Their earlier values do not matter.
         self.overwritten: set[int] = set()
         self.on_value_read: Callable[[], None] = lambda: None
@@ -167,9 +164,6 @@ class TensorEffects(OperatorMode):
 
     def add(self, tensor: torch.Tensor) -> None:
         self._by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
-
-    def has_used(self, tensor: Any) -> bool:
-        return id(tensor) in self._used
 
     def known_behind(self, view: Any) -> list[torch.Tensor]:
         if not isinstance(view, torch.Tensor) or view.layout != torch.strided or view.is_nested:
@@ -207,9 +201,9 @@ class TensorEffects(OperatorMode):
         is_copy = name == "copy_"
         sources = args[1:] if is_copy else args
         for value in pytree.tree_leaves((sources, kwargs)):
-            self._used.update(map(id, self.known_behind(value)))
+            self.used_ids.update(map(id, self.known_behind(value)))
         for tensor in self.known_behind(args[0]) if is_copy else ():
-            if tensor is args[0] and id(tensor) not in self._used:
+            if tensor is args[0] and id(tensor) not in self.used_ids:
                 self.overwritten.add(id(tensor))
 
     def undo(self) -> list[torch.Tensor]:

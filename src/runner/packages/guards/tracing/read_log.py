@@ -291,7 +291,7 @@ class ReadLog:
             now = {name: getattr(self.values[position], name, ABSENT) for name in before}
             keys = [name for name in now if is_size(now[name]) and now[name] != before[name]]
             tensors = [name for name in now if type(now[name]) is torch.Tensor]
-            names = [name for name in tensors if not self._tensors.has_used(before[name])]
+            names = [name for name in tensors if id(before[name]) not in self._tensors.used_ids]
             if len(keys) == 1 and names:
                 found.append(Remembered(position, keys[0], names))
         return found
