@@ -55,7 +55,7 @@ class OverBudget(Exception):
 class _Candidate:
     folder: Path
     manifest: Manifest
-    speedup: Speedup | None = None
+    speedup: Speedup = dataclasses.field(default_factory=Speedup)
     # The same for only the calls that it serves, if those are worth a package.
     served_speedup: Speedup = dataclasses.field(default_factory=Speedup)
     # Loading it, and the first comparison with eager.
@@ -68,6 +68,7 @@ class Selection:
         self._behaviour = behaviour
         self._folder = folder
         self._budget = budget
+        # Each round times or drops those that it has built.
         self._candidates: dict[str, _Candidate] = {}
         # For each engine that has no speed-up to show, the reason. And what speculative decoding gives.
         self._outcomes: dict[str, float | str] = {}
@@ -106,7 +107,7 @@ class Selection:
         for path in self._folder.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
-        speedups = {name: round(speedup.median, 3) for name, speedup in self._speedups().items()}
+        speedups = {name: round(candidate.speedup.median, 3) for name, candidate in self._candidates.items()}
         manifest = dataclasses.replace(manifest, speedups={**speedups, **self._outcomes}, agreement=self._agreement)
         return manifest, validation
 
@@ -126,26 +127,23 @@ class Selection:
         task = events.Task(f"{self._target.name}: trying {speculating.NAME}", 1)
         try:
             manifest = speculating.add_speculation(self._target, self._folder, manifest)
-            plain = self._speedups()[manifest.candidate].median
+            plain = self._candidates[manifest.candidate].speedup.median
             self._outcomes[name] = round(plain * manifest.speculation_speedup, 3)
         except (Failed, CacheMismatch, FallBack, IndexError) as error:
             self._outcomes[name] = f"not used: {error}"
         task.advance()
         return manifest
 
-    def _speedups(self) -> dict[str, Speedup]:
-        return {name: candidate.speedup for name, candidate in self._candidates.items() if candidate.speedup}
-
     def _is_worth_building(self, engine: Engine) -> bool:
         target = self._target
-        speedups = self._speedups()
         if not engine.is_native or engine is target.engines[0]:
             return True
+        speedups = [candidate.speedup for candidate in self._candidates.values()]
         expected_s = target.expected_build_s(engine)
         enough = max(_SPEEDUP_THAT_SPARES_A_COMPILER, target.min_speedup)
         # On a GPU, the compilers win by fusing kernels, which the quick engines do not.
         is_on_cpu = target.device.type == "cpu"
-        if is_on_cpu and any(speedup.reaches(enough) for speedup in speedups.values()):
+        if is_on_cpu and any(speedup.reaches(enough) for speedup in speedups):
             self._outcomes[engine.name] = f"not built: it takes about {expected_s:.0f} s, and another engine is fast"
         elif is_on_cpu and speedups and self._has_long_calls and target.min_speedup >= 1:
             self._outcomes[engine.name] = f"not built: it takes about {expected_s:.0f} s, and the calls are large"
@@ -229,17 +227,18 @@ class Selection:
                 raise Failed(problem)
         return package
 
-    def _rank(self, entry: tuple[str, Speedup]) -> tuple[bool, float]:
+    def _rank(self, name: str) -> tuple[bool, float]:
         """With `warm.min_speedup=0` a user forces the precision, too."""
-        manifest = self._candidates[entry[0]].manifest
+        candidate = self._candidates[name]
+        manifest = candidate.manifest
         is_forced = not self._target.min_speedup and manifest.precision == self._target.allowed_precision
         costs = [manifest.precision != KEEP, not engine_named(str(manifest.engine)).can_share_weights].count(True)
-        process_s = self._candidates[entry[0]].load_s + _TYPICAL_PROCESS_S / entry[1].median
+        process_s = candidate.load_s + _TYPICAL_PROCESS_S / candidate.speedup.median
         return is_forced, -process_s * _SPEEDUP_FOR_A_COST**costs
 
     def _validate_best(self) -> tuple[Manifest, Validation]:
         target = self._target
-        for name, _ in sorted(self._speedups().items(), key=self._rank, reverse=True):
+        for name in sorted(self._candidates, key=self._rank, reverse=True):
             candidate = self._candidates[name]
             if not candidate.served_speedup.reaches(target.min_speedup):
                 continue
