@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from ...packages.engines.onnx_graph import GROUPED_PRODUCT
-from .graph_nodes import is_integer, name_of
+from .graph_nodes import arguments_of, is_integer, name_of
 
 # Below this, a short series is closer than float32's `log(1 + x)` or `exp(x) - 1`.
 _SMALL = 0.03
@@ -17,8 +17,6 @@ _SMALL = 0.03
 _MAX_BINS = 2048
 _aten = torch.ops.aten
 _CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default, _aten.conv3d.default)
-# Bias, stride, padding, dilation and groups, which export leaves out where they have these values.
-_CONV_DEFAULTS: tuple[Any, ...] = (None, [1, 1], [0, 0], [1, 1], 1)
 _ACTIVATIONS = {_aten.gelu.default: ("gelu", "none"), _aten.relu.default: ("relu", "")}
 
 
@@ -254,8 +252,7 @@ def _fuse_activation(activation: Any) -> None:
         return
     if conv.meta["val"].dtype != torch.float32 or not _is_plain(conv.meta["val"]):
         return
-    given: list[Any] = [*conv.args, *_CONV_DEFAULTS[len(conv.args) - 2 :]]
-    source, weight, bias, *geometry, groups = given
+    source, weight, bias, *geometry, groups = arguments_of(conv).values()
     stride, padding, dilation = (list(pair) * (2 // len(pair)) for pair in geometry)
     name, algorithm = _ACTIVATIONS[activation.target]
     arguments: tuple[Any, ...] = (source, weight, bias, padding, stride, dilation, groups, name, [], algorithm)
