@@ -3,13 +3,11 @@
 import fcntl
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import Refused
-from ..formats import locks
 from ..formats.files import absolute, hash_path, read_versioned_json, write_json
-from ..process import events
 
 FORMAT = 1
 STAMP = "accel-runner.json"
@@ -60,7 +58,3 @@ def why_files_are_damaged(package: Path, checksums: Mapping[str, str | None]) ->
         except Refused as error:
             return str(error)
     return None
-
-
-def only_writer(lock_file: Path) -> AbstractContextManager[None]:
-    return locks.only_writer(lock_file, events.say)

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from ..backends.cache_folder import only_writer
 from ..errors import CacheMismatch, Failed
+from ..formats.locks import only_writer
 from ..packages import weights
 from ..packages.accuracy import KEEP
 from ..packages.engines.engine import Engine
@@ -112,7 +112,7 @@ class PackageStore:
             return self._check(target, behaviour.manifest())
         key = _key(target, behaviour.manifest())
         lock = self.root / f".{key}.lock"
-        with only_writer(lock):
+        with only_writer(lock, events.say):
             folder, stored = self._find(target, key)
             if stored and self._is_current(target, stored):
                 found = "its package" if stored.engine else "the verdict that it stays eager"
@@ -132,7 +132,7 @@ class PackageStore:
         """
         manifest = provided.manifest
         folder = provided.folder
-        with only_writer(provided.lock):
+        with only_writer(provided.lock, events.say):
             stored = self._read(folder)
             if not stored or stored.warmed_at != manifest.warmed_at:
                 return
@@ -145,7 +145,7 @@ class PackageStore:
                 (folder / name).unlink(missing_ok=True)
 
     def delay(self, provided: Provided, calls: int) -> None:
-        with only_writer(provided.lock):
+        with only_writer(provided.lock, events.say):
             if stored := self._read(provided.folder):
                 dataclasses.replace(stored, calls_before_loading=calls).write(provided.folder)
 

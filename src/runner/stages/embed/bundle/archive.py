@@ -27,6 +27,7 @@ from runner.errors import Refused
 from runner.formats import typed
 from runner.formats.archives import BoundedHeader
 from runner.formats.files import ensure_writable, hash_blocks, hash_path, replacing
+from runner.formats.locks import only_writer
 from runner.formats.merging import merge_into
 from runner.packages.engines.registry import ENGINE_NAMES, engine_named
 from runner.process import events
@@ -245,7 +246,7 @@ def restore(job: EmbedJob) -> EmbedResult:
         # A warm run locks the folder of its find-db.
         for folder in sorted({*bases, *(path.parent for _, path in places.values() if path.name.endswith("fdb.txt"))}):
             ensure_writable(folder, "the cache; embed.output chooses another")
-            held.enter_context(cache_folder.only_writer(folder / cache_folder.LOCK))
+            held.enter_context(only_writer(folder / cache_folder.LOCK, events.say))
         staging = Path(result.output) / _STAGING
         held.callback(_remove_folder, staging)
         for path, manifest in manifests.items():

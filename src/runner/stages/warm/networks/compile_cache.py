@@ -13,6 +13,7 @@ from runner.building.target import timed
 from runner.display.numbers import count
 from runner.errors import Failed, one_line
 from runner.formats.files import ensure_writable, read_versioned_json, scratch_folder, write_json
+from runner.formats.locks import only_writer
 from runner.process import events
 from runner.stages.warm.networks import fresh_process
 from runner.stages.warm.networks.context import Context, network_key
@@ -44,7 +45,7 @@ def fill_compile_cache(context: Context) -> None:
     else:
         ensure_writable(folder, "the cache; warm.cache_dir chooses another")
         os.environ[INDUCTOR_VARIABLE] = str(folder)
-        with cache_folder.only_writer(root / cache_folder.LOCK):
+        with only_writer(root / cache_folder.LOCK, events.say):
             for network, plan in context.work:
                 _walk(context, network, plan, folder)
             calls = _until_nothing_is_new(context, folder)

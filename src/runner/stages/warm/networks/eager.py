@@ -16,13 +16,14 @@ from typing import NamedTuple
 
 import torch
 
-from runner.backends.cache_folder import LOCK, only_writer
+from runner.backends.cache_folder import LOCK
 from runner.backends.kernel_cache import KernelCache, Store
 from runner.backends.registry import BACKENDS
 from runner.building.target import timed
 from runner.display.numbers import count, duration
 from runner.errors import Refused, one_line
 from runner.formats.files import ensure_writable, scratch_folder
+from runner.formats.locks import only_writer
 from runner.process import events
 from runner.stages.warm.miopen.listing import list_all
 from runner.stages.warm.networks.context import Context, network_key
@@ -78,7 +79,7 @@ def open_store(context: Context, store: Store | None) -> AbstractContextManager[
     if context.job.warm.check:
         return nullcontext()
     _ensure_store_writable(store)
-    return only_writer(store.first_folder / LOCK)
+    return only_writer(store.first_folder / LOCK, events.say)
 
 
 def warm_eagerly(context: Context, store: Store | None) -> None:
