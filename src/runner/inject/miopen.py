@@ -88,12 +88,10 @@ class ConvolutionRouter:
 
     def hide_from_dynamo(self) -> None:
         """After a graph break, Dynamo would compile the router as if it were part of the program."""
-        try:
+        with records.not_fatal("torch.compile may trace it"):
             for function in (ConvolutionRouter.run, program_flags):
                 torch._dynamo.eval_frame.skip_code(function.__code__)
             self._route = torch._dynamo.disable(self._route_call)
-        except Exception as error:  # noqa: BLE001 - a fault of ours must not break the import
-            warn_about_fault("torch.compile may trace it", error)
 
     def _route_call(self, arguments: tuple[Any, ...]) -> torch.Tensor:
         source, weight, _, stride, padding, dilation, transposed, output_padding, groups = arguments

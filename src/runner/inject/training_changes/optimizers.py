@@ -5,12 +5,12 @@ The optimizer itself is never changed, so its settings, hooks, state and checkpo
 each kind of state. That function is wrapped. It sees the tensors after all closures, hooks and gradient scalers.
 """
 
-import functools
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..intercept import patch
 from .change import Change, Proposal, Seen, is_on
 
 
@@ -64,13 +64,12 @@ def _install(torch: Any, option: str) -> None:
     # It must get torch's own functions, since torch.distributed gives them to TorchScript.
     importlib.import_module("torch.optim._functional")
     for update in _UPDATES[option]:
-        module = importlib.import_module(f"torch.optim.{update.name}")
-        setattr(module, update.name, _checked(torch, getattr(module, update.name), update, option))
+        _wrap(torch, update, option)
 
 
-def _checked(torch: Any, original: Callable[..., None], update: _Update, option: str) -> Callable[..., None]:
-    @functools.wraps(original)
-    def update_weights(*lists: Any, **settings: Any) -> None:
+def _wrap(torch: Any, update: _Update, option: str) -> None:
+    @patch(importlib.import_module(f"torch.optim.{update.name}"), update.name)
+    def update_weights(*lists: Any, original: Any, **settings: Any) -> None:
         is_traced = torch.compiler.is_compiling() or torch.is_grad_enabled()
         if is_traced or not _is_usual_call(lists, settings, option) or not is_on(f"{option}_optimizer"):
             original(*lists, **settings)
@@ -88,8 +87,6 @@ def _checked(torch: Any, original: Callable[..., None], update: _Update, option:
             _run_fused(torch, original, _select(lists, proved), settings, update)
         elif proved:
             original(*_select(lists, proved), **{**settings, "foreach": True})
-
-    return update_weights
 
 
 def _is_usual_call(lists: Sequence[Any], settings: dict[str, Any], option: str) -> bool:
