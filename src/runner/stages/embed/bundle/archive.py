@@ -74,13 +74,12 @@ class Manifest:
         return [Item(part, sizes[part], count(files[part], "file")) for part in sorted(files)]
 
 
-def write_bundle(folder: Path, fingerprint: dict[str, str], output: Path) -> Manifest:
+def write_bundle(folder: Path, fingerprint: dict[str, str], output: Path) -> None:
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     if len(paths) > MAX_FILES:
         raise Refused(f"the cache has {len(paths):,} files, and the limit for a bundle is {MAX_FILES:,}")
     members = {name: Member(path.stat().st_size, hash_path(path) or "") for name, path in paths.items()}
-    manifest = Manifest(FORMAT, fingerprint, members)
-    listing = json.dumps(manifest, default=vars, indent=1, sort_keys=True).encode()
+    listing = json.dumps(Manifest(FORMAT, fingerprint, members), default=vars, indent=1, sort_keys=True).encode()
     if len(listing) > _MAX_MANIFEST_BYTES:
         raise Refused(f"the list of the cache's files is larger than {_MAX_MANIFEST_BYTES // 2**20} MiB, the limit")
     # No time, owner or file name gets in, so the same cache gives the same bytes.
@@ -93,8 +92,7 @@ def write_bundle(folder: Path, fingerprint: dict[str, str], output: Path) -> Man
         archive.addfile(_entry(_MANIFEST, len(listing), 0o644), io.BytesIO(listing))
         for name, path in paths.items():
             with path.open("rb") as content:
-                archive.addfile(_entry(_FILES + name, manifest.files[name].size_bytes, path.stat().st_mode), content)
-    return manifest
+                archive.addfile(_entry(_FILES + name, members[name].size_bytes, path.stat().st_mode), content)
 
 
 def _entry(name: str, size: int, mode: int) -> tarfile.TarInfo:
