@@ -49,24 +49,15 @@ _MANY_CALLS = 100
 _SHORTEST_WINDOW = ProfilerSettings(wait=0, warmup=0, active=1)
 
 
-@dataclass(frozen=True)
 class Statuses:
     """What the program's processes say of themselves, and whether that is a whole recording."""
 
-    # One for each process that imported torch.
-    all: list[Status]
-
-    @classmethod
-    def read(cls, folder: Path) -> "Statuses":
-        return cls([json.loads(path.read_bytes()) for path in folder.glob("*.json")])
-
-    @property
-    def ranks(self) -> dict[int, Status]:
-        return {status["rank"]: status for status in self.all if status["is_rank"]}
-
-    @property
-    def first_processes(self) -> list[Status]:
-        return sorted((status for status in self.all if status["is_first"]), key=lambda status: status["rank"])
+    def __init__(self, folder: Path) -> None:
+        # One for each process that imported torch.
+        self.all: list[Status] = [json.loads(path.read_bytes()) for path in folder.glob("*.json")]
+        by_rank = sorted(self.all, key=lambda status: status["rank"])
+        self.ranks = {status["rank"]: status for status in by_rank if status["is_rank"]}
+        self.first_processes = [status for status in by_rank if status["is_first"]]
 
     def are_all_done(self) -> bool:
         return bool(self.ranks) and all(status["done"] for status in self.ranks.values())
@@ -125,14 +116,13 @@ class Statuses:
 
     def raise_if_unrecorded(self, job: ProfileJob) -> None:
         needed = job.profiler.updates_needed
-        ranks = self.ranks
         settings = job.profile
         if settings.nproc > 1 and any(status.get("same_rank") for status in self.all):
             raise Failed(
                 "two processes have the same rank: the script starts its own ranks, so leave out profile.nproc"
             )
         # Checked before the ranks are counted: with no process group, one may finish before the next has started.
-        for rank, status in sorted(ranks.items()):
+        for rank, status in self.ranks.items():
             if settings.world_size > 1 and status["world_size"] != settings.world_size:
                 raise Failed(
                     f"rank {rank} ran in a world of {status['world_size']}, not {settings.world_size}: "
@@ -142,11 +132,11 @@ class Statuses:
             raise Failed(f"{len(self.first_processes)} of {settings.nproc} processes started")
         steps = f"calls of {settings.step_module}" if settings.step_module else "optimizer steps"
         started = [status["rank"] for status in self.first_processes]
-        silent = [rank for rank in started if rank not in ranks and settings.world_size > 1]
-        if silent or not ranks:
+        silent = [rank for rank in started if rank not in self.ranks and settings.world_size > 1]
+        if silent or not self.ranks:
             who = f"rank {silent[0]}" if silent else "the program"
             raise Failed(f"{who} made 0 {steps}, and the schedule needs {needed}: {self.what_was_seen(job)}")
-        for rank, status in sorted(ranks.items()):
+        for rank, status in self.ranks.items():
             if status["updates"] < needed and not (status["own_profiler"] and status["recorded"]):
                 if (guessed := status.get("guessed_module")) not in (None, BACKWARD_PASSES):
                     raise Failed(
@@ -205,7 +195,7 @@ class Capture:
         first = statuses.first_processes[0]
         lowest = ranks[min(ranks)]
         events.record(device=lowest["device"], training_versions=first["versions"], **first.get("provenance", {}))
-        chosen = [rank for rank in sorted(ranks) if job.profiler.ranks is None or rank in job.profiler.ranks]
+        chosen = [rank for rank in ranks if job.profiler.ranks is None or rank in job.profiler.ranks]
         if not chosen:
             raise Failed(f"profiler.ranks names none of the ranks that ran, which are {min(ranks)} to {max(ranks)}")
         with_own_profiler = [rank for rank in chosen if ranks[rank]["own_profiler"]]
@@ -229,7 +219,7 @@ def run_script(job: ProfileJob, run_dir: Path, trial: Trial | None = None) -> tu
     """With the exit code, or None if we ended the program."""
     with scratch_folder() as status_dir:
         code, output, restored = _launch(job, run_dir, status_dir, trial)
-        statuses = Statuses.read(status_dir)
+        statuses = Statuses(status_dir)
     if trial and code is None and not statuses.are_all_done() and time.monotonic() > trial.deadline:
         raise OutOfTime
     statuses.raise_if_crashed(job, code or 0, output)
@@ -297,7 +287,7 @@ def _follow(job: ProfileJob, program: Program, status_dir: Path, protection: Pro
     progress_at = started_at = time.monotonic()
     done_at: float | None = None
     for _ in program.polls():
-        statuses = Statuses.read(status_dir)
+        statuses = Statuses(status_dir)
         now = time.monotonic()
         if protection.is_stopped or (trial and now > trial.deadline):
             return True

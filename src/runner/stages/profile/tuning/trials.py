@@ -89,7 +89,7 @@ class Trials:
         variables = {**ExecSettings(None, changes=changes).variables(), "PYTHONHASHSEED": "0"}
         started = time.time()
         statuses = run_script(job, self._run_dir, Trial(label, variables, ways, deadline))[0]
-        ranks = [status for _, status in sorted(statuses.ranks.items())]
+        ranks = list(statuses.ranks.values())
         if ranks[0]["own_profiler"] or not all(status.get("observed", {}).get("steps") for status in ranks):
             raise Failed("tune_training needs a script that steps a torch.optim.Optimizer, and runs no profiler itself")
         steps = [HostStep(*step) for step in ranks[0]["host_steps"]]
