@@ -64,13 +64,13 @@ def tune(job: ProfileJob, run_dir: Path, profile: ProfileResult, started: float)
     result = search.run()
     file = script_file(job.profile)
     tuning = Tuning(
-        changes=search.kept,
+        changes=search.changes("kept"),
         speedup=result.speedup,
         script=str(job.profile.script),
         script_sha256=hash_path(file) if file else None,
         machine=host_facts(),
         torch=search.plain[0].observed[0]["torch"],
-        offered=search.offered,
+        offered=search.changes("offered"),
         allowed=list(job.profile.allow),
         other_masks=[name for name in search.accepted if name in search.other_masks],
     )
@@ -100,12 +100,11 @@ class _Search:
         self.plain = [trials.run(f"plain run {number}", PROBED, are_off=True) for number in (1, 2)]
         self._start_s = statistics.fmean(run.seconds for run in self.plain)
         self._deadline = started + (job.profile.budget_s or max(_BUDGET_S, _BUDGET_STARTS * self._start_s))
-        self.kept: Changes = {}
-        self.offered: Changes = {}
+        self._values: Changes = {}
         # A guess, until each change's trial shows it.
         has_dropout = any(inputs for _, inputs in self.plain[0].observed[0]["masks"])
         self.other_masks = set(_MAY_DRAW_OTHER_MASKS if has_dropout else ())
-        # The runs with all of those changes, and the run whose numbers a trial must repeat.
+        # The runs with all accepted changes, and the run whose numbers a trial must repeat.
         self._best, self._reference = list(self.plain), self.plain[0]
         self._limits = same_training.limits_for(self.plain[0].observed[0])
         self._result = TuningResult(plain_step_us=1e6 * statistics.fmean(run.step_s for run in self.plain))
@@ -125,20 +124,19 @@ class _Search:
             self._result.trials.append(TrialResult(name, "not tried", reason, "", 0.0))
         if self.accepted:
             conclude(self._result, self._measure_all())
-        values = self.accepted
-        trials = self._result.trials
-        self.kept = {trial.change: values[trial.change] for trial in trials if trial.outcome == "kept"}
-        self.offered = {trial.change: values[trial.change] for trial in trials if trial.outcome == "offered"}
-        self._result.kept = list(self.kept)
-        self._result.offered = [name for name in self.offered if self._missing_consent(name)]
-        needed = [consent for name in self.offered for consent in self._missing_consent(name)]
+        self._result.kept = list(self.changes("kept"))
+        self._result.offered = [name for name in self.changes("offered") if self._missing_consent(name)]
+        needed = [consent for name in self._result.offered for consent in self._missing_consent(name)]
         self._result.allow = list(dict.fromkeys(needed))
         self._result.starts = self._trials.starts
         return self._result
 
+    def changes(self, outcome: str) -> Changes:
+        return {trial.change: self._values[trial.change] for trial in self._result.trials if trial.outcome == outcome}
+
     @property
     def accepted(self) -> Changes:
-        return {**self.kept, **self.offered}
+        return {**self.changes("kept"), **self.changes("offered")}
 
     def _missing_consent(self, name: str) -> list[str]:
         return missing_consent(name, self.other_masks, self._job.profile.allow)
@@ -149,7 +147,7 @@ class _Search:
 
     def _is_offer(self, name: str) -> bool:
         """A change that is measured on top of an offered one may be slower without that."""
-        return bool(self._missing_consent(name) or self.offered)
+        return bool(self._missing_consent(name) or self.changes("offered"))
 
     def _can_take_turns(self, *names: str) -> bool:
         is_even = self.plain[0].period == 1 and self._best[-1].loading_share < _MAX_LOADING_IN_TURNS
@@ -173,7 +171,7 @@ class _Search:
     def _try(self, change: Change, proposal: Proposal) -> TrialResult:
         trial = TrialResult(change.name, "not tried", "", proposal.source, round(100 * proposal.saving, 1))
         # The closing measurement keeps its share of the budget.
-        ways = 3 if self.kept and self._is_offer(change.name) else 2
+        ways = 3 if self.changes("kept") and self._is_offer(change.name) else 2
         closing_starts = ways * _CLOSING_ROUNDS
         if self._can_take_turns(*self.accepted, change.name):
             closing_starts = _CLOSING_RUNS_IN_TURNS + 1
@@ -206,7 +204,7 @@ class _Search:
                 second = self._trials.run(f"trying {change.name} once more", changes, deadline)
                 first = min(first, second, key=lambda run: run.step_s)
         pairs = [(before, first)]
-        self._note_speed(trial, pairs)
+        speedup = self._note_speed(trial, pairs)
         problem, has_other_numbers = self._why_different(change, first)
         if change.name == "no_checkpointing" and not problem:
             peak, most = max((rank["memory"] for rank in first.observed), key=lambda memory: memory[0] / memory[1])
@@ -221,30 +219,25 @@ class _Search:
             self.other_masks.discard(change.name)
             if any(map(same_training.has_other_masks, self._reference.observed, first.observed)):
                 self.other_masks.add(change.name)
-        speedup = speedup_of(pairs)
         # A single run without the change may have been a disturbed one.
         is_clear = speedup.low > 1 if takes_turns else speedup.low >= _CLEAR_SPEEDUP and len(self._best) > 1
         if speedup.median >= _MIN_SPEEDUP and not is_clear:
             again = self._round("again", {f"with {change.name}": changes, "without": self.accepted}, deadline)
             self._best.append(again["without"])
             pairs.append((again["without"], again[f"with {change.name}"]))
-            self._note_speed(trial, pairs)
-        if not speedup_of(pairs).reaches(_MIN_SPEEDUP):
+            speedup = self._note_speed(trial, pairs)
+        if not speedup.reaches(_MIN_SPEEDUP):
             trial.outcome = "not faster"
-            trial.reason = "it is slower" if speedup_of(pairs).high < 1 else "its effect is within the noise"
+            trial.reason = "it is slower" if speedup.high < 1 else "its effect is within the noise"
             return
-        if self._is_offer(change.name):
-            trial.outcome = "offered"
-            self.offered[change.name] = changes[change.name]
-        else:
-            trial.outcome = "kept"
-            self.kept[change.name] = changes[change.name]
+        trial.outcome = "offered" if self._is_offer(change.name) else "kept"
+        self._values[change.name] = changes[change.name]
         self._best = [after for _, after in pairs]
         if has_other_numbers:
             self._reference = first
             self._limits = same_training.HALF if change.lowers_precision else self._limits
 
-    def _note_speed(self, trial: TrialResult, pairs: list[tuple[Run, Run]]) -> None:
+    def _note_speed(self, trial: TrialResult, pairs: list[tuple[Run, Run]]) -> Speedup:
         speedup, (before, first) = speedup_of(pairs), pairs[0]
         trial.speedup, trial.speedup_low, trial.speedup_high = _rounded(speedup)
         extra_s = first.start_up_s - max(run.start_up_s for run in self._best)
@@ -253,6 +246,7 @@ class _Search:
             trial.start_up_s = round(extra_s, 1)
             saved_s = before.step_s * (1 - 1 / speedup.median)
             trial.pays_off_steps = math.ceil(extra_s / saved_s) if saved_s > 0 else None
+        return speedup
 
     def _why_different(self, change: Change, run: Run) -> tuple[str | None, bool]:
         """Also whether its numbers are others than the reference's, in a way that its consent covers."""
@@ -275,9 +269,9 @@ class _Search:
 
     def _measure_all(self) -> list[_Round]:
         """On new runs, since those that chose the changes were the lucky ones."""
-        ways = {"offered": self.accepted} if self.offered else {}
-        if self.kept:
-            ways["kept"] = self.kept
+        ways = {"offered": self.accepted} if self.changes("offered") else {}
+        if kept := self.changes("kept"):
+            ways["kept"] = kept
         ways["plain"] = {}
         needed = _CLOSING_RUNS_IN_TURNS if self._can_take_turns(*self.accepted) else _CLOSING_ROUNDS
         rounds: list[_Round] = []
