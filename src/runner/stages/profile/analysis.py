@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -65,6 +66,7 @@ class Details:
 class Device:
     """One device of a rank. Nearly every rank has one."""
 
+    rank: "Rank"
     name: str | None
     totals: Any = field(default_factory=Counter)
     steps: NumberedSteps = field(default_factory=list)
@@ -75,9 +77,19 @@ class Device:
     idle_in: Any = field(default_factory=Counter)
     main_sync: str | None = None
 
-    @property
+    @cached_property
     def mean(self) -> Times:
+        """For use after the last window has been added."""
         return {name: fmean(times[name] for _, times in self.counted) for name in self.counted[0][1]}
+
+    def operators(self, name: str) -> float:
+        return float(self.rank.operators[name]) / len(self.steps) / len(self.rank.devices)
+
+    def in_functions(self, *causes: str) -> Counter[str]:
+        found: Counter[str] = Counter()
+        for (cause, function), time_us in self.idle_in.items():
+            found[function] += time_us / len(self.counted) if cause in causes else 0
+        return found
 
     def add(self, window: Window, first_counted: int) -> None:
         self.totals.update(window.totals)
@@ -94,6 +106,8 @@ class Device:
 
 @dataclass
 class Rank:
+    # Its key in `Analysis.ranks`.
+    number: Any
     # Where its `Details` wait.
     spool: Path
     files: list[Path] = field(default_factory=list)
@@ -111,7 +125,7 @@ class Rank:
         self.files.append(events.trace.source.path)
         collectives = measure_collectives(events, steps)
         for window in measure(events, steps, collectives):
-            self.devices.setdefault(window.device, Device(window.device)).add(window, steps.first_counted)
+            self.devices.setdefault(window.device, Device(self, window.device)).add(window, steps.first_counted)
         details = Details(
             operators=measure_operators(events, steps),
             collectives=collectives.rows,
@@ -199,6 +213,7 @@ class Analysis:
         self.damaged: list[Source] = []
         self._read_all()
         self._number_ranks()
+        self.devices = [device for rank in self.ranks.values() for device in rank.devices.values()]
         named = next((source for source in self.sources if source.device_name), self.sources[0])
         self._device_name = named.device_name if self.on_device else None
         self.hardware = chosen if chosen and chosen.peak_tflops else None
@@ -254,7 +269,7 @@ class Analysis:
         hosts = events.where(Role.STEP, Role.OPERATOR, Role.LAUNCH)
         process = trace.threads[trace.thread[hosts[0]]][0] if len(hosts) else None
         key = (process,) if number is None else number
-        rank = self.ranks.setdefault(key, Rank(self._scratch / f"rank{len(self.ranks)}"))
+        rank = self.ranks.setdefault(key, Rank(key, self._scratch / f"rank{len(self.ranks)}"))
         if rank.devices and {step for step, _ in rank.first.steps} & set(steps.numbers) - {None}:
             self.notes.append(self._as_named(f"{path} repeats steps of {rank.files[0]}: are they from different runs?"))
         details = rank.add_window(events, steps)
@@ -284,6 +299,7 @@ class Analysis:
         for key in [key for key in self.ranks if not isinstance(key, int)]:
             number = min(set(range(len(self.ranks))) - self.ranks.keys())
             rank = self.ranks.pop(key)
+            rank.number = number
             self.ranks[number] = rank
             if len(self.ranks) > 1:
                 self.notes.append(f"A process in {rank.files[0].name} names no rank, and is counted as rank {number}.")
@@ -298,16 +314,15 @@ class Analysis:
 
     def steps_us(self) -> list[float]:
         """Those of the first rank that count in a mean."""
-        return [times["step_us"] for _, times in next(iter(self.ranks.values())).first.counted]
+        return [times["step_us"] for _, times in self.devices[0].counted]
 
     def result(self) -> ProfileResult:
         hardware = self.hardware
-        devices = [(number, device) for number, rank in self.ranks.items() for device in rank.devices.values()]
-        means = [device.mean for _, device in devices]
+        means = [device.mean for device in self.devices]
         cut_off = any(source.cut_off for source in self.sources)
         is_whole = not cut_off and not self._lacks_kernels
         notes = list(self.notes)
-        if openings := [gap.length_us for _, device in devices for gap in device.gaps if gap.cause == OPENING]:
+        if openings := [gap.length_us for device in self.devices for gap in device.gaps if gap.cause == OPENING]:
             notes.append(
                 f"A gap of {duration_us(max(openings))} at the start is set apart: the device was still busy with "
                 "work from before the recording. That is no fault of the program, and it is in no step."
@@ -315,7 +330,7 @@ class Analysis:
         return ProfileResult(
             traces=str(self.source),
             world_size=max(max(self.ranks) + 1, *(source.distributed.get("world_size", 1) for source in self.sources)),
-            ranks=[_rank_result(number, device) for number, device in devices],
+            ranks=[_rank_result(device) for device in self.devices],
             on_device=self.on_device,
             mean_step={name: fmean(mean[name] for mean in means) for name in means[0]},
             peak_memory_gib=self._peak_bytes / 2**30 or None,
@@ -332,19 +347,19 @@ class Analysis:
 
     def _mfu_pct(self, peak_tflops: float) -> float | None:
         rates = [
-            rank.operators["flops"] / len(rank.first.steps) / len(rank.devices) / rank.first.mean["step_us"] / 1e6
+            rank.first.operators("flops") / rank.first.mean["step_us"] / 1e6
             for rank in self.ranks.values()
             if rank.operators["flops"] and rank.first.mean["step_us"]
         ]
         return 100 * fmean(rates) / peak_tflops if rates and self._has_all_flops else None
 
 
-def _rank_result(number: int, device: Device) -> RankResult:
+def _rank_result(device: Device) -> RankResult:
     totals, mean = device.totals, device.mean
     marked = sum(step is not None for step, _ in device.steps)
     split = ("span_us", "compute_us", "exposed_comm_us", "exposed_copy_us", "idle_us", "comm_us")
     return RankResult(
-        rank=number,
+        rank=device.rank.number,
         steps=marked,
         step_us=mean["step_us"] if marked else None,
         **{name: round(totals[name], 3) for name in split},

@@ -4,13 +4,12 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from statistics import fmean, median
 from typing import NamedTuple
 
 from runner.display.numbers import duration_us
 from runner.inject.profiling.step_times import FIRST_STEPS, HostStep
-from runner.stages.profile.analysis import Analysis, Device, Rank
+from runner.stages.profile.analysis import Analysis, Device
 from runner.stages.profile.capture.run_training import Facts
 from runner.stages.profile.result import Finding, ProfileResult
 from runner.traces.analyses.gaps import HOST, LOADER, SYNC, Gap
@@ -81,25 +80,8 @@ def _field_of_waiting(means: list[dict[str, float]]) -> str:
     return "exposed_comm_us" if is_pipeline else "comm_us"
 
 
-@dataclass(frozen=True)
-class _Lane:
-    number: int
-    rank: Rank
-    device: Device
-    mean: dict[str, float]
-
-    def operators(self, name: str) -> float:
-        return float(self.rank.operators[name]) / len(self.device.steps) / len(self.rank.devices)
-
-    def in_functions(self, *causes: str) -> Counter[str]:
-        found: Counter[str] = Counter()
-        for (cause, function), time_us in self.device.idle_in.items():
-            found[function] += time_us / len(self.device.counted) if cause in causes else 0
-        return found
-
-
 class _Cause(NamedTuple):
-    """How much of a step one lane loses in one way."""
+    """How much of a step one device loses in one way."""
 
     kind: str
     time_us: float
@@ -108,43 +90,39 @@ class _Cause(NamedTuple):
 
 
 def _find(analysis: Analysis, facts: Facts, straggler: int | None) -> list[Finding]:
-    lanes = [
-        _Lane(number, rank, device, device.mean)
-        for number, rank in analysis.ranks.items()
-        for device in rank.devices.values()
-    ]
-    if not all(lane.mean["step_us"] for lane in lanes):
+    devices = analysis.devices
+    if not all(device.mean["step_us"] for device in devices):
         return []
-    whole = "the step" if lanes[0].device.steps[0][0] is not None else "the trace"
-    found = [_straggling(lanes, straggler, whole)] if straggler is not None else []
+    whole = "the step" if devices[0].steps[0][0] is not None else "the trace"
+    found = [_straggling(devices, straggler, whole)] if straggler is not None else []
     small_calls = analysis.network.small_in_a_step()
     bandwidth = analysis.network.about_bandwidth(analysis.hardware)
     by_kind = defaultdict(list)
-    for lane in lanes:
-        communicating = _communicating(lane, small_calls, bandwidth)
-        for cause in (*_waiting(lane, analysis, facts), *communicating, *_computing(lane, analysis, facts)):
-            by_kind[cause.kind].append((100 * cause.time_us / lane.mean["step_us"], lane, cause))
+    for device in devices:
+        communicating = _communicating(device, small_calls, bandwidth)
+        for cause in (*_waiting(device, analysis, facts), *communicating, *_computing(device, analysis, facts)):
+            by_kind[cause.kind].append((100 * cause.time_us / device.mean["step_us"], device, cause))
     for kind, candidates in by_kind.items():
         pick = min if kind in _ABOUT_NETWORK else max
-        share, lane, cause = pick(candidates, key=lambda candidate: candidate[0])
+        share, device, cause = pick(candidates, key=lambda candidate: candidate[0])
         if share >= _HIGHER_MIN_SHARE_PCT.get(kind, _MIN_SHARE_PCT):
-            place = f" on rank {lane.number}" if len(analysis.ranks) > 1 else ""
-            place += f" on device {lane.device.name}" if lane.device.name else ""
-            times = f"{duration_us(cause.time_us)} of {duration_us(lane.mean['step_us'])}{place}"
+            place = f" on rank {device.rank.number}" if len(analysis.ranks) > 1 else ""
+            place += f" on device {device.name}" if device.name else ""
+            times = f"{duration_us(cause.time_us)} of {duration_us(device.mean['step_us'])}{place}"
             main, _, more = cause.happens.partition("; ")
             text = f"{share:.0f}% of {whole} {main} ({times})" + (f"; {more}" if more else "")
             found.append(Finding(kind, share, text, cause.advice, share * _SAVED.get(kind, 1)))
-    found += filter(None, [rare_stall([lane.device for lane in lanes])])
-    compute_share = median(lane.mean["compute_us"] / lane.mean["step_us"] for lane in lanes)
+    found += filter(None, [rare_stall(devices)])
+    compute_share = median(device.mean["compute_us"] / device.mean["step_us"] for device in devices)
     found += filter(None, [_padding_finding(facts, compute_share)])
     found.sort(key=lambda finding: -finding.saving_pct)
-    return [*found, *_unexplained(lanes, found, analysis.on_device, whole)]
+    return [*found, *_unexplained(devices, found, analysis.on_device, whole)]
 
 
-def _straggling(lanes: list[_Lane], straggler: int, whole: str) -> Finding:
-    its_step = next(lane.mean for lane in lanes if lane.number == straggler)
-    waiting = _field_of_waiting([lane.mean for lane in lanes])
-    others = median(lane.mean[waiting] for lane in lanes if lane.number != straggler)
+def _straggling(devices: list[Device], straggler: int, whole: str) -> Finding:
+    its_step = next(device.mean for device in devices if device.rank.number == straggler)
+    waiting = _field_of_waiting([device.mean for device in devices])
+    others = median(device.mean[waiting] for device in devices if device.rank.number != straggler)
     share = 100 * (others - its_step[waiting]) / its_step["step_us"]
     evidence = (
         f"{share:.0f}% of {whole} waits for rank {straggler}, the straggler "
@@ -156,34 +134,34 @@ def _straggling(lanes: list[_Lane], straggler: int, whole: str) -> Finding:
     return Finding("straggler", share, evidence, advice, share)
 
 
-def _waiting(lane: _Lane, analysis: Analysis, facts: Facts) -> Iterator[_Cause]:
-    mean = lane.mean
+def _waiting(device: Device, analysis: Analysis, facts: Facts) -> Iterator[_Cause]:
+    mean = device.mean
     advice = _loading_advice(facts, analysis.habits, mean["data_loading_us"] / mean["step_us"])
-    yield _Cause("data_loading", mean["data_loading_us"], _about_loading(lane, facts), advice)
+    yield _Cause("data_loading", mean["data_loading_us"], _about_loading(device, facts), advice)
     advice = "call gc.freeze() after set-up, and collect only every few hundred steps, on all ranks at once"
     yield _Cause("garbage_collection", mean["gc_us"], "is Python's garbage collection", advice)
     advice = "run with TORCH_LOGS=recompiles to see what changes, and make it a tensor or mark it dynamic"
     yield _Cause("recompiling", mean["compile_us"], "is torch.compile recompiling", advice)
 
-    function, function_us = next(iter(lane.in_functions(HOST, SYNC).most_common(1)), ("", 0.0))
+    function, function_us = next(iter(device.in_functions(HOST, SYNC).most_common(1)), ("", 0.0))
     if 100 * function_us < _MIN_SHARE_PCT * mean["step_us"]:
         function, function_us = "", 0.0
     waits = "leaves the device waiting for" if analysis.on_device else "passes outside any operator, in"
-    longest = next((gap for gap in lane.device.gaps if gap.function == function), None)
+    longest = next((gap for gap in device.gaps if gap.function == function), None)
     happens = f"{waits} {function}" + (f"; the longest gap is {_describe_gap(longest, function)}" if longest else "")
     advice = "do that work ahead of time, in a DataLoader's workers or another thread, or less often"
     yield _Cause("slow_function", function_us, happens, advice)
 
     # What another finding names does not count for the host.
     host_us = mean["host_wait_us"] - (mean["gc_us"] + mean["compile_us"] + function_us)
-    sync_us = mean["sync_us"] - lane.in_functions(SYNC)[function]
+    sync_us = mean["sync_us"] - device.in_functions(SYNC)[function]
     if 100 * sync_us >= _MIN_SHARE_PCT * mean["step_us"]:
         host_us -= sync_us
     if not analysis.on_device:
         advice = "look for sleeps, logging and Python loops in the step; profiler=detailed records the stacks"
         yield _Cause("python", host_us, "passes outside any operator", advice)
         return
-    happens = f"leaves the device idle after the host has synchronised with it, mostly in {lane.device.main_sync}"
+    happens = f"leaves the device idle after the host has synchronised with it, mostly in {device.main_sync}"
     advice = (
         "call .item(), .cpu() and print less often, keep running sums on the device, and copy with non_blocking=True"
     )
@@ -201,10 +179,10 @@ def _waiting(lane: _Lane, analysis: Analysis, facts: Facts) -> Iterator[_Cause]:
     yield _Cause("copies", mean["exposed_copy_us"], "is copying that nothing hides", _copying_advice(analysis, facts))
 
 
-def _about_loading(lane: _Lane, facts: Facts) -> str:
+def _about_loading(device: Device, facts: Facts) -> str:
     if facts.loader and (facts.loader.workers or not facts.loader_function):
         return f"waits for data from {facts.loader.dataset}"
-    function = facts.loader_function or next((gap.function for gap in lane.device.gaps if gap.cause == LOADER), None)
+    function = facts.loader_function or next((gap.function for gap in device.gaps if gap.cause == LOADER), None)
     return "waits for data" + (f"; most of that passes in {function}" if function else "")
 
 
@@ -228,9 +206,9 @@ def _copying_advice(analysis: Analysis, facts: Facts) -> str:
     return "use pin_memory=True and non_blocking=True"
 
 
-def _communicating(lane: _Lane, small_calls: float, bandwidth: str) -> Iterator[_Cause]:
-    small_us = lane.mean["small_collectives_us"] if small_calls >= _MIN_SMALL_COLLECTIVES else 0.0
-    large_us = lane.mean["exposed_comm_us"] - lane.mean["bubble_us"] - small_us
+def _communicating(device: Device, small_calls: float, bandwidth: str) -> Iterator[_Cause]:
+    small_us = device.mean["small_collectives_us"] if small_calls >= _MIN_SMALL_COLLECTIVES else 0.0
+    large_us = device.mean["exposed_comm_us"] - device.mean["bubble_us"] - small_us
     advice = "use larger batches or gradient accumulation with no_sync, and check the links between the devices"
     yield _Cause("communication", large_us, f"is communication that no compute hides{bandwidth}", advice)
     happens = f"is small collectives, {small_calls:.0f} of under 1 MiB in a step"
@@ -239,22 +217,24 @@ def _communicating(lane: _Lane, small_calls: float, bandwidth: str) -> Iterator[
     )
     yield _Cause("small_collectives", small_us, happens, advice)
     advice = "use more micro-batches in a step, or an interleaved schedule"
-    yield _Cause("pipeline_bubble", lane.mean["bubble_us"], "is a pipeline bubble, spent in sends and receives", advice)
+    yield _Cause(
+        "pipeline_bubble", device.mean["bubble_us"], "is a pipeline bubble, spent in sends and receives", advice
+    )
 
 
-def _computing(lane: _Lane, analysis: Analysis, facts: Facts) -> Iterator[_Cause]:
+def _computing(device: Device, analysis: Analysis, facts: Facts) -> Iterator[_Cause]:
     advice = _optimizer_advice(facts, analysis.habits)
-    yield _Cause("optimizer", lane.mean["optimizer_us"], "is the optimizer", advice)
+    yield _Cause("optimizer", device.mean["optimizer_us"], "is the optimizer", advice)
     advice = "turn gradient checkpointing off, or use it for fewer layers, if the memory allows"
-    yield _Cause("recomputing", lane.operators("recomputing"), "is recomputing activations", advice)
+    yield _Cause("recomputing", device.operators("recomputing"), "is recomputing activations", advice)
     advice = "compute logits only for the positions that have a label, or use a fused cross-entropy"
-    yield _Cause("output_layer", lane.operators("output_layer"), "is the output layer", advice)
-    compute_us = lane.mean["compute_us"]
-    softmax_us = lane.operators("softmax")
-    is_unfused = lane.operators("bmm") and softmax_us >= _MIN_SOFTMAX_SHARE * compute_us
+    yield _Cause("output_layer", device.operators("output_layer"), "is the output layer", advice)
+    compute_us = device.mean["compute_us"]
+    softmax_us = device.operators("softmax")
+    is_unfused = device.operators("bmm") and softmax_us >= _MIN_SOFTMAX_SHARE * compute_us
     # With dropout, torch has no fused attention for a CPU.
     can_fuse = analysis.on_device or "uses_sdpa" not in analysis.habits
-    attention_us = softmax_us + lane.operators("bmm") if is_unfused and can_fuse else 0.0
+    attention_us = softmax_us + device.operators("bmm") if is_unfused and can_fuse else 0.0
     softmax = f"{duration_us(softmax_us)} of the {duration_us(compute_us)}"
     happens = f"is unfused attention; softmax alone is {softmax} of compute"
     advice = 'use scaled_dot_product_attention, or attn_implementation="sdpa" in transformers'
@@ -262,9 +242,9 @@ def _computing(lane: _Lane, analysis: Analysis, facts: Facts) -> Iterator[_Cause
         advice = "torch found no fused kernel for these calls; try 16 bits, and a head size that is a multiple of 8"
     yield _Cause("unfused_attention", attention_us, happens, advice)
     if analysis.has_tensor_cores and analysis.on_device:
-        float32_us = lane.operators("float32")
+        float32_us = device.operators("float32")
         advice = 'use torch.autocast in 16 bits, or at least torch.set_float32_matmul_precision("high")'
-        if lane.operators("tf32") > float32_us / 2:
+        if device.operators("tf32") > float32_us / 2:
             advice = "they use TF32 already, so go on to torch.autocast in bfloat16"
         yield _Cause("float32", float32_us, "is float32 matrix products, on a device with tensor cores", advice)
 
@@ -297,9 +277,9 @@ def _padding_finding(facts: Facts, compute_share: float) -> Finding | None:
     return Finding("padding", padding_pct, evidence, advice, padding_pct * compute_share)
 
 
-def _unexplained(lanes: list[_Lane], found: list[Finding], on_device: bool, whole: str) -> Iterator[Finding]:
+def _unexplained(devices: list[Device], found: list[Finding], on_device: bool, whole: str) -> Iterator[Finding]:
     """Many losses, each too small for a finding, can add up to most of the step."""
-    shares = {name: median(100 * lane.mean[name] / lane.mean["step_us"] for lane in lanes) for name in _LOSSES}
+    shares = {name: median(100 * device.mean[name] / device.mean["step_us"] for device in devices) for name in _LOSSES}
     lost = sum(shares.values())
     explained = min(sum(finding.share_pct for finding in found if finding.kind not in _ABOUT_COMPUTE), lost)
     if lost - explained < (25 if on_device else _HIGHER_MIN_SHARE_PCT["python"]) or explained > lost / 2:

@@ -46,9 +46,8 @@ def write_tables(analysis: Analysis, result: ProfileResult, directory: Path) -> 
 
 def _steps(analysis: Analysis, result: ProfileResult) -> Rows:
     yield ["rank", "step", *result.mean_step, "device"]
-    for number, rank in analysis.ranks.items():
-        for device in rank.devices.values():
-            yield from ([number, step, *times.values(), device.name] for step, times in device.steps)
+    for device in analysis.devices:
+        yield from ([device.rank.number, step, *times.values(), device.name] for step, times in device.steps)
 
 
 def _kernels(analysis: Analysis) -> Rows:
@@ -113,9 +112,8 @@ def _modules(analysis: Analysis) -> Rows:
 
 def _gaps(analysis: Analysis) -> Rows:
     yield ["rank", "step", "start_us", "length_us", "cause", "function", "inner_function", "device"]
-    for number, rank in analysis.ranks.items():
-        for device in rank.devices.values():
-            yield from ([number, *dataclasses.astuple(gap), device.name] for gap in device.gaps)
+    for device in analysis.devices:
+        yield from ([device.rank.number, *dataclasses.astuple(gap), device.name] for gap in device.gaps)
 
 
 def _live_at_peak(analysis: Analysis) -> Rows:
