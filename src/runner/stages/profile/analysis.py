@@ -24,8 +24,7 @@ from runner.traces.analyses.timeline import StepTimeline, typical_step
 from runner.traces.analyses.window import Times, Window, measure, time_by_name
 from runner.traces.events import Events, by_rank, without_impossible_times
 from runner.traces.read.chrome import CHROME
-from runner.traces.read.registry import read_trace
-from runner.traces.read.trace_files import find_traces
+from runner.traces.read.registry import find_traces, read_trace
 from runner.traces.trace import Ints, NotATrace, Role, Source, Trace, within_memory
 from runner.workload.known_devices import has_tensor_cores, recognise
 from runner.workload.settings import DeviceSettings
