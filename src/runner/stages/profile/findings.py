@@ -208,7 +208,8 @@ def _copying_advice(analysis: Analysis, facts: Facts) -> str:
 
 def _communicating(device: Device, small_calls: float, bandwidth: str) -> Iterator[_Cause]:
     small_us = device.mean["small_collectives_us"] if small_calls >= _MIN_SMALL_COLLECTIVES else 0.0
-    large_us = device.mean["exposed_comm_us"] - device.mean["bubble_us"] - small_us
+    bubble_us = device.mean["bubble_us"]
+    large_us = device.mean["exposed_comm_us"] - bubble_us - small_us
     advice = "use larger batches or gradient accumulation with no_sync, and check the links between the devices"
     yield _Cause("communication", large_us, f"is communication that no compute hides{bandwidth}", advice)
     happens = f"is small collectives, {small_calls:.0f} of under 1 MiB in a step"
@@ -217,9 +218,7 @@ def _communicating(device: Device, small_calls: float, bandwidth: str) -> Iterat
     )
     yield _Cause("small_collectives", small_us, happens, advice)
     advice = "use more micro-batches in a step, or an interleaved schedule"
-    yield _Cause(
-        "pipeline_bubble", device.mean["bubble_us"], "is a pipeline bubble, spent in sends and receives", advice
-    )
+    yield _Cause("pipeline_bubble", bubble_us, "is a pipeline bubble, spent in sends and receives", advice)
 
 
 def _computing(device: Device, analysis: Analysis, facts: Facts) -> Iterator[_Cause]:

@@ -100,6 +100,7 @@ class _Search:
         self.plain = [trials.run(f"plain run {number}", PROBED, are_off=True) for number in (1, 2)]
         self._start_s = statistics.fmean(run.seconds for run in self.plain)
         self._deadline = started + (job.profile.budget_s or max(_BUDGET_S, _BUDGET_STARTS * self._start_s))
+        # Of each change that was once accepted. Its trial says whether it still is.
         self._values: Changes = {}
         # A guess, until each change's trial shows it.
         has_dropout = any(inputs for _, inputs in self.plain[0].observed[0]["masks"])
