@@ -1,5 +1,6 @@
 """The warm stage: record a program's shapes, or warm networks."""
 
+import shutil
 from pathlib import Path
 
 from runner.stages.warm.program.record_shapes import record
@@ -8,6 +9,9 @@ from runner.stages.warm.settings import WarmJob
 
 
 def run(job: WarmJob, run_dir: Path) -> WarmResult:
+    if job.warm.fresh and (earlier := job.chosen_cache_dir(run_dir)) and earlier.exists():
+        # Left by the attempt that this one resumes.
+        shutil.rmtree(earlier)
     if job.warm.mode == "program":
         from runner.stages.warm.program.warm_program import warm_program
 

@@ -1,7 +1,6 @@
 """Warming: choose the mode, build the networks, warm them, and judge the outcome."""
 
 import dataclasses
-import shutil
 from pathlib import Path
 
 import torch
@@ -38,9 +37,6 @@ def warm(job: WarmJob, run_dir: Path) -> WarmResult:
             events.say(plan.describe())
     whole = job.plans()
     chosen = job.chosen_cache_dir(run_dir)
-    if job.warm.fresh and chosen and chosen.exists():
-        # Left by the attempt that this one resumes.
-        shutil.rmtree(chosen)
     notes = [f"{note}." for plan in whole for note in plan.left_out]
     stores = activate_driver_stores(job.device.backend, chosen) if job.warm.mode in ("auto", "eager") else {}
     device = _device(job)

@@ -1,6 +1,5 @@
 """`job=warm_program`: run a program once, keep what it compiles, and build packages for its modules."""
 
-import shutil
 import signal
 import sys
 from collections import Counter
@@ -31,9 +30,6 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
     settings = job.warm
     command = redact_command(settings.typed_command())
     result = WarmResult("program", job.device.backend, {}, packages=[], command=command)
-    if settings.fresh and (earlier := job.chosen_cache_dir(run_dir)) and earlier.exists():
-        # Left by the attempt that this one resumes.
-        shutil.rmtree(earlier)
     folder = job.open_packages_folder(run_dir, result)
     # Ctrl-C reaches this process as SIGTERM, which would otherwise end it before the folder below is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
