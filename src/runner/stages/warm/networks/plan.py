@@ -5,19 +5,16 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
 
 from runner.building.recording.findings import Buckets, NetworkResult
 from runner.display.numbers import count
-from runner.errors import Refused, suggest
 from runner.formats.files import csv_text, write_text
 from runner.formats.redaction import redact
-from runner.workload.settings import Axis, GridSettings, NetworkSettings, Span, bounds, sizes
 
-MAX_SHAPES = 1_000_000
 # The one axis of a list of convolutions.
 PROBLEM_AXIS = "problem"
 
@@ -65,7 +62,7 @@ class Plan:
         return PROBLEM_AXIS in self.axes
 
     def __len__(self) -> int:
-        return len(self.part or self.listed or ()) or _product_size(self.axes)
+        return len(self.part or self.listed or ()) or math.prod(map(len, self.axes.values()))
 
     def __iter__(self) -> Iterator[Shape]:
         return iter(self.part or self.listed or itertools.product(*self.axes.values()))
@@ -102,56 +99,6 @@ class Plan:
             return f"{count(len(self), 'convolution')} to replay, with no model"
         axes = ", ".join(f"{name} {_span(values)}" for name, values in self.axes.items())
         return f"{self.network}: {count(len(self), 'shape')}" + (f" ({axes})" if axes else "")
-
-
-def grid_axes(name: str, network: NetworkSettings, grid: GridSettings, skip: Collection[str] = ()) -> dict[str, Axis]:
-    defined = grid.all_axes()
-    chosen = {}
-    for axis in network.axes:
-        if axis in skip:
-            continue
-        spec = defined.get(axis, network.receives.get(axis))
-        if spec is None:
-            raise Refused(f"network '{name}' has an axis '{axis}' that shape_grid.axes lacks{suggest(axis, defined)}")
-        # An axis that the grid does not define, such as MinerU's line width in `square`, uses the grid's step.
-        if axis not in defined and isinstance(spec, Span) and len(sizes(spec)) > grid.step:
-            spec = Span(*bounds(spec), grid.step)
-        chosen[axis] = spec
-    return chosen
-
-
-def grid_plan(name: str, network: NetworkSettings, grid: GridSettings) -> Plan:
-    chosen = grid_axes(name, network, grid)
-    refuse_if_huge(f"the grid of network '{name}'", _product_size({axis: sizes(spec) for axis, spec in chosen.items()}))
-    axes: dict[str, Sequence[int]] = {}
-    ranges = {}
-    left_out = []
-    favoured = {}
-    for axis, spec in chosen.items():
-        multiple = network.multiple_of.get(axis, 1)
-        offered = sizes(spec, multiple)
-        axes[axis] = [size for size in offered if size % multiple == 0]
-        rule = f"takes only a {axis} that is a multiple of {multiple}"
-        if not axes[axis]:
-            raise Refused(f"the grid is empty for network '{name}', which {rule}")
-        if dropped := len(offered) - len(axes[axis]):
-            left_out.append(f"{name} {rule}: {count(dropped, 'other size')} left out of its plan")
-        lowest, highest = bounds(spec)
-        ranges[axis] = [lowest + -lowest % multiple, highest - highest % multiple, multiple]
-        if isinstance(spec, Span) and spec.opt and spec.opt in axes[axis]:
-            favoured[axis] = spec.opt
-    possible = {axis: sizes(network.receives[axis]) if axis in network.receives else axes[axis] for axis in axes}
-    refuse_if_huge(f"model.networks.{name}.receives", _product_size(possible))
-    return Plan(name, axes, ranges, left_out, possible, favoured)
-
-
-def refuse_if_huge(what: str, shapes: int) -> None:
-    if shapes > MAX_SHAPES:
-        raise Refused(f"{what} has {shapes:,} shapes, and the limit is {MAX_SHAPES:,}")
-
-
-def _product_size(axes: Mapping[str, Sequence[int]]) -> int:
-    return math.prod(len(values) for values in axes.values())
 
 
 def _span(values: Sequence[int]) -> str:

@@ -7,7 +7,7 @@ import heapq
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,10 +18,11 @@ from runner.display.numbers import count
 from runner.errors import Refused, suggest
 from runner.formats.files import absolute
 from runner.formats.tables import Row, read_shape_file
-from runner.stages.warm.networks.plan import PROBLEM_AXIS, Plan, Shape, grid_axes, grid_plan, refuse_if_huge
-from runner.workload.settings import GridSettings, ModelSettings, NetworkSettings, sizes
+from runner.stages.warm.networks.plan import PROBLEM_AXIS, Plan, Shape
+from runner.workload.settings import Axis, GridSettings, ModelSettings, NetworkSettings, Span, bounds, sizes
 
 NETWORK = "convolutions"
+_MAX_SHAPES = 1_000_000
 
 
 def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, int]) -> list[Plan]:
@@ -39,12 +40,58 @@ def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, i
         calls, unused = _calls_by_network(absolute(grid.file), axes, model, grid, notes)
         first, *others = (_listed_plan(name, model.networks[name], calls[name], buckets) for name in calls)
         return [dataclasses.replace(first, left_out=notes + first.left_out, unplaced_calls=unused), *others]
-    plans = [grid_plan(name, network, grid) for name, network in model.networks.items()]
+    plans = [_grid_plan(name, network, grid) for name, network in model.networks.items()]
     for at, plan in enumerate(plans):
         if buckets.keys() & plan.axes:
             # Without a record, each shape of the grid counts as one call.
             plans[at] = _listed_plan(plan.network, model.networks[plan.network], Counter(plan), buckets)
     return plans
+
+
+def _grid_axes(name: str, network: NetworkSettings, grid: GridSettings, skip: Collection[str] = ()) -> dict[str, Axis]:
+    defined = grid.all_axes()
+    chosen = {}
+    for axis in network.axes:
+        if axis in skip:
+            continue
+        spec = defined.get(axis, network.receives.get(axis))
+        if spec is None:
+            raise Refused(f"network '{name}' has an axis '{axis}' that shape_grid.axes lacks{suggest(axis, defined)}")
+        # An axis that the grid does not define, such as MinerU's line width in `square`, uses the grid's step.
+        if axis not in defined and isinstance(spec, Span) and len(sizes(spec)) > grid.step:
+            spec = Span(*bounds(spec), grid.step)
+        chosen[axis] = spec
+    return chosen
+
+
+def _grid_plan(name: str, network: NetworkSettings, grid: GridSettings) -> Plan:
+    chosen = _grid_axes(name, network, grid)
+    _refuse_if_huge(f"the grid of network '{name}'", math.prod(len(sizes(spec)) for spec in chosen.values()))
+    axes: dict[str, Sequence[int]] = {}
+    ranges = {}
+    left_out = []
+    favoured = {}
+    for axis, spec in chosen.items():
+        multiple = network.multiple_of.get(axis, 1)
+        offered = sizes(spec, multiple)
+        axes[axis] = [size for size in offered if size % multiple == 0]
+        rule = f"takes only a {axis} that is a multiple of {multiple}"
+        if not axes[axis]:
+            raise Refused(f"the grid is empty for network '{name}', which {rule}")
+        if dropped := len(offered) - len(axes[axis]):
+            left_out.append(f"{name} {rule}: {count(dropped, 'other size')} left out of its plan")
+        lowest, highest = bounds(spec)
+        ranges[axis] = [lowest + -lowest % multiple, highest - highest % multiple, multiple]
+        if isinstance(spec, Span) and spec.opt and spec.opt in axes[axis]:
+            favoured[axis] = spec.opt
+    possible = {axis: sizes(network.receives[axis]) if axis in network.receives else axes[axis] for axis in axes}
+    _refuse_if_huge(f"model.networks.{name}.receives", math.prod(map(len, possible.values())))
+    return Plan(name, axes, ranges, left_out, possible, favoured)
+
+
+def _refuse_if_huge(what: str, shapes: int) -> None:
+    if shapes > _MAX_SHAPES:
+        raise Refused(f"{what} has {shapes:,} shapes, and the limit is {_MAX_SHAPES:,}")
 
 
 def _calls_by_network(
@@ -62,9 +109,9 @@ def _calls_by_network(
         if not its_rows:
             continue
         # An axis that the file is silent about takes the grid's sizes.
-        others = {axis: sizes(spec) for axis, spec in grid_axes(name, network, grid, skip=given).items()}
+        others = {axis: sizes(spec) for axis, spec in _grid_axes(name, network, grid, skip=given).items()}
         number = len(its_rows) * math.prod(map(len, others.values()))
-        refuse_if_huge(f"{path} with the grid's {' and '.join(others) or 'sizes'}", number)
+        _refuse_if_huge(f"{path} with the grid's {' and '.join(others) or 'sizes'}", number)
         if others:
             notes.append(f"the file has no {' or '.join(others)}, so {name} takes that from the grid")
         for row in its_rows:
@@ -116,7 +163,7 @@ def _listed_plan(name: str, network: NetworkSettings, calls: Counter[Shape], buc
     possible = None
     if network.receives:
         possible = {axis: sizes(network.receives.get(axis, list(plan.axes[axis]))) for axis in network.axes}
-        refuse_if_huge(f"model.networks.{name}.receives", math.prod(map(len, possible.values())))
+        _refuse_if_huge(f"model.networks.{name}.receives", math.prod(map(len, possible.values())))
     return dataclasses.replace(plan, possible=possible, calls=dict(calls), buckets=chosen)
 
 
