@@ -100,7 +100,7 @@ def report_coverage(context: Context) -> None:
         is_cached = functools.partial(find_db.holds, listing)
         missing = [shape for shape in skip_cached(context, plan, is_cached) if shape not in listing.errors]
         context.table.add(plan, missing, "missing")
-        context.table.set_coverage(plan, is_cached)
+        context.table.covers[plan.network] = is_cached
         if context.job.warm.check and missing:
             context.failures.append(f"{len(missing):,} shapes of {network.name} are not in the find-db")
 

@@ -128,7 +128,7 @@ def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
     for _, plan in context.work:
         name = plan.network
         listing = listings[name]
-        context.table.set_coverage(plan, functools.partial(after.holds, listing, ran=warmed_shapes[name]))
+        context.table.covers[name] = functools.partial(after.holds, listing, ran=warmed_shapes[name])
         if listing.problems and not any(listing.problems.values()):
             result.notes.append(f"{name} has no convolution, so MIOpen has nothing to keep for it.")
         needed = listing.distinct(context.table.served[name].intersection(pending[name]))

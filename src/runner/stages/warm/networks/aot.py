@@ -130,8 +130,8 @@ def _record(context: Context, plan: Plan, provided: Provided) -> list[Shape]:
         table.add(plan, [shape], "ok", "", **matched[shape])
     table.add(plan, [shape for shape in served if shape not in matched], "in_range")
     if provided.was_cached:
-        table.mark_cached(plan, served)
-    table.set_coverage(plan, provided.serves)
+        table.cached[plan.network].update(served)
+    table.covers[plan.network] = provided.serves
     if not compared:
         return []
     probe = compared[len(compared) // 2]

@@ -89,7 +89,7 @@ def warm_eagerly(context: Context, store: Store | None) -> None:
     pending = {}
     for _, plan in context.work:
         pending[plan.network] = skip_cached(context, plan, warmed[plan.network].__contains__)
-        context.table.set_coverage(plan, warmed[plan.network].__contains__)
+        context.table.covers[plan.network] = warmed[plan.network].__contains__
     run_shapes(context, in_running_order(context, pending), warmed)
     check_in_fresh_process(context, store, warmed)
 

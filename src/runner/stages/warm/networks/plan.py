@@ -112,11 +112,13 @@ class ShapeTable:
         self._path = path
         self._axes = list(dict.fromkeys(axis for plan in plans for axis in plan.axes))
         self.first_failure: str | None = None
-        # By network: the planned shapes that the cache serves now, those that it served before, and those that failed.
+        # By network: the planned shapes that the cache serves now.
         self.served: dict[str, set[Shape]] = {plan.network: set() for plan in plans}
-        self._cached: dict[str, set[Shape]] = defaultdict(set)
+        # Those that were in the cache before this run, whatever their outcome is called.
+        self.cached: dict[str, set[Shape]] = defaultdict(set)
         self._failed: dict[str, set[Shape]] = defaultdict(set)
-        self._covers: dict[str, Callable[[Shape], bool]] = {}
+        # For a cache that can serve more than this run's shapes. Without an entry, only those count as covered.
+        self.covers: dict[str, Callable[[Shape], bool]] = {}
         write_text(path, csv_text([["network", *self._axes, "outcome", *_MEASURES, "error"]]))
 
     def add(self, plan: Plan, shapes: Sequence[Shape], outcome: str, error: str = "", **measures: float) -> None:
@@ -129,26 +131,18 @@ class ShapeTable:
         if outcome in _SERVED_OUTCOMES:
             self.served[plan.network].update(shapes)
         if outcome == "cached":
-            self.mark_cached(plan, shapes)
+            self.cached[plan.network].update(shapes)
         if error or outcome == "failed":
             self._failed[plan.network].update(shapes)
         if error and shapes and not self.first_failure:
             where = ", ".join(f"{axis} {size}" for axis, size in plan.named(shapes[0]).items())
             self.first_failure = f"{plan.network} at {where or 'its one shape'}: {error}"
 
-    def mark_cached(self, plan: Plan, shapes: Sequence[Shape]) -> None:
-        """For shapes that were in the cache before this run, whatever their outcome is called."""
-        self._cached[plan.network].update(shapes)
-
-    def set_coverage(self, plan: Plan, covers: Callable[[Shape], bool]) -> None:
-        """For a cache that can serve more than this run's shapes. Without this, only those count as covered."""
-        self._covers[plan.network] = covers
-
     def fill_counters(self, plan: Plan, counts: NetworkResult, *, only_listed: bool) -> None:
         """A run that has `only_listed` the shapes has warmed none."""
         name = plan.network
-        covers = self._covers.get(name, self.served[name].__contains__)
+        covers = self.covers.get(name, self.served[name].__contains__)
         counts.shapes_warmed = 0 if only_listed else len(self.served[name])
-        counts.shapes_cached = len(self._cached[name])
+        counts.shapes_cached = len(self.cached[name])
         counts.shapes_failed = len(self._failed[name])
         counts.shapes_covered = sum(map(covers, plan.possible_shapes()))

@@ -120,7 +120,7 @@ def _add_shapes(table: ShapeTable, plan: Plan, module: RecordedModule) -> None:
         outcome = "eager" if not shape.is_served else "ok" if shape.measures else "in_range"
         table.add(plan, [sizes], outcome, "", **shape.measures)
         if shape.is_served and module.was_cached:
-            table.mark_cached(plan, [sizes])
+            table.cached[plan.network].add(sizes)
     module.result.shapes_planned = module.result.shapes_possible = len(plan)
     table.fill_counters(plan, module.result, only_listed=False)
 
