@@ -102,13 +102,11 @@ def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
         )
 
     warmed_shapes = {network.name: WarmedShapes(context, network, store) for network, _ in context.work}
-    usable = before if kernels_are_there else FindDb(set(), set())
     pending = {}
     for _, plan in context.work:
         name = plan.network
-        ran_before = warmed_shapes[name] if kernels_are_there else set()
-        is_cached = functools.partial(usable.holds, listings[name], ran=ran_before)
-        pending[name] = eager.skip_cached(context, plan, is_cached)
+        is_cached = functools.partial(before.holds, listings[name], ran=warmed_shapes[name])
+        pending[name] = eager.skip_cached(context, plan, is_cached) if kernels_are_there else list(plan)
         if check:
             context.table.add(plan, pending[name], "missing", "not in MIOpen's caches")
             pending[name] = []
@@ -231,7 +229,7 @@ def main() -> None:
 
 
 def time_alternatives(context: Context, store: Store | None) -> Route | None:
-    """Fills in `alternatives`. Returns the best route, or None if adapting was not timed."""
+    """Fills in `alternatives`. Returns the best route, or None if adapting was not timed. `store` is MIOpen's."""
     shapes = {}
     for _, plan in context.work:
         served = context.table.served[plan.network]
@@ -241,10 +239,9 @@ def time_alternatives(context: Context, store: Store | None) -> Route | None:
             shapes[plan.network] = [min(served), *(shape for shape in unwarmed for _ in range(2))]
     if not shapes:
         return None
-    can_adapt = context.device.backend.keeps_find_db and store is not None
     costs: dict[Route, float] = {}
     for route in _SETTINGS:
-        if route in ("adapted", "fast_find") and not can_adapt:
+        if route in ("adapted", "fast_find") and store is None:
             continue
         try:
             timing = _run_trial(context, store, route, shapes)
