@@ -44,6 +44,7 @@ _HAND_OVER_S = 90.0
 _EXIT_S = 20.0
 _POLL_S = 0.1
 _INPUT = "input"
+_BUILD_VARIABLES = (INDUCTOR_VARIABLE, str(TRITON.variable), EXEC_VARIABLE)
 _MIN_STEADY_CALLS = 5
 _LINES_SHOWN = 10
 _LINE_WIDTH = 200
@@ -54,7 +55,6 @@ class ProgramCaches:
     def __init__(self, settings: WarmSettings, chosen: Path | None, scratch: Path) -> None:
         self._root = chosen or default_cache_dir()
         self._is_chosen = bool(chosen)
-        self._is_check = settings.check
         self._setup = ProgramSetup("check" if settings.check else "warm")
         # A check runs on a copy, since what is missing gets compiled.
         root = scratch / "cache" if settings.check else self._root
@@ -80,9 +80,6 @@ class ProgramCaches:
         fields = {"route": "as_is", "logs_misses": False, "report_folder": str(self._logs)}
         return {**self._setup.variables, **ExecSettings.of(self._setup, self._root, **fields).variables()}
 
-    def build_variables(self) -> dict[str, str | None]:
-        return {name: os.environ.get(name) for name in (INDUCTOR_VARIABLE, str(TRITON.variable), EXEC_VARIABLE)}
-
     def finish(self, notes: list[str]) -> dict[str, CacheResult]:
         """Those that the program may have used. A check fails if any had a miss."""
         setup = self._setup
@@ -107,7 +104,7 @@ class ProgramCaches:
         failures = []
         for name, result in results.items():
             shown = ", ".join(f"{miss.name} ({miss.cause})" for miss in result.missed[:_MISSES_SHOWN])
-            if result.misses and self._is_check:
+            if result.misses and setup.purpose == "check":
                 failures.append(f"the {name} cache had {count(result.misses, 'miss')}: {shown}")
             if name in HOOKED and result.misses and not result.files:
                 notes.append(f"The {name} cache has kept nothing of what was compiled: {shown}.")
@@ -155,7 +152,7 @@ class RecordedRun(Follower):
             os.getpid(),
             settings.precision,
             settings.speculate,
-            caches.build_variables(),
+            build_variables={name: os.environ.get(name) for name in _BUILD_VARIABLES},
         )
         variables = {**caches.variables(), BUILD_VARIABLE: json.dumps(asdict(request))}
         task = events.Task("recording the program", 1)
