@@ -6,8 +6,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -144,8 +143,10 @@ def _clean(root: Path, arguments: argparse.Namespace) -> None:
     verb = "Would remove" if arguments.dry_run else "Removed"
     if copies := remove_unused_copies(arguments.older_than, dry_run=arguments.dry_run):
         terminal.line(f"{verb} the temporary copy of {count(copies, 'read-only folder')}.")
-    # A folder that holds no cache gets no lock file.
-    with _alone_in(root) if _read_entries(root) else ExitStack():
+    with ExitStack() as held:
+        # A folder that holds no cache gets no lock file.
+        if _read_entries(root):
+            _take_locks(root, held)
         entries = _read_entries(root)
         left_bytes, removed = _total(entries), []
         stale_before = time.time() - arguments.older_than * _DAY_S
@@ -165,18 +166,15 @@ def _clean(root: Path, arguments: argparse.Namespace) -> None:
         terminal.warn("that is above --max-size, but the rest is a database, or is not known to be a library's file")
 
 
-@contextmanager
-def _alone_in(root: Path) -> Iterator[None]:
-    with ExitStack() as held:
-        for name in (cache_folder.IN_USE, cache_folder.LOCK):
-            descriptor = os.open(root / name, os.O_RDWR | os.O_CREAT, 0o666)
-            held.callback(os.close, descriptor)
-            is_locked = try_lock(descriptor)
-            if is_locked is None:
-                raise Failed(f"{root} cannot be locked, so it may be in use; nothing was removed")
-            if not is_locked:
-                raise Failed(f"{root} is in use by a program or a job; nothing was removed")
-        yield
+def _take_locks(root: Path, held: ExitStack) -> None:
+    for name in (IN_USE, cache_folder.LOCK):
+        descriptor = os.open(root / name, os.O_RDWR | os.O_CREAT, 0o666)
+        held.callback(os.close, descriptor)
+        is_locked = try_lock(descriptor)
+        if is_locked is None:
+            raise Failed(f"{root} cannot be locked, so it may be in use; nothing was removed")
+        if not is_locked:
+            raise Failed(f"{root} is in use by a program or a job; nothing was removed")
 
 
 def _total(entries: list[Entry]) -> int:

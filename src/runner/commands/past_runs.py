@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from runner.config.reading.overrides import Override, Parser, Swept, last_text, 
 from runner.config.request import Work, load_work, read_request
 from runner.config.sweeps import Sweep
 from runner.display import terminal
-from runner.display.blocks import Block, Paragraph, Table
+from runner.display.blocks import Paragraph, Table
 from runner.display.numbers import figure, figures, setting, unit_of
 from runner.display.run_files import RunFiles, flatten, read_run
 from runner.display.shell_lines import short_path
@@ -267,12 +267,6 @@ def _with_overrides(command: list[str], overrides: list[Override]) -> list[str]:
     return [*words, *program]
 
 
-def _compare(arguments: argparse.Namespace) -> None:
-    """Show the settings, versions and results in which runs differ."""
-    directories = [arguments.run, *arguments.others]
-    terminal.draw(_differences([read_run(directory) for directory in directories], list(map(_handle, directories))))
-
-
 def _handle(directory: Path) -> str:
     if directory.is_relative_to(outputs_root()):
         parts = directory.relative_to(outputs_root()).parts
@@ -307,7 +301,9 @@ def _wait_for_end(directory: Path) -> bool:
     return True
 
 
-def _differences(runs: list[RunFiles], names: list[str]) -> Iterator[Block]:
+def _compare(arguments: argparse.Namespace) -> None:
+    """Show the settings, versions and results in which runs differ."""
+    runs = [read_run(directory) for directory in (arguments.run, *arguments.others)]
     sections: list[tuple[str, Callable[[RunFiles], Any], Callable[[str, list[Any]], list[str]]]] = [
         ("Settings", lambda run: run.config, _settings),
         ("Versions, device and inputs", _provenance, _settings),
@@ -317,7 +313,10 @@ def _differences(runs: list[RunFiles], names: list[str]) -> Iterator[Block]:
         flat = [flatten(read(run)) for run in runs]
         by_key = {key: [its.get(key) for its in flat] for its_keys in flat for key in its_keys}
         rows = [[key, *show(key, values)] for key, values in by_key.items() if values.count(values[0]) < len(values)]
-        yield Table(["", *names], rows, title) if rows else Paragraph(f"{title.partition(', with')[0]}: the same.")
+        if rows:
+            terminal.draw([Table(["", *(_handle(run.directory) for run in runs)], rows, title)])
+        else:
+            terminal.draw([Paragraph(f"{title.partition(', with')[0]}: the same.")])
 
 
 def _settings(key: str, values: list[Any]) -> list[str]:

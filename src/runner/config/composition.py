@@ -166,9 +166,10 @@ def _choice_word(key: str, choice: Override) -> str:
         option = f"[{','.join(quoted(text_of(item)) for item in choice.value)}]"
     else:
         option = quoted(text_of(choice.value))
+    appends = choice.word.startswith("+") and not choice.word.startswith("++")
     # These have an entry in every composition, and a second one would be an error.
     is_listed = key in GROUPS or key.startswith("hydra/")
-    return f"{'+' if choice.appends and not is_listed else ''}{key}={option}"
+    return f"{'+' if appends and not is_listed else ''}{key}={option}"
 
 
 @functools.lru_cache(maxsize=256)

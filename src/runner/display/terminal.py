@@ -173,8 +173,9 @@ class _TimeLeft(progress.ProgressColumn):
 class LiveProgress:
     """A bar on a terminal, plain lines in a pipe, and plain lines in the log either way."""
 
-    def __init__(self, log: Callable[[str], None]) -> None:
+    def __init__(self, log: Callable[[str], None], say: Callable[[str], None]) -> None:
         self._log = log
+        self._say = say
         label = progress.TextColumn("{task.description}", markup=False, table_column=Column())
         columns = (progress.SpinnerColumn(), label, progress.BarColumn(20), progress.MofNCompleteColumn(), _TimeLeft())
         self._bars = progress.Progress(*columns, console=console, transient=True)
@@ -183,10 +184,6 @@ class LiveProgress:
 
     def shown(self) -> AbstractContextManager[object]:
         return self._bars if console.is_terminal else nullcontext()
-
-    def _say(self, text: str) -> None:
-        self._log(text)
-        line(text)
 
     def update(self, label: str, done: int, total: int, left_s: float | None) -> None:
         now = time.monotonic()

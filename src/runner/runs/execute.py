@@ -213,7 +213,7 @@ def _work_on_job(job: Job, run: Run, replayed: Path | None) -> JobOutcome:
     record, scratch_parents = run.record, list[Path]()
     # The stage's last word about the user's files.
     about_files: dict[str, Any] = {}
-    live = terminal.LiveProgress(run.log)
+    live = terminal.LiveProgress(run.log, run.say)
     with live.shown():
         for line in _check_job(job):
             if line.startswith(DETAIL):

@@ -49,10 +49,6 @@ class Override:
     # As it was typed, if it comes from the shell.
     word: str = ""
 
-    @property
-    def appends(self) -> bool:
-        return self.word.startswith("+") and not self.word.startswith("++")
-
 
 @dataclass(frozen=True)
 class Swept:
