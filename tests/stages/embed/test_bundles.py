@@ -12,7 +12,7 @@ from support import ROCM, job, network
 from runner.backends import cache_folder
 from runner.errors import Refused
 from runner.formats import merging
-from runner.stages.embed.bundle import archive as restoring
+from runner.stages.embed.bundle import restore as restoring
 from runner.stages.embed.run import run
 
 FIND_DB = "miopen/db/gfx1100_48.HIP.3_5_0_abc.ufdb.txt"

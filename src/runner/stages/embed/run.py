@@ -9,8 +9,9 @@ from runner.display.numbers import count
 from runner.errors import Refused
 from runner.formats.files import csv_text, ensure_writable, replacing, write_text
 from runner.process import events
-from runner.stages.embed.bundle.archive import read_bundle, restore
+from runner.stages.embed.bundle.archive import read_bundle
 from runner.stages.embed.bundle.create import bundle
+from runner.stages.embed.bundle.restore import restore
 from runner.stages.embed.header import megengine
 from runner.stages.embed.header.encoding import content_of, find_declarations, mapped
 from runner.stages.embed.header.write import write_header

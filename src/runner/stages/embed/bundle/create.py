@@ -20,7 +20,7 @@ from runner.formats.files import absolute, ensure_writable, files_under, hash_pa
 from runner.formats.merging import copy_consistently, merge_into
 from runner.formats.run_record import RECORD_FILE, read_result
 from runner.process import events
-from runner.stages.embed.bundle.archive import fingerprint_here, is_bundle, read_bundle, why_damaged, write_bundle
+from runner.stages.embed.bundle.archive import is_bundle, read_bundle, why_damaged, write_bundle
 from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob, with_companions
 
@@ -41,6 +41,15 @@ _DEFAULT_FOLDERS = {
     ".cache/sglang": "sglang",
     ".cache/flashinfer": "flashinfer/.cache/flashinfer",
 }
+
+
+def fingerprint_here(job: EmbedJob, otherwise: str) -> dict[str, str]:
+    """The one place where the stage needs torch."""
+    from runner.workload.hardware import open_device
+
+    device = open_device(job.device, otherwise)
+    events.record(device=device.facts())
+    return device.fingerprint()
 
 
 def bundle(job: EmbedJob, output: Path) -> EmbedResult:
