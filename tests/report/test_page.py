@@ -29,10 +29,14 @@ def test_the_page_opens_offline_with_the_result_first_and_users_text_as_text(she
     shell.write("job.yaml", f"name: |-\n  {MARKUP}\n")
     done = shell.run("job=job.yaml", "stage=auto_settings", "model=llama3_8b", "device=h200")
     with opened(done.directory / "report.html") as page:
-        assert page.locator("h1").inner_text() == MARKUP and page.locator(".answer").inner_text().startswith("Use dp")
+        assert page.locator("h1").inner_text() == MARKUP
+        assert page.locator(".answer").inner_text().startswith("With megatron, use dp")
         assert page.locator("h2").all_inner_texts() == ["Result", "Plots", "Settings", "Provenance"]
         widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
         assert widths and all(widths)
+        page.set_viewport_size({"width": 390, "height": 800})
+        edges = page.locator("img").evaluate_all("images => images.map(image => image.getBoundingClientRect().right)")
+        assert max(edges) <= 390
 
 
 def test_a_profiles_timeline_zooms_and_its_tables_sort(shell):

@@ -62,7 +62,7 @@ def test_a_page_opens_with_the_request_the_machine_and_the_answer(shell):
     done = shell.run("job=auto_settings", "model=llama3_70b", "device=b200", "auto_settings.devices=64")
     top = html.unescape((done.directory / "report.html").read_text().partition("<h1>")[2].partition("<h2>")[0])
     assert "model=llama3_70b device=b200" in top and done.record["provenance"]["host"] in top
-    assert f"Use dp {done.result['best']['dp']}" in top.partition('class="answer"')[2]
+    assert f"With megatron, use dp {done.result['best']['dp']}" in top.partition('class="answer"')[2]
 
 
 @pytest.mark.slow

@@ -92,7 +92,8 @@ def _subject(run: RunFiles) -> str | None:
 def _machine(run: RunFiles) -> str:
     facts = flatten(run.record.provenance)
     torch = facts.get("training_versions.torch") or facts.get("versions.torch")
-    return ", ".join(filter(None, [facts.get("host"), facts.get("device.name"), torch and f"torch {torch}"]))
+    device = facts.get("device.name") or facts.get("processor")
+    return ", ".join(filter(None, [facts.get("host"), device, torch and f"torch {torch}"]))
 
 
 def _listing(noun: str, data: dict[str, object]) -> Table:

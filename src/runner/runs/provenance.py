@@ -13,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from runner.backends.fingerprint import processor_name
 from runner.errors import Refused
 from runner.formats.files import hash_path
 from runner.formats.redaction import is_secret, redact_command
@@ -41,6 +42,7 @@ def collect(environment: Mapping[str, str], named: Mapping[str, object], files: 
         "command": ["python", "-m", "runner", *redact_command(sys.argv[1:])],
         "working_dir": str(start_dir()),
         "host": platform.node(),
+        "processor": processor_name(),
         "versions": {"python": platform.python_version(), **versions},
         "git": _git_state(),
         "environment": {

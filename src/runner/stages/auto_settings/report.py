@@ -15,6 +15,7 @@ from runner.stages.auto_settings import result as files
 from runner.stages.auto_settings.result import MEMORY_PARTS, bound_names
 
 _STAGES_SHOWN = 8
+_FIGURES = {"reserved": "reserved_gib", "step": "step_s", "MFU": "mfu_pct"}
 _TIME_PARTS = {
     "host_s": "waiting for the host",
     **{f"{kind}_s": f"{kind} traffic" for kind in ("tp", "cp", "ep", "pp", "dp")},
@@ -28,7 +29,8 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         safe = {name: result[f"safe_{name}"] for name in ("stages", "time")}
         result = {**result, **safe, "framework_settings": result["safe_settings"]}
     yield from _errors(run) if result["errors"] else _plan(run, result)
-    yield from map(Paragraph, result["notes"])
+    for note in result["notes"]:
+        yield Answer(note) if note.startswith("Warning") else Paragraph(note)
     if result["framework_settings"]:
         name = run.config["memory"]["framework"]
         yield Paragraph(f"For {'job=profile_model' if name == 'torch' else name}:")
@@ -66,8 +68,11 @@ def _plan(run: RunFiles, result: dict[str, Any]) -> Iterator[Block]:
         f"{size} parameters. Of {priced}, {result['layouts_fitting']:,} fit in {cap} with {margin_pct:.2g}% to spare."
     )
     table = _layout(first, "The recommended layout" if result["best"] else "The nearest miss")
-    cells = ", ".join(f"{name} {cell}" for name, cell in zip(table.columns, table.rows[0], strict=True) if cell != "-")
-    yield Answer(f"Use {cells}." if result["best"] else f"Nothing fits. The nearest has {cells}.")
+    cells = zip(table.columns, table.rows[0], strict=True)
+    choices = ", ".join(f"{name} {cell}" for name, cell in cells if name not in _FIGURES)
+    needs = figure("reserved_gib", first["reserved_gib"])
+    lead = f"With {run.config['memory']['framework']}, use" if result["best"] else "Nothing fits. The nearest miss is"
+    yield Answer(f"{lead} {choices}. It needs {needs} on each device.")
     if result["remedies"]:
         effect = "It may not fit. Each of these leaves enough room" if result["best"] else "Each of these makes it fit"
         yield Answer(f"{effect}, the last only on a device with that much memory:")
@@ -142,7 +147,7 @@ def _layout(layout: dict[str, Any], title: str) -> Table:
     cells["recompute"] = "modules" if layout.get("recomputed_modules") else layout["recompute"]
     if layout["recompute"] == "partial":
         cells["recompute"] = f"up to {max(layout['recompute_layers'])}"
-    for column, name in (("reserved", "reserved_gib"), ("step", "step_s"), ("MFU", "mfu_pct")):
+    for column, name in _FIGURES.items():
         cells[column] = figure(name, layout[name])
     return Table(list(cells), [list(cells.values())], title)
 
@@ -200,7 +205,7 @@ def plots(run: RunFiles) -> Iterator[Plot]:
 
 
 def _draw_stages(result: dict[str, Any], axes: Any) -> None:
-    stages = result["stages"]
+    stages = result.get("safe_stages") or result["stages"]
     bottom = [0.0] * len(stages)
     layers = {part: [stage[f"{part}_gib"] for stage in stages] for part in MEMORY_PARTS}
     layers["allocator's slack"] = [stage["reserved_gib"] - stage["allocated_gib"] for stage in stages]

@@ -167,7 +167,7 @@ def plots(run: RunFiles) -> Iterator[Plot]:
     if len(lines) > _MAX_BARS:
         lines = [(f"rank {rank}, mean", list(rows)) for rank, rows in itertools.groupby(steps, lambda row: row["rank"])]
     if lines:
-        yield Plot("Where each step's time goes", partial(_draw_steps, lines), 1.5 + 0.25 * min(len(lines), _MAX_BARS))
+        yield Plot("Where the time goes", partial(_draw_steps, lines), 1.5 + 0.25 * min(len(lines), _MAX_BARS))
     operators = [row for row in _first_ranks_rows(run, files.OPERATORS_FILE) if row["flops"] and row["bytes"]]
     if operators and result["peak_tflops"] and result["memory_gb_s"]:
         yield Plot("Roofline: a dot's area is its time", partial(_draw_roofline, operators[:_MAX_DOTS], result), 3.6)
