@@ -16,7 +16,7 @@ from runner.building.graphs.graph_nodes import name_of
 from runner.building.target import Target
 from runner.building.trial_calls import Behaviour
 from runner.packages import outputs
-from runner.packages.call import FallBack
+from runner.packages.call import Call, FallBack
 from runner.packages.engines import operators
 from runner.packages.engines.registry import ENGINE_NAMES, engine_named
 from runner.packages.inputs import Inputs, TensorSpec
@@ -313,6 +313,9 @@ def test_the_engine_is_right_on_edge_values_and_sizes(exported, engine, tmp_path
     counts = [len(outputs.flatten(case(ordinary(name, ROWS)))) for name, case in CASES.items()]
     problems = {}
 
+    def run(inputs):
+        return graph.run(target.module, Call(inputs, {}, inputs), inputs)
+
     def own_outputs(position, results):
         return results[sum(counts[:position]) :][: counts[position]]
 
@@ -320,14 +323,14 @@ def test_the_engine_is_right_on_edge_values_and_sizes(exported, engine, tmp_path
         assert manifest.domain.broken({"rows": rows}) is not None, manifest.domain.required
         inputs = [ordinary(name, rows) for name in CASES]
         # This must not fall back, or the test would pass for an engine that always does.
-        results = graph.run(target.module, inputs)
+        results = run(inputs)
         for position, (name, case) in enumerate(CASES.items()):
             if problem := problem_of(case, inputs[position], lambda: own_outputs(position, results)):  # noqa: B023
                 problems.setdefault(name, []).append(f"{rows} rows: {problem}")
     for position, (name, case) in enumerate(CASES.items()):
         for tensor in edge_inputs(name):
             inputs = [*target.real_inputs[0][:position], tensor, *target.real_inputs[0][position + 1 :]]
-            if problem := problem_of(case, tensor, lambda: own_outputs(position, graph.run(target.module, inputs))):  # noqa: B023
+            if problem := problem_of(case, tensor, lambda: own_outputs(position, run(inputs))):  # noqa: B023
                 value = (tensor[tensor != ordinary(name, ROWS)].tolist() or [None])[0]
                 problems.setdefault(name, []).append(f"{value}: {problem}")
     assert not problems, "\n".join(f"{name}: {list(dict.fromkeys(found))[:6]}" for name, found in problems.items())

@@ -197,6 +197,7 @@ def _coverage(run: RunFiles) -> Iterator[Block]:
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:
+    run = dataclasses.replace(run, result=with_all_fields(run.result))
     if run.result["mode"] == "program":
         if (speedup := run.result["speedup"] or 1) != 1:
             shares = {"plain": 100.0, "under exec": round(100 / speedup)}

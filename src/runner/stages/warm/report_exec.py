@@ -266,7 +266,7 @@ def _measured(result: dict[str, Any]) -> str:
         f" Each process needs {result['extra_memory_mib']:,.0f} MiB more memory, and its first calls take "
         f"{duration(result['first_call_extra_s'])} longer, to load the packages and compare them with eager."
     )
-    if calls := result.get("break_even_calls"):
+    if calls := result["break_even_calls"]:
         text += f" It has won that time back after {count(calls, 'call')}."
         if calls > result["calls_recorded"]:
             text += " In a run as short as this one, the modules get no faster."
