@@ -59,7 +59,7 @@ def lora():
 
 def dropout_cnn():
     layers = [nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)]
-    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 12 * 12, 10))
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 12 * 12, 128), nn.ReLU(), nn.Linear(128, 10))
     if BY_HAND:
         model.to(memory_format=torch.channels_last)
     batches = [(torch.randn(64, 1, 28, 28), torch.randint(10, (64,)))] * 200

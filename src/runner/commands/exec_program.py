@@ -36,6 +36,10 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 _FROM_KERNEL = 0x80
 # Enough to tell a find-db from another kind of file.
 _CHECKED_BYTES = 2**16
+# glibc raises these limits as a process frees larger blocks, up to these values. Smaller tensors would leave them
+# lower than they were in the trial, and each step would give its memory back and then wait for new pages.
+_MALLOC_LIMITS = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
+_MAKE_TENSORS_SMALLER = {"bf16", "padding", "labelled_logits", "sdpa"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -83,6 +87,8 @@ def exec_program(words: list[str]) -> NoReturn:
     settings = dataclasses.replace(settings, allowed=options.allow)
     if options.tuning:
         settings = _with_tuning(settings, options.tuning, options.command, setup.warnings)
+        if _MAKE_TENSORS_SMALLER.intersection(settings.changes) and os.environ.keys().isdisjoint(_MALLOC_LIMITS):
+            setup.variables.update(_MALLOC_LIMITS)
     # Importing the terminal's library would take longer than all the rest of this command.
     for warning in setup.warnings:
         text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in warning)

@@ -130,6 +130,28 @@ def test_checkpoints_copies_and_torchscript_are_as_without_the_tuning(shell):
     assert applied == ("True True True 1", "False False False 2", "True True True 3") and len(set(rest)) == 1
 
 
+def test_an_image_with_one_channel_gets_channels_last_too(shell):
+    code = "import torch; print(torch.nn.Conv2d(1, 2, 3)(torch.ones(2, 1, 4, 4)).stride(1))"
+    assert with_consent(shell, {"channels_last": True}, code).out == "1\n"
+
+
+def test_a_change_that_makes_tensors_smaller_keeps_their_pages_unless_the_user_has_set_the_limits(shell):
+    code = """
+        import resource
+        def step():
+            return len([bytearray(2**20) for _ in range(20)])
+        step()
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(10):
+            step()
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 20)
+    """
+    assert tuned(shell, FUSED, code).out == "False\n"
+    assert with_consent(shell, {"bf16": "cpu"}, code).out == "True\n"
+    words = ["exec", "--tuning", "tuning.json", "--", sys.executable, "train.py"]
+    assert shell.run(*words, env={"MALLOC_TRIM_THRESHOLD_": "0"}).out == "False\n"
+
+
 def test_kept_workers_keep_the_order_also_in_nested_loops_copies_and_forks(shell):
     code = """
         import copy, multiprocessing, os, torch

@@ -68,7 +68,8 @@ def _install_channels_last(torch: Any, _: Any) -> None:
     def call_channels_last(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # No trial has run the script's evaluation, in which a `view` may need the usual order.
         if self.training and args and type(args[0]) is torch.Tensor and args[0].dim() == 4 and is_on("channels_last"):
-            args = (args[0].contiguous(memory_format=torch.channels_last), *args[1:])
+            # Not `contiguous`, which leaves an image with one channel as it is.
+            args = (args[0].to(memory_format=torch.channels_last), *args[1:])
         return super(torch.nn.Conv2d, self).__call__(*args, **kwargs)
 
     torch.nn.Conv2d.__call__ = call_channels_last
