@@ -1,6 +1,7 @@
 """`job=tune_training`."""
 
 import dataclasses
+import math
 import os
 import shutil
 import sys
@@ -43,6 +44,22 @@ def problems(plain, changed, limits=None):
 
 def workers_for(plain):
     return {"workers": {"identity": plain.observed[0]["facts"]["loader"]["identity"], "settings": {"num_workers": 2}}}
+
+
+@pytest.mark.parametrize(
+    "first, later, problem",
+    [
+        (1, [1.2, 0.8], None),
+        (1.2, [1, 1], "loss number 1 "),
+        (1, [1.3, 1.3], "mean loss"),
+        (1, [1, math.nan], "is nan"),
+    ],
+)
+def test_late_losses_may_drift_apart_but_must_keep_their_level(first, later, problem):
+    plain = {"batches": [], "generators": [], "steps": [], "losses": [1.0] * 100}
+    changed = {**plain, "losses": [first] * 20 + later * 40}
+    found = same_training.why_different(plain, changed, (plain, plain), same_training.FLOAT32)
+    assert problem in found if problem else found is None
 
 
 @pytest.mark.slow

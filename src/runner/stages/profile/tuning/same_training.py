@@ -3,6 +3,7 @@
 The gradients matter most. Adam's update does not change when all of them are scaled.
 """
 
+import itertools
 import math
 import statistics
 from dataclasses import dataclass, replace
@@ -37,6 +38,8 @@ FLOAT32 = Limits(loss=1e-4, gradients=5e-3, gradient_factor=1e-3, updates=0.1, t
 HALF = Limits(loss=1e-2, gradients=0.1, gradient_factor=5e-3, updates=0.5, tensor_factor=math.inf)
 LOWER_PRECISION = Limits(loss=3e-2, gradients=0.5, gradient_factor=0.15, updates=0.8, tensor_factor=math.inf)
 _GROWTH_IN_A_STEP, _LARGEST_LOSS_ERROR = 2.0, 0.1
+# After these, rounding alone can have led to other weights, so only the level of the loss is compared.
+_LOSSES_ONE_BY_ONE = 20
 
 
 def limits_for(plain: Observed) -> Limits:
@@ -73,9 +76,9 @@ def why_different(expected: Observed, actual: Observed, plain: tuple[Observed, O
     return _about_losses(expected["losses"], actual["losses"], [run["losses"] for run in plain], limits)
 
 
-def why_unlike(expected: Observed, actual: Observed) -> str | None:
-    """For a run with other random augmentations, of which only the level of the loss can be compared."""
-    pairs = list(zip(expected["losses"], actual["losses"], strict=False))
+def why_unlike(expected: list[float], actual: list[float]) -> str | None:
+    """Compares only the level of two runs' losses, as for a run with other random augmentations."""
+    pairs = list(zip(expected, actual, strict=False))
     if len(pairs) < 2:
         return "the script shows no loss to compare"
     before, after = (statistics.fmean(losses) for losses in zip(*pairs, strict=True))
@@ -135,9 +138,12 @@ def _about_losses(expected: list[float], actual: list[float], plain: list[list[f
     for number, (wanted, got, first, second) in enumerate(zip(expected, actual, *plain, strict=False)):
         if not math.isfinite(wanted):
             return None
+        if number >= _LOSSES_ONE_BY_ONE:
+            later = list(itertools.takewhile(math.isfinite, expected[number - 1 :]))
+            return why_unlike(later, actual[number - 1 :])
         # A loss that is falling towards 0 keeps the rounding errors of its larger values.
         largest, noise = max(largest, abs(wanted)), max(noise, abs(first - second))
-        share = min(limits.loss * _GROWTH_IN_A_STEP ** min(number, 20), _LARGEST_LOSS_ERROR)
+        share = min(limits.loss * _GROWTH_IN_A_STEP**number, _LARGEST_LOSS_ERROR)
         if not abs(got - wanted) <= share * largest + _TIMES_NOISE * noise:
             return f"its loss number {number + 1} is {got:.6g}, and the plain run's is {wanted:.6g}"
     return None

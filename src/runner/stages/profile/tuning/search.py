@@ -257,7 +257,8 @@ class _Search:
         problem = next(filter(None, problems), None)
         if problem != same_training.OTHER_BATCHES or change.name != "workers":
             return problem, change.lowers_precision
-        return next(filter(None, (same_training.why_unlike(wanted, got) for wanted, got, *_ in ranks)), None), True
+        problems = [same_training.why_unlike(wanted["losses"], got["losses"]) for wanted, got, *_ in ranks]
+        return next(filter(None, problems), None), True
 
     def _round(self, label: str, ways: dict[str, Changes], deadline: float = math.inf) -> _Round:
         """The first way has the changes of all, and the last has the fewest."""
