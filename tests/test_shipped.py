@@ -75,7 +75,8 @@ def test_the_settings_page_is_up_to_date():
 
 @pytest.mark.slow
 def test_compare_precision_as_shipped(shell):
-    changes = shell.run("recipe=compare_precision").json("diff/result.json")["changes"]
+    # Short sequences, since bfloat16 is very slow on a processor without units for it.
+    changes = shell.run("recipe=compare_precision", "profile.seq_len=32").json("diff/result.json")["changes"]
     assert {change["kind"] for change in changes} == {"category", "operator"}
 
 

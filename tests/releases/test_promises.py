@@ -30,7 +30,7 @@ RUNS = "layers,hidden,ffn,heads,vocab,seq,dp,tp,pp,mbs,microbatches,step_s\n" + 
 COMMANDS = {
     "warm": [*network("Small"), "device=cpu", "warm.mode=aot", "warm.cache_dir=cache"],
     "coverage": [*network("Small"), "device=rocm", "warm.mode=coverage"],
-    "profile": ["job=profile_model", "profiler=quick", "device=cpu"],
+    "profile": ["job=profile_model", "profiler=quick", "device=cpu", "profile.seq_len=16"],
     "auto_settings": ["job=auto_settings", "device=b200"],
     "calibration": ["job=calibrate", "device=mi300x", "auto_settings.runs=runs.csv"],
     "header": ["job=embed_cache", "embed.inputs=blob.bin", "embed.raw=true", "embed.output=blob.h"],
