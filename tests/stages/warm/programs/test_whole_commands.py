@@ -176,6 +176,27 @@ def test_a_short_command_loads_nothing_and_a_long_one_always_loads_at_the_same_c
     assert (run(waits), run(waits + 5)) == (("False", 0), ("True", 4))
 
 
+@pytest.mark.slow
+def test_an_argument_that_changes_with_each_call_is_named_as_the_cause(shell):
+    program = """
+        import time, torch
+
+        class Step(torch.nn.Linear):
+            def forward(self, rows, position):
+                time.sleep(0.02)
+                return super().forward(rows) + position
+
+        step, tiny = Step(2, 2), torch.nn.Linear(2, 2)
+        for position in range(100):
+            step(torch.ones(2), position)
+        tiny(torch.ones(2))
+    """
+    script = shell.write("steps.py", program)
+    networks = shell.run("job=warm_program", f"warm.script={script}", "warm.cache_dir=cache").result["networks"]
+    assert "has 100 different values in arguments that are not tensors" in networks["Step"]["why_eager"]
+    assert networks["Linear"]["why_eager"] == "each kind of call that it gets takes too little of the time"
+
+
 def test_when_to_load_follows_from_the_costs():
     from runner.building.recording.builder import when_to_load
 
