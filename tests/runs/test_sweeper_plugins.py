@@ -36,7 +36,8 @@ def test_a_stopped_search_goes_on_to_its_last_trial(shell, inputs):
         *EMBED, *OPTUNA, "embed.inputs=small", "timeout_s=interval(50.5,99)", "hydra.sweeper.n_trials=5"
     )
     wait_until(lambda: shell.latest and (shell.latest / "1" / "result.json").exists())
-    shell.run("stop", "latest")
+    # The other trials take less than a second, and `stop` can need longer than that to start.
+    process.terminate()
     assert shell.finish(process, code=143).record["status"] == "interrupted"
     rows = read_table(shell.run("resume", "latest").directory / "summary.csv")
     assert [row["status"] for row in rows] == ["ok"] * 5 and len({row["timeout_s"] for row in rows}) == 5
