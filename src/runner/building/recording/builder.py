@@ -41,7 +41,7 @@ _OTHER_RUNS = 1.25
 _MIN_SHARE_TOGETHER = 0.2
 _MIN_SHARE_OF_EACH = 0.015
 _TOO_LITTLE = "each kind of call that it gets takes too little of the time"
-_MANY_VALUES = "it has {:,} different values in arguments that are not tensors, and each would need its own package"
+_MANY_SIGNATURES = "its non-tensor arguments split its calls into {:,} signatures that each take too little of the time"
 
 
 def describe_package(result: NetworkResult, provided: Provided) -> None:
@@ -152,11 +152,12 @@ class Builder:
         found.budget_used_up = self.cache.budget.used_up
         outermost = [module for group in self.groups if group.kind in self.tree.outermost for module in group.modules]
         paths = {id(part): path for module in outermost for path, part in module.named_modules() if path}
-        values = Counter(kind._replace(call_digest="") for kind in self.recording.modules)
+        small_kinds = {group.kind for group in self.groups if group.why_eager == _TOO_LITTLE}
+        signature_counts = Counter(kind._replace(call_digest="") for kind in small_kinds)
         for group in self.groups:
-            count = values[group.kind._replace(call_digest="")]
+            count = signature_counts[group.kind._replace(call_digest="")]
             if group.why_eager == _TOO_LITTLE and count > 1:
-                group.why_eager = _MANY_VALUES.format(count)
+                group.why_eager = _MANY_SIGNATURES.format(count)
             found.modules.append(group.recorded_module(is_outermost=group.kind in self.tree.outermost))
             found.modules[-1].result.path = paths.get(id(group.modules[0])) if group.modules else None
             if group.provided:

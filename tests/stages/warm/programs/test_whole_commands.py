@@ -193,7 +193,7 @@ def test_an_argument_that_changes_with_each_call_is_named_as_the_cause(shell):
     """
     script = shell.write("steps.py", program)
     networks = shell.run("job=warm_program", f"warm.script={script}", "warm.cache_dir=cache").result["networks"]
-    assert "has 100 different values in arguments that are not tensors" in networks["Step"]["why_eager"]
+    assert "non-tensor arguments split its calls into 100 signatures" in networks["Step"]["why_eager"]
     assert networks["Linear"]["why_eager"] == "each kind of call that it gets takes too little of the time"
 
 
