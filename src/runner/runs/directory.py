@@ -13,10 +13,10 @@ from runner.display import terminal
 from runner.display.numbers import count
 from runner.display.shell_lines import short_path
 from runner.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused, about_os_error, one_line
+from runner.file_protection.journal import KEPT_FOLDER, UNSAID_FILE, Journal
+from runner.file_protection.put_back import first_doubts, put_back_if_left
 from runner.formats import run_record
 from runner.formats.files import remove_leftovers, write_text
-from runner.formats.journal import KEPT_FOLDER, UNSAID_FILE, Journal
-from runner.formats.put_back import first_doubts, put_back_if_left
 from runner.formats.redaction import redact
 from runner.formats.run_record import LATEST, RECORD_FILE, REPORT_FILE, RESULT_FILE, Record, read_record
 from runner.process.descendants import MARK_VARIABLE, end_processes, new_mark

@@ -18,11 +18,11 @@ from runner.config.request import Work
 from runner.config.sweeps import Sweep, about_point
 from runner.display import terminal
 from runner.errors import EXIT_OK, Refused
+from runner.file_protection.journal import KEPT_FOLDER
+from runner.file_protection.put_back import first_doubts
 from runner.formats import run_record
 from runner.formats.files import hash_blocks, remove_leftovers, write_json, write_text
-from runner.formats.journal import KEPT_FOLDER
 from runner.formats.locks import only_writer
-from runner.formats.put_back import first_doubts
 from runner.formats.run_record import COMMON_FILES, CONFIG_FILE, RECORD_FILE, RESULT_FILE, Record, read_record
 from runner.process.descendants import MARK_VARIABLE
 from runner.process.interpreter import start_dir

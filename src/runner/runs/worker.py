@@ -14,9 +14,9 @@ import traceback
 from pathlib import Path
 
 from runner.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, Failed, Refused, about_os_error, one_line
+from runner.file_protection.put_back import wait_for_put_back
 from runner.formats import typed
 from runner.formats.files import folder_listeners, hash_path, scratch_folder, write_json
-from runner.formats.put_back import wait_for_put_back
 from runner.formats.redaction import redact_data
 from runner.formats.run_record import RESULT_FILE, RESULT_FORMAT
 from runner.inject.users_modules import append_users_modules

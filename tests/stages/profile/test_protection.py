@@ -15,8 +15,8 @@ import pytest
 from support import PROGRAMS, wait_until
 from users_project import fill_project, kill_all, on_small_disk, snapshot
 
-from runner.formats.journal import Journal
-from runner.formats.put_back import put_back_if_left
+from runner.file_protection.journal import Journal
+from runner.file_protection.put_back import put_back_if_left
 
 # `pause()` lets the test act while the script waits.
 PREAMBLE = (

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.errors import Refused
+from runner.file_protection.journal import JOURNAL_FOLDER, KEPT_FOLDER
 from runner.formats.files import absolute
-from runner.formats.journal import JOURNAL_FOLDER, KEPT_FOLDER
 from runner.formats.tuning_file import TUNING_FILE
 from runner.stages.job import DETAIL, Job
 from runner.stages.profile.capture.accelerate_command import Launch, lerobot_config, plan_launch, script_file

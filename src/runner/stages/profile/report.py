@@ -10,9 +10,9 @@ from runner.display.blocks import Answer, Block, Code, Heading, Paragraph, Table
 from runner.display.numbers import count, duration, duration_us, figure, size
 from runner.display.run_files import RunFiles
 from runner.display.shell_lines import exec_command, short_path
+from runner.file_protection.journal import KEPT_FOLDER
+from runner.file_protection.put_back import first_doubts
 from runner.formats.consent import ASSUMPTIONS
-from runner.formats.journal import KEPT_FOLDER
-from runner.formats.put_back import first_doubts
 from runner.formats.tuning_file import ALLOWED_IN_VERSION_1
 from runner.stages.profile import report_details
 from runner.stages.profile.report_details import CATEGORIES, details, plots

@@ -16,8 +16,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runner.formats import journal as journals
-from runner.formats.journal import ABSENT, Entry, Journal, State, database_of, state_of
+from runner.file_protection import journal as journals
+from runner.file_protection.journal import ABSENT, Entry, Journal, State, database_of, state_of
 from runner.formats.merging import is_sqlite
 from runner.process.file_calls import FileCall, checked
 

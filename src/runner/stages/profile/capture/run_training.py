@@ -22,8 +22,8 @@ import psutil
 
 from runner.backends.registry import BACKENDS
 from runner.errors import Failed, Refused
+from runner.file_protection.put_back import Restored
 from runner.formats.files import scratch_folder
-from runner.formats.put_back import Restored
 from runner.inject.environment import with_injection
 from runner.inject.profiling.step_times import BACKWARD_PASSES, HostStep, Loader
 from runner.inject.variables import PROFILE_PLAN_VARIABLE, USERS_MODULES_VARIABLE
