@@ -149,7 +149,7 @@ class ScriptProfiler:
 
     def _starting(self, args: Any, _: Any) -> None:
         matters = self._status["own_profiler"] or self._status["updates"] < self._recorder.window_end
-        if matters and not self._recorder.in_our_call and getattr(args[0], "enabled", True):
+        if matters and args[0] is not self._recorder.profiler and getattr(args[0], "enabled", True):
             self._recorder.discard()
             self._status["own_profiler"] = True
             self._profiler = args[0]

@@ -12,7 +12,6 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -80,12 +79,10 @@ class StepRecorder:
         self._phase = _Phase.IDLE
         # A script may put its tensors on a device without making that the current one.
         self._device_index: int | None = None
-        self._profiler: Any = None
+        self.profiler: Any = None
         self._watch: HostWatch | None = None
         # A passive process ignores its steps: it is a rank's fork, another has its rank, or the run has ended.
         self._is_passive = False
-        # Tells our own use of torch's profiler from the script's.
-        self.in_our_call = False
         self._saved_at = 0.0
         self._name = f"{os.getpid()}-{os.urandom(4).hex()}"
 
@@ -93,7 +90,7 @@ class StepRecorder:
         """A data loader's worker is forked from a rank, and must never act as that rank."""
         was_rank = self.status["is_rank"]
         # Stopping or freeing the parent's profiler here would write its trace.
-        self._parents = (self._profiler, self._watch)
+        self._parents = (self.profiler, self._watch)
         self._reset(is_first=False)
         self._is_passive = was_rank
 
@@ -155,7 +152,7 @@ class StepRecorder:
         status["updates"] += 1
         status["step"] += 1
         if self._phase is not _Phase.MEASURED and not status["own_profiler"]:
-            self._ours(self._advance)
+            self._advance()
         if status["updates"] >= self.window_end and not self.job["profile"]["keep_going"]:
             is_done = self.theirs.is_done() if status["own_profiler"] else self._phase is _Phase.MEASURED
             self._stop_if_all_are_done(is_done, may_stop)
@@ -174,7 +171,7 @@ class StepRecorder:
             self._phase = _Phase.IDLE
 
     def _is_recording(self) -> bool:
-        return "RECORD" in str(getattr(self._profiler, "current_action", ""))
+        return "RECORD" in str(getattr(self.profiler, "current_action", ""))
 
     def _note_world(self) -> None:
         distributed = self.torch.distributed
@@ -216,12 +213,12 @@ class StepRecorder:
             self.facts.start_training()
             status["first_step_at"] = time.time()
             self._watch = HostWatch(self.facts)
-            self._profiler = self._new_profiler() if is_chosen and not self.observer else None
+            self.profiler = self._new_profiler() if is_chosen and not self.observer else None
         else:
             self._watch.end_step()
         if status["updates"] == 1 + settings["wait"] + settings["warmup"]:
             self._cover_the_rhythm(self._watch.steps)
-        if self._profiler is not None:
+        if self.profiler is not None:
             self._step_profiler()
         extra_steps = status["updates"] - self.window_end
         if extra_steps == 0:
@@ -238,27 +235,27 @@ class StepRecorder:
             return
         # torch's own tracer names the modules when it records stacks.
         self.modules.mark_calls(self._is_recording() and not settings["with_stack"])
-        self._watch.start_step(str(getattr(self._profiler, "current_action", "NONE")).rpartition(".")[2])
+        self._watch.start_step(str(getattr(self.profiler, "current_action", "NONE")).rpartition(".")[2])
 
     def _step_profiler(self) -> None:
         assert self._watch
         if not self._watch.steps:
-            self._profiler.start()
+            self.profiler.start()
             return
         self.status["recorded_steps"] += self._is_recording()
-        if self._is_recording() and "SAVE" in str(self._profiler.current_action):
+        if self._is_recording() and "SAVE" in str(self.profiler.current_action):
             self._add_host_spans()
-        self._profiler.step()
+        self.profiler.step()
 
     def _add_host_spans(self) -> None:
         assert self._watch
         spans = self._watch.take_spans(with_functions=not self.job["profiler"]["with_stack"])
-        self._profiler.add_metadata_json("accelRunnerHostSpans", json.dumps(spans))
+        self.profiler.add_metadata_json("accelRunnerHostSpans", json.dumps(spans))
 
     def _stop_profiler(self) -> None:
-        if self._profiler is not None:
-            self._ours(self._profiler.stop)
-            self._profiler = None
+        if self.profiler is not None:
+            self.profiler.stop()
+            self.profiler = None
 
     def _cover_the_rhythm(self, steps: list[step_times.HostStep]) -> None:
         """Makes the window whole periods long. The first rank to get here decides for all."""
@@ -271,8 +268,8 @@ class StepRecorder:
         with suppress(FileExistsError):
             decision.symlink_to(str(wanted))
         self._active = int(decision.readlink().name)
-        if self._profiler is not None:
-            self._profiler.schedule = self._schedule()
+        if self.profiler is not None:
+            self.profiler.schedule = self._schedule()
 
     def _schedule(self) -> Any:
         steps = {name: self.job["profiler"][name] for name in ("wait", "warmup", "repeat")}
@@ -301,14 +298,6 @@ class StepRecorder:
             on_trace_ready=api.tensorboard_trace_handler(str(self.folder), worker_name=self.folder.name),
             **options,
         )
-
-    def _ours(self, call: Callable[[], None]) -> None:
-        was_ours = self.in_our_call
-        self.in_our_call = True
-        try:
-            call()
-        finally:
-            self.in_our_call = was_ours
 
     def _stop_if_all_are_done(self, is_done: bool, may_stop: bool) -> None:
         status = self.status
@@ -348,7 +337,7 @@ class StepRecorder:
             if self._is_recording():
                 # The script has ended inside a window that we had made longer.
                 self._add_host_spans()
-                self._profiler.add_metadata_json("accelRunnerUnfinishedStep", str(self._profiler.step_num))
+                self.profiler.add_metadata_json("accelRunnerUnfinishedStep", str(self.profiler.step_num))
             self._stop_profiler()
             if self.status["own_profiler"] and (self.status["is_rank"] or self._claim_rank()):
                 self.theirs.collect()
