@@ -180,7 +180,7 @@ def test_mfu_takes_the_peak_of_the_traces_device(of):
 )
 def test_convolutions(shapes, values, flops):
     inputs = Inputs(shapes + [[]] * 6, ["float"] * 9, [""] * 3 + values)
-    assert cost_of("aten::convolution", inputs).flops == flops
+    assert cost_of("aten::convolution", inputs)[0] == flops
 
 
 def test_what_is_alive_at_the_peak(of):

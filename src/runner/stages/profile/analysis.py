@@ -17,7 +17,7 @@ from runner.stages.profile.result import ProfileResult, RankResult
 from runner.traces.analyses.collectives import SMALL_BYTES, Collective, measure_collectives
 from runner.traces.analyses.gaps import HOST, OPENING, SYNC, Gap
 from runner.traces.analyses.modules import LiveRow, avoidable_times, live_at_peak, measure_modules
-from runner.traces.analyses.operators import Operators, measure_operators, share_without_flops
+from runner.traces.analyses.operators import Operator, measure_operators, share_without_flops
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.traces.analyses.steps import Steps, find_steps
 from runner.traces.analyses.timeline import StepTimeline, typical_step
@@ -29,7 +29,6 @@ from runner.traces.trace import Ints, NotATrace, Role, Source, Trace, within_mem
 from runner.workload.known_devices import has_tensor_cores, recognise
 from runner.workload.settings import DeviceSettings
 
-Names = dict[tuple[str, str], float]
 NumberedSteps = list[tuple[int | None, Times]]
 # Above these shares, the trace cannot be believed about idle time, or about FLOPs.
 _MAX_MISSING_SHARE = 0.25
@@ -53,7 +52,7 @@ _HABITS = {
 class Details:
     """The long tables of one rank's window. They wait on disk, so that memory does not grow with the ranks."""
 
-    operators: Operators
+    operators: dict[Operator, Ints]
     collectives: list[Collective]
     modules: dict[tuple[str, str], Ints]
     live_at_peak: list[LiveRow]
@@ -113,7 +112,7 @@ class Rank:
     devices: dict[str | None, Device] = field(default_factory=dict)
     time_us: Any = field(default_factory=Counter)
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)
-    # Totals over all steps, as `Operators.in_steps` has them.
+    # Totals over all steps, as `measure_operators` and `avoidable_times` give them.
     operators: Any = field(default_factory=Counter)
 
     @property
@@ -125,15 +124,16 @@ class Rank:
         collectives = measure_collectives(events, steps)
         for window in measure(events, steps, collectives):
             self.devices.setdefault(window.device, Device(self, window.device)).add(window, steps.first_counted)
+        operators, in_steps = measure_operators(events, steps)
         details = Details(
-            operators=measure_operators(events, steps),
+            operators=operators,
             collectives=collectives.rows,
             modules=measure_modules(events),
             live_at_peak=live_at_peak(events),
             timeline=typical_step(events, steps),
             tables={file: analysis.rows(events.trace) for file, analysis in TABLE_ANALYSES.items()},
         )
-        self.operators.update(details.operators.in_steps)
+        self.operators.update(in_steps)
         self.operators.update(avoidable_times(events, details.modules) if details.modules else {})
         with self.spool.open("ab") as spool:
             pickle.dump(details, spool)
@@ -307,13 +307,6 @@ class Analysis:
     @property
     def total_steps(self) -> int:
         return sum(len(rank.first.steps) for rank in self.ranks.values())
-
-    def step_time_by_name(self) -> Names:
-        return {name: time_us / self.total_steps for name, time_us in self.time_us.items()}
-
-    def steps_us(self) -> list[float]:
-        """Those of the first rank that count in a mean."""
-        return [times["step_us"] for _, times in self.devices[0].counted]
 
     def result(self) -> ProfileResult:
         hardware = self.hardware

@@ -50,12 +50,6 @@ _MIN_EXCESS_US = 50_000
 _STALL_ADVICE = "do that work less often, or in another thread or process"
 
 
-def add_findings(result: ProfileResult, analysis: Analysis, facts: Facts) -> None:
-    if not result.cut_off and not result.kernels_missing:
-        result.straggler = _find_straggler({number: rank.first for number, rank in analysis.ranks.items()})
-        result.findings = _find(analysis, facts, result.straggler)
-
-
 def _find_straggler(ranks: Mapping[int, Device]) -> int | None:
     """The rank that waits least in collectives, since the others wait for it. Step times look equal."""
     talking = {rank: device for rank, device in ranks.items() if device.mean["comm_us"]}
@@ -89,12 +83,15 @@ class _Cause(NamedTuple):
     advice: str
 
 
-def _find(analysis: Analysis, facts: Facts, straggler: int | None) -> list[Finding]:
+def add_findings(result: ProfileResult, analysis: Analysis, facts: Facts) -> None:
+    if result.cut_off or result.kernels_missing:
+        return
+    result.straggler = _find_straggler({number: rank.first for number, rank in analysis.ranks.items()})
     devices = analysis.devices
     if not all(device.mean["step_us"] for device in devices):
-        return []
+        return
     whole = "the step" if devices[0].steps[0][0] is not None else "the trace"
-    found = [_straggling(devices, straggler, whole)] if straggler is not None else []
+    found = [] if result.straggler is None else [_straggling(devices, result.straggler, whole)]
     small_calls = analysis.network.small_in_a_step()
     bandwidth = analysis.network.about_bandwidth(analysis.hardware)
     by_kind = defaultdict(list)
@@ -116,7 +113,7 @@ def _find(analysis: Analysis, facts: Facts, straggler: int | None) -> list[Findi
     compute_share = median(device.mean["compute_us"] / device.mean["step_us"] for device in devices)
     found += filter(None, [_padding_finding(facts, compute_share)])
     found.sort(key=lambda finding: -finding.saving_pct)
-    return [*found, *_unexplained(devices, found, analysis.on_device, whole)]
+    result.findings = [*found, *_unexplained(devices, found, analysis.on_device, whole)]
 
 
 def _straggling(devices: list[Device], straggler: int, whole: str) -> Finding:

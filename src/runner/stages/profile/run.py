@@ -8,14 +8,14 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from runner.errors import Failed, Refused
 from runner.formats.files import absolute, csv_text, read_csv, scratch_folder, walk, write_text
 from runner.formats.run_record import RECORD_FILE, read_result
 from runner.inject.profiling import step_times
 from runner.inject.profiling.step_times import mean_and_error
-from runner.stages.profile.analysis import Analysis, Names
+from runner.stages.profile.analysis import Analysis
 from runner.stages.profile.capture import protect_files
 from runner.stages.profile.capture.run_training import Capture, Facts
 from runner.stages.profile.findings import add_findings, with_stalls_of_all_steps
@@ -58,7 +58,7 @@ def run(job: ProfileJob, run_dir: Path) -> ProfileResult:
         if problem := _incomplete(captured, analysis):
             raise Failed(problem, result)
     if baseline:
-        _compare_with_baseline(baseline, analysis, result, run_dir)
+        _compare(baseline, _Side.of(analysis, result), result, run_dir)
         limit, change = settings.max_regression_pct, result.regression_pct or 0.0
         if limit is not None and change > limit and (result.regression_low_pct or 0.0) > 0:
             raise Failed(f"a step takes {change:.1f}% longer than the baseline's, and the limit is {limit:g}%", result)
@@ -147,27 +147,40 @@ def _incomplete(captured: Capture, analysis: Analysis) -> str | None:
 
 
 @dataclass(frozen=True)
-class Baseline:
+class _Side:
+    """The baseline, or this run."""
+
     result: dict[str, Any]
-    by_name: Names
-    # The length of each recorded step of the first rank.
+    # The microseconds in a step, by kind and name.
+    by_name: dict[tuple[str, str], float]
+    # The length of each step of the first rank that counts in a mean.
     steps_us: list[float]
 
+    @classmethod
+    def of(cls, analysis: Analysis, result: ProfileResult) -> "_Side":
+        by_name = {name: time_us / analysis.total_steps for name, time_us in analysis.time_us.items()}
+        return cls(dataclasses.asdict(result), by_name, [times["step_us"] for _, times in analysis.devices[0].counted])
 
-class _Range(NamedTuple):
-    low: float
-    mean: float
-    high: float
+    def step_us(self, is_timed: bool) -> tuple[float, float, float]:
+        """The lowest, mean and highest step time on an idle machine. Other programs can only have made it longer."""
+        if is_timed:
+            mean = self.result["step_us"]
+            error = self.result["step_high_us"] - mean
+        else:
+            mean = self.result["mean_step"]["step_us"]
+            error = mean_and_error(self.steps_us)[1] if len(self.steps_us) > 1 else _ERROR_OF_ONE_STEP * mean
+        low = (mean - error) * (1 - _BETWEEN_RUNS - (self.result.get("disturbed_pct") or 0) / 100)
+        return max(min(low, mean - error), mean / 10), mean, (mean + error) * (1 + _BETWEEN_RUNS)
 
 
-def _read_baseline(path: Path) -> Baseline:
+def _read_baseline(path: Path) -> _Side:
     if path.name == TRACES_FOLDER and (read_result(path.parent) or {}).get("step_us"):
         # The run around these traces has also timed steps without the profiler.
         path = path.parent
     if not (path / RECORD_FILE).exists():
         with scratch_folder() as scratch:
             analysis = Analysis(path, scratch)
-        return Baseline(dataclasses.asdict(analysis.result()), analysis.step_time_by_name(), analysis.steps_us())
+        return _Side.of(analysis, analysis.result())
     stored = read_result(path) or {}
     if stored.get("snapshots"):
         raise Refused(f"profile.baseline compares times, and {path} is about a memory snapshot, which has none")
@@ -181,14 +194,14 @@ def _read_baseline(path: Path) -> Baseline:
     steps = [row for row in read_csv(path / STEPS_FILE) if row["rank"] == str(stored["ranks"][0]["rank"])]
     if stored["on_device"] and len(steps) > 1:
         del steps[0]
-    return Baseline(stored, by_name, [float(row["step_us"]) for row in steps])
+    return _Side(stored, by_name, [float(row["step_us"]) for row in steps])
 
 
-def _compare_with_baseline(baseline: Baseline, analysis: Analysis, result: ProfileResult, directory: Path) -> None:
-    then, now = baseline.result, dataclasses.asdict(result)
+def _compare(before: _Side, after: _Side, result: ProfileResult, directory: Path) -> None:
+    then = before.result
     if bool(then["ranks"][0]["steps"]) != bool(result.ranks[0].steps) or not then["mean_step"]["step_us"]:
         raise Refused("profile.baseline: only one of the two marks steps, so their times cannot be compared")
-    for which, side in (("profile.baseline", then), ("a trace", now)):
+    for which, side in (("profile.baseline", then), ("a trace", after.result)):
         if side["cut_off"] or side.get("kernels_missing"):
             fault = "is cut off" if side["cut_off"] else "lacks kernels"
             raise Refused(f"{which} {fault}, so a comparison would mislead")
@@ -198,31 +211,16 @@ def _compare_with_baseline(baseline: Baseline, analysis: Analysis, result: Profi
         )
     # Steps without the profiler are compared only with such steps.
     are_timed = bool(then.get("step_us") and result.step_us)
-    before = _step_time(then, baseline.steps_us, are_timed)
-    after = _step_time(now, analysis.steps_us(), are_timed)
-    result.regression_pct = 100 * (after.mean / before.mean - 1)
-    result.regression_low_pct = 100 * (after.low / before.high - 1)
-    result.regression_high_pct = 100 * (after.high / before.low - 1)
-    _list_changes(baseline, analysis.step_time_by_name(), result, directory)
+    low_before, mean_before, high_before = before.step_us(are_timed)
+    low, mean, high = after.step_us(are_timed)
+    result.regression_pct = 100 * (mean / mean_before - 1)
+    result.regression_low_pct = 100 * (low / high_before - 1)
+    result.regression_high_pct = 100 * (high / low_before - 1)
 
-
-def _step_time(result: dict[str, Any], recorded_us: list[float], is_timed: bool) -> _Range:
-    """Where the step time lies on an idle machine. Other programs can only have made it longer."""
-    if is_timed:
-        mean = result["step_us"]
-        error = result["step_high_us"] - mean
-    else:
-        mean = result["mean_step"]["step_us"]
-        error = mean_and_error(recorded_us)[1] if len(recorded_us) > 1 else _ERROR_OF_ONE_STEP * mean
-    low = (mean - error) * (1 - _BETWEEN_RUNS - (result.get("disturbed_pct") or 0) / 100)
-    return _Range(max(min(low, mean - error), mean / 10), mean, (mean + error) * (1 + _BETWEEN_RUNS))
-
-
-def _list_changes(baseline: Baseline, by_name: Names, result: ProfileResult, directory: Path) -> None:
-    then = baseline.result["mean_step"]
-    categories = [Change("category", name, then[name], now) for name, now in result.mean_step.items() if name in then]
-    before = baseline.by_name
-    names = [Change(*name, before.get(name, 0), by_name.get(name, 0)) for name in before | by_name]
+    was = then["mean_step"]
+    categories = [Change("category", name, was[name], now) for name, now in result.mean_step.items() if name in was]
+    either = before.by_name | after.by_name
+    names = [Change(*name, before.by_name.get(name, 0), after.by_name.get(name, 0)) for name in either]
     names.sort(key=lambda change: -abs(change.now_us - change.baseline_us))
     kind = "kernel" if result.on_device else "operator"
     result.changes = categories + [change for change in names if change.kind == kind][:_NAMES_SHOWN]

@@ -41,7 +41,13 @@ def write_tables(analysis: Analysis, result: ProfileResult, directory: Path) -> 
             while some := list(itertools.islice(rows, 1000)):
                 table.write(csv_text(some))
     write_text(directory / files.TIMELINE_FILE, json.dumps(_timeline(analysis, result), separators=(",", ":")))
-    _write_repaired_copies(analysis, directory / files.REPAIRED_FOLDER, result)
+    mended = directory / files.REPAIRED_FOLDER
+    for index, damaged in enumerate(analysis.damaged):
+        if write_repaired := reader_for(damaged.path).write_repaired:
+            mended.mkdir(exist_ok=True)
+            write_repaired(damaged.path, mended / f"{index}_{damaged.path.name.removesuffix('.gz')}.gz")
+    if analysis.damaged and mended.exists():
+        result.notes.append(f"Copies that Perfetto opens are in {mended}.")
 
 
 def _steps(analysis: Analysis, result: ProfileResult) -> Rows:
@@ -73,7 +79,7 @@ def _operators(analysis: Analysis, result: ProfileResult) -> Rows:
         *("gb_per_s", "self_us", "bound", "roofline_pct"),
     ]
     for number, rank in analysis.ranks.items():
-        totals = _summed(details.operators.totals for details in rank.details())
+        totals = _summed(details.operators for details in rank.details())
         for operator, (calls, time_ns, self_ns) in sorted(totals, key=lambda entry: -entry[1][1]):
             call_ns = time_ns / calls
             tflops = operator.flops and operator.flops / call_ns / 1000
@@ -153,12 +159,3 @@ def _timeline(analysis: Analysis, result: ProfileResult) -> dict[str, Any]:
         }
         ranks.append({"rank": number, "step": timeline.step, "length_us": timeline.length_us, "tracks": tracks})
     return {"format": 1, "names": list(names), "ranks": ranks}
-
-
-def _write_repaired_copies(analysis: Analysis, folder: Path, result: ProfileResult) -> None:
-    for index, damaged in enumerate(analysis.damaged):
-        if write_repaired := reader_for(damaged.path).write_repaired:
-            folder.mkdir(exist_ok=True)
-            write_repaired(damaged.path, folder / f"{index}_{damaged.path.name.removesuffix('.gz')}.gz")
-    if analysis.damaged and folder.exists():
-        result.notes.append(f"Copies that Perfetto opens are in {folder}.")

@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,11 +33,6 @@ _LITTLE_ARITHMETIC = re.compile(r"^triton_(poi|per|red|for)|^(record_param_comms
 _TF32_KERNEL = re.compile(r"tf32|tensorop_s\d+gemm_\d")
 
 
-class Cost(NamedTuple):
-    flops: int | None
-    bytes: int | None
-
-
 @functools.cache
 def type_bytes(name: str) -> int | None:
     """For the names that torch's operators, its collectives and Ascend use."""
@@ -47,16 +41,17 @@ def type_bytes(name: str) -> int | None:
     return next((size for pattern, size in _TYPE_BYTES if re.search(pattern, name.lower())), None)
 
 
-def cost_of(operator: str, inputs: Inputs) -> Cost:
+def cost_of(operator: str, inputs: Inputs) -> tuple[int | None, int | None]:
+    """The FLOPs and the bytes of one call, where they are known."""
     if operator not in _FORMULAS:
-        return Cost(None, None)
+        return None, None
     try:
         flops, elements = _FORMULAS[operator](inputs)
     except (ValueError, TypeError, IndexError, ZeroDivisionError):
         # Older traces lack some arguments, and nested tensors have no shape.
-        return Cost(None, None)
+        return None, None
     size = next(filter(None, map(type_bytes, inputs.types)), None)
-    return Cost(flops or None, elements * size if size else None)
+    return flops or None, elements * size if size else None
 
 
 def _product(inputs: Inputs, first: int) -> tuple[int, int]:
@@ -165,15 +160,11 @@ class Operator(NamedTuple):
     bytes: int | None
 
 
-@dataclass
-class Operators:
-    # Each one's calls, and its nanoseconds on the device with and without the operators inside.
-    totals: dict[Operator, Ints]
-    # Totals over the steps: `flops`, and the microseconds of `float32`, `tf32`, `softmax` and `bmm`.
-    in_steps: Counter[str]
+def measure_operators(events: Events, steps: Steps) -> tuple[dict[Operator, Ints], Counter[str]]:
+    """Each one's calls, and its nanoseconds on the device with and without the operators inside.
 
-
-def measure_operators(events: Events, steps: Steps) -> Operators:
+    Also the totals over the steps: `flops`, and the microseconds of `float32`, `tf32`, `softmax` and `bmm`.
+    """
     trace, members = events.trace, events.operators.members
     times = events.device_time_inside(members)
     self_times = _self_times(events)[times > 0]
@@ -203,7 +194,7 @@ def measure_operators(events: Events, steps: Steps) -> Operators:
     if not any(operator.dtype for operator in described):
         # Without shapes, only the kernels' names tell the type.
         sums["float32"] = int(events.lengths(trace.named(_FLOAT32_KERNEL, owned)).sum()) / 1000
-    return Operators(totals, sums)
+    return totals, sums
 
 
 def _self_times(events: Events) -> Ints:
@@ -225,12 +216,12 @@ def _describe(events: Events, label: int, detail_plus_one: int) -> Operator:
     return Operator(name, shapes, dtype, *cost_of(name, inputs))
 
 
-def share_without_flops(events: Events, steps: Steps, operators: Operators) -> float:
+def share_without_flops(events: Events, steps: Steps, operators: dict[Operator, Ints]) -> float:
     """Of the steps' compute: work whose FLOPs matter and cannot be counted, as in a CUDA graph or a custom kernel."""
     compute = (steps.owner >= 0) & (events.roles[events.work] == Role.KERNEL)
     launch, lengths = events.launch[compute], events.lengths(events.work[compute])
     outside = (launch < 0) | (events.operators.innermost(events.start_place(launch)) < 0)
-    self_ns = {operator: time_ns for operator, (_, _, time_ns) in operators.totals.items()}
+    self_ns = {operator: time_ns for operator, (_, _, time_ns) in operators.items()}
     uncounted = sum(time_ns for operator, time_ns in self_ns.items() if _lacks_formula(operator))
     return float(lengths[outside].sum() / max(lengths.sum(), 1) + uncounted / max(sum(self_ns.values()), 1))
 
