@@ -322,12 +322,9 @@ def _port(job: ProfileJob) -> int:
     settings = job.profile
     if settings.world_size == 1 or settings.machine_rank:
         return settings.port or 0
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", settings.port or 0))
-        except OSError as error:
-            raise Refused(
-                f"profile.port={settings.port} cannot be used ({error.strerror}); null takes a free one"
-            ) from error
-        return int(probe.getsockname()[1])
+    try:
+        with socket.create_server(("127.0.0.1", settings.port or 0)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise Refused(f"profile.port={settings.port} cannot be used ({cause}); null takes a free one") from error
