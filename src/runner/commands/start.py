@@ -7,11 +7,11 @@ import sys
 from argparse import Namespace
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import hydra
 from hydra._internal.hydra import Hydra
-from omegaconf import DictConfig
 
 from runner.commands.help import print_help, print_listing
 from runner.config import interpolation
@@ -20,7 +20,7 @@ from runner.config.jobs import stored_text
 from runner.config.launch import read_launch, read_launch_only
 from runner.config.reading import trees, yaml_files
 from runner.config.reading.overrides import Swept
-from runner.config.request import Request, Work, all_overrides, read_catalog, read_request
+from runner.config.request import Request, Work, read_catalog, read_request
 from runner.config.sweeps import Sweep
 from runner.display import terminal
 from runner.display.numbers import figure
@@ -143,32 +143,26 @@ def show_config(arguments: Namespace) -> None:
     terminal.output(yaml_files.dump(settings))
 
 
-class _Loader:
-    def __init__(self, arguments: Namespace) -> None:
-        overrides = [override for override in all_overrides(arguments) if not isinstance(override.value, Swept)]
-        if any(override.key == "recipe" for override in overrides):
-            raise Refused("--info shows how one job is composed; for a recipe's steps use --cfg job")
-        self._composition = compose(overrides, read_catalog(arguments), skip_missing=True)
-        self._hydra = read_launch(self._composition, overrides, {"name": self._composition.name or "job"}).hydra
-
-    def compute_defaults_list(self, **_: object) -> Any:
-        return self._composition.defaults
-
-    def load_configuration(self, **_: object) -> DictConfig:
-        tree = trees.merged({}, self._composition.tree)
-        for edit in self._composition.edits:
-            trees.apply(tree, edit.key, edit.value, removes=edit.removes)
-        shown = trees.map_text(tree, lambda path, text: text if "${" in text else stored_text(path, text))
-        return hydra_config(typed.plain(self._hydra), shown)
-
-
 def _show_info(arguments: Namespace) -> None:
+    overrides = [override for override in arguments.overrides if not isinstance(override.value, Swept)]
+    if any(override.key == "recipe" for override in overrides):
+        raise Refused("--info shows how one job is composed; for a recipe's steps use --cfg job")
+    composition = compose(overrides, read_catalog(arguments), skip_missing=True)
+    launch = read_launch(composition, overrides, {"name": composition.name or "job"})
+    for edit in composition.edits:
+        trees.apply(composition.tree, edit.key, edit.value, removes=edit.removes)
+    shown = trees.map_text(composition.tree, lambda path, text: text if "${" in text else stored_text(path, text))
+    # All that Hydra asks of its config loader here.
+    loader: Any = SimpleNamespace(
+        compute_defaults_list=lambda **_: composition.defaults,
+        load_configuration=lambda **_: hydra_config(typed.plain(launch.hydra), shown),
+    )
+
     def without_secrets(entry: logging.LogRecord) -> bool:
         entry.msg, entry.args = redact_stored(entry.getMessage()), None
         return True
 
     logging.getLogger(Hydra.__module__).addFilter(without_secrets)
-    loader: Any = _Loader(arguments)
     Hydra("accel-runner", loader).show_info(str(arguments.info), "config", [])
 
 

@@ -20,11 +20,11 @@ from hydra.core.default_element import ConfigDefault, GroupDefault, InputDefault
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
-from runner.config.reading import trees, yaml_files
+from runner.config.reading import yaml_files
 from runner.config.reading.overrides import text_of
 from runner.errors import Refused, suggest
+from runner.formats import typed
 from runner.formats.files import absolute, read_text, shipped
-from runner.formats.typed import RawScalar
 
 GROUPS = ("device", "model", "shape_grid", "profiler", "memory")
 SUFFIXES = (".yaml", ".yml")
@@ -245,7 +245,7 @@ class Repository(ConfigRepository):
     def _entries(self, written: Any, file: Path) -> list[InputDefault]:
         if not isinstance(written, list):
             raise Refused(f"{file}: defaults must be a list of configs' names and `group: option` entries")
-        as_text = trees.map_leaves(written, lambda _, value: value.text if isinstance(value, RawScalar) else value)
+        as_text = typed.build(list[str | dict[str, str | list[str] | None]], written, f"{file}: defaults")
         return self._create_defaults_list(str(file), OmegaConf.create(as_text))
 
     def _admit(self, written: list[InputDefault], file: Path, is_job_option: bool) -> list[InputDefault]:

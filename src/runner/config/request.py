@@ -9,7 +9,7 @@ from pathlib import Path
 from runner.config import interpolation
 from runner.config.catalog import SUFFIXES, Catalog
 from runner.config.launch import Launch, Single, Switches, outline, read_launch_only
-from runner.config.reading.overrides import SCRIPT_ARGS, Override, Swept, parse_arguments, text_of
+from runner.config.reading.overrides import Override, Swept, parse_arguments, text_of
 from runner.config.reading.yaml_files import read_config_file
 from runner.config.sweeps import Sweep, compose_sweep, load_point, replay_sweep
 from runner.errors import Refused
@@ -44,7 +44,7 @@ def read_catalog(arguments: Namespace) -> Catalog:
 
 
 def read_request(arguments: Namespace) -> Request:
-    catalog, overrides = read_catalog(arguments), all_overrides(arguments)
+    catalog, overrides = read_catalog(arguments), arguments.overrides
     swept = [override.key for override in overrides if isinstance(override.value, Swept)]
     fixed = [override for override in overrides if not isinstance(override.value, Swept)]
     replayed = _stored_config(fixed, catalog)
@@ -73,12 +73,6 @@ def read_request(arguments: Namespace) -> Request:
     work = single.finish(directory)
     warnings = _no_effect(work.unread) + single.launch.warnings + _only_for_sweeps(single.launch)
     return Request(work, single.launch.switches, directory, warnings)
-
-
-def all_overrides(arguments: Namespace) -> list[Override]:
-    if not arguments.script_args:
-        return list(arguments.overrides)
-    return [*arguments.overrides, Override(SCRIPT_ARGS, typed.escape_interpolation(shlex.join(arguments.script_args)))]
 
 
 def load_work(directory: Path) -> Work:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,10 +30,8 @@ from runner.formats.run_record import CONFIG_FILE, new_run_path
 
 _DEFAULT_SUBDIR = "${hydra.job.num}"
 MAX_POINTS = 10_000
-# Gives a config group's options.
-Options = Callable[[str], list[str]]
-# Each point's swept values, and its outline.
-_Outlines = list[tuple[dict[str, str], Outline]]
+# A point's swept values, and its outline.
+_Outlined = tuple[dict[str, str], Outline]
 
 
 @dataclass(frozen=True)
@@ -100,8 +98,7 @@ class Sweep:
         """The point that a sweeper asks for, as it would be the next one. It is not added."""
         assert self.search
         picks = list(map(parse_override, words))
-        values = {pick.key: _label(pick) for pick in picks}
-        outlined = _outline_point(len(self.points), values, [*self.search.fixed, *picks], self.search.catalog)
+        values, outlined = _outline_point(len(self.points), picks, [*self.search.fixed, *picks], self.search.catalog)
         return _finish_point(len(self.points), values, outlined, self.directory)
 
 
@@ -129,11 +126,11 @@ def compose_sweep(shell: list[Override], catalog: Catalog, master: Launch, comma
     swept = [override for override in overrides if isinstance(override.value, Swept)]
     if launching := [override.key for override in swept if is_launch_setting(override)]:
         raise Refused(f"{launching[0]} cannot be swept over: it says how the whole sweep is launched")
-    options = with_search_path(catalog, overrides, catalog.primary).repository.get_group_options
+    searched = with_search_path(catalog, overrides, catalog.primary)
     if master.plugin("sweeper"):
-        combinations = [tuple(_first_choice(override, options) for override in swept)]
+        combinations = [tuple(_first_choice(override, searched) for override in swept)]
     else:
-        choices = [_sweep_choices(override, options) for override in swept]
+        choices = [_sweep_choices(override, searched) for override in swept]
         total = math.prod(map(len, choices))
         if not 0 < total <= MAX_POINTS:
             raise Refused(f"the sweep has {total:,} points; it may have from 1 to {MAX_POINTS:,}")
@@ -141,9 +138,8 @@ def compose_sweep(shell: list[Override], catalog: Catalog, master: Launch, comma
     outlines = []
     for index, picks in enumerate(combinations):
         picked = {pick.key: pick for pick in picks}
-        values = {pick.key: _label(pick) for pick in picks}
         of_point = [picked.get(override.key, override) for override in overrides]
-        outlines.append((values, _outline_point(index, values, of_point, catalog)))
+        outlines.append(_outline_point(index, picks, of_point, catalog))
     sweep = _finish_sweep(outlines, master)
     launch = outlines[0][1].launch.having("sweep.dir", str(sweep.directory))
     sweeper = launch.plugin("sweeper")
@@ -152,7 +148,7 @@ def compose_sweep(shell: list[Override], catalog: Catalog, master: Launch, comma
         if objective:
             raise Refused("objective is for a sweeper that optimises: add hydra/sweeper=optuna")
         return sweep
-    arguments = [_word_for_sweeper(override, options) for override in swept]
+    arguments = [_word_for_sweeper(override, searched) for override in swept]
     if not objective:
         raise Refused("this sweeper needs a result field to optimise, such as objective=mean_step.step_us")
     sampler = sweeper.get("sampler")
@@ -232,12 +228,13 @@ def _with_params(shell: list[Override], master: Launch) -> list[Override]:
     ]
 
 
-def _outline_point(index: int, values: dict[str, str], overrides: list[Override], catalog: Catalog) -> Outline:
+def _outline_point(index: int, picks: Sequence[Override], overrides: list[Override], catalog: Catalog) -> _Outlined:
+    values = {pick.key: _label(pick) for pick in picks}
     with about(about_point(index, values)):
-        return outline(overrides, catalog).having("job.num", index)
+        return values, outline(overrides, catalog).having("job.num", index)
 
 
-def _finish_sweep(outlines: _Outlines, master: Launch, name: str | None = None, directory: Path | None = None) -> Sweep:
+def _finish_sweep(outlines: list[_Outlined], master: Launch, name: str = "", directory: Path | None = None) -> Sweep:
     first = outlines[0][1].launch
     for index, (values, outlined) in enumerate(outlines):
         for key, expected in (("launcher", first), ("sweeper", master), ("sweep.dir", first)):
@@ -271,13 +268,13 @@ def _label(pick: Override) -> str:
     return HIDDEN if is_secret(pick.key, text) else redact_stored(text)
 
 
-def _sweep_choices(override: Override, options: Options) -> list[Override]:
+def _sweep_choices(override: Override, catalog: Catalog) -> list[Override]:
     parsed, parts = override.value.parsed, override.value.parts
     sweep = parsed.value() if parsed else None
     if isinstance(sweep, IntervalSweep):
         raise Refused(f"{override.key}: interval() needs a sweeper such as hydra/sweeper=optuna; or use range()")
     if isinstance(sweep, Glob):
-        names = sweep.filter(options(override.key.partition("@")[0]))
+        names = sweep.filter(catalog.repository.get_group_options(override.key.partition("@")[0]))
         if not names:
             raise Refused(f"{override.key}: glob() matches no option of a config group")
         return [_pick(override, name, name) for name in names]
@@ -291,7 +288,7 @@ def _sweep_choices(override: Override, options: Options) -> list[Override]:
     return [_pick(override, value, text) for value, text in zip(parts or map(unquoted, values), texts, strict=True)]
 
 
-def _first_choice(override: Override, options: Options) -> Override:
+def _first_choice(override: Override, catalog: Catalog) -> Override:
     """One value from a sweeper's search space, to check the job with."""
     sweep = override.value.parsed.value() if override.value.parsed else None
     if isinstance(sweep, RangeSweep):
@@ -299,14 +296,14 @@ def _first_choice(override: Override, options: Options) -> Override:
     if isinstance(sweep, IntervalSweep | RangeSweep):
         # Optuna takes an interval between whole numbers for whole numbers.
         return parse_override(f"{override.key}={sweep.start:.15g}")
-    return _sweep_choices(override, options)[0]
+    return _sweep_choices(override, catalog)[0]
 
 
-def _word_for_sweeper(override: Override, options: Options) -> str:
+def _word_for_sweeper(override: Override, catalog: Catalog) -> str:
     parsed = override.value.parsed
     if parsed and not isinstance(parsed.value(), Glob):
         return str(override.word)
-    listed = ",".join(quoted(text_of(choice.value)) for choice in _sweep_choices(override, options))
+    listed = ",".join(quoted(text_of(choice.value)) for choice in _sweep_choices(override, catalog))
     return f"{override.word.partition('=')[0]}=choice({listed})"
 
 

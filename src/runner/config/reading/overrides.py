@@ -23,7 +23,7 @@ from hydra.errors import HydraException
 from runner.config.reading import yaml_files
 from runner.errors import Refused, suggest
 from runner.formats.redaction import redact_command
-from runner.formats.typed import RawScalar, read_scalar
+from runner.formats.typed import RawScalar, escape_interpolation, read_scalar
 
 # Where an override came from. A group named at a higher rank drops the values that lower ranks gave for that group.
 SHELL, STEP, FILE, IMPLIED = 2, 1, 0, -1
@@ -144,7 +144,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
-    """The flags by their names, the `overrides`, the `script_args` that follow `--`, and all words as `typed`."""
+    """The flags by their names, the `overrides` with one for what follows `--`, and all words as `typed`."""
     if words and words[0] in SHORT_COMMANDS:
         words = [f"job={SHORT_COMMANDS[words[0]]}", *_with_separator(words[1:])]
     runner_words = words[: words.index("--")] if "--" in words else words
@@ -158,13 +158,15 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         parser.add_argument(*names)
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO_TOPICS)
-    parser.set_defaults(typed=words, script_args=words[len(runner_words) + 1 :])
+    parser.set_defaults(typed=words)
     arguments, rest = parser.parse_known_args(runner_words)
     for word in rest:
         if word.startswith("-"):
             known = [name for name in parser._option_string_actions if name.startswith("--")]
             raise Refused(f"unknown flag {word.partition('=')[0]}{suggest(word, known)}")
     arguments.overrides = [parse_override(word) for word in rest]
+    if program := words[len(runner_words) + 1 :]:
+        arguments.overrides.append(Override(SCRIPT_ARGS, escape_interpolation(shlex.join(program))))
     return arguments
 
 

@@ -75,13 +75,9 @@ def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield path, tree
 
 
-def map_leaves(tree: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+def map_text(tree: Any, change: Callable[[KeyPath, str], Any], path: KeyPath = ()) -> Any:
     if isinstance(tree, dict):
-        return {key: map_leaves(value, change, (*path, key)) for key, value in tree.items()}
+        return {key: map_text(value, change, (*path, key)) for key, value in tree.items()}
     if isinstance(tree, list):
-        return [map_leaves(item, change, (*path, str(index))) for index, item in enumerate(tree)]
-    return change(path, tree)
-
-
-def map_text(tree: Any, change: Callable[[KeyPath, str], Any]) -> Any:
-    return map_leaves(tree, lambda path, value: change(path, value) if isinstance(value, str) else value)
+        return [map_text(item, change, (*path, str(index))) for index, item in enumerate(tree)]
+    return change(path, tree) if isinstance(tree, str) else tree
