@@ -21,7 +21,7 @@ from runner.backends.registry import caches_in
 from runner.backends.rocm.backend import user_db_folder
 from runner.backends.rocm.find_db import read_keys
 from runner.errors import EXIT_REFUSED, Refused
-from runner.formats.consent import ASSUMPTIONS, check_names
+from runner.formats.consent import ASSUMPTIONS
 from runner.formats.files import absolute, ensure_writable, hash_path, scratch_folder, write_json
 from runner.inject.environment import ExecSettings, with_injection
 
@@ -73,7 +73,9 @@ def parse_options(words: list[str]) -> argparse.Namespace:
         parser.error("there is no command to run")
     if "" in (options.cache_dir, options.find_db, options.report, options.tuning):
         parser.error("an option's value is empty")
-    check_names(options.allow, "--allow")
+    for name in options.allow:
+        if name not in ASSUMPTIONS:
+            raise Refused(f"--allow: unknown name '{name}'; the names are {', '.join(ASSUMPTIONS)}")
     return options
 
 

@@ -126,8 +126,7 @@ def _logs(arguments: argparse.Namespace) -> None:
     with path.open("rb") as log:
         while True:
             going_on = arguments.follow and read_record(arguments.run).status == "running"
-            while block := log.read(65536):
-                sys.stdout.buffer.write(block)
+            sys.stdout.buffer.writelines(log)
             sys.stdout.buffer.flush()
             if not going_on:
                 return

@@ -1,8 +1,6 @@
 """What a user accepts with `--allow NAME`. A change that no check at each use can prove needs one of these."""
 
-from collections.abc import Collection, Iterable
-
-from ..errors import Refused
+from collections.abc import Collection
 
 OTHER_DROPOUT = "other_dropout"
 # Each text ends the sentence "It assumes that ...".
@@ -26,12 +24,6 @@ ASSUMPTIONS = {
     "freeze_gc": "cycles of objects that exist after the first step may stay in memory until the script ends",
     "ddp_buckets": "the script keeps no `.grad` beyond its step, and does not depend on DDP's buckets",
 }
-
-
-def check_names(names: Iterable[str], option: str) -> None:
-    for name in names:
-        if name not in ASSUMPTIONS:
-            raise Refused(f"{option}: unknown name '{name}'; the names are {', '.join(ASSUMPTIONS)}")
 
 
 def missing_consent(change: str, other_masks: Collection[str], given: Collection[str]) -> list[str]:

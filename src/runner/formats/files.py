@@ -38,7 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield an empty scratch file that replaces `path`, or a link's target, if the block ends well."""
     target = writable_target(path)
     try:
-        with scratch_file(target.parent) as scratch:
+        with _scratch(target.parent, lambda new: new.touch(exist_ok=False)) as scratch:
             yield scratch
             with scratch.open("rb") as written:
                 os.fsync(written.fileno())
@@ -209,11 +209,6 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 def is_scratch(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
-
-
-def scratch_file(folder: Path) -> AbstractContextManager[Path]:
-    """An empty file, which the caller may rename."""
-    return _scratch(folder, lambda path: path.touch(exist_ok=False))
 
 
 def scratch_folder(parent: Path | None = None) -> AbstractContextManager[Path]:
