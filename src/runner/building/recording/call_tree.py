@@ -12,7 +12,7 @@ from ...packages.inputs import Inputs, TensorSpec
 from ...packages.kv_cache import IDS, MASK
 from . import replay
 from .recorded_target import infer_axes
-from .recording import Kind, Recording, Shapes, Times, stratum_of
+from .recording import Kind, Recording, Shapes, Site, Times, stratum_of
 
 # The calls at one depth of the tree.
 Level = dict[Kind, dict[Shapes, Times]]
@@ -25,7 +25,7 @@ class CallTree:
         merge_decoder_calls(recording)
         self._recording = recording
         self._inner_kinds: dict[Kind | None, set[Kind]] = defaultdict(set)
-        for caller, kind in recording.times:
+        for caller, kind, _ in recording.times:
             self._inner_kinds[caller].add(kind)
         self.outermost = self.calls_under({None: 1.0})
         self.total_s = sum(map(seconds_of, self.outermost.values())) or 1e-9
@@ -33,24 +33,20 @@ class CallTree:
     def calls_under(self, callers: Mapping[Kind | None, float]) -> Level:
         """`callers` has the share of each one's calls that counts."""
         calls: Level = defaultdict(lambda: defaultdict(Times))
-        for (caller, kind), by_shapes in self._recording.times.items():
-            share = callers.get(caller)
-            if not share:
-                continue
-            for shapes, times in by_shapes.items():
+        for (caller, kind, shapes), times in self._recording.times.items():
+            if share := callers.get(caller):
                 calls[kind][shapes].calls += max(round(times.calls * share), 1)
                 calls[kind][shapes].total_s += times.total_s * share
         return calls
 
     def share_of(self, kind: Kind, times: Mapping[Shapes, Times]) -> float:
         """The share that these calls have of the time in all calls of their kind."""
-        all_calls = [by_shapes for (_, called), by_shapes in self._recording.times.items() if called == kind]
-        return seconds_of(times) / (sum(map(seconds_of, all_calls)) or 1e-9)
+        all_s = sum(entry.total_s for (_, called, _), entry in self._recording.times.items() if called == kind)
+        return seconds_of(times) / (all_s or 1e-9)
 
     def calls_of(self, module_class: type) -> int:
         recorded = self._recording.times.items()
-        of_class = [by_shapes for (_, kind), by_shapes in recorded if kind.module_class is module_class]
-        return sum(times.calls for by_shapes in of_class for times in by_shapes.values())
+        return sum(times.calls for (_, kind, _), times in recorded if kind.module_class is module_class)
 
     def replays_around(self, packaged: set[Kind]) -> list[replay.Replay]:
         """The outermost calls around the packages that can be repeated without a side effect."""
@@ -78,11 +74,8 @@ class CallTree:
         return kind in packaged or any(self._contains(part, packaged, callers | {kind}) for part in inner)
 
     def covered_calls(self, served: set[tuple[Kind, Shapes]]) -> int:
-        mean_s = {
-            (kind, shapes): times.total_s / times.calls
-            for (_, kind), by_shapes in self._recording.times.items()
-            for shapes, times in by_shapes.items()
-        }
+        recorded = self._recording.times.items()
+        mean_s = {(kind, shapes): times.total_s / times.calls for (_, kind, shapes), times in recorded}
         covered = 0
         for nesting, number in self._recording.nestings.items():
             kind, shapes = nesting[-1]
@@ -100,11 +93,11 @@ def seconds_of(times: Mapping[Shapes, Times]) -> float:
 def _leave_out_set_up(recording: Recording) -> None:
     """A first call also starts threads and reads weights from disk. It counts as the mean of the later ones."""
     for calls in recording.first_calls.values():
-        first: dict[tuple[Kind | None, Kind, Shapes], list[float]] = defaultdict(list)
-        for caller, kind, shapes, seconds in calls:
-            first[caller, kind, shapes].append(seconds)
-        for (caller, kind, shapes), durations in first.items():
-            times = recording.times[caller, kind][shapes]
+        first: dict[Site, list[float]] = defaultdict(list)
+        for site, seconds in calls:
+            first[site].append(seconds)
+        for site, durations in first.items():
+            times = recording.times[site]
             if times.calls > len(durations):
                 times.total_s = (times.total_s - sum(durations)) * times.calls / (times.calls - len(durations))
 
@@ -117,8 +110,8 @@ def _leave_out_set_up(recording: Recording) -> None:
 
 def _shapes_by_kind(recording: Recording) -> dict[Kind, set[Shapes]]:
     shapes_of: dict[Kind, set[Shapes]] = {}
-    for (_, kind), by_shapes in recording.times.items():
-        shapes_of.setdefault(kind, set()).update(by_shapes)
+    for _, kind, shapes in recording.times:
+        shapes_of.setdefault(kind, set()).add(shapes)
     return shapes_of
 
 
@@ -196,14 +189,12 @@ def _rename(recording: Recording, merged: dict[Kind, tuple[Kind, dict[Shapes, Sh
         return (merged[kind][0], merged[kind][1][shapes]) if kind in merged else (kind, shapes)
 
     earlier = recording.times
-    recording.times = {}
-    for (caller, kind), by_shapes in earlier.items():
+    recording.times = defaultdict(Times)
+    for (caller, kind, shapes), times in earlier.items():
         new_caller = merged[caller][0] if caller in merged else caller
-        for shapes, times in by_shapes.items():
-            new_kind, new_shapes = renamed(kind, shapes)
-            total = recording.times.setdefault((new_caller, new_kind), {}).setdefault(new_shapes, Times())
-            total.calls += times.calls
-            total.total_s += times.total_s
+        total = recording.times[(new_caller, *renamed(kind, shapes))]
+        total.calls += times.calls
+        total.total_s += times.total_s
     nestings = recording.nestings
     recording.nestings = Counter()
     for nesting, number in nestings.items():

@@ -28,7 +28,7 @@ from ...packages.forwards import Forward, Wrappers, is_compiled
 from ...packages.guards.weight_writes import move_out_of_files
 from ...process.counts import CountLog
 from ...runtime.speculation import tokens_and_cache
-from .recording import KeptModule, KeptModules, Kind, Recording, Sample, Settings, Shapes, Times, stratum_of
+from .recording import KeptModule, KeptModules, Kind, Recording, Sample, Settings, Shapes, Site, stratum_of
 
 _SAMPLES_OF_A_STRATUM = 4
 # A decoder's step gives one answer, and the error of a lower precision is measured on these.
@@ -48,7 +48,7 @@ class _Thread(threading.local):
         self.caller: Kind | None = None
         self.is_inside = False
         self.overhead_s = 0.0
-        self.calls: list[tuple[Kind | None, Kind, Shapes, float]] = []
+        self.calls: list[tuple[Site, float]] = []
 
 
 class CallRecorder:
@@ -180,7 +180,7 @@ class CallRecorder:
         finally:
             thread.caller = caller
         ended = _now()
-        thread.calls.append((caller, kind, shapes, ended - started - (thread.overhead_s - overhead_before_s)))
+        thread.calls.append(((caller, kind, shapes), ended - started - (thread.overhead_s - overhead_before_s)))
         try:
             self._add_result(kind, sample, output, is_outermost=caller is None)
             self._add_tokens(type(module), *tokens_and_cache(args, kwargs, output))
@@ -301,14 +301,14 @@ class CallRecorder:
         kept.append(sample)
         sizes[sample.is_outermost] += sample.size_bytes
 
-    def _add_times(self, outermost: Kind, calls: list[tuple[Kind | None, Kind, Shapes, float]]) -> None:
+    def _add_times(self, outermost: Kind, calls: list[tuple[Site, float]]) -> None:
         recording = self.recording
         recording.first_calls.setdefault(outermost, calls)
-        for caller, kind, shapes, seconds in calls:
-            times = recording.times.setdefault((caller, kind), {}).setdefault(shapes, Times())
+        for site, seconds in calls:
+            times = recording.times[site]
             times.calls += 1
             times.total_s += seconds
-        nesting = tuple((kind, shapes) for _, kind, shapes, _ in calls)
+        nesting = tuple((kind, shapes) for (_, kind, shapes), _ in calls)
         if nesting in recording.nestings or len(recording.nestings) < _MAX_NESTINGS:
             recording.nestings[nesting] += 1
 

@@ -3,7 +3,7 @@
 import gc
 import math
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -36,7 +36,8 @@ class KeptModule:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._weak = weakref.ref(module)
+        # Gives the program's own object.
+        self.live = weakref.ref(module)
         self._class = type(module)
         self._dtype: Any = None
         self._signature_hash = ""
@@ -47,13 +48,8 @@ class KeptModule:
         self.lacks_weights = False
 
     @property
-    def live(self) -> nn.Module | None:
-        """The program's own object."""
-        return self._weak()
-
-    @property
     def is_gone(self) -> bool:
-        return self.live is None and self.attributes is None
+        return self.live() is None and self.attributes is None
 
     @property
     def identity(self) -> tuple[str, str]:
@@ -73,14 +69,14 @@ class KeptModule:
     def module(self) -> nn.Module:
         """For building. From now on it stays."""
         if self._pinned is None:
-            self._pinned = self.live
+            self._pinned = self.live()
         if self._pinned is None:
             self._pinned = object.__new__(self._class)
             vars(self._pinned).update(self.attributes or {})
         return self._pinned
 
     def release(self) -> None:
-        if self._pinned is not None and self._pinned is not self.live:
+        if self._pinned is not None and self._pinned is not self.live():
             # The program's own object has run its class's `__del__` already.
             object.__setattr__(self._pinned, "__class__", nn.Module)
         self._pinned = None
@@ -99,28 +95,28 @@ class KeptModules:
     def of(self, module: nn.Module) -> KeptModule:
         self._has_been_called = True
         kept = self._known.get(id(module))
-        if kept is None or kept.live is not module:
+        if kept is None or kept.live() is not module:
             kept = self._known[id(module)] = KeptModule(module)
         return kept
 
     def keep_outermost(self, kept: KeptModule, module: nn.Module) -> None:
         """It takes the place of any deleted module that is alike."""
         alike = [other for other in self._outermost if other.identity == kept.identity]
-        _drop_deleted(alike, collects=sum(other.live is not None for other in alike) >= self._collects_from)
-        self._collects_from = max(2, 1 << sum(other.live is not None for other in alike).bit_length())
+        _drop_deleted(alike, collects=sum(other.live() is not None for other in alike) >= self._collects_from)
+        self._collects_from = max(2, 1 << sum(other.live() is not None for other in alike).bit_length())
         kept.attributes = vars(module)
         kept.size_bytes = sum(weight.numel() * weight.element_size() for weight in module.parameters())
         self._outermost = [*(other for other in self._outermost if not other.is_gone), kept]
 
     def make_room(self, *_: Any) -> None:
         """Called when the program makes a weight."""
-        alive = [kept for kept in self._outermost if kept.live is not None]
+        alive = [kept for kept in self._outermost if kept.live() is not None]
         if self._has_been_called and sum(kept.size_bytes for kept in alive) > _MAX_DELETED_BYTES:
             _drop_deleted(alive, collects=True)
         self._has_been_called = False
         deleted_bytes = 0
         for kept in reversed(self._outermost):
-            if kept.live is None and kept.attributes is not None:
+            if kept.live() is None and kept.attributes is not None:
                 if deleted_bytes + kept.size_bytes > _MAX_DELETED_BYTES:
                     kept.attributes = None
                 else:
@@ -139,7 +135,7 @@ def _drop_deleted(modules: list[KeptModule], *, collects: bool) -> None:
     if collects:
         gc.collect()
     for kept in modules:
-        if (survivor := kept.live) is not None:
+        if (survivor := kept.live()) is not None:
             kept.attributes = vars(survivor)
 
 
@@ -236,6 +232,10 @@ class Kind(NamedTuple):
         return any(0 in shape and not kv_cache.is_cache_tensor(path) for path, shape in named)
 
 
+# The caller's kind, which is None for an outermost call, and the call's own kind and shapes.
+Site = tuple[Kind | None, Kind, Shapes]
+
+
 @dataclass
 class Sample:
     kept: KeptModule
@@ -273,8 +273,7 @@ class Times:
 
 @dataclass
 class Recording:
-    # By the caller's kind, which is None for an outermost call.
-    times: dict[tuple[Kind | None, Kind], dict[Shapes, Times]] = field(default_factory=dict)
+    times: defaultdict[Site, Times] = field(default_factory=lambda: defaultdict(Times))
     samples: dict[Kind, dict[int, list[Sample]]] = field(default_factory=dict)
     # Their sizes, by whether the calls are outermost.
     sample_bytes: Counter[bool] = field(default_factory=Counter)
@@ -283,7 +282,7 @@ class Recording:
     # How often an outermost call was made of these calls. The last is the outermost call itself.
     nestings: Counter[tuple[tuple[Kind, Shapes], ...]] = field(default_factory=Counter)
     # The first outermost call of each kind, which also pays for setting things up.
-    first_calls: dict[Kind, list[tuple[Kind | None, Kind, Shapes, float]]] = field(default_factory=dict)
+    first_calls: dict[Kind, list[tuple[Site, float]]] = field(default_factory=dict)
     # For the first requests to each class of decoder: the tokens of each call.
     texts: dict[type, list[list[list[int]]]] = field(default_factory=dict)
     has_parallel_calls: bool = False
