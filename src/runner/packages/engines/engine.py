@@ -1,6 +1,5 @@
 """What an engine provides: it builds a package's code from an exported program, and loads that code."""
 
-import importlib.util
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -89,13 +88,6 @@ class Engine:
 def why_torch_is_too_old() -> str | None:
     """Before 2.8, Inductor's loader copies the weights, and the ONNX exporter merges them into new constants."""
     return f"packages need torch 2.8 or later, and this is {torch.__version__}" if torch.__version__ < "2.8" else None
-
-
-def why_not_installed(extra: str, *modules: str) -> str | None:
-    for name in modules:
-        if importlib.util.find_spec(name) is None:
-            return f"{name} is not installed (it is in the extra accel-runner[{extra}])"
-    return None
 
 
 def allows_tf32() -> bool:

@@ -1,6 +1,7 @@
 """An exported program as an ONNX graph without weights. ONNX Runtime and OpenVINO both build from it."""
 
 import functools
+import importlib.util
 import os
 import time
 import weakref
@@ -14,7 +15,7 @@ import torch
 from ...errors import Failed
 from ...formats.files import read_versioned_json
 from ..guards.watch import address_of
-from .engine import BuildOptions, Engine, why_not_installed, why_torch_is_too_old
+from .engine import BuildOptions, Engine, why_torch_is_too_old
 
 if TYPE_CHECKING:
     from .onnx_editor import Editor
@@ -130,8 +131,11 @@ def turn_off_telemetry() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def why_cannot_export(extra: str) -> str | None:
-    return why_torch_is_too_old() or why_not_installed(extra, "onnx", "onnxscript")
+def why_cannot_build(library: str, *, extra: str) -> str | None:
+    for name in (library, "onnx", "onnxscript"):
+        if importlib.util.find_spec(name) is None:
+            return f"{name} is not installed (it is in the extra accel-runner[{extra}])"
+    return why_torch_is_too_old()
 
 
 def editor_for(program: "torch.export.ExportedProgram", options: BuildOptions) -> tuple["Editor", list[str]]:

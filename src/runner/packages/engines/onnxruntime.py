@@ -11,7 +11,7 @@ import torch
 from ...errors import Failed
 from ..guards.watch import address_of
 from . import onnx_graph
-from .engine import BuildOptions, Options, allows_tf32, why_not_installed
+from .engine import BuildOptions, Options, allows_tf32
 from .onnx_graph import INT8, WRITTEN, Weight, as_array, make_weights, read_weights
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _provider(device_type: str) -> str | None:
 
 
 def _why_unavailable(device: torch.device) -> str | None:
-    if cause := why_not_installed(_NAME, "onnxruntime") or onnx_graph.why_cannot_export(_NAME):
+    if cause := onnx_graph.why_cannot_build("onnxruntime", extra=_NAME):
         return cause
     if _provider(device.type) is None:
         return f"the installed build of ONNX Runtime does not run on {device.type}"

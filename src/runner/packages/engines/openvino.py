@@ -11,7 +11,7 @@ import torch
 
 from ..weights import copy_of
 from . import onnx_graph
-from .engine import BuildOptions, Options, why_not_installed
+from .engine import BuildOptions, Options
 from .onnx_graph import INT8, WRITTEN, ZERO_POINT, Weight, array_view, as_array, make_weights, read_weights
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def _core() -> Any:
 def _why_unavailable(device: torch.device) -> str | None:
     if device.type != "cpu":
         return "it is used only on the CPU"
-    return why_not_installed(_NAME, "openvino") or onnx_graph.why_cannot_export(_NAME)
+    return onnx_graph.why_cannot_build("openvino", extra=_NAME)
 
 
 def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:

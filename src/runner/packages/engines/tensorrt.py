@@ -12,7 +12,7 @@ import torch
 from ...errors import CacheMismatch, Failed
 from ...formats.files import read_versioned_json, write_json
 from . import onnx_graph
-from .engine import BuildOptions, Options, allows_tf32, why_not_installed, with_variable
+from .engine import BuildOptions, Options, allows_tf32, with_variable
 from .onnxruntime import BoundSession, import_runtime
 
 _IS_AMD = bool(torch.version.hip)
@@ -22,7 +22,7 @@ _FORMAT = 1
 
 
 def _why_unavailable(device: torch.device) -> str | None:
-    if cause := why_not_installed("onnx", "onnxruntime") or onnx_graph.why_cannot_export("onnx"):
+    if cause := onnx_graph.why_cannot_build("onnxruntime", extra="onnx"):
         return cause
     if _PROVIDER not in import_runtime().get_available_providers():
         return f"the installed build of ONNX Runtime has no {_PROVIDER}"
