@@ -21,8 +21,6 @@ from ..packages.guards.reads import Guard
 from ..packages.inputs import OTHER_SHAPE, work_of
 from ..packages.manifest import FORMAT, Manifest
 from ..packages.old_formats import OldPackage
-from ..packages.outputs import restore_views
-from . import gradients
 from .code import BoundCode
 from .speculation import Speculator
 
@@ -201,12 +199,12 @@ class Package:
         views = self._old.views if self._old else self.manifest.views
         if views:
             with torch.no_grad():
-                restore_views(results, views, call.given, self.guard.values)
+                outputs.restore_views(results, views, call.given, self.guard.values)
         if any(call.gradients):
             positions = [position for position in template.with_gradients if position not in self._unchanged]
             if positions:
                 sources = [*call.tensors, *self._weights()]
-                results = gradients.refuse_backward(results, positions, sources, self.manifest.class_name)
+                results = outputs.refuse_backward(results, positions, sources, self.manifest.class_name)
         return CallOutcome(template.fill(results, call.cache), None, self, was_speculated)
 
     def _results(self, module: nn.Module, call: Call) -> list[Tensor]:
