@@ -6,7 +6,6 @@ import functools
 import gc
 import itertools
 import math
-import shutil
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ import torch
 from ..errors import CacheMismatch, Failed, one_line
 from ..packages import weights
 from ..packages.accuracy import KEEP, allowed_by
-from ..packages.call import FallBack
+from ..packages.call import FallBack, autocast
 from ..packages.engines.engine import Engine
 from ..packages.engines.registry import engine_named
 from ..packages.kv_cache import PAST
@@ -30,7 +29,7 @@ from . import speculating
 from .graphs.export import CannotExport, Export, OwnCall
 from .recording.findings import MIN_SHARE
 from .speedup import Speedup
-from .target import Budget, Target, timed, timed_autocast
+from .target import Budget, Target, timed
 from .timing import Timing, overall, time_ways
 from .trial_calls import Behaviour
 from .validate import Validation, compare_with_eager, measure_agreement, on_trial, validate, why_too_far
@@ -79,8 +78,8 @@ class Selection:
         self._has_long_calls = False
         self._can_capture = any(engine.captured == "always" for engine in target.engines)
 
-    def run(self, wait_until_idle: Callable[[], None]) -> tuple[Manifest, Validation]:
-        """Leaves the best engine's code in the folder. If there is none, the manifest names no engine."""
+    def run(self, wait_until_idle: Callable[[], None]) -> tuple[Path, Manifest, Validation]:
+        """With the folder of the best engine's code. If there is none, the manifest names no engine."""
         target = self._target
         quickest_s = target.expected_build_s(target.engines[0])
         if not self._budget.allows(quickest_s):
@@ -101,15 +100,12 @@ class Selection:
                 self._benchmark(built)
         can_speculate = export.can_speculate and target.texts is not None
         del export
-        manifest, validation = self._validate_best()
+        folder, manifest, validation = self._validate_best()
         if can_speculate and manifest.engine and (manifest.is_captured or engine_named(manifest.engine).copies_weights):
-            manifest = self._with_speculation(manifest)
-        for path in self._folder.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path)
+            manifest = self._with_speculation(folder, manifest)
         speedups = {name: round(candidate.speedup.median, 3) for name, candidate in self._candidates.items()}
         manifest = dataclasses.replace(manifest, speedups={**speedups, **self._outcomes}, agreement=self._agreement)
-        return manifest, validation
+        return folder, manifest, validation
 
     def _export(self) -> Export | OwnCall:
         target = self._target
@@ -122,11 +118,11 @@ class Selection:
                 raise
             return OwnCall(target, self._behaviour, str(cause))
 
-    def _with_speculation(self, manifest: Manifest) -> Manifest:
+    def _with_speculation(self, folder: Path, manifest: Manifest) -> Manifest:
         name = f"{manifest.candidate} + {speculating.NAME}"
         task = events.Task(f"{self._target.name}: trying {speculating.NAME}", 1)
         try:
-            manifest = speculating.add_speculation(self._target, self._folder, manifest)
+            manifest = speculating.add_speculation(self._target, folder, manifest)
             plain = self._candidates[manifest.candidate].speedup.median
             self._outcomes[name] = round(plain * manifest.speculation_speedup, 3)
         except (Failed, CacheMismatch, FallBack, IndexError) as error:
@@ -236,7 +232,7 @@ class Selection:
         process_s = candidate.load_s + _TYPICAL_PROCESS_S / candidate.speedup.median
         return is_forced, -process_s * _SPEEDUP_FOR_A_COST**costs
 
-    def _validate_best(self) -> tuple[Manifest, Validation]:
+    def _validate_best(self) -> tuple[Path, Manifest, Validation]:
         target = self._target
         for name in sorted(self._candidates, key=self._rank, reverse=True):
             candidate = self._candidates[name]
@@ -248,15 +244,13 @@ class Selection:
             except Failed as error:
                 self._drop(name, error)
                 continue
-            for file in candidate.manifest.checksums:
-                (candidate.folder / file).rename(self._folder / file)
             # With these, rounding alone can change a token, and the summary says how often it does.
             has_16_bits = target.autocast or weights.float_types(target.module) & {torch.float16, torch.bfloat16}
             if PAST in target.ranges and candidate.manifest.precision == KEEP and has_16_bits:
-                package = ready_to_time(target, self._folder, candidate.manifest)
+                package = ready_to_time(target, candidate.folder, candidate.manifest)
                 self._agreement[name] = measure_agreement(target, package)
-            return candidate.manifest, validation
-        return self._behaviour.manifest(), Validation()
+            return candidate.folder, candidate.manifest, validation
+        return self._folder, self._behaviour.manifest(), Validation()
 
 
 @contextmanager
@@ -299,7 +293,7 @@ def time_packages(target: Target, packages: dict[str, Package], *, is_decisive: 
         return times
 
     ways = {name: functools.partial(time_calls, [package]) for name, package in packages.items()}
-    with timed_autocast(target.device, target.autocast), torch.set_grad_enabled(target.gradients):
+    with autocast(target.device, target.autocast, keeps_weights=True), torch.set_grad_enabled(target.gradients):
         return time_ways({_EAGER: functools.partial(time_calls, []), **ways}, target.device, is_decisive=is_decisive)
 
 

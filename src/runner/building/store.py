@@ -1,7 +1,6 @@
 """One validated package for a target: from the cache if it is there, and built otherwise."""
 
 import dataclasses
-import hashlib
 import json
 import shutil
 import sys
@@ -20,7 +19,7 @@ from ..packages import weights
 from ..packages.accuracy import KEEP
 from ..packages.engines.engine import Engine
 from ..packages.engines.registry import ENGINE_NAMES, engine_named
-from ..packages.guards.reads import Guard
+from ..packages.guards.reads import Guard, digest
 from ..packages.inputs import work_of
 from ..packages.manifest import FORMAT, MANIFEST, Manifest, machine_fingerprint, read_all
 from ..process import events
@@ -29,8 +28,6 @@ from .target import Budget, Shape, Target
 from .timing import NOTE
 from .trial_calls import Behaviour
 from .validate import Validation, validate
-
-_BUILDING = "building"
 
 
 def choose_engines(names: Sequence[str], device: torch.device) -> tuple[list[Engine], dict[str, str]]:
@@ -170,7 +167,7 @@ class PackageStore:
             if not stored.engine:
                 return folder, None
             # The key does not cover what only the later trial calls read.
-            key = _digest(key)
+            key = digest(key, 16)
 
     def _read(self, folder: Path) -> Manifest | None:
         if not (folder / MANIFEST).exists():
@@ -208,13 +205,13 @@ class PackageStore:
         if not earlier and folder.exists():
             # Whatever is here serves no call: an interrupted build, a damaged one, or a verdict.
             shutil.rmtree(folder)
-        workplace = folder / _BUILDING
+        workplace = folder / "building"
         shutil.rmtree(workplace, ignore_errors=True)
         workplace.mkdir(parents=True)
         lasts = bool(earlier)
         try:
             selection = Selection(target, behaviour, workplace, self.budget)
-            manifest, validation = selection.run(self.wait_until_idle)
+            built_in, manifest, validation = selection.run(self.wait_until_idle)
             if selection.was_busy:
                 self.note(NOTE)
             if earlier and not manifest.engine:
@@ -227,7 +224,7 @@ class PackageStore:
             for name in earlier.checksums if earlier else ():
                 (folder / name).unlink()
             for name in manifest.checksums:
-                (workplace / name).rename(folder / name)
+                (built_in / name).rename(folder / name)
             lasts = selection.lasts or bool(manifest.engine)
             return dataclasses.replace(provided, is_new=not earlier)
         finally:
@@ -257,8 +254,4 @@ def _key(target: Target, manifest: Manifest) -> str:
     request = [_request(manifest), settings, target.min_speedup, threads, target.texts is None]
     if target.allowed_precision != KEEP:
         request.append(weights.digest(target.module.parameters()))
-    return _digest(json.dumps([FORMAT, machine_fingerprint(target.device), facts, request], sort_keys=True))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return digest(json.dumps([FORMAT, machine_fingerprint(target.device), facts, request], sort_keys=True), 16)

@@ -177,11 +177,6 @@ def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return tensor.clone()
 
 
-def timed_autocast(device: torch.device, dtype: str | None) -> torch.autocast:
-    """Eager keeps its converted weights until the outermost block ends, as if one block held all calls."""
-    return torch.autocast(device.type, getattr(torch, dtype) if dtype else None, enabled=dtype is not None)
-
-
 def timed(device: torch.device, call: Callable[[], T]) -> tuple[T, float]:
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)

@@ -99,9 +99,13 @@ class Behaviour:
 
     @contextmanager
     def forgetting(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for remembered in self.remembered:
-                stack.enter_context(remembered.forgotten(self.log.values[remembered.owner]))
+        """A call in this block finds another size than the remembered one, and no tensors."""
+        with ExitStack() as undo:
+            for position, key, names in self.remembered:
+                owner = self.log.values[position]
+                for name in (key, *names):
+                    undo.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, () if name == key else None)
             yield
 
     def _refuse_other_code_with_gradients(self) -> None:

@@ -199,11 +199,14 @@ def autocast_type(device: torch.device) -> str | None:
     return type_name(torch.get_autocast_dtype(device.type)) if torch.is_autocast_enabled(device.type) else None
 
 
-def autocast(device: torch.device, dtype: str | None) -> torch.autocast:
-    """Without its cache of converted weights, which an export or a float64 reference must neither use nor fill."""
+def autocast(device: torch.device, dtype: str | None, *, keeps_weights: bool = False) -> torch.autocast:
+    """An export or a float64 reference must neither use nor fill the cache of converted weights.
+
+    For timing, eager keeps them until the outermost block ends, as if one block held all calls.
+    """
     if dtype is None:
         return torch.autocast(device.type, enabled=False)
-    return torch.autocast(device.type, getattr(torch, dtype), cache_enabled=False)
+    return torch.autocast(device.type, getattr(torch, dtype), cache_enabled=keeps_weights)
 
 
 def why_context_needs_eager(device: torch.device) -> str | None:

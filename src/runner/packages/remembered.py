@@ -8,8 +8,7 @@ A package computes them in each call. For a new size it stores them, as eager do
 use the stored ones, so the call is served only if those are what the package has computed.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,15 +43,6 @@ class Remembered(NamedTuple):
             scale = min(1.0, float(tensor.float().abs().max())) if tensor.numel() else 0.0
             if stored.shape != tensor.shape or not torch.allclose(stored, tensor, rtol=1e-6, atol=1e-6 * scale):
                 raise FallBack(f"a module that has changed ({name} is different)")
-
-    @contextmanager
-    def forgotten(self, owner: Any) -> Iterator[None]:
-        """A call in this block finds another size, and no tensors."""
-        with ExitStack() as undo:
-            for name in (self.key, *self.names):
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, () if name == self.key else None)
-            yield
 
 
 def is_size(value: Any) -> bool:

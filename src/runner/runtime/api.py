@@ -195,7 +195,7 @@ def _validate_on_probe(package: Package, module: nn.Module) -> None:
         log = ReadLog(module, manifest.entry)
         with Tracer(log, device) as call:
             call(manifest.inputs.call, entry, [tensor.clone() for tensor in probe])
-            values = package.guard.values_unchecked(module)
+            values = [package.guard.value_at(module, position) for position in range(len(manifest.reads))]
             if all(matches(manifest.reads[at], values[at], values) for at in manifest.bindings.values()):
                 package.validate(module, probing, entry, values=values)
 

@@ -100,16 +100,13 @@ class SafeGraph:
         # Those whose keys or values may not be finite. A decoder's are a whole cache, and far larger than its scores.
         self._attention_to_check: set[fx.Node] = set()
 
-    def inline(self, before: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def inline(self, before: fx.Node, function: Callable[..., Any], *args: Any) -> Any:
         """Adds the operators that `function` runs. Nodes among the arguments reach it as tensors and sizes."""
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        nodes = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, fx.Node)))
+        nodes = list(dict.fromkeys(leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, fx.Node)))
 
         def on_values(*values: Any) -> Any:
             by_node = dict(zip(nodes, values, strict=True))
-            given = [by_node[leaf] if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
-            args, kwargs = structure.unflatten(given)
-            return function(*args, **kwargs)
+            return function(*pytree.tree_map_only(fx.Node, by_node.__getitem__, args))
 
         values = [node.meta["val"] for node in nodes]
         with torch.no_grad(), self._fake_mode:

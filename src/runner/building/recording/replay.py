@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from ...formats.consent import ASSUMPTIONS
+from ...packages.call import autocast
 from ...packages.forwards import Wrappers
 from ...packages.guards.tracing.read_log import ReadLog
 from ...packages.guards.tracing.tracer import Tracer
@@ -22,7 +23,7 @@ from ...packages.manifest import Manifest
 from ...packages.weights import give_back_free_memory
 from ...runtime.binding import Server
 from ...runtime.speculation import tokens_and_cache
-from ..target import timed, timed_autocast
+from ..target import timed
 from ..timing import overall, time_ways
 from .findings import MIN_SHARE, Measurement
 from .recording import Sample, Shapes, Times, stratum_of
@@ -83,7 +84,7 @@ def _as_recorded(sample: Sample) -> Iterator[Callable[[], Any]]:
     """Gives the call, with new copies of its arguments."""
     with torch.inference_mode(sample.is_inference_mode), torch.set_grad_enabled(sample.is_grad_enabled):
         args, kwargs = copy.deepcopy((sample.args, sample.kwargs))
-        with timed_autocast(device_of(sample), sample.autocast), sample.settings.applied(sample.module):
+        with autocast(device_of(sample), sample.autocast, keeps_weights=True), sample.settings.applied(sample.module):
             yield functools.partial(type(sample.module).forward, sample.module, *args, **kwargs)
 
 
@@ -140,7 +141,7 @@ def measure(replays: Sequence[Replay], total_s: float, available: Sequence[tuple
 
     ways = {name: functools.partial(time_calls, with_packages=name == "exec") for name in ("plain", "exec")}
     device = device_of(replays[0].sample)
-    with timed_autocast(device, None):
+    with autocast(device, None):
         ways["plain"]()
         memory_before = _memory_mib()
         # The comparison with eager may fall on any call, and costs most on the largest.

@@ -48,8 +48,8 @@ class Read(NamedTuple):
     digest: str | None
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
+def digest(text: str, length: int = 12) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]
 
 
 def same_as(position: int) -> str:
@@ -317,7 +317,7 @@ class Guard:
             return None
         # A module that is different usually stays so, and one read is quicker to follow than all.
         if self._different is not None and not is_second_way(self.reads[self._different]):
-            value = self._value_at(module, self._different)
+            value = self.value_at(module, self._different)
             if not matches(self.reads[self._different], value, ()):
                 return explain(self.reads, self._different, value)
         watch = Watch(module)
@@ -347,13 +347,10 @@ class Guard:
         """From now on, attributes of these names are expected to stay as they are now."""
         for position, read in enumerate(self.reads):
             if read.step == "attribute" and read.key in names:
-                self.reads[position] = read._replace(digest=describe(self._value_at(module, position)))
+                self.reads[position] = read._replace(digest=describe(self.value_at(module, position)))
 
-    def values_unchecked(self, module: nn.Module) -> list[Any]:
-        return [self._value_at(module, position) for position in range(len(self.reads))]
-
-    def _value_at(self, module: nn.Module, position: int) -> Any:
+    def value_at(self, module: nn.Module, position: int) -> Any:
         if position == 0:
             return module
         read = self.reads[position]
-        return follow(self._value_at(module, read.owner), read.step, read.key, Watch(module))
+        return follow(self.value_at(module, read.owner), read.step, read.key, Watch(module))
