@@ -10,7 +10,7 @@ from runner.backends import cache_folder, fingerprint
 from runner.backends.registry import KERNEL_CACHES, VENDOR_CACHES, caches_in
 from runner.backends.rocm import backend as miopen
 from runner.errors import Refused
-from runner.formats.files import ensure_writable, hash_path, replacing
+from runner.formats.files import ensure_writable, hash_path, replacing, scratch_folder
 from runner.formats.locks import only_writer
 from runner.formats.merging import merge_into
 from runner.process import events
@@ -19,7 +19,6 @@ from runner.stages.embed.bundle.create import fingerprint_here
 from runner.stages.embed.result import EmbedResult
 from runner.stages.embed.settings import EmbedJob
 
-_STAGING = ".restoring"
 _VENDOR_FILES = re.compile(rf"({'|'.join(VENDOR_CACHES)})/.*|.*(fdb\.txt|\.udb(\.txt)?|\.ukdb)")
 # An ONNX graph is compiled where it runs. Its manifest says what it needs.
 _PORTABLE_FILES = re.compile(
@@ -60,15 +59,13 @@ def restore(job: EmbedJob) -> EmbedResult:
         for folder in sorted({*bases, *(path.parent for _, path in places.values() if path.name.endswith("fdb.txt"))}):
             ensure_writable(folder, "the cache; embed.output chooses another")
             held.enter_context(only_writer(folder / cache_folder.LOCK, events.say))
-        staging = Path(result.output) / _STAGING
-        held.callback(_remove_folder, staging)
+        Path(result.output).mkdir(parents=True, exist_ok=True)
         for path, manifest in manifests.items():
             targets = {name: places[name][1] for name in manifest.files}
-            # It is left from the bundle before, or from a restore that was killed.
-            _remove_folder(staging)
-            read_bundle(path, staging)
-            refuse_unusable(staging, path, here)
-            tally += _merge(staging, targets, new_wins=settings.on_conflict == "last")
+            with scratch_folder(Path(result.output)) as staging:
+                read_bundle(path, staging)
+                refuse_unusable(staging, path, here)
+                tally += _merge(staging, targets, new_wins=settings.on_conflict == "last")
             result.items += manifest.items()
         for part, cache in caches_in(root).items():
             if paths := [path for name, (_, path) in places.items() if name.startswith(f"{part}/")]:
@@ -117,8 +114,3 @@ def _merge(staging: Path, targets: dict[str, Path], new_wins: bool) -> Counter[s
                 shutil.move(new, scratch)
             tally["files"] += 1
     return tally
-
-
-def _remove_folder(folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder)

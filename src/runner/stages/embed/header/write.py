@@ -4,7 +4,7 @@ import codecs
 import filecmp
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -157,12 +157,10 @@ class _Unchanged(Exception):
 
 def _write_if_changed(path: Path, pieces: Iterable[bytes]) -> bool:
     """An unchanged file keeps its time stamp, so that nothing is built again."""
-    try:
-        with replacing(path) as scratch:
-            with scratch.open("wb") as file:
-                file.writelines(pieces)
-            if path.exists() and filecmp.cmp(path, scratch, shallow=False):
-                raise _Unchanged
-    except _Unchanged:
-        return False
-    return True
+    with suppress(_Unchanged), replacing(path) as scratch:
+        with scratch.open("wb") as file:
+            file.writelines(pieces)
+        if path.exists() and filecmp.cmp(path, scratch, shallow=False):
+            raise _Unchanged
+        return True
+    return False
