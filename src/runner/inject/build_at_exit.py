@@ -102,16 +102,13 @@ class BuildAtExit:
             if not self._is_due or not self._recorder or not self._folder.exists():
                 return
             self._is_due = False
-            try:
-                with self._recorder.paused(_RUNNING_CALL_S):
-                    recording = self._recorder.recording
-                    recording.saved_in_imports_s = imports.saved_s
-                    name = self._recorder.log.path.with_suffix("")
-                    if recording.uses_accelerator or not self._build_in_fork(recording, name):
-                        write_json(name.with_suffix(findings.NOTICE), {"pid": os.getpid(), "is_fork": False})
-                        self._build(recording, name)
-            except Exception as error:  # noqa: BLE001 - a fault of ours must not break the program
-                warn_about_fault("this process got no packages", error)
+            with records.not_fatal("this process got no packages"), self._recorder.paused(_RUNNING_CALL_S):
+                recording = self._recorder.recording
+                recording.saved_in_imports_s = imports.saved_s
+                name = self._recorder.log.path.with_suffix("")
+                if recording.uses_accelerator or not self._build_in_fork(recording, name):
+                    write_json(name.with_suffix(findings.NOTICE), {"pid": os.getpid(), "is_fork": False})
+                    self._build(recording, name)
             # A worker ends without Python's exit steps, and what a deleted module holds must be freed before that.
             self._recorder.forget_calls()
 

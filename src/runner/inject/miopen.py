@@ -17,12 +17,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.rocm import exec_files
+from ..backends.rocm import exec_files, find_db
 from ..backends.rocm.adapting import Piece, WarmedProblems
-from ..backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, MiopenTarget, miopen_version_text, read_keys
 from ..backends.rocm.keys import ConvProblem, spatial
-from ..backends.rocm.problems import CHANNELS_LAST, ConvCall, has_channels_last_strides, problem_of
-from ..backends.rocm.switches import defeating_flags, keeps_channels_last
+from ..backends.rocm.problems import CHANNELS_LAST, ConvCall, has_channels_last_strides, keeps_channels_last, problem_of
 from .compiler_hooks import records
 from .environment import ExecSettings
 from .intercept import after_import
@@ -176,24 +174,24 @@ class ConvolutionRouter:
 
     def _read_cache(self, device: torch.device) -> _DeviceCache:
         settings = self._settings
-        if torch.version.hip and (causes := defeating_flags(torch)):
+        if torch.version.hip and (causes := find_db.defeating_flags(torch)):
             warn_once("flags", f"the warmed cache cannot help: {'; '.join(causes)}")
         if torch.version.hip and settings.kernels_root:
             # One version of MIOpen must not load another's kernels. Asking torch for the version starts the GPU's
             # runtime, which must not happen before the program itself uses the GPU.
-            os.environ[KERNELS_VARIABLE] = str(Path(settings.kernels_root, miopen_version_text(torch)))
+            os.environ[find_db.KERNELS_VARIABLE] = str(Path(settings.kernels_root, find_db.miopen_version_text(torch)))
         if settings.find_db:
-            return _DeviceCache(WarmedProblems(read_keys(Path(settings.find_db))), settings.route or "adapted")
+            return _DeviceCache(WarmedProblems(find_db.read_keys(Path(settings.find_db))), settings.route or "adapted")
         folder = Path(str(settings.results_folder))
-        stored_route, target = exec_files.read_route(folder, MiopenTarget.of(torch, device))
+        stored_route, target = exec_files.read_route(folder, find_db.MiopenTarget.of(torch, device))
         warmed = WarmedProblems(exec_files.warmed_keys(folder, target))
         if not warmed and any(folder.glob("*.ufdb.txt")):
-            version = miopen_version_text(torch)
+            version = find_db.miopen_version_text(torch)
             warn_once("target", f"{folder} has no results for {target.gpu} with MIOpen {version}; warm it here")
         route = settings.route or stored_route
         if route == "fast_find":
             # MIOpen reads this at its first convolution, which is still to come.
-            os.environ.setdefault(FIND_MODE_VARIABLE, "FAST")
+            os.environ.setdefault(find_db.FIND_MODE_VARIABLE, "FAST")
         return _DeviceCache(warmed, route)
 
 

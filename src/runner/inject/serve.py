@@ -3,7 +3,6 @@
 import json
 import threading
 import time
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from torch import nn
 
 from ..packages.forwards import Forward, Wrappers
 from ..runtime.threads import INTERRUPTED, forks
+from .compiler_hooks import records
 from .environment import ExecSettings
 from .messages import warn_about_fault, warn_once
 
@@ -50,12 +50,7 @@ class _Handler:
         self._settings = settings
         self._classes = classes
         self._server: Server | None = None
-        self._log = None
-        if settings.report_folder:
-            from ..process.counts import CountLog
-
-            on_fault = partial(warn_about_fault, "calls are missing from the report")
-            self._log = CountLog(Path(settings.report_folder), on_fault)
+        self._log = records.count_log()
         self._thread = threading.local()
         self._timed_modules: set[int] = set()
 

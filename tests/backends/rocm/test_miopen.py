@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.backends.rocm import backend, switches
+from runner.backends.rocm import backend, find_db, problems
 from runner.backends.rocm.find_db import MiopenTarget, adds_version_folder, parse_gpu_name, read_keys
 from runner.backends.rocm.keys import ConvProblem
 
@@ -74,9 +74,9 @@ def test_variables_and_folders_that_defeat_warming():
         "MIOPEN_DEBUG_FORCE_IMMED_MODE_FALLBACK": "on",
         "MIOPEN_DEBUG_DISABLE_USER_DB": "true",
     }
-    assert len(switches.defeating_variables(defeating)) == len(defeating)
+    assert len(find_db.defeating_variables(defeating)) == len(defeating)
     harmless = {"MIOPEN_FIND_MODE": "HYBRID", "MIOPEN_DISABLE_CACHE": "0", "MIOPEN_FIND_ENFORCE": "none"}
-    assert not switches.defeating_variables(harmless)
+    assert not find_db.defeating_variables(harmless)
     mounts = "/dev/sda / ext4 rw 0 0\nserver:/x /far\\040away nfs4 rw 0 0\nfs1 /scale gpfs rw 0 0\n"
     assert backend.network_file_system(Path("/far away/me"), mounts) == "nfs4"
     assert backend.network_file_system(Path("/near"), mounts) is None
@@ -107,13 +107,13 @@ def other_torch(version, hip="6.4", benchmark=False, deterministic=False, immedi
     ],
 )
 def test_torchs_flags_are_judged_by_its_version(version, flags, cause):
-    found = switches.defeating_flags(other_torch(version, **flags))
+    found = find_db.defeating_flags(other_torch(version, **flags))
     assert [cause in sentence for sentence in found] == ([True] if cause else [])
 
 
 def test_channels_last_is_on_by_default_only_in_torch_2_9_and_2_10_with_rocm_7(monkeypatch):
-    monkeypatch.delenv(switches.NHWC_VARIABLE, raising=False)
+    monkeypatch.delenv(problems.NHWC_VARIABLE, raising=False)
     releases = [("2.9.1", "7.0.2"), ("2.10.0", "7.1"), ("2.9.1", "6.4"), ("2.11.0", "7.2"), ("2.10.0", None)]
-    assert [switches.keeps_channels_last(other_torch(*pair)) for pair in releases] == [True, True, False, False, False]
-    monkeypatch.setenv(switches.NHWC_VARIABLE, "0")
-    assert not switches.keeps_channels_last(other_torch("2.9.1", "7.0"))
+    assert [problems.keeps_channels_last(other_torch(*pair)) for pair in releases] == [True, True, False, False, False]
+    monkeypatch.setenv(problems.NHWC_VARIABLE, "0")
+    assert not problems.keeps_channels_last(other_torch("2.9.1", "7.0"))

@@ -12,7 +12,6 @@ from runner.backends.kernel_cache import KernelCache, ProgramSetup, Store
 from runner.backends.rocm import find_db
 from runner.backends.rocm.exec_files import MISSES_FILE, ROUTE_SUFFIX
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, adds_version_folder, version_of
-from runner.backends.rocm.switches import defeating_flags, defeating_variables
 from runner.formats.files import absolute
 
 SYSTEM_DB_VARIABLE = "MIOPEN_SYSTEM_DB_PATH"
@@ -160,7 +159,7 @@ class _MiopenCache(KernelCache):
             find_db.remove_time_stamps(results)
         setup.find_db_folder = setup.folders[CACHE_PART] = results
         setup.holds_kernels = setup.holds_kernels or any(path.stat().st_size for path in results.glob("*.ufdb.txt"))
-        setup.warnings += [f"{cause}, which defeats the cache" for cause in defeating_variables(os.environ)]
+        setup.warnings += [f"{cause}, which defeats the cache" for cause in find_db.defeating_variables(os.environ)]
 
     def finish_restore(self, root: Path, paths: Sequence[Path]) -> dict[str, str]:
         """MIOpen's own folders need no variable."""
@@ -177,10 +176,10 @@ class _MiopenCache(KernelCache):
         return variables
 
     def defeated_by(self, torch: Any) -> list[str]:
-        causes = defeating_variables(os.environ)
+        causes = find_db.defeating_variables(os.environ)
         if causes:
             causes[-1] += " (unset it for this run, and for your program)"
-        return causes + defeating_flags(torch) + unusable_default_folders()
+        return causes + find_db.defeating_flags(torch) + unusable_default_folders()
 
     def list_compiled(self, folder: Path) -> set[str]:
         return {key for path in folder.glob("*.ufdb.txt") for key in find_db.read_keys(path)}

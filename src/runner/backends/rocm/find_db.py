@@ -1,7 +1,8 @@
-"""MIOpen's find-db for a GPU and a release: its name, and its `key=result` line for each problem that was searched."""
+"""MIOpen's find-db for a GPU and a release: its name, its `key=result` lines, and the settings that defeat it."""
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,13 @@ SLOW_FROM_LINES = 100_000
 _DOUBLED_ARCHS = ("gfx1100", "gfx1102", "gfx1151", "gfx1200", "gfx1201")
 _FIRST_WITH_VERSION_FOLDER = (3, 5, 2)
 _GPU_NAME = re.compile(r"(gfx(?:1\d\d[0-9a-f]|\d[0-9a-f]{2}))(?:_(\d+)|([0-9a-f]+))")
+_OFF = {"", "0", "off", "no", "false", "disable", "disabled"}
+_DEFEATING_SWITCHES = {
+    "MIOPEN_DISABLE_CACHE": "keeps no compiled kernels",
+    "MIOPEN_DEBUG_DISABLE_FIND_DB": "neither reads nor writes search results",
+    "MIOPEN_DEBUG_DISABLE_USER_DB": "neither reads nor writes the user's databases",
+    "MIOPEN_DEBUG_FORCE_IMMED_MODE_FALLBACK": "ignores search results",
+}
 
 
 def read_keys(path: Path, max_bytes: int = -1) -> set[str]:
@@ -124,3 +132,44 @@ def adds_version_folder(release: str) -> bool:
     """Whether this release puts its kernels into a subfolder of `MIOPEN_CUSTOM_CACHE_DIR`."""
     version = version_of(release)
     return bool(version) and tuple(map(int, version.split("."))) >= _FIRST_WITH_VERSION_FOLDER
+
+
+def defeating_variables(environ: Mapping[str, str]) -> list[str]:
+    """A sentence for each variable under which warming would not help."""
+    found = []
+    mode = environ.get(FIND_MODE_VARIABLE, "")
+    if mode.upper() in ("FAST", "2"):
+        found.append(f"{FIND_MODE_VARIABLE}={mode} writes no search results")
+    if mode.upper() in ("NORMAL", "1"):
+        found.append(f"{FIND_MODE_VARIABLE}={mode} searches again in every process")
+    enforce = environ.get("MIOPEN_FIND_ENFORCE", "")
+    if enforce.upper() not in ("", "0", "1", "NONE"):
+        found.append(f"MIOPEN_FIND_ENFORCE={enforce} overrides the stored search results")
+    for name, effect in _DEFEATING_SWITCHES.items():
+        if environ.get(name, "").lower() not in _OFF:
+            found.append(f"{name}={environ[name]} {effect}")
+    return found
+
+
+def defeating_flags(torch: Any) -> list[str]:
+    """The same for torch's flags. What they mean for MIOpen changed in torch 2.7 and again in 2.9."""
+    cudnn, version = torch.backends.cudnn, major_minor(torch.__version__)
+    found = []
+    if not cudnn.enabled:
+        found.append("torch.backends.cudnn.enabled is off, so MIOpen is not used")
+    if version < (2, 7):
+        if not cudnn.benchmark:
+            found.append("torch.backends.cudnn.benchmark is off, so torch 2.6 keeps no search results")
+        return found
+    if cudnn.benchmark:
+        found.append("torch.backends.cudnn.benchmark searches again in every process")
+    if version < (2, 9):
+        if cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
+            found.append("torch.backends.cudnn.deterministic keeps no search results in torch 2.7 and 2.8")
+    elif torch.backends.miopen.immediate:
+        found.append("torch.backends.miopen.immediate writes no search results")
+    return found
+
+
+def major_minor(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])

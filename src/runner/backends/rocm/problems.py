@@ -1,13 +1,15 @@
 """Which problem torch gives to MIOpen for one call of `aten::convolution`."""
 
+import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from .find_db import major_minor
 from .keys import CHANNELS_LAST_LAYOUTS, DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem, spatial
-from .switches import keeps_channels_last
 
+NHWC_VARIABLE = "PYTORCH_MIOPEN_SUGGEST_NHWC"
 _TYPE_NAMES = {getattr(torch, name): key for key, name in TORCH_TYPES.items()}
 CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
@@ -71,6 +73,15 @@ def problem_of(call: ConvCall) -> ConvProblem | None:
         groups=call.groups,
     )
     return problem.with_out_size(spatial(call.output_padding, dimensions))
+
+
+def keeps_channels_last(torch: Any) -> bool:
+    """Whether torch gives channels-last tensors to MIOpen as they are. If not, it makes them contiguous first."""
+    chosen = os.environ.get(NHWC_VARIABLE)
+    if chosen in ("0", "1"):
+        return chosen == "1"
+    on_rocm_7 = major_minor(torch.version.hip or "0.0") >= (7, 0)
+    return on_rocm_7 and major_minor(torch.__version__) in ((2, 9), (2, 10))
 
 
 def memory_format_of(problem: ConvProblem) -> torch.memory_format:

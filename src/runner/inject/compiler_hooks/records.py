@@ -5,7 +5,7 @@ Each thing that is compiled leaves a note of what its key was made of. A later m
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -42,7 +42,7 @@ def start(settings_json: str) -> None:
         if _settings["report_folder"]:
             from ...process.counts import CountLog
 
-            on_fault = partial(warn_about_fault, "misses are missing from the report")
+            on_fault = partial(warn_about_fault, "calls or misses are missing from the report")
             _settings["log"] = CountLog(Path(_settings["report_folder"]), on_fault)
         for folder in _settings["cache_folders"].values():
             keep_copy_of(Path(folder))
@@ -57,6 +57,11 @@ def _mark_in_use() -> None:
 
 def stop() -> None:
     _settings.update(cache_folders={}, log=None)
+
+
+def count_log() -> Any:
+    """This process's `CountLog`, if there is a report to make."""
+    return _settings.get("log")
 
 
 def folder_of(cache: str) -> Path | None:
@@ -150,11 +155,12 @@ class Usage:
 class CacheWatch:
     """What a command has found in its caches, and what it had to compile. Make it before the command starts."""
 
-    def __init__(self, caches: dict[str, KernelCache], setup: ProgramSetup) -> None:
+    def __init__(self, caches: dict[str, KernelCache], setup: ProgramSetup, made: Iterable[Path] = ()) -> None:
+        """`made` are folders that were made for the command. They too are removed if they stay empty."""
         self._caches = caches
         self._folders = setup.folders
         self._before = {name: _compiled(caches[name], folder) for name, folder in self._folders.items()}
-        self._absent = [folder for folder in self._folders.values() if not folder.exists()]
+        self._absent = [*made, *(folder for folder in self._folders.values() if not folder.exists())]
 
     def finish(self, counts: Counter[tuple[Any, ...]]) -> dict[str, Usage]:
         # Importing a library is enough to make its folder.

@@ -1,13 +1,21 @@
-"""What a warm run found: the fields of its result.json."""
+"""What a warm run found: the fields of its result.json, and the rows of its shapes.csv."""
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from runner.building.recording.findings import NetworkResult
-from runner.inject.compiler_hooks.records import Miss
+from runner.formats.files import csv_text, write_text
+from runner.formats.redaction import redact
+from runner.inject.compiler_hooks.records import Usage
+from runner.stages.warm.networks.shapes import Plan, Shape
 
 SHAPES_FILE = "shapes.csv"
 PROBLEMS_FILE = "conv_problems.txt"
+_MEASURES = ("first_call_s", "repeat_call_s", "eager_call_s", "difference")
+_SERVED_OUTCOMES = ("ok", "cached", "in_range")
 
 
 @dataclass
@@ -40,16 +48,11 @@ class ProgramRuns:
     differences: list[str] = field(default_factory=list)
 
 
-@dataclass
-class CacheResult:
+@dataclass(kw_only=True)
+class CacheResult(Usage):
     # What the program has added.
     files: int
     size_bytes: int
-    # What it has found there, if that can be seen, and what it had to compile.
-    hits: int | None
-    misses: int
-    missed: list[Miss]
-    folder: str
 
 
 @dataclass
@@ -130,3 +133,53 @@ def with_all_fields(stored: dict[str, Any]) -> dict[str, Any]:
     result["networks"] = {name: {**network, **fields} for name, fields in result["networks"].items()}
     result["program"] = result["program"] and {**runs, **result["program"]}
     return result
+
+
+class ShapeTable:
+    """The outcome of each shape. Every mode reports here, and shapes.csv and all counters follow from it."""
+
+    def __init__(self, path: Path, plans: Sequence[Plan]) -> None:
+        self._path = path
+        self._axes = list(dict.fromkeys(axis for plan in plans for axis in plan.axes))
+        self.first_failure: str | None = None
+        # By network: the planned shapes that the cache serves now.
+        self.served: dict[str, set[Shape]] = {plan.network: set() for plan in plans}
+        # Those that were in the cache before this run, whatever their outcome is called.
+        self.cached: dict[str, set[Shape]] = defaultdict(set)
+        self._failed: dict[str, set[Shape]] = defaultdict(set)
+        # For a cache that can serve more than this run's shapes. Without an entry, only those count as covered.
+        self.covers: dict[str, Callable[[Shape], bool]] = {}
+        write_text(path, csv_text([["network", *self._axes, "outcome", *_MEASURES, "error"]]))
+
+    def add(self, plan: Plan, shapes: Sequence[Shape], outcome: str, error: str = "", **measures: float) -> None:
+        figures = [float(f"{measures[name]:.5g}") if name in measures else None for name in _MEASURES]
+        ending = [outcome, *figures, redact(error)]
+        rows = ([plan.network, *map(plan.named(shape).get, self._axes), *ending] for shape in shapes)
+        # One write for whole rows, so a run that is killed leaves a table that still reads.
+        with self._path.open("ab", buffering=0) as table:
+            table.write(csv_text(rows).encode(errors="backslashreplace"))
+        if outcome in _SERVED_OUTCOMES:
+            self.served[plan.network].update(shapes)
+        if outcome == "cached":
+            self.cached[plan.network].update(shapes)
+        if error or outcome == "failed":
+            self._failed[plan.network].update(shapes)
+        if error and shapes and not self.first_failure:
+            where = ", ".join(f"{axis} {size}" for axis, size in plan.named(shapes[0]).items())
+            self.first_failure = f"{plan.network} at {where or 'its one shape'}: {error}"
+
+    def skip_cached(self, plan: Plan, is_cached: Callable[[Shape], bool]) -> list[Shape]:
+        """Records the shapes that are cached, and returns the others."""
+        cached = dict.fromkeys(filter(is_cached, plan))
+        self.add(plan, list(cached), "cached")
+        self.covers[plan.network] = is_cached
+        return [shape for shape in plan if shape not in cached]
+
+    def fill_counters(self, plan: Plan, counts: NetworkResult, *, only_listed: bool) -> None:
+        """A run that has `only_listed` the shapes has warmed none."""
+        name = plan.network
+        covers = self.covers.get(name, self.served[name].__contains__)
+        counts.shapes_warmed = 0 if only_listed else len(self.served[name])
+        counts.shapes_cached = len(self.cached[name])
+        counts.shapes_failed = len(self._failed[name])
+        counts.shapes_covered = sum(map(covers, plan.possible_shapes()))

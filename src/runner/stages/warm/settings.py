@@ -22,8 +22,7 @@ from runner.formats.files import absolute, ensure_writable, overlaps
 from runner.formats.typed import require_at_least, require_splittable
 from runner.packages.engines.registry import ENGINE_NAMES
 from runner.stages.job import NOT_READ_YET, Job
-from runner.stages.warm.networks.plan import Plan
-from runner.stages.warm.networks.shapes import listed_problems, make_plans
+from runner.stages.warm.networks.shapes import Plan, listed_problems, make_plans
 from runner.stages.warm.result import PROBLEMS_FILE, SHAPES_FILE, WarmResult
 from runner.workload.settings import DeviceSettings, GridSettings, ModelSettings
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from runner.backends.rocm.logs import read_problems
-from runner.backends.rocm.switches import NHWC_VARIABLE
+from runner.backends.rocm.problems import NHWC_VARIABLE
 from runner.stages.warm.miopen.listing import trace_problems
 from runner.stages.warm.networks.context import replay_network
 from runner.stages.warm.networks.shapes import replay_plan, replayable, why_not_replayable

@@ -16,8 +16,7 @@ from runner.errors import Refused
 from runner.formats.files import write_text
 from runner.stages.warm.miopen.listing import Listing, list_all
 from runner.stages.warm.networks.context import Context
-from runner.stages.warm.networks.eager import skip_cached
-from runner.stages.warm.networks.plan import Plan, Shape
+from runner.stages.warm.networks.shapes import Plan, Shape
 from runner.stages.warm.result import ExecMisses
 
 # The share of calls that `exec` serves, and their padding, in percent.
@@ -97,10 +96,9 @@ def report_coverage(context: Context) -> None:
         for shape in plan:
             if shape in listing.errors:
                 context.table.add(plan, [shape], "failed", listing.errors[shape])
-        is_cached = functools.partial(find_db.holds, listing)
-        missing = [shape for shape in skip_cached(context, plan, is_cached) if shape not in listing.errors]
+        uncached = context.table.skip_cached(plan, functools.partial(find_db.holds, listing))
+        missing = [shape for shape in uncached if shape not in listing.errors]
         context.table.add(plan, missing, "missing")
-        context.table.covers[plan.network] = is_cached
         if context.job.warm.check and missing:
             context.failures.append(f"{len(missing):,} shapes of {network.name} are not in the find-db")
 

@@ -24,7 +24,6 @@ from runner.backends.rocm.find_db import (
     MiopenTarget,
     remove_time_stamps,
 )
-from runner.backends.rocm.probe import probe_files
 from runner.errors import Failed, Refused
 from runner.formats import typed
 from runner.formats.files import replacing, scratch_folder, write_text
@@ -37,8 +36,8 @@ from runner.stages.warm.miopen.listing import Listing, list_all
 from runner.stages.warm.networks import eager
 from runner.stages.warm.networks.context import Context, network_for
 from runner.stages.warm.networks.eager import PassOutcome, PendingShape, WarmedShapes
-from runner.stages.warm.networks.fresh_process import Way, call_in_fresh_process
-from runner.stages.warm.networks.plan import Plan, Shape
+from runner.stages.warm.networks.fresh_process import Way, call_in_fresh_process, probe_miopen
+from runner.stages.warm.networks.shapes import Plan, Shape
 from runner.stages.warm.result import Alternative
 from runner.stages.warm.settings import WarmJob
 from runner.workload.hardware import open_device
@@ -68,7 +67,7 @@ _SETTINGS: dict[Route, str] = {
 def warm_miopen(context: Context, store: Store) -> None:
     folder = store.folders[USER_DB_VARIABLE]
     task = events.Task("finding MIOpen's files", 1)
-    target = probe_files(context.device.handle, context.job.device.index)
+    target = probe_miopen(context.device.handle)
     task.advance()
     try:
         _fill(context, store, target)
@@ -106,7 +105,7 @@ def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
     for _, plan in context.work:
         name = plan.network
         is_cached = functools.partial(before.holds, listings[name], ran=warmed_shapes[name])
-        pending[name] = eager.skip_cached(context, plan, is_cached) if kernels_are_there else list(plan)
+        pending[name] = context.table.skip_cached(plan, is_cached) if kernels_are_there else list(plan)
         if check:
             context.table.add(plan, pending[name], "missing", "not in MIOpen's caches")
             pending[name] = []

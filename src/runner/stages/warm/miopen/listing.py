@@ -3,6 +3,7 @@
 import functools
 import logging
 import multiprocessing
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,8 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.backends.rocm.keys import ConvProblem
-from runner.backends.rocm.problems import ConvCall, memory_format_of, problem_of
-from runner.backends.rocm.switches import keeps_channels_last
+from runner.backends.rocm.problems import ConvCall, keeps_channels_last, memory_format_of, problem_of
 from runner.building.graphs.graph_nodes import Symbols
 from runner.errors import Failed, one_line
 from runner.formats.files import write_text
@@ -26,7 +26,7 @@ from runner.packages.inputs import compile_expressions
 from runner.packages.weights import tensor_slots
 from runner.process import events
 from runner.stages.warm.networks.context import Context
-from runner.stages.warm.networks.plan import Plan, Shape
+from runner.stages.warm.networks.shapes import Plan, Shape
 from runner.stages.warm.result import PROBLEMS_FILE
 from runner.workload.networks import Network
 
@@ -109,12 +109,10 @@ class _Formulas:
 
         self._template = "\n".join(pytree.tree_map(placeholder, problem).key() for problem in problems)
         self._sizes = compile_expressions(tuple(expressions), network.inputs.axes)
-        self._interned: dict[str, str] = {}
         self.domain = symbols.domain({axis: [1, 2**63, 1] for axis in plan.axes})
 
     def keys(self, shape: Shape) -> tuple[str, ...]:
-        keys = self._template.format(*self._sizes(*shape)).splitlines()
-        return tuple(map(self._interned.setdefault, keys, keys))
+        return tuple(map(sys.intern, self._template.format(*self._sizes(*shape)).splitlines()))
 
 
 def trace_problems(network: Network, sizes: Mapping[str, int]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from runner.runtime.api import runs_more_than_forward
 from runner.stages.warm.miopen.listing import start_listing
 from runner.stages.warm.networks.context import Context
 from runner.stages.warm.networks.fresh_process import call_in_fresh_process, record_first_calls
-from runner.stages.warm.networks.plan import Plan, Shape
+from runner.stages.warm.networks.shapes import Plan, Shape
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)

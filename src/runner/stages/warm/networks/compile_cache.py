@@ -18,7 +18,7 @@ from runner.process import events
 from runner.stages.warm.networks import fresh_process
 from runner.stages.warm.networks.context import Context, network_key
 from runner.stages.warm.networks.fresh_process import Calls, call_in_fresh_process, record_first_calls
-from runner.stages.warm.networks.plan import Plan, Shape
+from runner.stages.warm.networks.shapes import Plan, Shape
 from runner.workload.networks import Network
 
 _log = logging.getLogger(__name__)

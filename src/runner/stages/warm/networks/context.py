@@ -15,14 +15,12 @@ import torch
 
 from runner.backends.fingerprint import HOST_FIELDS
 from runner.backends.rocm.keys import DEFAULT_LAYOUTS, TORCH_TYPES, ConvProblem
-from runner.backends.rocm.problems import memory_format_of
-from runner.backends.rocm.switches import NHWC_VARIABLE
+from runner.backends.rocm.problems import NHWC_VARIABLE, memory_format_of
 from runner.building.target import Budget
 from runner.packages import weights
 from runner.packages.inputs import Inputs
-from runner.stages.warm.networks.plan import PROBLEM_AXIS, Plan, ShapeTable
-from runner.stages.warm.networks.shapes import NETWORK, listed_problems, replayable
-from runner.stages.warm.result import WarmResult
+from runner.stages.warm.networks.shapes import NETWORK, PROBLEM_AXIS, Plan, listed_problems, replayable
+from runner.stages.warm.result import ShapeTable, WarmResult
 from runner.stages.warm.settings import WarmJob
 from runner.workload.hardware import Device
 from runner.workload.networks import Network, build_network

@@ -8,7 +8,7 @@ import math
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +28,7 @@ from runner.process import events
 from runner.stages.warm.miopen.listing import list_all
 from runner.stages.warm.networks.context import Context, network_key
 from runner.stages.warm.networks.fresh_process import call_in_fresh_process, is_faster
-from runner.stages.warm.networks.plan import Plan, Shape
+from runner.stages.warm.networks.shapes import Plan, Shape
 from runner.workload.hardware import Device, is_installed
 from runner.workload.networks import Network
 
@@ -86,10 +86,7 @@ def warm_eagerly(context: Context, store: Store | None) -> None:
     """For a cache whose contents we cannot read, or for none."""
     list_all(context, beyond_plan=False)
     warmed = {network.name: WarmedShapes(context, network, store) for network, _ in context.work}
-    pending = {}
-    for _, plan in context.work:
-        pending[plan.network] = skip_cached(context, plan, warmed[plan.network].__contains__)
-        context.table.covers[plan.network] = warmed[plan.network].__contains__
+    pending = {net.name: context.table.skip_cached(plan, warmed[net.name].__contains__) for net, plan in context.work}
     run_shapes(context, in_running_order(context, pending), warmed)
     check_in_fresh_process(context, store, warmed)
 
@@ -168,13 +165,6 @@ def _call_twice(network: Network, sizes: Mapping[str, int], device: torch.device
     _, first_s = timed(device, lambda: network.inputs.call(network.module, tensors))
     _, repeat_s = timed(device, lambda: network.inputs.call(network.module, tensors))
     return PassOutcome("ok", seconds={"first_call_s": first_s, "repeat_call_s": repeat_s})
-
-
-def skip_cached(context: Context, plan: Plan, is_cached: Callable[[Shape], bool]) -> list[Shape]:
-    """Records the shapes that are cached, and returns the others."""
-    cached = dict.fromkeys(filter(is_cached, plan))
-    context.table.add(plan, list(cached), "cached")
-    return [shape for shape in plan if shape not in cached]
 
 
 def in_running_order(context: Context, pending: Mapping[str, list[Shape]]) -> list[PendingShape]:

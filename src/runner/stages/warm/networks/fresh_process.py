@@ -1,31 +1,34 @@
-"""The closing checks' other half: calling the networks in a process that has done nothing yet."""
+"""What only a process that has done nothing yet can show: the networks' first calls, and the files that MIOpen uses."""
 
-import functools
 import importlib.util
-import json
+import os
+import pickle
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE, run
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 
+from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, MiopenTarget
 from runner.building.target import timed
 from runner.errors import Failed, Refused, one_line
-from runner.formats import typed
 from runner.formats.files import scratch_folder
 from runner.process import events
 from runner.process.interpreter import python_command
 from runner.runtime.api import load
 from runner.stages.warm.networks.context import Context, network_for
-from runner.stages.warm.networks.plan import Shape
+from runner.stages.warm.networks.shapes import Shape
 from runner.stages.warm.result import WarmResult
 from runner.stages.warm.settings import CompileSettings, WarmJob
-from runner.workload.hardware import Device, open_device
+from runner.workload.hardware import open_device
 from runner.workload.networks import Network
 
+T = TypeVar("T")
 Way = Literal["eager", "without_library", "package", "compile"]
 # First calls are noisy: with no cache at all, one can take 1.4 times another.
 _MIN_RATIO = 1.5
@@ -52,6 +55,40 @@ def record_first_calls(result: WarmResult, calls: Mapping[str, Calls]) -> None:
             result.persistent = False
 
 
+def _run(work: Callable[[], T], environment: Mapping[str, str] | None, failure: str) -> T:
+    """The work goes through a pipe, since a job may hold secrets."""
+    with scratch_folder() as scratch:
+        answer = scratch / "answer"
+        process = run(python_command(__name__, str(answer)), input=pickle.dumps(work), env=environment, stderr=PIPE)
+        printed = process.stderr.decode(errors="replace")
+        sys.stderr.write(printed)
+        if process.returncode or not answer.exists():
+            cause = (printed.strip().splitlines() or [f"exit code {process.returncode}"])[-1]
+            raise Failed(f"{failure}: {cause}")
+        return cast(T, pickle.loads(answer.read_bytes()))
+
+
+def main() -> None:
+    work = pickle.load(sys.stdin.buffer)
+    Path(sys.argv[1]).write_bytes(pickle.dumps(work()))
+
+
+def probe_miopen(device: torch.device) -> MiopenTarget:
+    """Runs one convolution with empty folders. The files' names changed between releases, so seeing them is safest."""
+    with scratch_folder() as scratch:
+        empty = {name: tempfile.mkdtemp(dir=scratch) for name in (USER_DB_VARIABLE, KERNELS_VARIABLE)}
+        _run(partial(_convolve_once, device), {**os.environ, **empty}, "MIOpen could not run one small convolution")
+        find_db = next((path.name for path in scratch.rglob("*.ufdb.txt")), None)
+        kernel_db = next((path.name for path in scratch.rglob("*.ukdb")), None)
+    return replace(MiopenTarget.of(torch, device), find_db_name=find_db, kernel_db_name=kernel_db)
+
+
+def _convolve_once(device: torch.device) -> None:
+    # Unusual sizes, so that no shipped find-db has this problem and MIOpen has to store a result.
+    weight = torch.ones(11, 7, 3, 3, device=device)
+    torch.nn.functional.conv2d(torch.ones(1, 7, 13, 19, device=device), weight).sum().item()
+
+
 def call_in_fresh_process(
     context: Context,
     shapes: Mapping[str, Sequence[Shape]],
@@ -60,51 +97,38 @@ def call_in_fresh_process(
     label: str = "first call in a fresh process",
 ) -> dict[str, Calls]:
     task = events.Task(label, 1)
-    with scratch_folder() as scratch:
-        answer = scratch / "times.json"
-        request = {"job": asdict(context.job), "shapes": shapes, "way": way, "answer": str(answer)}
-        text = json.dumps({**request, "cache_dir": context.result.cache_dir})
-        process = run(python_command(__name__), input=text, env=environment, stderr=PIPE, text=True, errors="replace")
-        sys.stderr.write(process.stderr)
-        if process.returncode or not answer.exists():
-            cause = (process.stderr.strip().splitlines() or [f"exit code {process.returncode}"])[-1]
-            raise Failed(f"the {label} failed: {cause}")
-        calls = {name: Calls(*network) for name, network in json.loads(answer.read_text()).items()}
+    work = partial(_call_networks, context.job, shapes, way, str(context.result.cache_dir))
+    calls = _run(work, environment, f"the {label} failed")
     task.advance()
     return calls
 
 
-def main() -> None:
-    request = json.load(sys.stdin)
-    job = typed.build(WarmJob, request["job"])
+def _call_networks(job: WarmJob, shapes: Mapping[str, Sequence[Shape]], way: Way, cache_dir: str) -> dict[str, Calls]:
     device = open_device(job.device)
     # Start the device's libraries first: no cache saves that, and it would blur what the cache does save.
     torch.ones(8, 8, device=device.handle).mm(torch.ones(8, 8, device=device.handle)).sum().item()
-    if request["way"] == "without_library":
+    if way == "without_library":
         torch.backends.cudnn.enabled = False
-    networks = {name: network_for(job, name, device) for name in request["shapes"]}
-    calls = {name: _call(job, network, device, request) for name, network in networks.items()}
-    Path(request["answer"]).write_text(json.dumps(calls))
 
-
-def _call(job: WarmJob, network: Network, device: Device, request: dict[str, Any]) -> Calls:
-    way = request["way"]
-
-    def prepare() -> Any:
+    def prepare(network: Network) -> Any:
         if way == "package":
-            return load(request["cache_dir"], network.module, network.name)
+            return load(cache_dir, network.module, network.name)
         return compile_anew(network.module, job.warm.compile) if way == "compile" else network.module
 
-    callable_, preparing_s = timed(device.handle, prepare)
-    seconds = []
-    with grad_mode(job.warm.compile) if way == "compile" else torch.inference_mode():
-        for shape in request["shapes"][network.name]:
-            tensors = network.inputs.random(dict(zip(network.inputs.axes, shape, strict=True)), device.handle, seed=0)
-            seconds.append(timed(device.handle, functools.partial(network.inputs.call, callable_, tensors))[1])
-    if way == "package" and callable_.eager_calls:
-        raise Failed(f"{network.name} ran eagerly instead of on its package")
-    seconds[0] += preparing_s
-    return Calls(seconds, graphs_so_far() if way == "compile" else 0)
+    networks = [network_for(job, name, device) for name in shapes]
+    calls = {}
+    for network in networks:
+        callable_, preparing_s = timed(device.handle, partial(prepare, network))
+        seconds = []
+        with grad_mode(job.warm.compile) if way == "compile" else torch.inference_mode():
+            for shape in shapes[network.name]:
+                tensors = network.inputs.random(dict(zip(network.inputs.axes, shape, strict=True)), device.handle, 0)
+                seconds.append(timed(device.handle, partial(network.inputs.call, callable_, tensors))[1])
+        if way == "package" and callable_.eager_calls:
+            raise Failed(f"{network.name} ran eagerly instead of on its package")
+        seconds[0] += preparing_s
+        calls[network.name] = Calls(seconds, graphs_so_far() if way == "compile" else 0)
+    return calls
 
 
 def compile_anew(module: torch.nn.Module, settings: CompileSettings) -> Any:

@@ -1,13 +1,15 @@
-"""From the settings to each network's plan: the grid or a file, then buckets, then shards. Needs no torch."""
+"""The shapes that each network is warmed on: the grid or a file, then buckets, then shards. Needs no torch."""
 
 import bisect
-import dataclasses
 import difflib
 import heapq
 import itertools
 import math
+import random
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +20,96 @@ from runner.display.numbers import count
 from runner.errors import Refused, suggest
 from runner.formats.files import absolute
 from runner.formats.tables import Row, read_shape_file
-from runner.stages.warm.networks.plan import PROBLEM_AXIS, Plan, Shape
 from runner.workload.settings import Axis, GridSettings, ModelSettings, NetworkSettings, Span, bounds, sizes
 
 NETWORK = "convolutions"
 _MAX_SHAPES = 1_000_000
+# The one axis of a list of convolutions.
+PROBLEM_AXIS = "problem"
+
+# One size for each of a network's axes, in the network's order.
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    network: str
+    axes: dict[str, Sequence[int]]
+    # What a package is built for, along each axis: lowest, highest, and what sizes are a multiple of.
+    ranges: dict[str, list[int]]
+    left_out: list[str]
+    # All that the network can be sent, which coverage is measured against; else that is the whole plan.
+    possible: dict[str, Sequence[int]] | None = None
+    # The size that matters most along an axis, where the user named one.
+    favoured: dict[str, int] = field(default_factory=dict)
+    # The shapes, most frequent first, if they are not the product of the axes; and how often each was recorded.
+    listed: list[Shape] | None = None
+    calls: dict[Shape, int] = field(default_factory=dict)
+    # The file's calls that belong to no network. The first plan holds them.
+    unplaced_calls: int = 0
+    buckets: dict[str, Buckets] = field(default_factory=dict)
+    # This shard's shapes.
+    part: list[Shape] | None = None
+
+    @classmethod
+    def listing(
+        cls,
+        network: str,
+        names: Sequence[str],
+        calls: dict[Shape, int],
+        left_out: list[str],
+        multiples: Sequence[int] = (1,),
+    ) -> "Plan":
+        axes: dict[str, Sequence[int]] = {name: sorted({shape[at] for shape in calls}) for at, name in enumerate(names)}
+        ranges = {name: [axes[name][0], axes[name][-1], step] for name, step in zip(axes, multiples, strict=True)}
+        return cls(network, axes, ranges, left_out, listed=list(calls), calls=calls)
+
+    @property
+    def is_replay(self) -> bool:
+        return PROBLEM_AXIS in self.axes
+
+    def __len__(self) -> int:
+        return len(self.part or self.listed or ()) or math.prod(map(len, self.axes.values()))
+
+    def __iter__(self) -> Iterator[Shape]:
+        return iter(self.part or self.listed or itertools.product(*self.axes.values()))
+
+    def possible_shapes(self) -> "Plan":
+        if self.possible:
+            return replace(self, axes=self.possible, listed=None, part=None)
+        return replace(self, part=None)
+
+    def named(self, shape: Shape) -> dict[str, int]:
+        return dict(zip(self.axes, shape, strict=True))
+
+    def sample(self, number: int, seed: int) -> list[Shape]:
+        return random.Random(seed).sample(list(self), min(number, len(self)))
+
+    def corners(self) -> list[Shape]:
+        """Of a list, the shapes that reach furthest along each axis."""
+        if self.listed:
+            return sorted({end(self, key=itemgetter(at)) for at in range(len(self.axes)) for end in (min, max)})
+        return sorted(set(itertools.product(*((values[0], values[-1]) for values in self.axes.values()))))
+
+    def typical(self) -> Shape:
+        """A shape from the middle, with sizes above 1 where there are any: tracing treats a size of 1 as fixed."""
+        middle = {axis: values[len(values) // 2] for axis, values in self.axes.items()}
+        return tuple({**middle, **{axis: size for axis, size in self.favoured.items() if size > 1}}.values())
+
+    def widest_typical(self) -> Shape:
+        """The same, but an axis that the plan holds at 1 is free too if the network can be sent more."""
+        others = (values[len(values) // 2] for values in (self.possible or self.axes).values())
+        return tuple(size if size > 1 else other for size, other in zip(self.typical(), others, strict=True))
+
+    def describe(self) -> str:
+        if self.is_replay:
+            return f"{count(len(self), 'convolution')} to replay, with no model"
+        axes = ", ".join(f"{name} {_span(values)}" for name, values in self.axes.items())
+        return f"{self.network}: {count(len(self), 'shape')}" + (f" ({axes})" if axes else "")
+
+
+def _span(values: Sequence[int]) -> str:
+    return str(values[0]) if len(values) == 1 else f"{values[0]} to {values[-1]}"
 
 
 def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, int]) -> list[Plan]:
@@ -39,7 +126,7 @@ def make_plans(model: ModelSettings, grid: GridSettings, buckets: Mapping[str, i
         notes: list[str] = []
         calls, unused = _calls_by_network(absolute(grid.file), axes, model, grid, notes)
         first, *others = (_listed_plan(name, model.networks[name], calls[name], buckets) for name in calls)
-        return [dataclasses.replace(first, left_out=notes + first.left_out, unplaced_calls=unused), *others]
+        return [replace(first, left_out=notes + first.left_out, unplaced_calls=unused), *others]
     plans = [_grid_plan(name, network, grid) for name, network in model.networks.items()]
     for at, plan in enumerate(plans):
         if buckets.keys() & plan.axes:
@@ -164,7 +251,7 @@ def _listed_plan(name: str, network: NetworkSettings, calls: Counter[Shape], buc
     if network.receives:
         possible = {axis: sizes(network.receives.get(axis, list(plan.axes[axis]))) for axis in network.axes}
         _refuse_if_huge(f"model.networks.{name}.receives", math.prod(map(len, possible.values())))
-    return dataclasses.replace(plan, possible=possible, calls=dict(calls), buckets=chosen)
+    return replace(plan, possible=possible, calls=dict(calls), buckets=chosen)
 
 
 def _pad(calls: Counter[Shape], place: int, multiple: int, number: int) -> tuple[Counter[Shape], Buckets]:
@@ -198,7 +285,7 @@ def take_shard(plans: list[Plan], shard: int, shards: int, whole_networks: bool)
         heapq.heapreplace(loads, (load + cost, number))
         mine[index].update(shapes if number == shard else ())
     return [
-        dataclasses.replace(plan, part=[shape for shape in plan if shape in taken])
+        replace(plan, part=[shape for shape in plan if shape in taken])
         for plan, taken in zip(plans, mine, strict=True)
         if taken
     ]

@@ -19,9 +19,8 @@ from runner.stages.warm.networks.aot import build_packages
 from runner.stages.warm.networks.compile_cache import fill_compile_cache
 from runner.stages.warm.networks.context import Context, network_for
 from runner.stages.warm.networks.eager import activate_driver_stores, activate_store, open_store, warm_eagerly
-from runner.stages.warm.networks.plan import Plan, ShapeTable
-from runner.stages.warm.networks.shapes import take_shard
-from runner.stages.warm.result import SHAPES_FILE, WarmResult
+from runner.stages.warm.networks.shapes import Plan, take_shard
+from runner.stages.warm.result import SHAPES_FILE, ShapeTable, WarmResult
 from runner.stages.warm.settings import WarmJob
 from runner.workload.hardware import Device, open_device
 

@@ -31,41 +31,37 @@ _USUAL_AXES = {
 def record(job: WarmJob, run_dir: Path) -> WarmResult:
     path = run_dir / SHAPES_FILE
     result = WarmResult("record", job.device.backend, {}, shape_file=str(path))
-    earlier = _read(path)
     with scratch_folder() as scratch:
-        folder = scratch / "calls"
-        folder.mkdir()
-        follower = _Follower(job, folder, path, earlier)
-        ending = run_program(job.warm, {RECORD_VARIABLE: str(folder)}, scratch, follower)
-        rows, others = _name_axes(read_counts(folder), job.model)
-    rows += earlier
-    _write(path, rows)
+        follower = _Follower(job, scratch, path)
+        ending = run_program(job.warm, {RECORD_VARIABLE: str(scratch)}, scratch, follower)
     result.budget_used_up = ending.hit_time_limit
     if ending.leaves_it_running:
         result.notes.append("The program's server is still running, and is no longer recorded.")
     events.produced(path)
-    result.calls_recorded = sum(rows.values())
-    for name, calls in others.items():
+    result.calls_recorded = follower.rows.total()
+    for name, calls in follower.others.items():
         result.notes.append(f"{count(calls, 'call')} of {name} fit no network, and are left out.")
     if ending.exit_code:
         raise Failed(f"{job.warm.script} ended with exit code {ending.exit_code}; run.log has its output", result)
-    if not rows:
+    if not follower.rows:
         raise Failed("no call reached a network. A server that was running before the program is not seen", result)
     return result
 
 
 class _Follower(Follower):
-    def __init__(self, job: WarmJob, folder: Path, path: Path, earlier: Counter[Any]) -> None:
+    def __init__(self, job: WarmJob, folder: Path, path: Path) -> None:
         self._folder = folder
         self._model = job.model
         self._path = path
-        self._earlier = earlier
+        self._earlier = _read(path)
         self._deadline = time.monotonic() + (job.warm.budget_s or float("inf"))
 
     def catch_up(self) -> int:
         # As it goes, so that Ctrl-C on a server keeps what was seen.
         calls = read_counts(self._folder)
-        _write(self._path, _name_axes(calls, self._model)[0] + self._earlier)
+        rows, self.others = _name_axes(calls, self._model)
+        self.rows = rows + self._earlier
+        _write(self._path, self.rows)
         return calls.total()
 
     def is_time_up(self) -> bool:

@@ -63,14 +63,14 @@ class ProgramCaches:
                 copy_cache(self._root / name, root / name)
         describe_users_caches(root, settings.caches)
         caches = caches_in(root)
-        self._made = []
+        made = []
         for name, cache in caches.items():
             # A driver does not make its folder.
             if cache.is_drivers and not (root / name).exists():
                 ensure_writable(root / name, "the cache; warm.cache_dir chooses another")
-                self._made.append(root / name)
+                made.append(root / name)
             cache.prepare_program(root if chosen or (settings.check and not cache.has_find_db) else None, self._setup)
-        self._watch = CacheWatch(caches, self._setup)
+        self._watch = CacheWatch(caches, self._setup, made)
         self._logs = scratch / "misses"
         self._logs.mkdir()
         self._files_before = {name: _files(folder) for name, folder in self._setup.folders.items()}
@@ -84,9 +84,6 @@ class ProgramCaches:
         """Those that the program may have used. A check fails if any had a miss."""
         setup = self._setup
         results = {}
-        for made in self._made:
-            with suppress(OSError):
-                made.rmdir()
         for name, usage in self._watch.finish(read_counts(self._logs)).items():
             folder = setup.folders.get(name)
             files = _files(folder) if folder else set()
@@ -95,7 +92,7 @@ class ProgramCaches:
             may_be_hit = files and self._is_chosen and name not in setup.users_variables and name not in HOOKED
             if folder and (new or usage.hits or usage.misses or may_be_hit):
                 size_bytes = sum(_size(folder / file) for file in new)
-                results[name] = CacheResult(len(new), size_bytes, usage.hits, usage.misses, usage.missed, str(folder))
+                results[name] = CacheResult(**vars(usage), files=len(new), size_bytes=size_bytes)
             if name in setup.users_variables:
                 variable = setup.users_variables[name]
                 advice = " To ship it, give that folder to bundle_cache too." if name in results else ""
@@ -165,7 +162,7 @@ class RecordedRun(Follower):
 
     def build(self) -> list[Findings]:
         (self._folder / findings.GO).touch()
-        self._wait_for(list(self._notices()))
+        self._wait_for(self._builders())
         found = []
         for log in sorted(self._folder.glob("*.log")):
             if _is_done(log):
@@ -236,7 +233,7 @@ class RecordedRun(Follower):
             return False
         # A program that builds in place as it exits is not a server, and must get the time to end afterwards.
         built = (path.stat().st_mtime for path in self._folder.glob(f"*{findings.FINDINGS}"))
-        return not self._in_place() and time.time() > max(built, default=0) + _EXIT_S
+        return not self._builders(is_fork=False) and time.time() > max(built, default=0) + _EXIT_S
 
     def before_ending(self) -> None:
         (self._folder / findings.STOP).touch()
@@ -246,20 +243,19 @@ class RecordedRun(Follower):
             for log in self._folder.glob("*.log")
         ):
             time.sleep(_POLL_S)
-        self._wait_for(self._in_place())
+        self._wait_for(self._builders(is_fork=False))
 
     def own_processes(self) -> Collection[int]:
-        return [notice["pid"] for path, notice in self._notices().items() if notice["is_fork"] and not _is_done(path)]
+        return self._builders(is_fork=True).values()
 
-    def _notices(self) -> dict[Path, dict[str, int]]:
-        return {path: json.loads(path.read_bytes()) for path in self._folder.glob(f"*{findings.NOTICE}")}
+    def _builders(self, *, is_fork: bool | None = None) -> dict[Path, int]:
+        """The ids of the processes that have yet to finish building, by their notices. By default of both kinds."""
+        notices = {path: json.loads(path.read_bytes()) for path in self._folder.glob(f"*{findings.NOTICE}")}
+        waiting = {path: notice for path, notice in notices.items() if not _is_done(path)}
+        return {path: notice["pid"] for path, notice in waiting.items() if is_fork in (None, notice["is_fork"])}
 
-    def _in_place(self) -> list[Path]:
-        return [path for path, notice in self._notices().items() if not notice["is_fork"] and not _is_done(path)]
-
-    def _wait_for(self, notices: list[Path]) -> None:
-        pids = {path: notice["pid"] for path, notice in self._notices().items()}
-        while any(_is_running(pids[path]) and not _is_done(path) for path in notices):
+    def _wait_for(self, builders: dict[Path, int]) -> None:
+        while any(_is_running(pid) and not _is_done(notice) for notice, pid in builders.items()):
             time.sleep(_POLL_S)
             self.catch_up()
         self.catch_up()

@@ -12,10 +12,10 @@ from runner.errors import Failed
 from runner.formats.files import scratch_folder
 from runner.formats.redaction import redact_command
 from runner.process import events
-from runner.stages.warm.networks.plan import Plan, ShapeTable
+from runner.stages.warm.networks.shapes import Plan
 from runner.stages.warm.program.recorded_run import ProgramCaches, RecordedRun
 from runner.stages.warm.program.running import Ending
-from runner.stages.warm.result import SHAPES_FILE, WarmResult
+from runner.stages.warm.result import SHAPES_FILE, ShapeTable, WarmResult
 from runner.stages.warm.settings import PRECISIONS, WarmJob
 from runner.workload.settings import DeviceSettings
 
@@ -56,7 +56,7 @@ def warm_program(job: WarmJob, run_dir: Path) -> WarmResult:
             result.calls_covered_pct = min(100 * sum(process.covered_calls for process in processes) / run.calls, 100)
         events.produced(*(path for name in result.packages or () for path in (folder / name).iterdir()))
         if not settings.check:
-            events.produced(*(Path(cache.folder) for cache in result.caches.values() if cache.files))
+            events.produced(*(Path(str(cache.folder)) for cache in result.caches.values() if cache.files))
         if result.packages and settings.compare and not settings.check:
             if ending.hit_time_limit or ending.left_a_process:
                 result.notes.append("The program does not end by itself, so it was not run again to compare.")
