@@ -2,7 +2,11 @@ PYTHON ?= python3
 ARGS ?= job=warm_mineru
 BIN := .venv/bin
 # One thread for each of the two workers: threads that spin while they wait would slow both down.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
+TEST_ENV := OMP_NUM_THREADS=1
+# A heap in huge pages that grows in large steps spares each import of torch nine page faults in ten.
+MALLOC := hugetlb=1 top_pad=0x1000000 mmap_threshold=0x2000000 trim_threshold=0x4000000
+TEST_ENV += LD_PRELOAD=$(abspath .venv/arenas.so) GLIBC_TUNABLES=$(subst $() ,:,$(MALLOC:%=glibc.malloc.%))
+PYTEST := $(TEST_ENV) $(BIN)/python -m pytest -n 2 --dist loadgroup
 CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 DEVICE ?= auto
@@ -18,15 +22,18 @@ run: .venv
 bytecode: .venv
 	$(BIN)/python -m compileall -q src
 
-test: bytecode
+.venv/arenas.so: tests/arenas.c | .venv
+	$(CC) -O2 -shared -fPIC -o $@ $<
+
+test: bytecode .venv/arenas.so
 	$(PYTEST) -m "not slow and not newest"
 
-test-slow: bytecode .venv/frameworks/installed
+test-slow: bytecode .venv/arenas.so .venv/frameworks/installed
 	$(PYTEST) -m slow
 
 # A short run with the newest torch, and with torchvision.
-test-newest: bytecode .venv/newest/installed
-	OMP_NUM_THREADS=1 .venv/newest/bin/python -m pytest -n 2 -m "not slow" tests/test_torchvision.py tests/packages
+test-newest: bytecode .venv/arenas.so .venv/newest/installed
+	$(TEST_ENV) .venv/newest/bin/python -m pytest -n 2 -m "not slow" tests/test_torchvision.py tests/packages
 
 # The guards read bytecode, which changes with each Python.
 test-pythons: $(OTHER_PYTHONS:%=test-python-%)
@@ -69,10 +76,10 @@ lint: .venv
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) -r $<
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --python-version 3.12 --ignore-requires-python \
 		--only-binary :all: megatron-core==0.21.0
-	$(BIN)/python -m compileall -qq -j0 -x /tests/ $(@D)/numba $(@D)/llvmlite
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ $(@D)/numba $(@D)/llvmlite $(@D)/triton
 	touch $@
 
-.venv/newest/installed: tests/newest.txt pyproject.toml | .venv
+.venv/newest/installed: tests/newest.txt pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile -r $< -e ".[onnxruntime,openvino]" hypothesis pytest pytest-xdist
 	$(@D)/bin/python -m compileall -qq -j0 $(@D)/lib/*/site-packages/torch $(@D)/lib/*/site-packages/sympy || true
@@ -82,7 +89,7 @@ other-pythons: $(OTHER_PYTHONS:%=.venv/python-%/installed)
 .PRECIOUS: .venv/python-%/installed
 
 # conda-forge has every Python, and a torch for each that is a small part of PyPI's download.
-.venv/python-%/installed: tests/other_pythons.txt | .venv
+.venv/python-%/installed: tests/other_pythons.txt
 	@command -v micromamba >/dev/null || { echo 'The tests on other Pythons need micromamba on the PATH.' >&2; exit 1; }
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \

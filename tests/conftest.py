@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,8 +6,16 @@ import pytest
 from hypothesis import settings
 from support import Shell, skip_or_fail
 
+USUAL_THRESHOLDS = gc.get_threshold()
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """An export makes millions of objects, and Python would look through them for cycles again and again."""
+    gc.set_threshold(*((100_000,) if item.get_closest_marker("slow") else USUAL_THRESHOLDS))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import skip_or_fail
+from support import PROGRAMS, skip_or_fail
 
 FRAMEWORKS = Path(sys.prefix, "frameworks")
 
@@ -25,7 +25,7 @@ class Program:
             (self.shell.folder / "libraries").mkdir(exist_ok=True)
             for path in FRAMEWORKS.glob(f"{name}*"):
                 (self.shell.folder / "libraries" / path.name).symlink_to(path)
-        self.shell.env["PYTHONPATH"] = str(self.shell.folder / "libraries")
+        self.shell.env["PYTHONPATH"] = f"{self.shell.folder / 'libraries'}:{PROGRAMS}"
         self.shell.env["PATH"] += f":{FRAMEWORKS / 'bin'}"
 
     def write(self, name, text):

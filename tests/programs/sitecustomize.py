@@ -1,5 +1,1 @@
-"""The tests start some thousand programs, which would look for cycles again and again while they import torch."""
-
-import gc
-
-gc.set_threshold(100_000)
+import rare_collections  # noqa: F401

@@ -3,6 +3,10 @@
 import importlib.util
 import sys
 
+# This file hides the one in tests/programs.
+if importlib.util.find_spec("rare_collections"):
+    importlib.import_module("rare_collections")
+
 
 class AfterTorch:
     def find_spec(self, name, path=None, target=None):

@@ -53,7 +53,7 @@ def test_all_of_real_minerus_calls_are_covered(shell, reference_data, plan_find_
 def test_replaying_real_minerus_calls_starts_no_search_under_exec_and_many_without(shell, reference_data, plan_find_db):
     plan_find_db(shell, "mineru")
     events = shell.folder / "events.txt"
-    shell.env.update(PYTHONPATH=str(STAND_INS / "rocm"), STAND_IN_EVENTS=str(events))
+    shell.env.update(PYTHONPATH=f"{STAND_INS / 'rocm'}:{PROGRAMS}", STAND_IN_EVENTS=str(events))
     shell.env.update(STAND_IN_SEARCH_S="0", STAND_IN_WITHOUT_LIBRARY_S="0", STAND_IN_SKIPS_ARITHMETIC="1")
     replay = [sys.executable, PROGRAMS / "replay_mineru.py", reference_data / "mineru/real_shapes.csv"]
     assert "accel-runner" not in shell.run("exec", "--cache-dir", "cache", "--", *replay).err

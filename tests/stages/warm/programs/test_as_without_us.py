@@ -15,6 +15,7 @@ FORCED = ["job=warm_program", "warm.engines=[onnxruntime]", "warm.min_speedup=0"
 
 @pytest.fixture(scope="module")
 def warmed(module_shell):
+    module_shell.env["WHOLE_EXIT"] = "1"
     return module_shell.run(*FORCED, f"warm.script={SCRIPT}")
 
 
@@ -165,6 +166,7 @@ def test_open_files_are_flushed_and_deleted_models_are_freed(shell):
             file.unlink()
         return lines
 
+    shell.env["WHOLE_EXIT"] = "1"
     script = shell.write("open_files.py", OPEN_FILES)
     done = shell.run(*FORCED, f"warm.script={script}")
     assert take_lines() == [24, 2] and "models alive: True" in (done.directory / "run.log").read_text()
