@@ -12,6 +12,8 @@ LLAMA = {
     **{"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.3},
     **{"num_attention_heads": 4, "num_key_value_heads": 2},
 }
+# For what does not depend on an earlier layer. A second one makes each export half as long again.
+ONE_LAYER = {**LLAMA, "num_hidden_layers": 1}
 BART = {
     **SIZES,
     **{"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
@@ -37,7 +39,7 @@ LONGROPE = {
 }
 DYNAMIC_ROPE = {"max_position_embeddings": SWITCH, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}
 VISION = {
-    "text_config": {**LLAMA, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+    "text_config": {**ONE_LAYER, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
     "vision_config": {"depth": 1, "hidden_size": 16, "out_hidden_size": 32, "intermediate_size": 16, "num_heads": 2},
     **{"image_token_id": 95, "vision_start_token_id": 94, "vision_end_token_id": 93, "video_token_id": 92},
 }
@@ -47,6 +49,7 @@ MODELS = {
         hf.GPT2Config(**SIZES, n_embd=32, n_layer=2, n_head=2, n_positions=POSITIONS, initializer_range=0.3)
     ),
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA)),
+    "one_layer": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**ONE_LAYER)),
     "qwen": lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**LLAMA, head_dim=8, attn_implementation="eager")),
     "sliding": lambda: hf.MistralForCausalLM(hf.MistralConfig(**LLAMA, sliding_window=6)),
     "gemma": lambda: hf.Gemma3ForCausalLM(hf.Gemma3TextConfig(**WINDOWED)),
@@ -56,10 +59,10 @@ MODELS = {
     "convolution": lambda: hf.Lfm2ForCausalLM(hf.Lfm2Config(**LLAMA, layer_types=["conv", "full_attention"])),
     "linear": lambda: hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**LLAMA, **LINEAR, head_dim=8)),
     "state_space": lambda: hf.FalconH1ForCausalLM(hf.FalconH1Config(**LLAMA, **STATE_SPACE)),
-    "longrope": lambda: hf.Phi3ForCausalLM(hf.Phi3Config(**LLAMA, **LONGROPE)),
-    "dynamic_rope": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA, **DYNAMIC_ROPE)),
+    "longrope": lambda: hf.Phi3ForCausalLM(hf.Phi3Config(**ONE_LAYER, **LONGROPE)),
+    "dynamic_rope": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**ONE_LAYER, **DYNAMIC_ROPE)),
     "vision": lambda: hf.Qwen2_5_VLForConditionalGeneration(hf.Qwen2_5_VLConfig(**VISION)),
-    "lora": lambda: with_lora(MODELS["llama"]()),
+    "lora": lambda: with_lora(MODELS["one_layer"]()),
     "t5": lambda: hf.T5ForConditionalGeneration(
         hf.T5Config(**SIZES, d_model=32, d_kv=8, d_ff=32, num_layers=2, num_heads=2, decoder_start_token_id=0)
     ),

@@ -166,7 +166,7 @@ def test_dynamic_rope_runs_eagerly_beyond_its_switch_and_is_served_again_below_i
 )
 def test_a_model_whose_tokens_see_later_ones_does_not_speculate(shell, change, cause):
     code = f"""
-        model = build("llama")
+        model = build("one_layer")
         model.model.norm.register_forward_hook(lambda _, args, hidden: {change})
         print(generate(model, prompts(model, 5), 40).tolist())
     """
@@ -231,6 +231,7 @@ def test_encoder_decoder_models(shell):
 
 @pytest.mark.parametrize(("engine", "models"), [("openvino", ["gemma", "bart"]), ("inductor", ["gemma"])])
 def test_the_other_engines(shell, engine, models):
+    shell.env["WHOLE_EXIT"] = "1"
     warm(shell, engine, *models)
     assert_same_tokens_from_packages(shell, *models)
     if engine == "openvino":
@@ -239,7 +240,7 @@ def test_the_other_engines(shell, engine, models):
 
 def test_a_hand_written_loop_with_gradients_on_is_served_with_consent(shell):
     code = """
-        model = build("llama")
+        model = build("one_layer")
         for length in (3, 5):
             output = model(prompts(model, length)["input_ids"])
             for token in (5, 6, 7):
@@ -283,7 +284,7 @@ def test_a_module_that_makes_its_own_mask_gets_no_mask_of_ones(shell):
 
 
 SCORES = """
-    model = build(sys.argv[3] if sys.argv[3:] else "llama").to(getattr(torch, sys.argv[2]))
+    model = build(sys.argv[3] if sys.argv[3:] else "one_layer").to(getattr(torch, sys.argv[2]))
     with torch.no_grad():
         for length in (30, 40, 50):
             output = model(prompts(model, length)["input_ids"])
