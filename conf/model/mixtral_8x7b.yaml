@@ -9,3 +9,4 @@ config:
   num_local_experts: 8
   num_experts_per_tok: 2
   vocab_size: 32000
+  max_position_embeddings: 32768

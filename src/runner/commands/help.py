@@ -67,7 +67,8 @@ def _print_settings(job_name: str, catalog: Catalog) -> None:
     job = dataclasses.replace(draft, tree=filled).finish({}).job
     terminal.line("\nSettings", "bold")
     for setting in all_settings():
-        if setting.key.startswith(f"{job.stage}.") and not job.why_unread(setting.key):
+        section, _, name = setting.key.partition(".")
+        if name and hasattr(job, section) and section not in GROUPS and not job.why_unread(setting.key):
             terminal.line(f"  {setting.key}={text_of(trees.select(values, setting.key))}")
             words = [word for word in setting.choices() if word not in ("true", "false")]
             if text := setting.comment() + (f" One of: {', '.join(words)}." if words else ""):

@@ -177,7 +177,8 @@ def _problem(parts: list[str], earlier: Mapping[str, type]) -> str | None:
     kind: Any = earlier[step]
     for field in fields:
         if typing.get_origin(kind) in (types.UnionType, typing.Union):
-            kind = typing.get_args(kind)[0]
+            options = typing.get_args(kind)
+            kind = next((one for one in options if field in getattr(one, "__annotations__", ())), options[0])
         origin = typing.get_origin(kind)
         if origin is dict or (origin is list and field.isdecimal()):
             kind = typing.get_args(kind)[-1]

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 # A rate such as `tokens_per_s` is no time.
-_UNIT = re.compile(r"(?<!_per)(?<!_gb)_(s|us|pct|gib|bytes)(?=\.|$)")
+_UNIT = re.compile(r"(?<!_per)(?<!_gb)(?<!_tok)_(s|ms|us|pct|gib|bytes)(?=\.|$)")
 # In seconds or in bytes.
 _SIZE_OF = {"µs": 1e-6, "us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "days": 86400}
 _SIZE_OF.update(B=1, bytes=1, KiB=2**10, MiB=2**20, GiB=2**30, gib=2**30)
@@ -31,8 +31,8 @@ def figure(field: str, value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return setting(value)
     unit = unit_of(field)
-    if unit in ("s", "us"):
-        return duration(value if unit == "s" else value / 1e6)
+    if unit in ("s", "ms", "us"):
+        return duration(value * _SIZE_OF[unit])
     if unit == "days":
         return duration(value * 86400) if value < 2 else f"{value:,.1f} days"
     if unit in ("gib", "bytes"):

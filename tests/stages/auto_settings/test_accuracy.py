@@ -85,3 +85,17 @@ def test_one_table_alone_calibrates_its_device(reference_data, tmp_path):
     errors = plan(tmp_path, "job=calibrate", "device=b200", f"auto_settings.runs={table}").errors
     assert errors.columns["step_s"]["median_pct"] <= 10 and errors.columns["allocated_gib"]["median_pct"] <= 1.5
     assert errors.columns["allocated_gib"]["worst_pct"] <= 4 and errors.fits_right_pct >= 97
+
+
+def test_the_errors_in_serving_and_the_shipped_coefficients(reference_data, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    errors, ours = importlib.import_module("serving_accuracy").calibrate(reference_data / "serving_runs")
+    for figure, limit in {"tpot_ms": 10, "ttft_ms": 30, "kv_tokens": 2}.items():
+        assert errors["all"].columns[figure]["median_pct"] <= limit, figure
+    assert errors["batches and bursts"].columns["output_tok_s"]["median_pct"] <= 20
+    assert all(70 <= column["in_range_pct"] <= 90 for column in errors["all"].columns.values())
+
+    kept = json.loads((shipped("conf") / "memory" / "calibration" / "serving.json").read_text())
+    assert ours["tables"] == kept["tables"]
+    for device, values in kept["devices"].items():
+        assert ours["devices"][device]["time"] == pytest.approx(values["time"], rel=0.02)

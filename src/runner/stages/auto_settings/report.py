@@ -2,6 +2,7 @@
 
 import functools
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,10 @@ def summarise(run: RunFiles) -> Iterator[Block]:
         # All that follows is about the safe layout.
         safe = {name: result[f"safe_{name}"] for name in ("stages", "time")}
         result = {**result, **safe, "framework_settings": result["safe_settings"]}
-    yield from _errors(run) if result["errors"] else _plan(run, result)
+    if result["errors"]:
+        yield from _errors(run)
+    else:
+        yield from _deployment(result) if _is_serving(run) else _plan(run, result)
     for note in result["notes"]:
         yield Answer(note) if note.startswith("Warning") else Paragraph(note)
     if result["framework_settings"]:
@@ -49,13 +53,43 @@ def headline(result: dict[str, Any]) -> dict[str, Any]:
         return {f"errors.columns.{name}.median_pct": columns[name]["median_pct"] for name in columns}
     best = result["best"] or {}
     names = ["dp", "tp", "pp", "reserved_gib", "step_s", "mfu_pct"]
-    names += [name for name in ("days", "cost") if best.get(name) is not None]
+    if not result["stages"]:
+        names = ["devices", "tp", "users", "ttft_ms", "tpot_ms", "output_tok_s"]
+    names += [name for name in ("days", "cost", "cost_per_million_tokens") if best.get(name) is not None]
     return {f"best.{name}": best.get(name) for name in names}
 
 
 def sweep_notes(points: list[RunFiles]) -> Iterator[str]:
     if not all(point.result["calibrated"] for point in points):
         yield "Some points are uncalibrated: no measured runs of their framework on their device stand behind them."
+
+
+def _is_serving(run: RunFiles) -> bool:
+    return bool(run.config["auto_settings"].get("workload") == "serving")
+
+
+def _deployment(result: dict[str, Any]) -> Iterator[Block]:
+    if result["remedies"]:
+        yield Answer("Nothing fits within the limits. With each of these, something does:")
+        yield Code("\n".join(result["remedies"]))
+    if not (best := result["best"]):
+        return
+    layout = f"{count(best['replicas'], 'replica')} of {_parallelism(best)}"
+    yield Answer(f"{count(best['users'], 'user')} at once on {count(best['devices'], 'GPU')}, as {layout}:")
+    yield Code(best["command"])
+    cost = best["cost_per_million_tokens"]
+    yield Answer(
+        f"The first token takes {_with_range(best, 'ttft_ms')}, and each further one {_with_range(best, 'tpot_ms')}. "
+        f"The ranges are meant to hold four of five runs. Together that is {best['output_tok_s']:,.0f} output tokens "
+        f"a second{'' if cost is None else f', and a million of them cost {_amount(cost)}'}."
+    )
+    sizes = {part.replace("kv_", "KV "): f"{size:.1f}" for part, size in best["memory_gib"].items()}
+    yield Table(list(sizes), [list(sizes.values())], "Each GPU's memory, in GiB")
+    yield Paragraph(f"The KV cache holds {best['kv_tokens']:,} tokens in all.")
+
+
+def _parallelism(layout: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {layout[name]}" for name in ("tp", "pp", "ep") if name == "tp" or int(layout[name]) > 1)
 
 
 def _plan(run: RunFiles, result: dict[str, Any]) -> Iterator[Block]:
@@ -196,7 +230,9 @@ def plots(run: RunFiles) -> Iterator[Plot]:
     if result["stages"]:
         yield Plot("Memory by stage against the cap", functools.partial(_draw_stages, result))
     layouts, predictions = run.table(files.LAYOUTS_FILE), run.table(files.PREDICTIONS_FILE)
-    if layouts and layouts[0]["step_s"]:
+    if layouts and _is_serving(run):
+        yield Plot("Speed for one user against the total", functools.partial(_draw_curves, layouts, result["best"]))
+    elif layouts and layouts[0]["step_s"]:
         yield Plot("Speed against memory", functools.partial(_draw_layouts, layouts, result["limit_gib"]), 3.6)
     if predictions and result["errors"]["columns"]:
         rows = [{column_name(title): cell for title, cell in row.items()} for row in predictions]
@@ -237,6 +273,19 @@ def _draw_layouts(rows: list[dict[str, str]], limit_gib: float, axes: Any) -> No
     axes.yaxis.set_major_formatter("{x:,.0f}")
 
 
+def _draw_curves(rows: list[dict[str, str]], best: dict[str, Any], axes: Any) -> None:
+    curves = defaultdict(list)
+    for row in rows:
+        if row["pp"] in ("1", str(best["pp"])):
+            curves[_parallelism(row)].append(
+                (1e3 / float(row["tpot_ms"]), float(row["output_tok_s"]) / int(row["devices"]))
+            )
+    for label, points in curves.items():
+        axes.plot(*zip(*points, strict=True), marker=".", label=label)
+    axes.plot(1e3 / best["tpot_ms"], best["output_tok_s"] / best["devices"], "r*", markersize=12, label="the plan")
+    axes.set(xlabel="tokens a second for one user", ylabel="tokens a second for each GPU")
+
+
 def _draw_errors(rows: list[dict[str, str]], columns: list[str], *panels: Any) -> None:
     for column, axes in zip(columns, panels, strict=True):
         cells = [(row[column].replace(",", "."), row[f"pred_{column}"]) for row in rows if row[f"pred_{column}"]]
@@ -244,4 +293,4 @@ def _draw_errors(rows: list[dict[str, str]], columns: list[str], *panels: Any) -
         axes.scatter([x for x, _ in points], [y for _, y in points], s=8, rasterized=len(points) > 300)
         axes.axline((0, 0), slope=1, color="grey", linewidth=1)
         unit = unit_of(column).replace("gib", "GiB")
-        axes.set(title=f"{title_of(column)} ({unit})", xlabel="measured", ylabel="predicted")
+        axes.set(title=title_of(column) + (f" ({unit})" if unit else ""), xlabel="measured", ylabel="predicted")

@@ -60,6 +60,30 @@ class Layout:
 
 
 @dataclass
+class Deployment:
+    # `tp`, `pp` and `ep` are of one replica. The users, the cache's tokens and the throughput are of all together.
+    devices: int
+    tp: int
+    pp: int
+    ep: int
+    replicas: int
+    users: int
+    kv_tokens: int
+    ttft_ms: float
+    tpot_ms: float
+    output_tok_s: float
+    ttft_low_ms: float = 0.0
+    ttft_high_ms: float = 0.0
+    tpot_low_ms: float = 0.0
+    tpot_high_ms: float = 0.0
+    # Of output tokens, with `serving.price_per_device_hour`.
+    cost_per_million_tokens: float | None = None
+    # By part, on the fullest GPU.
+    memory_gib: dict[str, float] = field(default_factory=dict)
+    command: str = ""
+
+
+@dataclass
 class Errors:
     """Predictions against measurements. A figure is None where the table measured nothing for it."""
 
@@ -83,7 +107,7 @@ class AutoSettingsResult:
     parameters: int | None = None
     layouts_priced: int = 0
     layouts_fitting: int = 0
-    best: Layout | None = None
+    best: Layout | Deployment | None = None
     # Where the best layout's range of memory passes the cap: the fastest layout whose range does not.
     safe: Layout | None = None
     # The fitting layouts, the best included, whose step is within the best one's range.

@@ -13,12 +13,14 @@ import yaml
 
 from runner.display.numbers import duration
 from runner.formats import typed
-from runner.formats.files import shipped, write_text
+from runner.formats.files import absolute, hash_path, shipped, write_text
 from runner.stages.auto_settings.calibration import scoring, stored
 from runner.stages.auto_settings.calibration.stored import Calibration
 from runner.stages.auto_settings.frameworks import FRAMEWORKS
 from runner.stages.auto_settings.result import SAFE_SETTINGS_FOLDER, SETTINGS_FOLDER, AutoSettingsResult
 from runner.stages.auto_settings.search.ranking import Search, add_ranges_and_cost, conclude, no_layout
+from runner.stages.auto_settings.serving import plan as serving_plan
+from runner.stages.auto_settings.serving import runs as serving_runs
 from runner.stages.auto_settings.settings import AutoSettingsJob, MemorySettings, Pin
 from runner.stages.auto_settings.writers import megatron, nanotron, torchtitan, trainer
 from runner.stages.auto_settings.writers.writer import Training, Written
@@ -48,16 +50,20 @@ def run(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
         from runner.stages.auto_settings.measuring import measure
 
         return measure(job, run_dir)
-    if job.auto_settings.task == "calibrate":
-        from runner.stages.auto_settings.calibration.fit import calibrate
+    if job.auto_settings.reads_table:
+        path = absolute(job.auto_settings.runs or "")
+        runs = serving_runs.read_runs(path, job) if job.is_serving else scoring.read_runs(path, job)
+        if job.auto_settings.task == "score":
+            return scoring.score(runs, run_dir)
+        from runner.stages.auto_settings.calibration.fit import calibrate_on
 
-        return calibrate(job, run_dir)
-    if job.auto_settings.task == "score":
-        return scoring.score(job, run_dir)
+        return calibrate_on(job, runs, {"table": path.name, "table_sha256": hash_path(path)}, run_dir)
 
     job, called = stored.with_local_device(job)
     job.check_device(called)
     stored.check_own_calibration([job])
+    if job.is_serving:
+        return serving_plan.plan(job, run_dir)
     if job.framework.is_measured:
         from runner.stages.auto_settings.search import choose_for_torch
 
@@ -132,7 +138,7 @@ def _layout_notes(
     if written.caveat:
         yield written.caveat
     # The search favours layouts that the formulas flatter, and the intervals come from layouts that people chose.
-    kind = stored.training_kind(job, training.model)
+    kind = stored.kind_of(job, training.model)
     top = calibration.top_mfu_pct
     if top and layout.mfu_pct and layout.step_s and layout.mfu_pct > _PLAUSIBLE_LEAD * top:
         yield (

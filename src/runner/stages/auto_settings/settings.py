@@ -29,11 +29,15 @@ Saver = Literal["recompute-activation-function", "recompute-norm", "swap-attenti
 Method = Literal["full", "lora", "qlora"]
 Precision = Literal["bf16", "fp16", "fp8", "mxfp8", "nvfp4"]
 Module = Literal["layernorm", "moe_act", "mla_up_proj", "mlp", "moe"]
+Engine = Literal["vllm", "sglang", "trtllm"]
+Weights = Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "mxfp4", "nvfp4"]
+KvCache = Literal["bf16", "fp16", "fp32", "fp8"]
 
 FIGURES = ("memory_gib", "peak_tflops", "memory_gb_s", "node_link_gb_s", "network_gb_s")
 _MOST = {"devices": 2**20, "global_batch": 2**20, "seq_len": 2**27, "lora_rank": 2**16}
 _FINE_TUNERS_BATCH = 16
-_FOR_TABLES = ("runs", "devices_per_node", "task", "method", "lora_rank", "lora_targets", "precision")
+_FOR_TABLES = ("runs", "workload", "devices_per_node", "task", "method", "lora_rank", "lora_targets", "precision")
+_FOR_SERVING = ("task", "workload", "runs", "devices_per_node", "calibration")
 _FOR_MEASURING = ("task", "devices", "seq_len")
 _NOT_FOR_TORCH = ("memory.master_weights", "memory.loss", "memory.fused_kernels", "memory.overlap")
 _DEVICE_EXAMPLE = """\
@@ -148,6 +152,8 @@ class Pin:
 @dataclass(frozen=True)
 class AutoSettings:
     task: Literal["plan", "score", "calibrate", "measure"] = "plan"
+    # For serving, the request is under `serving`.
+    workload: Literal["training", "serving"] = "training"
     devices: int = 8
     devices_per_node: int = 8
     seq_len: int = 4096
@@ -171,9 +177,7 @@ class AutoSettings:
         require_at_least(self, 1, "devices", "devices_per_node", "global_batch", "lora_rank", "tokens")
         require_at_least(self, 0, "price_per_device_hour")
         require_at_least(self, 2, "seq_len")
-        for name, most in _MOST.items():
-            if getattr(self, name) > most:
-                raise ValueError(f"{name} must be at most {most:,}")
+        _require_at_most(self, *_MOST)
         if self.reads_table and not self.runs:
             raise ValueError("runs is needed: a table of layouts")
         if not target_names(self.lora_targets):
@@ -184,6 +188,43 @@ class AutoSettings:
     @property
     def reads_table(self) -> bool:
         return self.task in ("score", "calibrate")
+
+
+@dataclass(frozen=True)
+class ServingSettings:
+    # The GPUs that there are, or the users at once to find the fewest GPUs for. With neither, it is one node.
+    devices: int | None = None
+    users: int | None = None
+    # A request's mean lengths.
+    input_tokens: int = 1000
+    output_tokens: int = 300
+    # The limits on the mean time to the first token, and for each further one.
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    # `trtllm` is for tables only.
+    engine: Engine = "vllm"
+    # The checkpoint's if not given.
+    weights: Weights | None = None
+    kv_cache: KvCache | None = None
+    # vLLM's `--gpu-memory-utilization` (0.92), or SGLang's `--mem-fraction-static` (by the GPU's memory).
+    memory_fraction: float | None = None
+    price_per_device_hour: float | None = None
+    # A table of runs to score, or to calibrate on.
+    runs: str | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "devices", "users", "input_tokens", "output_tokens")
+        require_at_least(self, 1, "ttft_ms", "tpot_ms")
+        require_at_least(self, 0, "price_per_device_hour")
+        _require_at_most(self, "devices", "users", "input_tokens", "output_tokens")
+        if self.memory_fraction is not None and not 0 < self.memory_fraction <= 1:
+            raise ValueError(f"memory_fraction is a share, such as 0.9, so it cannot be {self.memory_fraction:g}")
+
+
+def _require_at_most(settings: object, *names: str) -> None:
+    for name in names:
+        if (getattr(settings, name) or 0) > (most := _MOST.get(name, _MOST["seq_len"])):
+            raise ValueError(f"{name} must be at most {most:,}")
 
 
 def _is_fine_tuning(read: Callable[[str], Any]) -> bool:
@@ -200,6 +241,7 @@ class AutoSettingsJob(Job):
     model: ModelSettings = field(default_factory=ModelSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
     auto_settings: AutoSettings = field(default_factory=AutoSettings)
+    serving: ServingSettings = field(default_factory=ServingSettings)
 
     @classmethod
     def implied_groups(cls, read: Callable[[str], Any]) -> dict[str, str]:
@@ -217,6 +259,15 @@ class AutoSettingsJob(Job):
     @property
     def hardware(self) -> str:
         return self.device.name or self.device.backend
+
+    @property
+    def is_serving(self) -> bool:
+        return self.auto_settings.workload == "serving"
+
+    @property
+    def software(self) -> str:
+        """What a calibration is for. One calibration holds all serving engines."""
+        return "serving" if self.is_serving else self.memory.framework
 
     @property
     def is_on_cpu(self) -> bool:
@@ -274,7 +325,7 @@ class AutoSettingsJob(Job):
 
     def describe(self) -> list[str]:
         settings = self.auto_settings
-        where = f"{self.memory.framework} on {self.hardware}"
+        where = f"{self.software} on {self.hardware}"
         if settings.reads_table:
             if self.framework.is_measured:
                 raise Refused("memory=torch measures a real model, and a table describes none: choose a framework")
@@ -285,6 +336,11 @@ class AutoSettingsJob(Job):
             return [f"time cut-down models on {self.hardware} × {settings.devices}, at {settings.seq_len:,} tokens"]
         if not self.model.is_transformer:
             raise Refused("auto-settings needs a transformer: model=llama3_8b, model=hf model.id=..., or model.config")
+        if self.is_serving:
+            if self.serving.engine == "trtllm":
+                raise Refused("serving.engine: a plan is for vllm or sglang")
+            lengths = f"{self.serving.input_tokens:,} tokens in and {self.serving.output_tokens:,} out"
+            return [f"{self.serving.engine} on {self.hardware}, for requests of {lengths}"]
         self.check_method()
         self._check_pins()
         batch = f"{settings.global_batch:,} sequences of {settings.seq_len:,} tokens a step"
@@ -352,6 +408,10 @@ class AutoSettingsJob(Job):
     def why_unread(self, key: str) -> str | None:
         settings = self.auto_settings
         section, _, name = key.partition(".")
+        if section == "serving" and not self.is_serving:
+            return "only the serving jobs read it"
+        if self.is_serving and section in ("memory", "auto_settings") and name not in _FOR_SERVING:
+            return "it is for training; see the settings under serving"
         if settings.reads_table and (section == "model" or (section == "auto_settings" and name not in _FOR_TABLES)):
             return "the table's columns say that"
         if settings.task == "measure" and section == "auto_settings" and name not in _FOR_MEASURING:

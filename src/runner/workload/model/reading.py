@@ -26,10 +26,15 @@ def architecture_of(config: dict[str, Any], with_modules: bool = False) -> tuple
         raise Refused(f"the model's config: {error}") from error
 
 
-def position_notes(config: dict[str, Any], seq_len: int) -> list[str]:
+def positions_of(config: dict[str, Any]) -> int | None:
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     positions = text.get("n_positions") or text.get("max_position_embeddings")
-    if not isinstance(positions, int) or positions >= seq_len:
+    return positions if isinstance(positions, int) else None
+
+
+def position_notes(config: dict[str, Any], seq_len: int) -> list[str]:
+    positions = positions_of(config)
+    if positions is None or positions >= seq_len:
         return []
     return [
         f"Warning: the model has {positions:,} positions, fewer than the {seq_len:,} tokens planned for. "

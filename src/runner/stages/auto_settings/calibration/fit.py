@@ -13,11 +13,11 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from runner.errors import Failed, Refused
-from runner.formats.files import absolute, hash_path, write_json
+from runner.formats.files import write_json
 from runner.process import events
 from runner.stages.auto_settings.calibration import scoring, stored
 from runner.stages.auto_settings.calibration.scoring import MeasuredRun, Predictions, Predictor, Runs, measured
-from runner.stages.auto_settings.calibration.stored import DeviceFit, Fit, training_kind
+from runner.stages.auto_settings.calibration.stored import DeviceFit, Fit, kind_of
 from runner.stages.auto_settings.cost.coefficients import Coefficients, Prior, assumed, priors
 from runner.stages.auto_settings.cost.pricing import mfu_pct
 from runner.stages.auto_settings.layouts import Array
@@ -26,26 +26,23 @@ from runner.stages.auto_settings.settings import AutoSettingsJob
 
 # For each group of coefficients: the columns that it explains, and the relative error that is usual in each.
 _MEMORY_COLUMNS = {"allocated_gib": 0.01, "reserved_gib": 0.03, "stage0_reserved_gib": 0.1}
-_TIME_COLUMNS = {"step_s": 0.08}
+_TIME_COLUMNS = {"step_s": 0.08, "tpot_ms": 0.06, "ttft_ms": 0.25, "output_tok_s": 0.12}
 # A run that is on the wrong side of the limit, or nearer to it than the clearance, counts as an error of this scale.
 _VERDICT_ERROR = 0.05
 _CLEARANCE = 0.02
 # One device's runs share their errors, so however many there are, they count for no more than this against the priors.
 _INDEPENDENT_RUNS = 100
+# A server is measured under many loads, so its runs have even more in common.
+_INDEPENDENT_SERVING_RUNS = 15
 # How far one device strays from the others, as a share of each prior's own spread.
 _DEVICE_SPREAD = 0.8
 _STEP = 1e-5
 _MAX_FOLDS = 8
+_MAX_SERVING_FOLDS = 12
 _USELESS_ERROR_PCT = 75
 # A range holds this share of the runs, and is taken from no fewer than so many.
 _COVERED = 0.8
 _FEWEST_RUNS = 5
-
-
-def calibrate(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
-    path = absolute(job.auto_settings.runs or "")
-    runs = scoring.read_runs(path, job)
-    return calibrate_on(job, runs, {"table": path.name, "table_sha256": hash_path(path)}, run_dir)
 
 
 def calibrate_on(
@@ -54,11 +51,13 @@ def calibrate_on(
     """`more` is stored in the file too. `known` has coefficients of time that were measured directly."""
     groups = priors(job)
     # `ok` and `oom` alone cannot tell the coefficients apart, so they only move those that are shipped.
+    # So does a table of serving runs, which seldom has all engines and kinds of model.
     shipped = stored.shipped_calibration(job)
     if shipped and not any(row.measured.keys() & _MEMORY_COLUMNS.keys() for row in runs.rows):
-        start = shipped.coefficients.get("memory", {})
-        for name, prior in groups["memory"].items():
-            groups["memory"][name] = prior._replace(value=start.get(name, prior.value))
+        start = shipped.of(job)
+        moved = groups["time" if job.is_serving else "memory"]
+        for name, prior in moved.items():
+            moved[name] = prior._replace(value=min(start[name], prior.most))
     predictions, note = predict_left_out(groups, runs.rows)
     result = scoring.result_of(runs, predictions, [note], run_dir)
     assert result.errors
@@ -70,7 +69,7 @@ def calibrate_on(
     for device in fitted.devices.values():
         device.time.update(known or {})
     ranges = ranges_of(runs.rows, predictions)
-    write_json(run_dir / CALIBRATION_FILE, stored.as_stored(job.memory.framework, fitted, ranges, more))
+    write_json(run_dir / CALIBRATION_FILE, stored.as_stored(job.software, fitted, ranges, more))
     result.calibrated, result.calibration = True, str(run_dir / CALIBRATION_FILE)
     return result
 
@@ -78,13 +77,15 @@ def calibrate_on(
 def fit(groups: dict[str, dict[str, Prior]], rows: Sequence[MeasuredRun]) -> Fit:
     coefficients = {}
     with_memory = [row for row in rows if row.measured.keys() & _MEMORY_COLUMNS.keys()]
-    if telling := [row for row in rows if row.fitted is not None or row.measured.keys() & _MEMORY_COLUMNS.keys()]:
+    telling = [row for row in rows if row.fitted is not None or row.measured.keys() & _MEMORY_COLUMNS.keys()]
+    if telling and "memory" in groups:
         coefficients["memory"], _ = _Problem(telling, _MEMORY_COLUMNS, groups["memory"], devices=[]).solve()
-    timed = [row for row in rows if "step_s" in row.measured]
+    timed = [row for row in rows if row.measured.keys() & _TIME_COLUMNS.keys()]
     names = sorted({row.job.hardware for row in timed})
     by_device: dict[str, Coefficients] = {}
     if timed:
-        problem = _Problem(timed, _TIME_COLUMNS, groups["time"], names if len(names) > 1 else [])
+        columns = {name: usual for name, usual in _TIME_COLUMNS.items() if any(name in row.measured for row in timed)}
+        problem = _Problem(timed, columns, groups["time"], names if len(names) > 1 else [])
         coefficients["time"], by_device = problem.solve()
     counts = Counter(row.job.hardware for row in rows if row.measured or row.fitted is not None)
     common = coefficients.get("time", {})
@@ -94,8 +95,9 @@ def fit(groups: dict[str, dict[str, Prior]], rows: Sequence[MeasuredRun]) -> Fit
         devices[name] = DeviceFit(runs, by_device.get(name, common), families=sorted(families))
     for row in timed:
         top = devices[row.job.hardware].top_mfu_pct
-        kind = training_kind(row.job, row.model)
-        reached = mfu_pct(row.job, row.model, row.candidate, row.measured["step_s"])
+        kind = kind_of(row.job, row.model)
+        # For serving, this only lists the kinds.
+        reached = 0 if row.job.is_serving else mfu_pct(row.job, row.model, row.candidate, row.measured["step_s"])
         top[kind] = max(top.get(kind, 0), float(f"{reached:.3g}"))
     return Fit(coefficients, devices, len(with_memory or telling))
 
@@ -119,7 +121,8 @@ class _Problem:
         self._side = np.array([sides[row.fitted] if "reserved_gib" in columns else np.nan for row in rows])
         self._known = ~np.isnan(np.concatenate([*self._truth.values(), self._side]))
         runs = Counter(row.job.hardware for row in rows)
-        weights = [min(1, _INDEPENDENT_RUNS / runs[row.job.hardware]) ** 0.5 for row in rows]
+        independent = _INDEPENDENT_SERVING_RUNS if rows[0].job.is_serving else _INDEPENDENT_RUNS
+        weights = [min(1, independent / runs[row.job.hardware]) ** 0.5 for row in rows]
         self._weight = np.tile(weights, len(columns) + 1)[self._known]
         of_row = np.array([[row.job.hardware == name for row in rows] for name in devices]).reshape(-1, len(rows))
         self._on_device = np.tile(of_row, len(columns) + 1)[:, self._known]
@@ -180,7 +183,7 @@ class _Problem:
 def predict_left_out(groups: dict[str, dict[str, Prior]], rows: Sequence[MeasuredRun]) -> tuple[Predictions, str]:
     """With a note on what was left out. A run's range comes from the other folds, so it has not seen the run either."""
     folds, how = _folds(rows)
-    predictions = {column: np.zeros(len(rows)) for column in scoring.PREDICTED}
+    predictions = {column: np.zeros(len(rows)) for column in Predictor(rows).columns}
     task = events.Task("fitting with runs left out", len(folds))
     for fold in folds:
         left_out = set(fold)
@@ -194,16 +197,14 @@ def predict_left_out(groups: dict[str, dict[str, Prior]], rows: Sequence[Measure
         of_others = ranges_of(rows, predictions, without=fold)
         for index in fold:
             kinds = stored.kinds_of(rows[index].job.hardware, rows[index].model)
-            factors[index] = {figure: stored.factor(of_others, figure, kinds) for figure in stored.FIGURES}
+            factors[index] = {figure: stored.factor(of_others, figure, kinds) for figure in stored.UNCALIBRATED}
     return scoring.with_ranges(predictions, factors), f"Each run was predicted by a fit without {how}."
 
 
 def _folds(rows: Sequence[MeasuredRun]) -> tuple[list[list[int]], str]:
     telling = [index for index, row in enumerate(rows) if row.measured or row.fitted is not None]
     if len(telling) < 2:
-        raise Refused(
-            "calibrating needs two or more runs with allocated_gib, reserved_gib, stage0_reserved_gib, step_s or status"
-        )
+        raise Refused(f"calibrating needs two or more runs with {', '.join(Predictor(rows).columns[1:])} or status")
     by_model = defaultdict(list)
     for index, row in enumerate(rows):
         by_model[row.model].append(index)
@@ -215,14 +216,14 @@ def _folds(rows: Sequence[MeasuredRun]) -> tuple[list[list[int]], str]:
         others = sorted(set(range(len(rows))) - set(telling))
         groups = [[index] for index in (*telling, *others)]
         how = "it (other runs of its model stayed in)"
-    starts = range(min(len(groups), _MAX_FOLDS))
-    return [[index for group in groups[start::_MAX_FOLDS] for index in group] for start in starts], how
+    most = _MAX_SERVING_FOLDS if rows[0].job.is_serving else _MAX_FOLDS
+    return [[index for group in groups[start::most] for index in group] for start in range(min(len(groups), most))], how
 
 
 def ranges_of(rows: Sequence[MeasuredRun], predictions: Predictions, without: Sequence[int] = ()) -> stored.Ranges:
     kinds = [stored.kinds_of(row.job.hardware, row.model) for row in rows]
     found: stored.Ranges = {}
-    for figure in stored.FIGURES:
+    for figure in filter(stored.UNCALIBRATED.get, predictions):
         columns = [column for column, its_figure in scoring.RANGE_OF.items() if its_figure == figure]
         ratios = np.array([predictions[column] / measured(rows, column) for column in columns])
         ratios[:, list(without)] = np.nan

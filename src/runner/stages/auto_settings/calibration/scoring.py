@@ -19,7 +19,7 @@ import numpy as np
 
 from runner.display.numbers import count
 from runner.errors import Refused, suggest
-from runner.formats.files import absolute, csv_text, write_text
+from runner.formats.files import csv_text, write_text
 from runner.formats.tables import Table, is_empty
 from runner.stages.auto_settings.calibration import stored
 from runner.stages.auto_settings.cost.coefficients import Coefficients
@@ -28,6 +28,7 @@ from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.frameworks import Loss
 from runner.stages.auto_settings.layouts import MODULES, Array, Candidate, default_split, module_bits
 from runner.stages.auto_settings.result import PREDICTIONS_FILE, AutoSettingsResult, Errors, bound_names
+from runner.stages.auto_settings.serving.cost import Replica, ServingPrices
 from runner.stages.auto_settings.settings import AutoSettingsJob, MemorySettings, Method, Precision, Recompute, Saver
 from runner.workload.known_devices import recognise, shipped_devices
 from runner.workload.model.architecture import Architecture, adapters_of
@@ -55,13 +56,15 @@ _WORDS = {"mlp": ("gated", "plain"), "recompute": typing.get_args(Recompute), "s
 _SETTING_WORDS = {"precision": Precision, "method": Method, "loss": Loss}
 _TRUTHS = ("tied", "sp", "master_weights", "fused_kernels", "compile", "flash_attention")
 _TEXTS = ("device", "lora_targets", "recomputed_modules", "other_flags", *_SETTING_WORDS)
+_WINDOW = {"sliding_window": "window", "sliding_layers": "window_layers"}
+_SIZES = ("layers", "hidden", "ffn", "heads", "vocab", "tied", *_FROM_ZERO, *_ROUTER_GROUPS)
+MODEL_COLUMNS = (*_SIZES, *_WINDOW, "kv_heads", "head_dim", "mlp", "model")
 _COUNTS = ("zero", "recompute_num_layers", "lora_rank")
-_KNOWN = (*_NEEDED, *_FROM_ZERO, *_FROM_ONE, *_WORDS, *_TRUTHS, *_TEXTS, *_COUNTS, *MEASURED, "model")
+_KNOWN = (*MODEL_COLUMNS, *_NEEDED, *_FROM_ONE, *_WORDS, *_TRUTHS, *_TEXTS, *_COUNTS, *MEASURED)
 _MAX_LAYERS = 10_000
 Predictions = dict[str, Array]
-PREDICTED = ("fits", *MEASURED)
 # The figure whose range each measured column takes.
-RANGE_OF = {column: column.removeprefix("stage0_") for column in MEASURED}
+RANGE_OF = {column: column.removeprefix("stage0_") for column in (*MEASURED, *stored.SERVING_FIGURES)}
 _MIN_TIMED_FOR_REGRET = 5
 _FIRST_STEP_NOTE = (
     "Allocated memory is predicted as it is logged: mostly for the first step, before the optimizer has its moments. "
@@ -77,26 +80,17 @@ class _RowJobs:
     def __init__(self, job: AutoSettingsJob) -> None:
         self._job = job
         self._jobs: dict[tuple[Any, ...], AutoSettingsJob] = {}
-        # Found once, and only if a row needs it.
-        self._local = functools.cache(lambda: stored.with_local_device(job)[0].device)
 
     def of(self, row: dict[str, Any]) -> AutoSettingsJob:
         key = tuple(row.get(name) for name in _OVERRIDES)
         if key not in self._jobs:
-            job = dataclasses.replace(self._job, device=self._device(row.get("device")))
+            job = dataclasses.replace(self._job, device=device_named(row.get("device"), self._job))
             job = job.changed("auto_settings", **{name: row[name] for name in _OF_AUTO_SETTINGS if row.get(name)})
             job = job.changed("memory", **self._memory(row))
             job.check_method()
             job.check_device()
             self._jobs[key] = job
         return self._jobs[key]
-
-    def _device(self, cell: str | None) -> DeviceSettings:
-        if cell is None or cell.lower() == self._job.hardware.lower():
-            return self._local()
-        if device := shipped_devices().get(cell.lower()) or recognise(cell):
-            return device
-        raise ValueError(f"device '{cell[:40]}' is no option of the device group{suggest(cell, shipped_devices())}")
 
     def _memory(self, row: dict[str, Any]) -> dict[str, Any]:
         settings = {name: row[name] for name in _OF_MEMORY if name in row}
@@ -108,6 +102,14 @@ class _RowJobs:
             if self._job.framework.has_savers:
                 settings["savers"] = [flag for flag in flags if flag in typing.get_args(Saver)]
         return settings
+
+
+def device_named(cell: str | None, job: AutoSettingsJob) -> DeviceSettings:
+    if cell is None or cell.lower() == job.hardware.lower():
+        return stored.with_local_device(job)[0].device
+    if device := shipped_devices().get(cell.lower()) or recognise(cell) or recognise(cell.upper()):
+        return device
+    raise ValueError(f"device '{cell[:40]}' is no option of the device group{suggest(cell, shipped_devices())}")
 
 
 def _recomputed_modules(row: dict[str, Any]) -> tuple[int, bool]:
@@ -127,7 +129,8 @@ class MeasuredRun:
     # The table's job with this row's settings. Rows with the same settings share one object.
     job: AutoSettingsJob
     model: Architecture
-    candidate: Candidate
+    # A `Candidate` for training, a `Replica` for serving.
+    candidate: Any
     # None where the table does not say.
     fitted: bool | None
     measured: dict[str, float]
@@ -144,19 +147,36 @@ class Runs:
 
 
 def read_runs(path: Path, job: AutoSettingsJob) -> Runs:
-    table = Table(path, lambda names: len(names & {*_NEEDED}) >= 4, f"the columns {', '.join(_NEEDED)}")
-    if absent := [name for name in _NEEDED if name not in table.columns]:
+    runs = read_table(path, _NEEDED, _KNOWN, value_of, functools.partial(_run, _RowJobs(job)))
+    if odd := sum(_is_unusual(row.candidate, job.memory) for row in runs.rows):
+        runs.notes.append(f"{count(odd, 'row')} priced as given, though {job.software} takes no such zero or vpp.")
+    return runs
+
+
+def read_table(
+    path: Path,
+    needed: Sequence[str],
+    known: Sequence[str],
+    read: Callable[..., Any],
+    run_of: Callable[..., MeasuredRun],
+) -> Runs:
+    """`read` gives a known column's value, as `value_of` does. `run_of` gets those that are not empty, by name."""
+    table = Table(path, lambda names: len(names & {*needed}) >= 4, f"the columns {', '.join(needed)}")
+    if absent := [name for name in needed if name not in table.columns]:
         raise Refused(f"{path} lacks the column {', '.join(absent)}")
     # Columns with an earlier run's predictions are replaced.
     kept = [index for index, name in enumerate(table.columns) if name and not name.startswith("pred_")]
-    jobs, rows, problems = _RowJobs(job), [], []
+    rows = []
+    problems = []
     lines: list[tuple[list[str], str | None]] = []
     for line, cells in table:
         named = zip(table.columns, cells, strict=True)
-        values = {name: _value(table, line, name, cell) for name, cell in named if name in _KNOWN}
+        values = {name: read(table, line, name, cell) for name, cell in named if name in known}
         problem = None
         try:
-            rows.append(_run({name: value for name, value in values.items() if value is not None}, jobs))
+            if empty := [name for name in needed if values[name] is None]:
+                raise ValueError(f"{empty[0]} is empty")
+            rows.append(run_of({name: value for name, value in values.items() if value is not None}))
         except (ValueError, Refused) as error:
             problem = str(error).partition("; choose")[0]
             problems.append(f"line {line}: {error}")
@@ -166,13 +186,11 @@ def read_runs(path: Path, job: AutoSettingsJob) -> Runs:
     notes = [
         f"The column '{name}' is not read; did you mean '{near[0]}'?"
         for name in (table.columns[index] for index in kept)
-        if name not in _KNOWN and (near := difflib.get_close_matches(name, {*_KNOWN} - {*table.columns}, 1, 0.75))
+        if name not in known and (near := difflib.get_close_matches(name, {*known} - {*table.columns}, 1, 0.75))
     ]
     if problems:
         first = problems[0].partition("; choose")[0]
         notes.append(f"{count(len(problems), 'row')} could not be predicted, and pred_note says why. First, {first}.")
-    if odd := sum(_is_unusual(row.candidate, job.memory) for row in rows):
-        notes.append(f"{count(odd, 'row')} priced as given, though {job.memory.framework} takes no such zero or vpp.")
     return Runs([table.titles[index] for index in kept], lines, rows, notes)
 
 
@@ -181,7 +199,7 @@ def _is_unusual(one: Candidate, memory: MemorySettings) -> bool:
     return one.zero not in memory.zero or (one.vpp > 1 and (stages == 1 or one.microbatches % stages > 0))
 
 
-def _value(table: Table, line: int, name: str, cell: str) -> Any:
+def value_of(table: Table, line: int, name: str, cell: str) -> Any:
     if name in _WORDS:
         return table.word(line, name, cell, _WORDS[name])
     if name in _TEXTS:
@@ -194,15 +212,26 @@ def _value(table: Table, line: int, name: str, cell: str) -> Any:
     if name in _TRUTHS:
         return table.truth(line, name, cell)
     if name in MEASURED:
-        if (number := table.number(line, name, cell)) is not None and number <= 0:
-            raise table.refusal(line, name, cell, "not above 0; leave it empty if it was not measured")
-        return number
+        return above_zero(table, line, name, cell)
     return None if name == "model" else table.whole(line, name, cell, lowest=int(name in (*_NEEDED, *_FROM_ONE)))
 
 
-def _run(row: dict[str, Any], jobs: _RowJobs) -> MeasuredRun:
-    if empty := [name for name in _NEEDED if name not in row]:
-        raise ValueError(f"{empty[0]} is empty")
+def above_zero(table: Table, line: int, name: str, cell: str) -> float | None:
+    if (number := table.number(line, name, cell)) is not None and number <= 0:
+        raise table.refusal(line, name, cell, "not above 0; leave it empty if it was not measured")
+    return number
+
+
+def model_of(row: dict[str, Any]) -> Architecture:
+    return Architecture(
+        **{_WINDOW.get(name, name): row[name] for name in (*_SIZES, *_WINDOW) if name in row},
+        kv_heads=row.get("kv_heads", row["heads"]),
+        head_dim=row.get("head_dim", row["hidden"] // row["heads"]),
+        gated=row.get("mlp") != "plain",
+    )
+
+
+def _run(jobs: _RowJobs, row: dict[str, Any]) -> MeasuredRun:
     if max(row["layers"], row["pp"]) > _MAX_LAYERS:
         raise ValueError(f"layers and pp may be at most {_MAX_LAYERS:,}")
     for name, kind in _SETTING_WORDS.items():
@@ -211,13 +240,7 @@ def _run(row: dict[str, Any], jobs: _RowJobs) -> MeasuredRun:
             if row[name] not in typing.get_args(kind):
                 raise ValueError(f"{name} is '{row[name][:40]}', not one of {', '.join(typing.get_args(kind))}")
     job = jobs.of(row)
-    copied = ("layers", "hidden", "ffn", "heads", "vocab", "tied", *_FROM_ZERO, *_ROUTER_GROUPS)
-    model = Architecture(
-        **{name: row[name] for name in copied if name in row},
-        kv_heads=row.get("kv_heads", row["heads"]),
-        head_dim=row.get("head_dim", row["hidden"] // row["heads"]),
-        gated=row.get("mlp") != "plain",
-    )
+    model = model_of(row)
     if job.is_frozen:
         # It refuses targets that the model lacks.
         adapters_of(model, job.auto_settings.lora_rank, job.auto_settings.lora_targets)
@@ -261,8 +284,7 @@ def _candidate(row: dict[str, Any], model: Architecture, memory: MemorySettings)
     )
 
 
-def score(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
-    runs = read_runs(absolute(job.auto_settings.runs or ""), job)
+def score(runs: Runs, run_dir: Path) -> AutoSettingsResult:
     jobs = {id(row.job): row.job for row in runs.rows}
     stored.check_own_calibration(list(jobs.values()))
     coefficients = {key: stored.calibration_for(row_job).coefficients for key, row_job in jobs.items()}
@@ -280,9 +302,9 @@ def result_of(runs: Runs, predictions: Predictions, notes: list[str], run_dir: P
     """Also writes the predictions. With several devices, the cap that it reports is the first row's."""
     _write_predictions(runs, predictions, run_dir)
     first = runs.rows[0].job
-    if first.framework.logs_first_step:
+    if first.framework.logs_first_step and not first.is_serving:
         notes.append(_FIRST_STEP_NOTE)
-    sharded = [row.job for row in runs.rows if row.candidate.zero >= 2]
+    sharded = [row.job for row in runs.rows if not first.is_serving and row.candidate.zero >= 2]
     if first.framework.is_eager and any(not job.memory.master_weights and not job.is_frozen for job in sharded):
         notes.append(_UPCAST_NOTE)
     result = AutoSettingsResult(False, first.cap_gib, first.limit_gib, notes=notes + runs.notes)
@@ -304,43 +326,52 @@ class Predictor:
         for index, row in enumerate(rows):
             groups[id(row.job), row.model].append(index)
         self._count = len(rows)
-        self._groups = []
+        self.columns = ("fits", *(stored.SERVING_FIGURES if rows[0].job.is_serving else MEASURED))
+        self._groups: list[tuple[list[int], AutoSettingsJob, Callable[..., Any]]] = []
         for (_, model), indices in groups.items():
-            held = Footprint(rows[indices[0]].job, model, [rows[index].candidate for index in indices])
-            self._groups.append((indices, held))
+            job = rows[indices[0]].job
+            candidates = [rows[index].candidate for index in indices]
+            if job.is_serving:
+                replicas = Replica(*np.array(candidates, float).T)
+                self._groups.append((indices, job, functools.partial(ServingPrices, job, model, replicas)))
+            else:
+                self._groups.append((indices, job, functools.partial(Prices, Footprint(job, model, candidates))))
 
     def __call__(
         self,
         coefficients_of: Callable[[AutoSettingsJob], Coefficients],
-        columns: Sequence[str] = PREDICTED,
+        columns: Sequence[str] = (),
         tries: int | None = None,
     ) -> Predictions:
         """With `tries`, each coefficient is a column of so many values, and each prediction gets as many rows."""
+        columns = columns or self.columns
         predictions = {column: np.zeros(self._count if tries is None else (tries, self._count)) for column in columns}
-        for indices, held in self._groups:
-            prices = Prices(held, coefficients_of(held.job))
+        for indices, job, priced in self._groups:
+            prices = priced(coefficients_of(job))
             for column in columns:
-                predictions[column][..., indices] = getattr(prices, column)
+                predictions[column][..., indices] = (
+                    prices.figures[column] if job.is_serving else getattr(prices, column)
+                )
         return predictions
 
 
 def with_ranges(predictions: Predictions, factors: Sequence[dict[str, float]]) -> Predictions:
     bounds: Predictions = {}
-    for column, figure in RANGE_OF.items():
-        factor = np.array([of_row[figure] for of_row in factors])
+    for column in filter(RANGE_OF.get, predictions):
+        factor = np.array([of_row[RANGE_OF[column]] for of_row in factors])
         bounds.update(zip(bound_names(column), stored.bounds(predictions[column], factor), strict=True))
     return {**predictions, **bounds}
 
 
 def _write_predictions(runs: Runs, predictions: Predictions, run_dir: Path) -> None:
-    numbers = [*MEASURED, *(name for column in MEASURED for name in bound_names(column))]
+    numbers = [name for name in predictions if name != "fits"]
     table: list[list[object]] = [[*runs.titles, *(f"pred_{name}" for name in ("fits", *numbers, "note"))]]
     index = 0
     for cells, problem in runs.lines:
         if problem:
             table.append([*cells, *[""] * (1 + len(numbers)), problem])
         else:
-            figures = [float(f"{predictions[name][index]:.6g}") for name in numbers]
+            figures = ["" if np.isnan(value := predictions[name][index]) else float(f"{value:.6g}") for name in numbers]
             table.append([*cells, bool(predictions["fits"][index]), *figures, ""])
             index += 1
     write_text(run_dir / PREDICTIONS_FILE, csv_text(table))
@@ -348,7 +379,7 @@ def _write_predictions(runs: Runs, predictions: Predictions, run_dir: Path) -> N
 
 def errors_of(rows: Sequence[MeasuredRun], predictions: Predictions) -> Errors:
     errors = Errors(len(rows))
-    for column in MEASURED:
+    for column in filter(RANGE_OF.get, predictions):
         truth = measured(rows, column)
         if (known := ~np.isnan(truth)).any():
             off = 100 * np.abs(predictions[column] / truth - 1)[known]
@@ -369,7 +400,7 @@ def errors_of(rows: Sequence[MeasuredRun], predictions: Predictions) -> Errors:
         errors.oom_called_fit_pct = 100 * sum(out_of_memory) / len(out_of_memory)
     if ran := [said for truth, said in verdicts if truth]:
         errors.fit_called_oom_pct = 100 * (1 - sum(ran) / len(ran))
-    if regrets := _regrets(rows, predictions):
+    if "step_s" in predictions and (regrets := _regrets(rows, predictions)):
         errors.regret_median_pct = float(np.median(regrets))
         errors.regret_mean_pct = float(np.mean(regrets))
     return errors

@@ -16,6 +16,7 @@ from runner.formats import typed
 from runner.formats.files import absolute, read_versioned_json, shipped
 from runner.process import events
 from runner.stages.auto_settings.cost.coefficients import Coefficients, assumed, priors
+from runner.stages.auto_settings.result import bound_names
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.known_devices import recognise
 from runner.workload.model.architecture import Architecture
@@ -24,14 +25,17 @@ from runner.workload.settings import DeviceSettings
 # By figure, then by kind of run: a prediction is divided and multiplied by this factor.
 Ranges = dict[str, dict[str, float]]
 FIGURES = ("allocated_gib", "reserved_gib", "step_s")
+SERVING_FIGURES = ("ttft_ms", "tpot_ms", "output_tok_s", "kv_tokens")
 ALL_RUNS = "all"
 
 # Without any measured run. The assumptions alone were about this far off on the published tables.
-_UNCALIBRATED = {"allocated_gib": 1.25, "reserved_gib": 1.3, "step_s": 1.5}
+UNCALIBRATED = {"allocated_gib": 1.25, "reserved_gib": 1.3, "step_s": 1.5}
+UNCALIBRATED.update(ttft_ms=2.0, tpot_ms=1.5, output_tok_s=1.5, kv_tokens=1.1)
 # With runs on other devices only, or of the other memory figure only.
 _WIDENING = {"allocated_gib": 1.05, "reserved_gib": 1.05, "step_s": 1.2}
+_WIDENING.update(ttft_ms=1.2, tpot_ms=1.2, output_tok_s=1.2, kv_tokens=1.02)
 # With no run of the model's kind, if it has many experts. A published step of Qwen3-30B-A3B took 3.2 times our price.
-_UNMEASURED_EXPERTS = {**_UNCALIBRATED, "step_s": 3.5}
+_UNMEASURED_EXPERTS = {"allocated_gib": 1.25, "reserved_gib": 1.3, "step_s": 3.5}
 _OTHER_MEMORY = {"allocated_gib": "reserved_gib", "reserved_gib": "allocated_gib"}
 FORMAT = 4
 # Up to here, as in Mixtral, each expert is as wide as a dense MLP.
@@ -60,7 +64,7 @@ def factor(ranges: Ranges, figure: str, kinds: tuple[str, ...]) -> float:
     by_kind = ranges.get(figure)
     if not by_kind:
         other = _OTHER_MEMORY.get(figure, "")
-        return factor(ranges, other, kinds) * _WIDENING[figure] if ranges.get(other) else _UNCALIBRATED[figure]
+        return factor(ranges, other, kinds) * _WIDENING[figure] if ranges.get(other) else UNCALIBRATED[figure]
     kind = next(kind for kind in kinds if kind in by_kind)
     return by_kind[kind] * (_WIDENING[figure] if kind == ALL_RUNS else 1)
 
@@ -69,7 +73,7 @@ def factor(ranges: Ranges, figure: str, kinds: tuple[str, ...]) -> float:
 class DeviceFit:
     runs: int
     time: dict[str, float]
-    # The highest of the runs, for each `training_kind`.
+    # The highest of the runs, for each `kind_of`.
     top_mfu_pct: dict[str, float] = dataclasses.field(default_factory=dict)
     # Each `family_of` a run's model.
     families: list[int] = dataclasses.field(default_factory=list)
@@ -111,9 +115,9 @@ class Calibration:
     top_mfu_pct: float | None
 
 
-def training_kind(job: AutoSettingsJob, model: Architecture) -> str:
+def kind_of(job: AutoSettingsJob, model: Architecture) -> str:
     """Runs of one kind reach a similar MFU."""
-    precision = job.auto_settings.precision
+    precision = job.serving.weights or "bf16" if job.is_serving else job.auto_settings.precision
     if not model.experts:
         return f"dense model in {precision}"
     return f"model with {'many' if model.experts > _FEW_EXPERTS else 'few'} experts in {precision}"
@@ -137,7 +141,8 @@ def as_stored(framework: str, fitted: Fit, found_ranges: Ranges, more: dict[str,
 
 
 def shipped_calibration(job: AutoSettingsJob) -> StoredCalibration | None:
-    path = shipped("conf") / "memory" / "calibration" / f"{job.framework.borrows_from or job.memory.framework}.json"
+    name = job.software if job.is_serving else job.framework.borrows_from or job.software
+    path = shipped("conf") / "memory" / "calibration" / f"{name}.json"
     return _read(path, job) if path.exists() else None
 
 
@@ -165,7 +170,7 @@ def with_local_device(job: AutoSettingsJob) -> tuple[AutoSettingsJob, str | None
 
 def _is_for(stored: StoredCalibration, job: AutoSettingsJob) -> bool:
     """What `measure_device` found of a device holds for every framework."""
-    return job.hardware in stored.devices and (stored.framework == job.memory.framework or bool(stored.specifications))
+    return job.hardware in stored.devices and (stored.framework == job.software or bool(stored.specifications))
 
 
 def check_own_calibration(jobs: list[AutoSettingsJob]) -> None:
@@ -173,19 +178,20 @@ def check_own_calibration(jobs: list[AutoSettingsJob]) -> None:
     if users_file and not any(_is_for(users_file, one) for one in jobs):
         raise Refused(
             f"memory.calibration is for {users_file.framework} on {', '.join(users_file.devices)}, "
-            f"not {job.memory.framework} on {job.hardware}"
+            f"not {job.software} on {job.hardware}"
         )
 
 
 def calibration_for(job: AutoSettingsJob, model: Architecture | None = None) -> Calibration:
     """How a framework spends memory carries over to other devices. Of its speed, only what several devices share."""
-    framework, device = job.memory.framework, job.hardware
+    framework, device = job.software, job.hardware
     coefficients, found_ranges = assumed(job), Ranges()
-    sources = dict.fromkeys(("memory", "time"), "assumptions alone")
+    sources = dict.fromkeys(priors(job), "assumptions alone")
     users_file, calibrated = own_calibration(job), False
     measured = DeviceFit(0, {})
     for stored in (shipped_calibration(job), users_file if users_file and _is_for(users_file, job) else None):
-        if stored is None:
+        # Of what `measure_device` found, serving takes only the specifications.
+        if stored is None or job.is_serving != (stored.framework == "serving"):
             continue
         calibrated = _is_for(stored, job)
         whose = "" if calibrated or stored.framework == framework else f" of {stored.framework}"
@@ -196,7 +202,7 @@ def calibration_for(job: AutoSettingsJob, model: Architecture | None = None) -> 
             sources["memory"] = f"{stored.memory_runs or stored.runs:,} runs{whose}"
             if device not in stored.devices:
                 sources["memory"] += " on other devices"
-            found_ranges.update({name: stored.ranges[name] for name in stored.ranges.keys() - {"step_s"}})
+            found_ranges.update({name: stored.ranges[name] for name in stored.ranges.keys() & _OTHER_MEMORY})
         if device in stored.devices and stored.devices[device].time:
             coefficients.update(stored.devices[device].time)
             # `measure_device` times cut-down models, which say nothing of what a real run reaches.
@@ -209,25 +215,27 @@ def calibration_for(job: AutoSettingsJob, model: Architecture | None = None) -> 
             sources["time"] = f"{stored.runs:,} runs{whose} on other devices"
         else:
             continue
-        found_ranges["step_s"] = stored.ranges.get("step_s", {})
+        for figure in UNCALIBRATED.keys() - _OTHER_MEMORY:
+            found_ranges[figure] = stored.ranges.get(figure, {})
     if not job.auto_settings.reads_table:
         # A plan is for every step, and its settings keep accelerate from upcasting.
         coefficients.update(upcast_share=0.0, first_step_share=0.0)
     basis = "; ".join(f"{group} rests on {source}" for group, source in sources.items())
-    kind = training_kind(job, model) if model else "model"
+    kind = kind_of(job, model) if model else "model"
     # The two 16-bit types are equally fast.
     same_kinds = {kind.replace("fp16", "bf16"), kind.replace("bf16", "fp16")}
     # Files before version 3 do not say what was measured.
     if model and measured.top_mfu_pct and not same_kinds & measured.top_mfu_pct.keys():
         calibrated = False
     kinds = kinds_of(device, model) if model and calibrated else (ALL_RUNS,)
-    factors = {figure: factor(found_ranges, figure, kinds) for figure in FIGURES}
+    figures = SERVING_FIGURES if job.is_serving else FIGURES
+    factors = {figure: factor(found_ranges, figure, kinds) for figure in figures}
     least = {}
-    if model and not calibrated and model.experts > _FEW_EXPERTS:
+    if model and not calibrated and model.experts > _FEW_EXPERTS and not job.is_serving:
         least = _UNMEASURED_EXPERTS
         basis += f". Such a model's step can take {least['step_s']:g} times as long, so time a few steps first"
     elif model and calibrated and measured.families and family_of(model) not in measured.families:
-        least = {figure: found_ranges.get(figure, {}).get(ALL_RUNS, 1) for figure in FIGURES}
+        least = {figure: found_ranges.get(figure, {}).get(ALL_RUNS, 1) for figure in factors}
         basis += ". None was of this model's family, so the ranges are at least those of all runs"
     factors = {figure: max(value, least.get(figure, 1)) for figure, value in factors.items()}
     verdict = "Calibrated" if calibrated else f"Uncalibrated, with no measured runs of a {kind}"
@@ -240,9 +248,17 @@ def bounds(value: Any, factor: Any) -> tuple[Any, Any]:
     return value / np.minimum(factor, 2), value * factor
 
 
+def add_ranges(choice: object, factors: dict[str, float]) -> None:
+    for figure, of_figure in factors.items():
+        if (value := getattr(choice, figure)) is not None:
+            for name, bound in zip(bound_names(figure), bounds(value, of_figure), strict=True):
+                setattr(choice, name, float(bound))
+
+
 def _read(path: Path, job: AutoSettingsJob) -> StoredCalibration:
-    known = {(group, name) for group, of_group in priors(job).items() for name in of_group}
     data = read_versioned_json(path, FORMAT)
+    its_job = job.changed("auto_settings", workload="serving" if data.get("framework") == "serving" else "training")
+    known = {(group, name) for group, of_group in priors(its_job).items() for name in of_group}
     try:
         if data["format"] == 1:
             data["devices"] = {data["device"]: {"runs": data["runs"], "time": data["coefficients"].get("time", {})}}

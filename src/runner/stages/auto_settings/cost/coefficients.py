@@ -1,9 +1,9 @@
 """The coefficients that `calibrate` fits, and what is assumed of them without measurements."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from runner.stages.auto_settings.settings import AutoSettingsJob
+from runner.stages.auto_settings.settings import AutoSettingsJob, Engine
 
 # Numbers, or in a fit columns of numbers that are tried at once.
 Coefficients = dict[str, Any]
@@ -17,7 +17,42 @@ class Prior(NamedTuple):
     most: float = math.inf
 
 
+_SERVING = {
+    # The share of the memory's bandwidth that reading reaches, and the time to widen one weight.
+    **dict.fromkeys(("dense_read_efficiency", "expert_read_efficiency", "cache_read_efficiency"), Prior(0.8, 1.2, 1.0)),
+    "unpack_s": Prior(1.5e-13, 1.5),
+    # The share of the peak that is reached, and the same for 8 or 4 bits against 16.
+    "dense_matmul_efficiency": Prior(0.7, 1.2, 1.0),
+    "expert_matmul_efficiency": Prior(0.5, 1.4, 1.0),
+    "attention_efficiency": Prior(0.5, 1.3, 1.0),
+    "low_precision_efficiency": Prior(0.8, 1.2, 1.0),
+    "link_efficiency": Prior(0.7, 1.3, 1.0),
+    "activation_passes": Prior(15.0, 1.5),
+    "routing_skew": Prior(0.6, 1.4),
+    "expert_imbalance": Prior(0.5, 2.0),
+    # What the kernels take however few the tokens are.
+    "kernel_s": Prior(3e-6, 1.3),
+    "all_reduce_s": Prior(1.2e-5, 1.5),
+    # The memory traffic for each logit.
+    "sampling_bytes": Prior(200.0, 2.0),
+}
+_OF_EACH_ENGINE = {
+    "kernel_scale": Prior(1.0, 1.3),
+    # On the host: for each kernel outside a CUDA graph, and for each request.
+    "launch_s": Prior(4e-5, 1.6),
+    "front_end_s": Prior(0.02, 2.0),
+    # Requests that end together start together again, and a benchmark's users all start at one moment.
+    "bunching": Prior(0.7, 1.5),
+    "wave_share": Prior(0.04, 3.0),
+}
+
+
 def priors(job: AutoSettingsJob) -> dict[str, dict[str, Prior]]:
+    if job.is_serving:
+        of_engines = {
+            f"{engine}_{name}": prior for engine in get_args(Engine) for name, prior in _OF_EACH_ENGINE.items()
+        }
+        return {"time": {**_SERVING, **of_engines}}
     # An eager layer's tensors are counted one by one. For transformers' layers the counts match real peaks on the CPU.
     counted = None
     if job.framework.is_eager:

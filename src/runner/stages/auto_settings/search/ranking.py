@@ -14,12 +14,12 @@ import numpy as np
 from runner.errors import Failed, Refused
 from runner.formats.files import csv_text, write_text
 from runner.stages.auto_settings import layouts
-from runner.stages.auto_settings.calibration.stored import bounds
+from runner.stages.auto_settings.calibration.stored import add_ranges
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.footprint import Footprint
 from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.layouts import FEWEST, Candidate, module_bits
-from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult, Layout, bound_names
+from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult, Layout
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 
@@ -251,13 +251,9 @@ class Search:
 def add_ranges_and_cost(job: AutoSettingsJob, layouts: Iterable[Layout], factors: dict[str, float]) -> None:
     settings = job.auto_settings
     for layout in layouts:
-        for figure, factor in factors.items():
-            if (value := getattr(layout, figure)) is None:
-                continue
-            if figure == "step_s" and layout.offload != "none":
-                factor = max(factor, _OFFLOAD_TIME_FACTOR)
-            for name, bound in zip(bound_names(figure), bounds(value, factor), strict=True):
-                setattr(layout, name, float(bound))
+        add_ranges(layout, factors)
+        if layout.offload != "none":
+            add_ranges(layout, {"step_s": max(factors["step_s"], _OFFLOAD_TIME_FACTOR)})
         if settings.tokens and layout.tokens_per_s:
             hours = settings.tokens / layout.tokens_per_s / 3600
             layout.days = hours / 24

@@ -1,0 +1,147 @@
+"""`job=plan_serving`: the deployment for the most users, or with the fewest GPUs, that keeps the limits."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.errors import Failed, Refused
+from runner.formats.files import csv_text, write_text
+from runner.stages.auto_settings.calibration import stored
+from runner.stages.auto_settings.cost.memory_model import GIB
+from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult, Deployment
+from runner.stages.auto_settings.search.ranking import divisors
+from runner.stages.auto_settings.serving.command import Checkpoint, command_for
+from runner.stages.auto_settings.serving.cost import STORED_BYTES, Replica, ServingPrices, engine_defaults
+from runner.stages.auto_settings.settings import AutoSettingsJob
+from runner.workload.model.architecture import Architecture
+from runner.workload.model.reading import architecture_of
+from runner.workload.transformer_config import read_config
+
+_MAX_PP = 16
+_LIMITS = ("ttft_ms", "tpot_ms")
+
+
+def plan(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
+    config = read_config(job.model)
+    model, notes = architecture_of(config)
+    if model.task_outputs:
+        raise Refused("this model has a task's head and writes no tokens, so serving it cannot be planned")
+    checkpoint = Checkpoint(config)
+    job = checkpoint.with_precisions(job)
+    if job.serving.devices is None and job.serving.users is None:
+        job = job.changed("serving", devices=job.auto_settings.devices_per_node)
+    search = _Search(job, model, checkpoint)
+    memory_gib = job.device.memory_gib or 0
+    result = AutoSettingsResult(search.calibration.calibrated, memory_gib, memory_gib, model.parameters)
+    result.notes = [*search.calibration.notes, *notes]
+    if not search.meets_limits.any():
+        result.remedies = list(_remedies(job, model, checkpoint))
+        cause = "no deployment keeps the limits" if search.fits.any() else "nothing fits: the cache has too little room"
+        raise Failed(cause, result)
+    write_text(run_dir / LAYOUTS_FILE, csv_text(search.curves()))
+    result.best = search.best()
+    result.best.command, warnings = command_for(job, model, checkpoint, result.best)
+    result.notes += warnings
+    return result
+
+
+def _layouts(job: AutoSettingsJob, model: Architecture, checkpoint: Checkpoint) -> Iterator[tuple[int, int, int]]:
+    """Each tp, pp and ep that the engines accept. They pad the vocabulary to a multiple of 64."""
+    widths = math.gcd(model.heads, model.ffn, 64 * math.ceil(model.vocab / 64), job.linked_devices)
+    for tp in divisors(widths):
+        if model.kv_heads % tp and tp % model.kv_heads:
+            continue
+        for ep in {1, tp} if model.experts and model.experts % tp == 0 else {1}:
+            # A block of quantised weights cannot be split.
+            if tp == ep or (model.expert_ffn or model.ffn) % (tp * checkpoint.block) == 0:
+                yield from ((tp, pp, ep) for pp in range(1, min(model.layers, _MAX_PP) + 1))
+
+
+class _Search:
+    """Each array has an entry for each layout of a replica with each number of its users."""
+
+    def __init__(self, job: AutoSettingsJob, model: Architecture, checkpoint: Checkpoint) -> None:
+        self._job = job
+        self.calibration = stored.calibration_for(job, model)
+        settings = job.serving
+        _, most_running, _ = engine_defaults(job)
+        layouts = list(_layouts(job, model, checkpoint))
+        tp, pp, ep = np.repeat(layouts, most_running, axis=0).T
+        each = np.tile(np.arange(1, most_running + 1), len(layouts))
+        replica = Replica(tp, pp, ep, each, settings.input_tokens, settings.output_tokens)
+        self._prices = ServingPrices(job, model, replica, self.calibration.coefficients)
+        if settings.users:
+            replicas = np.ceil(settings.users / each).astype(int)
+        else:
+            replicas = np.maximum(settings.devices // (tp * pp), 1)
+        users = np.minimum(each * replicas, settings.users or math.inf).astype(int)
+        self.columns = {"devices": tp * pp * replicas, "tp": tp, "pp": pp, "ep": ep, "replicas": replicas}
+        self.columns.update({name: self._prices.figures[name] for name in _LIMITS}, users=users)
+        self.columns["kv_tokens"] = self._prices.figures["kv_tokens"].astype(int) * replicas
+        self.columns["output_tok_s"] = self._prices.figures["output_tok_s"] * users / each
+        # No request is ever put out of the cache, even if all are at their ends together.
+        self.fits = each <= self._prices.sequences_held(settings.input_tokens + settings.output_tokens)
+        self.fits &= self.columns["devices"] <= (settings.devices or math.inf)
+        # The users are spread evenly, and no node is shared with a replica that needs another node too.
+        self.fits &= replicas * each - users < replicas
+        node = job.auto_settings.devices_per_node
+        self.fits &= (self.columns["devices"] <= node) | (np.gcd(tp * pp, node) == np.minimum(tp * pp, node))
+        self.meets_limits = self.fits.copy()
+        for name in _LIMITS:
+            self.meets_limits &= self.columns[name] <= (getattr(settings, name) or math.inf)
+
+    def best(self) -> Deployment:
+        settings = self._job.serving
+        # The last key decides first.
+        keys = [-self.columns["output_tok_s"]]
+        if settings.users:
+            keys.append(self.columns["devices"])
+        elif settings.tpot_ms or settings.ttft_ms:
+            keys.append(-self.columns["users"])
+        index = np.lexsort([*keys, ~self.meets_limits])[0]
+        best = Deployment(**{name: column[index].item() for name, column in self.columns.items()})
+        for part, size in self._prices.memory.items():
+            best.memory_gib[part] = float(np.broadcast_to(size, self.fits.shape)[index] / GIB)
+        stored.add_ranges(best, {name: self.calibration.range_factors[name] for name in _LIMITS})
+        if (price := settings.price_per_device_hour) is not None:
+            best.cost_per_million_tokens = 1e6 * price * best.devices / (3600 * best.output_tok_s)
+        return best
+
+    def curves(self) -> list[Any]:
+        """A table of each layout that fits, at loads that double."""
+        is_shown = np.log2(np.ceil(self.columns["users"] / self.columns["replicas"])) % 1 == 0
+        columns = {**self.columns, "meets_limits": self.meets_limits}
+        return [
+            list(columns),
+            *zip(*(column[self.fits & is_shown].tolist() for column in columns.values()), strict=True),
+        ]
+
+
+def _remedies(job: AutoSettingsJob, model: Architecture, checkpoint: Checkpoint) -> Iterator[str]:
+    """Overrides that a new search has checked: smaller formats or more GPUs, and then the limits that can be kept."""
+    settings = job.serving
+    changes: list[dict[str, Any]] = [{"kv_cache": "fp8"}]
+    changes += [
+        {"weights": name} for name in ("fp8", "int4") if STORED_BYTES[name] < STORED_BYTES[str(settings.weights)]
+    ]
+    for change in changes:
+        if _Search(job.changed("serving", **change), model, checkpoint).meets_limits.any():
+            yield " ".join(f"serving.{name}={value}" for name, value in change.items())
+    unbounded = _Search(job.changed("serving", devices=None, users=settings.users or 1), model, checkpoint)
+    if unbounded.meets_limits.any():
+        yield f"serving.devices={unbounded.best().devices}"
+    search = _Search(job, model, checkpoint)
+    if not search.fits.any():
+        search = unbounded
+    excess = {name: search.columns[name] / (getattr(settings, name) or math.inf) for name in _LIMITS}
+    nearest = np.lexsort((np.maximum(*excess.values()), ~search.fits))[0]
+    words = [
+        f"serving.{name}={math.ceil(search.columns[name][nearest])}" for name in _LIMITS if excess[name][nearest] > 1
+    ]
+    if search is unbounded:
+        words.append(f"serving.devices={search.columns['devices'][nearest]}")
+    if search.fits.any() and not search.meets_limits.any():
+        yield " ".join(words)
