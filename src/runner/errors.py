@@ -2,7 +2,8 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 EXIT_OK = 0
 EXIT_FAILED = 1
@@ -27,6 +28,19 @@ class CannotPackage(Failed):
 
 class CacheMismatch(Exception):
     """The cache holds no package for this module on this machine. The message names the difference."""
+
+
+@contextmanager
+def refusing(subject: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turns these errors into a refusal that says `subject`, and then their cause."""
+    try:
+        yield
+    except errors as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:400]
+        # The text of a KeyError is only the key.
+        if not cause or isinstance(error, LookupError):
+            cause = one_line(error)
+        raise Refused(f"{subject}: {cause}") from error
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:

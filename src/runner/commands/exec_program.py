@@ -20,7 +20,7 @@ from runner.backends.kernel_cache import ProgramSetup
 from runner.backends.registry import caches_in
 from runner.backends.rocm.backend import user_db_folder
 from runner.backends.rocm.find_db import read_keys
-from runner.errors import EXIT_REFUSED, Refused
+from runner.errors import EXIT_REFUSED, Refused, refusing
 from runner.formats.consent import ASSUMPTIONS
 from runner.formats.files import absolute, ensure_writable, hash_path, scratch_folder, write_json
 from runner.inject.environment import ExecSettings, with_injection
@@ -146,11 +146,9 @@ def _find_program(name: str) -> str:
 def _checked_find_db(path: Path) -> Path:
     if path.exists() and not path.is_file():
         raise Refused(f"--find-db: {path} is not a plain file, and every process of the program has to read it")
-    try:
+    with refusing(f"--find-db: cannot read {path}", OSError):
         if path.stat().st_size and not read_keys(path, _CHECKED_BYTES):
             raise Refused(f"--find-db: {path} names no convolution problem; give a find-db or a conv_problems.txt")
-    except OSError as error:
-        raise Refused(f"--find-db: cannot read {path}: {error.strerror}") from error
     return path
 
 

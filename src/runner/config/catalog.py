@@ -22,7 +22,7 @@ from omegaconf import OmegaConf
 
 from runner.config.reading import yaml_files
 from runner.config.reading.overrides import text_of
-from runner.errors import Refused, suggest
+from runner.errors import Refused, refusing, suggest
 from runner.formats import typed
 from runner.formats.files import absolute, read_text, shipped
 
@@ -52,10 +52,8 @@ class Catalog:
         added = [("--config-dir", f"file://{self.config_dir}")] if self.config_dir else []
         for provider, entry in [*added, *(("hydra.searchpath", entry) for entry in self.search_path)]:
             path.prepend(provider, entry, SearchPathQuery(provider="schema"))
-        try:
+        with refusing("hydra.searchpath", ValueError):
             return ConfigRepository(path)
-        except ValueError as error:
-            raise Refused(f"hydra.searchpath: {error}") from error
 
     def file_of(self, config_path: str) -> Path | None:
         """None if there is no such config, or if it lies in a Python package or in Hydra's `ConfigStore`."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 from runner.formats.files import read_csv
 from runner.formats.run_record import CONFIG_FILE, RECORD_FILE, Record, read_record, read_result
 
@@ -35,10 +35,8 @@ class RunFiles:
 
 
 def read_run(directory: Path, record: Record | None = None) -> RunFiles:
-    try:
+    with refusing(f"cannot read {directory / CONFIG_FILE}", OSError, yaml.YAMLError):
         config = yaml.load((directory / CONFIG_FILE).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (OSError, yaml.YAMLError) as error:
-        raise Refused(f"cannot read {directory / CONFIG_FILE}: {error}") from error
     if not isinstance(config, dict):
         raise Refused(f"{directory / CONFIG_FILE} holds no settings")
     return RunFiles(directory, record or read_record(directory), config, read_result(directory) or {})

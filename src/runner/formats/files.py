@@ -19,7 +19,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import Refused
+from ..errors import Refused, refusing
 from .locks import try_lock
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -71,10 +71,8 @@ def write_json(path: Path, data: Any) -> None:
 
 
 def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
-    try:
+    with refusing(f"cannot read {path}", OSError, ValueError):
         data = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise Refused(f"cannot read {path}: {error}") from error
     if not isinstance(data, dict) or not isinstance(data.get("format"), int):
         raise Refused(f"{path} has no format number, so accel-runner did not write it")
     if data["format"] > newest_format:
@@ -173,11 +171,8 @@ def hash_path(path: Path) -> str | None:
         return hash_blocks(os.fsencode(f"{file.relative_to(path)}\0{hash_path(file)}\n") for file in files)
     if not path.is_file():
         return None
-    try:
-        with path.open("rb") as content:
-            return hash_blocks(iter(lambda: content.read(2**20), b""))
-    except OSError as error:
-        raise Refused(f"cannot read {path}: {error.strerror}") from error
+    with refusing(f"cannot read {path}", OSError), path.open("rb") as content:
+        return hash_blocks(iter(lambda: content.read(2**20), b""))
 
 
 def hash_blocks(blocks: Iterable[bytes]) -> str:
@@ -189,11 +184,8 @@ def hash_blocks(blocks: Iterable[bytes]) -> str:
 
 def read_text(path: Path, max_bytes: int) -> str:
     """UTF-8, or what a byte order mark says. Other encodings cannot be told apart, so they are refused."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(max_bytes + 1)
-    except OSError as error:
-        raise Refused(f"cannot read {path}: {error.strerror}") from error
+    with refusing(f"cannot read {path}", OSError), path.open("rb") as file:
+        raw = file.read(max_bytes + 1)
     for start, advice in _NOT_TEXT.items():
         if raw.startswith(start):
             raise Refused(f"{path} is {advice}")

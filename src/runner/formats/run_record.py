@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 from runner.formats.files import absolute, read_versioned_json, write_json
 from runner.formats.locks import try_lock
 from runner.formats.redaction import redact, redact_data
@@ -78,10 +78,8 @@ def settle(directory: Path) -> None:
 
 def _read(directory: Path) -> Record:
     data = read_versioned_json(directory / RECORD_FILE, FORMAT)
-    try:
+    with refusing(f"{directory / RECORD_FILE} is damaged", TypeError):
         return Record(**{name: value for name, value in data.items() if name in Record.__annotations__})
-    except TypeError as error:
-        raise Refused(f"{directory / RECORD_FILE} is damaged: {error}") from error
 
 
 def read_result(directory: Path) -> dict[str, Any] | None:

@@ -23,7 +23,7 @@ from runner.config.jobs import Setup
 from runner.config.reading import trees
 from runner.config.request import Work
 from runner.config.sweeps import Sweep
-from runner.errors import EXIT_FAILED, Failed, Refused, one_line
+from runner.errors import EXIT_FAILED, Failed, Refused, one_line, refusing
 from runner.formats import typed
 from runner.formats.run_record import Record, read_result
 from runner.process.interpreter import START_VARIABLE
@@ -64,10 +64,8 @@ def load_callbacks(setup: Setup) -> Callbacks:
 def _load_callbacks(settings: str) -> Callbacks:
     """Cached, because one callback sees the start of a sweep and all its points."""
     escaped = trees.map_text(json.loads(settings), lambda _, text: typed.escape_interpolation(text))
-    try:
+    with refusing("hydra.callbacks", HydraException, OmegaConfBaseException):
         return Callbacks(OmegaConf.create({"hydra": {"callbacks": escaped}}))
-    except (HydraException, OmegaConfBaseException) as error:
-        raise Refused(f"hydra.callbacks: {' '.join(str(error).splitlines()[:2])}") from error
 
 
 def finish_run(run: Run, work: Work, task: Callable[[Run], JobOutcome], levels: tuple[str, ...]) -> Record:

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 
 SUFFIXES = (".pickle", ".pkl")
 # Reading a snapshot takes about seven times its size in memory.
@@ -105,11 +105,9 @@ def _read(path: Path) -> Snapshot:
     except Exception as error:
         # A damaged pickle can raise almost any exception.
         raise Refused(f"{path} is no memory snapshot, or is damaged: {str(error) or type(error).__name__}") from error
-    try:
+    with refusing(f"{path} is no memory snapshot", msgspec.ValidationError):
         # `torch.cuda.memory_snapshot` gives the segments alone.
         return msgspec.convert({"segments": data} if isinstance(data, list) else data, Snapshot)
-    except msgspec.ValidationError as error:
-        raise Refused(f"{path} is no memory snapshot: {error}") from error
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from runner.errors import Refused, one_line
+from runner.errors import Refused, refusing
 from runner.workload.settings import GridSettings, InputSettings, ModelSettings, NetworkSettings, Span
 from runner.workload.transformer_config import read_config
 
@@ -16,10 +16,8 @@ _LONGEST_BY_DEFAULT = 512
 def described(model: ModelSettings, grid: GridSettings) -> tuple[ModelSettings, GridSettings]:
     """The model with its one network, and the grid with a `sequence` axis if that needs one."""
     values = read_config(model)
-    try:
+    with refusing("transformers cannot read this model's config", ValueError, TypeError):
         config = transformers.AutoConfig.for_model(**values)
-    except (ValueError, TypeError) as error:
-        raise Refused(f"transformers cannot read this model's config: {one_line(error)}") from error
     kind = _model_class(model.auto_class or (config.architectures or ["AutoModel"])[0], config)
     if config.is_encoder_decoder or kind.main_input_name not in ("input_ids", "pixel_values"):
         raise Refused(f"{kind.__name__} is no plain text or image model, so describe its inputs in model.networks")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.errors import InstantiationException
+from hydra.errors import InstantiationException, refusing
 from hydra.utils import instantiate
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_map_only
@@ -95,10 +95,8 @@ def _record_hub_revision(module: torch.nn.Module, revision: str | None) -> None:
 
 
 def _load_weights(module: torch.nn.Module, path: Path) -> None:
-    try:
+    # The readers raise many types for a damaged file, and torch names the wrong keys after the first line.
+    with refusing(f"cannot load the weights in {path}", Exception):
         is_safetensors = path.suffix == ".safetensors"
         state: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
         module.load_state_dict(state.get("state_dict", state))
-    except Exception as error:
-        # The readers raise many types for a damaged file, and torch names the wrong keys after the first line.
-        raise Refused(f"cannot load the weights in {path}: {' '.join(str(error).split())[:400]}") from error

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from runner.errors import Refused, one_line
+from runner.errors import Refused, one_line, refusing
 from runner.formats.files import read_text
 from runner.process import events
 from runner.workload.settings import ModelSettings
@@ -41,10 +41,8 @@ def _read(path: Path) -> dict[str, Any]:
             raise Refused(f"{path} gives '{clash[0]}' twice, with different values")
         return merged
 
-    try:
+    with refusing(f"{path} is not JSON", ValueError, RecursionError):
         config = json.loads(read_text(path, _MAX_BYTES), object_pairs_hook=to_object)
-    except (ValueError, RecursionError) as error:
-        raise Refused(f"{path} is not JSON: {error}") from error
     if not isinstance(config, dict):
         raise Refused(f"{path} holds no settings")
     return config

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.backends.rocm.keys import DEFAULT_LAYOUTS, ConvProblem
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 
 # Ranks that share a log can write two commands on one line. No option has a capital M, so that letter ends a command.
 _COMMAND = re.compile(r"""(?:MIOpenDriver(?:\.exe)?["']?\s+|^[\s"']*)conv(\w*)\s+(-[^M]*)""")
@@ -65,14 +65,11 @@ def read_problems(path: Path) -> Problems | None:
 
 @functools.lru_cache(maxsize=1)
 def _read(path: Path, _modified_ns: int) -> Problems | None:
-    try:
-        with path.open("rb") as file:
-            compressed = file.peek(2).startswith(_GZIP_MAGIC)
-            content = gzip.GzipFile(fileobj=file) if compressed else file
-            encoding = json.detect_encoding(content.peek(4))
-            return _parse(io.TextIOWrapper(content, encoding, errors="replace"), path)
-    except (OSError, EOFError, zlib.error) as error:
-        raise Refused(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    with refusing(f"cannot read {path}", OSError, EOFError, zlib.error), path.open("rb") as file:
+        compressed = file.peek(2).startswith(_GZIP_MAGIC)
+        content = gzip.GzipFile(fileobj=file) if compressed else file
+        encoding = json.detect_encoding(content.peek(4))
+        return _parse(io.TextIOWrapper(content, encoding, errors="replace"), path)
 
 
 def _parse(text: io.TextIOWrapper, path: Path) -> Problems | None:

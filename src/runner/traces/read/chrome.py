@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 from runner.formats.files import replacing
 from runner.traces import trace as traces
 from runner.traces.trace import Inputs, Ints, Message, NotATrace, Source, Trace, TraceReader
@@ -123,22 +123,19 @@ class EventStream:
         self._read_header(pending)
 
     def _blocks(self) -> Iterator[bytes]:
-        try:
-            with self.source.path.open("rb") as file:
-                source: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-                block = bytearray()
-                try:
-                    # read1 returns the data before a truncation, where read would raise.
-                    while part := source.read1(_PIECE_BYTES):
-                        block += part
-                        if len(block) >= _PIECE_BYTES:
-                            yield bytes(block)
-                            block.clear()
-                except (EOFError, zlib.error, gzip.BadGzipFile):
-                    self.source.cut_off = True
-                yield bytes(block)
-        except OSError as error:
-            raise Refused(f"cannot read {self.source.path}: {error.strerror}") from error
+        with refusing(f"cannot read {self.source.path}", OSError), self.source.path.open("rb") as file:
+            source: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            block = bytearray()
+            try:
+                # read1 returns the data before a truncation, where read would raise.
+                while part := source.read1(_PIECE_BYTES):
+                    block += part
+                    if len(block) >= _PIECE_BYTES:
+                        yield bytes(block)
+                        block.clear()
+            except (EOFError, zlib.error, gzip.BadGzipFile):
+                self.source.cut_off = True
+            yield bytes(block)
 
     def _skip_header(self, blocks: Iterator[bytes]) -> tuple[bytes, bool]:
         head = b""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 from runner.formats import archives
 from runner.formats.files import walk
 from runner.traces.read.ascend_database import ASCEND_DATABASE
@@ -42,10 +42,8 @@ _START_BYTES = 2**18
 
 def reader_for(path: Path) -> TraceReader:
     """A file that the user names may have any name, and torch's own format is then the likeliest."""
-    try:
+    with refusing(f"cannot read {path}", OSError):
         by_content = [reader for reader in READERS if reader.recognises and reader.recognises(path)]
-    except OSError as error:
-        raise Refused(f"cannot read {path}: {error.strerror}") from error
     by_name = [reader for reader in READERS if not reader.recognises and path.name.endswith(reader.suffixes)]
     return [*by_content, *by_name, CHROME][0]
 

@@ -12,7 +12,7 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
-from runner.errors import Refused, one_line
+from runner.errors import Refused, one_line, refusing
 from runner.workload.model.architecture import TOWER_NAMES, Architecture, Projection, SavedBytes
 from runner.workload.training import in_type, layers_of
 
@@ -70,11 +70,9 @@ def _config_of(config: dict[str, Any]) -> Any:
                 raise Refused(f"the model's {name} is more than {MAX_LAYERS:,}, which is the limit")
     # Stored weights may be quantised. Training starts from 16 bits, or quantises them its own way.
     values = {name: value for name, value in config.items() if name != "quantization_config"}
-    try:
+    # Its validation raises types of its own and of the hub's client.
+    with refusing("transformers refuses the model's config", Exception):
         whole = transformers.AutoConfig.for_model(**{**values, "model_type": family})
-    except Exception as error:
-        # Its validation raises types of its own and of the hub's client.
-        raise Refused(f"transformers refuses the model's config: {one_line(error)}") from error
     family = whole.model_type
     if _setting(whole, "is_encoder_decoder") or family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         raise Refused(f"model_type '{family}' cannot be priced: it is not a decoder-only transformer")

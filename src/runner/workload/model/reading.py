@@ -7,14 +7,14 @@ Any other config is left to `from_transformers`.
 from collections.abc import Callable
 from typing import Any
 
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 from runner.formats import typed
 from runner.workload.model.architecture import Architecture
 
 
 def architecture_of(config: dict[str, Any], with_modules: bool = False) -> tuple[Architecture, list[str]]:
     """Also returns a note on each approximation. `with_modules` is for training transformers' own implementation."""
-    try:
+    with refusing("the model's config", ValueError):
         sizes = quick_sizes(config)
         if sizes and not with_modules:
             return sizes, []
@@ -22,8 +22,6 @@ def architecture_of(config: dict[str, Any], with_modules: bool = False) -> tuple
         from runner.workload.model.from_transformers import read
 
         return read(config)
-    except ValueError as error:
-        raise Refused(f"the model's config: {error}") from error
 
 
 def positions_of(config: dict[str, Any]) -> int | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 from runner.formats.files import hash_blocks
 
 INCLUDES = {
@@ -251,10 +251,8 @@ def data_file_of(text: Any, declaration: Declaration, header: Path) -> Path:
 
 
 def content_of(text: Any, declaration: Declaration, header: Path) -> bytes:
-    try:
+    with refusing(f"{header}: cannot read the array {declaration.name}", OSError, ValueError):
         if declaration.kind == "incbin":
             return data_file_of(text, declaration, header).read_bytes()
         decode = _decode_literals if declaration.kind == "string" else _decode_numbers
         return decode(text[declaration.body])[: declaration.size]
-    except (OSError, ValueError) as error:
-        raise Refused(f"{header}: cannot read the array {declaration.name}: {str(error)[:200]}") from error

@@ -16,7 +16,7 @@ from typing import Any
 
 import yaml
 
-from runner.errors import Refused, one_line
+from runner.errors import Refused, refusing
 from runner.formats.files import absolute, read_text
 from runner.stages.profile.result import TRACES_FOLDER
 from runner.stages.profile.settings import ProfileSettings
@@ -172,10 +172,8 @@ def _checkpoint_config(settings: ProfileSettings, config: Path) -> Path:
 
 def _read(path: Path) -> dict[str, Any]:
     text = read_text(path, 2**20)
-    try:
+    with refusing(f"cannot read {path}", ValueError, yaml.YAMLError, RecursionError):
         data = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise Refused(f"cannot read {path}: {' '.join(str(error).split())[:300] or one_line(error)}") from error
     if not isinstance(data, dict):
         raise Refused(f"{path} holds no settings")
     return data

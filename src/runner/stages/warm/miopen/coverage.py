@@ -12,7 +12,7 @@ from runner.backends.rocm.adapting import WarmedProblems, arithmetic
 from runner.backends.rocm.backend import RESULTS_PART, shipped_find_db, shipped_folders, user_db_folder
 from runner.backends.rocm.exec_files import MISSES_FILE, SHIPPED_KEYS_SUFFIX, misses_text, read_misses
 from runner.backends.rocm.find_db import SLOW_FROM_LINES, parse_gpu_name, read_keys
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 from runner.formats.files import write_text
 from runner.stages.warm.miopen.listing import Listing, list_all
 from runner.stages.warm.networks.context import Context
@@ -53,10 +53,8 @@ class FindDb:
 
 
 def keys_in(path: Path | None) -> set[str]:
-    try:
+    with refusing(f"cannot read the find-db {path}", OSError):
         return read_keys(path) if path else set()
-    except OSError as error:
-        raise Refused(f"cannot read the find-db {path}: {error.strerror}") from error
 
 
 def shipped_for(gpu: str) -> set[str]:
@@ -176,10 +174,8 @@ def report_misses_in_cache(context: Context) -> None:
 
 def report_misses(context: Context, results_folder: Path, warmed_keys: set[str]) -> None:
     """Copies the misses that are still not warmed into the run's directory. A running program may change the log."""
-    try:
+    with refusing(f"cannot read {results_folder / MISSES_FILE}", OSError):
         logged = read_misses(results_folder / MISSES_FILE)
-    except OSError as error:
-        raise Refused(f"cannot read {results_folder / MISSES_FILE}: {error.strerror}") from error
     misses = Counter({key: calls for key, calls in logged.most_common() if key not in warmed_keys})
     if misses:
         copy = context.run_dir / MISSES_FILE

@@ -16,7 +16,7 @@ import torch
 
 from runner.backends.rocm.find_db import KERNELS_VARIABLE, USER_DB_VARIABLE, MiopenTarget
 from runner.building.target import timed
-from runner.errors import Failed, Refused, one_line
+from runner.errors import Failed, refusing
 from runner.formats.files import scratch_folder
 from runner.process import events
 from runner.process.interpreter import python_command
@@ -142,10 +142,8 @@ def compile_anew(module: torch.nn.Module, settings: CompileSettings) -> Any:
     # Past its limit Dynamo would run eagerly without a word.
     config.fail_on_cache_limit_hit = True
     config.specialize_float = settings.specialize_float
-    try:
+    with refusing("warm.compile", RuntimeError):
         return torch.compile(module, **settings.arguments())
-    except RuntimeError as error:
-        raise Refused(f"warm.compile: {one_line(error)}") from error
 
 
 def grad_mode(settings: CompileSettings) -> Any:
