@@ -8,7 +8,7 @@ import itertools
 import json
 from pathlib import Path
 
-from runner.commands.help import all_settings
+from runner.commands.start import all_settings
 from runner.config.catalog import GROUPS, Catalog, purpose
 from runner.formats import typed
 

@@ -40,7 +40,7 @@ def _run(words: list[str]) -> int:
         from runner.commands.exec_program import exec_program
 
         exec_program(words[1:])
-    from runner.process.interpreter import collect_garbage_rarely
+    from runner.process.descendants import collect_garbage_rarely
 
     collect_garbage_rarely()
     from runner.commands.dispatch import dispatch

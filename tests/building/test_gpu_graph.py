@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from runner.building.graphs.export import Export
-from runner.building.graphs.gpu_graph import move_constants
-from runner.building.graphs.rewrites import packed_attention
+from runner.building.graphs.rewrites import move_constants, packed_attention
 from runner.building.target import CheckedIndices, Target
 from runner.building.trial_calls import Behaviour
 from runner.building.validate import validate

@@ -1,7 +1,7 @@
 import subprocess
 import textwrap
 
-from runner.process.interpreter import python_command
+from runner.process.descendants import python_command
 
 
 def test_a_file_that_a_module_leaves_open_is_written(tmp_path, monkeypatch):

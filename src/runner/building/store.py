@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..errors import CacheMismatch, Failed
-from ..formats.locks import only_writer
+from ..formats.files import only_writer
 from ..packages import weights
 from ..packages.accuracy import KEEP
 from ..packages.engines.engine import Engine

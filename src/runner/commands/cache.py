@@ -21,8 +21,7 @@ from ..display.blocks import Table
 from ..display.numbers import count, size
 from ..display.shell_lines import short_path
 from ..errors import EXIT_OK, Failed, Refused
-from ..formats.files import absolute, is_scratch
-from ..formats.locks import try_lock
+from ..formats.files import absolute, is_scratch, try_lock
 from ..formats.read_only import remove_unused_copies
 
 _IN_BUILD_FOLDER = re.compile(r"build\.ninja|main\.cpp|cuda\.cu|\w+\.so|.+\.o|\.ninja_\w+|lock")

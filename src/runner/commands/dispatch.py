@@ -10,8 +10,7 @@ import sys
 from pathlib import Path
 
 from runner.commands import cache, exec_program, old_scripts, past_runs
-from runner.commands.help import all_settings
-from runner.commands.start import start
+from runner.commands.start import all_settings, start
 from runner.config.catalog import GROUPS, Catalog
 from runner.config.reading.overrides import SHORT_COMMANDS, parse_arguments
 from runner.display import terminal

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..formats.locks import try_lock
+from ..formats.files import try_lock
 
 # Both are in a run's directory. The first is there only until the files are put back.
 JOURNAL_FOLDER = ".journal"

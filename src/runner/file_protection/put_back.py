@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import about_os_error
-from ..formats.locks import only_writer, try_lock
+from ..formats.files import only_writer, try_lock
 from . import journal as journals
 from .journal import ABSENT, KEPT_FOLDER, Entry, Journal, State, database_of, only_run_at, state_of
 

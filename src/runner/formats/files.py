@@ -1,10 +1,12 @@
-"""Reading files that a person saved, and writing files so that a reader, or a crash, never meets half of one.
+"""Reading files that a person saved, and writing files so that no reader, other writer or crash meets half of one.
 
-Each temporary file or folder is locked by its maker. One that can be locked has lost its maker, and the next run
-in that folder removes it.
+The one kind of lock is `flock`, which the kernel releases when its holder dies. Each temporary file or folder is locked
+by its maker. One that can be locked has lost its maker, and the next run in that folder removes it.
 """
 
 import csv
+import errno
+import fcntl
 import fnmatch
 import functools
 import hashlib
@@ -20,7 +22,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Refused, refusing
-from .locks import try_lock
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _SPREADSHEET = "a spreadsheet's own file or a zip archive, not text; save the sheet as CSV (UTF-8)"
@@ -31,6 +32,7 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed, not text; unpack it with gunzip",
 }
 _NAME = re.compile(r"\.accel-runner-[0-9a-f]{12}\.tmp")
+_NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF)
 
 
 @contextmanager
@@ -261,3 +263,38 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def try_lock(descriptor: int) -> bool | None:
+    """True if the lock is taken, False if another process holds it, and None if this file system has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LOCKS_HERE:
+            raise
+        return None
+    return True
+
+
+@contextmanager
+def only_writer(path: Path, say: Callable[[str], None]) -> Iterator[None]:
+    """Waits for the lock on a lock file, or on a folder itself, which leaves no file behind."""
+    folder = path if path.is_dir() else path.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    locked = None
+    try:
+        locked = try_lock(descriptor)
+        if locked is None:
+            say(f"{folder} cannot be locked, so let one run at a time write to it")
+        elif not locked:
+            say(f"another run is writing to {folder}; waiting for it")
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        if locked is not None:
+            # Closing would not be enough: a process that was forked meanwhile keeps a copy of the descriptor.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)

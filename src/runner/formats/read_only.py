@@ -10,8 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from .files import scratch_folder
-from .locks import try_lock
+from .files import scratch_folder, try_lock
 
 # Copied time stamps would slow MIOpen down, and SQLite makes its shared-memory file again.
 _NOT_COPIED = shutil.ignore_patterns("*.txt.time", "*-shm", "*.lock", "*.tmp", "precompiled_headers")

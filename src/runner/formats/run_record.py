@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from runner.errors import Refused, refusing
-from runner.formats.files import absolute, read_versioned_json, write_json
-from runner.formats.locks import try_lock
+from runner.formats.files import absolute, read_versioned_json, try_lock, write_json
 from runner.formats.redaction import redact, redact_data
 
 FORMAT = 1

@@ -22,8 +22,7 @@ from typing import TYPE_CHECKING, Any
 from ..building.recording import findings
 from ..building.recording.findings import Findings, Request
 from ..errors import CacheMismatch, Failed, about_os_error, one_line
-from ..formats.files import write_json
-from ..formats.locks import only_writer
+from ..formats.files import only_writer, write_json
 from ..process import events
 from . import imports
 from .compiler_hooks import records

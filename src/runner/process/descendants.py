@@ -1,19 +1,58 @@
-"""Starting a program, and ending all processes of a run, also those that left its group or lost their parent."""
+"""Starting a program or one of our modules, and ending all processes of a run, also those that left its group."""
 
+import atexit
+import gc
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
 
+# `-c` puts the working directory first, where a user's runner.py or torch.py would shadow ours. It goes last instead,
+# so that users' own modules are still found. (`python -P` needs 3.11.)
+_START = """\
+import sys
+sys.path[:] = [entry for entry in sys.path if entry] + [sys.argv.pop(1), sys.argv.pop(1)]
+from runner.process.descendants import collect_garbage_rarely
+collect_garbage_rarely()
+from {module} import main
+sys.exit(main())
+"""
+# Under `hydra.job.chdir`, the folder in which the command was typed.
+START_VARIABLE = "ACCEL_RUNNER_STARTED_IN"
 # Every descendant inherits this variable. A run inside a run adds its own mark to it.
 MARK_VARIABLE = "ACCEL_RUNNER_MARKS"
 POLL_S = 0.2
 _END_POLL_S = 0.02
+
+
+def start_dir() -> Path:
+    return Path(os.environ.get(START_VARIABLE) or Path.cwd())
+
+
+def collect_garbage_rarely() -> None:
+    """Importing torch makes a million objects. Looking for cycles among them takes a third of a short run."""
+    gc.set_threshold(50_000)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    """The garbage collection at exit takes a second. It is needed only to flush files that a module has left open."""
+    open_files = psutil.Process().open_files()
+    # Python flushes the standard streams in any case.
+    if not any(file.fd > 2 and file.mode != "r" for file in open_files):
+        gc.freeze()
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    source_root = Path(__file__).parents[2]
+    return [sys.executable, "-c", _START.format(module=module), str(source_root), str(start_dir()), *arguments]
 
 
 def new_mark() -> str:

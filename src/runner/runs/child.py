@@ -20,8 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import EXIT_FAILED
-from runner.process.descendants import end_processes
-from runner.process.interpreter import python_command
+from runner.process.descendants import end_processes, python_command
 from runner.stages.job import Job
 
 _POLL_S = 0.1

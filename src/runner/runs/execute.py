@@ -21,11 +21,9 @@ from runner.errors import EXIT_OK, Refused
 from runner.file_protection.journal import KEPT_FOLDER
 from runner.file_protection.put_back import first_doubts
 from runner.formats import run_record
-from runner.formats.files import hash_blocks, remove_leftovers, write_json, write_text
-from runner.formats.locks import only_writer
+from runner.formats.files import hash_blocks, only_writer, remove_leftovers, write_json, write_text
 from runner.formats.run_record import COMMON_FILES, CONFIG_FILE, RECORD_FILE, RESULT_FILE, Record, read_record
-from runner.process.descendants import MARK_VARIABLE
-from runner.process.interpreter import start_dir
+from runner.process.descendants import MARK_VARIABLE, start_dir
 from runner.runs import hydra_setup, provenance
 from runner.runs.child import JobOutcome, interruption, run_child
 from runner.runs.directory import Run, finish_files

@@ -26,7 +26,7 @@ from runner.config.sweeps import Sweep
 from runner.errors import EXIT_FAILED, Failed, Refused, one_line, refusing
 from runner.formats import typed
 from runner.formats.run_record import Record, read_result
-from runner.process.interpreter import START_VARIABLE
+from runner.process.descendants import START_VARIABLE
 from runner.runs.child import JobOutcome
 from runner.runs.directory import Run
 

@@ -18,7 +18,7 @@ from runner.errors import Refused
 from runner.formats.files import hash_path
 from runner.formats.redaction import is_secret, redact_command
 from runner.formats.run_record import read_record, read_result
-from runner.process.interpreter import python_command, start_dir
+from runner.process.descendants import python_command, start_dir
 from runner.stages.job import Job
 
 _PACKAGES = ("accel-runner", "torch", "torch-npu", "triton", "transformers", "accelerate", "mineru", "hydra-core")

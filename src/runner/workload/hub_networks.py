@@ -7,8 +7,8 @@ from typing import Any
 import transformers
 
 from runner.errors import Refused, refusing
+from runner.workload.model.reading import read_config
 from runner.workload.settings import GridSettings, InputSettings, ModelSettings, NetworkSettings, Span
-from runner.workload.transformer_config import read_config
 
 _LONGEST_BY_DEFAULT = 512
 

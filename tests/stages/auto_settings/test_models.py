@@ -8,8 +8,7 @@ from support import job, plan
 
 from runner.errors import Refused
 from runner.workload.model.architecture import adapters_of
-from runner.workload.model.reading import FAMILIES, architecture_of, position_notes, quick_sizes
-from runner.workload.transformer_config import read_config
+from runner.workload.model.reading import FAMILIES, architecture_of, position_notes, quick_sizes, read_config
 
 SIZES = {"num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 80, "num_attention_heads": 8, "vocab_size": 99}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24, "num_key_value_heads": 2}

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from support import job
 
 from runner.stages.auto_settings.cost.coefficients import assumed
-from runner.stages.auto_settings.cost.footprint import Footprint
-from runner.stages.auto_settings.cost.memory_model import GIB, fused_memory
+from runner.stages.auto_settings.cost.memory_model import GIB, Footprint, fused_memory
 from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.layouts import FEWEST, Candidate, default_split
 from runner.workload.model.architecture import Architecture

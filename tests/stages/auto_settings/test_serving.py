@@ -7,7 +7,7 @@ import pytest
 from support import plan, read_table
 
 from runner.errors import Failed, Refused
-from runner.stages.auto_settings.serving.command import Checkpoint
+from runner.stages.auto_settings.serving.plan import Checkpoint
 
 LLAMA_70B = ("job=plan_serving", "model=llama3_70b", "serving.weights=fp8")
 SIZES = "layers,hidden,ffn,heads,kv_heads,vocab"

@@ -12,8 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from ...formats.files import write_json, write_text
-from ...formats.locks import only_writer
+from ...formats.files import only_writer, write_json, write_text
 from .find_db import MiopenTarget, read_keys
 
 _ROUTE_FORMAT = 1

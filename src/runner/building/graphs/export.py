@@ -33,7 +33,7 @@ from ...runtime.code import literal_digest
 from .. import decoders
 from ..target import Target
 from ..trial_calls import Behaviour
-from . import gpu_graph, safe_graph
+from . import rewrites, safe_graph
 from .graph_nodes import Symbols, inputs_of
 from .rewrites import speed_up_for_cpu
 
@@ -165,7 +165,7 @@ class Export:
         self._unchanged: ExportedProgram | None = self._export()
         self._export_s = time.perf_counter() - started
         self.can_speculate = decoders.treats_tokens_alike(self._unchanged, target)
-        self.why_not_capturable = gpu_graph.why_not_capturable(self._unchanged, target)
+        self.why_not_capturable = rewrites.why_not_capturable(self._unchanged, target)
 
     def build(self, engine: Engine, folder: Path, precision: str = KEEP) -> Manifest:
         """Writes the code into `folder`. The manifest is for the caller to write, once the code is validated."""
@@ -179,7 +179,7 @@ class Export:
         profile = None
         limits: list[str] = []
         if engine.sizes != "any":
-            profile, limits = gpu_graph.profile_of(target, self._domain(program), has_range=engine.sizes == "range")
+            profile, limits = rewrites.profile_of(target, self._domain(program), has_range=engine.sizes == "range")
         written = tuple(decoders.appends_in(program, target.inputs.stored))
         options = BuildOptions(precision, target.device, profile, written)
         constants = engine.build(program, folder / engine.code_file, options)
@@ -321,7 +321,7 @@ class Export:
             for position in range(behaviour.output_count)
         ]
         self._prepare_constants(program)
-        self._moved = gpu_graph.move_constants(program, target.device)
+        self._moved = rewrites.move_constants(program, target.device)
         return program
 
     def _prepare_constants(self, program: ExportedProgram) -> None:
@@ -386,7 +386,7 @@ class OwnCall:
         target = self.target
         if engine.captured != "always":
             raise Failed(self.why_not_exported)
-        if problem := gpu_graph.why_sizes_cannot_be_captured(target):
+        if problem := rewrites.why_sizes_cannot_be_captured(target):
             raise Failed(f"{self.why_not_exported}, and {problem}")
         grown: dict[int, int] = {}
         if target.inputs.appends_in_place:

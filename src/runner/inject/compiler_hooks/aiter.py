@@ -6,7 +6,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from ...formats.locks import try_lock
+from ...formats.files import try_lock
 from . import records
 
 _VARIABLE = "AITER_JIT_DIR"

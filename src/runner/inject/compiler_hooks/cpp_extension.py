@@ -9,8 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...backends.extension_builds import BUILD_LOCK, NINJA_FILE, Build
-from ...formats.files import scratch_folder
-from ...formats.locks import only_writer
+from ...formats.files import only_writer, scratch_folder
 from ..intercept import patch
 from . import records
 

@@ -29,9 +29,8 @@ from runner.stages.auto_settings.settings import FIGURES, AutoSettingsJob
 from runner.workload import training
 from runner.workload.hardware import Device, open_device
 from runner.workload.known_devices import recognise
-from runner.workload.model.reading import architecture_of
+from runner.workload.model.reading import architecture_of, read_config
 from runner.workload.settings import DeviceSettings
-from runner.workload.transformer_config import read_config
 
 _DEPTHS = (1, 3)
 # By whether the device is an accelerator: the built-in Llamas' hidden and vocabulary sizes, and a batch's tokens.

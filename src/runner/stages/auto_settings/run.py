@@ -25,8 +25,7 @@ from runner.stages.auto_settings.settings import AutoSettingsJob, MemorySettings
 from runner.stages.auto_settings.writers import megatron, nanotron, torchtitan, trainer
 from runner.stages.auto_settings.writers.writer import Training, Written
 from runner.workload.model.architecture import Architecture, Details
-from runner.workload.model.reading import architecture_of, position_notes
-from runner.workload.transformer_config import read_config
+from runner.workload.model.reading import architecture_of, position_notes, read_config
 
 # The share of the memory from which the logits are worth a word.
 _MANY_LOGITS = 0.25

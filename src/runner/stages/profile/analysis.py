@@ -15,13 +15,12 @@ from runner.errors import Refused
 from runner.process.events import Task
 from runner.stages.profile.result import ProfileResult, RankResult
 from runner.traces.analyses.collectives import SMALL_BYTES, Collective, measure_collectives
-from runner.traces.analyses.gaps import HOST, OPENING, SYNC, Gap
 from runner.traces.analyses.modules import LiveRow, avoidable_times, live_at_peak, measure_modules
 from runner.traces.analyses.operators import Operator, measure_operators, share_without_flops
 from runner.traces.analyses.registry import TABLE_ANALYSES
 from runner.traces.analyses.steps import Steps, find_steps
 from runner.traces.analyses.timeline import StepTimeline, typical_step
-from runner.traces.analyses.window import Times, Window, measure, time_by_name
+from runner.traces.analyses.window import HOST, OPENING, SYNC, Gap, Times, Window, measure, time_by_name
 from runner.traces.events import Events, by_rank, without_impossible_times
 from runner.traces.read.chrome import CHROME
 from runner.traces.read.registry import find_traces, read_trace

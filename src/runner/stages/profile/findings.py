@@ -12,7 +12,7 @@ from runner.inject.profiling.step_times import FIRST_STEPS, HostStep
 from runner.stages.profile.analysis import Analysis, Device
 from runner.stages.profile.capture.run_training import Facts
 from runner.stages.profile.result import Finding, ProfileResult
-from runner.traces.analyses.gaps import HOST, LOADER, SYNC, Gap
+from runner.traces.analyses.window import HOST, LOADER, SYNC, Gap
 
 STRAGGLER_SHARE_PCT = 15
 _MIN_LAG_US = 1000

@@ -23,7 +23,7 @@ from runner.formats.files import csv_text, write_text
 from runner.formats.tables import Table, is_empty
 from runner.stages.auto_settings.calibration import stored
 from runner.stages.auto_settings.cost.coefficients import Coefficients
-from runner.stages.auto_settings.cost.footprint import Footprint
+from runner.stages.auto_settings.cost.memory_model import Footprint
 from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.frameworks import Loss
 from runner.stages.auto_settings.layouts import MODULES, Array, Candidate, default_split, module_bits

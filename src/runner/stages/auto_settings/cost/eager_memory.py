@@ -6,8 +6,7 @@ import numpy as np
 
 from runner.stages.auto_settings.cost import memory_model
 from runner.stages.auto_settings.cost.coefficients import Coefficients
-from runner.stages.auto_settings.cost.footprint import BYTES, Footprint
-from runner.stages.auto_settings.cost.memory_model import MASTER_BYTES, StageMemory
+from runner.stages.auto_settings.cost.memory_model import BYTES, MASTER_BYTES, Footprint, StageMemory
 from runner.stages.auto_settings.frameworks import SUB_GROUP_SIZE
 from runner.stages.auto_settings.layouts import Array
 

@@ -6,8 +6,7 @@ import numpy as np
 
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.eager_memory import eager_memory, host_bytes
-from runner.stages.auto_settings.cost.footprint import Footprint
-from runner.stages.auto_settings.cost.memory_model import GIB, StageMemory, fused_memory
+from runner.stages.auto_settings.cost.memory_model import GIB, Footprint, StageMemory, fused_memory
 from runner.stages.auto_settings.cost.time_model import step_time
 from runner.stages.auto_settings.layouts import FEWEST, MODULES, OFFLOADS, Array, Candidate
 from runner.stages.auto_settings.result import Layout

@@ -8,7 +8,7 @@ import numpy as np
 from runner.stages.auto_settings.cost import memory_model
 from runner.stages.auto_settings.cost.coefficients import Coefficients
 from runner.stages.auto_settings.cost.eager_memory import stored_weight_bytes
-from runner.stages.auto_settings.cost.footprint import BYTES, OPERAND_BYTES, Footprint
+from runner.stages.auto_settings.cost.memory_model import BYTES, OPERAND_BYTES, Footprint
 from runner.stages.auto_settings.layouts import Array
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture

@@ -25,8 +25,7 @@ from runner.errors import Refused, one_line
 from runner.process import events
 from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for, own_calibration
 from runner.stages.auto_settings.cost.coefficients import Coefficients
-from runner.stages.auto_settings.cost.footprint import Footprint
-from runner.stages.auto_settings.cost.memory_model import GIB
+from runner.stages.auto_settings.cost.memory_model import GIB, Footprint
 from runner.stages.auto_settings.cost.pricing import Prices, layout_of
 from runner.stages.auto_settings.layouts import Candidate
 from runner.stages.auto_settings.result import MEMORY_PARTS, AutoSettingsResult, Layout
@@ -34,8 +33,7 @@ from runner.stages.auto_settings.search.ranking import add_ranges_and_cost, batc
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload import training
 from runner.workload.model.architecture import Architecture
-from runner.workload.model.reading import architecture_of
-from runner.workload.transformer_config import read_config
+from runner.workload.model.reading import architecture_of, read_config
 
 _FLOAT_BYTES = 4
 # Recomputed and kept layers of the three short models. Two of a kind show both ends of a stretch of them.

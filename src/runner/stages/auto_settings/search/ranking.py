@@ -16,7 +16,7 @@ from runner.formats.files import csv_text, write_text
 from runner.stages.auto_settings import layouts
 from runner.stages.auto_settings.calibration.stored import add_ranges
 from runner.stages.auto_settings.cost.coefficients import Coefficients
-from runner.stages.auto_settings.cost.footprint import Footprint
+from runner.stages.auto_settings.cost.memory_model import Footprint
 from runner.stages.auto_settings.cost.pricing import Prices
 from runner.stages.auto_settings.layouts import FEWEST, Candidate, module_bits
 from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult, Layout

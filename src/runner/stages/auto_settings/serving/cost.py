@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner.stages.auto_settings.cost.coefficients import Coefficients
-from runner.stages.auto_settings.cost.footprint import BYTES
-from runner.stages.auto_settings.cost.memory_model import GIB
+from runner.stages.auto_settings.cost.memory_model import BYTES, GIB
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 

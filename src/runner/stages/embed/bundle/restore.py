@@ -10,8 +10,7 @@ from runner.backends import cache_folder, fingerprint
 from runner.backends.registry import KERNEL_CACHES, VENDOR_CACHES, caches_in
 from runner.backends.rocm import backend as miopen
 from runner.errors import Refused
-from runner.formats.files import ensure_writable, hash_path, replacing, scratch_folder
-from runner.formats.locks import only_writer
+from runner.formats.files import ensure_writable, hash_path, only_writer, replacing, scratch_folder
 from runner.formats.merging import merge_into
 from runner.process import events
 from runner.stages.embed.bundle.archive import Manifest, read_bundle, refuse_unusable, why_damaged

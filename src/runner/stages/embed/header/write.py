@@ -10,8 +10,7 @@ from typing import Any
 
 from runner.display.numbers import count
 from runner.errors import Failed, Refused
-from runner.formats.files import ensure_writable, hash_blocks, hash_path, replacing
-from runner.formats.locks import only_writer
+from runner.formats.files import ensure_writable, hash_blocks, hash_path, only_writer, replacing
 from runner.process import events
 from runner.stages.embed.header import encoding, megengine
 from runner.stages.embed.header.encoding import SIZE_SUFFIX, Declaration, Payload

@@ -20,8 +20,7 @@ from typing import TypeVar
 from runner.errors import Failed, about_os_error
 from runner.file_protection.journal import UNSAID_FILE, Journal
 from runner.file_protection.put_back import Restored, put_back
-from runner.formats.files import write_text
-from runner.formats.locks import only_writer
+from runner.formats.files import only_writer, write_text
 from runner.formats.run_record import COMMON_FILES, LOCK_FILE
 from runner.process import events
 from runner.process.file_calls import FileCall, HeldCall, Unseen, adopt_orphans, hold_calls

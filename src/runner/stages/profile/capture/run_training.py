@@ -28,11 +28,10 @@ from runner.inject.environment import with_injection
 from runner.inject.profiling.step_times import BACKWARD_PASSES, HostStep, Loader
 from runner.inject.variables import PROFILE_PLAN_VARIABLE, USERS_MODULES_VARIABLE
 from runner.process import events
-from runner.process.descendants import Program
-from runner.process.interpreter import start_dir
+from runner.process.descendants import Program, start_dir
 from runner.stages.profile.capture.protect_files import Protection
-from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import TRACES_FOLDER
+from runner.stages.profile.settings import ProfileJob
 from runner.workload.settings import ProfilerSettings
 
 # How the launcher reports a process that a signal ended: one of several, or the only one.

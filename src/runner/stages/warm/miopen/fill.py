@@ -30,7 +30,7 @@ from runner.formats.files import replacing, scratch_folder, write_text
 from runner.formats.merging import copy_consistently, merge_into
 from runner.inject.environment import ExecSettings, with_injection
 from runner.process import events
-from runner.process.interpreter import python_command
+from runner.process.descendants import python_command
 from runner.stages.warm.miopen.coverage import FindDb, forecast_exec, keys_in, report_misses, shipped_for
 from runner.stages.warm.miopen.listing import Listing, list_all
 from runner.stages.warm.networks import eager

@@ -12,8 +12,7 @@ from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE
 from runner.building.target import timed
 from runner.display.numbers import count
 from runner.errors import Failed, one_line
-from runner.formats.files import ensure_writable, read_versioned_json, scratch_folder, write_json
-from runner.formats.locks import only_writer
+from runner.formats.files import ensure_writable, only_writer, read_versioned_json, scratch_folder, write_json
 from runner.process import events
 from runner.stages.warm.networks import fresh_process
 from runner.stages.warm.networks.context import Context, network_key

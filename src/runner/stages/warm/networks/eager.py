@@ -22,8 +22,7 @@ from runner.backends.registry import BACKENDS
 from runner.building.target import timed
 from runner.display.numbers import count, duration
 from runner.errors import Refused, one_line
-from runner.formats.files import ensure_writable, scratch_folder
-from runner.formats.locks import only_writer
+from runner.formats.files import ensure_writable, only_writer, scratch_folder
 from runner.process import events
 from runner.stages.warm.miopen.listing import list_all
 from runner.stages.warm.networks.context import Context, network_key

@@ -19,7 +19,7 @@ from runner.building.target import timed
 from runner.errors import Failed, refusing
 from runner.formats.files import scratch_folder
 from runner.process import events
-from runner.process.interpreter import python_command
+from runner.process.descendants import python_command
 from runner.runtime.api import load
 from runner.stages.warm.networks.context import Context, network_for
 from runner.stages.warm.networks.shapes import Shape
