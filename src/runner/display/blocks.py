@@ -49,7 +49,6 @@ class Plot:
 
 
 def bars(title: str, axis: str, values: dict[str, float]) -> Plot:
-
     def draw(axes: Any) -> None:
         colours = ["#9aa3ad", *["#3f8f5b"] * (len(values) - 1)]
         axes.bar_label(axes.barh(list(values), list(values.values()), 0.6, color=colours), fmt="%.4g", padding=3)

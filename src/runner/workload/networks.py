@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.errors import InstantiationException, refusing
+from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_map_only
 
 from runner.backends.registry import BACKENDS
-from runner.errors import Refused, one_line
+from runner.errors import Refused, one_line, refusing
 from runner.formats.files import absolute
 from runner.formats.typed import escape_interpolation
 from runner.packages.inputs import Inputs, TensorSpec, type_name

@@ -5,17 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from runner.backends.registry import BACKENDS
 from runner.errors import suggest
 from runner.formats.files import absolute
 from runner.formats.typed import require_at_least
 
-if TYPE_CHECKING:
-    BackendName = str
-else:
-    BackendName = Literal[("auto", *BACKENDS)]
+BackendName: Any = Literal[("auto", *BACKENDS)]
 
 LARGEST_SIZE = 2**31 - 1
 _RANGE_SAMPLES = 16

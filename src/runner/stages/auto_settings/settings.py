@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from runner.errors import Refused
 from runner.formats.files import absolute
@@ -18,10 +18,7 @@ from runner.workload.model.architecture import ALL_LINEAR, target_names
 from runner.workload.settings import DeviceSettings, ModelSettings
 
 # A type checker cannot follow choices that come from a dictionary.
-if TYPE_CHECKING:
-    FrameworkName = str
-else:
-    FrameworkName = Literal[tuple(FRAMEWORKS)]
+FrameworkName: Any = Literal[tuple(FRAMEWORKS)]
 
 Parallelism = Literal["tp", "sp", "pp", "vpp", "cp", "ep"]
 Recompute = Literal["none", "selective", "partial", "full"]
@@ -271,7 +268,7 @@ class AutoSettingsJob(Job):
 
     @property
     def is_on_cpu(self) -> bool:
-        return self.device.backend == "cpu"
+        return bool(self.device.backend == "cpu")
 
     @property
     def has_figures(self) -> bool:

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from runner.backends.cache_folder import PACKAGES, default_cache_dir, mark_in_use
 from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE, VARIABLE_NAME
@@ -30,10 +30,7 @@ from runner.workload.settings import DeviceSettings, GridSettings, ModelSettings
 _ROCM_SEARCH_S = 1.0
 # Below this, a package is not worth its memory and its first call.
 _MIN_SPEEDUP = 1.05
-if TYPE_CHECKING:
-    EngineName = str
-else:
-    EngineName = Literal[ENGINE_NAMES]
+EngineName: Any = Literal[ENGINE_NAMES]
 Precision = Literal["keep", "fp16", "bf16", "int8"]
 PRECISIONS: tuple[str, ...] = get_args(Precision)
 _MAX_SHARDS = 10_000

@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from runner.errors import Refused, one_line
+from runner.errors import Refused, refusing
 from runner.process import events
 from runner.stages.auto_settings.calibration.stored import Calibration, calibration_for, own_calibration
 from runner.stages.auto_settings.cost.coefficients import Coefficients
@@ -71,12 +71,8 @@ class _Watcher(TorchDispatchMode):
 
 class Peaks:
     def __init__(self, config: dict[str, Any], mbs: int, seq_len: int, autocast: bool) -> None:
-        try:
+        with refusing("this model cannot run on fake tensors, as one that routes by its data cannot", RuntimeError):
             runs = [_run(config, recomputed, kept, mbs, seq_len, autocast) for recomputed, kept in _SHORT]
-        except (RuntimeError, NotImplementedError) as error:
-            raise Refused(
-                f"this model cannot run on fake tensors, as one that routes by its data cannot: {one_line(error)}"
-            ) from error
         solve = np.linalg.inv([(1, *counts) for counts in _SHORT])
         phases = [phase for phase in runs[0] if "setting" not in phase and "middle" not in phase]
         # For each phase: bytes with no layers, and for each recomputed and each kept layer.
