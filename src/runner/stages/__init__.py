@@ -3,7 +3,7 @@
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.stages.embed.settings import EmbedJob
 from runner.stages.job import Job
-from runner.stages.profile.settings import ProfileJob
+from runner.stages.profile.job import ProfileJob
 from runner.stages.warm.settings import WarmJob
 
 JOB_TYPES: dict[str, type[Job]] = {

@@ -19,8 +19,8 @@ from runner.stages.profile.analysis import Analysis
 from runner.stages.profile.capture import protect_files
 from runner.stages.profile.capture.run_training import Capture, Facts
 from runner.stages.profile.findings import add_findings, with_stalls_of_all_steps
+from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import DIFF_FILE, KERNELS_FILE, STEPS_FILE, TRACES_FOLDER, Change, ProfileResult
-from runner.stages.profile.settings import ProfileJob
 from runner.stages.profile.tables import write_tables
 from runner.stages.profile.tuning.search import tune
 from runner.traces.read import registry

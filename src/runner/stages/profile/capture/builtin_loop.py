@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from runner.errors import Refused
 from runner.formats import typed
 from runner.process import events
-from runner.stages.profile.settings import ProfileJob
+from runner.stages.profile.job import ProfileJob
 from runner.workload import hub_networks, training
 from runner.workload.model.reading import read_config
 from runner.workload.networks import Network, build_network

@@ -30,8 +30,8 @@ from runner.inject.variables import PROFILE_PLAN_VARIABLE, USERS_MODULES_VARIABL
 from runner.process import events
 from runner.process.descendants import Program, start_dir
 from runner.stages.profile.capture.protect_files import Protection
+from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import TRACES_FOLDER
-from runner.stages.profile.settings import ProfileJob
 from runner.workload.settings import ProfilerSettings
 
 # How the launcher reports a process that a signal ended: one of several, or the only one.

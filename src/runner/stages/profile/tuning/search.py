@@ -25,8 +25,8 @@ from runner.inject.training_changes.registry import CHANGES, PROBED
 from runner.inject.variables import USERS_MODULES_VARIABLE
 from runner.stages.profile.capture.accelerate_command import script_file
 from runner.stages.profile.capture.run_training import OutOfTime
+from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import MAX_STARTS, TRIALS_FILE, ProfileResult, TrialResult, TuningResult
-from runner.stages.profile.settings import ProfileJob
 from runner.stages.profile.tuning import same_training
 from runner.stages.profile.tuning.trials import Changes, Run, Trials, speedup_of
 

@@ -15,8 +15,8 @@ from runner.inject.environment import ExecSettings
 from runner.inject.profiling import step_times
 from runner.inject.profiling.step_times import HostStep
 from runner.stages.profile.capture.run_training import Facts, OutOfTime, Trial, run_script
+from runner.stages.profile.job import ProfileJob
 from runner.stages.profile.result import MAX_STARTS
-from runner.stages.profile.settings import ProfileJob
 from runner.stages.profile.tuning.same_training import Observed
 from runner.workload.settings import ProfilerSettings
 
