@@ -21,7 +21,7 @@ from ..users_modules import append_users_modules
 from ..variables import USERS_MODULES_VARIABLE
 from . import step_times
 from .host_watch import HostWatch, ScriptFacts
-from .patches import ModuleCalls
+from .module_calls import ModuleCalls
 
 # Ranks vote on stopping only this often, because a vote makes the host wait for its device.
 _STEPS_BETWEEN_VOTES = 4
