@@ -15,8 +15,9 @@ from runner.packages.engines.registry import ENGINE_NAMES
 
 @pytest.fixture
 def add(shell):
+    # With the bytecode, or each process would compile the source.
     for folder in ("src", "conf", "recipes"):
-        shutil.copytree(ROOT / folder, shell.folder / "copy" / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / folder, shell.folder / "copy" / folder)
     shell.env["PYTHONPATH"] = f"{shell.folder / 'copy/src'}:{shell.folder / 'vendor'}:{shell.env['PYTHONPATH']}"
 
     def add_module_and_entry(module, code, registry, after, name):

@@ -1,6 +1,7 @@
 """The README's and the task pages' commands run, their links lead somewhere, and their messages are the product's."""
 
 import ast
+import itertools
 import json
 import os
 import re
@@ -19,6 +20,7 @@ SMALL = {
     "profile": ["profiler=quick"],
     "tune": ["profile.budget_s=60"],
     "job=profile_model": ["profiler=quick", "profile.seq_len=16"],
+    "recipe=fit_and_profile": ["steps.plan.auto_settings.seq_len=16"],
     "recipe=before_and_after.yaml": ["profiler=quick", "profile.seq_len=16"],
 }
 
@@ -37,6 +39,17 @@ def save_tiny_gpt2(folder):
     hf.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
+def commands_to_run(page):
+    """The README repeats the first commands of some task pages, and those run with their page."""
+    commands = commands_in(page)
+    assert len(commands) >= 3
+    if page in TASK_PAGES:
+        return commands
+    openings = [itertools.takewhile(commands.__contains__, commands_in(other)) for other in TASK_PAGES]
+    repeated = list(itertools.chain(*openings))
+    return [words for words in commands if words not in repeated]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [PAGES[0], *TASK_PAGES], ids=lambda page: page.name)
 def test_a_pages_commands_run_in_order(shell, page):
@@ -45,15 +58,14 @@ def test_a_pages_commands_run_in_order(shell, page):
     shell.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{shell.env['PATH']}"
     for name, block in NAMED_YAML.findall(page.read_text()):
         shell.write(name, block)
-    commands = commands_in(page)
-    assert len(commands) >= 3
-    for words in commands:
+    for words in commands_to_run(page):
         words = [word.replace("/opt/cache", "opt/cache") for word in words]
         end = words.index("--") if "--" in words else len(words)
         small = [setting for word in words[:end] for setting in SMALL.get(word, [])]
-        shell.run(*words[:end], *small, *words[end:])
-        if words[:1] == ["exec"] and "examples/generate.py" in words:
-            shell.run("exec", "--report", "calls.json", *words[1:])
+        is_served = words[:1] == ["exec"] and "examples/generate.py" in words
+        report = ["--report", "calls.json"] if is_served else []
+        shell.run(*words[:end], *small, *report, *words[end:])
+        if is_served:
             assert json.loads((shell.folder / "calls.json").read_text())["package_calls"] > 100
         if "hits.json" in words:
             inductor = json.loads((shell.folder / "hits.json").read_text())["caches"]["inductor"]

@@ -47,6 +47,8 @@ def test_it_runs_from_the_small_wheels_and_loses_nothing_to_a_stop_or_a_failure(
     for name in ("torch", "transformers"):
         link_with_requirements(name, site)
     assert not any((site / name).exists() for name in ("hydra", "scipy", "matplotlib", "accelerate"))
+    # The wheels have no bytecode.
+    shell.env.pop("PYTHONDONTWRITEBYTECODE", None)
     command = [shell.folder / "env/bin/python", HERE / "check.py", "--device=cpu", f"--wheels={wheels}"]
     command += [f"--output={output}", f"--folder={shell.folder}"]
     resnet = site / "torchvision/models/resnet.py"

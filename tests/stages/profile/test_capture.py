@@ -121,7 +121,8 @@ def test_an_unmodified_trainer_script(shell):
 
 @pytest.mark.slow
 def test_recomputing_lowers_the_built_in_loops_peak(shell):
-    done = shell.run("-m", "job=profile_model", "profiler=quick", "profile.recompute_layers=0,2,all")
+    narrow = ["model.config.hidden_size=64", "model.config.intermediate_size=172", "model.config.vocab_size=256"]
+    done = shell.run("-m", "job=profile_model", "profiler=quick", *narrow, "profile.recompute_layers=0,2,all")
     none, some, every = (float(row["peak_memory_gib"]) for row in done.table("summary.csv"))
     assert none > some > every > 0
 

@@ -11,7 +11,12 @@ slow = [pytest.mark.slow, pytest.mark.xdist_group("graphs")]
 PROGRAM = f"""
     import sys
     sys.path[:0] = [{str(PROGRAMS)!r}, {str(STAND_INS / "graphs")!r}]
-    from generating import *
+    # An import in the first capture would leave a cycle that keeps its graph alive.
+    import torch._dynamo
+    # Importing transformers takes longer than all that a test does with the scorer.
+    if sys.argv[2:] != ["scorer"]:
+        from generating import *
+        llama, gpt2, t5, gemma = map(build, ("llama", "gpt2", "t5", "gemma"))
     import stand_in_graphs
     from stand_in_graphs import counts, failing, memory
 
@@ -24,8 +29,8 @@ PROGRAM = f"""
             return super().forward(rows)[rows[:, 0] > 0]
 
     torch.set_grad_enabled(False)
-    llama, gpt2, t5, scorer, picks = build("llama"), build("gpt2"), build("t5"), Scorer(4, 3), Picks(4, 3)
-    gemma = build("gemma")
+    torch.manual_seed(0)
+    scorer, picks = Scorer(4, 3), Picks(4, 3)
     batches = [torch.randn(size, 4) for size in (2, 2, 5, 2, 5, 5)]
 
     def show(*results):
@@ -49,9 +54,9 @@ def warmed(module_shell):
 
 @pytest.fixture
 def both_ways(module_shell, warmed):
-    def run(code):
+    def run(code, needs="decoders"):
         """Returns the stand-in's counts, and the report's modules."""
-        command = ["--report", "report.json", "--", sys.executable, "program.py", textwrap.dedent(code)]
+        command = ["--report", "report.json", "--", sys.executable, "program.py", textwrap.dedent(code), needs]
         plain, served = (module_shell.run("exec", "--cache-dir", cache, *command) for cache in ("none", "cache"))
         assert served.out == plain.out != ""
         counts = json.loads(served.err.splitlines()[-1].replace("'", '"'))
@@ -130,7 +135,7 @@ class TestWithGraphs:
                 scorer(batches[0])
             counts["left"] = len(stand_in_graphs.alive)
         """
-        counts, _ = both_ways(code)
+        counts, _ = both_ways(code, needs="scorer")
         assert (counts["while full"], counts["made"], counts["left"]) == (0, 8, 1)
 
     def test_outputs_belong_to_the_caller_in_any_thread_and_mode(self, both_ways):
@@ -146,7 +151,7 @@ class TestWithGraphs:
             show(*kept, *map(scorer, batches))
             print([result["half"].tolist() for result in kept])
         """
-        counts, _ = both_ways(code)
+        counts, _ = both_ways(code, needs="scorer")
         assert counts["captures"] == 4 and counts["replays"] > 120
 
     @pytest.mark.parametrize("step", ["operator", "end", "replay"])
@@ -156,10 +161,10 @@ class TestWithGraphs:
             show(*map(scorer, batches))
             print(torch.cpu.current_stream() is torch.cpu._default_cpu_stream)
         """
-        _, modules = both_ways(code)
+        _, modules = both_ways(code, needs="scorer")
         assert [calls for reason, calls in modules["Scorer"]["reasons"].items() if "not be captured" in reason] == [2]
 
     def test_graphs_stay_within_their_memory(self, both_ways):
         code = "memory['total'] = 25 * 2**20; show(*(scorer(torch.ones(size // 3, 4)) for size in range(6, 60)))"
-        counts, modules = both_ways(code)
+        counts, modules = both_ways(code, needs="scorer")
         assert counts["captures"] == 3 and modules["Scorer"]["eager_calls"] == 1
