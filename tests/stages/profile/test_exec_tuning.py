@@ -136,6 +136,8 @@ def test_an_image_with_one_channel_gets_channels_last_too(shell):
 
 
 def test_a_change_that_makes_tensors_smaller_keeps_their_pages_unless_the_user_has_set_the_limits(shell):
+    # The Makefile sets these limits too.
+    shell.env.pop("GLIBC_TUNABLES", None)
     code = """
         import resource
         def step():
