@@ -26,10 +26,9 @@ def _is_inductors_default(folder: Path) -> bool:
     return folder.name.startswith("torchinductor_") and folder.parent == Path(tempfile.gettempdir())
 
 
-INDUCTOR_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 INDUCTOR = KernelCache(
     "inductor",
-    INDUCTOR_VARIABLE,
+    "TORCHINDUCTOR_CACHE_DIR",
     defeating_values={"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"},
     compiled_pattern=rf"fxgraph/.*/\w+|{_DEVICE_CODE}",
     cache_dir_comes_first=True,

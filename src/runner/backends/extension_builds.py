@@ -214,9 +214,8 @@ class Build:
             # torch's own command does not ask the compiler for the headers of these folders.
             paths.update(path for root in self._system_roots for path in root.rglob("*") if path.is_file())
         ignored = tuple(f"{folder}/" for folder in self._ignored)
-        return sorted(
-            path for path in paths - {*self._sources} if path.suffix != ".o" and not str(path).startswith(ignored)
-        )
+        paths -= set(self._sources)
+        return sorted(path for path in paths if path.suffix != ".o" and not str(path).startswith(ignored))
 
     def _describe(self, headers: list[Path]) -> Iterator[dict[str, Any]]:
         source_text = b"".join(source.read_bytes() for source in self._sources)

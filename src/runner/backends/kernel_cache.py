@@ -98,9 +98,8 @@ class KernelCache:
         elif folder.is_dir() or (setup.purpose != "exec" and not self.is_drivers):
             setup.folders[self.part] = setup.writable(folder)
             setup.variables[self.variable] = str(setup.folders[self.part])
-            setup.holds_kernels = setup.holds_kernels or any(
-                not path.name.startswith((".accel-runner", ".compiled")) for path in folder.glob("*")
-            )
+            entries = (path for path in folder.glob("*") if not path.name.startswith((".accel-runner", ".compiled")))
+            setup.holds_kernels = setup.holds_kernels or any(entries)
         else:
             return
         wanted = self._switched_on(setup.folders[self.part])

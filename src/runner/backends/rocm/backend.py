@@ -176,8 +176,7 @@ class _MiopenCache(KernelCache):
         return variables
 
     def defeated_by(self, torch: Any) -> list[str]:
-        causes = find_db.defeating_variables(os.environ)
-        if causes:
+        if causes := find_db.defeating_variables(os.environ):
             causes[-1] += " (unset it for this run, and for your program)"
         return causes + find_db.defeating_flags(torch) + unusable_default_folders()
 

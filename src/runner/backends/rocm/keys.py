@@ -60,9 +60,8 @@ class ConvProblem(NamedTuple):
 
     def in_direction(self, direction: str) -> "ConvProblem":
         """The same convolution's problem in another direction."""
-        (channels, size), (out_channels, out_size) = self.input_and_output()
-        if direction != "F":
-            channels, size, out_channels, out_size = out_channels, out_size, channels, size
+        ends = self.input_and_output()
+        (channels, size), (out_channels, out_size) = ends if direction == "F" else ends[::-1]
         return self._replace(
             in_channels=channels, in_size=size, out_channels=out_channels, out_size=out_size, direction=direction
         )

@@ -17,8 +17,9 @@ _HOOKS = {
 
 
 def wait_for_libraries(settings_json: str) -> None:
-    def wait_for(library: str, ours: str) -> None:
-        def install() -> None:
+    for library, ours in _HOOKS.items():
+
+        def install(ours: str = ours) -> None:
             try:
                 from . import records
 
@@ -29,6 +30,3 @@ def wait_for_libraries(settings_json: str) -> None:
                 warn_about_fault(f"the {ours} cache is left to its library", error)
 
         after_import(library, install)
-
-    for library, ours in _HOOKS.items():
-        wait_for(library, ours)

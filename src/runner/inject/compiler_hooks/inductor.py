@@ -25,7 +25,7 @@ from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor import codecache, decomposition, lowering
 from torch.utils import _pytree
 
-from ...backends.compile_caches import INDUCTOR_VARIABLE
+from ...backends.compile_caches import INDUCTOR
 from ...backends.extension_builds import digest
 from ...backends.fingerprint import processor_fingerprint
 from ...formats.files import write_text
@@ -76,7 +76,7 @@ def _count_graphs(compiler: Any, cache: Any) -> None:
     def look_up_counted(*args: Any, original: Any, **kwargs: Any) -> Any:
         found = original(*args, **kwargs)
         if found[0] is not None:
-            records.hit(_NAME, os.environ.get(INDUCTOR_VARIABLE))
+            records.hit(_NAME, os.environ.get(INDUCTOR.variable))
         return found
 
     @patch(compiler, "fx_codegen_and_compile")
@@ -118,9 +118,7 @@ def _watch_kernel_builds(builder: Any) -> None:
         return original(self)
 
     @patch(codecache, "write")
-    def write_for_this_processor(
-        content: Any, extension: str, extra: str = "", *args: Any, original: Any, **kwargs: Any
-    ) -> Any:
+    def write_checked(content: Any, extension: str, extra: str = "", *args: Any, original: Any, **kwargs: Any) -> Any:
         key, path = original(content, extension, extra, *args, **kwargs)
         if extension not in ("cpp", "main.cpp"):
             return key, path

@@ -167,11 +167,10 @@ class CacheWatch:
         for folder in self._absent:
             with suppress(OSError):
                 folder.rmdir()
-        return {name: self._usage(name, counts) for name in self._caches}
+        return {name: self._usage(name, cache, counts) for name, cache in self._caches.items()}
 
-    def _usage(self, name: str, counts: Counter[tuple[Any, ...]]) -> Usage:
+    def _usage(self, name: str, cache: KernelCache, counts: Counter[tuple[Any, ...]]) -> Usage:
         folder = self._folders.get(name)
-        cache = self._caches[name]
         events = [(key[2], key[3], count) for key, count in counts.items() if key[:2] == ("cache", name)]
         missed = [Miss(thing, cause, count) for thing, cause, count in events if thing]
         # MIOpen's hook sees only forward convolutions. The other hooks see all that their library does.

@@ -12,8 +12,8 @@ from runner.process import events
 from runner.stages.embed.bundle.archive import read_bundle
 from runner.stages.embed.bundle.create import bundle
 from runner.stages.embed.bundle.restore import restore
-from runner.stages.embed.header import megengine
 from runner.stages.embed.header.encoding import content_of, find_declarations, mapped
+from runner.stages.embed.header.megengine import parse, readable
 from runner.stages.embed.header.write import write_header
 from runner.stages.embed.result import EmbedResult, Item
 from runner.stages.embed.settings import DEFAULT_OUTPUTS, EmbedJob, EmbedSettings
@@ -60,20 +60,18 @@ def _bundle(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
 
 
 def _dump(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
-    categories, trailing = megengine.parse(path.read_bytes(), str(path))
+    categories, trailing = parse(path.read_bytes(), str(path))
     if trailing:
         result.notes.append(f"{trailing:,} bytes follow the dump in {path.name}, which MegEngine ignores.")
     if folder:
-        rows = [
-            [megengine.readable(name), key.hex(), value.hex(), _cost_us(name, value)]
-            for name, entries in categories
-            for key, value in entries
-        ]
-        write_text(folder / "entries.csv", csv_text([["category", "key_hex", "value_hex", "cost_us"], *rows]))
+        rows: list[list[object]] = [["category", "key_hex", "value_hex", "cost_us"]]
+        for name, entries in categories:
+            rows += [[readable(name), key.hex(), value.hex(), _cost_us(name, value)] for key, value in entries]
+        write_text(folder / "entries.csv", csv_text(rows))
     items = []
     for name, entries in categories:
         size_bytes = sum(len(key) + len(value) for key, value in entries)
-        items.append(Item(megengine.readable(name), size_bytes, count(len(entries), "entry")))
+        items.append(Item(readable(name), size_bytes, count(len(entries), "entry")))
     return items
 
 
@@ -88,7 +86,7 @@ def _header(path: Path, folder: Path | None, result: EmbedResult) -> list[Item]:
         for declaration in find_declarations(text, path):
             content = content_of(text, declaration, path)
             try:
-                categories = megengine.parse(content, "its content")[0]
+                categories = parse(content, "its content")[0]
                 holds = f"a dump of {count(sum(len(entries) for _, entries in categories), 'entry')}"
             except Refused:
                 holds = "not a whole dump"

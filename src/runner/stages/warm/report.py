@@ -129,22 +129,18 @@ def _package_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
 
 def _eager_speedup(run: RunFiles, first: str, cold: str) -> Iterator[Block]:
     result = run.result
+    times = f"A first call in a fresh process takes {first} with the cache, and {cold} without it."
     if not result["cache_folders"]:
-        yield Answer(
-            f"No speed-up: on {result['backend']} nothing from an eager pass outlives the process, and a fresh "
-            f"one took {first} for its first call. warm.mode=aot builds what lasts."
-        )
+        text = f"No speed-up: on {result['backend']} nothing from an eager pass outlives the process"
+        yield Answer(f"{text}, and a fresh one took {first} for its first call. warm.mode=aot builds what lasts.")
     elif not result["persistent"]:
-        yield Answer(
-            f"No speed-up was seen: a first call in a fresh process took {first} with the cache and {cold} without it."
-        )
+        yield Answer(f"No speed-up was seen. {times}")
     else:
-        faster = f"A first call in a fresh process takes {first} with the cache, and {cold} without it."
         if result["exec_covered_pct"]:
             # The summary began with the line to copy.
-            yield Answer(f"{faster} In a container, mount:")
+            yield Answer(f"{times} In a container, mount:")
         else:
-            yield Answer(f"{faster} Start your program with:")
+            yield Answer(f"{times} Start your program with:")
             yield exec_line(run)
             yield Paragraph("In a container, mount:")
         mounts = []
@@ -197,15 +193,15 @@ def _coverage(run: RunFiles) -> Iterator[Block]:
 
 
 def plots(run: RunFiles) -> Iterator[Plot]:
-    run = dataclasses.replace(run, result=with_all_fields(run.result))
-    if run.result["mode"] == "program":
-        if (speedup := run.result["speedup"] or 1) != 1:
+    result = with_all_fields(run.result)
+    if result["mode"] == "program":
+        if (speedup := result["speedup"] or 1) != 1:
             shares = {"plain": 100.0, "under exec": round(100 / speedup)}
             yield bars("The module calls, before and after", "time (% of the plain run's)", shares)
         return
     rows = run.table(SHAPES_FILE)
-    networks = run.result["networks"]
-    subject = "shapes in the find-db" if run.result["mode"] == "coverage" else "first call by shape"
+    networks = result["networks"]
+    subject = "shapes in the find-db" if result["mode"] == "coverage" else "first call by shape"
     for name in networks:
         its_rows = [row for row in rows if row["network"] == name]
         # An empty find-db would give a blank map.
@@ -216,10 +212,8 @@ def plots(run: RunFiles) -> Iterator[Plot]:
             title = f"{name}: padding along {axis} against the number of buckets"
             yield Plot(title, partial(_draw_waste, buckets), 2.6)
     timed = {name: counts for name, counts in networks.items() if counts["first_call_s"] and counts["cold_call_s"]}
-    if timed and run.result["cache_folders"]:
-        cold, warm = (
-            ("build and call", "load and call") if run.result["mode"] == "aot" else ("empty cache", "warm cache")
-        )
+    if timed and result["cache_folders"]:
+        cold, warm = ("build and call", "load and call") if result["mode"] == "aot" else ("empty cache", "warm cache")
         for name, times in timed.items():
             yield bars(f"{name}: a first call", "seconds", {cold: times["cold_call_s"], warm: times["first_call_s"]})
     elif ran := [row for row in rows if row.get("repeat_call_s")]:

@@ -80,10 +80,8 @@ def misses(run: RunFiles) -> Iterator[Block]:
     missed = run.result["exec_misses"]
     if not missed:
         return
-    yield Paragraph(
-        f"Programs under exec missed {count(missed['problems'], 'convolution problem')} in "
-        f"{count(missed['calls'], 'call')}: no warmed problem was near. To warm them:"
-    )
+    amount = f"{count(missed['problems'], 'convolution problem')} in {count(missed['calls'], 'call')}"
+    yield Paragraph(f"Programs under exec missed {amount}: no warmed problem was near. To warm them:")
     words = ["stage=warm", "device=rocm", override("shape_grid.file", short_path(Path(missed["file"])))]
     if chosen := run.config["warm"]["cache_dir"]:
         words.append(override("warm.cache_dir", short_path(Path(run.result["cache_dir"] or chosen))))
@@ -159,23 +157,23 @@ def _alternatives(ways: list[dict[str, Any]], advise: bool) -> Iterator[Block]:
 
 def program_summary(run: RunFiles) -> Iterator[Block]:
     result = run.result
-    has_packages = any(network["engine"] for network in result["networks"].values())
     if result["networks"]:
         yield from _modules(result)
     if result["caches"]:
         yield from _caches(result["caches"], run.config["warm"]["check"])
     yield from map(Paragraph, result["notes"])
     yield from budget(run)
-    if has_packages:
+    if any(network["engine"] for network in result["networks"].values()):
         covered = percent(result["calls_covered_pct"])
         calls = count(result["calls_recorded"], "recorded call")
         yield Paragraph(f"Covered: {covered} of the {calls} spend most of their time in packages.")
         if result["speedup"]:
             yield Answer(_measured(result))
         for name in result["allow"]:
-            assumption = ASSUMPTIONS[name]
             without = "calls with gradients on run eagerly" if name == "no_grad" else "that precision is not used"
-            yield Paragraph(f"This needs --allow {name}, which assumes that {assumption}. Without it, {without}.")
+            yield Paragraph(
+                f"This needs --allow {name}, which assumes that {ASSUMPTIONS[name]}. Without it, {without}."
+            )
         if result["program"]:
             yield from _whole_runs(result["program"])
     elif not result["caches"]:
@@ -189,10 +187,7 @@ def program_summary(run: RunFiles) -> Iterator[Block]:
 
 def _modules(result: dict[str, Any]) -> Iterator[Block]:
     networks = result["networks"]
-    rows = [
-        [name, percent(network["time_pct"]), _kept(network), _times(network["speedup"])]
-        for name, network in networks.items()
-    ]
+    rows = [[name, percent(its["time_pct"]), _kept(its), _times(its["speedup"])] for name, its in networks.items()]
     yield Table(["module", "time", "engine", "speed-up"], rows)
     yield Paragraph("A module's time is its share of all time in modules, and includes the modules inside it.")
     yield from engine_outcomes(result)
@@ -206,10 +201,8 @@ def _modules(result: dict[str, Any]) -> Iterator[Block]:
 
 
 def _caches(caches: dict[str, Any], is_check: bool) -> Iterator[Block]:
-    rows = [
-        [name, *(figure(field, cache[field]) for field in ("hits", "misses", "files", "size_bytes"))]
-        for name, cache in caches.items()
-    ]
+    fields = ("hits", "misses", "files", "size_bytes")
+    rows = [[name, *(figure(field, cache[field]) for field in fields)] for name, cache in caches.items()]
     yield Table(["cache", "hits", "misses", "files added", "size added"], rows)
     if is_check:
         yield Paragraph("The program has compiled nothing.")

@@ -117,9 +117,8 @@ class WarmResult:
         networks = self.networks.values()
         for name in ("shapes_planned", "shapes_warmed", "shapes_cached", "shapes_failed"):
             setattr(self, name, sum(getattr(network, name) for network in networks))
-        self.coverage_pct = {
-            name: 100 * counts.shapes_covered / counts.shapes_possible for name, counts in self.networks.items()
-        }
+        for name, counts in self.networks.items():
+            self.coverage_pct[name] = 100 * counts.shapes_covered / counts.shapes_possible
         for name in ("cold_call_s", "first_call_s"):
             times = [getattr(network, name) for network in networks if getattr(network, name) is not None]
             setattr(self, name, sum(times) if times else None)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from runner.backends.cache_folder import PACKAGES, default_cache_dir, mark_in_use
-from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE, VARIABLE_NAME
+from runner.backends.compile_caches import INDUCTOR, VARIABLE_NAME
 from runner.backends.registry import BACKENDS, KERNEL_CACHES
 from runner.backends.rocm.backend import own_folders
 from runner.backends.rocm.exec_files import MISSES_FILE
@@ -111,9 +111,7 @@ class WarmSettings:
         require_at_least(self, 1, "shards")
         require_splittable(self.args)
         if not 0 <= self.shard < self.shards <= _MAX_SHARDS:
-            raise ValueError(
-                f"shard must be from 0 to one below warm.shards, which is {self.shards} of at most {_MAX_SHARDS:,}"
-            )
+            raise ValueError(f"shard must be from 0 to {self.shards - 1}, and warm.shards at most {_MAX_SHARDS:,}")
         if self.budget_s is not None and self.budget_s <= 0:
             raise ValueError(f"budget_s must be above 0, not {self.budget_s:g}")
         if self.budget_s and self.check and self.mode != "program":
@@ -171,9 +169,8 @@ class WarmSettings:
         if command := shutil.which(str(self.script), path=beside_python):
             return [command]
         package = str(self.script).partition(".")[0]
-        if not package.isidentifier() or not (
-            absolute(f"{package}.py").exists() or absolute(package).is_dir() or find_spec(package)
-        ):
+        is_here = absolute(f"{package}.py").exists() or absolute(package).is_dir()
+        if not package.isidentifier() or not (is_here or find_spec(package)):
             raise Refused(f"warm.script: '{self.script}' is no file, command or module")
         return [sys.executable, "-m", str(self.script)]
 
@@ -277,7 +274,7 @@ class WarmJob(Job):
             ensure_writable(cache_dir / PACKAGES, "the cache; warm.cache_dir chooses another")
         mark_in_use(cache_dir)
         if self.warm.fresh:
-            os.environ[INDUCTOR_VARIABLE] = str(cache_dir / INDUCTOR.part)
+            os.environ[INDUCTOR.variable] = str(cache_dir / INDUCTOR.part)
         return cache_dir / PACKAGES
 
     def chosen_cache_dir(self, run_dir: Path) -> Path | None:

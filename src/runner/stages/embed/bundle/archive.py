@@ -20,7 +20,7 @@ from typing import Any
 from runner.backends import cache_folder, fingerprint
 from runner.backends.rocm import backend as miopen
 from runner.display.numbers import count
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 from runner.formats import typed
 from runner.formats.archives import BoundedHeader
 from runner.formats.files import hash_blocks, hash_path, replacing
@@ -130,12 +130,10 @@ def _manifest(path: Path, archive: tarfile.TarFile, first: tarfile.TarInfo | Non
     if first.size > _MAX_MANIFEST_BYTES:
         raise Refused(f"{path}: its {_MANIFEST} is larger than {_MAX_MANIFEST_BYTES // 2**20} MiB, which is the limit")
     content: Any = archive.extractfile(first)
-    try:
+    with refusing(f"{path}: its {_MANIFEST} is damaged", ValueError, KeyError, TypeError, RecursionError):
         data = json.load(content)
         if data["format"] > FORMAT:
             raise Refused(f"{path} has format {data['format']}, which needs a newer accel-runner")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise Refused(f"{path}: its {_MANIFEST} is damaged") from error
     manifest = typed.build(Manifest, data, f"{path}: {_MANIFEST}")
     for name in manifest.files:
         parts = name.split("/")
@@ -168,24 +166,22 @@ def refuse_unusable(cache: Path, bundle: Path, here: Mapping[str, str] | None) -
     """`here` is this machine's fingerprint, or None if it is not to be compared."""
     for package in sorted((cache / cache_folder.PACKAGES).glob("*")):
         if problem := why_damaged(package):
-            raise Refused(
-                f"{bundle} holds a damaged package ({problem.removeprefix(f'{cache}/')}); warm and bundle again"
-            )
+            cause = problem.removeprefix(f"{cache}/")
+            raise Refused(f"{bundle} holds a damaged package ({cause}); warm and bundle again")
         manifest = _package_manifest(package)
         # A later release may have more engines. `exec` says so.
         library = engine_named(manifest["engine"]).library if manifest.get("engine") in ENGINE_NAMES else None
         if not library:
             continue
+        subject = f"the package {package.name} in {bundle}"
         if not find_spec(library):
-            raise Refused(
-                f"the package {package.name} in {bundle} needs {library}. Install it with: pip install {library}"
-            )
+            raise Refused(f"{subject} needs {library}. Install it with: pip install {library}")
         if here is None:
             continue
         # A package for the CPU also works beside a GPU.
         needs = {name: value for name, value in fingerprint.portable(manifest["fingerprint"]).items() if value != "cpu"}
         if differences := fingerprint.package_differences(needs, here):
-            raise Refused(f"the package {package.name} in {bundle} is for another machine: {'; '.join(differences)}")
+            raise Refused(f"{subject} is for another machine: {'; '.join(differences)}")
 
 
 def _package_manifest(package: Path) -> Any:

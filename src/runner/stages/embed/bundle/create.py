@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.backends import cache_folder, fingerprint
+from runner.backends import fingerprint
+from runner.backends.cache_folder import PACKAGE_MANIFEST, PACKAGES, STAMP, read_stamp
 from runner.backends.compile_caches import COMPILE_CACHES, CPP_EXTENSION
 from runner.backends.extension_builds import NINJA_FILE, Build, hide_folders, listing_all_headers
 from runner.backends.kernel_cache import files_in
@@ -33,7 +34,7 @@ _LEFT_OUT = re.compile(
     r"|^aiter/[^/]+/templates/build/[^/]+/include/|(^|/)gpu_p2p_access_cache_for_[^/]*$|^bytecode/"
 )
 # What lies under these is in its place already.
-_PARTS = tuple(f"{part}/" for part in (cache_folder.PACKAGES, *KERNEL_CACHES))
+_PARTS = tuple(f"{part}/" for part in (PACKAGES, *KERNEL_CACHES))
 # Below the home folder, for the libraries whose files have no sure mark. FlashInfer adds this path to its variable.
 _DEFAULT_FOLDERS = {
     ".nv/ComputeCache": "cuda_jit",
@@ -66,10 +67,9 @@ def bundle(job: EmbedJob, output: Path) -> EmbedResult:
         files = [(name, path) for name, path in files if not str(path).startswith(unwanted)]
         files = _with_stored_builds(files, builds, result.notes)
         if not files:
-            raise Refused(
-                f"there is nothing to bundle in {', '.join(map(str, sources))}. {' '.join(result.notes)}".rstrip(". ")
-            )
-        for package in {path.parent for name, path in files if name.startswith(f"{cache_folder.PACKAGES}/")}:
+            nothing = f"there is nothing to bundle in {', '.join(map(str, sources))}."
+            raise Refused(" ".join([nothing, *result.notes]).rstrip(". "))
+        for package in {path.parent for name, path in files if name.startswith(f"{PACKAGES}/")}:
             if problem := why_damaged(package):
                 raise Refused(f"{problem}; run the warm job again, which builds it anew")
         result.fingerprint = _fingerprint(job, sources, result.notes)
@@ -86,7 +86,7 @@ def _folders_of_other_runs(inputs: list[Path]) -> set[Path]:
     """Runs share the default cache, and a run stands only for its own packages and its program's kinds of cache."""
     everything, wanted = set(), set()
     for path in inputs:
-        folder = with_companions(path)[0] / cache_folder.PACKAGES
+        folder = with_companions(path)[0] / PACKAGES
         result = (read_result(path) or {}) if (path / RECORD_FILE).is_file() else None
         for package in folder.glob("*"):
             everything.add(package)
@@ -113,13 +113,11 @@ def _files(source: Path, sources: list[Path]) -> Iterator[tuple[str, Path]]:
     library = _library_of(source)
     for path in files_under(source) if source.is_dir() else [source]:
         name = Path(library or "", path.relative_to(root)).as_posix()
-        unfinished = (
-            name.startswith(f"{cache_folder.PACKAGES}/") and not (path.parent / cache_folder.PACKAGE_MANIFEST).exists()
-        )
+        unfinished = name.startswith(f"{PACKAGES}/") and not path.with_name(PACKAGE_MANIFEST).exists()
         if not path.is_file() or _LEFT_OUT.search(name) or ".tmp/" in name or unfinished:
             continue
         # The bundle has its own fingerprint.
-        if name == cache_folder.STAMP or miopen.is_local(name):
+        if name == STAMP or miopen.is_local(name):
             continue
         if not name.startswith(_PARTS):
             name = miopen.name_in_cache(path, sources) or name
@@ -127,7 +125,7 @@ def _files(source: Path, sources: list[Path]) -> Iterator[tuple[str, Path]]:
 
 
 def _fingerprint(job: EmbedJob, sources: list[Path], notes: list[str]) -> dict[str, str]:
-    stamps = {source: stamp for source in sources if (stamp := cache_folder.read_stamp(source))}
+    stamps = {source: stamp for source in sources if (stamp := read_stamp(source))}
     if not stamps:
         notes.append("No warm run left its fingerprint in the inputs, so the bundle has this machine's.")
         return fingerprint_here(job, "the machine that filled the cache")
@@ -157,7 +155,7 @@ def _gather(files: list[tuple[str, Path]], scratch: Path) -> None:
 
 def _library_of(folder: Path) -> str | None:
     """Where its files belong in a cache folder. None if it is a cache folder itself, or of no known library."""
-    if not folder.is_dir() or any((folder / name).exists() for name in (cache_folder.STAMP, cache_folder.PACKAGES)):
+    if not folder.is_dir() or any((folder / name).exists() for name in (STAMP, PACKAGES)):
         return None
     for ending, place in _DEFAULT_FOLDERS.items():
         if folder.match(ending):

@@ -72,9 +72,7 @@ def restore(job: EmbedJob) -> EmbedResult:
     if not cache_folder.read_stamp(Path(result.output)):
         cache_folder.write_stamp(Path(result.output), result.fingerprint)
     result.changed = bool(tally["files"] or tally["entries"])
-    result.notes.append(
-        f"Files added: {tally['files']:,}. Entries merged into files that were there: {tally['entries']:,}."
-    )
+    result.notes.append(f"Files added: {tally['files']:,}. Entries merged into existing files: {tally['entries']:,}.")
     if kept := tally["kept"]:
         result.notes.append(f"Files that differ and were kept: {kept:,}. embed.on_conflict=last replaces them.")
     events.produced(*{path for _, path in places.values() if path.exists()})
@@ -84,12 +82,10 @@ def restore(job: EmbedJob) -> EmbedResult:
 def _refuse_mismatch(manifests: dict[Path, Manifest], here: dict[str, str]) -> None:
     for path, manifest in manifests.items():
         tied = [name for name in manifest.files if not _PORTABLE_FILES.fullmatch(name) and not name.startswith(_KEYED)]
-        if not tied:
-            continue
         ignored = fingerprint.HOST_FIELDS if all(map(_VENDOR_FILES.fullmatch, tied)) else ()
         then = {name: value for name, value in manifest.fingerprint.items() if name not in ignored}
         now = {name: value for name, value in here.items() if name not in ignored}
-        if differences := fingerprint.differences(then, now):
+        if tied and (differences := fingerprint.differences(then, now)):
             raise Refused(f"{path} is for another machine: {'; '.join(differences)}. Use {_OVERRIDE}.")
 
 

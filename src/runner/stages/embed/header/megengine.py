@@ -74,10 +74,8 @@ def strip_devices(categories: list[Category], on_conflict: OnConflict, source: s
         for key, value in values.items():
             earlier, owner = kept.setdefault(key, (value, name))
             if earlier != value and on_conflict == "error":
-                raise Refused(
-                    f"{source}: '{readable(owner)}' and '{readable(name)}' disagree on the key '{readable(key)[:80]}'; "
-                    "embed.on_conflict=first or last picks one"
-                )
+                conflict = f"'{readable(owner)}' and '{readable(name)}' disagree on the key '{readable(key)[:80]}'"
+                raise Refused(f"{source}: {conflict}; embed.on_conflict=first or last picks one")
             if on_conflict == "last":
                 kept[key] = (value, name)
     return [Category(name, [(key, value) for key, (value, _) in kept.items()]) for name, kept in merged.items()]

@@ -77,9 +77,8 @@ def report_coverage(context: Context) -> None:
     result.conv_problems_cached = find_db.count(planned)
     for_arch = f" for {arch}" if (arch := context.job.device.arch) else ""
     others = f", the best of {len(candidates)} files" if len(candidates) > 1 else ""
-    result.notes.append(
-        f"Counted against {path}{others}." if path else f"There is no MIOpen find-db{for_arch} in {folder}."
-    )
+    source = f"Counted against {path}{others}." if path else f"There is no MIOpen find-db{for_arch} in {folder}."
+    result.notes.append(source)
     if not context.device.backend.keeps_find_db:
         result.notes.append(f"These are the problems in the types used on {result.backend}; MIOpen's need device=rocm.")
     elif warning := find_db.size_warning(planned):

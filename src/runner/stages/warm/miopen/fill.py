@@ -14,16 +14,10 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 
 from runner.backends.kernel_cache import Store
-from runner.backends.rocm import exec_files
+from runner.backends.rocm import exec_files, find_db
 from runner.backends.rocm.backend import variable_for_copied_kernels
 from runner.backends.rocm.exec_files import Route
-from runner.backends.rocm.find_db import (
-    FIND_MODE_VARIABLE,
-    KERNELS_VARIABLE,
-    USER_DB_VARIABLE,
-    MiopenTarget,
-    remove_time_stamps,
-)
+from runner.backends.rocm.find_db import FIND_MODE_VARIABLE, KERNELS_VARIABLE, USER_DB_VARIABLE, MiopenTarget
 from runner.errors import Failed, Refused
 from runner.formats import typed
 from runner.formats.files import replacing, scratch_folder, write_text
@@ -77,7 +71,7 @@ def warm_miopen(context: Context, store: Store) -> None:
             context.result.exec_route = route
     finally:
         if os.access(folder, os.W_OK):
-            remove_time_stamps(folder)
+            find_db.remove_time_stamps(folder)
 
 
 def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
@@ -88,7 +82,7 @@ def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
     gpu = (target.find_db_name or target.gpu).partition(".")[0]
     if not check:
         _merge_piece(folder)
-        remove_time_stamps(folder)
+        find_db.remove_time_stamps(folder)
     listings, planned = list_all(context, beyond_plan=True)
     before = FindDb(keys_in(target.newest_find_db(folder)), shipped_for(gpu))
     if not check and (warning := before.size_warning(planned)):
@@ -96,9 +90,7 @@ def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
         result.notes.append(warning)
     kernels_are_there = not before.own or bool(target.kernel_dbs(kernels_folder))
     if not kernels_are_there:
-        result.notes.append(
-            "MIOpen's search results were there but its compiled kernels were not, so none was skipped."
-        )
+        result.notes.append("MIOpen had its search results but not its compiled kernels, so no shape was skipped.")
 
     warmed_shapes = {network.name: WarmedShapes(context, network, store) for network, _ in context.work}
     pending = {}
@@ -118,10 +110,10 @@ def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
     else:
         eager.run_shapes(context, queue, warmed_shapes)
 
-    find_db = target.newest_find_db(folder)
-    after = FindDb(keys_in(find_db), before.shipped)
+    newest = target.newest_find_db(folder)
+    after = FindDb(keys_in(newest), before.shipped)
     result.conv_problems_cached = after.count(planned)
-    events.produced(*filter(None, [find_db]), *target.kernel_dbs(kernels_folder))
+    events.produced(*filter(None, [newest]), *target.kernel_dbs(kernels_folder))
     for _, plan in context.work:
         name = plan.network
         listing = listings[name]
@@ -147,7 +139,7 @@ def _fill(context: Context, store: Store, target: MiopenTarget) -> None:
             raise Refused(f"{error}; delete that file to measure the route again") from error
         exec_files.write_route(folder, target, route)
     warmed = exec_files.warmed_keys(folder, target)
-    context.result.exec_covered_pct, context.result.exec_padding_pct = forecast_exec(context, listings, warmed)
+    result.exec_covered_pct, result.exec_padding_pct = forecast_exec(context, listings, warmed)
     report_misses(context, folder, warmed)
 
 
@@ -192,9 +184,9 @@ def _start_piece(results_folder: Path, problems: set[str]) -> Path:
     piece = results_folder / _PIECE_FOLDER
     piece.mkdir()
     wanted = {key.encode() for key in problems}
-    for find_db in results_folder.glob(_FIND_DBS):
-        lines = [line for line in find_db.read_bytes().splitlines() if line.partition(b"=")[0] in wanted]
-        with replacing(piece / find_db.name) as scratch:
+    for source in results_folder.glob(_FIND_DBS):
+        lines = [line for line in source.read_bytes().splitlines() if line.partition(b"=")[0] in wanted]
+        with replacing(piece / source.name) as scratch:
             scratch.write_bytes(b"".join(line + b"\n" for line in lines))
     for source in (path for pattern in _TUNED_PARAMETERS for path in results_folder.glob(pattern)):
         with replacing(piece / source.name) as scratch:

@@ -153,11 +153,9 @@ class ConvRecorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
-        if func in _CONVOLUTIONS:
-            problem = problem_of(ConvCall(*args[:9]))
-            if problem is not None:
-                self.problems.append(problem)
-                output = _with_miopens_strides(output, problem)
+        if func in _CONVOLUTIONS and (problem := problem_of(ConvCall(*args[:9]))):
+            self.problems.append(problem)
+            output = _with_miopens_strides(output, problem)
         elif func is torch.ops.aten.convolution_backward.default:
             _, source, weight, _, *geometry, (wants_input, wants_weight, _) = args
             forward = problem_of(ConvCall(source, weight, None, *geometry))
@@ -189,12 +187,9 @@ def list_all(context: Context, *, beyond_plan: bool) -> tuple[dict[str, Listing]
         shapes = list(dict.fromkeys([*plan, *others]))
         listing = listings[network.name] = list_problems(network, plan, shapes)
         planned |= listing.distinct(plan)
-        untraced = [shape for shape in plan if shape in listing.errors]
-        if untraced:
-            context.result.notes.append(
-                f"{network.name}: the problems of {len(untraced):,} of {len(plan):,} shapes are not listed, "
-                f"because tracing raised {listing.errors[untraced[0]]}"
-            )
+        if errors := [listing.errors[shape] for shape in plan if shape in listing.errors]:
+            unlisted = f"the problems of {len(errors):,} of {len(plan):,} shapes are not listed"
+            context.result.notes.append(f"{network.name}: {unlisted}, because tracing raised {errors[0]}")
     write_text(context.run_dir / PROBLEMS_FILE, "".join(f"{key}\n" for key in sorted(planned)))
     context.result.conv_problems = len(planned) if any(listing.problems for listing in listings.values()) else None
     return listings, planned

@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from runner.backends import cache_folder
-from runner.backends.compile_caches import INDUCTOR, INDUCTOR_VARIABLE
+from runner.backends.compile_caches import INDUCTOR
 from runner.building.target import timed
 from runner.display.numbers import count
 from runner.errors import Failed, one_line
@@ -34,16 +34,14 @@ def fill_compile_cache(context: Context) -> None:
     folder = root / INDUCTOR.part
     result.cache_dir = str(root)
     result.cache_folders = [str(folder)]
-    result.cache_variables = {INDUCTOR_VARIABLE: str(folder)}
+    result.cache_variables = {INDUCTOR.variable: str(folder)}
     if not settings.compile.dynamic:
-        result.notes.append(
-            "Unless dynamic=True, graphs depend on the order of the shapes: another order may compile again."
-        )
+        result.notes.append("Unless dynamic=True, another order of the shapes may compile other graphs.")
     if settings.check:
         calls = _check(context, folder)
     else:
         ensure_writable(folder, "the cache; warm.cache_dir chooses another")
-        os.environ[INDUCTOR_VARIABLE] = str(folder)
+        os.environ[INDUCTOR.variable] = str(folder)
         with only_writer(root / cache_folder.LOCK, events.say):
             for network, plan in context.work:
                 _walk(context, network, plan, folder)
@@ -150,7 +148,7 @@ def _check(context: Context, folder: Path) -> dict[str, Calls]:
         copy = shutil.copytree(folder, Path(scratch, INDUCTOR.part))
         before = INDUCTOR.list_compiled(copy)
         shapes = {plan.network: list(plan) for _, plan in context.work}
-        environment = {**os.environ, INDUCTOR_VARIABLE: str(copy)}
+        environment = {**os.environ, INDUCTOR.variable: str(copy)}
         calls = call_in_fresh_process(context, shapes, "compile", environment, "walk in a fresh process")
         if new := INDUCTOR.list_compiled(copy) - before:
             raise Failed(f"a fresh process had to compile {count(len(new), 'file')} that {folder} lacks")

@@ -37,7 +37,7 @@ class Plan:
     axes: dict[str, Sequence[int]]
     # What a package is built for, along each axis: lowest, highest, and what sizes are a multiple of.
     ranges: dict[str, list[int]]
-    left_out: list[str]
+    left_out: list[str] = field(default_factory=list)
     # All that the network can be sent, which coverage is measured against; else that is the whole plan.
     possible: dict[str, Sequence[int]] | None = None
     # The size that matters most along an axis, where the user named one.
@@ -52,17 +52,10 @@ class Plan:
     part: list[Shape] | None = None
 
     @classmethod
-    def listing(
-        cls,
-        network: str,
-        names: Sequence[str],
-        calls: dict[Shape, int],
-        left_out: list[str],
-        multiples: Sequence[int] = (1,),
-    ) -> "Plan":
+    def listing(cls, network: str, names: Sequence[str], calls: dict[Shape, int], steps: Mapping[str, int]) -> "Plan":
         axes: dict[str, Sequence[int]] = {name: sorted({shape[at] for shape in calls}) for at, name in enumerate(names)}
-        ranges = {name: [axes[name][0], axes[name][-1], step] for name, step in zip(axes, multiples, strict=True)}
-        return cls(network, axes, ranges, left_out, listed=list(calls), calls=calls)
+        ranges = {name: [axes[name][0], axes[name][-1], steps.get(name, 1)] for name in axes}
+        return cls(network, axes, ranges, listed=list(calls), calls=calls)
 
     @property
     def is_replay(self) -> bool:
@@ -246,12 +239,12 @@ def _listed_plan(name: str, network: NetworkSettings, calls: Counter[Shape], buc
     notes = []
     if len(usable) < len(calls):
         notes.append(f"{name} {rule}: {count(len(calls) - len(usable), 'other shape')} left out of its plan")
-    plan = Plan.listing(name, network.axes, usable, notes, multiples)
+    plan = Plan.listing(name, network.axes, usable, network.multiple_of)
     possible = None
     if network.receives:
         possible = {axis: sizes(network.receives.get(axis, list(plan.axes[axis]))) for axis in network.axes}
         _refuse_if_huge(f"model.networks.{name}.receives", math.prod(map(len, possible.values())))
-    return replace(plan, possible=possible, calls=dict(calls), buckets=chosen)
+    return replace(plan, left_out=notes, possible=possible, calls=dict(calls), buckets=chosen)
 
 
 def _pad(calls: Counter[Shape], place: int, multiple: int, number: int) -> tuple[Counter[Shape], Buckets]:
@@ -284,11 +277,8 @@ def take_shard(plans: list[Plan], shard: int, shards: int, whole_networks: bool)
         load, number = loads[0]
         heapq.heapreplace(loads, (load + cost, number))
         mine[index].update(shapes if number == shard else ())
-    return [
-        replace(plan, part=[shape for shape in plan if shape in taken])
-        for plan, taken in zip(plans, mine, strict=True)
-        if taken
-    ]
+    parts = ([shape for shape in plan if shape in taken] for plan, taken in zip(plans, mine, strict=True))
+    return [replace(plan, part=part) for plan, part in zip(plans, parts, strict=True) if part]
 
 
 class Choice(NamedTuple):
@@ -381,4 +371,4 @@ def replay_plan(found: Problems) -> Plan:
     calls: dict[Shape, int] = {(at,): found.calls[problem] for at, problem in enumerate(replayable(found), start=1)}
     if not calls:
         raise Refused(f"shape_grid.file has no convolution to replay: {'; '.join(notes)}")
-    return Plan.listing(NETWORK, (PROBLEM_AXIS,), calls, notes)
+    return replace(Plan.listing(NETWORK, (PROBLEM_AXIS,), calls, steps={}), left_out=notes)

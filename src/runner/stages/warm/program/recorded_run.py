@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from runner.backends.cache_folder import default_cache_dir
-from runner.backends.compile_caches import INDUCTOR_VARIABLE, TRITON, describe_users_caches
+from runner.backends.compile_caches import INDUCTOR, TRITON, describe_users_caches
 from runner.backends.kernel_cache import ProgramSetup, files_in
 from runner.backends.registry import caches_in
 from runner.building.recording import findings
@@ -44,7 +44,7 @@ _HAND_OVER_S = 90.0
 _EXIT_S = 20.0
 _POLL_S = 0.1
 _INPUT = "input"
-_BUILD_VARIABLES = (INDUCTOR_VARIABLE, str(TRITON.variable), EXEC_VARIABLE)
+_BUILD_VARIABLES = (INDUCTOR.variable, TRITON.variable, EXEC_VARIABLE)
 _MIN_STEADY_CALLS = 5
 _LINES_SHOWN = 10
 _LINE_WIDTH = 200
@@ -93,8 +93,7 @@ class ProgramCaches:
             if folder and (new or usage.hits or usage.misses or may_be_hit):
                 size_bytes = sum(_size(folder / file) for file in new)
                 results[name] = CacheResult(**vars(usage), files=len(new), size_bytes=size_bytes)
-            if name in setup.users_variables:
-                variable = setup.users_variables[name]
+            if variable := setup.users_variables.get(name):
                 advice = " To ship it, give that folder to bundle_cache too." if name in results else ""
                 notes.append(f"{variable} is set, so the {name} cache stays in {os.environ[variable]}.{advice}")
         notes += [f"{warning}." for warning in setup.warnings if " defeats the " in warning and "MIOPEN" not in warning]

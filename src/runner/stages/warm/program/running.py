@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from runner.display.numbers import duration
-from runner.errors import Failed, Refused, about_os_error
+from runner.errors import Failed, about_os_error, refusing
 from runner.inject.environment import with_injection
 from runner.process import events
 from runner.process.descendants import POLL_S, Program
@@ -63,19 +63,15 @@ def run_program(
     follower: Follower,
     stdin: IO[Any] | int | None = None,
 ) -> Ending:
-    environment = with_injection(os.environ, features)
+    env = with_injection(os.environ, features)
     _fail_if_full(scratch)
     # Files and not pipes, because a server that is left running may still write when nobody reads any more.
     out = Tail(scratch / f"{os.urandom(8).hex()}.out")
     err = Tail(out.path.with_suffix(".err"))
     started = time.monotonic()
-    with out.path.open("ab") as out_file, err.path.open("ab") as err_file:
-        try:
-            program = Program(
-                settings.command(), environment, ends_with_run=False, stdin=stdin, stdout=out_file, stderr=err_file
-            )
-        except OSError as error:
-            raise Refused(f"warm.script: cannot start {settings.script}: {error.strerror}") from error
+    failure = f"warm.script: cannot start {settings.script}"
+    with out.path.open("ab") as out_file, err.path.open("ab") as err_file, refusing(failure, OSError):
+        program = Program(settings.command(), env, ends_with_run=False, stdin=stdin, stdout=out_file, stderr=err_file)
 
     def catch_up() -> int:
         out.copy_to_log()

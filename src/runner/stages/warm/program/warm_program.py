@@ -102,7 +102,7 @@ def _add_modules(result: WarmResult, processes: list[Findings], run_dir: Path) -
     plans = {}
     for name, module in modules.items():
         if calls := {tuple(shape.sizes): shape.calls for shape in module.shapes}:
-            plans[name] = Plan.listing(name, module.axes, calls, [], [1] * len(module.axes))
+            plans[name] = Plan.listing(name, module.axes, calls, steps={})
     table = ShapeTable(run_dir / SHAPES_FILE, list(plans.values()))
     for name, module in modules.items():
         result.networks[name] = module.result
