@@ -22,11 +22,10 @@ from ..display.numbers import count, size
 from ..display.shell_lines import short_path
 from ..errors import EXIT_OK, Failed, Refused
 from ..formats.files import absolute, is_scratch, try_lock
-from ..formats.read_only import remove_unused_copies
+from ..formats.read_only import DAY_S, remove_unused_copies
 
 _IN_BUILD_FOLDER = re.compile(r"build\.ninja|main\.cpp|cuda\.cu|\w+\.so|.+\.o|\.ninja_\w+|lock")
 NAME = "cache"
-_DAY_S = 86_400
 
 
 @dataclass(frozen=True)
@@ -148,7 +147,7 @@ def _clean(root: Path, arguments: argparse.Namespace) -> None:
             _take_locks(root, held)
         entries = _read_entries(root)
         left_bytes, removed = _total(entries), []
-        stale_before = time.time() - arguments.older_than * _DAY_S
+        stale_before = time.time() - arguments.older_than * DAY_S
         for entry in sorted(entries, key=lambda entry: entry.last_use):
             is_unfinished = any(map(is_scratch, entry.files[0].relative_to(root).parts))
             is_too_large = arguments.max_size is not None and left_bytes > arguments.max_size

@@ -53,18 +53,10 @@ def parse_options(words: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--find-db", metavar="FILE", help="a find-db or conv_problems.txt; convolutions are then adapted on any device"
     )
-    parser.add_argument(
-        "--report", metavar="FILE", help="when the command ends, write what the packages served and the caches missed"
-    )
+    parser.add_argument("--report", metavar="FILE", help="at the end, write what packages served and caches missed")
     parser.add_argument("--tuning", metavar="RUN", help="a run of job=tune_training, or its tuning.json")
-    parser.add_argument(
-        "--allow",
-        metavar="NAME,NAME",
-        action="extend",
-        type=lambda names: [name.strip() for name in names.split(",")],
-        default=[],
-        help=f"accept changes that cannot be proved right at each use: {', '.join(ASSUMPTIONS)}",
-    )
+    about_allow = f"accept changes that cannot be proved right at each use: {', '.join(ASSUMPTIONS)}"
+    parser.add_argument("--allow", metavar="NAME,NAME", action="append", default=[], help=about_allow)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(words)
     if options.command[:1] == ["--"]:
@@ -73,6 +65,7 @@ def parse_options(words: list[str]) -> argparse.Namespace:
         parser.error("there is no command to run")
     if "" in (options.cache_dir, options.find_db, options.report, options.tuning):
         parser.error("an option's value is empty")
+    options.allow = [name.strip() for names in options.allow for name in names.split(",")]
     for name in options.allow:
         if name not in ASSUMPTIONS:
             raise Refused(f"--allow: unknown name '{name}'; the names are {', '.join(ASSUMPTIONS)}")
@@ -111,19 +104,13 @@ def _prepare(setup: ProgramSetup, chosen: Path | None, find_db: Path | None, *, 
         cache.prepare_program(chosen, setup)
     if find_db and not find_db.stat().st_size:
         setup.warnings.append(f"the find-db {find_db} is empty, so nothing is warmed")
-    packages = root / PACKAGES
-    has_packages = any(packages.glob(f"[!.]*/{PACKAGE_MANIFEST}"))
-    if needs_cache and not find_db and not setup.holds_kernels and not has_packages:
+    packages = str(root / PACKAGES) if any(root.glob(f"{PACKAGES}/[!.]*/{PACKAGE_MANIFEST}")) else None
+    if needs_cache and not find_db and not setup.holds_kernels and not packages:
         places = [chosen] if chosen else [user_db_folder(), default_cache_dir()]
         state = "does not exist" if chosen and not chosen.exists() else "is empty"
         where = " and ".join(map(str, places))
         setup.warnings.append(f"the cache in {where} {state}, so no kernel is warmed; run a warm job first")
-    return ExecSettings.of(
-        setup,
-        root,
-        find_db=str(find_db) if find_db else None,
-        packages_folder=str(packages) if has_packages else None,
-    )
+    return ExecSettings.of(setup, root, find_db=str(find_db) if find_db else None, packages_folder=packages)
 
 
 def _find_program(name: str) -> str:
@@ -134,10 +121,8 @@ def _find_program(name: str) -> str:
     if name.endswith(".py") and Path(name).is_file():
         raise Refused(f"exec: {name} is not a command; write: exec -- python {name}")
     if "=" in name:
-        raise Refused(
-            f"exec: {name} is not a command. "
-            "Its options are --cache-dir, --find-db, --tuning, --allow and --report; variables go before it"
-        )
+        options = "--cache-dir, --find-db, --tuning, --allow and --report"
+        raise Refused(f"exec: {name} is not a command. Its options are {options}; variables go before it")
     if "/" in name and Path(name).exists():
         raise Refused(f"exec: {name} is not an executable file")
     raise Refused(f"exec: there is no command '{name}'")

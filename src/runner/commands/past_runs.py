@@ -25,7 +25,7 @@ from runner.display.blocks import Paragraph, Table
 from runner.display.numbers import figure, figures, setting, unit_of
 from runner.display.run_files import RunFiles, flatten, read_run
 from runner.display.shell_lines import short_path
-from runner.errors import EXIT_FAILED, EXIT_OK, Failed, Refused
+from runner.errors import EXIT_FAILED, EXIT_OK, Failed, Refused, refusing
 from runner.formats import run_record, typed
 from runner.formats.files import absolute
 from runner.formats.redaction import HIDDEN, redact_command
@@ -42,7 +42,6 @@ NAMES = ("runs", "show", "logs", "stop", "resume", "compare")
 # What `resume` cannot change.
 _FIXED = ("job", "recipe", "stage", "dry_run", "hydra.run.dir", "hydra.sweep.dir")
 _NAMES_LATEST = re.compile(r"""([=,\['"]|outputs/)latest(?![\w.-])""")
-_FOLLOW_POLL_S = 0.1
 # Enough for the runner to end its children, cancel its Slurm jobs and write its report.
 _PATIENCE_S = 45.0
 _COMPARED = ("versions", "device", "environment", "inputs", "hub_revisions", "git", "host")
@@ -60,9 +59,7 @@ def run_command(words: list[str]) -> int:
         subparser = commands.add_parser(name, description=action.__doc__)
         subparser.set_defaults(action=action)
         if takes_run:
-            subparser.add_argument(
-                "run", metavar="RUN", type=find_run, help="a path, `latest`, or the end of a run's name"
-            )
+            subparser.add_argument("run", metavar="RUN", type=find_run, help="a path, `latest` or a name's end")
         return subparser
 
     command("runs", _runs, takes_run=False).add_argument("folder", nargs="?", help="outputs/ if not given")
@@ -130,7 +127,7 @@ def _logs(arguments: argparse.Namespace) -> None:
             sys.stdout.buffer.flush()
             if not going_on:
                 return
-            time.sleep(_FOLLOW_POLL_S)
+            time.sleep(0.1)
 
 
 def _stop(arguments: argparse.Namespace) -> None:
@@ -284,11 +281,8 @@ def _same_process(recorded: dict[str, Any]) -> psutil.Process | None:
 
 
 def _signal(process: psutil.Process, number: int) -> None:
-    try:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
-    except psutil.AccessDenied as error:
-        raise Refused(f"process {process.pid} belongs to another user") from error
+    with refusing("the run's process belongs to another user", psutil.AccessDenied), suppress(psutil.NoSuchProcess):
+        process.send_signal(number)
 
 
 def _wait_for_end(directory: Path) -> bool:

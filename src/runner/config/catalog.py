@@ -241,8 +241,6 @@ class Repository(ConfigRepository):
         return ConfigResult("", str(file), OmegaConf.create(), header, entries)
 
     def _entries(self, written: Any, file: Path) -> list[InputDefault]:
-        if not isinstance(written, list):
-            raise Refused(f"{file}: defaults must be a list of configs' names and `group: option` entries")
         as_text = typed.build(list[str | dict[str, str | list[str] | None]], written, f"{file}: defaults")
         return self._create_defaults_list(str(file), OmegaConf.create(as_text))
 

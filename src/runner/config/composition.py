@@ -184,9 +184,7 @@ def _defaults_list(
         raise Refused("the defaults lists do not end: a file builds on itself") from error
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         # `+` is never needed.
-        if unlisted := re.search(
-            r"No match in the defaults list.\nTo append to your default list use \+(.+?)=", str(error)
-        ):
+        if unlisted := re.search(r"No match in the defaults list.\nTo append .*? use \+(.+?)=", str(error)):
             appended = tuple(f"+{word}" if word.startswith(f"{unlisted[1]}=") else word for word in words)
             return _defaults_list(appended, catalog, job_file, skip_missing)
         raise Refused(_one_line(error)) from error

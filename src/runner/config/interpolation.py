@@ -49,12 +49,8 @@ def register_resolvers() -> None:
     """Hydra's, but `${hydra:...}` reads the config's own `hydra` node, because each point of a sweep has another."""
     setup_globals()
     OmegaConf.register_new_resolver("now", lambda pattern: _STARTED.strftime(pattern), replace=True)
-    OmegaConf.register_new_resolver("hydra", _from_hydra, replace=True)
+    OmegaConf.register_new_resolver("hydra", lambda key, _root_: OmegaConf.select(_root_, f"hydra.{key}"), replace=True)
     OmegaConf.register_new_resolver(yaml_files.RESOLVER, yaml_files.replayed_folder, replace=True)
-
-
-def _from_hydra(key: str, *, _root_: Any) -> Any:
-    return OmegaConf.select(_root_, f"hydra.{key}", throw_on_missing=False)
 
 
 def _refuse_if_explosive(references: dict[trees.KeyPath, str]) -> None:

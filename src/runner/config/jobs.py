@@ -100,9 +100,8 @@ class Draft:
         for name in (tree.keys() & SECTIONS.keys()) - fields.keys():
             typed.build(SECTIONS[name], tree[name] or {}, name)
         # A section's heading with nothing under it reads as null.
-        return {
-            key: value for key, value in tree.items() if key in fields and (value is not None or key not in SECTIONS)
-        }
+        empty = {name for name in SECTIONS if tree.get(name) is None}
+        return {key: value for key, value in tree.items() if key in fields and key not in empty}
 
     def finish(self, context: Mapping[str, Any]) -> Composed:
         job = typed.build(self.job_type, self.resolve(context))

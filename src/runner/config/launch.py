@@ -152,11 +152,8 @@ def read_launch_only(overrides: list[Override], catalog: Catalog) -> Launch:
     for_all_steps, _ = read_recipe(recipe)
     settings = [*as_overrides(for_all_steps, STEP), *rest]
     composition = compose([override for override in settings if is_launch_setting(override)], catalog)
-    variables = {
-        override.key: override.value
-        for override in settings
-        if override.key.isidentifier() and not is_launch_setting(override)
-    }
+    others = [override for override in settings if not is_launch_setting(override)]
+    variables = {override.key: override.value for override in others if override.key.isidentifier()}
     return read_launch(composition, overrides, {"name": typed.escape_interpolation(recipe.stem), **variables})
 
 

@@ -33,11 +33,9 @@ def read_catalog(arguments: Namespace) -> Catalog:
     config_path = _folder(arguments.config_path, "--config-path")
     catalog = Catalog(config_dir, config_path)
     name = arguments.config_name or "config"
-    if name == "config" and not config_path:
-        return catalog
     folder = config_path or config_dir or Path.cwd()
     file = folder / (name if name.endswith(SUFFIXES) else f"{name}.yaml")
-    if name == "config" and not file.is_file():
+    if name == "config" and not (config_path and file.is_file()):
         return catalog
     primary = file if file.is_file() else catalog.file_of(name) or catalog.find("job", str(file))
     return Catalog(config_dir, config_path, primary, () if config_path or config_dir else (f"file://{folder}",))
@@ -65,9 +63,7 @@ def read_request(arguments: Namespace) -> Request:
             warnings.append("hydra.run.dir has no effect: a sweep reads hydra.sweep.dir")
         return Request(sweep, master.switches, sweep.directory, warnings)
     if swept:
-        raise Refused(
-            f"{swept[0]} has several values: add -m to sweep, or write [a,b] for a list or \"'a,b'\" for text"
-        )
+        raise Refused(f"{swept[0]} has several values: add -m to sweep, or write [a,b] for a list, \"'a,b'\" for text")
     single = outline(overrides, catalog).having("mode", "RUN")
     directory = single.launch.folder("run.dir") or new_run_path(single.name)
     work = single.finish(directory)

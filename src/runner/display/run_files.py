@@ -24,10 +24,8 @@ class RunFiles:
         """A recipe's steps or a sweep's points by folder name, with None for those that have not started."""
         numbers = map(str, range(len(self.config.get("points", ()))))
         names = self.config.get("steps") or self.config.get("subdirs") or numbers
-        return {
-            name: read_run(self.directory / name) if (self.directory / name / RECORD_FILE).exists() else None
-            for name in names
-        }
+        folders = {name: self.directory / name for name in names}
+        return {name: read_run(folder) if (folder / RECORD_FILE).exists() else None for name, folder in folders.items()}
 
     def table(self, name: str) -> list[dict[str, str]]:
         """No rows if the run left no such file."""

@@ -124,9 +124,8 @@ def draw(blocks: Iterable[Block]) -> None:
         elif isinstance(block, Heading):
             line(block.text, "bold underline")
         else:
-            console.print(
-                safe(block.text, "bold" if isinstance(block, Answer) else ""), soft_wrap=not console.is_terminal
-            )
+            style = "bold" if isinstance(block, Answer) else ""
+            console.print(safe(block.text, style), soft_wrap=not console.is_terminal)
 
 
 def is_figure_column(table: Table, index: int) -> bool:

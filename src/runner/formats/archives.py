@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".zip")
 # The part of a tar header that holds a long name. `tarfile` reads it whole, whatever size it claims.
 _MAX_HEADER_BYTES = 2**16
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, gzip.BadGzipFile)
 
 
 class BoundedHeader(tarfile.TarInfo):
@@ -38,7 +39,7 @@ def is_archive(path: Path) -> bool:
 
 def unpack(path: Path, folder: Path, suffixes: tuple[str, ...]) -> None:
     """Files with other endings are made empty, so that their names can still be seen. Links are left out."""
-    try:
+    with refusing(f"{path} is not a whole archive", *_DAMAGE):
         for name, size, content in _members(path):
             parts = [part for part in PurePosixPath(name).parts if part not in ("/", "..")]
             # macOS adds a second file beside each.
@@ -51,8 +52,6 @@ def unpack(path: Path, folder: Path, suffixes: tuple[str, ...]) -> None:
             with target.open("wb") as copy:
                 if name.endswith(suffixes):
                     shutil.copyfileobj(content, copy)
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, gzip.BadGzipFile) as error:
-        raise Refused(f"{path} is not a whole archive: {error}") from error
 
 
 def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:

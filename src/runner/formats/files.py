@@ -119,9 +119,8 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 def overlaps(pattern: Path, path: Path) -> bool:
     """Whether one lies inside the other, if the pattern's wildcards match."""
-    return all(
-        part == name or fnmatch.fnmatchcase(name, part) for part, name in zip(pattern.parts, path.parts, strict=False)
-    )
+    pairs = zip(pattern.parts, path.parts, strict=False)
+    return all(part == name or fnmatch.fnmatchcase(name, part) for part, name in pairs)
 
 
 def shipped(folder: str) -> Path:

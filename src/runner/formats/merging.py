@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from runner.errors import Refused
+from runner.errors import refusing
 from runner.formats.files import replacing
 
 _LINE_DATABASES = ("fdb.txt", ".udb.txt", ".warmed.txt")
 _SQLITE_MAGIC = b"SQLite format 3\0"
-_BUSY_S = 60
 
 
 def is_sqlite(path: Path) -> bool:
@@ -22,11 +21,10 @@ def is_sqlite(path: Path) -> bool:
 
 @contextmanager
 def _database(path: Path, options: str = "") -> Iterator[sqlite3.Connection]:
-    try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", timeout=_BUSY_S, uri=True)) as connection:
+    with refusing(f"cannot use the database {path}", sqlite3.Error):
+        connection = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", timeout=60, uri=True)
+        with closing(connection):
             yield connection
-    except sqlite3.Error as error:
-        raise Refused(f"cannot use the database {path}: {error}") from error
 
 
 def copy_consistently(source: Path, target: Path) -> None:

@@ -18,7 +18,7 @@ _PRIVATE_NAME = f"accel-runner-{os.getuid()}"
 # In a copy: the path of the folder that it was made from.
 _SOURCE = ".accel-runner-copy-of"
 _KEPT_FOR_DAYS = 7
-_DAY_S = 86_400
+DAY_S = 86_400
 
 
 def is_read_only(folder: Path) -> bool:
@@ -98,7 +98,7 @@ def remove_unused_copies(days: float, *, outdated: Path | None = None, dry_run: 
 
 
 def _is_obsolete(copy: Path, days: float, outdated: Path | None) -> bool:
-    unused_since = time.time() - days * _DAY_S
+    unused_since = time.time() - days * DAY_S
     if not (copy / _SOURCE).exists():
         # An earlier release's copy has the modification time of its folder.
         return copy.stat().st_ctime < unused_since

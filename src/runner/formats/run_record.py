@@ -146,9 +146,7 @@ def find_run(word: str) -> Path:
     else:
         matches = [run for run in list_runs(outputs_root()) if head and run.name.endswith(head)]
     if len(matches) > 1:
-        raise Refused(
-            f"'{head}' ends the names of {len(matches)} runs, such as {matches[0].name} and {matches[1].name}"
-        )
+        raise Refused(f"'{head}' fits {len(matches)} runs, such as {matches[0].name} and {matches[1].name}")
     if not matches or not (matches[0] / part / RECORD_FILE).is_file():
         raise Refused(f"there is no run '{word}', here or under {outputs_root()}; `python -m runner runs` lists them")
     return (matches[0] / part).resolve()

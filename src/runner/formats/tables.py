@@ -144,9 +144,7 @@ class Table:
         if text.lower() in _EMPTY:
             return None
         if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text) and text[-4] != (self._decimal_mark or "."):
-            raise self.refusal(
-                line, column, cell, "which may have decimals or thousands; write it as the other numbers"
-            )
+            raise self.refusal(line, column, cell, "which may have decimals or thousands; write it as the others")
         # Where both marks stand, the last one is the decimal one.
         whole, mark, decimals = re.sub(r"[ \u00a0\u202f]", "", text).replace(",", ".").rpartition(".")
         text = (whole.replace(".", "") if _GROUPED.fullmatch(whole) else whole) + mark + decimals

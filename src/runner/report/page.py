@@ -23,7 +23,6 @@ from runner.formats.run_record import REPORT_FILE, Record
 from runner.report import sweep
 
 _SUBJECTS = ("warm.script", "profile.script", "profile.traces", "auto_settings.runs", "embed.inputs", "model.id")
-_WIDTH_IN = 9.0
 _PANELS_IN_A_ROW = 3
 _STYLE: Any = {
     # The browser draws the text, in fonts that cover users' languages. A `$` in it is not mathematics.
@@ -103,15 +102,13 @@ def _listing(noun: str, data: dict[str, object]) -> Table:
 def summarise(run: RunFiles) -> list[Block]:
     if run.record.kind != "recipe":
         return _from_report(run, "summarise")
-    steps = run.parts()
     blocks: list[Block] = []
-    for name, step in steps.items():
+    rows = []
+    for name, step in run.parts().items():
         if step and step.result:
             blocks += [Heading(f"Step {name}"), *summarise(step)]
-    rows = [
-        [name, step.record.status, figure("duration_s", step.record.duration_s)] if step else [name, NOT_STARTED, "-"]
-        for name, step in steps.items()
-    ]
+        took = figure("duration_s", step.record.duration_s if step else None)
+        rows.append([name, step.record.status if step else NOT_STARTED, took])
     return [*blocks, Table(["step", "status", "time"], rows)]
 
 
@@ -140,7 +137,7 @@ def _data_uri(plot: Plot) -> str:
     picture = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        canvas = Figure(figsize=(_WIDTH_IN, rows * plot.height_in), layout="constrained")
+        canvas = Figure(figsize=(9.0, rows * plot.height_in), layout="constrained")
         plot.draw(*(canvas.add_subplot(rows, columns, index + 1) for index in range(plot.panels)))
         if handles := canvas.axes[0].get_legend_handles_labels()[0]:
             canvas.legend(handles=handles, loc="outside right upper", frameon=False, fontsize="small")

@@ -51,9 +51,7 @@ class _Row:
 
     @functools.cached_property
     def fields(self) -> dict[str, Any]:
-        return {
-            prefix + name: value for prefix, job in self.jobs.items() for name, value in flatten(job.result).items()
-        }
+        return flatten({prefix.removesuffix("."): job.result for prefix, job in self.jobs.items()})
 
     def everything(self) -> dict[str, Any]:
         fields = {"point": self.point, **self.values, "status": self.status, **self.main}
@@ -103,9 +101,8 @@ def summarise(sweep: RunFiles) -> Iterator[Block]:
         same = {title: cells[0] for title, cells in columns.items() if len(rows) > 1 and len(set(cells)) == 1}
         shown = {title: cells for title, cells in columns.items() if title not in same or title in ("status", "time")}
         if shown:
-            lines = [
-                [str(row.point), *row.values.values(), *(cells[row.point] for cells in shown.values())] for row in rows
-            ]
+            by_point = zip(rows, *shown.values(), strict=True)
+            lines = [[str(row.point), *row.values.values(), *cells] for row, *cells in by_point]
             yield Table(["#", *keys, *shown], lines, prefix and f"Step {prefix[:-1]}", fits_a_pipe=True)
         if said := [f"{title} {cell}" for title, cell in same.items() if title not in shown]:
             yield Paragraph(f"At each point{prefix and f' of {prefix[:-1]}'}: {', '.join(said)}.")

@@ -23,8 +23,6 @@ from runner.errors import EXIT_FAILED
 from runner.process.descendants import end_processes, python_command
 from runner.stages.job import Job
 
-_POLL_S = 0.1
-_GRACE_S = 3.0
 # Output without line breaks is passed on in pieces of this size. An event is always whole, however long.
 _LONGEST_OUTPUT = 2**20
 _signals_received: list[int] = []
@@ -105,22 +103,20 @@ def run_child(
                 job_pipe.write(json.dumps(dataclasses.asdict(job)) + "\n")
             cut_short = _wait(child, pipes, job.timeout_s)
         finally:
-            end_processes(mark, child.pid, _GRACE_S)
+            end_processes(mark, child.pid, grace_s=3.0)
         while _pass_on_lines(pipes, 0):
             pass
     return cut_short or _judge(child.returncode, reported)
 
 
-def _wait(
-    child: "subprocess.Popen[bytes]", pipes: selectors.BaseSelector, timeout_s: float | None
-) -> JobOutcome | None:
+def _wait(child: subprocess.Popen[bytes], pipes: selectors.BaseSelector, timeout_s: float | None) -> JobOutcome | None:
     started = time.monotonic()
     while child.poll() is None:
         if stopped := interruption():
             return stopped
         if timeout_s and time.monotonic() - started > timeout_s:
             return JobOutcome(EXIT_FAILED, f"stopped at its time limit (timeout_s={timeout_s:g})")
-        _pass_on_lines(pipes, _POLL_S)
+        _pass_on_lines(pipes, timeout_s=0.1)
     # Slurm signals the child at the same moment as us.
     return interruption() if child.returncode else None
 

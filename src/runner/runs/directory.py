@@ -18,7 +18,7 @@ from runner.file_protection.put_back import first_doubts, put_back_if_left
 from runner.formats import run_record
 from runner.formats.files import remove_leftovers, write_text
 from runner.formats.redaction import redact
-from runner.formats.run_record import LATEST, RECORD_FILE, REPORT_FILE, RESULT_FILE, Record, read_record
+from runner.formats.run_record import LATEST, LOG_FILE, RECORD_FILE, REPORT_FILE, RESULT_FILE, Record, read_record
 from runner.process.descendants import MARK_VARIABLE, end_processes, new_mark
 from runner.report.page import write_page
 from runner.runs.child import JobOutcome
@@ -37,9 +37,7 @@ class Run:
         if is_resumed:
             record.provenance["resumed_by"] = record.provenance["command"]
             record.provenance["command"] = read_record(directory).provenance.get("command")
-        self._log = (directory / run_record.LOG_FILE).open(
-            "a", encoding="utf-8", errors="backslashreplace", buffering=1
-        )
+        self._log = (directory / LOG_FILE).open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
         self._started = time.monotonic()
         record.started_at = _now()
         record.process = {"mark": new_mark(), "shared": parent is not None}

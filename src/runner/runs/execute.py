@@ -29,7 +29,6 @@ from runner.runs.child import JobOutcome, interruption, run_child
 from runner.runs.directory import Run, finish_files
 from runner.stages.job import DETAIL, NOT_READ_YET, Job
 
-_FOLDER = ".steps"
 # Optuna's sweeper writes this.
 _SWEEPERS_FILE = "optimization_results.yaml"
 
@@ -167,7 +166,7 @@ def _linked_if_done(steps: list[Composed], directory: Path) -> Iterator[bool]:
     if above is None or read_record(above).kind != "sweep" or directory.exists():
         yield False
         return
-    note = above / _FOLDER / hash_blocks(_config_hash(step).encode() for step in steps)[:16]
+    note = above / ".steps" / hash_blocks(_config_hash(step).encode() for step in steps)[:16]
     with only_writer(note.with_suffix(".lock"), lambda text: None):
         done = above / note.read_text(encoding="utf-8") if note.exists() else None
         if done and (done / RECORD_FILE).is_file() and not reason_to_redo(steps[-1], done):

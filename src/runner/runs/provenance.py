@@ -38,6 +38,7 @@ def collect(environment: Mapping[str, str], named: Mapping[str, object], files: 
     """`named` holds the variables that the job sets itself, which matter whatever they are called."""
     installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
     versions = {name: found.version for name, found in installed.items() if found}
+    matter = sorted(name for name in environment if name in named or _MATTERS.fullmatch(name))
     return {
         "command": ["python", "-m", "runner", *redact_command(sys.argv[1:])],
         "working_dir": str(start_dir()),
@@ -45,11 +46,7 @@ def collect(environment: Mapping[str, str], named: Mapping[str, object], files: 
         "processor": processor_name(),
         "versions": {"python": platform.python_version(), **versions},
         "git": _git_state(),
-        "environment": {
-            name: value
-            for name, value in sorted(environment.items())
-            if (name in named or _MATTERS.fullmatch(name)) and not is_secret(name, value)
-        },
+        "environment": {name: environment[name] for name in matter if not is_secret(name, environment[name])},
         "config_files": hashes(files),
     }
 
@@ -72,11 +69,8 @@ def _git_state() -> dict[str, Any] | None:
 
 def differences(label: str, then: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> list[str]:
     then, now = then or {}, now or {}
-    return [
-        f"{label}{key} was {then.get(key, 'absent')} and is {now.get(key, 'absent')} now"
-        for key in {**then, **now}
-        if then.get(key) != now.get(key)
-    ]
+    changed = [key for key in {**then, **now} if then.get(key) != now.get(key)]
+    return [f"{label}{key} was {then.get(key, 'absent')} and is {now.get(key, 'absent')} now" for key in changed]
 
 
 def changed_inputs(recorded: Mapping[str, str | None], named: Mapping[str, str | None]) -> list[str]:

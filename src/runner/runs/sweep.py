@@ -44,6 +44,7 @@ _POLL_S = 0.2
 # Slurm's controller serves everyone, so the wait between two questions grows, up to this.
 _LONGEST_PAUSE_S = 30.0
 _GRACE_S = 15.0
+_Task = Callable[[Any], None]
 
 
 def run_points(sweep: Sweep, indices: Sequence[int], run: Run) -> str | None:
@@ -216,14 +217,13 @@ def check_launcher(launcher: dict[str, Any]) -> None:
         raise Refused("the launcher needs Slurm, and sbatch is not on PATH")
 
 
-def run_elsewhere(
-    launcher: dict[str, Any], run: Run, folders: dict[int, Path], task: Callable[[Any], None]
-) -> str | None:
+def run_elsewhere(launcher: dict[str, Any], run: Run, folders: dict[int, Path], task: _Task) -> str | None:
     """Waits until no point is queued or running. Returns the launcher's error, if that explains a missing result."""
     check_launcher(launcher)
     mark = run.record.process["mark"]
     folder = run.directory / ".submitit" / f"{mark}-{min(folders)}"
-    if has_own_processes(launcher):
+    own_processes = has_own_processes(launcher)
+    if own_processes:
         launcher = {**launcher, "submitit_folder": str(folder / "%j")}
     os.environ[MARK_VARIABLE] = run.marks
     # Its warnings about a missing sacct would repeat for as long as the sweep lasts.
@@ -243,7 +243,7 @@ def run_elsewhere(
     while not interruption():
         if queue and queue.job_ids():
             busy = (thread.is_alive() or bool(errors)) and queue.is_busy()
-        elif has_own_processes(launcher):
+        elif own_processes:
             busy = thread.is_alive() or (bool(errors) and any_marked(mark))
         else:
             busy = thread.is_alive() or not watcher.is_idle()
@@ -255,9 +255,7 @@ def run_elsewhere(
         if queue:
             queue.cancel()
         # A worker that has other points goes on living after its point has ended.
-        end_processes(
-            mark, None, _GRACE_S, lambda: not has_own_processes(launcher) and watcher.is_idle(), resource_trackers
-        )
+        end_processes(mark, None, _GRACE_S, lambda: not own_processes and watcher.is_idle(), resource_trackers)
     watcher.report()
     unstarted = len(watcher.statuses) < len(folders) and not interruption()
     return f"not every point started: {errors[0] if errors else f'see the logs in {folder}'}" if unstarted else None
@@ -330,9 +328,7 @@ class _Watcher:
                     self._run.say(f"point {index}: {record.status}" + (f": {record.error}" if record.error else ""))
 
 
-def launch_points(
-    settings: dict[str, Any], directory: Path, indices: Iterable[int], task: Callable[[Any], None]
-) -> None:
+def launch_points(settings: dict[str, Any], directory: Path, indices: Iterable[int], task: _Task) -> None:
     """Have the launcher call `task` for each point, with a config whose `point` is the point's number.
 
     The points are composed and stored already, so all that travels is that number.

@@ -24,11 +24,9 @@ def described(model: ModelSettings, grid: GridSettings) -> tuple[ModelSettings, 
     inputs = _text_inputs(kind, config) if kind.main_input_name == "input_ids" else _image_inputs(config)
     # Tokenizers give these also to a model that has no such input.
     ignored = sorted({"token_type_ids"} - inspect.signature(kind.forward).parameters.keys())
-    build = {"_target_": f"{__name__}.build", "class_name": kind.__name__, "config": model.config}
-    source = str(file.parent) if (file := model.config_file()) else model.id
-    network = NetworkSettings(
-        {**build, "source": source, "revision": model.revision}, inputs, ignores=ignored, classes=[kind.__name__]
-    )
+    build: dict[str, Any] = {"_target_": f"{__name__}.build", "class_name": kind.__name__, "config": model.config}
+    build.update(source=str(file.parent) if (file := model.config_file()) else model.id, revision=model.revision)
+    network = NetworkSettings(build, inputs, ignores=ignored, classes=[kind.__name__])
     if "sequence" in network.axes and "sequence" not in grid.axes:
         longest = min(getattr(config, "max_position_embeddings", _LONGEST_BY_DEFAULT), _LONGEST_BY_DEFAULT)
         grid = dataclasses.replace(grid, axes={**grid.axes, "sequence": Span(2, longest, opt=min(128, longest))})
@@ -40,9 +38,7 @@ def _model_class(name: str, config: Any) -> Any:
     if (mapping := getattr(kind, "_model_mapping", None)) is not None:
         kind = mapping.get(type(config), None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        raise Refused(
-            f"transformers has no {name} for a {config.model_type} model; model.auto_class names another class"
-        )
+        raise Refused(f"transformers has no {name} for a {config.model_type} model; model.auto_class names another")
     return kind
 
 

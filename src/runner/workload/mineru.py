@@ -89,10 +89,8 @@ def _from_mineru(role: str) -> nn.Module:
 def _from_transformers(class_name: str, **config: Any) -> nn.Module:
     transformers = importlib.import_module("transformers")
     if not hasattr(transformers, class_name):
-        raise Refused(
-            f"MinerU is not installed, and transformers {transformers.__version__} has no PP-OCRv6: "
-            "install MinerU, or transformers 5.27 or later"
-        )
+        cause = f"MinerU is not installed, and transformers {transformers.__version__} has no PP-OCRv6"
+        raise Refused(f"{cause}: install MinerU, or transformers 5.27 or later")
     network = getattr(transformers, class_name)
     module: nn.Module = network(network.config_class(**config))
     return module.eval()

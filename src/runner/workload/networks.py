@@ -87,9 +87,8 @@ def _record_hub_revision(module: torch.nn.Module, revision: str | None) -> None:
     """transformers keeps the id that it loaded a model by, and the hub's cache says which commit that was."""
     model_id = getattr(module, "name_or_path", None)
     if isinstance(model_id, str) and model_id and not Path(model_id).exists():
-        cached = importlib.import_module("huggingface_hub").try_to_load_from_cache(
-            model_id, "config.json", revision=revision
-        )
+        hub = importlib.import_module("huggingface_hub")
+        cached = hub.try_to_load_from_cache(model_id, "config.json", revision=revision)
         if isinstance(cached, str):
             events.record(hub_revisions={model_id: Path(cached).parent.name})
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from runner.backends.registry import BACKENDS
-from runner.errors import Refused, one_line
+from runner.errors import Refused, refusing
 
 
 class LanguageModel(nn.Module):
@@ -17,11 +17,9 @@ class LanguageModel(nn.Module):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        try:
+        with refusing("transformers cannot build this language model", ValueError, TypeError, KeyError, AssertionError):
             built = transformers.AutoConfig.for_model(**{**config, "use_cache": False})
             self.model = transformers.AutoModelForCausalLM.from_config(built, **in_type(built, torch.float32))
-        except (ValueError, TypeError, KeyError, AssertionError) as error:
-            raise Refused(f"transformers cannot build this causal language model: {one_line(error)}") from error
 
     def batch(self, sequences: int, seq_len: int) -> torch.Tensor:
         positions = getattr(self.model.config, "n_positions", seq_len)

@@ -36,7 +36,6 @@ _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|
 _SIMPLE = re.compile(r"[\w./+-]+")
 _SIMPLE_LIST = re.compile(r"[\w., +/-]*")
 _PYTHON = re.compile(r"python[\d.]*")
-_ASSIGNMENT = re.compile(r"\w+=.*", re.DOTALL)
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
@@ -185,7 +184,7 @@ def _with_separator(words: list[str]) -> list[str]:
 def program_settings(command: str, *, takes_python: bool) -> dict[str, str]:
     """A command after `--` as `script` and `args`. With `takes_python`, also the interpreter if it is not ours."""
     first, *rest = shlex.split(command)
-    if _ASSIGNMENT.fullmatch(first):
+    if re.match(r"\w+=", first):
         return {"script": "env", "args": command}
     python = _other_python(first) if _PYTHON.fullmatch(Path(first).name) else None
     as_typed = {"script": python or first, "args": shlex.join(rest)}

@@ -26,7 +26,6 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 _NULLS = ("", "~", "null", "Null", "NULL")
-_MERGE = "<<"
 
 
 def parse(text: str, source: str) -> Any:
@@ -99,7 +98,7 @@ class _Reader:
                 raise self._refusal(key, f"duplicate key '{key.value}' (first on line {lines[key.value]})")
             lines[key.value] = _line(key)
             value = self._value(next(self._events), depth + 1)
-            if key.value != _MERGE:
+            if key.value != "<<":
                 written[key.value] = value
                 continue
             for part in reversed(value if isinstance(value, list) else [value]):
