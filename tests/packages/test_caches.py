@@ -64,7 +64,7 @@ def test_other_caches_are_named(make, cause):
 
 def test_a_template_fills_the_programs_own_cache_or_a_new_one():
     after = hf.EncoderDecoderCache(filled(3, 3), filled(5, 5))
-    template = outputs.Template(outputs.Result({"logits": torch.zeros(2), "cache": after}, after), [])
+    template = outputs.Template(outputs.Result({"logits": torch.zeros(2), "cache": after}, after), [], ())
     tensors = [torch.rand(2), *(torch.rand(1, 2, 7, 4) for _ in range(8))]
     own = hf.EncoderDecoderCache(filled(), filled())
     for given in (own, None, None):

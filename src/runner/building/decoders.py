@@ -21,7 +21,6 @@ from .target import Shape, Target
 _MAX_SCORES = 2048**2
 _FEW_TOKENS = 16
 _LONG_CONTEXT = 300
-_PUT = torch.ops.aten.index_put.default
 # These take only a tensor's type, or count the rows of each expert.
 _NOT_MIXING = frozenset({"new_empty", "new_full", "new_ones", "new_zeros", "histc"})
 
@@ -106,7 +105,7 @@ def with_other_variants(calls: list[Arguments], parameters: Parameters) -> list[
 def appends_in(program: torch.export.ExportedProgram, stored: Sequence[int]) -> dict[int, fx.Node]:
     """The node that writes into each storage, by the input's position. As exported, it returns a copy."""
     nodes = inputs_of(program)
-    return {at: user for at in stored for user in nodes[at].users if user.target is _PUT}
+    return {at: user for at in stored for user in nodes[at].users if user.target is torch.ops.aten.index_put.default}
 
 
 def read_in_storage_order(graph: SafeGraph, inputs: Inputs, appends: dict[int, fx.Node]) -> list[int]:

@@ -92,9 +92,8 @@ class Selection:
         # Those of a round are timed together. The quick builds come first, since they may spare a slow one.
         for engines in (quick, *slow):
             built = []
-            for engine in engines:
-                if self._is_worth_building(engine):
-                    built += self._build(export, engine)
+            for engine in filter(self._is_worth_building, engines):
+                built += self._build(export, engine)
             if built:
                 wait_until_idle()
                 self._benchmark(built)
@@ -272,14 +271,13 @@ def ready_to_time(target: Target, folder: Path, manifest: Manifest) -> Package:
     for call in sorted(target.timed_calls, key=lambda call: target.work(target.shape_of(call.tensors))):
         try:
             compare_with_eager(target, package, target.arguments(call.tensors))
+            return package
         except CacheMismatch as error:
             raise Failed(f"the package {error}") from error
         except FallBack as reason:
             cause = f"it would fall back to eager for calls with {reason}"
         except Exception as error:  # noqa: BLE001 - eager fails on this shape, which the full validation reports
             cause = f"eager fails on the timed shapes ({one_line(error)})"
-        else:
-            return package
     raise Failed(cause)
 
 

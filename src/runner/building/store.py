@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,9 +40,8 @@ def choose_engines(names: Sequence[str], device: torch.device) -> tuple[list[Eng
 @contextmanager
 def for_inference() -> Iterator[None]:
     """No gradients, and no compiling by a part of the module that is under `torch.compile`."""
-    with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    not_compiling = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with not_compiling, torch.inference_mode(False), torch.no_grad():
         yield
 
 

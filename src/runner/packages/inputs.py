@@ -79,15 +79,12 @@ class Inputs:
         return specs
 
     def empty(self, sizes: Mapping[str, Any], device: torch.device) -> list[torch.Tensor]:
-        return [
-            torch.empty(
-                spec.shape_for(sizes),
-                dtype=getattr(torch, spec.dtype),
-                device=device,
-                memory_format=self._memory_format(spec),
-            )
-            for spec in self.tensors
-        ]
+        tensors = []
+        for spec in self.tensors:
+            dtype = getattr(torch, spec.dtype)
+            order = self._memory_format(spec)
+            tensors.append(torch.empty(spec.shape_for(sizes), dtype=dtype, device=device, memory_format=order))
+        return tensors
 
     def random(self, sizes: Mapping[str, int], device: torch.device, seed: int) -> list[torch.Tensor]:
         """Leaves torch's global generator alone. Whole numbers are 0 or 1, which any embedding and any mask takes."""
@@ -139,17 +136,14 @@ class Inputs:
     def complete_shapes(self, shapes: Sequence[Sequence[int] | None]) -> list[tuple[int, ...]] | None:
         """A decoder's call may lack its cache and its mask, for which `shapes` has None. None if it lacks more."""
         sizes = {PAST: 0}
-        for spec, shape in zip(self.tensors, shapes, strict=True):
-            if shape is not None:
-                sizes.update(zip(map(str, spec.shape), shape, strict=False))
-        missing = [spec for spec, shape in zip(self.tensors, shapes, strict=True) if shape is None]
+        given = list(zip(self.tensors, shapes, strict=True))
+        for spec, shape in given:
+            sizes.update(zip(map(str, spec.shape), shape or (), strict=False))
+        missing = [spec for spec, shape in given if shape is None]
         if not all(spec.name == MASK or (grows(spec.name) and not sizes[PAST]) for spec in missing):
             return None
         try:
-            return [
-                tuple(spec.shape_for(sizes) if shape is None else shape)
-                for spec, shape in zip(self.tensors, shapes, strict=True)
-            ]
+            return [tuple(spec.shape_for(sizes) if shape is None else shape) for spec, shape in given]
         except KeyError:
             return None
 

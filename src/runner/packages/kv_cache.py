@@ -261,11 +261,8 @@ class _Slot(NamedTuple):
     name: str
     holder: dict[Any, Any]
     key: Any
+    tensor: torch.Tensor
     description: CacheTensor
-
-    @property
-    def tensor(self) -> Any:
-        return self.holder.get(self.key)
 
 
 def _slots(layer: Any) -> list[_Slot]:
@@ -275,11 +272,12 @@ def _slots(layer: Any) -> list[_Slot]:
     for name, description in _kind_of(type(layer)).tensors.items():
         value = state.get(name)
         if isinstance(value, dict):
-            slots += [_Slot(f"{name}.{key}", value, key, description) for key in value if value[key] is not None]
+            filled = [key for key in value if value[key] is not None]
+            slots += [_Slot(f"{name}.{key}", value, key, value[key], description) for key in filled]
         elif value is not None:
             is_sliding = description.grows_in is not None and "sliding_window" in state
             ending = f"{_LAST}{layer.sliding_window - 1}" if is_sliding else ""
-            slots.append(_Slot(name + ending, state, name, description))
+            slots.append(_Slot(name + ending, state, name, value, description))
     return slots
 
 
@@ -293,8 +291,7 @@ def _add_tensors(tensors: dict[str, torch.Tensor], part_name: str, layers: list[
         if not vars(layer).keys() <= kind.attributes:
             raise Unsupported(f"{NAME} whose layers have attributes of the program's own")
         wanted += sum(not description.in_place for description in kind.tensors.values())
-        for name, holder, key, (dimensions, grows_in, in_place) in _slots(layer):
-            tensor = holder[key]
+        for name, _, key, tensor, (dimensions, grows_in, in_place) in _slots(layer):
             if tensor.numel() == 0:
                 continue
             if dimensions and tensor.dim() != dimensions:

@@ -105,7 +105,6 @@ class OldPackage:
         if not manifest.state and not manifest.writes_input:
             weights = {position: values[position] for position in manifest.bindings.values()}
             self.views = find_views(without_cache(output), copies, weights)
-        # Only for formats 1 and 2.
         self._guard = Guard(log.reads) if manifest.is_old else None
         self._input_checks = checks if manifest.is_old else None
 

@@ -80,9 +80,7 @@ def structure_of(output: Any) -> str:
 class Template:
     """A result's structure and plain values, without its tensors. `orders` are the manifest's `output_orders`."""
 
-    def __init__(
-        self, example: Result, orders: Sequence[list[int] | None], passed_through: Collection[int] = ()
-    ) -> None:
+    def __init__(self, example: Result, orders: Sequence[list[int] | None], passed_through: Collection[int]) -> None:
         self._passed_through = passed_through
         self._orders = orders if any(orders) else None
         # The positions among the flat outputs.
@@ -252,21 +250,19 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def refuse_backward(
-    results: Sequence[torch.Tensor], positions: Sequence[int], sources: Sequence[torch.Tensor], name: str
-) -> list[torch.Tensor]:
-    """The results. Those at `positions` require gradients as eager's do, and raise if they get any.
+    results: list[torch.Tensor], positions: Sequence[int], sources: Sequence[torch.Tensor], name: str
+) -> None:
+    """Replaces the results at `positions` by tensors that require gradients as eager's do, and raise if they get any.
 
     `sources` are the inputs and weights. Without a link to them, `autograd.grad` would skip the call in silence.
     """
     chosen = [results[position] for position in positions]
     linked = ServedCall.apply(chosen, name, *sources)  # type: ignore[no-untyped-call]
-    outputs = list(results)
     for position, tensor in zip(positions, linked, strict=True):
-        outputs[position] = tensor
+        results[position] = tensor
         if len(positions) > 1:
             # The gradient of one output by another would end before it reaches `backward`.
             tensor.register_hook(unserializable_hook(functools.partial(_refuse, name)))
-    return outputs
 
 
 class ServedCall(torch.autograd.Function):

@@ -22,7 +22,6 @@ from .package import GRADIENTS, NEEDS_NO_GRAD, OTHER_ARGUMENTS, OTHER_AUTOCAST, 
 
 # For each class. A reason may name a size, and then there is no end to them.
 MAX_REASONS = 32
-_FURTHER_REASONS = "further reasons"
 _RARELY_USED_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_state_dict_hooks")
 
 
@@ -92,7 +91,7 @@ class Server:
         name = class_name(module)
         known = self._reasons[name]
         if reason not in known and len(known) >= MAX_REASONS:
-            reason = _FURTHER_REASONS
+            reason = "further reasons"
         self.count(module, reason)
         if reason in known:
             return

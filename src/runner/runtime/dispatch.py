@@ -44,9 +44,8 @@ def _dispatch(
             # The package that came nearest gives the reason.
             if reason in (OTHER_ARGUMENTS, OTHER_AUTOCAST) and str(cause) != OTHER_ARGUMENTS:
                 reason = str(cause)
-            continue
         except Exception as error:  # noqa: BLE001 - engines raise types of their own, and the call must go on
             reason = f"inputs on which the package raises {type(error).__name__}"
-            continue
-        return package.validate_on_call(module, call, eager)
+        else:
+            return package.validate_on_call(module, call, eager)
     return CallOutcome(eager(*args, **kwargs), reason)

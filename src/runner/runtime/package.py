@@ -4,6 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +31,6 @@ OTHER_AUTOCAST = "another autocast setting than the package's"
 GRADIENTS = "gradients on (use torch.inference_mode())"
 NEEDS_NO_GRAD = "gradients on, without --allow no_grad"
 EAGER_IS_FASTER = "a size at which eager is faster"
-NO_ENGINE = "no engine that is faster than eager"
 _MAX_REMEMBERED_SIZES = 10_000
 _LOCK_POLL_S = 0.02
 _LARGE_BATCH = 8
@@ -64,7 +64,7 @@ class Package:
         self.guard = Guard(manifest.reads)
         self.device = manifest.device_of(module)
         # Once this is set, the package is never used again.
-        self.refusal = None if manifest.engine else NO_ENGINE
+        self.refusal = None if manifest.engine else "no engine that is faster than eager"
         self._parameters = manifest.parameters_of(module)
         self._paths = manifest.paths(self._parameters)
         self._not_stored = [at for at in range(len(self._paths)) if at not in manifest.inputs.stored]
@@ -204,7 +204,7 @@ class Package:
             positions = [position for position in template.with_gradients if position not in self._unchanged]
             if positions:
                 sources = [*call.tensors, *self._weights()]
-                results = outputs.refuse_backward(results, positions, sources, self.manifest.class_name)
+                outputs.refuse_backward(results, positions, sources, self.manifest.class_name)
         return CallOutcome(template.fill(results, call.cache), None, self, was_speculated)
 
     def _results(self, module: nn.Module, call: Call) -> list[Tensor]:
@@ -320,10 +320,9 @@ class Package:
             if self._old:
                 self._old.check_inputs(call.tensors)
             code.follow(values)
+            shared = call._replace(cache_is_shared=True)
             started = time.perf_counter()
-            actual = on_copies(
-                lambda copies: self._results(module, call._replace(tensors=copies, cache_is_shared=True))
-            ).tensors()
+            actual = on_copies(lambda copies: self._results(module, shared._replace(tensors=copies))).tensors()
             self.compared_call_s = time.perf_counter() - started
         except FallBack:
             raise
@@ -396,14 +395,12 @@ class _Once:
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self._call = call
-        self._outcome: tuple[Any, Exception | None] | None = None
+        self._outcome: Future[Any] = Future()
 
     def __call__(self) -> Any:
-        if self._outcome is None:
+        if not self._outcome.done():
             try:
-                self._outcome = self._call(), None
+                self._outcome.set_result(self._call())
             except Exception as error:  # noqa: BLE001 - raised below
-                self._outcome = None, error
-        if error_raised := self._outcome[1]:
-            raise error_raised
-        return self._outcome[0]
+                self._outcome.set_exception(error)
+        return self._outcome.result()

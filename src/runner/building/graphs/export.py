@@ -6,6 +6,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,6 @@ from ..target import Target
 from ..trial_calls import Behaviour
 from . import rewrites, safe_graph
 from .graph_nodes import Symbols, inputs_of
-from .rewrites import speed_up_for_cpu
 
 _aten = torch.ops.aten
 # The engines share a graph, so it checks for the lowest limit.
@@ -99,15 +99,14 @@ def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], 
         inputs = [inputs[0].clone()]
     decoders.tie_sizes(target, inputs)
     slots = behaviour.state_slots()
-    before = [holder[key] for holder, key in slots]
-    for (holder, key), tensor in zip(slots, state, strict=True):
-        holder[key] = tensor.clone()
-    try:
+    with ExitStack() as undo:
+        for (holder, key), tensor in zip(slots, state, strict=True):
+            undo.callback(holder.update, {key: holder[key]})
+            holder[key] = tensor.clone()
         # Sizes and values are symbols here, so this shows an assignment that changes something only for other inputs.
         with behaviour.log.expecting_no_change() as changed, behaviour.forgetting():
-            owners = [behaviour.log.values[remembered.owner] for remembered in behaviour.remembered]
-            sizes = [AnyOtherSize() for _ in owners]
-            for remembered, owner, size in zip(behaviour.remembered, owners, sizes, strict=True):
+            stand_ins = [(one, behaviour.log.values[one.owner], AnyOtherSize()) for one in behaviour.remembered]
+            for remembered, owner, size in stand_ins:
                 setattr(owner, remembered.key, size)
             if target.inputs.appends_in_place:
                 with target.autocasting():
@@ -115,15 +114,12 @@ def _call(target: Target, behaviour: Behaviour, passed_through: dict[int, int], 
                 passed_through.update(grown)
             else:
                 results = outputs.flatten(target.call(inputs))
-            for remembered, owner, size in zip(behaviour.remembered, owners, sizes, strict=True):
+            for remembered, owner, size in stand_ins:
                 size.check(getattr(owner, remembered.key), remembered.key)
                 results += remembered.values(owner)
         if changed:
             raise CannotPackage(f"it changes its own state: each call sets {changed[0]} from its inputs")
         results += [holder[key] for holder, key in slots]
-    finally:
-        for (holder, key), tensor in zip(slots, before, strict=True):
-            holder[key] = tensor
     if behaviour.writes_input:
         results.append(inputs[0])
     else:
@@ -256,7 +252,7 @@ class Export:
                 graph.check_arguments(node)
         checks = graph.finish()
         if engine.graph == "compiled" and is_on_cpu:
-            speed_up_for_cpu(program)
+            rewrites.speed_up_for_cpu(program)
         for node in appends.values():
             node.target = _aten.index_put_.default
         program.graph_module.recompile()
@@ -314,8 +310,7 @@ class Export:
                 vars(part).update(attributes)
         if sum(_OTHER_BRANCH in node.args for node in program.graph.nodes) != self._branches.checks:
             raise CannotPackage("its Python code decides by the values in a tensor")
-        results: Any = program.graph.output_node().args[0]
-        computed = iter(results)
+        computed: Any = iter(program.graph.output_node().args[0])
         self._orders = [
             None if position in self._passed_through else _memory_order(next(computed).meta["val"])
             for position in range(behaviour.output_count)

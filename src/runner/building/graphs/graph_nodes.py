@@ -15,7 +15,6 @@ from ...packages.engines import operators
 from ...packages.inputs import Domain, Inputs
 
 _aten = torch.ops.aten
-_INTEGERS = (torch.int32, torch.int64)
 _ASSERTIONS = frozenset({"_assert_tensor_metadata", "_assert_scalar", "_assert_async"})
 # They only describe the graph, or are checked by the package's domain.
 BOOKKEEPING = _ASSERTIONS | {"sym_size", "sym_numel", "sym_constrain_range_for_size"}
@@ -60,7 +59,7 @@ def memory_ids(node: fx.Node) -> set[int]:
 
 
 def is_integer(node: Any) -> bool:
-    return isinstance(node, fx.Node) and any(value.dtype in _INTEGERS for value in values_of(node)[:1])
+    return isinstance(node, fx.Node) and any(value.dtype in (torch.int32, torch.int64) for value in values_of(node)[:1])
 
 
 def writes(node: fx.Node) -> bool:
@@ -161,8 +160,7 @@ class Symbols:
             for axis, size in zip(spec.shape, fake.shape, strict=True)
             if isinstance(axis, str)
         ]
-        nodes = [size.node for _, size in sizes if isinstance(size, torch.SymInt)]
-        self._env: Any = nodes[0].shape_env if nodes else None
+        self._env: Any = next((size.node.shape_env for _, size in sizes if isinstance(size, torch.SymInt)), None)
         self._to_axes: dict[Any, str] = {}
         self._ties = []
         for axis, size in sizes:
@@ -177,8 +175,7 @@ class Symbols:
         expression = _expression(size)
         if self._env is not None:
             expression = self._env.replace(expression)
-        unknown = expression.free_symbols - self._to_axes.keys()
-        if unknown:
+        if expression.free_symbols - self._to_axes.keys():
             raise ValueError(f"{expression} depends on more than the input's shape")
         # The names go in as text: substituting would let sympy simplify under assumptions that 1 breaks.
         names = {symbol.name: axis for symbol, axis in self._to_axes.items()}

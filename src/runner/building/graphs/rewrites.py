@@ -282,8 +282,7 @@ def _pool_late(pool: Any) -> None:
         last = last.next
         if last.is_impure():
             return
-    if last is not pool:
-        last.append(pool)
+    last.append(pool)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -216,8 +216,7 @@ class SafeGraph:
         """Equal values have no defined order, and an engine's is not eager's."""
         if name_of(node) not in ("sort", "topk") or graph_nodes.groups_rows_for_experts(node):
             return
-        used = {user.args[1]: user for user in node.users if user.target is operator.getitem and user.users}
-        if 1 not in used:
+        if not any(user.target is operator.getitem and user.args[1] == 1 and user.users for user in node.users):
             return
         arguments = arguments_of(node)
         with self._graph.inserting_after(node):
@@ -243,8 +242,7 @@ class SafeGraph:
             arguments = arguments_of(node)
             sources = [graph_nodes.before_repeating(arguments[name]) for name in ("key", "value")]
             if all(sources) and not arguments["enable_gqa"]:
-                key, value = sources
-                node.args = (arguments["query"], key, value, *(arguments[name] for name in _ATTENTION_OPTIONS))
+                node.args = (arguments["query"], *sources, *(arguments[name] for name in _ATTENTION_OPTIONS))
                 node.kwargs = {"scale": arguments["scale"], "enable_gqa": True}
 
     def pack_heads(self) -> None:
@@ -325,13 +323,12 @@ def _attention_is_finite(result: torch.Tensor, scores: torch.Tensor) -> torch.Te
 
 def _finite_check(name: str | None, node: fx.Node, source: fx.Node) -> Callable[[torch.Tensor], torch.Tensor]:
     """A mask's -inf is fine in attention, and in a softmax whose row also has a finite value."""
-    if name == "scaled_dot_product_attention" and source is arguments_of(node)["attn_mask"]:
+    arguments = arguments_of(node)
+    if name == "scaled_dot_product_attention" and source is arguments["attn_mask"]:
         return lambda mask: (mask < math.inf).all()
     if name in ("softmax", "log_softmax"):
-        dimension = arguments_of(node)["dim"]
-        return lambda value: (value < math.inf).all() & (value > -math.inf).any(dimension).all()
+        return lambda value: (value < math.inf).all() & (value > -math.inf).any(arguments["dim"]).all()
     if node.target is _aten.max.dim:
         # Some attention subtracts each row's largest score itself.
-        dimension = arguments_of(node)["dim"]
-        return lambda value: (value < HUGE).all() & (value > -HUGE).any(dimension).all()
+        return lambda value: (value < HUGE).all() & (value > -HUGE).any(arguments["dim"]).all()
     return lambda value: (value.abs() < HUGE).all()

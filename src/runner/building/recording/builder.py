@@ -73,11 +73,7 @@ class _Group:
     provided: Provided | None = None
     axes: Axes | None = None
     # Whether its parts are tried in its place.
-    descends: bool = False
-
-    @property
-    def seconds(self) -> float:
-        return seconds_of(self.times)
+    descends: bool = True
 
     @property
     def has_package(self) -> bool:
@@ -91,7 +87,7 @@ class _Group:
     def recorded_module(self, *, is_outermost: bool) -> RecordedModule:
         shapes_seen = len(self.times)
         result = NetworkResult(self.kind.module_class.__name__, shapes_seen, shapes_seen, why_eager=self.why_eager)
-        module = RecordedModule(result, self.seconds, is_outermost, has_gradients_on=self.kind.gradients)
+        module = RecordedModule(result, seconds_of(self.times), is_outermost, has_gradients_on=self.kind.gradients)
         if not self.provided or not self.axes:
             return module
         describe_package(result, self.provided)
@@ -141,8 +137,7 @@ class Builder:
                 for group in self.groups[first:]:
                     descending[group.kind] += group.descends * self.tree.share_of(group.kind, group.times)
                 level = {kind: times for kind, times in self.tree.calls_under(descending).items() if kind not in tried}
-            measured = self._measure()
-        return self._findings(measured)
+            return self._findings(self._measure())
 
     def _findings(self, measured: Measurement) -> Findings:
         served = {(group.kind, shapes) for group in self.groups for shapes in group.times if group.serves(shapes)}
@@ -167,7 +162,6 @@ class Builder:
     def _judge(self, group: _Group) -> list[_Group]:
         """Modules that differ in an attribute get groups of their own."""
         kind = group.kind
-        group.descends = True
         is_forced = not self.request.min_speedup and kind in self.tree.outermost
         if kind.context:
             group.why_eager = f"it is called with {kind.context}"
@@ -179,7 +173,7 @@ class Builder:
             group.why_eager = f"its calls carry {kind.opaque}"
         elif not kind.tensors:
             group.why_eager = "its calls carry no tensor"
-        elif group.seconds < self._min_s and not is_forced:
+        elif seconds_of(group.times) < self._min_s and not is_forced:
             group.why_eager = _TOO_LITTLE
             group.descends = False
         else:
@@ -217,7 +211,7 @@ class Builder:
             behaviour = Behaviour(target)
             if len(group.modules) > 1 and axes is widest:
                 others = self._split_off_others(group, behaviour)
-                if group.seconds < self._min_s and self.request.min_speedup:
+                if seconds_of(group.times) < self._min_s and self.request.min_speedup:
                     group.why_eager = _TOO_LITTLE
                     break
             try:

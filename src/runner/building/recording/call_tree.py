@@ -35,8 +35,7 @@ class CallTree:
         calls: Level = defaultdict(lambda: defaultdict(Times))
         for (caller, kind, shapes), times in self._recording.times.items():
             if share := callers.get(caller):
-                calls[kind][shapes].calls += max(round(times.calls * share), 1)
-                calls[kind][shapes].total_s += times.total_s * share
+                calls[kind][shapes].add(max(round(times.calls * share), 1), times.total_s * share)
         return calls
 
     def share_of(self, kind: Kind, times: Mapping[Shapes, Times]) -> float:
@@ -192,9 +191,7 @@ def _rename(recording: Recording, merged: dict[Kind, tuple[Kind, dict[Shapes, Sh
     recording.times = defaultdict(Times)
     for (caller, kind, shapes), times in earlier.items():
         new_caller = merged[caller][0] if caller in merged else caller
-        total = recording.times[(new_caller, *renamed(kind, shapes))]
-        total.calls += times.calls
-        total.total_s += times.total_s
+        recording.times[(new_caller, *renamed(kind, shapes))].add(times.calls, times.total_s)
     nestings = recording.nestings
     recording.nestings = Counter()
     for nesting, number in nestings.items():

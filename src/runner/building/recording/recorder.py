@@ -28,7 +28,7 @@ from ...packages.forwards import Forward, Wrappers, is_compiled
 from ...packages.guards.weight_writes import move_out_of_files
 from ...process.counts import CountLog
 from ...runtime.speculation import tokens_and_cache
-from .recording import KeptModule, KeptModules, Kind, Recording, Sample, Settings, Shapes, Site, stratum_of
+from .recording import KeptModule, KeptModules, Kind, Recording, Sample, Settings, Shapes, Site, magnitudes, stratum_of
 
 _SAMPLES_OF_A_STRATUM = 4
 # A decoder's step gives one answer, and the error of a lower precision is measured on these.
@@ -41,6 +41,7 @@ _MAX_NESTINGS = 20_000
 _MAX_TEXTS = 64
 # Each of these is compared with the package's guards.
 _MAX_KEPT_ALIKE = 64
+_parameters = functools.cache(functools.partial(Parameters, has_self=True))
 
 
 class _Thread(threading.local):
@@ -200,7 +201,7 @@ class CallRecorder:
             with self._turn:
                 self._add_times(kind, self._thread.calls)
         if sample:
-            sample.note_output(output)
+            sample.output_sizes = magnitudes(output)
             with self._turn:
                 self._keep(kind, sample)
 
@@ -305,9 +306,7 @@ class CallRecorder:
         recording = self.recording
         recording.first_calls.setdefault(outermost, calls)
         for site, seconds in calls:
-            times = recording.times[site]
-            times.calls += 1
-            times.total_s += seconds
+            recording.times[site].add(1, seconds)
         nesting = tuple((kind, shapes) for (_, kind, shapes), _ in calls)
         if nesting in recording.nestings or len(recording.nestings) < _MAX_NESTINGS:
             recording.nestings[nesting] += 1
@@ -340,8 +339,3 @@ def _now() -> float:
 def _is_single_layer(module: nn.Module) -> bool:
     """One operator of torch's own, in which an engine has nothing to fuse."""
     return not module._modules and type(module).__module__.startswith("torch.nn.")
-
-
-@functools.cache
-def _parameters(forward: Forward) -> Parameters:
-    return Parameters(forward, has_self=True)

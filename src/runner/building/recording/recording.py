@@ -256,11 +256,8 @@ class Sample:
     def module(self) -> nn.Module:
         return self.kept.module()
 
-    def note_output(self, output: Any) -> None:
-        self.output_sizes = _output_sizes(output)
-
     def has_output(self, output: Any) -> bool:
-        now = _output_sizes(output)
+        now = magnitudes(output)
         pairs = zip(now, self.output_sizes, strict=False)
         return len(now) == len(self.output_sizes) and all(math.isclose(*pair, rel_tol=0.02) for pair in pairs)
 
@@ -269,6 +266,10 @@ class Sample:
 class Times:
     calls: int = 0
     total_s: float = 0.0
+
+    def add(self, calls: int, seconds: float) -> None:
+        self.calls += calls
+        self.total_s += seconds
 
 
 @dataclass
@@ -311,11 +312,11 @@ def stratum_of(shapes: Shapes) -> int:
     return int(math.log(1 + sum(map(math.prod, shapes)), _SIZE_RATIO))
 
 
-def _output_sizes(output: Any) -> list[float]:
+def magnitudes(output: Any) -> list[float]:
     """Masked values are left out, since they would hide all others."""
     sizes = []
     for leaf in pytree.tree_leaves(output):
         if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_meta:
-            magnitudes = (leaf.detach().abs() if leaf.is_complex() else leaf.detach().float()).abs()
-            sizes.append(float(magnitudes.where(magnitudes < 1e4, 0).sum()))
+            values = (leaf.detach().abs() if leaf.is_complex() else leaf.detach().float()).abs()
+            sizes.append(float(values.where(values < 1e4, 0).sum()))
     return sizes

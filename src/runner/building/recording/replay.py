@@ -93,7 +93,6 @@ def why_not_repeatable(sample: Sample) -> str | None:
     if problem := sample.settings.about_lost_hook(sample.module):
         return problem
     log = ReadLog(sample.module)
-    output = None
     try:
         with _as_recorded(sample) as run, Tracer(log, device_of(sample)) as call:
             output = call(run)

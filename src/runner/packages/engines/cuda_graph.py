@@ -46,7 +46,6 @@ class _LoadedCode:
 
         self._code: dict[str, Any] = {"device": on_this_gpu}
         exec(compile(code.read_bytes(), code, "exec"), self._code)
-        self._constants: list[torch.Tensor | None] = []
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
         self._constants = [constants[name] if name else None for name in self._code["CONSTANTS"]]

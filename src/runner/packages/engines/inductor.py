@@ -50,8 +50,7 @@ def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOp
         settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
     with torch.no_grad(), _with_driver_stub(options.device), compile_workers(options.device) as workers:
         aoti_compile_and_package(program, package_path=str(code), inductor_configs={**settings, **workers})
-    names: list[str] = _open(code, options.device, is_captured=False).get_constant_fqns()
-    return names
+    return list(_open(code, options.device, is_captured=False).get_constant_fqns())
 
 
 @contextmanager
@@ -100,7 +99,6 @@ class _LoadedCode:
     def __init__(self, code: Path, device: torch.device, options: Options) -> None:
         self._loader = _open(code, device, is_captured=options.is_captured)
         self._device = device
-        self._bound: Mapping[str, torch.Tensor] = {}
 
     def bind(self, constants: Mapping[str, torch.Tensor]) -> None:
         if not all(tensor.is_cpu or _is_aligned(tensor) for tensor in constants.values()):

@@ -44,10 +44,7 @@ class Editor:
         self.model = model
         self.graph = model.graph
         self._weights = {name: Weight(name) for name in names}
-        self._sources = {
-            value.name: value.type.tensor_type for value in self.graph.input if value.name in self._weights
-        }
-        self._nodes: list[onnx.NodeProto] = []
+        self._sources = {value.name: value.type.tensor_type for value in self.graph.input if value.name in names}
         self._names_made = 0
         # The outputs of casts that are float32 only because the engines need that.
         self._were_bfloat16: set[str] = set()
@@ -56,7 +53,7 @@ class Editor:
         """Adds a node in the place of the one that is being replaced, and returns the name of its output."""
         self._names_made += 1
         output = output or f"edited_{self._names_made}"
-        self._nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        self.graph.node.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
     def constant(self, values: Any, dtype: str | None = None) -> str:
@@ -81,12 +78,10 @@ class Editor:
         self.graph.input.append(helper.make_tensor_value_info(name, element_type, shape))
 
     def _rewriting(self) -> Iterator[onnx.NodeProto]:
-        """The loop's body puts each node into `_nodes`, or adds others in its place."""
-        yield from list(self.graph.node)
-        nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in self._nodes]
-        self._nodes = []
-        del self.graph.node[:]
-        self.graph.node.extend(nodes)
+        """The loop's body appends each node to the graph again, or adds others in its place."""
+        earlier = list(self.graph.node)
+        yield from earlier
+        del self.graph.node[: len(earlier)]
 
     def return_written(self, positions: Sequence[int]) -> None:
         """Adds an output for each of these inputs: the result of the node that puts new rows into it."""
@@ -106,7 +101,7 @@ class Editor:
         producers = {output: node for node in self.graph.node for output in node.output}
         for node in self._rewriting():
             if node.op_type != GROUPED_PRODUCT:
-                self._nodes.append(node)
+                self.graph.node.append(node)
                 continue
             rows, source, sizes = node.input
             is_transposed = source in producers and _attributes(producers[source]).get("perm") == [0, 2, 1]
@@ -115,7 +110,7 @@ class Editor:
                 raise Failed("its experts' weights are computed in each call")
             experts, *shape = (size.dim_value for size in self._sources[source].shape.dim)
             groups = [f"{node.output[0]}_rows_{expert}" for expert in range(experts)]
-            self._nodes.append(helper.make_node("Split", [rows, sizes], groups))
+            self.graph.node.append(helper.make_node("Split", [rows, sizes], groups))
             products = []
             for expert, group in enumerate(groups):
                 matrix = f"{source}[{expert}]"
@@ -139,7 +134,7 @@ class Editor:
             product = None if node.output[0] in ranked else self._product_in(node, producers)
             result = product and replace(product)
             if not result:
-                self._nodes.append(node)
+                self.graph.node.append(node)
             elif len(node.input) > 2 and node.input[2]:
                 self.add("Add", result, node.input[2], output=node.output[0])
             else:
@@ -196,7 +191,7 @@ class Editor:
             if output.endswith(WRITTEN) and output in narrow_outputs:
                 # A key-value cache, which is not converted there and back in each step.
                 node.input[2] = narrow(inputs[2])
-                self._nodes.append(node)
+                self.graph.node.append(node)
             elif node.op_type == "Gather" and inputs[0] in narrow_inputs and output not in narrow_outputs:
                 # Only the rows that are used of an embedding.
                 self.cast(self.add("Gather", *inputs, **_attributes(node)), "float32", output)
@@ -208,7 +203,7 @@ class Editor:
                 finals = [name for name in node.output if name in narrow_outputs]
                 widened.update({name: f"{name}_float32" for name in finals})
                 node.output[:] = [widened.get(name, name) for name in node.output]
-                self._nodes.append(node)
+                self.graph.node.append(node)
                 for name in finals:
                     self.cast(widened[name], "bfloat16", name)
 

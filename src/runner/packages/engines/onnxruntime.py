@@ -17,7 +17,6 @@ from .onnx_graph import INT8, WRITTEN, Weight, as_array, make_weights, read_weig
 if TYPE_CHECKING:
     from .onnx_editor import Editor, Product
 
-_NAME = "onnxruntime"
 # By torch's device type, the best first. torch calls AMD's GPUs "cuda" too.
 _PROVIDERS = {
     "cpu": ("CPUExecutionProvider",),
@@ -47,7 +46,7 @@ def _provider(device_type: str) -> str | None:
 
 
 def _why_unavailable(device: torch.device) -> str | None:
-    if cause := onnx_graph.why_cannot_build("onnxruntime", extra=_NAME):
+    if cause := onnx_graph.why_cannot_build("onnxruntime", extra="onnxruntime"):
         return cause
     if _provider(device.type) is None:
         return f"the installed build of ONNX Runtime does not run on {device.type}"
@@ -67,12 +66,8 @@ def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOp
     # It optimises only initializers. Each names a file, which `bind` supplies from memory.
     for weight in weights:
         tensor_type = weight.type.tensor_type
-        initializer = graph.initializer.add(
-            name=weight.name,
-            data_type=tensor_type.elem_type,
-            dims=[size.dim_value for size in tensor_type.shape.dim],
-            data_location="EXTERNAL",
-        )
+        initializer = graph.initializer.add(name=weight.name, data_type=tensor_type.elem_type, data_location="EXTERNAL")
+        initializer.dims.extend(size.dim_value for size in tensor_type.shape.dim)
         initializer.external_data.add(key="location", value=_file_of(weight.name))
     del graph.input[len(graph.input) - len(weights) :]
     code.write_bytes(editor.model.SerializeToString())
@@ -158,12 +153,12 @@ class _LoadedCode:
 
 
 ENGINE = onnx_graph.engine(
-    name=_NAME,
+    name="onnxruntime",
     copies_weights=True,
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,
-    library=_NAME,
+    library="onnxruntime",
     lower_precisions=lambda device: (INT8,) if device.type == "cpu" else (),
 )
 

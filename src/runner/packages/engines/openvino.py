@@ -17,10 +17,7 @@ from .onnx_graph import INT8, WRITTEN, ZERO_POINT, Weight, array_view, as_array,
 if TYPE_CHECKING:
     from .onnx_editor import Editor, Product
 
-_NAME = "openvino"
 _CONVERTER = "openvino.tools.ovc"
-# It computes int64 in 32 bits, and many operators even in float32.
-_INTEGER_LIMIT = 2**23
 _KEPT_SIZES = 16
 _MAX_KEPT_KERNELS = 5000
 _TYPES = {"fp16": "float16", "bf16": "bfloat16"}
@@ -55,7 +52,7 @@ def _core() -> Any:
 def _why_unavailable(device: torch.device) -> str | None:
     if device.type != "cpu":
         return "it is used only on the CPU"
-    return onnx_graph.why_cannot_build("openvino", extra=_NAME)
+    return onnx_graph.why_cannot_build("openvino", extra="openvino")
 
 
 def _build(program: "torch.export.ExportedProgram", code: Path, options: BuildOptions) -> list[str]:
@@ -79,13 +76,11 @@ def _product(editor: "Editor", precision: str, product: "Product") -> str | None
 def _half_product(editor: "Editor", product: "Product", dtype: str) -> str:
     """With a float32 activation, it would convert the weight once, and keep the float32 copy."""
     matrix = product.source
-    is_transposed = product.is_transposed
     if product.source_type != dtype:
         weight = Weight(product.source, dtype, product.is_transposed)
         editor.take(weight, product)
         matrix = weight.name
-        is_transposed = False
-    if not is_transposed:
+    if product.source_type != dtype or not product.is_transposed:
         matrix = editor.add("Transpose", matrix, perm=[1, 0])
     return editor.cast(editor.add("MatMul", editor.cast(product.activation, dtype), matrix), "float32")
 
@@ -206,13 +201,14 @@ class _LoadedCode:
 
 
 ENGINE = onnx_graph.engine(
-    name=_NAME,
+    name="openvino",
     copies_weights=True,
     can_share_weights=False,
-    integer_limit=_INTEGER_LIMIT,
+    # It computes int64 in 32 bits, and many operators even in float32.
+    integer_limit=2**23,
     why_unavailable=_why_unavailable,
     build=_build,
     load=_LoadedCode,
-    library=_NAME,
+    library="openvino",
     lower_precisions=lambda device: (*_TYPES, INT8),
 )

@@ -71,11 +71,8 @@ def _compile_for_tensor_rt(
     import onnx
 
     assert options.profile
-    dynamic = {
-        value.name
-        for value in model.graph.input
-        if not all(size.HasField("dim_value") for size in value.type.tensor_type.shape.dim)
-    }
+    declared = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
+    dynamic = {name for name, shape in declared.items() if not all(size.HasField("dim_value") for size in shape)}
     settings: dict[str, Any] = {"trt_fp16_enable": has_half, "trt_dump_ep_context_model": True}
     settings.update(trt_ep_context_file_path=str(code), trt_ep_context_embed_mode=1)
     for end, shapes in zip(("min", "opt", "max"), options.profile, strict=True):
@@ -87,7 +84,7 @@ def _compile_for_tensor_rt(
     built = onnx.load(code).graph if code.exists() else None
     if not built or {value.name for value in built.output} != {value.name for value in model.graph.output}:
         raise Failed("TensorRT does not take the whole graph")
-    if not {value.name for value in built.input} <= {value.name for value in model.graph.input}:
+    if not {value.name for value in built.input} <= declared.keys():
         raise Failed("TensorRT takes only the last part of the graph")
 
 
@@ -99,12 +96,11 @@ def _compile_for_migraphx(
     nodes = {node.name: node for node in program.graph.nodes}
     examples = [nodes[name].meta["val"] for name in program.graph_signature.user_inputs]
     shapes = [*options.profile.typical, *(example.shape for example in examples[len(options.profile.typical) :])]
-    ones = [
-        torch.ones(shape, dtype=example.dtype, device=options.device)
-        for shape, example in zip(shapes, examples, strict=True)
-    ]
+    tensors = dict(weights)
+    for name, shape, example in zip(inputs, shapes, examples, strict=True):
+        tensors[name] = torch.ones(shape, dtype=example.dtype, device=options.device)
     session = _open(code.read_bytes(), options.device, None, migraphx_model_cache_dir=str(code.parent))
-    BoundSession(session, options.device).run({**dict(zip(inputs, ones, strict=True)), **weights})
+    BoundSession(session, options.device).run(tensors)
     if not any(code.parent.glob("*.mxr")):
         raise Failed("MIGraphX has not saved its program; that needs ONNX Runtime 1.23 or later")
 

@@ -113,13 +113,11 @@ def _set_flags(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         # Usually a state_dict that the program has kept. A storage that NumPy has seen cannot be resized.
         shared = [tensor for tensor in shared if not tensor.untyped_storage().resizable()]
     compared = {id(tensor): tensor for tensor in (*shared, *filter(was_taken, tensors))}
-    files = None
+    files = functools.cache(_private_file_mappings)
     for tensor in tensors:
         if id(tensor) in compared or _set_flag(tensor):
             continue
-        if files is None:
-            files = _private_file_mappings()
-        if ours[tensor.untyped_storage()._cdata] == 1 and any(address_of(tensor) in span for span in files):
+        if ours[tensor.untyped_storage()._cdata] == 1 and any(address_of(tensor) in span for span in files()):
             _move_into_memory(tensor)
         if not _set_flag(tensor):
             compared[id(tensor)] = tensor

@@ -175,7 +175,6 @@ class TensorEffects(OperatorMode):
             # A quantised weight's class runs the operator on its inner tensors, and those calls come here again.
             return NotImplemented
         kwargs = kwargs or {}
-        schema = operator._schema
         name = operator.overloadpacket.__name__
         if "c10d" in operator.namespace:
             raise SideEffect("it communicates with other processes")
@@ -187,7 +186,7 @@ class TensorEffects(OperatorMode):
         self._note_uses(name, args, kwargs)
         # Batch norm writes its statistics without declaring that.
         updates_statistics = "batch_norm" in name and any(value is True for value in args[5:6])
-        for position, argument in enumerate(schema.arguments):
+        for position, argument in enumerate(operator._schema.arguments):
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             if is_written or (updates_statistics and argument.name.startswith("running_")):
                 given = args[position] if position < len(args) else kwargs.get(argument.name)

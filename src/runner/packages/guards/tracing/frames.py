@@ -85,13 +85,12 @@ def _lies_in(package: str, file: str) -> bool:
 def _instructions(code: types.CodeType) -> dict[int, dis.Instruction]:
     """By offset. An instruction with a long argument gets its only event at the prefix."""
     found: dict[int, dis.Instruction] = {}
-    start = None
+    offsets = []
     for instruction in dis.get_instructions(code):
-        if instruction.opname == "EXTENDED_ARG":
-            start = instruction.offset if start is None else start
-        else:
-            found[instruction.offset if start is None else start] = instruction
-            start = None
+        offsets.append(instruction.offset)
+        if instruction.opname != "EXTENDED_ARG":
+            found[offsets[0]] = instruction
+            offsets.clear()
     return found
 
 
@@ -341,8 +340,6 @@ class Frame:
             value = self._stack.pop()
             for default in arguments[2:]:
                 self._use(default)
-            if len(arguments) > 2 and type(value) is not _Method:
-                return (value,)
             if function is hasattr or (len(arguments) > 2 and self._takes_returned):
                 # A look-up that fails returns None to us, and the default to the program.
                 self._takes_returned = False

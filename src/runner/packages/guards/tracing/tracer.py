@@ -81,12 +81,11 @@ class Tracer(AbstractContextManager["Tracer"]):
         context = contextvars.copy_context()
         # Python 3.12 reports instructions only if a frame has asked for that before tracing starts.
         sys._getframe().f_trace_opcodes = True
-        with warnings.catch_warnings(), ExitStack() as stack:
+        with warnings.catch_warnings(), ExitStack() as stack, self.tensors:
             # A collection would run the program's finalizers and callbacks, and they would count as the module's.
             if gc.isenabled():
                 gc.disable()
                 stack.callback(gc.enable)
-            stack.enter_context(self.tensors)
             warnings.simplefilter("ignore")
             sys.setprofile(self._on_c_call)
             sys.settrace(self._on_frame)
