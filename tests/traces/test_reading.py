@@ -14,7 +14,7 @@ from runner.traces.analyses.collectives import measure_collectives
 from runner.traces.analyses.steps import find_steps
 from runner.traces.events import Events, Intervals
 from runner.traces.read import chrome
-from runner.traces.read.registry import read_trace
+from runner.traces.read.registry import reader_for
 
 SOUND = text(steps(40, loading=500, comm=300))
 
@@ -33,7 +33,7 @@ def read(request, tmp_path, monkeypatch):
 
     def read(content):
         (tmp_path / "trace.json").write_bytes(content)
-        return read_trace(tmp_path / "trace.json")
+        return reader_for(tmp_path / "trace.json").read(tmp_path / "trace.json")
 
     return read
 
@@ -134,10 +134,10 @@ def test_intervals_behave_as_sets(one, other):
 def test_only_sound_numbers_are_taken_from_the_header(read, tmp_path):
     trace = read(text(steps(), rank=3).replace(b'"world_size": 4', b'"world_size": "\\ud800"'))
     chrome.write_repaired(trace.source.path, tmp_path / "mended.gz")
-    assert read_trace(tmp_path / "mended.gz").source.distributed == {"rank": 3}
+    assert reader_for(tmp_path / "mended.gz").read(tmp_path / "mended.gz").source.distributed == {"rank": 3}
 
 
 def test_the_step_in_which_the_script_ended_is_no_step(tmp_path):
     path = tmp_path / "trace.json"
     path.write_text(json.dumps({"accelRunnerUnfinishedStep": 2, "traceEvents": steps(3)}))
-    assert sum(name.startswith("ProfilerStep") for _, name in read_trace(path).labels) == 2
+    assert sum(name.startswith("ProfilerStep") for _, name in reader_for(path).read(path).labels) == 2

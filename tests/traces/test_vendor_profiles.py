@@ -9,7 +9,7 @@ from made_profiles import US, nsight, rocprof_database, rocprof_json, write_data
 from made_traces import analyse
 
 from runner.errors import Refused
-from runner.traces.read.registry import read_trace
+from runner.traces.read.registry import reader_for
 
 MADE = {"a.sqlite": nsight, "7_results.db": rocprof_database, "7_results.json": rocprof_json}
 
@@ -23,7 +23,7 @@ MADE = {"a.sqlite": nsight, "7_results.db": rocprof_database, "7_results.json": 
 )
 def test_the_reference_nsight_exports(reference_data, file, kernels, kernels_us, exposed_us):
     path = reference_data / "profiles/nsight" / file
-    trace, result = read_trace(path), analyse(path)
+    trace, result = reader_for(path).read(path), analyse(path)
     assert sum(trace.labels[label][0] == "kernel" for label in trace.label) == kernels
     # The reference leaves memsets out of compute.
     with closing(sqlite3.connect(f"file:{path}?immutable=1", uri=True)) as database:
@@ -49,7 +49,7 @@ def test_ascends_databases_agree_with_its_own_step_table(reference_data, level):
 
 def test_the_reference_rocprof_file(reference_data):
     path = reference_data / "profiles/rocprofv3/908_results.json.gz"
-    trace, result = read_trace(path), analyse(path)
+    trace, result = reader_for(path).read(path), analyse(path)
     assert (len(trace.start), (trace.end - trace.start).sum()) == (43915, 4441741378)
     assert result.ranks[0].span_us - result.ranks[0].idle_us == pytest.approx(4233112.334, abs=0.01)
     assert all(lack in " ".join(result.notes) for lack in ("no steps", "no launches", "no operators"))

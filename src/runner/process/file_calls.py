@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
+LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def adopt_orphans(wanted: bool) -> None:
 
 
 def _prctl(option: int, value: int) -> None:
-    checked(_LIBC.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+    checked(LIBC.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
 def hold_calls() -> int:
@@ -149,7 +149,7 @@ def hold_calls() -> int:
     if kernel >= (5, 19):
         flags |= _FLAG_WAIT_KILLABLE_RECV
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
-    return checked(_LIBC.syscall(*map(ctypes.c_long, (_SECCOMP[_MACHINE], _SET_MODE_FILTER, flags)), program))
+    return checked(LIBC.syscall(*map(ctypes.c_long, (_SECCOMP[_MACHINE], _SET_MODE_FILTER, flags)), program))
 
 
 def _filter() -> list[tuple[int, int, int, int]]:

@@ -58,9 +58,6 @@ class Intervals:
     def pick(self, chosen: Ints) -> "Intervals":
         return Intervals(self.start[chosen], self.end[chosen])
 
-    def total(self) -> int:
-        return int((self.end - self.start).sum())
-
     def holds(self, times: Ints) -> Ints:
         return np.asarray(np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right"))
 
@@ -280,10 +277,8 @@ def _clip_overruns(trace: Trace, kernels: Ints) -> None:
     if overruns.any():
         trace.end[earlier[overruns]] = trace.start[following[overruns]]
         name = trace.name_of(int(earlier[overruns][0]))[:60]
-        trace.source.notes.append(
-            f"{int(overruns.sum()):,} of its kernels, such as '{name}', outlast the next on their stream, "
-            "and are cut at its start"
-        )
+        which = f"{overruns.sum():,} of its kernels, such as '{name}'"
+        trace.source.notes.append(f"{which}, outlast the next on their stream, and are cut at its start")
 
 
 def by_rank(trace: Trace) -> Iterator[tuple[int | None, Trace]]:
@@ -302,9 +297,8 @@ def by_rank(trace: Trace) -> Iterator[tuple[int | None, Trace]]:
 def _stated_owners(trace: Trace) -> Ints:
     """An event that states no rank has that of its process."""
     of_process = {trace.threads[thread][0]: rank for thread, rank in trace.thread_ranks.items()}
-    return np.array(
-        [trace.thread_ranks.get(index, of_process.get(pid, -1)) for index, (pid, _) in enumerate(trace.threads)]
-    )
+    ranks = [trace.thread_ranks.get(index, of_process.get(pid, -1)) for index, (pid, _) in enumerate(trace.threads)]
+    return np.array(ranks)
 
 
 def _owners_by_process(trace: Trace) -> Ints | None:

@@ -96,11 +96,9 @@ def is_pickle(path: Path) -> bool:
 
 def _read(path: Path) -> Snapshot:
     try:
-        with path.open("rb") as file:
+        with refusing(f"cannot read {path}", OSError), path.open("rb") as file:
             data = _PlainData(file).load()
-    except OSError as error:
-        raise Refused(f"cannot read {path}: {error.strerror}") from error
-    except MemoryError:
+    except (MemoryError, Refused):
         raise
     except Exception as error:
         # A damaged pickle can raise almost any exception.

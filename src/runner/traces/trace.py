@@ -1,11 +1,10 @@
 """One trace as arrays, whatever format it was read from: a few dozen bytes for each event that takes time."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,7 +95,7 @@ class Trace:
 
     def select(self, events: Ints, records: Ints | slice = slice(None)) -> "Trace":
         """Some of its events, and some rows of its memory."""
-        return dataclasses.replace(
+        return replace(
             self,
             start=self.start[events],
             end=self.end[events],

@@ -19,7 +19,6 @@ from .step_times import FIRST_STEPS, HostStep, Loader
 
 _MAX_BATCHES = 64
 _PERIOD_S = 0.01
-_GARBAGE = "Python GC"
 _LIBRARIES = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)), "<")
 _MAX_STEPS = 2000
 _MAX_SPANS = 20_000
@@ -149,7 +148,7 @@ class HostWatch:
         """Each name with its start and end, in microseconds from the start of the first recorded step."""
         origin = self._window_started or self._step_started
         self._window_started = None
-        spans = [(_GARBAGE, start, end) for start, end in self._collections if end - start > _PERIOD_S / 10]
+        spans = [("Python GC", start, end) for start, end in self._collections if end - start > _PERIOD_S / 10]
         for place, run in itertools.groupby(self._samples if with_functions else [], key=lambda sample: sample[1]):
             times = [at for at, _ in run]
             if len(times) > 1:

@@ -239,9 +239,8 @@ class Observer:
         most_read = max(self._loaders, key=self._batches_of.__getitem__, default=None)
         facts = {**self._facts, "has_fast_bfloat16": has_fast_bfloat16, "loader": self._loaders.get(str(most_read), {})}
         facts["reached"] = sorted(change.reached)
-        losses = [float(loss) for loss in self._losses]
         notes: dict[str, Any] = {
-            "losses": losses,
+            "losses": [float(loss) for loss in self._losses],
             "steps": self._steps,
             "batches": self._batches,
             "generators": self._generators,

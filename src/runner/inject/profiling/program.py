@@ -65,7 +65,7 @@ def main() -> int:
         recorder.note_error(error)
     recorder.save()
     code = 1 if status.get("error") or status["refused"] else 0
-    if code or recorder.was_stopped:
+    if code or status.get("was_stopped"):
         recorder.leave(code)
     return code
 

@@ -4,7 +4,6 @@ Any process of the program may turn out to be a rank. It claims its rank at its 
 """
 
 import atexit
-import enum
 import importlib
 import json
 import os
@@ -31,19 +30,6 @@ _MAX_SAVING_S = 30.0
 
 class WindowOver(SystemExit):
     """Ends the training from inside its step."""
-
-
-class _Phase(enum.Enum):
-    """They follow in this order. `discard` goes back to the first, unless the training was stopped."""
-
-    # Before the first step, and while the script's own profiler runs in place of ours.
-    IDLE = enum.auto()
-    # The profiler's windows, and then more steps until the script's own step time is known.
-    MEASURING = enum.auto()
-    # The script goes on unwatched, until all ranks are done.
-    MEASURED = enum.auto()
-    # `WindowOver` was raised.
-    STOPPED = enum.auto()
 
 
 class StepRecorder:
@@ -76,7 +62,8 @@ class StepRecorder:
         self.status.update(device={"backend": self._backend}, step=0, has_window=False, recorded_steps=0)
         self._active = self.job["profiler"]["active"]
         self._restarts = 0
-        self._phase = _Phase.IDLE
+        # After the profiler's windows and the timed steps, the script goes on unwatched until all ranks are done.
+        self._is_measured = False
         # A script may put its tensors on a device without making that the current one.
         self._device_index: int | None = None
         self.profiler: Any = None
@@ -98,10 +85,6 @@ class StepRecorder:
     def folder(self) -> Path:
         self._note_world()
         return Path(self.plan["traces"], f"rank{self.status['rank']}")
-
-    @property
-    def was_stopped(self) -> bool:
-        return self._phase is _Phase.STOPPED
 
     @property
     def window_end(self) -> int:
@@ -145,16 +128,16 @@ class StepRecorder:
         status = self.status
         if self._is_passive or not (status["is_rank"] or self._claim_rank()):
             return
-        if self.was_stopped:
+        if status.get("was_stopped"):
             # The script caught our exit, as one that skips bad batches does.
             self.finish()
             self.leave(0)
         status["updates"] += 1
         status["step"] += 1
-        if self._phase is not _Phase.MEASURED and not status["own_profiler"]:
+        if not self._is_measured and not status["own_profiler"]:
             self._advance()
         if status["updates"] >= self.window_end and not self.job["profile"]["keep_going"]:
-            is_done = self.theirs.is_done() if status["own_profiler"] else self._phase is _Phase.MEASURED
+            is_done = self.theirs.is_done() if status["own_profiler"] else self._is_measured
             self._stop_if_all_are_done(is_done, may_stop)
         self.save_now_and_then()
 
@@ -167,8 +150,7 @@ class StepRecorder:
         self._watch = None
         self._active = self.job["profiler"]["active"]
         self._restarts += 1
-        if not self.was_stopped:
-            self._phase = _Phase.IDLE
+        self._is_measured = False
 
     def _is_recording(self) -> bool:
         return "RECORD" in str(getattr(self.profiler, "current_action", ""))
@@ -209,15 +191,15 @@ class StepRecorder:
         if self.observer:
             self.observer.end_step(self.kind, self._device_index)
         if self._watch is None:
-            self._phase = _Phase.MEASURING
             self.facts.start_training()
             status["first_step_at"] = time.time()
             self._watch = HostWatch(self.facts)
             self.profiler = self._new_profiler() if is_chosen and not self.observer else None
         else:
             self._watch.end_step()
+        steps = self._watch.steps
         if status["updates"] == 1 + settings["wait"] + settings["warmup"]:
-            self._cover_the_rhythm(self._watch.steps)
+            self._cover_the_rhythm(steps)
         if self.profiler is not None:
             self._step_profiler()
         extra_steps = status["updates"] - self.window_end
@@ -227,10 +209,8 @@ class StepRecorder:
             self._note_peak()
             status["has_window"] = True
             self.save()
-        if extra_steps >= 0 and (
-            not is_chosen or step_times.is_enough(self._watch.steps, extra_steps, self.facts.loader)
-        ):
-            self._phase = _Phase.MEASURED
+        if extra_steps >= 0 and (not is_chosen or step_times.is_enough(steps, extra_steps, self.facts.loader)):
+            self._is_measured = True
             self._stop_watching()
             return
         # torch's own tracer names the modules when it records stacks.
@@ -305,7 +285,6 @@ class StepRecorder:
             steps_after_window = status["updates"] - self.window_end
             is_vote_due = status["world_size"] == 1 or steps_after_window % _STEPS_BETWEEN_VOTES == 0
             if is_vote_due and self._all_agree(is_done):
-                self._phase = _Phase.STOPPED
                 status["was_stopped"] = True
                 raise WindowOver(0)
             return

@@ -80,13 +80,12 @@ def _propose_pinning(seen: Seen) -> Proposal | str:
 
 
 def _install(torch: Any, value: dict[str, Any]) -> None:
-    identity = value["identity"]
     settings = value["settings"]
 
     @patch(torch.utils.data.DataLoader, "__iter__")
     def iterate_with_settings(loader: Any, *, original: Any) -> Any:
         # A daemon, such as a process of a pool, may not start workers.
-        if identity_of(loader) != identity or multiprocessing.current_process().daemon:
+        if identity_of(loader) != value["identity"] or multiprocessing.current_process().daemon:
             return original(loader)
         if settings.get("persistent_workers") and not loader.persistent_workers:
             _prepare_next_epoch(torch, loader)

@@ -46,16 +46,14 @@ _UPDATES = {
 
 
 def _propose_fused(seen: Seen) -> Proposal | str:
-    is_an_option = seen.optimizer.get("fused", True) is None and seen.device in _CPU_AND_GPU
-    if not is_an_option:
+    if seen.optimizer.get("fused", True) is not None or seen.device not in _CPU_AND_GPU:
         return "the optimizer has no fused form, or the script has chosen a form"
     return Proposal(0.75 * seen.shares["optimizer"], "fused", "optimizer = ...(..., fused=True)")
 
 
 def _propose_foreach(seen: Seen) -> Proposal | str:
     # On a GPU it is the default.
-    is_an_option = seen.optimizer == {"foreach": None} and seen.device == "cpu"
-    if not is_an_option:
+    if seen.optimizer != {"foreach": None} or seen.device != "cpu":
         return "it is for an optimizer on a CPU that has no fused form"
     return Proposal(0.3 * seen.shares["optimizer"], "foreach", "optimizer = ...(..., foreach=True)")
 

@@ -29,11 +29,10 @@ def _after_first_step(action: Callable[[], Any]) -> None:
 def _propose_threads(seen: Seen) -> Proposal | str:
     if seen.device != "cpu":
         return "the script trains on an accelerator"
+    threads = seen.cores
     if seen.threads < seen.cores:
-        threads = seen.cores
         saving = 0.6 * seen.shares["compute"] * (1 - seen.threads / seen.cores)
     elif seen.threads > seen.cores:
-        threads = seen.cores
         saving = 0.5 * seen.shares["compute"]
     elif seen.threads > 1 and seen.shares["host_wait"] > _SMALL_OPERATORS_SHARE:
         threads = seen.threads // 2

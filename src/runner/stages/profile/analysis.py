@@ -23,8 +23,8 @@ from runner.traces.analyses.timeline import StepTimeline, typical_step
 from runner.traces.analyses.window import HOST, OPENING, SYNC, Gap, Times, Window, measure, time_by_name
 from runner.traces.events import Events, by_rank, without_impossible_times
 from runner.traces.read.chrome import CHROME
-from runner.traces.read.registry import find_traces, read_trace
-from runner.traces.trace import Ints, NotATrace, Role, Source, Trace, within_memory
+from runner.traces.read.registry import find_traces
+from runner.traces.trace import Ints, NotATrace, Role, Source, Trace, TraceReader, within_memory
 from runner.workload.known_devices import has_tensor_cores, recognise
 from runner.workload.settings import DeviceSettings
 
@@ -234,7 +234,7 @@ class Analysis:
             for path in paths:
                 try:
                     with within_memory(path, reader.max_gib, self._as_named(str(path))):
-                        self._add_file(path, found.ranks[path])
+                        self._add_file(reader, path, found.ranks[path])
                 except NotATrace as refusal:
                     problems.append(str(refusal))
                 task.advance()
@@ -245,9 +245,9 @@ class Analysis:
         if skipped:
             self.notes.append(f"{count(len(skipped), 'file')} left out, such as: {skipped[0]}.")
 
-    def _add_file(self, path: Path, rank_in_path: int | None) -> None:
+    def _add_file(self, reader: TraceReader, path: Path, rank_in_path: int | None) -> None:
         """In a function of its own, so that a trace's arrays are freed before the next is read."""
-        trace = without_impossible_times(read_trace(path))
+        trace = without_impossible_times(reader.read(path))
         source = trace.source
         for number, part in by_rank(trace):
             # The header and the name of a merged file hold for at most one of its ranks.
@@ -314,10 +314,8 @@ class Analysis:
         is_whole = not cut_off and not self._lacks_kernels
         notes = list(self.notes)
         if openings := [gap.length_us for device in self.devices for gap in device.gaps if gap.cause == OPENING]:
-            notes.append(
-                f"A gap of {duration_us(max(openings))} at the start is set apart: the device was still busy with "
-                "work from before the recording. That is no fault of the program, and it is in no step."
-            )
+            cause = f"the device was still busy with {OPENING}, which is no fault of the program"
+            notes.append(f"A gap of {duration_us(max(openings))} at the start is set apart, in no step: {cause}.")
         return ProfileResult(
             traces=str(self.source),
             world_size=max(max(self.ranks) + 1, *(source.distributed.get("world_size", 1) for source in self.sources)),

@@ -109,9 +109,8 @@ def add_findings(result: ProfileResult, analysis: Analysis, facts: Facts) -> Non
             main, _, more = cause.happens.partition("; ")
             text = f"{share:.0f}% of {whole} {main} ({times})" + (f"; {more}" if more else "")
             found.append(Finding(kind, share, text, cause.advice, share * _SAVED.get(kind, 1)))
-    found += filter(None, [rare_stall(devices)])
     compute_share = median(device.mean["compute_us"] / device.mean["step_us"] for device in devices)
-    found += filter(None, [_padding_finding(facts, compute_share)])
+    found += filter(None, [rare_stall(devices), _padding_finding(facts, compute_share)])
     found.sort(key=lambda finding: -finding.saving_pct)
     result.findings = [*found, *_unexplained(devices, found, analysis.on_device, whole)]
 
@@ -121,10 +120,8 @@ def _straggling(devices: list[Device], straggler: int, whole: str) -> Finding:
     waiting = _field_of_waiting([device.mean for device in devices])
     others = median(device.mean[waiting] for device in devices if device.rank.number != straggler)
     share = 100 * (others - its_step[waiting]) / its_step["step_us"]
-    evidence = (
-        f"{share:.0f}% of {whole} waits for rank {straggler}, the straggler "
-        f"(it spends {duration_us(its_step[waiting])} in collectives, the others {duration_us(others)})"
-    )
+    times = f"it spends {duration_us(its_step[waiting])} in collectives, the others {duration_us(others)}"
+    evidence = f"{share:.0f}% of {whole} waits for rank {straggler}, the straggler ({times})"
     advice = "look at that rank's data, its device's clocks and what else runs there"
     if waiting == "exposed_comm_us":
         advice = "it is the slowest stage of the pipeline, so give it fewer layers"
@@ -159,9 +156,7 @@ def _waiting(device: Device, analysis: Analysis, facts: Facts) -> Iterator[_Caus
         yield _Cause("python", host_us, "passes outside any operator", advice)
         return
     happens = f"leaves the device idle after the host has synchronised with it, mostly in {device.main_sync}"
-    advice = (
-        "call .item(), .cpu() and print less often, keep running sums on the device, and copy with non_blocking=True"
-    )
+    advice = "call .item(), .cpu() and print less often, keep sums on the device, and copy with non_blocking=True"
     yield _Cause("synchronising", sync_us, happens, advice)
     untried = ["larger batches"]
     if "compiles" not in analysis.habits:
@@ -210,9 +205,7 @@ def _communicating(device: Device, small_calls: float, bandwidth: str) -> Iterat
     advice = "use larger batches or gradient accumulation with no_sync, and check the links between the devices"
     yield _Cause("communication", large_us, f"is communication that no compute hides{bandwidth}", advice)
     happens = f"is small collectives, {small_calls:.0f} of under 1 MiB in a step"
-    advice = (
-        "send fewer and larger messages: raise bucket_cap_mb, wrap larger FSDP units, or reduce metrics in one tensor"
-    )
+    advice = "send larger messages: raise bucket_cap_mb, wrap larger FSDP units, or reduce metrics in one tensor"
     yield _Cause("small_collectives", small_us, happens, advice)
     advice = "use more micro-batches in a step, or an interleaved schedule"
     yield _Cause("pipeline_bubble", bubble_us, "is a pipeline bubble, spent in sends and receives", advice)
@@ -260,17 +253,15 @@ def _padding_finding(facts: Facts, compute_share: float) -> Finding | None:
     if not facts.padding:
         return None
     length, longest, mean = (facts.padding[name] for name in ("length", "longest", "mean"))
-    padding_pct = 100 * (1 - mean / length)
-    if padding_pct < _MIN_PADDING_PCT:
+    share = 100 * (1 - mean / length)
+    if share < _MIN_PADDING_PCT:
         return None
-    evidence = (
-        f"{padding_pct:.0f}% of the tokens are padding: rows are {length:.0f} long, and hold {mean:.0f} on average"
-    )
+    evidence = f"{share:.0f}% of the tokens are padding: rows are {length:.0f} long, and hold {mean:.0f} on average"
     if longest < 0.75 * length:
         advice = f'pad each batch only to its longest row, about {longest:.0f} (padding="longest", not "max_length")'
     else:
         advice = "batch rows of similar length together, or pack several into one"
-    return Finding("padding", padding_pct, evidence, advice, padding_pct * compute_share)
+    return Finding("padding", share, evidence, advice, share * compute_share)
 
 
 def _unexplained(devices: list[Device], found: list[Finding], on_device: bool, whole: str) -> Iterator[Finding]:
@@ -330,9 +321,7 @@ def with_stalls_of_all_steps(findings: list[Finding], steps: list[HostStep], rec
 
 def _stalled(lengths: list[float]) -> list[int]:
     """Steps that take far longer than the usual one. A mean hides them, and a short window misses them."""
-    if len(lengths) < 3:
-        return []
-    usual = median(lengths)
+    usual = median(lengths or [0])
     limit = max(_STALL_TIMES_THE_MEDIAN * usual, usual + _MIN_EXCESS_US)
     stalled = [index for index, length in enumerate(lengths) if length > limit]
     return stalled if 100 * sum(lengths[index] - usual for index in stalled) >= _MIN_SHARE_PCT * sum(lengths) else []
@@ -345,8 +334,6 @@ def _stall_finding(lengths: list[float], stalled: list[int], cause: str) -> Find
     periods = {later - earlier for earlier, later in itertools.pairwise(stalled)}
     period = f", one in every {periods.pop()}," if len(periods) == 1 else ""
     which = f"{len(stalled)} of {len(lengths)} steps{period}"
-    evidence = (
-        f"{share:.0f}% of the time is rare stalls: {which} took {duration_us(fmean(excess))} longer than the usual "
-        f"{duration_us(usual)}{cause}"
-    )
+    longer = f"{duration_us(fmean(excess))} longer than the usual {duration_us(usual)}"
+    evidence = f"{share:.0f}% of the time is rare stalls: {which} took {longer}{cause}"
     return Finding("rare_stall", share, evidence, _STALL_ADVICE, share)

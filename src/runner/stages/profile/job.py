@@ -70,10 +70,8 @@ class ProfileJob(Job):
 
     def input_files(self) -> dict[str, Path]:
         settings = self.profile
-        found: dict[str, Path | None] = {}
-        for name in ("traces", "baseline", "accelerate_config"):
-            if path := getattr(settings, name):
-                found[name] = absolute(path)
+        given = {name: getattr(settings, name) for name in ("traces", "baseline", "accelerate_config")}
+        found: dict[str, Path | None] = {name: absolute(path) for name, path in given.items() if path}
         found["script"] = script_file(settings)
         if settings.trainer == "lerobot":
             found["config"] = lerobot_config(settings)

@@ -139,14 +139,13 @@ def _about_files(run: RunFiles) -> Iterator[Block]:
 def headline(result: dict[str, Any]) -> dict[str, Any]:
     if result.get("snapshots"):
         return {name: result[name] for name in ("peak_memory_gib", "peak_reserved_gib")}
-    first = result["findings"][0]["kind"] if result["findings"] else None
     return {
         **({"tuning.speedup": result["tuning"]["speedup"]} if result.get("tuning") else {}),
         **({"step_us": result["step_us"]} if result.get("step_us") else {}),
         "mean_step.step_us": result["mean_step"]["step_us"],
         "peak_memory_gib": result["peak_memory_gib"],
         "mfu_pct": result.get("mfu_pct"),
-        "limit": first,
+        "limit": result["findings"][0]["kind"] if result["findings"] else None,
     }
 
 
@@ -305,16 +304,14 @@ def _summarise_snapshots(devices: list[dict[str, Any]]) -> Iterator[Block]:
     if failure := memory["out_of_memory"]:
         yield Paragraph(_about_out_of_memory(failure, memory))
         yield _live_lines(failure["moment"], "Live when the memory ran out")
+    took = size(peak["allocated_bytes"])
     if memory["actions"]:
         when = "at the peak"
-        yield Paragraph(
-            f"Tensors took at most {size(peak['allocated_bytes'])}, and at most "
-            f"{size(memory['peak_reserved_bytes'])} was reserved."
-        )
+        yield Paragraph(f"Tensors took at most {took}, and at most {size(memory['peak_reserved_bytes'])} was reserved.")
     else:
         when = "when the snapshot was taken"
         yield Paragraph(
-            f"Tensors took {size(peak['allocated_bytes'])} {when}. It has no history, so the true peak is not known: "
+            f"Tensors took {took} {when}. It has no history, so the true peak is not known: "
             "call torch.cuda.memory._record_memory_history() at the program's start."
         )
     if not failure or failure["moment"]["allocated_bytes"] != peak["allocated_bytes"]:

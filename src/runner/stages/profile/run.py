@@ -3,10 +3,9 @@
 A baseline is an earlier run or trace. It shows whether the step has changed, and where.
 """
 
-import dataclasses
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from runner.errors import Failed, Refused
 from runner.formats.files import absolute, csv_text, read_csv, scratch_folder, walk, write_text
 from runner.formats.run_record import RECORD_FILE, read_result
 from runner.inject.profiling import step_times
-from runner.inject.profiling.step_times import mean_and_error
 from runner.stages.profile.analysis import Analysis
 from runner.stages.profile.capture import protect_files
 from runner.stages.profile.capture.run_training import Capture, Facts
@@ -159,7 +157,7 @@ class _Side:
     @classmethod
     def of(cls, analysis: Analysis, result: ProfileResult) -> "_Side":
         by_name = {name: time_us / analysis.total_steps for name, time_us in analysis.time_us.items()}
-        return cls(dataclasses.asdict(result), by_name, [times["step_us"] for _, times in analysis.devices[0].counted])
+        return cls(asdict(result), by_name, [times["step_us"] for _, times in analysis.devices[0].counted])
 
     def step_us(self, is_timed: bool) -> tuple[float, float, float]:
         """The lowest, mean and highest step time on an idle machine. Other programs can only have made it longer."""
@@ -168,7 +166,7 @@ class _Side:
             error = self.result["step_high_us"] - mean
         else:
             mean = self.result["mean_step"]["step_us"]
-            error = mean_and_error(self.steps_us)[1] if len(self.steps_us) > 1 else _ERROR_OF_ONE_STEP * mean
+            error = step_times.mean_and_error(self.steps_us)[1] if len(self.steps_us) > 1 else _ERROR_OF_ONE_STEP * mean
         low = (mean - error) * (1 - _BETWEEN_RUNS - (self.result.get("disturbed_pct") or 0) / 100)
         return max(min(low, mean - error), mean / 10), mean, (mean + error) * (1 + _BETWEEN_RUNS)
 
@@ -206,9 +204,7 @@ def _compare(before: _Side, after: _Side, result: ProfileResult, directory: Path
             fault = "is cut off" if side["cut_off"] else "lacks kernels"
             raise Refused(f"{which} {fault}, so a comparison would mislead")
     if then["on_device"] != result.on_device:
-        result.notes.append(
-            "Only one of this run and the baseline has device events, so their categories differ in kind."
-        )
+        result.notes.append("Only one of this run and the baseline has device events, so their categories differ.")
     # Steps without the profiler are compared only with such steps.
     are_timed = bool(then.get("step_us") and result.step_us)
     low_before, mean_before, high_before = before.step_us(are_timed)
@@ -224,5 +220,5 @@ def _compare(before: _Side, after: _Side, result: ProfileResult, directory: Path
     names.sort(key=lambda change: -abs(change.now_us - change.baseline_us))
     kind = "kernel" if result.on_device else "operator"
     result.changes = categories + [change for change in names if change.kind == kind][:_NAMES_SHOWN]
-    header = [field.name for field in dataclasses.fields(Change)]
-    write_text(directory / DIFF_FILE, csv_text([header, *map(dataclasses.astuple, categories + names)]))
+    header = [field.name for field in fields(Change)]
+    write_text(directory / DIFF_FILE, csv_text([header, *map(astuple, categories + names)]))

@@ -87,9 +87,7 @@ class ProfileSettings:
         if self.traces and self.script:
             raise ValueError("traces are analysed without running anything: leave out profile.script")
         if self.step_module is not None and not self.step_module.isidentifier():
-            raise ValueError(
-                f"step_module must be a class's own name, such as LlamaForCausalLM, not '{self.step_module}'"
-            )
+            raise ValueError(f"step_module must be a class's own name, such as BertModel, not '{self.step_module}'")
         if self.machine_rank >= self.machines:
             raise ValueError(f"machine_rank must be below profile.machines ({self.machines})")
         if self.machines > 1 and self.port is None:
@@ -103,9 +101,7 @@ class ProfileSettings:
         if self.tune and not self.script:
             raise ValueError("tune needs a profile.script")
         if self.tune and (self.keep_going or self.step_module or self.machines > 1):
-            raise ValueError(
-                "tune needs a script that trains on one machine: leave out keep_going, step_module, machines"
-            )
+            raise ValueError("tune needs training on one machine: leave out keep_going, step_module and machines")
         require_splittable(self.args)
 
     @property

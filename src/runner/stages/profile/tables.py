@@ -74,10 +74,8 @@ def _summed(windows: Iterator[dict[Any, Ints]]) -> list[tuple[Any, list[Any]]]:
 
 
 def _operators(analysis: Analysis, result: ProfileResult) -> Rows:
-    yield [
-        *("rank", "operator", "input_shapes", "dtype", "calls", "device_us", "flops", "bytes", "tflops_per_s"),
-        *("gb_per_s", "self_us", "bound", "roofline_pct"),
-    ]
+    measured = ("operator", "input_shapes", "dtype", "calls", "device_us", "flops", "bytes")
+    yield ["rank", *measured, "tflops_per_s", "gb_per_s", "self_us", "bound", "roofline_pct"]
     for number, rank in analysis.ranks.items():
         totals = _summed(details.operators for details in rank.details())
         for operator, (calls, time_ns, self_ns) in sorted(totals, key=lambda entry: -entry[1][1]):

@@ -1,11 +1,11 @@
 """Device time, FLOPs and bytes for each operator and shape. Bytes are each input and output once."""
 
-import functools
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +33,7 @@ _LITTLE_ARITHMETIC = re.compile(r"^triton_(poi|per|red|for)|^(record_param_comms
 _TF32_KERNEL = re.compile(r"tf32|tensorop_s\d+gemm_\d")
 
 
-@functools.cache
+@cache
 def type_bytes(name: str) -> int | None:
     """For the names that torch's operators, its collectives and Ascend use."""
     if re.search("Scalar|List|None|Device", name):
@@ -87,15 +87,14 @@ def _attention(inputs: Inputs, causal: int, *, is_backward: bool = False, heads_
 def _convolution(inputs: Inputs) -> tuple[int, int]:
     source, weight, bias = inputs.shapes[:3]
     stride, padding, dilation, extra = (_for_each_side(inputs.values[index], source) for index in (3, 4, 5, 7))
-    sides = list(zip(source[2:], weight[2:], stride, padding, dilation, extra, strict=True))
+    spans = [gap * (taps - 1) + 1 - 2 * pad for taps, gap, pad in zip(weight[2:], dilation, padding, strict=True)]
+    sides = list(zip(source[2:], stride, spans, extra, strict=True))
     if inputs.values[6] == "True":
-        lengths = [
-            (size - 1) * step - 2 * pad + gap * (taps - 1) + 1 + more for size, taps, step, pad, gap, more in sides
-        ]
+        lengths = [(size - 1) * step + span + more for size, step, span, more in sides]
         output = source[0] * weight[1] * int(inputs.values[8]) * math.prod(lengths)
         products = math.prod(source)
     else:
-        lengths = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap, _ in sides]
+        lengths = [(size - span) // step + 1 for size, step, span, _ in sides]
         output = products = source[0] * weight[0] * math.prod(lengths)
     flops = 2 * products * math.prod(weight[1:]) + (output if bias else 0)
     return flops, math.prod(source) + math.prod(weight) + (bias[0] if bias else 0) + output
@@ -136,14 +135,11 @@ _ELEMENTWISE = (
     "add add_ mul mul_ div div_ sub gelu silu relu relu_ sigmoid tanh _softmax _log_softmax native_layer_norm"
 )
 _FORMULAS: dict[str, Callable[[Inputs], tuple[int, int]]] = {
-    **{name: functools.partial(_product, first=first) for name, first in MATRIX_PRODUCTS.items()},
-    **{name: functools.partial(_attention, causal=causal[0]) for name, causal in _ATTENTION.items()},
-    **{
-        f"{name}_backward": functools.partial(_attention, causal=causal[1], is_backward=True)
-        for name, causal in _ATTENTION.items()
-    },
-    "flash_attn::_flash_attn_forward": functools.partial(_attention, causal=5, heads_first=False),
-    "flash_attn::_flash_attn_backward": functools.partial(_attention, causal=11, is_backward=True, heads_first=False),
+    **{name: partial(_product, first=first) for name, first in MATRIX_PRODUCTS.items()},
+    **{name: partial(_attention, causal=at[0]) for name, at in _ATTENTION.items()},
+    **{f"{name}_backward": partial(_attention, causal=at[1], is_backward=True) for name, at in _ATTENTION.items()},
+    "flash_attn::_flash_attn_forward": partial(_attention, causal=5, heads_first=False),
+    "flash_attn::_flash_attn_backward": partial(_attention, causal=11, is_backward=True, heads_first=False),
     **{f"aten::{name}": _grouped_product for name in ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")},
     "aten::convolution": _convolution,
     "aten::convolution_backward": _convolution_backward,

@@ -112,9 +112,7 @@ class EventStream:
                 events, text, pending = self._quickly(pending) or self._slowly(pending, final=False)
                 yield events, text
             if len(pending) > _MAX_PENDING_BYTES:
-                raise Refused(
-                    f"{self.source.path} has {_MAX_PENDING_BYTES >> 20} MiB with no event, so it is not a trace"
-                )
+                raise Refused(f"{self.source.path} is not a trace: {_MAX_PENDING_BYTES >> 20} MiB hold no event")
         if not self._closed:
             events, text, pending = self._slowly(pending, final=True)
             yield events, text
@@ -379,18 +377,14 @@ def _as_launch(flow: Event) -> Event:
 
 def _link_ascends_kernels(trace: Trace, arrow_label: int) -> None:
     is_arrow = trace.label == arrow_label
-    on_device = np.array([trace.processes.get(pid) in traces.ASCEND_PROCESSES for pid, _ in trace.threads])[
-        trace.thread
-    ]
-    pointed_at = on_device & np.isin(trace.start, trace.link[is_arrow])
+    on_device = np.array([trace.processes.get(pid) in traces.ASCEND_PROCESSES for pid, _ in trace.threads])
+    pointed_at = on_device[trace.thread] & np.isin(trace.start, trace.link[is_arrow])
     trace.link[pointed_at] = trace.start[pointed_at]
 
 
 def _add_host_spans(stream: EventStream, columns: dict[str, list[Ints]], labels: dict[Any, int]) -> None:
     spans = stream.host_spans
-    marks = [
-        number for (cat, name), number in labels.items() if cat == "user_annotation" and traces.STEP_NAME.match(name)
-    ]
+    marks = [labels[cat, name] for cat, name in labels if cat == "user_annotation" and traces.STEP_NAME.match(name)]
     if not spans or not marks:
         return
     is_mark = np.isin(np.concatenate(columns["label"]), marks)

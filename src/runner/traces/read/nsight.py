@@ -17,9 +17,7 @@ _ON_HOST = f"start, end, {_PROCESS.format('globalTid')}, {_THREAD}"
 _ON_DEVICE = f"start, end, {_PROCESS.format('globalPid')}, deviceId, streamId, correlationId"
 _COPIES = {1: "Memcpy HtoD", 2: "Memcpy DtoH", 8: "Memcpy DtoD", 10: "Memcpy PtoP"}
 _GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
-_ABOUT_GRAPHS = (
-    "each CUDA graph counts as one kernel, with any communication in it; nsys --cuda-graph-trace=node splits it"
-)
+_ABOUT_GRAPHS = "each CUDA graph counts as one kernel, communication included; nsys --cuda-graph-trace=node splits it"
 _RANGE_TYPES = "59, 60"
 _API_VERSION = re.compile(r"_v\d+$")
 

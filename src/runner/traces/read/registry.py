@@ -11,7 +11,7 @@ from runner.traces.read.ascend_database import ASCEND_DATABASE
 from runner.traces.read.chrome import CHROME
 from runner.traces.read.nsight import NSIGHT_EXPORT, NSIGHT_REPORT
 from runner.traces.read.rocprof import ROCPROF_DATABASE, ROCPROF_JSON
-from runner.traces.trace import NotATrace, Trace, TraceReader
+from runner.traces.trace import NotATrace, TraceReader
 
 # A folder often has one run in several formats. The first of these that it has is read.
 READERS = (CHROME, ASCEND_DATABASE, NSIGHT_EXPORT, NSIGHT_REPORT, ROCPROF_DATABASE, ROCPROF_JSON)
@@ -46,10 +46,6 @@ def reader_for(path: Path) -> TraceReader:
         by_content = [reader for reader in READERS if reader.recognises and reader.recognises(path)]
     by_name = [reader for reader in READERS if not reader.recognises and path.name.endswith(reader.suffixes)]
     return [*by_content, *by_name, CHROME][0]
-
-
-def read_trace(path: Path) -> Trace:
-    return reader_for(path).read(path)
 
 
 @dataclass(frozen=True)

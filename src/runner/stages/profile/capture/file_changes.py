@@ -19,9 +19,8 @@ from pathlib import Path
 from runner.file_protection import journal as journals
 from runner.file_protection.journal import ABSENT, Entry, Journal, State, database_of, state_of
 from runner.formats.merging import is_sqlite
-from runner.process.file_calls import FileCall, checked
+from runner.process.file_calls import LIBC, FileCall, checked
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
 # From linux/inotify.h.
 _ATTRIB = 0x4
 _CLOSE_WRITE = 0x8
@@ -68,7 +67,7 @@ class FileChanges:
         """`stays` says whether a new file at a path is left there."""
         self._journal = journal
         self._stays = stays
-        self.events = checked(_LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+        self.events = checked(LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
         self._folders: dict[int, Path] = {}
         self.unfinished: dict[Path, _Change] = {}
         self.doubts: dict[str, str] = {}
@@ -250,7 +249,7 @@ class FileChanges:
         self.unfinished.setdefault(path, _Change()).awaited[_MOVED_TO] += 1
 
     def _watch(self, folder: Path, *, known_as: Path) -> bool:
-        watch = _LIBC.inotify_add_watch(self.events, os.fsencode(folder), _EVENTS | _EXCL_UNLINK)
+        watch = LIBC.inotify_add_watch(self.events, os.fsencode(folder), _EVENTS | _EXCL_UNLINK)
         if watch >= 0:
             self._folders[watch] = known_as
             return True
@@ -262,7 +261,7 @@ class FileChanges:
 
         With a watch on the file too, each close is two different events.
         """
-        self.unfinished[path].file_watch = _LIBC.inotify_add_watch(self.events, os.fsencode(path), _CLOSE_WRITE)
+        self.unfinished[path].file_watch = LIBC.inotify_add_watch(self.events, os.fsencode(path), _CLOSE_WRITE)
 
     def read_events(self) -> None:
         touched = set()
@@ -318,7 +317,7 @@ class FileChanges:
             return
         del self.unfinished[path]
         # This fails if there is no such watch, which is as good.
-        _LIBC.inotify_rm_watch(self.events, change.file_watch)
+        LIBC.inotify_rm_watch(self.events, change.file_watch)
         entry.ours = [now] if entry.ours and not is_held else []
         if change.becomes and change.becomes.is_file and not is_held:
             # The event may have been another run's, so that the script's renaming is yet to come.

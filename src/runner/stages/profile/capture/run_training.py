@@ -1,6 +1,5 @@
 """Running the training under accelerate, until it has given the steps that are needed."""
 
-import dataclasses
 import functools
 import json
 import os
@@ -14,14 +13,14 @@ import threading
 import time
 from collections import Counter, deque
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from runner.backends.registry import BACKENDS
-from runner.errors import Failed, Refused
+from runner.errors import Failed, Refused, refusing
 from runner.file_protection.put_back import Restored
 from runner.formats.files import scratch_folder
 from runner.inject.environment import with_injection
@@ -117,16 +116,12 @@ class Statuses:
         needed = job.profiler.updates_needed
         settings = job.profile
         if settings.nproc > 1 and any(status.get("same_rank") for status in self.all):
-            raise Failed(
-                "two processes have the same rank: the script starts its own ranks, so leave out profile.nproc"
-            )
+            raise Failed("two processes share a rank: the script starts its own ranks, so leave out profile.nproc")
         # Checked before the ranks are counted: with no process group, one may finish before the next has started.
         for rank, status in self.ranks.items():
-            if settings.world_size > 1 and status["world_size"] != settings.world_size:
-                raise Failed(
-                    f"rank {rank} ran in a world of {status['world_size']}, not {settings.world_size}: "
-                    "the script joined no process group, so its processes trained apart"
-                )
+            if settings.world_size > 1 and (world := status["world_size"]) != settings.world_size:
+                cause = "the script joined no process group, so its processes trained apart"
+                raise Failed(f"rank {rank} ran in a world of {world}, not {settings.world_size}: {cause}")
         if len(self.first_processes) != settings.nproc:
             raise Failed(f"{len(self.first_processes)} of {settings.nproc} processes started")
         steps = f"calls of {settings.step_module}" if settings.step_module else "optimizer steps"
@@ -142,10 +137,8 @@ class Statuses:
                         f"the program has no optimizer, and called {guessed} {self.calls_seen()[guessed]} times. "
                         f"With profile.step_module={guessed} the schedule needs {needed} (profiler=quick needs 5)"
                     )
-                raise Failed(
-                    f"rank {rank} made {status['updates']} {steps}, and the schedule needs {needed}: "
-                    "run for longer, or shorten it (profiler=quick needs 5)"
-                )
+                advice = "run for longer, or shorten it (profiler=quick needs 5)"
+                raise Failed(f"rank {rank} made {status['updates']} {steps}, and the schedule needs {needed}: {advice}")
 
 
 @dataclass(frozen=True)
@@ -223,7 +216,7 @@ def run_script(job: ProfileJob, run_dir: Path, trial: Trial | None = None) -> tu
         raise OutOfTime
     statuses.raise_if_crashed(job, code or 0, output)
     # A trial takes as many steps as the script has.
-    statuses.raise_if_unrecorded(dataclasses.replace(job, profiler=_SHORTEST_WINDOW) if trial else job)
+    statuses.raise_if_unrecorded(replace(job, profiler=_SHORTEST_WINDOW) if trial else job)
     return statuses, code, restored
 
 
@@ -242,8 +235,8 @@ def _launch(job: ProfileJob, run_dir: Path, status_dir: Path, trial: Trial | Non
         "start_dir": str(start_dir()),
         "updates_needed": job.profiler.updates_needed,
         "runner_path": str(Path(__file__).parents[4]),
-        "job": dataclasses.asdict(job),
-        "devices": {name: dataclasses.asdict(backend.device) for name, backend in BACKENDS.items()},
+        "job": asdict(job),
+        "devices": {name: asdict(backend.device) for name, backend in BACKENDS.items()},
     }
     # A file, because a variable holds at most 128 KiB.
     (status_dir / "plan").write_text(json.dumps(plan))
@@ -321,9 +314,6 @@ def _port(job: ProfileJob) -> int:
     settings = job.profile
     if settings.world_size == 1 or settings.machine_rank:
         return settings.port or 0
-    try:
-        with socket.create_server(("127.0.0.1", settings.port or 0)) as probe:
-            return int(probe.getsockname()[1])
-    except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise Refused(f"profile.port={settings.port} cannot be used ({cause}); null takes a free one") from error
+    subject = f"profile.port={settings.port} cannot be used (null takes a free one)"
+    with refusing(subject, OSError), socket.create_server(("127.0.0.1", settings.port or 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -5,6 +5,7 @@ The gradients matter most. Adam's update does not change when all of them are sc
 
 import itertools
 import math
+import operator
 import statistics
 from dataclasses import dataclass, replace
 from typing import Any
@@ -51,11 +52,7 @@ def limits_for(plain: Observed) -> Limits:
 
 
 def has_same_data(first: Observed, second: Observed) -> bool:
-    return all(
-        one == other
-        for name in ("batches", "generators")
-        for one, other in zip(first[name], second[name], strict=False)
-    )
+    return all(all(map(operator.eq, first[name], second[name])) for name in ("batches", "generators"))
 
 
 def has_other_masks(expected: Observed, actual: Observed) -> bool:

@@ -63,7 +63,7 @@ def tune(job: ProfileJob, run_dir: Path, profile: ProfileResult, started: float)
     search = _Search(job, Trials(job, run_dir, steps), profile, started)
     result = search.run()
     file = script_file(job.profile)
-    tuning = Tuning(
+    Tuning(
         changes=search.changes("kept"),
         speedup=result.speedup,
         script=str(job.profile.script),
@@ -73,8 +73,7 @@ def tune(job: ProfileJob, run_dir: Path, profile: ProfileResult, started: float)
         offered=search.changes("offered"),
         allowed=list(job.profile.allow),
         other_masks=[name for name in search.accepted if name in search.other_masks],
-    )
-    tuning.write(run_dir)
+    ).write(run_dir)
     imported = os.fsdecode(Path(os.environ[USERS_MODULES_VARIABLE]).read_bytes()).split("\0")
     sources = [path for path in (file, *map(Path, imported)) if path and path.suffix == ".py" and path.is_file()]
     for trial in result.trials:

@@ -1,11 +1,10 @@
 """Runs a script for a few steps, and compares step times: inside one process where it can, or between processes."""
 
-import dataclasses
 import math
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +74,7 @@ class Trials:
             speedup = Speedup.of([turn[len(ways) - 1] / turn[way] for turn in turns])
             step_s = base_s / speedup.median
             error_s = step_s * math.log(speedup.high / speedup.low) / 2
-            runs.append(dataclasses.replace(run, step_s=step_s, error_s=error_s))
+            runs.append(replace(run, step_s=step_s, error_s=error_s))
         return runs
 
     def _start(
@@ -85,7 +84,7 @@ class Trials:
             raise OutOfTime
         self.starts += 1
         window = ProfilerSettings(wait=max(self._steps - 2, _WANTED_TURNS * len(ways)), warmup=0, active=1)
-        job = dataclasses.replace(self._job, profiler=window)
+        job = replace(self._job, profiler=window)
         variables = {**ExecSettings(None, changes=changes).variables(), "PYTHONHASHSEED": "0"}
         started = time.time()
         statuses = run_script(job, self._run_dir, Trial(label, variables, ways, deadline))[0]
