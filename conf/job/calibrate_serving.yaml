@@ -1,6 +1,6 @@
 # @package _global_
-# Fit the predictions for serving to your own measured runs.
-#   python -m runner job=calibrate_serving serving.runs=served.csv
+# Fit the serving planner to your measured runs.
+#   python -m runner job=calibrate_serving serving.runs=runs.csv
 stage: auto_settings
 serving:
   runs: ???

@@ -1,5 +1,5 @@
 # @package _global_
-# Find how many users a language model can serve, or the fewest GPUs for them.
+# Find how many users a language model can serve.
 #   python -m runner job=plan_serving model=llama3_70b device=h100_80gb serving.devices=2 serving.weights=fp8
 defaults:
   - override /model: llama3_8b

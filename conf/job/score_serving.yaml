@@ -1,6 +1,6 @@
 # @package _global_
-# Predict latencies, throughput and the KV cache for a table of serving runs.
-#   python -m runner job=score_serving serving.runs=served.csv
+# Predict a table of serving runs.
+#   python -m runner job=score_serving serving.runs=runs.csv
 stage: auto_settings
 serving:
   runs: ???

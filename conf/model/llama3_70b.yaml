@@ -1,5 +1,6 @@
 # Meta's Llama 3 70B.
 config:
+  _name_or_path: meta-llama/Meta-Llama-3-70B
   model_type: llama
   num_hidden_layers: 80
   hidden_size: 8192

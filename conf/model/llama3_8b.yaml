@@ -1,5 +1,6 @@
 # Meta's Llama 3 8B.
 config:
+  _name_or_path: meta-llama/Meta-Llama-3-8B
   model_type: llama
   num_hidden_layers: 32
   hidden_size: 4096

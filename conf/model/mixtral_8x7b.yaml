@@ -1,5 +1,6 @@
 # Mistral's Mixtral 8x7B.
 config:
+  _name_or_path: mistralai/Mixtral-8x7B-v0.1
   model_type: mixtral
   num_hidden_layers: 32
   hidden_size: 4096

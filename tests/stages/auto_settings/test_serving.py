@@ -81,7 +81,7 @@ def test_each_engine_gets_its_own_flags(tmp_path):
     words = (*LLAMA_70B, "serving.devices=8", "serving.kv_cache=fp8", "serving.tpot_ms=50")
     best = plan(tmp_path, *words).best
     flags = flags_of(best)
-    assert best.command.startswith("vllm serve MODEL ")
+    assert best.command.startswith("vllm serve meta-llama/Meta-Llama-3-70B ")
     assert int(flags["--tensor-parallel-size"]) * int(flags.get("--data-parallel-size", 1)) == 8
     assert int(flags["--max-num-seqs"]) * best.replicas == best.users
     assert (flags["--quantization"], flags["--kv-cache-dtype"]) == ("fp8_per_tensor", "fp8_e4m3")

@@ -277,9 +277,8 @@ def _draw_curves(rows: list[dict[str, str]], best: dict[str, Any], axes: Any) ->
     curves = defaultdict(list)
     for row in rows:
         if row["pp"] in ("1", str(best["pp"])):
-            curves[_parallelism(row)].append(
-                (1e3 / float(row["tpot_ms"]), float(row["output_tok_s"]) / int(row["devices"]))
-            )
+            each_gpu = float(row["output_tok_s"]) / int(row["devices"])
+            curves[_parallelism(row)].append((1e3 / float(row["tpot_ms"]), each_gpu))
     for label, points in curves.items():
         axes.plot(*zip(*points, strict=True), marker=".", label=label)
     axes.plot(1e3 / best["tpot_ms"], best["output_tok_s"] / best["devices"], "r*", markersize=12, label="the plan")

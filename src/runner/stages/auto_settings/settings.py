@@ -198,7 +198,6 @@ class ServingSettings:
     # The limits on the mean time to the first token, and for each further one.
     ttft_ms: float | None = None
     tpot_ms: float | None = None
-    # `trtllm` is for tables only.
     engine: Engine = "vllm"
     # The checkpoint's if not given.
     weights: Weights | None = None
@@ -334,8 +333,8 @@ class AutoSettingsJob(Job):
         if not self.model.is_transformer:
             raise Refused("auto-settings needs a transformer: model=llama3_8b, model=hf model.id=..., or model.config")
         if self.is_serving:
-            if self.serving.engine == "trtllm":
-                raise Refused("serving.engine: a plan is for vllm or sglang")
+            if {self.serving.engine, self.serving.weights, self.serving.kv_cache} & {"trtllm", "fp32"}:
+                raise Refused("a plan is for vllm or sglang in 16 bits or fewer; trtllm and fp32 are for tables")
             lengths = f"{self.serving.input_tokens:,} tokens in and {self.serving.output_tokens:,} out"
             return [f"{self.serving.engine} on {self.hardware}, for requests of {lengths}"]
         self.check_method()

@@ -114,7 +114,7 @@ class _Problem:
         self._columns, self._names, self._devices = columns, list(group), devices
         self._predict = Predictor(rows)
         self._truth = {column: np.log(measured(rows, column)) for column in columns}
-        self._centre, self._spread, self._most = np.log(np.array(list(group.values()))).T
+        centre, spread, self._most = np.log(np.array(list(group.values()))).T
         self._limit = np.log([row.job.limit_gib for row in rows])
         # +1 where reserving too much is the error, -1 where too little is.
         sides = {True: 1.0, False: -1.0, None: np.nan}
@@ -126,8 +126,8 @@ class _Problem:
         self._weight = np.tile(weights, len(columns) + 1)[self._known]
         of_row = np.array([[row.job.hardware == name for row in rows] for name in devices]).reshape(-1, len(rows))
         self._on_device = np.tile(of_row, len(columns) + 1)[:, self._known]
-        self._prior_weights = np.concatenate([1 / self._spread, *[1 / (_DEVICE_SPREAD * self._spread)] * len(devices)])
-        self._start = np.concatenate([self._centre, np.zeros(len(devices) * len(group))])
+        self._prior_weights = np.concatenate([1 / spread, *[1 / (_DEVICE_SPREAD * spread)] * len(devices)])
+        self._start = np.concatenate([centre, np.zeros(len(devices) * len(group))])
 
     def solve(self) -> tuple[Coefficients, dict[str, Coefficients]]:
         most = np.concatenate([self._most, np.full(len(self._start) - len(self._most), np.inf)])

@@ -348,10 +348,8 @@ class Predictor:
         predictions = {column: np.zeros(self._count if tries is None else (tries, self._count)) for column in columns}
         for indices, job, priced in self._groups:
             prices = priced(coefficients_of(job))
-            for column in columns:
-                predictions[column][..., indices] = (
-                    prices.figures[column] if job.is_serving else getattr(prices, column)
-                )
+            for name in columns:
+                predictions[name][..., indices] = prices.figures[name] if job.is_serving else getattr(prices, name)
         return predictions
 
 

@@ -176,10 +176,8 @@ def _is_for(stored: StoredCalibration, job: AutoSettingsJob) -> bool:
 def check_own_calibration(jobs: list[AutoSettingsJob]) -> None:
     users_file, job = own_calibration(jobs[0]), jobs[0]
     if users_file and not any(_is_for(users_file, one) for one in jobs):
-        raise Refused(
-            f"memory.calibration is for {users_file.framework} on {', '.join(users_file.devices)}, "
-            f"not {job.software} on {job.hardware}"
-        )
+        fitted_to = f"{users_file.framework} on {', '.join(users_file.devices)}"
+        raise Refused(f"memory.calibration is for {fitted_to}, not {job.software} on {job.hardware}")
 
 
 def calibration_for(job: AutoSettingsJob, model: Architecture | None = None) -> Calibration:

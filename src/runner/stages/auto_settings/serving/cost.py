@@ -12,7 +12,7 @@ from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture
 
 # For each parameter, with the scales and padding that the engines' logs show.
-STORED_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "int4": 0.53, "mxfp4": 0.565, "nvfp4": 0.5625}
+_STORED_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "int4": 0.53, "mxfp4": 0.565, "nvfp4": 0.5625}
 # The peak that each format can use, where the device has it. Otherwise its weights are widened to 16 bits.
 _PEAK_OF = {"fp8": "fp8", "int8": "fp8", "mxfp4": "mxfp8", "nvfp4": "nvfp4"}
 # The stages' batches are never quite equal.
@@ -70,7 +70,7 @@ class ServingPrices:
         self._shared = model.parameters - self._experts - self._tables
         self._format = job.serving.weights or "bf16"
         # A 4-bit checkpoint with experts keeps its other matrices wide.
-        self._shared_format = "bf16" if model.experts and STORED_BYTES[self._format] < 1 else self._format
+        self._shared_format = "bf16" if model.experts and _STORED_BYTES[self._format] < 1 else self._format
 
     def _kv_bytes(self, tokens: Any) -> Any:
         """Of one sequence on one GPU of each stage, added up. With more GPUs than heads, the heads are copied."""
@@ -79,16 +79,16 @@ class ServingPrices:
         if model.kv_lora_rank:
             width = model.kv_lora_rank + model.rope_head_dim
         held = self._full_layers * tokens + model.window_layers * np.minimum(model.window, tokens)
-        return np.maximum(held, 1) * width * STORED_BYTES[self._job.serving.kv_cache or "bf16"]
+        return np.maximum(held, 1) * width * _STORED_BYTES[self._job.serving.kv_cache or "bf16"]
 
     @functools.cached_property
     def memory(self) -> dict[str, Any]:
         """Bytes on the fullest GPU. The cache gets what the others leave, which may be less than nothing."""
         model = self._model
         replica = self._replica
-        shared_bytes = STORED_BYTES[self._shared_format]
+        shared_bytes = _STORED_BYTES[self._shared_format]
         layers = self._shared * shared_bytes / replica.tp
-        layers = layers + self._experts * STORED_BYTES[self._format] / self._stage_devices
+        layers = layers + self._experts * _STORED_BYTES[self._format] / self._stage_devices
         tables = np.where(replica.pp > 1, self._head, self._tables) + model.tower_parameters
         parts = {"weights": layers * self._stage_share + tables * max(BYTES, shared_bytes) / replica.tp}
         # The driver's context, and the buffers of the all-reduce.
@@ -121,11 +121,11 @@ class ServingPrices:
 
     def _products_s(self, stored_as: str, read: Any, multiplied: Any, kind: str) -> Any:
         """A roofline with a round corner. `read` and `multiplied` count one GPU's parameters."""
-        reading_s = read * STORED_BYTES[stored_as] / (self._bandwidth * self._fitted[f"{kind}_read_efficiency"])
+        reading_s = read * _STORED_BYTES[stored_as] / (self._bandwidth * self._fitted[f"{kind}_read_efficiency"])
         tflops = self._job.device.peak_tflops or 0
         if native := self._job.device.low_precision_tflops.get(_PEAK_OF.get(stored_as, "")):
             tflops = native * self._fitted["low_precision_efficiency"]
-        elif STORED_BYTES[stored_as] < BYTES:
+        elif _STORED_BYTES[stored_as] < BYTES:
             # Each weight is widened first, and a faster memory does not help with that.
             reading_s = np.hypot(reading_s, read * self._fitted["unpack_s"])
         return np.hypot(reading_s, 2 * multiplied / (tflops * 1e12 * self._fitted[f"{kind}_matmul_efficiency"]))

@@ -16,7 +16,7 @@ from runner.stages.auto_settings.calibration import stored
 from runner.stages.auto_settings.cost.memory_model import GIB
 from runner.stages.auto_settings.result import LAYOUTS_FILE, AutoSettingsResult, Deployment
 from runner.stages.auto_settings.search.ranking import divisors
-from runner.stages.auto_settings.serving.cost import STORED_BYTES, Replica, ServingPrices, engine_defaults
+from runner.stages.auto_settings.serving.cost import Replica, ServingPrices, engine_defaults
 from runner.stages.auto_settings.settings import AutoSettingsJob
 from runner.workload.model.architecture import Architecture, Details
 from runner.workload.model.reading import architecture_of, positions_of, read_config
@@ -29,7 +29,7 @@ _FORMATS = {
     "fp8": r'fp8|"weights": \{[^}]*"type": "float"',
     "int8": r'bits?": 8|load_in_8bit": true',
 }
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 _FLAGS = {
     "tp": ("--tensor-parallel-size", "--tp-size"),
     "pp": ("--pipeline-parallel-size", "--pp-size"),
@@ -46,7 +46,7 @@ _LIMITS = ("ttft_ms", "tpot_ms")
 
 class Checkpoint:
     def __init__(self, config: dict[str, Any]) -> None:
-        quantization = dict(Details(config).quantization)
+        quantization = Details(config).quantization
         text = json.dumps(quantization).lower()
         self.positions = positions_of(config)
         # Empty if the quantiser is not known.
@@ -66,19 +66,18 @@ class Checkpoint:
         weights = settings.weights or self.weights
         if not weights:
             raise Refused("the checkpoint's quantization_config is of an unknown kind; give serving.weights")
-        usual_cache = "fp8" if self.has_fp8_cache else weights if weights in _DTYPES else "bf16"
-        return job.changed("serving", weights=weights, kv_cache=settings.kv_cache or usual_cache)
+        kv_cache = settings.kv_cache or ("fp8" if self.has_fp8_cache else "bf16")
+        return job.changed("serving", weights=weights, kv_cache=kv_cache)
 
 
-def command_for(
-    job: AutoSettingsJob, model: Architecture, checkpoint: Checkpoint, best: Deployment
-) -> tuple[str, list[str]]:
-    """Also returns what the user must do besides running it."""
+def _add_command(job: AutoSettingsJob, model: Architecture, checkpoint: Checkpoint, best: Deployment) -> list[str]:
+    """Returns what the user must do besides running it."""
     settings = job.serving
     is_vllm = settings.engine == "vllm"
     notes = []
-    config_file = job.model.config_file()
-    name = str(config_file.parent) if config_file else job.model.id
+    name = job.model.config.get("_name_or_path") if job.model.config else job.model.id
+    if name and (file := job.model.config_file()):
+        name = file.parent if file.name == "config.json" else None
     options = []
     if settings.weights in _DTYPES and checkpoint.weights in _DTYPES:
         options += ["--dtype", _DTYPES[settings.weights]]
@@ -89,6 +88,8 @@ def command_for(
     if not name:
         stored_as = checkpoint.weights if options else settings.weights
         notes.append(f"Replace MODEL with the name or the folder of a checkpoint of this model in {stored_as}.")
+    elif job.model.revision:
+        options += ["--revision", job.model.revision]
     if settings.kv_cache == "fp8":
         options += ["--kv-cache-dtype", "fp8_e4m3"]
     elif checkpoint.has_fp8_cache:
@@ -113,10 +114,11 @@ def command_for(
     request = settings.input_tokens + settings.output_tokens
     values["context"] = min(checkpoint.positions or 2 * request, max(best.kv_tokens // best.replicas // 2, request))
     words = ["vllm", "serve"] if is_vllm else ["sglang", "serve", "--model-path"]
-    words.append(name or "MODEL")
+    words.append(str(name or "MODEL"))
     for key, value in values.items():
         words += [_FLAGS[key][0 if is_vllm else 1], str(value)]
-    return shlex.join([*words, *options]), notes
+    best.command = shlex.join([*words, *options])
+    return notes
 
 
 def plan(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
@@ -138,8 +140,7 @@ def plan(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
         raise Failed(cause, result)
     write_text(run_dir / LAYOUTS_FILE, csv_text(search.curves()))
     result.best = search.best()
-    result.best.command, warnings = command_for(job, model, checkpoint, result.best)
-    result.notes += warnings
+    result.notes += _add_command(job, model, checkpoint, result.best)
     return result
 
 
@@ -209,22 +210,16 @@ class _Search:
         """A table of each layout that fits, at loads that double."""
         is_shown = np.log2(np.ceil(self.columns["users"] / self.columns["replicas"])) % 1 == 0
         columns = {**self.columns, "meets_limits": self.meets_limits}
-        return [
-            list(columns),
-            *zip(*(column[self.fits & is_shown].tolist() for column in columns.values()), strict=True),
-        ]
+        shown = [column[self.fits & is_shown].tolist() for column in columns.values()]
+        return [list(columns), *zip(*shown, strict=True)]
 
 
 def _remedies(job: AutoSettingsJob, model: Architecture, checkpoint: Checkpoint) -> Iterator[str]:
     """Overrides that a new search has checked: smaller formats or more GPUs, and then the limits that can be kept."""
     settings = job.serving
-    changes: list[dict[str, Any]] = [{"kv_cache": "fp8"}]
-    changes += [
-        {"weights": name} for name in ("fp8", "int4") if STORED_BYTES[name] < STORED_BYTES[str(settings.weights)]
-    ]
-    for change in changes:
-        if _Search(job.changed("serving", **change), model, checkpoint).meets_limits.any():
-            yield " ".join(f"serving.{name}={value}" for name, value in change.items())
+    for name, value in (("kv_cache", "fp8"), ("weights", "fp8"), ("weights", "int4")):
+        if _Search(job.changed("serving", **{name: value}), model, checkpoint).meets_limits.any():
+            yield f"serving.{name}={value}"
     unbounded = _Search(job.changed("serving", devices=None, users=settings.users or 1), model, checkpoint)
     if unbounded.meets_limits.any():
         yield f"serving.devices={unbounded.best().devices}"
@@ -233,9 +228,8 @@ def _remedies(job: AutoSettingsJob, model: Architecture, checkpoint: Checkpoint)
         search = unbounded
     excess = {name: search.columns[name] / (getattr(settings, name) or math.inf) for name in _LIMITS}
     nearest = np.lexsort((np.maximum(*excess.values()), ~search.fits))[0]
-    words = [
-        f"serving.{name}={math.ceil(search.columns[name][nearest])}" for name in _LIMITS if excess[name][nearest] > 1
-    ]
+    missed = [name for name in _LIMITS if excess[name][nearest] > 1]
+    words = [f"serving.{name}={math.ceil(search.columns[name][nearest])}" for name in missed]
     if search is unbounded:
         words.append(f"serving.devices={search.columns['devices'][nearest]}")
     if search.fits.any() and not search.meets_limits.any():
