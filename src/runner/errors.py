@@ -36,7 +36,9 @@ def refusing(subject: str, *errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:400]
+        cause = str(error)
+        if not isinstance(error, Refused):
+            cause = getattr(error, "strerror", None) or " ".join(cause.split())[:400]
         # The text of a KeyError is only the key.
         if not cause or isinstance(error, LookupError):
             cause = one_line(error)

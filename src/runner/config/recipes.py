@@ -13,9 +13,9 @@ from runner.config.catalog import Catalog
 from runner.config.composition import is_launch_setting
 from runner.config.jobs import ARGS_KEYS, Composed, Draft, Setup, draft_job, referred_names, stored_form, stored_text
 from runner.config.reading import trees
-from runner.config.reading.overrides import SCRIPT_ARGS, SHELL, STEP, Override, about, as_overrides, text_of
+from runner.config.reading.overrides import SCRIPT_ARGS, SHELL, STEP, Override, as_overrides, text_of
 from runner.config.reading.yaml_files import read_config_file
-from runner.errors import Refused, suggest
+from runner.errors import Refused, refusing, suggest
 from runner.formats import typed
 from runner.stages.job import Job
 
@@ -52,7 +52,7 @@ class Recipe:
 
     def compose(self, step: Step, results: Mapping[str, Any]) -> Composed:
         known = trees.map_text(dict(results), lambda _, text: typed.escape_interpolation(text))
-        with about(f"step '{step.name}'"):
+        with refusing(f"step '{step.name}'", Refused):
             composed = step.draft.finish({**self.context, "results": known})
         # The recipe has warned of these already.
         return dataclasses.replace(composed, unread={}, setup=Setup(self.setup.env_set))
@@ -93,7 +93,7 @@ def compose_recipe(path: Path, shell: list[Override], catalog: Catalog, context:
     steps: list[Step] = []
     given: dict[str, list[Override]] = {}
     for step_name, for_step in aimed.items():
-        with about(f"step '{step_name}'"):
+        with refusing(f"step '{step_name}'", Refused):
             given[step_name] = _step_overrides(bodies[step_name], shared, for_step, given)
             draft = draft_job(given[step_name], catalog, step_name, variables)
             steps.append(_check_step(step_name, draft, steps, context))

@@ -21,9 +21,9 @@ from runner.config.composition import is_launch_setting, with_search_path
 from runner.config.jobs import Setup, stored_text
 from runner.config.launch import Launch, Outline, Single, outline
 from runner.config.reading import trees
-from runner.config.reading.overrides import Override, Swept, about, parse_override, quoted, text_of, unquoted
+from runner.config.reading.overrides import Override, Swept, parse_override, quoted, text_of, unquoted
 from runner.config.reading.yaml_files import read_config_file
-from runner.errors import Refused
+from runner.errors import Refused, refusing
 from runner.formats import typed
 from runner.formats.redaction import HIDDEN, is_secret, redact_stored
 from runner.formats.run_record import CONFIG_FILE, new_run_path
@@ -230,7 +230,7 @@ def _with_params(shell: list[Override], master: Launch) -> list[Override]:
 
 def _outline_point(index: int, picks: Sequence[Override], overrides: list[Override], catalog: Catalog) -> _Outlined:
     values = {pick.key: _label(pick) for pick in picks}
-    with about(about_point(index, values)):
+    with refusing(about_point(index, values), Refused):
         return values, outline(overrides, catalog).having("job.num", index)
 
 
@@ -254,7 +254,7 @@ def _finish_sweep(outlines: list[_Outlined], master: Launch, name: str = "", dir
 
 def _finish_point(index: int, values: dict[str, str], outlined: Outline, directory: Path) -> Point:
     outlined = outlined.having("job.id", str(index)).having("mode", "MULTIRUN").having("sweep.dir", str(directory))
-    with about(about_point(index, values)):
+    with refusing(about_point(index, values), Refused):
         subdir = str(index)
         if outlined.launch.hydra["sweep"]["subdir"] != _DEFAULT_SUBDIR:
             subdir = typed.build(str, outlined.launch.read("sweep.subdir"), "hydra.sweep.subdir")

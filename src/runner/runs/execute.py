@@ -11,13 +11,12 @@ from typing import Any, BinaryIO
 
 from runner.config.jobs import Composed
 from runner.config.launch import Single
-from runner.config.reading.overrides import about
 from runner.config.reading.yaml_files import config_text
 from runner.config.recipes import Recipe
 from runner.config.request import Work
 from runner.config.sweeps import Sweep, about_point
 from runner.display import terminal
-from runner.errors import EXIT_OK, Refused
+from runner.errors import EXIT_OK, Refused, refusing
 from runner.file_protection.journal import KEPT_FOLDER
 from runner.file_protection.put_back import first_doubts
 from runner.formats import run_record
@@ -38,7 +37,7 @@ def check_work(work: Work) -> list[str]:
     if isinstance(work, Sweep):
         lines = ["the sweeper chooses the points, such as this one"] if work.search else []
         for index, point in enumerate(work.known_points):
-            with about(about_point(index, point.values)):
+            with refusing(about_point(index, point.values), Refused):
                 lines += [about_point(index, point.values), *(f"  {line}" for line in check_work(point.work))]
         return lines
     if work.setup.callbacks:
@@ -50,7 +49,7 @@ def check_work(work: Work) -> list[str]:
             return _check_job(work.job)
         lines = []
         for index, step in enumerate(work.steps):
-            with about(f"step '{step.name}'"):
+            with refusing(f"step '{step.name}'", Refused):
                 earlier = [before.job for before in work.steps[:index]]
                 plan = _check_job(step.job, earlier) if step.job else ["its plan follows from an earlier step's result"]
             lines += [f"step {step.name} ({step.stored['stage']})", *(f"  {line}" for line in plan)]

@@ -9,8 +9,6 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,7 +19,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.config.reading import yaml_files
-from runner.errors import Refused, suggest
+from runner.errors import Refused, refusing, suggest
 from runner.formats.redaction import redact_command
 from runner.formats.typed import RawScalar, escape_interpolation, read_scalar
 
@@ -57,15 +55,6 @@ class Swept:
     parts: list[Any]
 
 
-@contextmanager
-def about(subject: str) -> Iterator[None]:
-    """A refusal from inside the block begins with the setting, step or point that it is about."""
-    try:
-        yield
-    except Refused as refusal:
-        raise Refused(f"{subject}: {refusal}") from refusal
-
-
 def as_overrides(mapping: dict[str, Any], rank: int) -> list[Override]:
     """Nested blocks come first, so that a dotted key refines them wherever it stands."""
     entries = sorted(mapping.items(), key=lambda entry: "." in entry[0])
@@ -84,7 +73,7 @@ def parse_override(word: str) -> Override:
         raise Refused(f"cannot read '{redact_command([word])[0]}': settings are written key=value")
     if form[1] == "~":
         return Override(form[2], None, removes=True, word=word)
-    with about(form[2]):
+    with refusing(form[2], Refused):
         return Override(form[2], _value(form[3]), word=word)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
-from runner.errors import Refused, one_line, refusing
+from runner.errors import Refused, refusing
 from runner.workload.model.architecture import TOWER_NAMES, Architecture, Projection, SavedBytes
 from runner.workload.training import in_type, layers_of
 
@@ -107,11 +107,9 @@ def _build(whole: Any, text: Any) -> tuple[nn.Module, int, int]:
 
 def _on_meta(auto_class: Any, config: Any) -> nn.Module:
     in_16_bits = in_type(config, torch.bfloat16)
-    try:
-        with torch.device("meta"):
-            model: nn.Module = auto_class.from_config(config, attn_implementation="eager", **in_16_bits)
-    except (ValueError, TypeError, KeyError, IndexError, AssertionError, RuntimeError, ZeroDivisionError) as error:
-        raise Refused(f"transformers cannot build this model: {one_line(error)}") from error
+    errors = (ValueError, TypeError, LookupError, AssertionError, RuntimeError, ZeroDivisionError)
+    with refusing("transformers cannot build this model", *errors), torch.device("meta"):
+        model: nn.Module = auto_class.from_config(config, attn_implementation="eager", **in_16_bits)
     return model
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner.errors import Refused, one_line, refusing
+from runner.errors import Refused, refusing
 from runner.formats import typed
 from runner.formats.files import read_text
 from runner.process import events
@@ -29,11 +29,9 @@ def read_config(model: ModelSettings) -> dict[str, Any]:
 
 def _download(model: ModelSettings) -> Path:
     hub = importlib.import_module("huggingface_hub")
-    try:
+    # The hub's client raises its own types, and those of whichever HTTP library it uses.
+    with refusing(f"model.id: '{model.id}' is no file or folder, and the hub says", Exception):
         path = Path(hub.hf_hub_download(model.id, "config.json", revision=model.revision))
-    except Exception as error:
-        # The hub's client raises its own types, and those of whichever HTTP library it uses.
-        raise Refused(f"model.id: '{model.id}' is no file or folder, and the hub says {one_line(error)}") from error
     events.record(hub_revisions={model.id: path.parent.name})
     return path
 
