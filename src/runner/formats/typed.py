@@ -8,7 +8,7 @@ import shlex
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from runner.errors import Refused, suggest
 from runner.formats.redaction import HIDDEN, is_secret
@@ -28,6 +28,18 @@ class RawScalar:
 
     value: bool | int | float
     text: str
+
+
+class Range(NamedTuple):
+    """The annotation of a number that has bounds."""
+
+    lowest: float
+    most: float = math.inf
+
+
+Count = Annotated[int, Range(1)]
+FromZero = Annotated[int, Range(0)]
+Amount = Annotated[float, Range(0)]
 
 
 class Pending(str):
@@ -52,8 +64,8 @@ def plain(data: Any) -> Any:
 
 
 @functools.cache
-def field_types(kind: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
+def field_types(kind: type, with_ranges: bool = False) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind, include_extras=with_ranges)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
@@ -68,6 +80,13 @@ def _convert(kind: Any, data: Any, path: str) -> Any:
         return plain(data)
     if origin in (types.UnionType, typing.Union):
         return _convert(_alternative(kind, data, path), data, path)
+    if origin is Annotated:
+        number = _convert(arguments[0], data, path)
+        if number < arguments[1].lowest:
+            raise Refused(f"{path} must be at least {arguments[1].lowest}, not {number}")
+        if number > arguments[1].most:
+            raise Refused(f"{path} must be at most {arguments[1].most:,}")
+        return number
     if origin is Literal:
         word = _convert(str, data, path)
         if word not in arguments:
@@ -105,14 +124,18 @@ def _alternative(union: Any, data: Any, path: str) -> Any:
     # If no alternative takes text, try it as a number. An environment variable's value is always text.
     for reading in (data, read_scalar(data) if isinstance(data, str) else data):
         for kind in typing.get_args(union):
-            if _accepts(kind, reading):
+            if _accepts(_without_range(kind), reading):
                 return kind
     raise _wrong_type(union, data, path)
 
 
+def _without_range(kind: Any) -> Any:
+    return typing.get_args(kind)[0] if typing.get_origin(kind) is Annotated else kind
+
+
 def _dataclass(kind: Any, data: Mapping[str, Any], path: str) -> Any:
     prefix = f"{path}." if path else ""
-    hints = field_types(kind)
+    hints = field_types(kind, with_ranges=True)
     for key in data:
         if key not in hints:
             raise Refused(f"unknown setting '{prefix}{key}'{suggest(str(key), hints, prefix)}")
@@ -147,17 +170,10 @@ def _wrong_type(kind: Any, data: Any, path: str) -> Refused:
 def describe(kind: Any) -> str:
     origin = typing.get_origin(kind)
     if origin in (types.UnionType, typing.Union):
-        return " or ".join(dict.fromkeys(describe(option) for option in typing.get_args(kind)))
+        return " or ".join(dict.fromkeys(describe(_without_range(option)) for option in typing.get_args(kind)))
     if dataclasses.is_dataclass(kind) or origin is dict:
         return "a mapping"
     return "a list" if origin is list else _NAMES.get(kind, "text")
-
-
-def require_at_least(owner: object, lowest: int, *names: str) -> None:
-    for name in names:
-        value = getattr(owner, name)
-        if value is not None and value < lowest:
-            raise ValueError(f"{name} must be at least {lowest}, not {value}")
 
 
 def require_splittable(args: str) -> None:

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from runner.formats.typed import require_at_least
+from runner.formats.typed import Range
 
 # Starts a line of `describe` about an input that only the running job can check.
 NOT_READ_YET = "not read yet: "
@@ -26,14 +26,11 @@ class Job(ABC):
     stage: str
     # Part of the run's directory; the job file's name if not given.
     name: str = "job"
-    seed: int = 0
+    seed: Annotated[int, Range(0, 2**32 - 1)] = 0
     # The job fails at this time limit.
     timeout_s: float | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "seed")
-        if self.seed >= 2**32:
-            raise ValueError(f"seed must be below {2**32}, not {self.seed}")
         if self.timeout_s is not None and self.timeout_s <= 0:
             raise ValueError(f"timeout_s must be above 0, not {self.timeout_s:g}")
 

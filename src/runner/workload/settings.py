@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from runner.backends.registry import BACKENDS
 from runner.errors import suggest
 from runner.formats.files import absolute
-from runner.formats.typed import require_at_least
+from runner.formats.typed import Amount, Count, FromZero, Range
 
 BackendName: Any = Literal[("auto", *BACKENDS)]
 
@@ -36,7 +36,7 @@ _RESERVED_AXES = {
 @dataclass(frozen=True)
 class DeviceSettings:
     backend: BackendName = "auto"
-    index: int = 0
+    index: FromZero = 0
     # Set before torch is imported; null takes a variable away.
     env: dict[str, str | None] = field(default_factory=dict)
     # An AMD architecture such as gfx1100: whose find-db `warm.mode=coverage` reads.
@@ -44,24 +44,22 @@ class DeviceSettings:
     # What calibrations know the hardware by.
     name: str | None = None
     # For auto-settings: memory as the driver reports it, the dense bf16 peak, and the memory's bandwidth.
-    memory_gib: float | None = None
-    peak_tflops: float | None = None
-    memory_gb_s: float | None = None
+    memory_gib: Amount | None = None
+    peak_tflops: Amount | None = None
+    memory_gb_s: Amount | None = None
     # The most of the peak that a whole training step can use, recomputing included. A power limit lowers it.
-    sustained_pct: float = 80.0
+    sustained_pct: Annotated[float, Range(1)] = 80.0
     # The dense peak for each of fp8, mxfp8 and nvfp4 that the device has.
     low_precision_tflops: dict[str, float] = field(default_factory=dict)
     # What one device can send in one direction, inside its node and to other nodes.
-    node_link_gb_s: float | None = None
-    network_gb_s: float | None = None
+    node_link_gb_s: Amount | None = None
+    network_gb_s: Amount | None = None
     # How many devices `node_link_gb_s` joins, where that is a rack and not a node.
-    linked_devices: int | None = None
+    linked_devices: Count | None = None
     # Without a switch: how many links, one to each other device, share `node_link_gb_s`.
-    direct_links: int | None = None
+    direct_links: Count | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "index", "memory_gib", "peak_tflops", "memory_gb_s", "node_link_gb_s", "network_gb_s")
-        require_at_least(self, 1, "sustained_pct", "linked_devices", "direct_links")
         for precision, peak in self.low_precision_tflops.items():
             if precision not in ("fp8", "mxfp8", "nvfp4") or peak <= 0:
                 raise ValueError(f"low_precision_tflops takes peaks above 0 for fp8, mxfp8 and nvfp4, not {precision}")
@@ -72,14 +70,13 @@ class DeviceSettings:
 
 @dataclass(frozen=True)
 class Span:
-    min: int
+    min: Count
     max: int
-    step: int = 1
+    step: Count = 1
     # The size that matters most. With it, a long range is sampled instead of walked.
     opt: int | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "min", "step")
         if self.max < self.min:
             raise ValueError(f"max ({self.max}) is below min ({self.min}), so the grid is empty")
         if self.opt is not None and not self.min <= self.opt <= self.max:
@@ -118,9 +115,9 @@ def _check_axis(name: str, axis: Axis) -> None:
 @dataclass(frozen=True)
 class GridSettings:
     # Height and width run from here to `max_side`, by `step`.
-    min_side: int = 64
+    min_side: Count = 64
     max_side: int = 960
-    step: int = 32
+    step: Count = 32
     batch: Axis = field(default_factory=lambda: [1])
     # More axes by name. `height`, `width` or `batch` here replaces the built-in one.
     axes: dict[str, Axis] = field(default_factory=dict)
@@ -128,7 +125,6 @@ class GridSettings:
     file: str | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "min_side", "step")
         if self.max_side < self.min_side:
             raise ValueError(f"max_side ({self.max_side}) is below min_side ({self.min_side}), so the grid is empty")
         _check_axis("max_side", self.max_side)
@@ -239,10 +235,10 @@ class ModelSettings:
 @dataclass(frozen=True)
 class ProfilerSettings:
     # Steps to skip, to record and discard, and to keep; all three `repeat` times.
-    wait: int = 12
-    warmup: int = 5
-    active: int = 3
-    repeat: int = 1
+    wait: FromZero = 12
+    warmup: FromZero = 5
+    active: Count = 3
+    repeat: Count = 1
     record_shapes: bool = False
     profile_memory: bool = False
     with_stack: bool = False
@@ -250,8 +246,6 @@ class ProfilerSettings:
     ranks: list[int] | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "wait", "warmup")
-        require_at_least(self, 1, "active", "repeat")
         if self.ranks is not None and (not self.ranks or min(self.ranks) < 0):
             raise ValueError("ranks must list at least one rank, counted from 0")
 

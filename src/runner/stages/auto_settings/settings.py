@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from runner.errors import Refused
 from runner.formats.files import absolute
-from runner.formats.typed import require_at_least
+from runner.formats.typed import Amount, Count, FromZero, Range
 from runner.stages.auto_settings import result
 from runner.stages.auto_settings.frameworks import FRAMEWORKS, Framework, Loss, Traffic
 from runner.stages.job import NOT_READ_YET, Job
@@ -31,7 +31,6 @@ Weights = Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "mxfp4", "nvfp4
 KvCache = Literal["bf16", "fp16", "fp32", "fp8"]
 
 FIGURES = ("memory_gib", "peak_tflops", "memory_gb_s", "node_link_gb_s", "network_gb_s")
-_MOST = {"devices": 2**20, "global_batch": 2**20, "seq_len": 2**27, "lora_rank": 2**16}
 _FINE_TUNERS_BATCH = 16
 _FOR_TABLES = ("runs", "workload", "devices_per_node", "task", "method", "lora_rank", "lora_targets", "precision")
 _FOR_SERVING = ("task", "workload", "runs", "devices_per_node", "calibration")
@@ -54,9 +53,9 @@ class MemorySettings:
     # What the allocator may reserve on one device: the device's memory less `runtime_gib` if not given.
     cap_gib: float | None = None
     # The share of the cap that is kept free.
-    margin: float = 0.05
+    margin: Amount = 0.05
     # What the driver's context and the collectives' buffers take outside the allocator.
-    runtime_gib: float = 3.0
+    runtime_gib: Amount = 3.0
     # A file that `calibrate` or `measure_device` wrote.
     calibration: str | None = None
     # The kinds of parallelism on offer, beside data parallelism.
@@ -69,19 +68,19 @@ class MemorySettings:
     # `ends`: stages are equal but for the first and last. `cost`: the framework cuts by cumulative cost.
     stage_split: Literal["ends", "cost"] = "ends"
     # Bytes for each parameter. The optimizer's include the float32 copy of the weights.
-    weight_bytes: float = 2.0
-    gradient_bytes: float = 4.0
-    optimizer_bytes: float = 12.0
+    weight_bytes: Amount = 2.0
+    gradient_bytes: Amount = 4.0
+    optimizer_bytes: Amount = 12.0
     # The others are bitsandbytes' optimizers, for `memory=fsdp` without sharding.
     optimizer: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"] = "adamw"
     # What the optimizer's step takes for a moment, for each parameter that it updates.
-    optimizer_step_bytes: float = 0.0
+    optimizer_step_bytes: Amount = 0.0
     # False for training purely in 16 bits: no float32 copy, and 16-bit gradients and moments.
     master_weights: bool = True
     # On float32 logits, in one kernel on the stored logits, or on a few rows at a time. By default the framework's own.
     loss: Loss | None = None
     # Bytes for each logit at the peak of the framework's own loss, before calibration.
-    logit_bytes: float = 4.0
+    logit_bytes: Annotated[float, Range(1)] = 4.0
     # Whether norms and rotary embeddings are fused kernels. As the framework has them if not given.
     fused_kernels: bool | None = None
     # Which of `gradients`, `weights` and `tp` are sent while the device computes. The framework's choice if not given.
@@ -94,9 +93,6 @@ class MemorySettings:
     mixed_precision: Literal["no", "bf16"] = "no"
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "runtime_gib", "weight_bytes", "gradient_bytes", "optimizer_bytes")
-        require_at_least(self, 0, "margin", "optimizer_step_bytes")
-        require_at_least(self, 1, "logit_bytes")
         if self.margin >= 1:
             raise ValueError(f"margin is a share of the cap, such as 0.05, so it cannot be {self.margin:g}")
         if self.cap_gib is not None and self.cap_gib <= 0:
@@ -114,27 +110,25 @@ class MemorySettings:
 @dataclass(frozen=True)
 class Pin:
     # Whatever is pinned is not searched.
-    dp: int | None = None
-    tp: int | None = None
-    pp: int | None = None
-    vpp: int | None = None
-    cp: int | None = None
-    ep: int | None = None
-    expert_tp: int | None = None
+    dp: Count | None = None
+    tp: Count | None = None
+    pp: Count | None = None
+    vpp: Count | None = None
+    cp: Count | None = None
+    ep: Count | None = None
+    expert_tp: Count | None = None
     sp: bool | None = None
-    mbs: int | None = None
-    microbatches: int | None = None
-    zero: int | None = None
+    mbs: Count | None = None
+    microbatches: Count | None = None
+    zero: FromZero | None = None
     recompute: Recompute | None = None
     # How many layers each stage recomputes; a stage with fewer recomputes all.
-    recompute_layers: int | None = None
+    recompute_layers: FromZero | None = None
     # Megatron's `--recompute-modules`: any of `layernorm`, `moe_act`, `mla_up_proj`, `mlp` and `moe`.
     recomputed_modules: list[Module] | None = None
     stage_layers: list[int] | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "dp", "tp", "pp", "vpp", "cp", "ep", "expert_tp", "mbs", "microbatches")
-        require_at_least(self, 0, "zero", "recompute_layers")
         if self.stage_layers is not None and min(self.stage_layers, default=0) < 1:
             raise ValueError("stage_layers must give each stage at least one layer")
         if self.recompute_layers is not None and self.recompute not in (None, "partial"):
@@ -151,30 +145,26 @@ class AutoSettings:
     task: Literal["plan", "score", "calibrate", "measure"] = "plan"
     # For serving, the request is under `serving`.
     workload: Literal["training", "serving"] = "training"
-    devices: int = 8
-    devices_per_node: int = 8
-    seq_len: int = 4096
+    devices: Annotated[int, Range(1, 2**20)] = 8
+    devices_per_node: Count = 8
+    seq_len: Annotated[int, Range(2, 2**27)] = 4096
     # Sequences in one optimizer step, over all devices. For LoRA, QLoRA or one device under the Trainer, it is 16.
-    global_batch: int = 256
+    global_batch: Annotated[int, Range(1, 2**20)] = 256
     # Train all weights, or adapters on frozen weights, or adapters on weights quantised to NF4.
     method: Method = "full"
-    lora_rank: int = 16
+    lora_rank: Annotated[int, Range(1, 2**16)] = 16
     # Names of linear modules, as PEFT takes them.
     lora_targets: str | list[str] = ALL_LINEAR
     # Of the layers' matrix products.
     precision: Precision = "bf16"
     # The tokens of the whole training, which give `best.days`; with a price they give `best.cost`.
-    tokens: float | None = None
-    price_per_device_hour: float | None = None
+    tokens: Annotated[float, Range(1)] | None = None
+    price_per_device_hour: Amount | None = None
     pin: Pin = field(default_factory=Pin)
     # A table of layouts to score, or of measured runs to calibrate on.
     runs: str | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "devices", "devices_per_node", "global_batch", "lora_rank", "tokens")
-        require_at_least(self, 0, "price_per_device_hour")
-        require_at_least(self, 2, "seq_len")
-        _require_at_most(self, *_MOST)
         if self.reads_table and not self.runs:
             raise ValueError("runs is needed: a table of layouts")
         if not target_names(self.lora_targets):
@@ -190,37 +180,27 @@ class AutoSettings:
 @dataclass(frozen=True)
 class ServingSettings:
     # The GPUs that there are, or the users at once to find the fewest GPUs for. With neither, it is one node.
-    devices: int | None = None
-    users: int | None = None
+    devices: Annotated[int, Range(1, 2**20)] | None = None
+    users: Annotated[int, Range(1, 2**27)] | None = None
     # A request's mean lengths.
-    input_tokens: int = 1000
-    output_tokens: int = 300
+    input_tokens: Annotated[int, Range(1, 2**27)] = 1000
+    output_tokens: Annotated[int, Range(1, 2**27)] = 300
     # The limits on the mean time to the first token, and for each further one.
-    ttft_ms: float | None = None
-    tpot_ms: float | None = None
+    ttft_ms: Annotated[float, Range(1)] | None = None
+    tpot_ms: Annotated[float, Range(1)] | None = None
     engine: Engine = "vllm"
     # The checkpoint's if not given.
     weights: Weights | None = None
     kv_cache: KvCache | None = None
     # vLLM's `--gpu-memory-utilization` (0.92), or SGLang's `--mem-fraction-static` (by the GPU's memory).
     memory_fraction: float | None = None
-    price_per_device_hour: float | None = None
+    price_per_device_hour: Amount | None = None
     # A table of runs to score, or to calibrate on.
     runs: str | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "devices", "users", "input_tokens", "output_tokens")
-        require_at_least(self, 1, "ttft_ms", "tpot_ms")
-        require_at_least(self, 0, "price_per_device_hour")
-        _require_at_most(self, "devices", "users", "input_tokens", "output_tokens")
         if self.memory_fraction is not None and not 0 < self.memory_fraction <= 1:
             raise ValueError(f"memory_fraction is a share, such as 0.9, so it cannot be {self.memory_fraction:g}")
-
-
-def _require_at_most(settings: object, *names: str) -> None:
-    for name in names:
-        if (getattr(settings, name) or 0) > (most := _MOST.get(name, _MOST["seq_len"])):
-            raise ValueError(f"{name} must be at most {most:,}")
 
 
 def _is_fine_tuning(read: Callable[[str], Any]) -> bool:

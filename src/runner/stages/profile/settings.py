@@ -1,11 +1,11 @@
 """The `profile` section."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from runner.formats.consent import ASSUMPTIONS, OTHER_DROPOUT
 from runner.formats.tuning_file import CHANGE_NAMES
-from runner.formats.typed import require_at_least, require_splittable
+from runner.formats.typed import Amount, Count, FromZero, Range, require_splittable
 
 _CONSENT = tuple(name for name in ASSUMPTIONS if name in (*CHANGE_NAMES, OTHER_DROPOUT))
 ChangeWithConsent: Any = Literal[_CONSENT]
@@ -45,14 +45,14 @@ class ProfileSettings:
     # A LeRobot checkpoint to go on from, or true for the config's newest.
     resume: bool | str = False
     # Processes on each machine.
-    nproc: int = 1
+    nproc: Count = 1
     # Run the same job on each machine, with its own `machine_rank`.
-    machines: int = 1
-    machine_rank: int = 0
+    machines: Count = 1
+    machine_rank: FromZero = 0
     # Where machine 0 is reached.
     main_address: str = "127.0.0.1"
     # A free one if not given.
-    port: int | None = None
+    port: Count | None = None
     mixed_precision: Literal["no", "fp16", "bf16", "fp8"] = "no"
     ddp: DdpSettings = field(default_factory=DdpSettings)
     # An accelerate config, such as one for FSDP. accelerate's default config is never read.
@@ -60,17 +60,17 @@ class ProfileSettings:
     # Let the script go on after the last window.
     keep_going: bool = False
     # The built-in loop's micro-batch, micro-batches a step, and tokens in a sequence.
-    mbs: int = 4
-    microbatches: int = 1
-    seq_len: int = 256
+    mbs: Count = 4
+    microbatches: Count = 1
+    seq_len: Annotated[int, Range(2)] = 256
     # Checkpoint the first N layers, or `all`. LeRobot takes only `all` or 0.
-    recompute_layers: int | Literal["all"] | None = None
+    recompute_layers: FromZero | Literal["all"] | None = None
     # What a plan predicted as the peak, for the summary to compare.
     predicted_memory_gib: float | None = None
     # Another profile run's directory, or traces, to compare with.
     baseline: str | None = None
     # Fail if a step is more than this much longer than the baseline's.
-    max_regression_pct: float | None = None
+    max_regression_pct: Amount | None = None
     # After the profile, try changes on the script, and keep those that are faster and train the same.
     tune: bool = False
     # Consent, as with `exec --allow`. These changes are kept if they are faster, and not only offered.
@@ -79,11 +79,6 @@ class ProfileSettings:
     budget_s: float | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "nproc", "machines", "port", "mbs", "microbatches")
-        require_at_least(self, 2, "seq_len")
-        require_at_least(self, 0, "machine_rank", "max_regression_pct")
-        if self.recompute_layers != "all":
-            require_at_least(self, 0, "recompute_layers")
         if self.traces and self.script:
             raise ValueError("traces are analysed without running anything: leave out profile.script")
         if self.step_module is not None and not self.step_module.isidentifier():

@@ -19,7 +19,7 @@ from runner.backends.rocm.exec_files import MISSES_FILE
 from runner.display.numbers import count, duration
 from runner.errors import Refused
 from runner.formats.files import absolute, ensure_writable, overlaps
-from runner.formats.typed import require_at_least, require_splittable
+from runner.formats.typed import Count, require_splittable
 from runner.packages.engines.registry import ENGINE_NAMES
 from runner.stages.job import NOT_READ_YET, Job
 from runner.stages.warm.networks.shapes import Plan, listed_problems, make_plans
@@ -53,12 +53,9 @@ class CompileSettings:
     # What the program calls the module under.
     grad_mode: Literal["no_grad", "inference_mode"] = "no_grad"
     # The program's `torch._dynamo.config.recompile_limit`.
-    recompile_limit: int = 8
+    recompile_limit: Count = 8
     # The program's `torch._dynamo.config.specialize_float`.
     specialize_float: bool = False
-
-    def __post_init__(self) -> None:
-        require_at_least(self, 1, "recompile_limit")
 
     def arguments(self) -> dict[str, Any]:
         return self._changed("backend", "mode", "dynamic", "fullgraph", "options")
@@ -88,7 +85,7 @@ class WarmSettings:
     budget_s: float | None = None
     # Take one part of the plan, counted from 0.
     shard: int = 0
-    shards: int = 1
+    shards: Count = 1
     # For an axis: the number of sizes to pad to.
     buckets: dict[str, int] = field(default_factory=dict)
     compile: CompileSettings = field(default_factory=CompileSettings)
@@ -108,7 +105,6 @@ class WarmSettings:
     caches: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "shards")
         require_splittable(self.args)
         if not 0 <= self.shard < self.shards <= _MAX_SHARDS:
             raise ValueError(f"shard must be from 0 to {self.shards - 1}, and warm.shards at most {_MAX_SHARDS:,}")
