@@ -6,10 +6,12 @@ With --ship, the fit to all tables replaces conf/memory/calibration/serving.json
 """
 
 import sys
+import tempfile
 from pathlib import Path
 
 from jobs import compose
 from layout_accuracy import errors_by_table, show
+from measuring import RUNNER, best_seconds
 
 from runner.formats.files import hash_path, shipped, write_json
 from runner.stages.auto_settings.calibration.fit import fit, predict_left_out, ranges_of
@@ -59,6 +61,11 @@ def main(folder, *words):
     show("left out", errors)
     rows = [row for table in rows_of(folder).values() for row in table]
     show("priors", errors_in_all(rows, with_ranges(Predictor(rows)(assumed), [UNCALIBRATED] * len(rows))))
+    with tempfile.TemporaryDirectory() as scratch:
+        write_json(Path(scratch, "gpt_oss.json"), {"model_type": "gpt_oss"})
+        for model in ("llama3_70b", "./gpt_oss.json"):
+            command = [*RUNNER, "job=plan_serving", f"model={model}", "serving.users=500", "serving.tpot_ms=50"]
+            print(f"a whole plan with {model}: {best_seconds(command, 3, scratch):.1f} s (target 3)")
     if "--ship" in words:
         write_json(shipped("conf") / "memory" / "calibration" / "serving.json", stored)
 

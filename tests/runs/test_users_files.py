@@ -17,7 +17,7 @@ from support import need_program, network, read_table, skip_or_fail, wait_until
 
 from runner.config.interpolation import resolve
 from runner.config.reading.overrides import parse_override
-from runner.display.shell_lines import override
+from runner.display.blocks import override
 from runner.formats.files import walk
 
 EMBED = ["job=embed_cache", "embed.raw=true", "embed.inputs=data.bin"]

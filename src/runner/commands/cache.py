@@ -17,9 +17,8 @@ from ..backends.kernel_cache import files_in
 from ..backends.registry import caches_in
 from ..config.reading.overrides import Parser
 from ..display import terminal
-from ..display.blocks import Table
+from ..display.blocks import Table, short_path
 from ..display.numbers import count, size
-from ..display.shell_lines import short_path
 from ..errors import EXIT_OK, Failed, Refused
 from ..formats.files import absolute, is_scratch, try_lock
 from ..formats.read_only import DAY_S, remove_unused_copies

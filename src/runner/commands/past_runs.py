@@ -21,10 +21,9 @@ from runner.config.reading.overrides import Override, Parser, Swept, last_text, 
 from runner.config.request import Work, load_work, read_request
 from runner.config.sweeps import Sweep
 from runner.display import terminal
-from runner.display.blocks import Paragraph, Table
+from runner.display.blocks import Paragraph, Table, short_path
 from runner.display.numbers import figure, figures, setting, unit_of
 from runner.display.run_files import RunFiles, flatten, read_run
-from runner.display.shell_lines import short_path
 from runner.errors import EXIT_FAILED, EXIT_OK, Failed, Refused, refusing
 from runner.formats import run_record, typed
 from runner.formats.files import absolute

@@ -28,9 +28,9 @@ from runner.config.reading.overrides import Override, Swept, last_text, text_of
 from runner.config.request import Request, Work, read_catalog, read_request
 from runner.config.sweeps import Sweep
 from runner.display import terminal
+from runner.display.blocks import short_path
 from runner.display.numbers import figure
 from runner.display.run_files import read_run
-from runner.display.shell_lines import short_path
 from runner.errors import EXIT_OK, Refused, suggest
 from runner.formats import typed
 from runner.formats.files import ensure_writable, shipped

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from runner.display import terminal
+from runner.display.blocks import short_path
 from runner.display.numbers import count
-from runner.display.shell_lines import short_path
 from runner.errors import EXIT_FAILED, EXIT_REFUSED, Failed, Refused, about_os_error, one_line
 from runner.file_protection.journal import KEPT_FOLDER, UNSAID_FILE, Journal
 from runner.file_protection.put_back import first_doubts, put_back_if_left

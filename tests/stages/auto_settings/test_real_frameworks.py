@@ -42,7 +42,9 @@ def frameworks(shell, tmp_path_factory):
     # They are installed without bytecode, since most of their files are never imported.
     shell.env.pop("PYTHONDONTWRITEBYTECODE", None)
     # DeepSpeed compiles an extension, which takes over a minute.
-    shell.env.update(PYTHONPATH=str(folder), TORCH_EXTENSIONS_DIR=str(tmp_path_factory.getbasetemp() / "extensions"))
+    shell.env.update(
+        PYTHONPATH=f"{folder}:{PROGRAMS}", TORCH_EXTENSIONS_DIR=str(tmp_path_factory.getbasetemp() / "extensions")
+    )
 
 
 def execute(shell, *words):

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.display.blocks import Answer, Block, Code, Paragraph, Plot, Table
+from runner.display.blocks import Answer, Block, Code, Paragraph, Plot, Table, override, short_path
 from runner.display.numbers import count, figure, title_of, unit_of
 from runner.display.run_files import RunFiles
-from runner.display.shell_lines import override, short_path
 from runner.formats.tables import column_name
 from runner.stages.auto_settings import result as files
 from runner.stages.auto_settings.result import MEMORY_PARTS, bound_names

@@ -8,10 +8,9 @@ from typing import Any
 from runner.backends.cache_folder import PACKAGES
 from runner.backends.compile_caches import INDUCTOR
 from runner.backends.registry import KERNEL_CACHES
-from runner.display.blocks import Answer, Block, Code, Paragraph, Table
+from runner.display.blocks import Answer, Block, Code, Paragraph, Table, exec_command, override, short_path
 from runner.display.numbers import size
 from runner.display.run_files import RunFiles
-from runner.display.shell_lines import exec_command, override, short_path
 
 _ITEMS_SHOWN = 40
 _USE = {

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.display.blocks import Answer, Block, Code, Heading, Paragraph, Table
+from runner.display.blocks import Answer, Block, Code, Heading, Paragraph, Table, exec_command, short_path
 from runner.display.numbers import count, duration, duration_us, figure, size
 from runner.display.run_files import RunFiles
-from runner.display.shell_lines import exec_command, short_path
 from runner.file_protection.journal import KEPT_FOLDER
 from runner.file_protection.put_back import first_doubts
 from runner.formats.consent import ASSUMPTIONS

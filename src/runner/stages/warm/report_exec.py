@@ -8,10 +8,9 @@ from typing import Any
 
 from runner.backends.cache_folder import default_cache_dir
 from runner.backends.registry import BACKENDS
-from runner.display.blocks import Answer, Block, Code, Paragraph, Table
+from runner.display.blocks import Answer, Block, Code, Paragraph, Table, exec_command, override, short_path
 from runner.display.numbers import count, duration, figure, percent
 from runner.display.run_files import RunFiles
-from runner.display.shell_lines import exec_command, override, short_path
 from runner.formats.consent import ASSUMPTIONS
 from runner.formats.run_record import CONFIG_FILE
 from runner.stages.warm.result import SHAPES_FILE

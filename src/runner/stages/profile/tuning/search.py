@@ -14,8 +14,8 @@ from pathlib import Path
 
 from runner.backends.fingerprint import host_facts
 from runner.building.speedup import Speedup
+from runner.display.blocks import short_path
 from runner.display.numbers import duration, size
-from runner.display.shell_lines import short_path
 from runner.errors import Failed
 from runner.formats.consent import missing_consent
 from runner.formats.files import csv_text, hash_path, write_text
