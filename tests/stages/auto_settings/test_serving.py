@@ -120,6 +120,40 @@ def test_a_quantised_checkpoints_blocks_are_not_split(tmp_path):
     assert flags_of(other.best)["serve"] == "MODEL" and any("this model in int4" in note for note in other.notes)
 
 
+def test_only_vllm_frees_the_tokens_outside_a_window(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral", "max_position_embeddings": 131072}')
+    words = ("job=plan_serving", f"model={tmp_path}", "serving.input_tokens=30000")
+    sglang = plan(tmp_path, *words, "serving.devices=1", "serving.engine=sglang").best
+    assert sglang.users * 30300 <= sglang.kv_tokens
+    vllm = plan(tmp_path, *words, "serving.devices=1").best
+    # Each holds a window of 4,096, and two chunks are in flight.
+    assert 2 * sglang.users < vllm.users <= (vllm.kv_tokens - 2 * 8192) // 4096
+    assert int(flags_of(vllm)["--max-model-len"]) == 131072
+
+
+def test_recurrent_layers_are_planned_only_for_vllm(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_next"}')
+    best = plan(tmp_path, "job=plan_serving", f"model={tmp_path}", "serving.devices=4").best
+    # The states take more of the cache than the tokens do.
+    assert best.users * 1300 < best.kv_tokens / 2
+    with pytest.raises(Refused, match="recurrent layers"):
+        plan(tmp_path, "job=plan_serving", f"model={tmp_path}", "serving.engine=sglang")
+
+
+def test_a_text_models_own_quantisation_counts():
+    config = {"model_type": "qwen2_5_vl", "text_config": {"quantization_config": {"quant_method": "awq", "bits": 4}}}
+    assert Checkpoint(config).weights == "int4"
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "note"),
+    [("sliding_layers", 16, "needs a sliding_window"), ("ep", 8, "ep the experts"), ("tpot_ms", 9, "a time needs")],
+)
+def test_a_row_that_describes_no_server_is_not_predicted(tmp_path, column, cell, note):
+    good, bad = scored(tmp_path, f"{SIZES},{column}\n{LLAMA_8B},\n{LLAMA_8B},{cell}\n")
+    assert good["pred_kv_tokens"] and not bad["pred_kv_tokens"] and note in bad["pred_note"]
+
+
 def compressed(bits, kind, **more):
     groups = {"group_0": {"weights": {"num_bits": bits, "type": kind, **more}}}
     return {"quant_method": "compressed-tensors", "config_groups": groups}
@@ -134,7 +168,7 @@ def compressed(bits, kind, **more):
         ({"quant_method": "mxfp4"}, "mxfp4", 1),
         ({"quant_method": "fbgemm_fp8"}, "fp8", 1),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, "nvfp4", 1),
-        ({"quant_method": "bitsandbytes", "load_in_4bit": False, "load_in_8bit": True}, "int8", 1),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": False, "load_in_8bit": True}, "", 1),
         ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}, "mxfp4", 1),
         ({**compressed(8, "float"), "format": "float-quantized"}, "fp8", 1),
         ({**compressed(8, "float"), "format": "naive-quantized"}, "fp8", 1),
@@ -156,6 +190,7 @@ def test_a_checkpoints_format(quantization, weights, block):
         (["serving.memory_fraction=92"], "memory_fraction is a share"),
         (["serving.users=1000000000000"], "users must be at most"),
         (["model.config.quantization_config={quant_method: aqlm}"], "give serving.weights"),
+        (["serving.output_tokens=1"], "must be at least 2"),
         (["device=cuda"], "has no hardware specifications"),
     ],
 )
@@ -182,7 +217,7 @@ def test_the_cache_follows_heads_windows_and_latent_attention(tmp_path):
 def test_no_prediction_beats_the_hardware_and_load_only_slows_a_user(tmp_path):
     lines = [f"{LLAMA_8B},1,closed,1000,300,{2**power}" for power in range(14)]
     rows = scored(tmp_path, "\n".join([LOADS, *lines, f"{LLAMA_8B},3,closed,1,1,1", f"{LLAMA_8B},1,closed,1,1,"]))
-    assert "does not divide" in rows[-2]["pred_note"] and "needs concurrency" in rows[-1]["pred_note"]
+    assert "tp must divide" in rows[-2]["pred_note"] and "needs concurrency" in rows[-1]["pred_note"]
     each_ms, first_ms, total = (
         [float(row[f"pred_{name}"]) for row in rows[:-2]] for name in ("tpot_ms", "ttft_ms", "output_tok_s")
     )

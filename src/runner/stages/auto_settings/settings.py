@@ -184,7 +184,7 @@ class ServingSettings:
     users: Annotated[int, Range(1, 2**27)] | None = None
     # A request's mean lengths.
     input_tokens: Annotated[int, Range(1, 2**27)] = 1000
-    output_tokens: Annotated[int, Range(1, 2**27)] = 300
+    output_tokens: Annotated[int, Range(2, 2**27)] = 300
     # The limits on the mean time to the first token, and for each further one.
     ttft_ms: Annotated[float, Range(1)] | None = None
     tpot_ms: Annotated[float, Range(1)] | None = None

@@ -299,7 +299,8 @@ class Details:
             return typed.build(kind, self.rope.get(name, values.get(name, default)), name)
 
         # Empty where the checkpoint has 16 or 32 bits.
-        self.quantization = typed.build(dict[str, Any], config.get("quantization_config") or {}, "quantization_config")
+        quantization = config.get("quantization_config") or text.get("quantization_config") or {}
+        self.quantization = typed.build(dict[str, Any], quantization, "quantization_config")
         self.output_bias = self.family != "qwen2" and read(bool, "attention_bias", False)
         self.rope_theta = read(float, "rope_theta", 10_000)
         # "default", "llama3", "yarn" and so on. `rope` has the settings of that kind.

@@ -76,32 +76,20 @@ _UPCAST_NOTE = (
 )
 
 
-class _RowJobs:
-    def __init__(self, job: AutoSettingsJob) -> None:
-        self._job = job
-        self._jobs: dict[tuple[Any, ...], AutoSettingsJob] = {}
-
-    def of(self, row: dict[str, Any]) -> AutoSettingsJob:
-        key = tuple(row.get(name) for name in _OVERRIDES)
-        if key not in self._jobs:
-            job = dataclasses.replace(self._job, device=device_named(row.get("device"), self._job))
-            job = job.changed("auto_settings", **{name: row[name] for name in _OF_AUTO_SETTINGS if row.get(name)})
-            job = job.changed("memory", **self._memory(row))
-            job.check_method()
-            job.check_device()
-            self._jobs[key] = job
-        return self._jobs[key]
-
-    def _memory(self, row: dict[str, Any]) -> dict[str, Any]:
-        settings = {name: row[name] for name in _OF_MEMORY if name in row}
-        if "compile" in row:
-            settings.setdefault("fused_kernels", row["compile"])
-        if "other_flags" in row:
-            flags = [word.lstrip("-").replace("_", "-") for word in _words(row["other_flags"])]
-            settings["overlap"] = sorted({_OVERLAP_FLAGS[flag] for flag in flags if flag in _OVERLAP_FLAGS})
-            if self._job.framework.has_savers:
-                settings["savers"] = [flag for flag in flags if flag in typing.get_args(Saver)]
-        return settings
+def _job_with(job: AutoSettingsJob, **cells: Any) -> AutoSettingsJob:
+    memory = {name: cells[name] for name in _OF_MEMORY if name in cells}
+    if "compile" in cells:
+        memory.setdefault("fused_kernels", cells["compile"])
+    if "other_flags" in cells:
+        flags = [word.lstrip("-").replace("_", "-") for word in _words(cells["other_flags"])]
+        memory["overlap"] = sorted({_OVERLAP_FLAGS[flag] for flag in flags if flag in _OVERLAP_FLAGS})
+        if job.framework.has_savers:
+            memory["savers"] = [flag for flag in flags if flag in typing.get_args(Saver)]
+    job = dataclasses.replace(job, device=device_named(cells.get("device"), job)).changed("memory", **memory)
+    job = job.changed("auto_settings", **{name: cells[name] for name in _OF_AUTO_SETTINGS if cells.get(name)})
+    job.check_method()
+    job.check_device()
+    return job
 
 
 def device_named(cell: str | None, job: AutoSettingsJob) -> DeviceSettings:
@@ -147,7 +135,8 @@ class Runs:
 
 
 def read_runs(path: Path, job: AutoSettingsJob) -> Runs:
-    runs = read_table(path, _NEEDED, _KNOWN, value_of, functools.partial(_run, _RowJobs(job)))
+    job_with = functools.cache(functools.partial(_job_with, job))
+    runs = read_table(path, _NEEDED, _KNOWN, value_of, functools.partial(_run, job_with))
     if odd := sum(_is_unusual(row.candidate, job.memory) for row in runs.rows):
         runs.notes.append(f"{count(odd, 'row')} priced as given, though {job.software} takes no such zero or vpp.")
     return runs
@@ -223,6 +212,8 @@ def above_zero(table: Table, line: int, name: str, cell: str) -> float | None:
 
 
 def model_of(row: dict[str, Any]) -> Architecture:
+    if row.get("sliding_layers", 0) > (row["layers"] if row.get("sliding_window") else 0):
+        raise ValueError("sliding_layers needs a sliding_window, and cannot be more than the layers")
     return Architecture(
         **{_WINDOW.get(name, name): row[name] for name in (*_SIZES, *_WINDOW) if name in row},
         kv_heads=row.get("kv_heads", row["heads"]),
@@ -231,7 +222,7 @@ def model_of(row: dict[str, Any]) -> Architecture:
     )
 
 
-def _run(jobs: _RowJobs, row: dict[str, Any]) -> MeasuredRun:
+def _run(job_with: Callable[..., AutoSettingsJob], row: dict[str, Any]) -> MeasuredRun:
     if max(row["layers"], row["pp"]) > _MAX_LAYERS:
         raise ValueError(f"layers and pp may be at most {_MAX_LAYERS:,}")
     for name, kind in _SETTING_WORDS.items():
@@ -239,7 +230,7 @@ def _run(jobs: _RowJobs, row: dict[str, Any]) -> MeasuredRun:
             row[name] = row[name].lower()
             if row[name] not in typing.get_args(kind):
                 raise ValueError(f"{name} is '{row[name][:40]}', not one of {', '.join(typing.get_args(kind))}")
-    job = jobs.of(row)
+    job = job_with(**{name: row[name] for name in _OVERRIDES if name in row})
     model = model_of(row)
     if job.is_frozen:
         # It refuses targets that the model lacks.

@@ -14,7 +14,7 @@ from runner.workload.model.architecture import Architecture
 # For each parameter, with the scales and padding that the engines' logs show.
 _STORED_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "int4": 0.53, "mxfp4": 0.565, "nvfp4": 0.5625}
 # The peak that each format can use, where the device has it. Otherwise its weights are widened to 16 bits.
-_PEAK_OF = {"fp8": "fp8", "int8": "fp8", "mxfp4": "mxfp8", "nvfp4": "nvfp4"}
+_PEAK_OF = {"fp8": "fp8", "mxfp4": "mxfp8", "nvfp4": "nvfp4"}
 # The stages' batches are never quite equal.
 _PIPELINE_SLOWDOWN = 1.25
 _DRIVER_GIB = 0.4
@@ -72,13 +72,13 @@ class ServingPrices:
         # A 4-bit checkpoint with experts keeps its other matrices wide.
         self._shared_format = "bf16" if model.experts and _STORED_BYTES[self._format] < 1 else self._format
 
-    def _kv_bytes(self, tokens: Any) -> Any:
+    def _kv_bytes(self, tokens: Any, window: Any) -> Any:
         """Of one sequence on one GPU of each stage, added up. With more GPUs than heads, the heads are copied."""
         model = self._model
         width = np.maximum(model.kv_heads / self._replica.tp, 1) * (model.qk_dim + model.v_dim)
         if model.kv_lora_rank:
             width = model.kv_lora_rank + model.rope_head_dim
-        held = self._full_layers * tokens + model.window_layers * np.minimum(model.window, tokens)
+        held = self._full_layers * tokens + model.window_layers * np.minimum(window, tokens)
         return np.maximum(held, 1) * width * _STORED_BYTES[self._job.serving.kv_cache or "bf16"]
 
     @functools.cached_property
@@ -116,8 +116,12 @@ class ServingPrices:
         return room
 
     def sequences_held(self, tokens: Any) -> Any:
+        # In layers with a window, SGLang keeps nearly all tokens. vLLM keeps the window, and the chunks in flight.
+        window = math.inf if self._job.serving.engine == "sglang" else self._model.window
+        each = self._kv_bytes(tokens, window)
+        in_flight = self._kv_bytes(tokens, window + (self._replica.pp + 1) * engine_defaults(self._job)[0]) - each
         states = self._model.recurrent_layers * self._model.hidden * _STATE_BYTES_PER_CHANNEL / self._replica.tp
-        return self._room / (self._kv_bytes(tokens) + states)
+        return (self._room - in_flight) / (each + states)
 
     def _products_s(self, stored_as: str, read: Any, multiplied: Any, kind: str) -> Any:
         """A roofline with a round corner. `read` and `multiplied` count one GPU's parameters."""
@@ -149,12 +153,12 @@ class ServingPrices:
     def _attention_s(self, decoding: Any, prefilling: Any) -> Any:
         model = self._model
         context = self._replica.input_tokens + self._replica.output_tokens / 2
-        reading_s = decoding * self._kv_bytes(context) / (self._bandwidth * self._fitted["cache_read_efficiency"])
+        read = decoding * self._kv_bytes(context, model.window) / self._fitted["cache_read_efficiency"]
         flops = prefilling * model.attention_flops(self._replica.input_tokens)
         # Latent attention multiplies each head with the whole latent vector, for the scores and for the values.
         flops = flops + decoding * context * 4 * model.kv_lora_rank * model.heads
         rate = (self._job.device.peak_tflops or 0) * 1e12 * self._fitted["attention_efficiency"]
-        return reading_s + model.layers * flops / (self._replica.tp * rate)
+        return read / self._bandwidth + model.layers * flops / (self._replica.tp * rate)
 
     def _activations_s(self, tokens: Any) -> Any:
         """Each GPU runs the norms on all tokens, and each layer has two all-reduces."""
@@ -225,7 +229,7 @@ class ServingPrices:
         queued_s = (replica.users / running - 1) * cycle_s
         return {
             "fits": self.sequences_held(prompt + answer) >= 1,
-            "kv_tokens": self._room // self._kv_bytes(1),
+            "kv_tokens": self._room // self._kv_bytes(1, window=1),
             "ttft_ms": 1e3 * (first_s + np.where(replica.at_once, queued_s / 2, queued_s)),
             "tpot_ms": 1e3 * each_s,
             "output_tok_s": replica.users * answer / (queued_s + first_s + answer * each_s),

@@ -25,9 +25,9 @@ from runner.workload.model.reading import architecture_of, positions_of, read_co
 _FORMATS = {
     "mxfp4": r'mxfp4|"dtype": "fp4"',
     "nvfp4": r"nvfp4",
-    "int4": r'bits?": 4|load_in_4bit": true',
+    "int4": r'bits": 4',
     "fp8": r'fp8|"weights": \{[^}]*"type": "float"',
-    "int8": r'bits?": 8|load_in_8bit": true',
+    "int8": r'bits": 8',
 }
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 _FLAGS = {
@@ -41,6 +41,8 @@ _FLAGS = {
     "fraction": ("--gpu-memory-utilization", "--mem-fraction-static"),
 }
 _MAX_PP = 16
+# SGLang takes prompts that are a little shorter than its context.
+_SPARE_TOKENS = 8
 _LIMITS = ("ttft_ms", "tpot_ms")
 
 
@@ -65,7 +67,7 @@ class Checkpoint:
             raise Refused(f"the model has {self.positions:,} positions, fewer than a request's tokens in and out")
         weights = settings.weights or self.weights
         if not weights:
-            raise Refused("the checkpoint's quantization_config is of an unknown kind; give serving.weights")
+            raise Refused("the checkpoint's quant_method is not priced; give serving.weights to plan for another")
         kv_cache = settings.kv_cache or ("fp8" if self.has_fp8_cache else "bf16")
         return job.changed("serving", weights=weights, kv_cache=kv_cache)
 
@@ -111,8 +113,9 @@ def _add_command(job: AutoSettingsJob, model: Architecture, checkpoint: Checkpoi
     values["running"] = math.ceil(best.users / best.replicas)
     values["chunk"], _, values["fraction"] = engine_defaults(job)
     # An engine does not start unless its cache holds the longest request.
-    request = settings.input_tokens + settings.output_tokens
-    values["context"] = min(checkpoint.positions or 2 * request, max(best.kv_tokens // best.replicas // 2, request))
+    request = settings.input_tokens + settings.output_tokens + _SPARE_TOKENS
+    longest = max(best.kv_tokens // best.replicas // 2, values["running"] * request // 2, request)
+    values["context"] = min(checkpoint.positions or 2 * request, longest)
     words = ["vllm", "serve"] if is_vllm else ["sglang", "serve", "--model-path"]
     words.append(str(name or "MODEL"))
     for key, value in values.items():
@@ -126,6 +129,8 @@ def plan(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     model, notes = architecture_of(config)
     if model.task_outputs:
         raise Refused("this model has a task's head and writes no tokens, so serving it cannot be planned")
+    if model.recurrent_layers and job.serving.engine == "sglang":
+        raise Refused("SGLang's pool for the states of recurrent layers is not modelled; use serving.engine=vllm")
     checkpoint = Checkpoint(config)
     job = checkpoint.with_precisions(job)
     if job.serving.devices is None and job.serving.users is None:
@@ -136,7 +141,7 @@ def plan(job: AutoSettingsJob, run_dir: Path) -> AutoSettingsResult:
     result.notes = [*search.calibration.notes, *notes]
     if not search.meets_limits.any():
         result.remedies = list(_remedies(job, model, checkpoint))
-        cause = "no deployment keeps the limits" if search.fits.any() else "nothing fits: the cache has too little room"
+        cause = "no deployment keeps the limits" if search.fits.any() else "the weights and the cache do not fit"
         raise Failed(cause, result)
     write_text(run_dir / LAYOUTS_FILE, csv_text(search.curves()))
     result.best = search.best()

@@ -17,7 +17,8 @@ from runner.stages.auto_settings.settings import AutoSettingsJob, Engine, KvCach
 
 _NEEDED = ("layers", "hidden", "ffn", "heads", "vocab")
 _COUNTS = ("tp", "pp", "ep", "attention_dp", "input_tokens", "output_tokens")
-_MORE_COUNTS = ("concurrency", "max_model_len")
+_OF_A_LOAD = {"load", "concurrency", "input_tokens", "output_tokens"}
+_MORE_COUNTS = ("concurrency", "max_model_len", "devices")
 # Each column that overrides a setting under `serving`, with the setting's name and words.
 _SETTINGS: dict[str, tuple[str, Any]] = {
     "engine": ("engine", Engine),
@@ -68,8 +69,8 @@ def _settings(row: dict[str, Any]) -> dict[str, Any]:
 def _run(job: AutoSettingsJob, row: dict[str, Any]) -> MeasuredRun:
     if "speculative" in row:
         raise ValueError("speculative decoding is not modelled")
-    if "load" in row and (absent := {"concurrency", "input_tokens", "output_tokens"} - row.keys()):
-        raise ValueError(f"a row with a load needs {min(absent)}")
+    if row.keys() & {"load", "ttft_ms", "tpot_ms", "output_tok_s"} and (absent := _OF_A_LOAD - row.keys()):
+        raise ValueError(f"a row with a load or a time needs {min(absent)}")
     # An engine does not start unless its cache holds the longest request.
     row.setdefault("input_tokens", row.get("max_model_len", 1))
     replica = Replica(
@@ -79,8 +80,7 @@ def _run(job: AutoSettingsJob, row: dict[str, Any]) -> MeasuredRun:
         **{name: row.get(name, 1) for name in _COUNTS},
     )
     model = scoring.model_of(row)
-    if model.heads % replica.tp:
-        raise ValueError(f"tp={replica.tp} does not divide the {model.heads} heads")
-    figures = SERVING_FIGURES if "load" in row else ("kv_tokens",)
+    if model.heads % replica.tp or (model.experts or 1) % replica.ep or replica.pp > model.layers:
+        raise ValueError("tp must divide the heads and ep the experts, and pp cannot be more than the layers")
     fitted = row["status"] == "ok" if "status" in row else None
-    return MeasuredRun(job, model, replica, fitted, {name: row[name] for name in figures if name in row})
+    return MeasuredRun(job, model, replica, fitted, {name: row[name] for name in SERVING_FIGURES if name in row})
