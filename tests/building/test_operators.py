@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from runner.building.graphs.export import Export
 from runner.building.graphs.graph_nodes import name_of
+from runner.building.graphs.safe_graph import with_tested_operators
 from runner.building.target import Target
 from runner.building.trial_calls import Behaviour
 from runner.packages import outputs
@@ -334,3 +335,15 @@ def test_the_engine_is_right_on_edge_values_and_sizes(exported, engine, tmp_path
                 value = (tensor[tensor != ordinary(name, ROWS)].tolist() or [None])[0]
                 problems.setdefault(name, []).append(f"{value}: {problem}")
     assert not problems, "\n".join(f"{name}: {list(dict.fromkeys(found))[:6]}" for name, found in problems.items())
+
+
+@torch.no_grad()
+def test_a_batch_norm_stays_when_another_operator_must_be_decomposed():
+    network = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4, eps=0.5), nn.Softshrink(0.1)).eval()
+    for tensor in (network[1].weight, network[1].bias, network[1].running_mean, network[1].running_var):
+        tensor.uniform_(0.5, 2)
+    images = torch.randn(2, 3, 5, 5)
+    program = with_tested_operators(torch.export.export(network, (images,)))
+    names = {name_of(node) for node in program.graph.nodes}
+    assert "batch_norm" in names and not names & {"softshrink", "_native_batch_norm_legit_no_training"}
+    torch.testing.assert_close(program.module()(images), network(images))

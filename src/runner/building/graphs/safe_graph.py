@@ -45,6 +45,14 @@ def with_tested_operators(program: torch.export.ExportedProgram) -> torch.export
     simpler: torch.export.ExportedProgram = program.run_decompositions(
         {target: function for target, function in table.items() if operator_name(target) not in operators.TESTED}
     )
+    # torch has also replaced each batch norm, by an operator that returns its statistics too.
+    for norm in simpler.graph.find_nodes(op="call_function", target=_aten._native_batch_norm_legit_no_training.default):
+        if [user.args[1:] for user in norm.users] == [(0,)]:
+            (output,) = norm.users
+            output.target = _aten.batch_norm.default
+            output.args = (*norm.args[:5], False, *norm.args[5:], False)
+            simpler.graph.erase_node(norm)
+    simpler.graph_module.recompile()
     return simpler
 
 

@@ -33,14 +33,12 @@ _KNOWN = (*scoring.MODEL_COLUMNS, *_COUNTS, *_TEXTS, *_WORDS, *SERVING_FIGURES, 
 
 def read_runs(path: Path, job: AutoSettingsJob) -> Runs:
     @functools.cache
-    def job_with(device: str | None, **settings: Any) -> AutoSettingsJob:
+    def job_with(device: str | None = None, **settings: Any) -> AutoSettingsJob:
         of_row = dataclasses.replace(job, device=scoring.device_named(device, job)).changed("serving", **settings)
         of_row.check_device()
         return of_row
 
-    return scoring.read_table(
-        path, _NEEDED, _KNOWN, _value, lambda row: _run(job_with(row.get("device"), **_settings(row)), row)
-    )
+    return scoring.read_table(path, _NEEDED, _KNOWN, _value, lambda row: _run(job_with(**_settings(row)), row))
 
 
 def _value(table: Table, line: int, name: str, cell: str) -> Any:
@@ -56,7 +54,7 @@ def _value(table: Table, line: int, name: str, cell: str) -> Any:
 
 
 def _settings(row: dict[str, Any]) -> dict[str, Any]:
-    settings = {"memory_fraction": row["memory_fraction"]} if "memory_fraction" in row else {}
+    settings: dict[str, Any] = {name: row[name] for name in ("device", "memory_fraction") if name in row}
     for column, (name, kind) in _SETTINGS.items():
         if word := row.get(column, "").lower():
             settings[name] = typed.build(kind, _SAME_AS.get(word, word), column)
